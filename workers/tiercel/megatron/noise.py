@@ -1,0 +1,17 @@
+"""Warnings that the pinned dependencies give about each other, and that a user can do nothing about."""
+
+import warnings
+
+# Message, and the module that gives it.
+_NOISE = (
+    ("(Transformer Engine and Apex are|Apex is) not installed", r"megatron\."),  # for code that is not used
+    ("full scope is deprecated", r"megatron\."),  # its own default
+    (r"The \.grad attribute of a Tensor that is not a leaf", r"megatron\."),  # its optimizer's shards
+    (r"`torch\.distributed\.(reduce_scatter|all_gather_into)_tensor` is deprecated", r"(torch|megatron)\."),
+    (r"`isinstance\(treespec, LeafSpec\)` is deprecated", ""),
+)
+
+
+def silence_noise() -> None:
+    for message, module in _NOISE:
+        warnings.filterwarnings("ignore", message=message, module=module)

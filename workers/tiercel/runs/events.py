@@ -1,0 +1,67 @@
+"""The event log: one JSON object per line, only ever appended to, and read by byte cursor."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from tiercel.runs.files import sync
+from tiercel.spec.errors import InputError
+
+EventKind = Literal["start", "rewind", "metrics", "checkpoint", "end"]
+Outcome = Literal["succeeded", "stopped", "failed"]
+Record = dict[str, Any]
+
+
+class Event(NamedTuple):
+    kind: EventKind
+    data: Record
+    cursor: int  # where the next event begins
+
+
+@dataclass(frozen=True)
+class EventLog:
+    path: Path
+
+    def append(self, kind: EventKind, **data: Any) -> None:
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in data.items()}
+        with self.path.open("ab") as log:
+            log.write(json.dumps({"event": kind, **finite}).encode() + b"\n")
+
+    def flush(self) -> None:
+        sync(self.path)
+
+    def read(self, cursor: int = 0) -> Iterator[Event]:
+        """The events from `cursor` on. A last line without its newline is still being written, or torn."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as log:
+            log.seek(cursor)
+            for line in log:
+                if not line.endswith(b"\n"):
+                    return
+                try:
+                    data = json.loads(line)
+                    kind = data.pop("event")
+                except (ValueError, KeyError, AttributeError, TypeError):
+                    raise InputError(f"{self.path}: the line at byte {cursor} is damaged; delete it") from None
+                cursor += len(line)
+                yield Event(kind, data, cursor)
+
+    def truncate(self, cursor: int) -> None:
+        """Cut off a torn last line, so that the next event does not join it."""
+        if self.path.exists():
+            os.truncate(self.path, cursor)
+
+    def true_curve(self) -> list[Record]:
+        """Each step's metrics once: a rewind drops the steps that the next attempt replays."""
+        curve: list[Record] = []
+        for kind, data, _ in self.read():
+            if kind == "metrics":
+                curve.append(data)
+            elif kind == "rewind":
+                curve = [record for record in curve if record["step"] <= data["step"]]
+        return curve

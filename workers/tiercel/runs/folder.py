@@ -1,0 +1,79 @@
+"""A run folder: the truth about a run. docs/formats.md describes its files."""
+
+import json
+import re
+import shutil
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tiercel.runs.events import EventLog
+from tiercel.runs.files import exclusive_use, hidden_sibling, write_atomically
+from tiercel.spec.errors import InputError
+from tiercel.spec.job import JobSpec
+
+RUN_FORMAT = 1
+
+
+class Manifest(NamedTuple):
+    spec: JobSpec  # resolved
+    fingerprints: dict[str, list[str]]  # of each source's tokens, under the key that lists the source
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def events(self) -> EventLog:
+        return EventLog(self.path / "events.jsonl")
+
+    @property
+    def _manifest(self) -> Path:
+        return self.path / "run.json"
+
+    def exists(self) -> bool:
+        return self._manifest.is_file()
+
+    def read_manifest(self) -> Manifest:
+        if not self.exists():
+            raise InputError(f"{self.path} is not a run folder: it has no run.json")
+        try:
+            stored = json.loads(self._manifest.read_bytes())
+            if stored["format"] <= RUN_FORMAT:
+                return Manifest(JobSpec.model_validate(stored["spec"]), stored["fingerprints"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self._manifest} is damaged ({error}); restore it from a backup") from None
+        raise InputError(
+            f"{self.path} has format {stored['format']}, and this release reads up to {RUN_FORMAT}; upgrade Tiercel"
+        )
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        spec = manifest.spec.model_dump(mode="json")
+        stored = {"format": RUN_FORMAT, "spec": spec, "fingerprints": manifest.fingerprints}
+        write_atomically(self._manifest, json.dumps(stored, indent=2) + "\n")
+
+    def lock(self) -> AbstractContextManager[None]:
+        busy = f"another process is training in {self.path}; stop it, or use another run folder"
+        return exclusive_use(self.path, busy)
+
+    @property
+    def stop_request(self) -> Path:
+        """While this file exists, the workers save and stop at the next step boundary."""
+        return self.path / ".stop"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first. A checkpoint gets its name only once it is whole."""
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("checkpoints/*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def prune_checkpoints(self, keep: int) -> None:
+        """Remove all but the newest `keep`, and whatever an interrupted save or removal left."""
+        for step in self.checkpoint_steps()[:-keep]:
+            self.checkpoint(step).rename(hidden_sibling(self.checkpoint(step), "removed"))
+        for leftover in self.path.glob("checkpoints/.step-*"):
+            shutil.rmtree(leftover)

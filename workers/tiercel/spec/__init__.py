@@ -1,0 +1,1 @@
+"""The job spec, its presets and its schedules. Nothing here imports torch."""

@@ -1,0 +1,117 @@
+"""The `batch` section, and the batch size as a pure function of the samples consumed."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from tiercel.spec.errors import Problem, problem
+from tiercel.spec.section import NonNegative, Section, Size, rule
+
+MAX_BATCH_SIZES = 10_000
+
+
+class Stage(NamedTuple):
+    """A run of steps with one batch size."""
+
+    steps_before: int
+    samples_before: int
+    size: int
+
+
+class BatchSchedule:
+    """Which samples each step takes, given the size that holds from each sample count on."""
+
+    def __init__(self, sizes: Sequence[tuple[int, int]]) -> None:
+        self._sizes = sizes
+        self.stages: list[Stage] = []
+        steps = samples = 0
+        for (_, size), (until, _) in pairwise(sizes):
+            # A step can carry the count past several thresholds, and those sizes are never used.
+            if samples < until:
+                self.stages.append(Stage(steps, samples, size))
+                taken = -(-(until - samples) // size)
+                steps, samples = steps + taken, samples + taken * size
+        self.stages.append(Stage(steps, samples, sizes[-1][1]))
+
+    def size_at(self, consumed_samples: int) -> int:
+        """The size of the step that follows `consumed_samples`."""
+        return self._sizes[bisect_right(self._sizes, consumed_samples, key=lambda entry: entry[0]) - 1][1]
+
+    def samples_after(self, steps: int) -> int:
+        stage = self.stages[bisect_right(self.stages, steps, key=lambda s: s.steps_before) - 1]
+        return stage.samples_before + (steps - stage.steps_before) * stage.size
+
+    def steps_within(self, samples: int) -> int:
+        """How many whole steps fit into a budget of samples."""
+        stage = self.stages[bisect_right(self.stages, samples, key=lambda s: s.samples_before) - 1]
+        return stage.steps_before + (samples - stage.samples_before) // stage.size
+
+    def starting_at(self, consumed_samples: int) -> "BatchSchedule":
+        """The rest of this schedule, with steps and samples counted from `consumed_samples`."""
+        later = [(start - consumed_samples, size) for start, size in self._sizes if start > consumed_samples]
+        return BatchSchedule([(0, self.size_at(consumed_samples)), *later])
+
+
+class BatchSpec(Section):
+    seq_length: Size
+    micro_batch_size: Size = 4
+    global_batch_size: Size = 8
+    rampup_batch_size: tuple[Size, Size, NonNegative] | None = None
+    schedule: (
+        Annotated[tuple[tuple[NonNegative, Size], ...], Field(min_length=1, max_length=MAX_BATCH_SIZES)] | None
+    ) = None
+    dataloader_type: Literal["cyclic", "single"] = "cyclic"
+
+    def batch_schedule(self) -> BatchSchedule:
+        if self.schedule:
+            return BatchSchedule(self.schedule)
+        start, increment, samples = self.rampup_batch_size or (self.global_batch_size, 1, 0)
+        rises = (self.global_batch_size - start) // increment
+        if not rises or not samples:
+            return BatchSchedule([(0, self.global_batch_size)])
+        # Rise k holds from the first count c with floor(c * rises / samples) = k.
+        return BatchSchedule([(-(-k * samples // rises), start + k * increment) for k in range(rises + 1)])
+
+    @rule
+    def _ramp_reaches_the_global_size(self) -> Iterator[Problem]:
+        if not self.rampup_batch_size:
+            return
+        (start, increment, _), final = self.rampup_batch_size, self.global_batch_size
+        if start > final:
+            yield problem("rampup_batch_size", f"the start {start} must be at most global_batch_size {final}")
+        elif (final - start) % increment:
+            yield problem(
+                "rampup_batch_size",
+                f"increments of {increment} do not lead from {start} to global_batch_size {final}; "
+                f"use an increment that divides {final - start}",
+            )
+        elif (final - start) // increment >= MAX_BATCH_SIZES:
+            yield problem("rampup_batch_size", f"at most {MAX_BATCH_SIZES} sizes; use a larger increment")
+
+    @rule
+    def _schedule_reaches_the_global_size(self) -> Iterator[Problem]:
+        if not self.schedule:
+            return
+        starts, sizes = zip(*self.schedule, strict=True)
+        if starts[0] != 0 or any(first >= second for first, second in pairwise(starts)):
+            yield problem("schedule", "the [from_sample, size] entries must start at sample 0 and ascend")
+        if not sizes[-1] == max(sizes) == self.global_batch_size:
+            yield problem("schedule", f"the sizes must rise to global_batch_size {self.global_batch_size}")
+        if self.rampup_batch_size:
+            yield problem("schedule", "set this or rampup_batch_size, not both")
+
+    @rule
+    def _sizes_are_whole_micro_batches(self) -> Iterator[Problem]:
+        micro, final = self.micro_batch_size, self.global_batch_size
+        cure = f"must be a multiple of micro_batch_size {micro}"
+        if final % micro:
+            yield problem("global_batch_size", f"{final} {cure}")
+        if self.rampup_batch_size:
+            start, increment, samples = self.rampup_batch_size
+            if samples and start < final and (start % micro or increment % micro):
+                yield problem("rampup_batch_size", f"the start {start} and increment {increment} each {cure}")
+        if uneven := [size for _, size in self.schedule or () if size % micro]:
+            yield problem("schedule", f"the size {uneven[0]} {cure}")

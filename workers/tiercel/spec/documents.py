@@ -1,0 +1,119 @@
+"""A spec as people write it: YAML or JSON text, and `--set` overrides."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tiercel.spec.errors import InputError
+from tiercel.spec.text import read_text
+
+MAX_VALUES = 100_000  # after YAML aliases are expanded
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_tree(node)
+        return super().construct_document(node)
+
+
+# YAML 1.1 reads 1e-3 as text, and 2025-01-31 as a date, which no key takes.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def _check_tree(root: yaml.Node) -> None:
+    pending, seen = [root], 0
+    while pending:
+        node = pending.pop()
+        if (seen := seen + 1) + len(pending) > MAX_VALUES:
+            raise yaml.YAMLError(f"it expands to more than {MAX_VALUES} values")
+        if isinstance(node, yaml.MappingNode):
+            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            _refuse_duplicates(keys, f" in the mapping at line {node.start_mark.line + 1}")
+            pending.extend(part for pair in node.value for part in pair)
+        elif isinstance(node, yaml.SequenceNode):
+            pending.extend(node.value)
+
+
+def _refuse_duplicates(keys: Iterable[str], place: str = "") -> None:
+    for key, count in Counter(keys).items():
+        if count > 1:
+            raise yaml.YAMLError(f"the key {key!r} appears twice{place}; keep one")
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    _refuse_duplicates(key for key, _ in pairs)
+    return dict(pairs)
+
+
+def _parse_value(text: str, name: str) -> Any:
+    try:
+        with suppress(json.JSONDecodeError):  # YAML refuses JSON that is indented with tabs
+            return json.loads(text, object_pairs_hook=_json_object)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{name}{line}: not valid YAML or JSON: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{name}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{name}: nested too deeply for a spec") from None
+
+
+def parse_document(text: str, name: str) -> dict[str, Any]:
+    document = _parse_value(text, name)
+    if not isinstance(document, dict):
+        raise InputError(f"{name}: expected a mapping with the keys model, batch, data and train")
+    return document
+
+
+def apply_override(document: dict[str, Any], override: str) -> None:
+    """Apply one `a.b=value`; the value is YAML."""
+    key, equals, value = override.partition("=")
+    *parents, last = key.strip().split(".")
+    if not equals or not all((*parents, last)):
+        raise InputError(f"--set {override}: write it as key=value, for example optimizer.lr=1e-3")
+    section = document
+    for parent in parents:
+        child = section.get(parent)
+        if parent == "precision" and not isinstance(child, dict | None):
+            child = {"mode": child}
+        if not isinstance(child, dict | None):
+            raise InputError(f"--set {override}: {parent} has no keys; set it as a whole")
+        section[parent] = dict(child or {})
+        section = section[parent]
+    section[last] = _parse_value(value, f"--set {key}")
+
+
+def anchor_paths(document: dict[str, Any], folder: Path) -> None:
+    """Make the data's relative paths start at `folder`. Malformed entries are left for validation."""
+
+    def anchor(entry: Any) -> Any:
+        match entry:
+            case str() if entry:
+                return str(folder / entry)
+            case {"path": str(path)}:
+                return {**entry, "path": anchor(path)}
+        return entry
+
+    data = document.get("data")
+    for key in ("sources", "validation"):
+        if isinstance(data, dict) and key in data:
+            data[key] = list(map(anchor, data[key])) if isinstance(data[key], list) else anchor(data[key])
+
+
+def read_document(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """A spec file with its overrides applied and its paths absolute, not yet validated."""
+    document = parse_document(read_text(path), str(path))
+    for override in overrides:
+        apply_override(document, override)
+    anchor_paths(document, path.absolute().parent)
+    return document

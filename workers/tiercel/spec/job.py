@@ -1,0 +1,147 @@
+"""The job spec: the request body, the stored record and the worker's input."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field
+from pydantic_core import PydanticCustomError
+
+from tiercel.spec.batch import BatchSpec
+from tiercel.spec.data import DataSpec
+from tiercel.spec.errors import Problem, problem
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.spec.precision import PrecisionSpec
+from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, Unsupported, rule
+
+
+class TrainSpec(Section):
+    max_steps: Count | None = None
+    max_samples: Count | None = None
+    max_tokens: Count | None = None
+    val_every: NonNegative = 100
+    val_samples: Count | None = 256
+    checkpoint_every: Count = 500
+    keep_checkpoints: Count = 3
+    max_skipped_steps: Count = 50
+
+    unsupported: ClassVar = {
+        "max_restarts": Unsupported("automatic restarts", (0,)),
+        "stall_timeout_s": Unsupported("stall detection"),
+        "on_spike": Unsupported("spike detection"),
+        "compile": Unsupported("torch.compile", (False,)),
+        "profile_steps": Unsupported("profiling", ([], None)),
+    }
+
+    @property
+    def budgets(self) -> list[str]:
+        """The budget keys that are set; a valid spec has one."""
+        return [key for key in ("max_steps", "max_samples", "max_tokens") if getattr(self, key)]
+
+    @rule
+    def _one_budget(self) -> Iterator[Problem]:
+        if len(self.budgets) != 1:
+            key = self.budgets[-1] if self.budgets else "max_steps"
+            yield problem(key, "set exactly one of max_steps, max_samples and max_tokens")
+
+
+def _fixed_count(count: Any) -> Any:
+    if isinstance(count, list | tuple):
+        raise PydanticCustomError("unsupported", "this release does not have elastic jobs; give one number")
+    return count
+
+
+class WorkersSpec(Section):
+    count: Annotated[Size, BeforeValidator(_fixed_count)] = 1
+    accelerator: Literal["auto", "gpu", "cpu"] = "auto"
+    cpus: Positive = 1.0
+
+    @rule
+    def _ray_can_reserve_the_cpus(self) -> Iterator[Problem]:
+        if self.cpus < 0.001 or (self.cpus > 1 and not self.cpus.is_integer()):
+            yield problem("cpus", f"{self.cpus} must be a whole number, or a fraction from 0.001 to 1")
+
+
+class ParallelSpec(Section):
+    distributed_optimizer: Flag = True
+
+    unsupported: ClassVar = {
+        "tensor": Unsupported("tensor parallelism", (1,)),
+        "pipeline": Unsupported("pipeline parallelism", (1,)),
+        "expert": Unsupported("expert parallelism", (1,)),
+        "sequence": Unsupported("sequence parallelism", (None, False)),
+    }
+
+
+class JobSpec(Section):
+    """Everything that decides a job's result. docs/spec.md describes the keys."""
+
+    name: Text | None = None
+    seed: NonNegative = 1234
+    priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] = 0
+    labels: dict[Text, Text] = Field(default_factory=dict)
+    model: ModelSpec
+    precision: PrecisionSpec = PrecisionSpec()
+    batch: BatchSpec
+    data: DataSpec
+    optimizer: OptimizerSpec = OptimizerSpec()
+    train: TrainSpec
+    workers: WorkersSpec = WorkersSpec()
+    parallel: ParallelSpec = ParallelSpec()
+
+    unsupported: ClassVar = {"moe": Unsupported("mixtures of experts", (None,))}
+
+    @property
+    def total_steps(self) -> int:
+        if self.train.max_steps:
+            return self.train.max_steps
+        samples = self.train.max_samples or (self.train.max_tokens or 0) // self.batch.seq_length
+        return self.batch.batch_schedule().steps_within(samples)
+
+    @property
+    def total_samples(self) -> int:
+        return self.batch.batch_schedule().samples_after(self.total_steps)
+
+    def uses_gpus(self, *, available: bool) -> bool:
+        return self.workers.accelerator == "gpu" or (self.workers.accelerator == "auto" and available)
+
+    def resolve(self, *, gpus_available: bool, previous: "JobSpec | None" = None) -> Self:
+        """Settle every `auto` and the vocabulary. A resume reuses what its `previous` start chose."""
+        raw = self.model_dump()
+        if previous:
+            gpus_available = previous.workers.accelerator == "gpu"
+        on_gpus = self.uses_gpus(available=gpus_available)
+        raw["workers"]["accelerator"] = "gpu" if on_gpus else "cpu"
+        if self.precision.mode == "auto":
+            default = "bf16-mixed" if on_gpus else "32"
+            raw["precision"]["mode"] = previous.precision.mode if previous else default
+        raw["model"]["vocab_size"] = self.model.vocab_size or self.data.vocabulary
+        raw["data"]["tokenizer"] = "bytes"
+        return self.model_validate(raw)
+
+    @rule
+    def _budget_holds_a_step(self) -> Iterator[Problem]:
+        if not self.total_steps:
+            first = self.batch.batch_schedule().size_at(0)
+            yield problem(
+                f"train.{self.train.budgets[0]}",
+                f"the first step alone takes {first} samples of {self.batch.seq_length} tokens; raise it",
+            )
+        else:
+            yield from self.optimizer.check_length(self.total_steps)
+
+    @rule
+    def _vocabulary_holds_the_tokens(self) -> Iterator[Problem]:
+        if self.model.vocab_size and self.model.vocab_size < self.data.vocabulary:
+            yield problem(
+                "model.vocab_size",
+                f"the data's token ids need at least {self.data.vocabulary}; raise it, or leave it null",
+            )
+
+    @rule
+    def _validation_has_data(self) -> Iterator[Problem]:
+        if self.train.val_every and not (self.data.held_out_fraction or self.data.validation):
+            yield problem(
+                "data.validation_fraction",
+                "0 leaves nothing to validate on; raise it, or set train.val_every to 0",
+            )

@@ -1,0 +1,126 @@
+"""The `model` section, and the sizes that follow from it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, Field
+from pydantic_core import PydanticCustomError
+
+from tiercel.spec.errors import Problem, problem
+from tiercel.spec.presets import PRESETS
+from tiercel.spec.section import Count, Flag, NonNegative, Number, Positive, Section, Size, Unsupported, rule
+
+BlockKind = Literal["recurrent", "attention"]
+CONVOLUTION_TAPS = 4
+
+
+def _known_preset(name: str) -> str:
+    if name not in PRESETS:
+        raise PydanticCustomError("preset", "unknown preset; choose from: {all}", {"all": ", ".join(PRESETS)})
+    return name
+
+
+class ModelSpec(Section):
+    preset: Annotated[str, AfterValidator(_known_preset)] | None = None
+    num_layers: Annotated[Count, Field(le=4096)]
+    hidden_size: Size
+    num_attention_heads: Size
+    ffn_hidden_size: Size | None = None
+    recurrent_width: Size | None = None
+    num_gate_blocks: Size | None = None
+    num_query_groups: Size = 1
+    window_size: NonNegative = 1024
+    block_pattern: Annotated[tuple[BlockKind, ...], Field(min_length=1)] = (
+        "recurrent",
+        "recurrent",
+        "attention",
+    )
+    vocab_size: Size | None = None
+    position_embedding_type: Literal["rope", "none"] = "rope"
+    rotary_percentage: Annotated[Positive, Field(le=1)] = 0.5
+    rotary_base: Positive = 10000.0
+    logits_soft_cap: Number | None = 30.0
+    scale_embeddings: Flag = True
+    gated_linear_unit: Flag = True
+    layernorm_zero_centered_gamma: Flag = True
+    activations_checkpoint_recurrent: Flag = False
+    recompute_granularity: Literal["full"] | None = None
+
+    unsupported: ClassVar = {"init_from": Unsupported("training from existing weights", (None,))}
+
+    @classmethod
+    def expand(cls, raw: Any) -> Any:
+        if isinstance(raw, Mapping) and isinstance(raw.get("preset"), str):
+            return {**PRESETS.get(raw["preset"], {}), **raw}
+        return raw
+
+    @property
+    def mlp_width(self) -> int:
+        return self.ffn_hidden_size or 3 * self.hidden_size
+
+    @property
+    def lru_width(self) -> int:
+        return self.recurrent_width or self.hidden_size
+
+    @property
+    def gate_blocks(self) -> int:
+        return self.num_gate_blocks or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_size(self) -> int:
+        """How many leading coordinates of a head rotate."""
+        return int(self.head_size * self.rotary_percentage) if self.position_embedding_type == "rope" else 0
+
+    @property
+    def vocabulary(self) -> int:
+        if self.vocab_size is None:
+            raise ValueError("model.vocab_size: set it; outside a job there is no tokenizer to take it from")
+        return self.vocab_size
+
+    @property
+    def blocks(self) -> tuple[BlockKind, ...]:
+        """The kind of each layer."""
+        return tuple(self.block_pattern[i % len(self.block_pattern)] for i in range(self.num_layers))
+
+    @rule
+    def _heads_divide(self) -> Iterator[Problem]:
+        if "attention" not in self.blocks:
+            return
+        if self.hidden_size % self.num_attention_heads:
+            yield problem(
+                "num_attention_heads",
+                f"{self.num_attention_heads} does not divide hidden_size {self.hidden_size}; use a divisor",
+            )
+        elif self.position_embedding_type == "rope" and (self.rotary_size % 2 or not self.rotary_size):
+            yield problem(
+                "rotary_percentage",
+                f"{self.rotary_percentage} of a head of {self.head_size} (hidden_size / num_attention_heads) "
+                f"is {self.rotary_size} coordinates; they rotate in pairs, so make it even and at least 2",
+            )
+        if self.num_attention_heads % self.num_query_groups:
+            yield problem(
+                "num_query_groups",
+                f"{self.num_query_groups} does not divide num_attention_heads {self.num_attention_heads}; "
+                "use a divisor",
+            )
+
+    @rule
+    def _gate_blocks_divide(self) -> Iterator[Problem]:
+        if "recurrent" in self.blocks and self.lru_width % self.gate_blocks:
+            yield problem(
+                "num_gate_blocks",
+                f"{self.gate_blocks} (by default num_attention_heads) does not divide recurrent_width "
+                f"{self.lru_width}; use a divisor",
+            )
+
+    @rule
+    def _one_kind_of_recomputation(self) -> Iterator[Problem]:
+        if self.activations_checkpoint_recurrent and self.recompute_granularity:
+            yield problem(
+                "recompute_granularity",
+                "full already covers the recurrent blocks; set this or activations_checkpoint_recurrent",
+            )

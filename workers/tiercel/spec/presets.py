@@ -1,0 +1,28 @@
+"""Published model shapes: the Griffin paper's (arXiv 2402.19427), its Hawks, and RecurrentGemma."""
+
+from typing import Any
+
+_SHAPE_KEYS = ("hidden_size", "recurrent_width", "num_layers", "num_attention_heads")
+
+_PAPER_SHAPES = {
+    "100m": (768, 1024, 12, 6),
+    "200m": (1024, 1536, 12, 8),
+    "400m": (1536, 2048, 12, 12),
+    "1.3b": (2048, 2560, 24, 16),
+    "3b": (3072, 4096, 24, 24),
+    "7b": (4096, 5632, 32, 32),
+    "14b": (5120, 8192, 40, 40),
+}
+_PAPER = {"num_gate_blocks": 16, "window_size": 1024, "logits_soft_cap": None, "scale_embeddings": False}
+
+
+def _preset(shape: tuple[int, int, int, int], **keys: Any) -> dict[str, Any]:
+    return {**dict(zip(_SHAPE_KEYS, shape, strict=True)), "vocab_size": 256_000, **keys}
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    **{f"griffin-{size}": _preset(shape, **_PAPER) for size, shape in _PAPER_SHAPES.items()},
+    **{f"hawk-{size}": _preset(shape, **_PAPER, block_pattern=("recurrent",)) for size, shape in _PAPER_SHAPES.items()},
+    "recurrentgemma-2b": _preset((2560, 2560, 26, 10), num_gate_blocks=10, window_size=2048),
+    "recurrentgemma-9b": _preset((4096, 4096, 38, 16), num_gate_blocks=16, window_size=2048),
+}

@@ -1,0 +1,161 @@
+"""The base of every part of a spec: frozen, closed to unknown keys, and reporting all problems at once.
+
+Pydantic skips a model's cross-field checks as soon as one field fails. Here they are `@rule` methods, which
+also run on what is left of a broken section; a rule that reads a broken key is passed over.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from tiercel.spec.errors import KeyPath, Problem, SpecError
+
+Rule = Callable[[Any], Iterable[Problem]]
+RuleT = TypeVar("RuleT", bound=Rule)
+
+
+def _whole(value: Any) -> Any:
+    """People write token budgets as 2e9."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+NonNegative = Annotated[int, Field(strict=True, ge=0, lt=2**63), BeforeValidator(_whole)]
+Count = Annotated[int, Field(strict=True, ge=1, lt=2**63), BeforeValidator(_whole)]
+Size = Annotated[int, Field(strict=True, ge=1, le=2**24), BeforeValidator(_whole)]
+Number = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+Flag = Annotated[bool, Field(strict=True)]
+Text = Annotated[str, Field(coerce_numbers_to_str=True, max_length=256, pattern=r"^[^\x00]*$")]
+
+
+class Unsupported(NamedTuple):
+    """A key that is reserved for a feature this release lacks."""
+
+    feature: str
+    harmless: tuple[Any, ...] = ()  # values that ask for what happens anyway
+
+
+def rule(method: RuleT) -> RuleT:
+    """Mark a method that yields the problems between a section's keys."""
+    method.__dict__["is_rule"] = True
+    return method
+
+
+def apply_rules(rules: Iterable[Rule], section: "Section", *, salvaged: bool) -> list[Problem]:
+    problems: list[Problem] = []
+    for check in rules:
+        with suppress(AttributeError) if salvaged else nullcontext():
+            problems.extend(check(section))
+    return problems
+
+
+def problems_in(error: ValidationError) -> list[Problem]:
+    return [Problem(line["loc"], line["msg"], line["type"]) for line in error.errors()]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+
+    @classmethod
+    def parse(cls, raw: Any, key: str) -> Self:
+        """Validate one section alone; `key` is its place in a job spec."""
+        try:
+            return cls.model_validate(raw)
+        except ValidationError as error:
+            raise SpecError(p._replace(path=(key, *p.path)) for p in problems_in(error)) from None
+
+    @classmethod
+    def expand(cls, raw: Any) -> Any:
+        """Write out this section's shorthands."""
+        return raw
+
+    @classmethod
+    def salvage(cls, raw: Any, broken: Iterable[KeyPath]) -> Self:
+        """The section without its broken keys: reading one of those raises AttributeError."""
+        raw, broken = cls._normalise(raw), list(broken)
+        section = cls.model_construct()
+        if not isinstance(raw, Mapping):
+            vars(section).clear()
+            return section
+        for name, field in cls.model_fields.items():
+            inside = [path[1:] for path in broken if path[:1] == (name,)]
+            subsection = cls._subsection(name)
+            if inside and subsection and name in raw:
+                vars(section)[name] = subsection.salvage(raw[name], inside)
+            elif inside:
+                vars(section).pop(name, None)
+            elif name in raw:
+                vars(section)[name] = TypeAdapter(field.rebuild_annotation()).validate_python(raw[name])
+        return section
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _report_everything(cls, raw: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        problems: list[Problem] = []
+        try:
+            section = handler(cls._normalise(raw))
+        except ValidationError as error:
+            problems = [cls._explain(found) for found in problems_in(error)]
+            section = cls.salvage(raw, (found.path for found in problems))
+        problems += apply_rules(cls._rules(), section, salvaged=bool(problems))
+        if problems:
+            raise ValidationError.from_exception_data(cls.__name__, [_as_line(found) for found in problems])
+        return section
+
+    @classmethod
+    def _normalise(cls, raw: Any) -> Any:
+        raw = cls.expand({} if raw is None else raw)  # a YAML key with nothing under it is null
+        if not isinstance(raw, Mapping):
+            return raw
+        return {
+            key: value
+            for key, value in raw.items()
+            if not (key in cls.unsupported and value in cls.unsupported[key].harmless)
+        }
+
+    @classmethod
+    def _rules(cls) -> Iterator[Rule]:
+        return (member for member in vars(cls).values() if getattr(member, "is_rule", False))
+
+    @classmethod
+    def _subsection(cls, name: str) -> "type[Section] | None":
+        annotation = cls.model_fields[name].annotation
+        options = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)
+        return next((o for o in options if isinstance(o, type) and issubclass(o, Section)), None)
+
+    @classmethod
+    def _explain(cls, found: Problem) -> Problem:
+        keys = ", ".join(cls.model_fields)
+        match found.path, found.kind:
+            case (), "model_type":
+                return found._replace(message=f"expected a mapping with keys from: {keys}")
+            case (_,), "missing":
+                return found._replace(message="this key is required")
+            case (str(key),), "extra_forbidden" if key in cls.unsupported:
+                feature = cls.unsupported[key].feature
+                return Problem((key,), f"this release does not have {feature}; remove the key", "unsupported")
+            case (str(key),), "extra_forbidden":
+                nearest = get_close_matches(key, cls.model_fields, n=1)
+                hint = f"did you mean {nearest[0]}?" if nearest else f"the keys here are: {keys}"
+                return found._replace(message=f"unknown key; {hint}")
+        return found
+
+
+def _as_line(found: Problem) -> InitErrorDetails:
+    error = PydanticCustomError(found.kind, "{message}", {"message": found.message})
+    return InitErrorDetails(type=error, loc=found.path, input=None)
