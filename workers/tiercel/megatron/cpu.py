@@ -1,0 +1,59 @@
+"""The adapter that lets megatron-core, which assumes CUDA, run on CPUs over gloo.
+
+Only Megatron's own modules see the change: their global name `torch` is replaced by a view in which CUDA
+means the CPU. Patching torch itself would break `torch.jit.script` for the whole process.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+
+ADAPTED_MODULES = (
+    "distributed.param_and_grad_buffer",
+    "optimizer.optimizer",
+    "pipeline_parallel.schedules",
+)
+
+
+def _view(module: ModuleType, **replaced: Any) -> ModuleType:
+    view = ModuleType(module.__name__)
+    vars(view).update(replaced, __getattr__=lambda name: getattr(module, name))
+    return view
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, device="cpu" if device == "cuda" else device, **kwargs)
+
+    return create
+
+
+_TORCH_ON_CPU = _view(
+    torch,
+    cuda=_view(torch.cuda, current_device=lambda: torch.device("cpu"), synchronize=lambda: None),
+    tensor=_on_cpu(torch.tensor),
+    zeros=_on_cpu(torch.zeros),
+)
+
+
+def direct_megatron_to(device: torch.device) -> None:
+    for name in ADAPTED_MODULES:
+        vars(import_module(f"megatron.core.{name}"))["torch"] = _TORCH_ON_CPU if device.type == "cpu" else torch
+
+
+@contextmanager
+def cuda_type_names() -> Iterator[None]:
+    """Megatron's optimizers sort parameters by `Tensor.type()`, and know only CUDA's names for the types."""
+
+    def cuda_name(parameter: torch.Tensor) -> str:
+        return "torch.cuda." + torch.Tensor.type(parameter).rpartition(".")[2]
+
+    torch.nn.Parameter.type = cuda_name  # type: ignore[assignment, method-assign]
+    try:
+        yield
+    finally:
+        del torch.nn.Parameter.type

@@ -1,0 +1,39 @@
+"""Initial weights that follow from the seed alone, whatever the layout."""
+
+import math
+import zlib
+
+import numpy as np
+import torch
+
+from tiercel.model.griffin import Griffin
+from tiercel.model.parameters import placements, traits_of
+
+_ELEMENTS_PER_DRAW = 2**20
+
+
+@torch.no_grad()
+def initialize(model: Griffin, seed: int) -> None:
+    """Each band of a whole tensor's rows has its own generator, and a rank draws only the bands it touches."""
+    for parameter, placement in placements(model, model.blueprint.groups):
+        parameter[placement.rows :] = 0
+        whole_rows, *row_shape = placement.whole_shape
+        band_rows = max(1, _ELEMENTS_PER_DRAW // math.prod(row_shape))
+        first, end = placement.offset[0], placement.offset[0] + placement.rows
+        for top in range(first - first % band_rows, end, band_rows):
+            generator = np.random.default_rng([seed, zlib.crc32(placement.name.encode()), top])
+            band = traits_of(parameter).draw(generator, (min(band_rows, whole_rows - top), *row_shape))
+            low, high = max(first, top), min(end, top + band_rows)
+            own = band[(slice(low - top, high - top), *placement.slices[1:])]
+            parameter[low - first : high - first] = torch.from_numpy(own)
+
+
+@torch.no_grad()
+def copy_weights(whole: Griffin, part: Griffin) -> None:
+    """Give a rank's part of a model the weights of an unsharded one."""
+    weights = dict(whole.named_parameters())
+    for parameter, placement in placements(part, part.blueprint.groups):
+        if placement.name not in weights or weights[placement.name].shape != placement.whole_shape:
+            raise ValueError("a sharded model cannot change its layout in memory; go through a checkpoint")
+        parameter[placement.rows :] = 0
+        parameter[: placement.rows] = weights[placement.name][placement.slices]

@@ -1,0 +1,140 @@
+"""Megatron's parallel layers as Griffin's blocks use them, and the norm.
+
+A block feeds one input to several projections, so it calls `enter_tensor_region` once instead of letting
+each projection communicate. In a group of one nothing here needs a process group.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from tiercel.kernels.products import at_least_fp32, linear
+from tiercel.megatron.groups import Groups
+from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
+from tiercel.spec.model import ModelSpec
+
+NORM_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What every module is built from."""
+
+    model: ModelSpec
+    config: TransformerConfig
+    groups: Groups
+
+    def output_variance(self, fan_in: int) -> float:
+        """Of a projection back into the residual stream, which shrinks with depth."""
+        return 2 / (self.model.num_layers * fan_in)
+
+    def enter_tensor_region(self, x: Tensor) -> Tensor:
+        """The whole sequence on every tensor rank; the backward pass sums the ranks' gradients."""
+        group = self.groups.tensor
+        if group.size() == 1:
+            return x
+        if self.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(x, group=group)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(x, group=group)
+
+
+class _Product:
+    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:  # noqa: A002
+        return linear(input, weight, bias)
+
+
+class ColumnLinear(_Product, tensor_parallel.ColumnParallelLinear):
+    """Each tensor rank computes some of the outputs."""
+
+    def __init__(self, blueprint: Blueprint, outputs: int, *, bias: bool = True) -> None:
+        inputs, group = blueprint.model.hidden_size, blueprint.groups.tensor
+        super().__init__(
+            inputs,
+            outputs,
+            config=blueprint.config,
+            init_method=None,
+            bias=bias,
+            disable_grad_reduce=True,
+            tp_group=group,
+        )
+        splits = {0: group}
+        declare(self.weight, Traits((outputs, inputs), Normal(1 / inputs), decays=True, splits=splits))
+        if bias:
+            declare(self.bias, Traits((outputs,), ZEROS, splits=splits))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[0]
+
+
+class RowLinear(_Product, tensor_parallel.RowParallelLinear):
+    """Each tensor rank holds some of the inputs; the sum over ranks leaves the tensor region."""
+
+    def __init__(self, blueprint: Blueprint, inputs: int) -> None:
+        outputs, group = blueprint.model.hidden_size, blueprint.groups.tensor
+        super().__init__(
+            inputs,
+            outputs,
+            config=blueprint.config,
+            init_method=None,
+            bias=True,
+            input_is_parallel=True,
+            skip_bias_add=False,
+            tp_group=group,
+        )
+        draw = Normal(blueprint.output_variance(inputs))
+        declare(self.weight, Traits((outputs, inputs), draw, decays=True, splits={1: group}))
+        declare(self.bias, Traits((outputs,), ZEROS))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.input_size_per_partition == self.input_size:
+            return self._forward_impl(x, self.weight, self.bias)
+        return super().forward(x)[0]
+
+
+class Embedding(tensor_parallel.VocabParallelEmbedding):
+    """Each tensor rank holds some rows. Padding rows make the split even, and never meet a token or a loss."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        model, group = blueprint.model, blueprint.groups.tensor
+        super().__init__(
+            model.vocabulary + -model.vocabulary % group.size(),
+            model.hidden_size,
+            config=blueprint.config,
+            init_method=None,
+            reduce_scatter_embeddings=blueprint.config.sequence_parallel,
+            tp_group=group,
+        )
+        whole_shape = (model.vocabulary, model.hidden_size)
+        declare(self.weight, Traits(whole_shape, Normal(1 / model.hidden_size), splits={0: group}))
+        self.padding_rows = max(0, self.vocab_end_index - model.vocabulary)
+
+    @property
+    def real_rows(self) -> Tensor:
+        return self.weight[: -self.padding_rows] if self.padding_rows else self.weight
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        """[batch, time] to [time, batch, width]."""
+        if self.num_embeddings_per_partition == self.num_embeddings:
+            return nn.functional.embedding(input_ids.T, self.weight)
+        return super().forward(input_ids if self.reduce_scatter_embeddings else input_ids.T)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.offset = 1.0 if blueprint.model.layernorm_zero_centered_gamma else 0.0
+        self.weight = new_parameter(Traits((blueprint.model.hidden_size,), Constant(1 - self.offset)))
+        # Asks Megatron to sum the gradient over tensor ranks when each sees only part of the sequence.
+        vars(self.weight)["sequence_parallel"] = blueprint.config.sequence_parallel
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = at_least_fp32(self.weight) + self.offset
+        return torch.rms_norm(at_least_fp32(x), gain.shape, gain, NORM_EPSILON).to(x.dtype)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return nn.functional.gelu(x, approximate="tanh")

@@ -1,0 +1,69 @@
+"""The recurrent block. Tensor ranks divide its width by gate blocks, so the recurrence needs no communication."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from tiercel.kernels.convolution import convolution
+from tiercel.kernels.products import block_diagonal_linear
+from tiercel.kernels.rglru import decay_rate, rglru
+from tiercel.megatron.shards import Shape
+from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, gelu
+from tiercel.model.parameters import ZEROS, Normal, Traits, new_parameter
+from tiercel.model.positions import Positions
+from tiercel.spec.model import CONVOLUTION_TAPS
+
+
+def _draw_recurrent_param(generator: np.random.Generator, shape: Shape) -> NDArray[np.floating]:
+    """Lambda, such that exp(-softplus(Lambda)) is uniform on the ring between radii 0.9 and 0.999."""
+    radius = np.sqrt(generator.uniform(0.9**2, 0.999**2, shape))
+    return np.log(1 / radius - 1)
+
+
+class Convolution(nn.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        width, splits = blueprint.model.lru_width, {0: blueprint.groups.tensor}
+        draw = Normal(0.01 / CONVOLUTION_TAPS)
+        self.weight = new_parameter(Traits((width, CONVOLUTION_TAPS), draw, decays=True, splits=splits))
+        self.bias = new_parameter(Traits((width,), ZEROS, splits=splits))
+
+    def forward(self, x: Tensor, positions: Positions) -> Tensor:
+        return convolution(x, self.weight, self.bias, positions.ids)
+
+
+class Gate(nn.Module):
+    """A block-diagonal projection; the RG-LRU kernel applies the sigmoid."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        blocks, splits = blueprint.model.gate_blocks, {0: blueprint.groups.tensor}
+        side = blueprint.model.lru_width // blocks
+        self.weight = new_parameter(Traits((blocks, side, side), Normal(1 / side), splits=splits))
+        self.bias = new_parameter(Traits((blocks, side), ZEROS, splits=splits))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return block_diagonal_linear(x, self.weight, self.bias)
+
+
+class RecurrentBlock(nn.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.blueprint = blueprint
+        width = blueprint.model.lru_width
+        self.linear_x = ColumnLinear(blueprint, width)
+        self.linear_y = ColumnLinear(blueprint, width)
+        self.convolution = Convolution(blueprint)
+        self.recurrence_gate = Gate(blueprint)
+        self.input_gate = Gate(blueprint)
+        self.recurrent_param = new_parameter(
+            Traits((width,), _draw_recurrent_param, splits={0: blueprint.groups.tensor})
+        )
+        self.output = RowLinear(blueprint, width)
+
+    def forward(self, x: Tensor, positions: Positions) -> Tensor:
+        x = self.blueprint.enter_tensor_region(x)
+        u = self.convolution(self.linear_x(x), positions)
+        rate = decay_rate(self.recurrent_param)
+        h = rglru(u, self.recurrence_gate(u), self.input_gate(u), rate, positions.opens)
+        return self.output(h * gelu(self.linear_y(x)))
