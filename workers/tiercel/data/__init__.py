@@ -1,0 +1,1 @@
+"""Tokens, their order, and their division among steps and ranks."""

@@ -1,0 +1,163 @@
+"""`MegatronDataSampler`: the batch ramp-up and each rank's share of a dataloader."""
+
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+from tiercel.data.order import shuffled
+from tiercel.data.steps import Step, evaluation_steps, training_steps
+from tiercel.spec.batch import BatchSpec
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+_EVALUATION_MODES = ("validation", "test", "predict")
+
+
+@dataclass
+class RankBatchSampler(Sampler[list[int]]):
+    """The dataset indices of one rank's micro-batches, step after step."""
+
+    steps: Callable[[], Iterator[Step]]
+    index_at: Callable[[int], int]
+    rank: int
+    ranks: int
+    count_steps: Callable[[], int] | None  # None: endless
+
+    def __iter__(self) -> Iterator[list[int]]:
+        shares = (step.share(self.rank, self.ranks) for step in self.steps())
+        return ([*map(self.index_at, positions)] for share in shares for positions in share)
+
+    def __len__(self) -> int:
+        if self.count_steps is None:
+            raise TypeError("a cyclic dataloader is endless")
+        return sum(step.rounds(self.ranks) for step in self.steps())
+
+
+class MegatronDataSampler:
+    """Cuts a dataset into global batches whose size may ramp up, in an order that no layout changes.
+
+    `single` reads the dataset once in its own order. `cyclic` reads it endlessly, reshuffled each epoch by
+    `seed`. `schedule` is the spec's stepwise alternative to `rampup_batch_size`.
+    """
+
+    def __init__(
+        self,
+        seq_len: int,
+        micro_batch_size: int = 4,
+        global_batch_size: int = 8,
+        rampup_batch_size: Sequence[int] | None = None,
+        dataloader_type: str = "single",
+        init_consumed_samples: int = 0,
+        init_global_step: int = 0,
+        output_log: bool = True,
+        decoder_seq_len: int | None = None,
+        *,
+        schedule: Sequence[Sequence[int]] | None = None,
+        seed: int = 1234,
+    ) -> None:
+        batch = {
+            "seq_length": seq_len,
+            "micro_batch_size": micro_batch_size,
+            "global_batch_size": global_batch_size,
+            "rampup_batch_size": rampup_batch_size,
+            "schedule": schedule,
+            "dataloader_type": dataloader_type,
+        }
+        self._schedule = BatchSpec.parse(batch, "batch").batch_schedule()
+        if min(init_consumed_samples, init_global_step) < 0:
+            raise ValueError("init_consumed_samples and init_global_step must not be negative")
+        self.seq_len = seq_len
+        self.micro_batch_size = micro_batch_size
+        self.global_batch_size = global_batch_size
+        self.rampup_batch_size = rampup_batch_size
+        self.dataloader_type = dataloader_type
+        self.init_consumed_samples = init_consumed_samples
+        self.init_global_step = init_global_step
+        self.output_log = output_log
+        self.decoder_seq_len = decoder_seq_len
+        self.seed = seed
+        self._trainer: pl.Trainer | None = None
+        self._rank, self._ranks = 0, 1
+
+    def connect(self, trainer: "pl.Trainer") -> None:
+        self._trainer = trainer
+
+    def setup(self, global_rank: int) -> None:
+        """Find this process's place among the data-parallel ranks."""
+        if not torch.distributed.is_initialized():
+            return
+        from tiercel.megatron.groups import data_parallel_ranks
+
+        ranks = data_parallel_ranks()
+        self._rank, self._ranks = ranks.index(global_rank), len(ranks)
+
+    def compute_consumed_samples(self, steps_since_resume: int = 0) -> int:
+        rest = self._schedule.starting_at(self.init_consumed_samples)
+        return self.init_consumed_samples + rest.samples_after(steps_since_resume)
+
+    @property
+    def current_global_batch_size(self) -> int:
+        """The size of the step in progress, or of the next one between steps."""
+        return self._schedule.size_at(self.consumed_samples)
+
+    @property
+    def num_microbatches(self) -> int:
+        """How many micro-batches each rank runs in that step."""
+        return Step(0, self.current_global_batch_size, self.micro_batch_size).rounds(self._ranks)
+
+    @property
+    def consumed_samples(self) -> int:
+        """The samples of all finished steps."""
+        steps = self._trainer.global_step - self.init_global_step if self._trainer else 0
+        return self.compute_consumed_samples(max(steps, 0))
+
+    def transform_dataloader(self, dataloader: DataLoader[Any], consumed_samples: int = 0) -> DataLoader[Any]:
+        """A loader of this rank's micro-batches. Training starts at `consumed_samples`, or where it stands."""
+        if not isinstance(dataloader, DataLoader) or isinstance(dataloader.dataset, IterableDataset):
+            raise TypeError("MegatronDataSampler needs a DataLoader over a dataset that takes indices")
+        size = len(cast(Sized, dataloader.dataset))
+        mode = getattr(dataloader, "mode", "train")
+        if mode == "train":
+            batch_sampler = self._training_sampler(size, consumed_samples)
+        elif mode in _EVALUATION_MODES:
+            steps = list(evaluation_steps(self.global_batch_size, self.micro_batch_size, size))
+            batch_sampler = RankBatchSampler(steps.__iter__, int, self._rank, self._ranks, steps.__len__)
+        else:
+            raise ValueError(f"dataloader.mode is {mode!r}; use train, {', '.join(_EVALUATION_MODES)}")
+        batched = dataloader.batch_sampler is not None
+        return DataLoader(
+            dataloader.dataset,
+            batch_sampler=batch_sampler,
+            collate_fn=dataloader.collate_fn if batched else None,
+            num_workers=dataloader.num_workers,
+            pin_memory=dataloader.pin_memory,
+            timeout=dataloader.timeout,
+            worker_init_fn=dataloader.worker_init_fn,
+            multiprocessing_context=dataloader.multiprocessing_context,
+            generator=dataloader.generator,
+            prefetch_factor=dataloader.prefetch_factor,
+            persistent_workers=dataloader.persistent_workers,
+        )
+
+    def _training_sampler(self, size: int, consumed_samples: int) -> RankBatchSampler:
+        if not size:
+            raise ValueError("the training dataset is empty")
+        skipped = consumed_samples - self.consumed_samples if consumed_samples else 0
+        end = size if self.dataloader_type == "single" else None
+
+        def steps() -> Iterator[Step]:
+            # Read at each new pass, so that Lightning's next epoch goes on where the last one ended.
+            return training_steps(self._schedule, self.micro_batch_size, self.consumed_samples + skipped, end)
+
+        if end is None:
+            return RankBatchSampler(steps, lambda at: shuffled(at, size, self.seed), self._rank, self._ranks, None)
+
+        def count_steps() -> int:
+            first = self.consumed_samples + skipped
+            return self._schedule.starting_at(first).steps_within(max(0, size - first))
+
+        return RankBatchSampler(steps, int, self._rank, self._ranks, count_steps)

@@ -1,0 +1,51 @@
+"""How a step's samples become micro-batches, and which rank runs each."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tiercel.spec.batch import BatchSchedule
+
+
+class Step(NamedTuple):
+    """Consecutive positions of the sample order, cut into the same micro-batches on any layout."""
+
+    first: int
+    size: int
+    micro_batch_size: int
+
+    @property
+    def micro_batches(self) -> int:
+        return self.size // self.micro_batch_size
+
+    def rounds(self, ranks: int) -> int:
+        """Micro-batches that every rank runs, fillers included."""
+        return -(-self.micro_batches // ranks)
+
+    def real_rounds(self, rank: int, ranks: int) -> int:
+        """Micro-batch j goes to rank j mod ranks. A rank that is one short ends with a weightless filler."""
+        return len(range(rank, self.micro_batches, ranks))
+
+    def share(self, rank: int, ranks: int) -> Iterator[range]:
+        """The positions in each of a rank's micro-batches. A filler repeats the step's first."""
+        for index in range(rank, self.rounds(ranks) * ranks, ranks):
+            start = self.first + (index * self.micro_batch_size if index < self.micro_batches else 0)
+            yield range(start, start + self.micro_batch_size)
+
+
+def training_steps(schedule: BatchSchedule, micro_batch_size: int, first: int, end: int | None) -> Iterator[Step]:
+    """Whole batches from position `first`, for as long as they fit before `end`."""
+    while True:
+        size = schedule.size_at(first)
+        if end is not None and first + size > end:
+            return
+        yield Step(first, size, micro_batch_size)
+        first += size
+
+
+def evaluation_steps(batch_size: int, micro_batch_size: int, samples: int) -> Iterator[Step]:
+    """Every sample once. An incomplete micro-batch is a step of its own, so a step has one tensor shape."""
+    whole = samples - samples % micro_batch_size
+    for first in range(0, whole, batch_size):
+        yield Step(first, min(batch_size, whole - first), micro_batch_size)
+    if whole < samples:
+        yield Step(whole, samples - whole, samples - whole)

@@ -1,0 +1,1 @@
+"""`tiercel train`: the driver, and the launchers that start its workers."""

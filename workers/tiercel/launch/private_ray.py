@@ -1,0 +1,74 @@
+"""A Ray for this machine alone, which connects to nothing but loopback."""
+
+import logging
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from tiercel.launch.local import LOOPBACK_INTERFACES
+
+_MAX_TEMP_PATH = 20  # characters; Ray adds about 85 to reach its Unix sockets, whose limit is 107
+
+
+class PrivateRay(NamedTuple):
+    address: str
+    jobs_url: str
+    token: str
+    resources: dict[str, float]
+
+
+@contextmanager
+def private_ray(*, jobs_api: bool) -> Iterator[PrivateRay]:
+    """Start a head and connect this process to it. Ray's processes get a private HOME."""
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray reads its network settings on import, so it must not be imported before this")
+    default = tempfile.gettempdir()
+    scratch = Path(tempfile.mkdtemp(prefix="tiercel-", dir=default if len(default) < _MAX_TEMP_PATH else "/tmp"))
+    # Unless this file exists, Ray asks the cloud metadata services who it is, even with statistics off.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    home, token = str(Path.home()), secrets.token_hex(32)
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(
+        LOOPBACK_INTERFACES,
+        HOME=str(scratch),
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=token,
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name: use 127.0.0.1, not the routable address
+    )
+    import ray
+
+    earlier = psutil.Process().children(recursive=True)
+    try:
+        context = ray.init(
+            "local",
+            include_dashboard=jobs_api,
+            dashboard_port=0,
+            object_store_memory=2**27,  # nothing large goes through it
+            log_to_driver=not jobs_api,
+            logging_level=logging.WARNING,
+            runtime_env={"env_vars": {"HOME": home}},
+            _temp_dir=str(scratch),
+        )
+        os.environ["HOME"] = home
+        address = context.address_info["gcs_address"]
+        # Ray's job supervisor looks here when it sees several Rays on the machine.
+        (scratch / "ray_current_cluster").write_text(address)
+        yield PrivateRay(address, f"http://{context.dashboard_url}", token, ray.cluster_resources())
+    finally:
+        # Ray's shutdown leaves its agents and any job's driver to notice in their own time.
+        started = [child for child in psutil.Process().children(recursive=True) if child not in earlier]
+        ray.shutdown()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=1)
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""The worker: Lightning on megatron-core."""

@@ -1,0 +1,124 @@
+"""`MegatronGriffinModel`: the LightningModule. `training_step` is the whole of a step."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.utilities.data import sized_len
+from torch import Tensor
+
+from tiercel.megatron.configs import model_config, optimizer_config
+from tiercel.model.griffin import Griffin
+from tiercel.model.initialization import copy_weights, initialize
+from tiercel.model.layers import Blueprint
+from tiercel.model.loading import whole_griffin
+from tiercel.spec.errors import SpecError
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.training.batches import StepBatch
+from tiercel.training.optimizer import MegatronAdamW, Update
+from tiercel.training.strategy import MegatronStrategy
+
+
+class MegatronGriffinModel(pl.LightningModule):
+    """`model` and `optimizer` are those sections of a job spec. The model needs its `vocab_size`."""
+
+    def __init__(
+        self,
+        model: Mapping[str, Any] | ModelSpec,
+        optimizer: Mapping[str, Any] | OptimizerSpec | None = None,
+        *,
+        seed: int = 1234,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self._model_spec = ModelSpec.parse(model, "model")
+        self._optimizer_spec = OptimizerSpec.parse(optimizer, "optimizer")
+        self._seed = seed
+        self.griffin: Griffin | None = None  # built once the layout is known, so no rank holds it whole
+
+    @property
+    def _strategy(self) -> MegatronStrategy:
+        if not isinstance(self.trainer.strategy, MegatronStrategy):
+            raise TypeError("MegatronGriffinModel needs Trainer(strategy=MegatronStrategy(...))")
+        return self.trainer.strategy
+
+    def configure_model(self) -> None:
+        strategy, earlier = self._strategy, self.griffin
+        if earlier is not None and earlier.blueprint.groups is strategy.groups:
+            return
+        config = strategy.mixed_precision.convert_config(model_config(self._model_spec))
+        with strategy.root_device:
+            self.griffin = Griffin(Blueprint(self._model_spec, config, strategy.groups))
+        self.to(strategy.root_device)
+        if earlier is None:
+            initialize(self.griffin, self._seed)
+        else:
+            copy_weights(earlier, self.griffin)
+
+    def configure_optimizers(self) -> Any:
+        spec, strategy = self._optimizer_spec, self._strategy
+        if spec.decay != "constant" and not spec.lr_decay_steps and self.trainer.max_steps < 1:
+            raise ValueError("the learning rate's decay needs Trainer(max_steps=...) or lr_decay_steps")
+        if problems := list(spec.check_length(self.trainer.max_steps)):
+            raise SpecError(problems)
+        precision = strategy.mixed_precision
+        config = precision.convert_config(optimizer_config(spec, distributed=strategy.distributed_optimizer))
+        return precision.convert_optimizer(MegatronAdamW(config, strategy.replica.ddp, strategy.replica.placements))
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+    ) -> Tensor:
+        """Logits [batch, time, vocab_size], or with `labels` the loss per token [batch, time].
+
+        Position 0 opens a document. A mask may only mark padding on the right, which no real token sees.
+        """
+        if attention_mask is not None and (
+            attention_mask.shape != input_ids.shape or (attention_mask.int().diff() > 0).any()
+        ):
+            raise ValueError("attention_mask may only mark right padding; separate documents by position_ids")
+        if self.griffin is None:
+            self.griffin = whole_griffin(self._model_spec).to(self.device).train(self.training)
+            initialize(self.griffin, self._seed)
+        return self.griffin(input_ids, position_ids, labels=labels)
+
+    def training_step(self, batch: StepBatch) -> dict[str, Any]:
+        optimizer = cast(MegatronAdamW, self.optimizers())
+        lr = self._optimizer_spec.learning_rate(self.global_step + 1, self.trainer.max_steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+
+        optimizer.zero_grad()
+        totals = self._strategy.replica.run(batch, backward=True)
+        update: Update = optimizer.step()
+
+        loss = totals.loss / totals.tokens
+        self.log("loss", loss, prog_bar=True, batch_size=batch.step.size)
+        counts = {
+            "global_batch_size": batch.step.size,
+            "consumed_samples": batch.step.first + batch.step.size,
+        }
+        if self._strategy.data_sampler.output_log:
+            # Host tensors need no device synchronisation, and fp64 counts exactly past 2^24.
+            as_tensors = {key: torch.tensor(count, dtype=torch.float64) for key, count in counts.items()}
+            self.log_dict(as_tensors, prog_bar=True, batch_size=batch.step.size)
+        return {"loss": loss, "lr": lr, **update._asdict(), **counts}
+
+    def on_train_epoch_end(self) -> None:
+        loader = self.trainer.train_dataloader
+        if sized_len(loader) == 0:  # a single pass is over; Lightning would run empty epochs for ever
+            self.trainer.should_stop = True
+
+    def on_validation_epoch_start(self) -> None:
+        self._evaluated = torch.zeros(2, dtype=torch.float64, device=self.device)
+
+    def validation_step(self, batch: StepBatch) -> None:
+        self._evaluated += torch.stack(self._strategy.replica.run(batch, backward=False))
+
+    def on_validation_epoch_end(self) -> None:
+        self.log("val_loss", self._evaluated[0] / self._evaluated[1], prog_bar=True)

@@ -1,0 +1,150 @@
+"""AdamW on megatron-core's optimizer, seen as pieces of the whole model."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, ParamKey, get_megatron_optimizer
+from torch import Tensor, nn
+
+from tiercel.megatron.checkpoints import WEIGHTS
+from tiercel.megatron.cpu import cuda_type_names
+from tiercel.megatron.shards import Placement, sharded_tensors
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Update(NamedTuple):
+    grad_norm: float  # before clipping
+    skipped: bool
+
+
+class _Piece(NamedTuple):
+    """The elements of a parameter, from `start` on, that this rank updates."""
+
+    placement: Placement
+    start: int
+    master: Tensor  # fp32
+    state: dict[str, Tensor]  # Adam's
+    is_copy: bool  # exactly one rank in the world speaks for each element
+
+
+def _masters(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[tuple[nn.Parameter, int, Tensor]]:
+    """Each parameter that one of Megatron's optimizers updates here, with its first element and master."""
+    if not isinstance(optimizer, DistributedOptimizer):
+        updated = {id(master) for master in optimizer.get_parameters()}
+        pairs = ((parameter, getattr(parameter, "main_param", parameter)) for parameter in parameters)
+        yield from ((parameter, 0, master) for parameter, master in pairs if id(master) in updated)
+        return
+    model_groups = optimizer.model_fp32_groups + optimizer.model_float16_groups
+    master_groups = optimizer.shard_fp32_groups + optimizer.shard_fp32_from_float16_groups
+    for model_group, master_group in zip(model_groups, master_groups, strict=True):
+        for parameter, master in zip(model_group, master_group, strict=True):
+            yield parameter, optimizer._get_model_param_range_map(parameter)["param"].start, master
+
+
+class MegatronAdamW:
+    """Megatron shards the state, keeps the master weights and gathers the parameters.
+
+    Its own checkpoints either gather the whole state on every rank or fit one layout only, and without
+    Transformer Engine its gradient norm waits for the device once per tensor. Both are done here instead.
+    """
+
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        ddp: DistributedDataParallel,
+        placements: Mapping[nn.Parameter, Placement],
+    ) -> None:
+        self.config, self.defaults, self._ddp = config, dict[str, Any](), ddp
+        self._device = next(ddp.parameters()).device
+        self._updates = 0  # Adam's step: skipped steps do not count
+        with cuda_type_names():
+            self._megatron = get_megatron_optimizer(
+                config,
+                [ddp],
+                {ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0}},
+                use_gloo_process_groups=False,
+            )
+        for group in self.param_groups:
+            group.update(weight_decay=config.weight_decay * group["wd_mult"], fused=True)
+
+        self._pieces = []
+        for optimizer in self._megatron.chained_optimizers:
+            is_spare = not config.use_distributed_optimizer and ddp.dp_group.rank() > 0
+            for parameter, start, master in _masters(optimizer, list(placements)):
+                state = optimizer.state[master]
+                state.update({name: torch.zeros_like(master.detach()) for name in _MOMENTS})
+                state["step"] = torch.zeros((), device=self._device)
+                placement = placements[parameter]
+                self._pieces.append(_Piece(placement, start, master, state, is_spare or placement.is_copy))
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._megatron.param_groups
+
+    @property
+    def state(self) -> dict[Tensor, dict[str, Tensor]]:
+        return {piece.master: piece.state for piece in self._pieces}
+
+    def zero_grad(self) -> None:
+        self._ddp.zero_grad_buffer()
+        self._megatron.zero_grad()
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Update:
+        """Clip and apply the reduced gradients. If any is not finite, every rank leaves its weights alone."""
+        self._megatron.prepare_grads()
+        if closure:
+            closure()
+        norm = self._gradient_norm()
+        if not math.isfinite(norm):
+            return Update(norm, skipped=True)
+        if 0 < self.config.clip_grad < norm and self._pieces:
+            torch._foreach_mul_(self._gradients(self._pieces), self.config.clip_grad / (norm + 1e-6))
+        self._megatron.step_with_ready_grads()
+        self._updates += 1
+        return Update(norm, skipped=False)
+
+    @staticmethod
+    def _gradients(pieces: list[_Piece]) -> list[Tensor]:
+        return [piece.master.grad.view(-1) for piece in pieces if piece.master.grad is not None]
+
+    def _gradient_norm(self) -> float:
+        squares = torch.zeros((), dtype=torch.float64, device=self._device)
+        if gradients := self._gradients([piece for piece in self._pieces if not piece.is_copy]):
+            if self._device.type == "cpu":  # where torch's norm loses digits on long tensors
+                squares += torch.stack([gradient @ gradient for gradient in gradients]).double().sum()
+            else:
+                squares += torch.stack(torch._foreach_norm(gradients)).double().square().sum()
+        dist.all_reduce(squares)
+        return squares.sqrt().item()
+
+    def shards(self, *, weights_only: bool = False) -> list[ShardedTensor]:
+        """Views of the master weights and moments, to save or to fill."""
+        return [
+            shard
+            for placement, start, master, state, is_copy in self._pieces
+            for prefix in (WEIGHTS, *(() if weights_only else _MOMENTS))
+            for shard in sharded_tensors(prefix, placement, state.get(prefix, master).view(-1), start, is_copy=is_copy)
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `shards` leaves out."""
+        return {"updates": self._updates}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Call after filling `shards`: it also brings the model's weights in line with the masters."""
+        self._updates = state_dict["updates"]
+        for piece in self._pieces:
+            piece.state["step"].fill_(self._updates)
+        for optimizer in self._megatron.chained_optimizers:
+            if hasattr(optimizer, "_copy_main_params_to_model_params"):  # in plain fp32 they are one tensor
+                optimizer._copy_main_params_to_model_params()
+        if self.config.use_distributed_optimizer:
+            self._ddp.start_param_sync(force_sync=True)

@@ -1,0 +1,155 @@
+"""`MegatronStrategy`: Lightning's loop over megatron-core's process groups, DDP and sharded checkpoints."""
+
+from collections.abc import Mapping
+from copy import copy
+from pathlib import Path
+from typing import Any, cast
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.plugins import ClusterEnvironment
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.utils.data import DataLoader
+
+from tiercel.data.sampler import MegatronDataSampler, RankBatchSampler
+from tiercel.megatron.checkpoints import load_shards, read_common_state, save_checkpoint
+from tiercel.megatron.groups import Groups, create_groups
+from tiercel.training.batches import StepLoader
+from tiercel.training.precision import MegatronMixedPrecision
+from tiercel.training.replica import Replica
+
+
+class MegatronStrategy(DDPStrategy):
+    """Runs a `MegatronGriffinModel`. Checkpoints are folders, and load on any number of workers."""
+
+    strategy_name = "megatron"
+
+    def __init__(
+        self,
+        *,
+        data_sampler: MegatronDataSampler,
+        distributed_optimizer: bool = True,
+        cluster_environment: ClusterEnvironment | None = None,
+    ) -> None:
+        super().__init__(cluster_environment=cluster_environment)
+        self.data_sampler = data_sampler
+        self.distributed_optimizer = distributed_optimizer
+        self._groups: Groups | None = None
+        self._replica: Replica | None = None
+
+    @property
+    def groups(self) -> Groups:
+        if self._groups is None:
+            raise RuntimeError("the process groups exist once the Trainer has started")
+        return self._groups
+
+    @property
+    def replica(self) -> Replica:
+        if self._replica is None:
+            raise RuntimeError("the model is built once the Trainer has started")
+        return self._replica
+
+    @property
+    def mixed_precision(self) -> MegatronMixedPrecision:
+        return cast(MegatronMixedPrecision, self.precision_plugin)
+
+    @property
+    def root_device(self) -> torch.device:
+        # A launcher that has chosen this process's device passes only that one.
+        devices = self.parallel_devices or []
+        return devices[self.local_rank if len(devices) > 1 else 0]
+
+    @property
+    def distributed_sampler_kwargs(self) -> None:  # type: ignore[override]
+        return None
+
+    @property
+    def _trainer(self) -> pl.Trainer:
+        return cast(pl.LightningModule, self.lightning_module).trainer
+
+    def setup_environment(self) -> None:
+        if not isinstance(self.precision_plugin, MegatronMixedPrecision):
+            if type(self.precision_plugin) is not Precision:
+                raise ValueError("use Trainer(plugins=MegatronMixedPrecision(...)) instead of precision=...")
+            self.precision_plugin = MegatronMixedPrecision("32")
+        super().setup_environment()
+        self._groups = self._groups or create_groups(self.root_device)
+        self._trainer._accelerator_connector.use_distributed_sampler = False  # the data sampler divides
+        self.data_sampler.connect(self._trainer)
+        self.data_sampler.setup(self.global_rank)
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        if not hasattr(self.lightning_module, "griffin"):
+            raise TypeError(f"MegatronStrategy runs a MegatronGriffinModel, not {type(self.model).__name__}")
+        if self.accelerator:
+            self.accelerator.setup(trainer)
+        griffin = cast(Any, self.lightning_module).griffin
+        if self._replica is None or self._replica.griffin is not griffin:
+            self._replica = Replica(griffin, self.mixed_precision, self.distributed_optimizer)
+        if trainer.state.fn == TrainerFn.FITTING:
+            if not self.optimizers:  # a second `fit` goes on with the same moments
+                self.setup_optimizers(trainer)
+            if not trainer.global_step:
+                self._count_from(self.data_sampler.init_global_step)
+
+    def teardown(self) -> None:
+        """Lightning would move the weights to the CPU, away from Megatron's buffers that hold them."""
+
+    def process_dataloader(self, dataloader: object) -> StepLoader:
+        loader = cast(DataLoader[Any], dataloader)
+        if not isinstance(getattr(loader, "batch_sampler", None), RankBatchSampler):
+            loader = copy(loader)
+            vars(loader)["mode"] = "train" if self._trainer.training else "validation"
+            loader = self.data_sampler.transform_dataloader(loader)
+        return StepLoader(loader, self.data_sampler.decoder_seq_len or self.data_sampler.seq_len)
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return False
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Empty: `save_checkpoint` adds the shards."""
+        return {}
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Nothing is left to do: `load_checkpoint` fills the weights in place."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise TypeError("MegatronStrategy takes no storage_options")
+        # Lightning's loop counters are its own internals, and all follow from the step.
+        common = {key: value for key, value in checkpoint.items() if key not in ("loops", "state_dict")}
+        common["consumed_samples"] = self.data_sampler.consumed_samples
+        if self.optimizers:
+            shards = cast(Any, self.optimizers[0]).shards(weights_only="optimizer_states" not in checkpoint)
+        else:
+            shards = self.replica.weight_shards()
+        save_checkpoint(Path(filepath), common, shards)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        path = Path(checkpoint_path)
+        common = read_common_state(path)
+        if self._trainer.state.fn != TrainerFn.FITTING:
+            load_shards(path, self.replica.weight_shards())
+            return common
+        if not common.get("optimizer_states"):
+            raise ValueError(f"{path} holds only weights; resuming needs a checkpoint with the optimizer")
+        optimizer = cast(Any, self.optimizers[0])
+        load_shards(path, optimizer.shards())
+        optimizer.load_state_dict(common["optimizer_states"][0])
+        self.data_sampler.init_consumed_samples = common["consumed_samples"]
+        self.data_sampler.init_global_step = common["global_step"]
+        self._count_from(common["global_step"])
+        return common
+
+    def _count_from(self, step: int) -> None:
+        loop = self._trainer.fit_loop.epoch_loop
+        loop._batches_that_stepped = step
+        for tracker in (loop.manual_optimization.optim_step_progress.total, loop.batch_progress.total):
+            vars(tracker).update(dict.fromkeys(vars(tracker), step))

@@ -1,0 +1,105 @@
+"""What happens between the steps of a job: record, validate, save, stop."""
+
+import signal
+import threading
+from typing import Any, cast
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+
+from tiercel.runs.attempt import Attempt, RunFailed
+from tiercel.runs.events import Record
+from tiercel.training.batches import StepBatch
+from tiercel.training.recording import Stopwatch, hash_samples, peak_memory_bytes, step_record
+from tiercel.training.strategy import MegatronStrategy
+
+
+class Supervisor(pl.Callback):
+    """A step is closed after its validation, so its record carries `val_loss` and precedes its checkpoint."""
+
+    def __init__(self, attempt: Attempt, device: torch.device) -> None:
+        self._attempt, self._spec, self._folder = attempt, attempt.spec, attempt.folder
+        self._device = device
+        self._schedule = attempt.spec.batch.batch_schedule()
+        self._stopwatch = Stopwatch(attempt.spec, device)
+        self._sigterm_handler = signal.getsignal(signal.SIGTERM)
+        self._record: Record = {}
+        self._skipped_in_a_row = 0
+        self._should_save = self._should_stop = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped_in_a_row": self._skipped_in_a_row}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._skipped_in_a_row = state_dict["skipped_in_a_row"]
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Lightning has just put in a handler that broadcasts from inside the signal, mid-collective.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._sigterm_handler)
+        self._stopwatch.restart()
+
+    def on_train_batch_end(
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: Any,
+        batch: StepBatch,
+        batch_idx: int,
+    ) -> None:
+        step, train, seq_length = trainer.global_step, self._spec.train, self._spec.batch.seq_length
+        stop_requested, peak_memory = self._maximum_over_ranks(
+            self._folder.stop_request.exists(), peak_memory_bytes(self._device)
+        )
+        self._record = {
+            **step_record(step, self._attempt.number, outputs, seq_length),
+            "data_hash": hash_samples(batch, cast(MegatronStrategy, trainer.strategy).groups),
+            **self._stopwatch.read(batch.step.size * seq_length),
+            "peak_memory_bytes": peak_memory,
+        }
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if outputs["skipped"] else 0
+
+        size_changes = self._schedule.size_at(outputs["consumed_samples"]) != batch.step.size
+        is_milestone = size_changes or step == trainer.max_steps
+        self._should_stop = bool(stop_requested) or step == self._attempt.stop_at
+        self._should_save = is_milestone or self._should_stop or step % train.checkpoint_every == 0
+        should_validate = train.val_every and (is_milestone or step % train.val_every == 0)
+        # The Trainer offers validation after every step; this takes or declines the offer.
+        trainer.limit_val_batches = 1.0 if should_validate else 0
+        if not should_validate:
+            self._close_step(trainer)
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._record["val_loss"] = trainer.callback_metrics["val_loss"].item()
+        self._close_step(trainer)
+
+    def _close_step(self, trainer: pl.Trainer) -> None:
+        step = trainer.global_step
+        if trainer.is_global_zero:
+            self._folder.events.append("metrics", **self._record)
+        if self._skipped_in_a_row >= self._spec.train.max_skipped_steps:
+            trainer.strategy.barrier()  # the record is written before any rank's failure ends the rest
+            raise RunFailed(
+                f"gradients were not finite in {self._skipped_in_a_row} steps in a row, up to step {step} "
+                "(train.max_skipped_steps); lower optimizer.lr, or check the data"
+            )
+        if self._should_save:
+            self._save(trainer)
+        trainer.should_stop = self._should_stop
+        self._stopwatch.restart()
+
+    def _save(self, trainer: pl.Trainer) -> None:
+        step, events = trainer.global_step, self._folder.events
+        if trainer.is_global_zero:
+            events.flush()  # no checkpoint may be ahead of the curve
+        trainer.save_checkpoint(self._folder.checkpoint(step), weights_only=False)
+        if trainer.is_global_zero:
+            consumed = self._record["consumed_samples"]
+            events.append("checkpoint", step=step, attempt=self._attempt.number, consumed_samples=consumed)
+            self._folder.prune_checkpoints(self._spec.train.keep_checkpoints)
+
+    def _maximum_over_ranks(self, *values: int) -> list[int]:
+        tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()

@@ -1,0 +1,94 @@
+"""The function that every worker runs, whichever launcher started it."""
+
+import logging
+import warnings
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from torch.utils.data import DataLoader
+
+from tiercel.data.corpus import Corpus, Samples
+from tiercel.data.sampler import MegatronDataSampler
+from tiercel.runs.attempt import Attempt, RunFailed
+from tiercel.training.module import MegatronGriffinModel
+from tiercel.training.precision import MegatronMixedPrecision
+from tiercel.training.strategy import MegatronStrategy
+from tiercel.training.supervisor import Supervisor
+
+
+class _JoinedGroup(LightningEnvironment):
+    """Tells Lightning that the processes exist and have already met."""
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def world_size(self) -> int:
+        return dist.get_world_size()
+
+    def global_rank(self) -> int:
+        return dist.get_rank()
+
+
+def _loader(samples: Samples, device: torch.device) -> DataLoader[Any]:
+    return DataLoader(samples, pin_memory=device.type == "cuda")  # type: ignore[arg-type]
+
+
+def join_process_group(store: dist.Store, rank: int, workers: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=workers, device_id=device)
+    else:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=workers)
+
+
+def run_worker(attempt: Attempt, device: torch.device) -> None:
+    """Train from the attempt's checkpoint until the job ends or stops. The process group must exist."""
+    spec = attempt.spec
+    torch.set_num_threads(max(1, int(spec.workers.cpus)))
+    # Lightning's banners and tips are about a Trainer that the job's owner cannot configure.
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+
+    corpus = Corpus(spec)
+    if corpus.fingerprints() != attempt.folder.read_manifest().fingerprints:
+        raise RunFailed(f"worker {dist.get_rank()} reads other data than the run began with; check its files")
+    sampler = MegatronDataSampler(
+        spec.batch.seq_length,
+        spec.batch.micro_batch_size,
+        spec.batch.global_batch_size,
+        spec.batch.rampup_batch_size,
+        "single",  # the corpus is already in the job's order, epochs and all
+        schedule=spec.batch.schedule,
+    )
+    trainer = pl.Trainer(
+        accelerator=device.type,
+        devices=[device.index] if device.type == "cuda" else 1,
+        strategy=MegatronStrategy(
+            data_sampler=sampler,
+            distributed_optimizer=spec.parallel.distributed_optimizer,
+            cluster_environment=_JoinedGroup(),
+        ),
+        plugins=MegatronMixedPrecision(spec.precision.mode, **spec.precision.model_dump(exclude={"mode"})),
+        callbacks=Supervisor(attempt, device),
+        max_steps=spec.total_steps,
+        val_check_interval=1,
+        check_val_every_n_epoch=None,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        default_root_dir=attempt.folder.path,
+    )
+    trainer.fit(
+        MegatronGriffinModel(spec.model, spec.optimizer, seed=spec.seed),
+        _loader(corpus.train, device),
+        _loader(corpus.validation, device),
+        ckpt_path=attempt.folder.checkpoint(attempt.from_step) if attempt.from_step else None,
+    )
