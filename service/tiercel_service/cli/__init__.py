@@ -1,0 +1,1 @@
+"""The `tiercel` command. Commands import what they need when they run, so each starts fast and needs little."""

@@ -1,0 +1,39 @@
+"""The commands in one application, and the translation of errors into exit statuses."""
+
+import sys
+
+import typer
+
+from tiercel.spec.errors import InputError
+from tiercel_service.cli import demo, doctor, jobs, metrics, serve, train
+from tiercel_service.cli.common import BAD_INPUT, CommandFailed
+
+app = typer.Typer(
+    help="Pre-train Griffin language models. A job is a function of its spec.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+for panel, commands in {
+    "On this machine": (serve.serve, demo.demo, train.train, doctor.doctor),
+    "Through a service": (
+        jobs.submit,
+        jobs.jobs,
+        jobs.status,
+        jobs.watch,
+        jobs.logs,
+        jobs.cancel,
+        metrics.metrics,
+    ),
+}.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tiercel")
+    except (InputError, CommandFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.status if isinstance(error, CommandFailed) else BAD_INPUT)

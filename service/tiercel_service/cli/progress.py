@@ -1,0 +1,81 @@
+"""A job's progress on standard error: a live bar on a terminal, and plain lines that suit a log."""
+
+import time
+import unicodedata
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+def printable(text: object) -> str:
+    """Names and reasons are users' text, and must not reach a terminal as control codes."""
+    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c != "\n" else c for c in str(text))
+
+
+def _decimal(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
+def _summary(record: dict[str, Any]) -> str:
+    return (
+        f"loss {_decimal(record['loss'])}  batch {record['global_batch_size']}  samples {record['consumed_samples']:,}"
+    )
+
+
+class ProgressView:
+    def __init__(self, total_steps: int) -> None:
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=total_steps)
+        self._total_steps = total_steps
+        self._batch_size = 0
+        self._printed_at = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def show(self, kind: str, data: dict[str, Any]) -> None:
+        match kind:
+            case "metrics":
+                self._show_step(data)
+            case "state":
+                self._say(data["state"] + (f": {data['reason']}" if data["reason"] else ""))
+            case "start":
+                self._say(
+                    f"attempt {data['attempt']} from step {data['step']}: {data['workers']} x "
+                    f"{data['accelerator']}, precision {data['precision']}"
+                )
+            case "checkpoint":
+                self._say(f"saved step {data['step']}")
+            case "rewind":
+                self._say(f"back from step {data['from_step']} to the checkpoint of step {data['step']}")
+
+    def _show_step(self, record: dict[str, Any]) -> None:
+        self._bar.update(self._task, completed=record["step"], description=_summary(record))
+        is_due = self._bar.disable and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
+        is_notable = "val_loss" in record or record["skipped"] or record["global_batch_size"] != self._batch_size
+        if is_due or is_notable or record["step"] == self._total_steps:
+            self._batch_size, self._printed_at = record["global_batch_size"], time.monotonic()
+            line = f"step {record['step']}/{self._total_steps}  {_summary(record)}"
+            line += f"  {record['tokens_per_second']:,.0f} tokens/s"
+            if "val_loss" in record:
+                line += f"  val_loss {_decimal(record['val_loss'])}"
+            self._say(line + ("  update skipped" if record["skipped"] else ""))
+
+    def _say(self, line: str) -> None:
+        self._console.print(printable(line))

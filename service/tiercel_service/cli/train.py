@@ -1,0 +1,79 @@
+"""`tiercel train`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tiercel_service.cli.common import STOPPED_BY_SIGNAL, CommandFailed, Overrides, SpecFile
+
+if TYPE_CHECKING:
+    from tiercel.launch.driver import Launcher
+    from tiercel.runs.attempt import Attempt
+
+
+def train(
+    spec_file: SpecFile,
+    run_dir: Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same one resumes the run.")],
+    no_ray: Annotated[bool, typer.Option("--no-ray", help="Use local processes, or torchrun's.")] = False,
+    stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after it.")] = None,
+    overrides: Overrides = None,
+    attempt: Annotated[int, typer.Option(min=1, hidden=True)] = 1,  # the service numbers attempts itself
+) -> None:
+    """Run a job, or resume it. Ctrl-C and SIGTERM save at the next step and exit with 75."""
+    from tiercel.launch import driver
+    from tiercel.launch.local import LocalLauncher
+    from tiercel.launch.ray_train import ray_launcher
+    from tiercel.launch.torchrun import TorchrunLauncher, started_by_torchrun
+    from tiercel.runs.attempt import RunFailed
+    from tiercel.spec.documents import read_document
+    from tiercel.spec.errors import InputError
+    from tiercel.spec.validation import validate_spec
+
+    launcher: AbstractContextManager[Launcher] = nullcontext(LocalLauncher()) if no_ray else ray_launcher()
+    try:
+        with ExitStack() as stack:
+            if started_by_torchrun():
+                if not no_ray:
+                    raise InputError("torchrun has already started the workers; add --no-ray")
+                torchrun = TorchrunLauncher()
+                if torchrun.rank:
+                    torchrun.follow()
+                    return
+                stack.enter_context(torchrun.leading())
+                launcher = nullcontext(torchrun)
+            spec = validate_spec(read_document(spec_file, overrides or ()))
+            result = driver.train(spec, run_dir, launcher, stop_at=stop_at, first_attempt=attempt, watch=_watch)
+    except RunFailed as error:
+        raise CommandFailed(str(error)) from None
+    print(f"{result.outcome} at step {result.step} of {spec.total_steps}; the run is in {run_dir}")
+    if result.by_signal:
+        raise typer.Exit(STOPPED_BY_SIGNAL)
+
+
+@contextmanager
+def _watch(attempt: "Attempt") -> Iterator[None]:
+    """Show the attempt's events as the workers append them."""
+    from tiercel_service.cli.progress import ProgressView
+
+    done = threading.Event()
+
+    def follow() -> None:
+        cursor, is_last_pass = attempt.log_cursor, False
+        with ProgressView(attempt.spec.total_steps) as view:
+            while not is_last_pass:
+                is_last_pass = done.wait(0.25)
+                for event in attempt.folder.events.read(cursor):
+                    view.show(event.kind, event.data)
+                    cursor = event.cursor
+
+    follower = threading.Thread(target=follow, daemon=True)
+    follower.start()
+    try:
+        yield
+    finally:
+        done.set()
+        follower.join()

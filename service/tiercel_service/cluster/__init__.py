@@ -1,0 +1,1 @@
+"""The embedded Ray, and the client of its Jobs API."""

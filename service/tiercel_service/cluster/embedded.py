@@ -1,0 +1,45 @@
+"""The Ray that the service starts and stops itself."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tiercel.launch.private_ray import PrivateRay
+from tiercel_service.cluster.ray_jobs import RayJobs
+
+
+class EmbeddedRay:
+    """Starting takes several seconds."""
+
+    def __init__(self, log: Path) -> None:
+        # Jobs inherit the head's environment, and have no use for the service's secrets.
+        hidden = ("TIERCEL_TOKEN", "TIERCEL_DATABASE_URL")
+        with log.open("ab") as errors:
+            self._head = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tiercel_service.cluster.head"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env={name: value for name, value in os.environ.items() if name not in hidden},
+                start_new_session=True,  # Ctrl-C is for the service, which lets the jobs save first
+            )
+        report = self._head.stdout.readline() if self._head.stdout else b""
+        if not report:
+            self._head.communicate()
+            raise RuntimeError(f"the embedded Ray did not start; see {log}")
+        ray = PrivateRay(**json.loads(report))
+        self.resources = ray.resources
+        self.jobs = RayJobs(ray.jobs_url, ray.token)
+
+    def is_alive(self) -> bool:
+        return self._head.poll() is None
+
+    def stop(self) -> None:
+        self.jobs.close()
+        try:
+            self._head.communicate(timeout=60)
+        except subprocess.TimeoutExpired:
+            self._head.kill()
+            self._head.wait()

@@ -1,0 +1,40 @@
+"""The three calls that Tiercel makes to Ray's Jobs API. Each is harmless to repeat.
+
+Ray's own client would load all of Ray into the server, has no time-outs, and lets RAY_ADDRESS override it.
+"""
+
+from enum import Enum, auto
+
+import httpx
+
+
+class Submission(Enum):
+    UNKNOWN = auto()
+    ALIVE = auto()
+    ENDED = auto()
+
+
+class RayJobs:
+    def __init__(self, url: str, token: str) -> None:
+        headers = {"Authorization": f"Bearer {token}"}
+        self._http = httpx.Client(base_url=f"{url}/api/jobs/", headers=headers, timeout=30, trust_env=False)
+
+    def submit(self, name: str, command: str, environment: dict[str, str]) -> None:
+        request = {"submission_id": name, "entrypoint": command, "runtime_env": {"env_vars": environment}}
+        response = self._http.post("", json=request)
+        if "already exists" not in response.text:
+            response.raise_for_status()
+
+    def status(self, name: str) -> Submission:
+        response = self._http.get(name)
+        if response.status_code == httpx.codes.NOT_FOUND:
+            return Submission.UNKNOWN
+        is_alive = response.raise_for_status().json()["status"] in ("PENDING", "RUNNING")
+        return Submission.ALIVE if is_alive else Submission.ENDED
+
+    def stop(self, name: str) -> None:
+        """Sends the driver SIGTERM, and SIGKILL after RAY_JOB_STOP_WAIT_TIME_S."""
+        self._http.post(f"{name}/stop").raise_for_status()
+
+    def close(self) -> None:
+        self._http.close()

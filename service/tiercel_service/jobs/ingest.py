@@ -1,0 +1,54 @@
+"""From a run folder's event log into the database. Events and cursor commit together, so each lands once."""
+
+from itertools import islice
+
+from sqlalchemy import update
+from sqlalchemy.orm import Session
+
+from tiercel.runs.events import Event
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.job import JobSpec
+from tiercel_service.jobs.lifecycle import State, Status
+from tiercel_service.jobs.records import set_status
+from tiercel_service.store.database import Database
+from tiercel_service.store.queries import get_job
+from tiercel_service.store.tables import EventRow, JobRow
+
+_EVENTS_PER_TRANSACTION = 1000
+
+
+def ingest(database: Database, job_id: str, folder: RunFolder) -> None:
+    """Catch up with the log."""
+    with database.reading() as session:
+        cursor = get_job(session, job_id).log_cursor
+    events = folder.events.read(cursor)
+    while batch := list(islice(events, _EVENTS_PER_TRANSACTION)):
+        with database.writing() as session:
+            job = get_job(session, job_id)
+            for event in batch:
+                _apply(session, job, event, folder)
+            job.log_cursor = batch[-1].cursor
+
+
+def _apply(session: Session, job: JobRow, event: Event, folder: RunFolder) -> None:
+    data = event.data
+    job.attempt = max(job.attempt, data["attempt"])
+    if event.kind == "start":
+        job.spec = folder.read_manifest().spec.model_dump(mode="json")
+    elif event.kind == "metrics":
+        if job.state == State.STARTING:
+            set_status(session, job, Status(State.RUNNING))
+        job.step, job.consumed_samples = data["step"], data["consumed_samples"]
+        job.global_batch_size = data["global_batch_size"]
+    elif event.kind == "rewind":
+        _rewind(session, job, data["step"])
+    if event.kind in ("metrics", "checkpoint", "rewind"):
+        session.add(EventRow(job_id=job.id, kind=event.kind, attempt=data["attempt"], step=data["step"], data=data))
+
+
+def _rewind(session: Session, job: JobRow, step: int) -> None:
+    replayed = (EventRow.job_id == job.id, EventRow.kind == "metrics", EventRow.step > step)
+    session.execute(update(EventRow).where(*replayed).values(abandoned=True))
+    schedule = JobSpec.model_validate(job.spec).batch.batch_schedule()
+    job.step, job.consumed_samples = step, schedule.samples_after(step)
+    job.global_batch_size = job.consumed_samples - schedule.samples_after(step - 1) if step else None

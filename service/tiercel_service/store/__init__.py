@@ -1,0 +1,1 @@
+"""The database: jobs, and the events that clients read."""

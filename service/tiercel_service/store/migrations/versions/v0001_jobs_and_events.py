@@ -1,0 +1,51 @@
+"""Jobs and events."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+    op.create_table(
+        "jobs",
+        sa.Column("number", serial, nullable=False),
+        sa.Column("id", sa.String(32), nullable=False),
+        sa.Column("name", sa.Text),
+        sa.Column("owner", sa.Text, nullable=False),
+        sa.Column("priority", sa.Integer, nullable=False),
+        sa.Column("spec", sa.JSON, nullable=False),
+        sa.Column("idempotency_key", sa.Text),
+        sa.Column("submitted_digest", sa.String(64), nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("reason", sa.Text),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("step", sa.BigInteger, nullable=False),
+        sa.Column("total_steps", sa.BigInteger, nullable=False),
+        sa.Column("consumed_samples", sa.BigInteger, nullable=False),
+        sa.Column("global_batch_size", sa.Integer),
+        sa.Column("log_cursor", sa.BigInteger, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("started_at", sa.Double),
+        sa.Column("finished_at", sa.Double),
+        sa.PrimaryKeyConstraint("number", name="pk_jobs"),
+        sa.UniqueConstraint("id", name="uq_jobs_id"),
+        sa.UniqueConstraint("idempotency_key", name="uq_jobs_idempotency_key"),
+    )
+    op.create_index("ix_jobs_state", "jobs", ["state"])
+    op.create_table(
+        "events",
+        sa.Column("id", serial, nullable=False),
+        sa.Column("job_id", sa.String(32), nullable=False),
+        sa.Column("kind", sa.String(16), nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("step", sa.BigInteger, nullable=False),
+        sa.Column("abandoned", sa.Boolean, nullable=False),
+        sa.Column("data", sa.JSON, nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_events"),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_events_job_id", ondelete="CASCADE"),
+    )
+    op.create_index("ix_events_job_id_id", "events", ["job_id", "id"])
+    op.create_index("ix_events_job_id_kind_step", "events", ["job_id", "kind", "step"])
