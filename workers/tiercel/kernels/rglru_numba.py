@@ -21,12 +21,6 @@ _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 _inline = numba.njit(inline="always", **_OPTIONS)
 _kernel = numba.njit(cache=True, nogil=True, **_OPTIONS)
 
-# Numba starts its threading layer on first use, which resets the OpenMP thread count that it shares with
-# torch. That would change torch's rounding and overrun `workers.cpus`, so get it over with here.
-_torch_threads = torch.get_num_threads()
-numba.get_num_threads()
-torch.set_num_threads(_torch_threads)
-
 
 @intrinsic
 def _float_from_bits(_context: Any, _bits: Any) -> Any:

@@ -8,16 +8,15 @@ import sys
 import tempfile
 import threading
 import traceback
+from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
+from tiercel.launch.loopback import LOOPBACK_INTERFACES
 from tiercel.runs.attempt import Attempt, RunFailed, reason_for
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
-
-# With every worker on one machine, gloo and NCCL have no reason to listen anywhere else.
-LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def count_gpus() -> int:
@@ -67,7 +66,10 @@ def _work(attempt: Attempt, rank: int, rendezvous: Path) -> None:
 
 
 def _run_processes(attempt: Attempt, rendezvous: Path) -> None:
-    context = multiprocessing.get_context("spawn")
+    context: ForkServerContext | SpawnContext = multiprocessing.get_context("spawn")
+    if attempt.spec.workers.accelerator == "cpu":  # import once for all workers; CUDA would not survive the fork
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tiercel.training.worker", "tiercel.kernels.rglru_numba"])
     failures: SimpleQueue[str] = context.SimpleQueue()
     processes = [
         context.Process(target=_child, args=(attempt, rank, rendezvous, failures), name=f"worker {rank}")

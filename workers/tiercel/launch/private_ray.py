@@ -9,11 +9,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
-from tiercel.launch.local import LOOPBACK_INTERFACES
+from tiercel.launch.loopback import LOOPBACK_INTERFACES
 
 _MAX_TEMP_PATH = 20  # characters; Ray adds about 85 to reach its Unix sockets, whose limit is 107
 
@@ -26,7 +26,7 @@ class PrivateRay(NamedTuple):
 
 
 @contextmanager
-def private_ray(*, jobs_api: bool) -> Iterator[PrivateRay]:
+def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
     """Start a head and connect this process to it. Ray's processes get a private HOME."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray reads its network settings on import, so it must not be imported before this")
@@ -48,12 +48,12 @@ def private_ray(*, jobs_api: bool) -> Iterator[PrivateRay]:
 
     earlier = psutil.Process().children(recursive=True)
     try:
-        context = ray.init(
+        context: Any = ray.init(
             "local",
-            include_dashboard=jobs_api,
+            include_dashboard=True,  # it serves the Jobs API, and the State API that Ray Train polls
             dashboard_port=0,
             object_store_memory=2**27,  # nothing large goes through it
-            log_to_driver=not jobs_api,
+            log_to_driver=log_to_driver,
             logging_level=logging.WARNING,
             runtime_env={"env_vars": {"HOME": home}},
             _temp_dir=str(scratch),

@@ -19,14 +19,20 @@ from tiercel.spec.job import JobSpec
 if TYPE_CHECKING:
     import torch.distributed as dist
 
+_RAY_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the workers' end is noticed only by this poll
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process whose findings nothing reads
+    "RAY_COLOR_PREFIX": "0",  # the output is often a file
+}
+
 
 @contextmanager
 def ray_launcher() -> Iterator["RayLauncher"]:
     """On the cluster that RAY_ADDRESS names, as under `ray job submit`; else on a Ray of its own."""
-    # Ray Train notices the workers' end only when it polls them, by default every 2 s.
-    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    for name, value in _RAY_SETTINGS.items():
+        os.environ.setdefault(name, value)
     if not os.environ.get("RAY_ADDRESS"):
-        with private_ray(jobs_api=False):
+        with private_ray(log_to_driver=True):
             yield RayLauncher(can_grow=False)
         return
     import ray
@@ -75,7 +81,7 @@ class RayLauncher:
 
 def _fit(attempt: Attempt, ended: Future[None]) -> None:
     try:
-        from ray.train import RunConfig, ScalingConfig
+        from ray.train.v2.api.config import LoggingConfig, RunConfig, ScalingConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
         from tiercel.launch.ray_backend import SharedDevices
@@ -93,7 +99,7 @@ def _fit(attempt: Attempt, ended: Future[None]) -> None:
                 train_loop_config={"attempt": attempt},
                 backend_config=SharedDevices(),
                 scaling_config=scaling,
-                run_config=RunConfig(name="tiercel", storage_path=scratch),
+                run_config=RunConfig(name="tiercel", storage_path=scratch, logging_config=LoggingConfig("WARNING")),
             ).fit()
     except BaseException as error:
         ended.set_exception(error)
@@ -118,6 +124,7 @@ def _work(config: dict[str, Any]) -> None:
 
     from tiercel.training.worker import join_process_group, run_worker
 
+    logging.getLogger().setLevel(logging.WARNING)  # Ray Train has lowered it
     attempt, context = config["attempt"], ray.train.get_context()
     rank, workers = context.get_world_rank(), context.get_world_size()
     device = torch.device("cpu")

@@ -29,9 +29,9 @@ class _SaveInProcess(SaveShardedStrategy):
         by_key, _, _ = torch_format._replace_state_dict_keys_with_sharded_keys(
             sharded_state_dict, keep_only_main_replica=True
         )
-        dcp.save(  # type: ignore[attr-defined]
+        dcp.save(
             torch_format.mcore_to_pyt_state_dict(by_key),
-            storage_writer=dcp.FileSystemWriter(checkpoint_dir),  # type: ignore[attr-defined]
+            storage_writer=dcp.FileSystemWriter(checkpoint_dir),
             planner=torch_format.MCoreSavePlanner(flatten_state_dict=False),
         )
 
@@ -81,7 +81,7 @@ def load_whole_weights(path: Path, weights: dict[str, torch.Tensor]) -> None:
     """Fill unsharded tensors in place. Needs no process group, and reads no optimizer state."""
     read_common_state(path)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it runs in one process
-        dcp.load(  # type: ignore[attr-defined]
+        dcp.load(
             {f"{WEIGHTS}.{name}": tensor for name, tensor in weights.items()},
             checkpoint_id=path,
             no_dist=True,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +14,16 @@ from tiercel.megatron.shards import Placement, Shape
 Draw = Callable[[np.random.Generator, Shape], NDArray[np.floating]]
 
 
-class Normal(NamedTuple):
+@dataclass(frozen=True)
+class Normal:
     variance: float
 
     def __call__(self, generator: np.random.Generator, shape: Shape) -> NDArray[np.floating]:
         return generator.standard_normal(shape, np.float32) * np.float32(self.variance**0.5)
 
 
-class Constant(NamedTuple):
+@dataclass(frozen=True)
+class Constant:
     value: float
 
     def __call__(self, _: np.random.Generator, shape: Shape) -> NDArray[np.floating]:

@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _check_tree(root: yaml.Node) -> None:
@@ -100,8 +100,8 @@ def anchor_paths(document: dict[str, Any], folder: Path) -> None:
         match entry:
             case str() if entry:
                 return str(folder / entry)
-            case {"path": str(path)}:
-                return {**entry, "path": anchor(path)}
+            case dict() if isinstance(entry.get("path"), str):
+                return {**entry, "path": anchor(entry["path"])}
         return entry
 
     data = document.get("data")

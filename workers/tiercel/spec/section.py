@@ -88,7 +88,7 @@ class Section(BaseModel):
     def salvage(cls, raw: Any, broken: Iterable[KeyPath]) -> Self:
         """The section without its broken keys: reading one of those raises AttributeError."""
         raw, broken = cls._normalise(raw), list(broken)
-        section = cls.model_construct()
+        section: Any = cls.model_construct()
         if not isinstance(raw, Mapping):
             vars(section).clear()
             return section

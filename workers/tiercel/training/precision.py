@@ -71,6 +71,6 @@ class MegatronMixedPrecision(Precision):
     def convert_output(self, data: Any) -> Any:
         return _cast_floats(data, torch.float32)
 
-    def forward_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
+    def forward_context(self) -> AbstractContextManager[None]:
         """No autocast: the weights themselves are in half precision."""
         return nullcontext()

@@ -69,6 +69,11 @@ class MegatronStrategy(DDPStrategy):
     def _trainer(self) -> pl.Trainer:
         return cast(pl.LightningModule, self.lightning_module).trainer
 
+    def _configure_launcher(self) -> None:
+        # Even with nothing to launch, Lightning's launcher would overrule the process's thread count.
+        if not (self.cluster_environment and self.cluster_environment.creates_processes_externally):
+            super()._configure_launcher()
+
     def setup_environment(self) -> None:
         if not isinstance(self.precision_plugin, MegatronMixedPrecision):
             if type(self.precision_plugin) is not Precision:
