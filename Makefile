@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-quick lint benchmark wheel
+
+demo: $(VENV)/.installed
+	$(BIN)/tiercel demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -m "not slow and not ray"
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.training_step
+
+wheel: $(VENV)/.installed-dev
+	$(BIN)/hatchling build --target wheel
+
+# Debian's Python comes without ensurepip unless python3-venv is installed; an outside pip can stand in.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' \
+		|| { echo "Tiercel needs Python 3.11 or 3.12; try: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV) \
+		|| { $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install pip; }
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@ $(VENV)/.installed

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.sealed_network import seal_network
+
+SEALED = seal_network()
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith(("TIERCEL_", "RAY_"))]:
+    del os.environ[name]
+
+
+def pytest_runtest_setup(item):
+    from tests.support import require
+
+    if item.get_closest_marker("ray"):
+        require(SEALED, "Ray runs only in a sealed network, which needs root or user namespaces")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_home(tmp_path_factory):
+    os.environ["TIERCEL_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """A folder of short documents that a tiny model can learn from."""
+    folder = tmp_path_factory.mktemp("data") / "text"
+    folder.mkdir()
+    for factor in range(2, 42):
+        lines = (f"{factor} times {n} is {factor * n}.\n" for n in range(3 + factor % 17))
+        (folder / f"table-{factor:02}.txt").write_text("".join(lines))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _silence_noise():
+    """pytest resets the warning filters for each test."""
+    from tiercel.megatron.noise import silence_noise
+
+    silence_noise()

@@ -1,0 +1,136 @@
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tiercel.doctor.kernels import TOLERANCES, kernel_checks, packed_positions, worst_error
+from tiercel.kernels.attention import Band, attention_reference, local_attention
+from tiercel.kernels.convolution import convolution, convolution_reference
+from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
+from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
+
+TOLERANCE = 2e-5
+times, batches = st.integers(1, 150), st.integers(1, 3)
+
+
+def positions_for(time, batch, document=20):
+    torch.manual_seed(time)
+    return packed_positions(time, batch, torch.default_generator, document)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_the_doctors_checks_pass(device, dtype):
+    errors = {name: measure() for name, measure in kernel_checks(torch.device(device), dtype).items()}
+    assert max(errors.values()) <= TOLERANCES[dtype], errors
+
+
+@pytest.mark.parametrize("wrong", [lambda x: x * 1.01, lambda x: x + 0.01 * (x - x.detach()), lambda x: x * torch.nan])
+def test_the_comparison_notices_a_wrong_output_or_gradient(wrong):
+    assert worst_error(wrong, lambda x: x, [torch.randn(9)]) > 1e-3
+
+
+@given(times, batches, st.integers(1, 40), st.sampled_from([-18, -7, 0, 3]), st.booleans())
+def test_rglru(time, batch, width, recurrent_param, opens_first):
+    """At -18 the decay is so near 1 that the root's derivative is capped."""
+    opens = positions_for(time, batch) == 0
+    opens[0] = opens_first
+    inputs = [
+        *(2 * torch.randn(time, batch, width) for _ in range(3)),
+        decay_rate(torch.randn(width) + recurrent_param),
+    ]
+    assert worst_error(partial(rglru, opens=opens), partial(rglru_reference, opens=opens), inputs) < TOLERANCE
+
+
+def test_rglru_keeps_a_slow_decay_in_bf16():
+    x, gate = torch.zeros(1001, 1, 1, dtype=torch.bfloat16), torch.full((1001, 1, 1), 30.0, dtype=torch.bfloat16)
+    x[0] = 1
+    states = rglru(x, gate, gate, torch.tensor([0.999]).log(), torch.arange(1001)[:, None] == 0)
+    assert states[-1].item() == pytest.approx(0.999**1000, rel=2**-8)
+
+
+@pytest.mark.parametrize("poisoned", range(3))
+def test_rglru_does_not_hide_nan(poisoned):
+    inputs = [torch.randn(4, 1, 32) for _ in range(3)]
+    inputs[poisoned][1, 0, 5] = torch.nan
+    states = rglru(*inputs, -torch.ones(32), torch.arange(4)[:, None] == 0)
+    assert states.isnan().nonzero().tolist() == [[1, 0, 5], [2, 0, 5], [3, 0, 5]]
+
+
+@given(st.integers(1, 30), batches, st.integers(1, 9), st.integers(0, 2))
+def test_convolution(time, batch, width, first_position):
+    positions = positions_for(time, batch, document=4) + first_position
+    kernels = (partial(kernel, positions=positions) for kernel in (convolution, convolution_reference))
+    inputs = [torch.randn(time, batch, width), torch.randn(width, 4), torch.randn(width)]
+    assert worst_error(*kernels, inputs) < TOLERANCE
+
+
+@given(times, batches, st.integers(0, 70), st.sampled_from([1, 2, 4]), st.sampled_from([5, 500]), st.integers(0, 2))
+def test_local_attention(time, batch, window, groups, document, first_position):
+    positions = positions_for(time, batch, document) + first_position
+    kernel = partial(local_attention, band=Band(positions, window, torch.float32))
+    reference = partial(attention_reference, positions=positions, window=window)
+    assert worst_error(kernel, reference, [torch.randn(time, batch, n, 8) for n in (4, groups, groups)]) < 1e-4
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 200), st.sampled_from([3, 50, 40_000]), st.sampled_from([None, 2.0, 30.0]))
+def test_cross_entropy(tokens, vocabulary, soft_cap):
+    torch.manual_seed(tokens)
+    labels = torch.randint(vocabulary, (tokens,)).masked_fill(torch.rand(tokens) < 0.1, -100)
+    inputs, head = [torch.randn(tokens, 4), torch.randn(vocabulary, 4)], Head(soft_cap, vocabulary)
+    reference = partial(cross_entropy_reference, labels=labels, soft_cap=soft_cap)
+    cases = [
+        (partial(token_losses, labels=labels, head=head), reference),
+        (partial(summed_loss, labels=labels, head=head), lambda *x: reference(*x).sum()),
+    ]
+    for kernel, plain in cases:
+        rounding = worst_error(plain, plain, inputs)  # what fp32 itself loses in a product over the vocabulary
+        assert worst_error(kernel, plain, inputs) < TOLERANCE + rounding
+
+
+class Footprint(TorchDispatchMode):
+    """Counts the operations that run, and finds the largest tensor among their results."""
+
+    operations = largest = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.operations += 1
+        self.largest = max([self.largest, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+        return result
+
+
+def footprint(kernel, *shapes):
+    inputs = [torch.rand(shape).neg().requires_grad_() for shape in shapes]
+    with Footprint() as found:
+        kernel(*inputs).sum().backward()
+    return found
+
+
+def test_rglru_runs_no_operation_per_time_step():
+    def operations(time):
+        opens = torch.zeros(time, 1, dtype=torch.bool)
+        return footprint(partial(rglru, opens=opens), *[(time, 1, 4)] * 3, (4,)).operations
+
+    assert operations(500) == operations(5)
+
+
+def test_attention_grows_with_time_and_not_with_its_square():
+    def largest(time):
+        positions = torch.arange(time)[:, None]
+        return footprint(
+            lambda *x: local_attention(*x, Band(positions, 64, torch.float32)), *[(time, 1, 1, 8)] * 3
+        ).largest
+
+    assert largest(4096) == 4 * largest(1024) < 4096 * 128
+
+
+@pytest.mark.parametrize("loss", [token_losses, summed_loss])
+def test_cross_entropy_never_holds_all_the_logits(loss):
+    kernel = partial(loss, labels=torch.zeros(2048, dtype=torch.long), head=Head(30.0, 16_384))
+    assert footprint(kernel, (2048, 4), (16_384, 4)).largest <= 2048 * 16_384 / 16

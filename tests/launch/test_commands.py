@@ -1,0 +1,177 @@
+"""`tiercel train`, `metrics` and `doctor` as real processes."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support import (
+    TIERCEL,
+    assert_same_run,
+    column,
+    curve,
+    results,
+    run_job,
+    spec_file,
+    tiercel,
+    wait_for,
+    workers_of,
+)
+from tests.tracing import addresses, assert_only_loopback, traced
+
+TWO = ("workers.count=2", "workers.cpus=0.5")
+LONG = ("train.max_steps=100000", "train.val_every=0")
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory, text):
+    return run_job(tmp_path_factory.mktemp("expected"), text, *TWO)
+
+
+@pytest.fixture
+def without_ray_or_server(tmp_path):
+    """An environment in which those packages cannot be imported."""
+    blocked = ["ray", "fastapi", "starlette", "uvicorn", "sqlalchemy", "alembic", "httpx", "pydantic_settings"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({blocked}))")
+    return {"PYTHONPATH": str(tmp_path)}
+
+
+@pytest.fixture
+def start(tmp_path, text):
+    """Starts a long run and waits for its first steps. Whatever it started must be gone after the test."""
+    started = []
+
+    def start(*flags):
+        command = [*TIERCEL, "train", spec_file(tmp_path, text, *TWO, *LONG), "--run-dir", tmp_path / "run", *flags]
+        driver = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+        started.append(driver)
+        wait_for(lambda: len(curve(tmp_path / "run")) >= 3 or driver.poll() is not None, "the first steps")
+        started.extend(driver.children(recursive=True))
+        return driver
+
+    yield start
+    survivors = [p for p in psutil.wait_procs(started, timeout=20)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    for process in survivors:
+        process.kill()
+    assert not survivors
+
+
+@pytest.mark.slow
+def test_no_ray_needs_neither_ray_nor_the_server(tmp_path, text, expected, without_ray_or_server):
+    command = ("train", spec_file(tmp_path, text), "--run-dir", "run", "--no-ray", "--set", "workers.count=2")
+    first = tiercel(*command, "--stop-at", 5, env=without_ray_or_server, cwd=tmp_path)
+    assert (first.returncode, first.stdout) == (0, "stopped at step 5 of 10; the run is in run\n"), first.stderr
+    second = tiercel(*command, env=without_ray_or_server, cwd=tmp_path)
+    assert second.returncode == 0, second.stderr
+    assert {line.split()[0] for line in second.stderr.splitlines()} == {"attempt", "step", "saved"}
+
+    as_json, as_csv = (
+        tiercel("metrics", "run", "--format", name, env=without_ray_or_server, cwd=tmp_path) for name in ("json", "csv")
+    )
+    assert results(json.loads(as_json.stdout)) == results(expected)
+    rows = list(csv.DictReader(as_csv.stdout.splitlines()))
+    assert [float(row["val_loss"]) if row["val_loss"] else None for row in rows] == column(expected, "val_loss")
+
+
+@pytest.mark.slow
+def test_torchrun(tmp_path, text, expected):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    train = ["-m", "tiercel_service", "train", spec_file(tmp_path, text, *TWO), "--run-dir", tmp_path / "run"]
+    for _ in range(2):  # the second finds nothing left to do, and rank 1 must learn that too
+        subprocess.run([*torchrun, *train, "--no-ray"], check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+        assert results(curve(tmp_path / "run")) == results(expected)
+
+
+@pytest.mark.ray
+def test_ray_train_gives_the_same_run_on_loopback_alone(tmp_path, text, expected):
+    spec, trace = spec_file(tmp_path, text, *TWO), tmp_path / "trace"
+    run = tiercel("train", spec, "--run-dir", tmp_path / "run", prefix=traced(trace))
+    assert run.returncode == 0, run.stderr
+    assert results(curve(tmp_path / "run")) == results(expected)
+    assert {line.split()[0] for line in run.stderr.splitlines()} == {"attempt", "step", "saved"}, run.stderr
+    assert_only_loopback(trace)
+
+
+@pytest.mark.ray  # for the sealed network
+def test_the_trace_sees_what_is_not_loopback(tmp_path):
+    script = "import socket; s = socket.create_server(('', 0)); socket.socket().connect_ex(s.getsockname())"
+    subprocess.run([*traced(tmp_path / "trace"), sys.executable, "-c", script], check=True)
+    assert list(addresses(tmp_path / "trace")) == [("listen", "0.0.0.0"), ("connect", "0.0.0.0")]
+    with pytest.raises(AssertionError):
+        assert_only_loopback(tmp_path / "trace")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "number"),
+    [
+        (["--no-ray"], signal.SIGINT),
+        (["--no-ray"], signal.SIGTERM),
+        pytest.param([], signal.SIGINT, marks=pytest.mark.ray),
+    ],
+)
+def test_a_signal_saves_and_loses_no_step(tmp_path, text, start, flags, number):
+    driver = start(*flags)
+    os.killpg(driver.pid, number)  # as a terminal or a batch system does
+    errors = driver.communicate()[1]
+    assert driver.returncode == 75, errors
+    reached = len(curve(tmp_path / "run"))
+    resumed = run_job(tmp_path / "run", text, *LONG, stop_at=reached + 2)
+    assert column(resumed, "attempt") == [1] * reached + [2] * 2
+    assert_same_run(resumed, run_job(tmp_path / "straight", text, *LONG, stop_at=reached + 2), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--no-ray"], pytest.param([], marks=pytest.mark.ray)])
+def test_a_killed_worker_fails_the_run_and_is_named(start, flags):
+    driver = start(*flags)
+    workers_of(driver)[-1].kill()
+    errors = driver.communicate()[1]
+    assert driver.returncode == 1
+    assert errors.splitlines()[-1][:14] == "error: worker ", errors
+
+
+@pytest.mark.slow
+def test_workers_die_with_their_driver(tmp_path, text, start):
+    driver = start("--no-ray")
+    driver.kill()
+    driver.communicate()  # returns when the workers, which share its standard error, are gone too
+    step = len(curve(tmp_path / "run")) + 1
+    assert column(run_job(tmp_path / "run", text, *LONG, stop_at=step), "step") == list(range(1, step + 1))
+
+
+def test_bad_input_exits_with_2_and_leaves_nothing(tmp_path):
+    spec = spec_file(tmp_path, "absent.txt", "optimiser.lr=1")
+    run = tiercel("train", spec, "--run-dir", tmp_path / "run", "--no-ray")
+    assert (run.returncode, run.stdout) == (2, "")
+    assert run.stderr.splitlines() == [
+        "error: the spec has 2 problems:",
+        "  optimiser: unknown key; did you mean optimizer?",
+        f"  data.sources[0]: {tmp_path}/absent.txt does not exist; name a text file, a folder or a glob",
+    ]
+    assert not (tmp_path / "run").exists()
+    assert "is not a run folder" in tiercel("metrics", tmp_path).stderr
+
+
+@pytest.mark.slow
+def test_the_doctor(without_ray_or_server):
+    run = tiercel("doctor", "--json", env=without_ray_or_server)
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads(run.stdout)
+    assert "gloo" in report["found"]["collectives"]
+    assert {"RG-LRU", "local attention", "train, save, resume"} <= {check["check"] for check in report["checks"]}
+
+
+def test_the_doctor_fails_on_a_wrong_kernel(monkeypatch):
+    from tiercel.doctor.checkup import run_checks
+    from tiercel.kernels import rglru_numba
+
+    right = rglru_numba.forward
+    monkeypatch.setattr(rglru_numba, "forward", lambda *inputs: right(*inputs) * 1.001)
+    finding = next(finding for finding in run_checks() if finding.device == "cpu")
+    assert (finding.check, finding.passed) == ("RG-LRU", False)

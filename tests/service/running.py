@@ -1,0 +1,60 @@
+"""A real `tiercel serve`."""
+
+import os
+import re
+import signal
+
+import httpx
+import psutil
+
+from tests.support import TIERCEL, tiercel, wait_for
+from tiercel_service import Client
+
+
+class RunningService:
+    def __init__(self, home, data_root, prefix=(), port=0):
+        home.mkdir(exist_ok=True)
+        self.home, self._log = home, home / "service.log"
+        self._env = {"TIERCEL_HOME": str(home), "TIERCEL_DATA_ROOTS": str(data_root)}
+        with self._log.open("w") as log:
+            command = [*prefix, *TIERCEL, "serve", "--port", str(port)]
+            self._started = psutil.Popen(command, stderr=log, env={**os.environ, **self._env})
+        self.url = wait_for(lambda: re.search(r"serving at (\S+)", self.log), "the service")[1]
+        self.process = self._started.children()[0] if prefix else self._started
+        token = (home / "token").read_text().strip()
+        self.client = Client(self.url, token)
+        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {token}"}, timeout=120)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def command(self, *arguments):
+        return tiercel(*arguments, env={**self._env, "TIERCEL_URL": self.url})
+
+    def wait_until(self, job, condition):
+        def reached():
+            now = self.client.job(job["id"])
+            assert condition(now) or not now["finished_at"], (now["reason"], self.client.logs(job["id"]), self.log)
+            return condition(now) and now
+
+        return wait_for(reached, f"job {job['id']}")
+
+    def stop(self, number=signal.SIGTERM):
+        """Returns the exit status, after checking that no process is left behind."""
+        if self._started.poll() is None:
+            family = [self._started, *self._started.children(recursive=True)]
+            self.process.send_signal(number)
+            self._status = self._started.wait(120)
+            survivors = [p for p in psutil.wait_procs(family, timeout=30)[1] if p.status() != psutil.STATUS_ZOMBIE]
+            described = [process.cmdline() for process in survivors]
+            for process in survivors:
+                process.kill()
+            assert not described
+        return self._status
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()

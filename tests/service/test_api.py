@@ -1,0 +1,190 @@
+"""The routes and the store, on a real database. No scheduler runs, so jobs stay queued."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from fastapi.testclient import TestClient
+
+from tests.support import column, document, tiercel
+from tiercel import JobSpec
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.errors import InputError
+from tiercel_service.api.app import create_app
+from tiercel_service.api.context import Service
+from tiercel_service.jobs.ingest import ingest
+from tiercel_service.jobs.placement import place
+from tiercel_service.settings import Settings
+from tiercel_service.store.database import Database
+from tiercel_service.store.tables import Base
+
+
+@pytest.fixture
+def service(tmp_path, text):
+    return Service.open(Settings(home=tmp_path, data_roots=f"{text.parent}:{tmp_path}"))
+
+
+@pytest.fixture
+def api(service):
+    return TestClient(create_app(service), headers={"Authorization": f"Bearer {service.token}"})
+
+
+def submit(api, *overrides, **options):
+    return api.post("/jobs", json=document("text", *overrides), **options)
+
+
+def test_three_mistakes_come_back_in_one_422_and_nothing_starts(api, service):
+    response = api.post(
+        "/jobs", json=document("absent.txt", "optimizer.warmup_step=3", "batch.rampup_batch_size=[4, 8, 48]")
+    )
+    assert response.status_code == 422
+    assert {tuple(line["loc"]): line["type"] for line in response.json()["detail"]} == {
+        ("body", "optimizer", "warmup_step"): "extra_forbidden",
+        ("body", "batch", "rampup_batch_size"): "value_error",
+        ("body", "data", "sources", 0): "source",
+    }
+    assert api.get("/jobs").json() == {"jobs": [], "next": None}
+    assert not (service.settings.home / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"", 422),
+        (b"[1]", 422),
+        (b"a: [", 422),
+        (b"\xff\xfd", 422),
+        (b"1: 2", 422),
+        (b'{"\\ud800": 1}', 422),
+        (b" " * 2**21, 413),
+    ],
+    ids=range(7),
+)
+def test_bodies_that_are_no_spec(api, body, status):
+    assert api.post("/jobs", content=body).status_code == status
+
+
+def test_yaml_is_accepted_and_relative_paths_start_at_the_first_data_root(api, text):
+    response = api.post("/jobs", content=yaml.safe_dump(document("text", "name=<b>'; --")))
+    job = api.get(response.headers["Location"]).json()
+    assert (job["state"], job["name"], job["owner"], job["total_steps"]) == ("queued", "<b>'; --", "admin", 10)
+    assert job["spec"]["data"]["sources"] == [{"path": str(text), "weight": None}]
+    assert "outside the data roots" in api.post("/jobs", json=document(__file__)).text
+
+
+def test_only_the_probes_and_the_description_need_no_token(api, service):
+    description = api.get("/openapi.json").json()
+    assert "seq_length" in description["components"]["schemas"]["BatchSpec"]["properties"]
+    statuses = {
+        (method, path): {
+            api.request(method, path, headers={"Authorization": value}).status_code for value in ("", "Bearer no")
+        }
+        for path, methods in description["paths"].items()
+        for method in methods
+    }
+    assert (statuses.pop(("get", "/healthz")), statuses.pop(("get", "/readyz"))) == ({200}, {503})
+    assert len(statuses) >= 7
+    assert all(found == {401} for found in statuses.values())
+    assert service.settings.token_file.stat().st_mode & 0o777 == 0o600
+    assert Service.open(service.settings).token == service.token
+
+
+def test_listing_pages_and_filters(api):
+    ids = [submit(api, f"name=n{n % 2}").json()["id"] for n in range(5)][::-1]
+    assert api.post(f"/jobs/{ids[1]}/cancel").json()["state"] == "cancelled"
+
+    def listed(**query):
+        page = api.get("/jobs", params=query).json()
+        return column(page["jobs"], "id"), page["next"]
+
+    first, cursor = listed(limit=3)
+    assert (first, listed(limit=2, after=cursor)) == (ids[:3], (ids[3:], None))
+    assert (listed(state="cancelled")[0], listed(name="n0")[0]) == ([ids[1]], ids[::2])
+    assert api.get("/jobs", params={"stat": "queued"}).status_code == 422
+
+
+@pytest.mark.parametrize("route", ["", "/metrics", "/events", "/logs"])
+def test_an_unknown_job_is_a_404(api, route):
+    assert api.get(f"/jobs/job-0{route}").status_code == 404
+
+
+def test_an_idempotency_key_makes_one_job(api):
+    headers = {"Idempotency-Key": "once"}
+    with ThreadPoolExecutor(8) as pool:
+        ids = set(pool.map(lambda _: submit(api, headers=headers).json()["id"], range(16)))
+    assert len(ids) == len(api.get("/jobs").json()["jobs"]) == 1
+    assert submit(api, "seed=1", headers=headers).status_code == 409
+
+
+def test_ingest_gives_the_true_curve_and_keeps_abandoned_steps(api, service):
+    job_id = submit(api).json()["id"]
+    folder = RunFolder(service.settings.home)
+
+    def log(attempt, steps):
+        for step in steps:
+            folder.events.append("metrics", step=step, attempt=attempt, consumed_samples=4 * step, global_batch_size=4)
+            ingest(service.database, job_id, folder)
+
+    def read(**query):
+        page = api.get(f"/jobs/{job_id}/metrics", params=query).json()
+        return [(record["attempt"], record["step"]) for record in page["metrics"]], page["next"]
+
+    log(1, [1, 2, 3, 4])
+    folder.events.append("rewind", attempt=2, step=2, from_step=4)
+    ingest(service.database, job_id, folder)
+    assert [api.get(f"/jobs/{job_id}").json()[key] for key in ("step", "consumed_samples")] == [2, 8]
+    log(2, [3])
+    assert read() == ([(1, 1), (1, 2), (2, 3)], None)
+    assert (read(limit=2)[1], read(after=2)[0]) == ("2", [(2, 3)])
+    assert read(attempt=1)[0] == [(1, step) for step in (1, 2, 3, 4)]
+
+    api.post(f"/jobs/{job_id}/cancel")
+    stream = api.get(f"/jobs/{job_id}/events").text.splitlines()
+    kinds = [line.removeprefix("event: ") for line in stream if line.startswith("event: ")]
+    assert kinds == ["state", *["metrics"] * 4, "rewind", "metrics", "state"]
+    assert json.loads(stream[-3].removeprefix("data: "))["state"] == "cancelled"
+
+
+def test_placement():
+    def states(queue, running=(), **cluster):
+        specs = ([JobSpec(**document("x", f"workers={keys}")) for keys in jobs] for jobs in (queue, running))
+        return [status.reason or status.state for status in place(*specs, cluster)]
+
+    never, fits, waits, behind = states(["{count: 5}", "{count: 2}", "{count: 2}", "{cpus: 0.1}"], ["{}"], CPU=4)
+    assert never.startswith("it needs 5 CPUs, and the cluster has only 4 CPUs")
+    assert (fits, waits, behind[:14]) == ("starting", "waiting for 2 CPUs", "waiting behind")
+    assert states(["{}", "{accelerator: cpu}", "{}"], CPU=8, GPU=1) == [
+        "starting",
+        "starting",
+        "waiting for 1 CPUs and 1 GPUs",
+    ]
+
+
+def test_the_migrations_build_the_tables(service):
+    with service.database.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+
+
+def test_a_database_from_a_newer_release_is_refused(service):
+    with service.database.engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(InputError, match="newer release"):
+        Database(service.settings.resolve_database_url())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["TIERCEL_RAY_ADDRESS=localhost:1", "TIERCEL_DATABASE_URL=postgresql://localhost/x", "TIERCEL_DATA_ROOTS=/absent"],
+)
+def test_settings_that_cannot_be_honoured_are_refused(setting):
+    name, value = setting.split("=")
+    run = tiercel("serve", "--port", 0, env={name: value}, timeout=60)
+    assert (run.returncode, run.stderr.startswith(f"error: {name}")) == (2, True)
+
+
+def test_a_client_without_a_service_says_what_to_do():
+    run = tiercel("jobs", env={"TIERCEL_URL": "http://127.0.0.1:1"})
+    assert (run.returncode, "start `tiercel serve`" in run.stderr) == (1, True)

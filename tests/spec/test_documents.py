@@ -1,0 +1,65 @@
+import pytest
+
+from tiercel.spec.documents import parse_document, read_document
+from tiercel.spec.errors import InputError
+
+YAML = "name: café\noptimizer:\n  lr: 1e-3\nlabels: {day: 2025-01-31}\n"
+EXPECTED = {"name": "café", "optimizer": {"lr": 0.001}, "labels": {"day": "2025-01-31"}}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        YAML.encode(),
+        YAML.encode("utf-8-sig"),
+        YAML.encode("utf-16"),
+        YAML.encode("utf-32"),
+        YAML.replace("\n", "\r\n").encode(),
+        '{\n\t"name": "café",\n\t"optimizer": {"lr": 1e-3},\n\t"labels": {"day": "2025-01-31"}\n}'.encode(),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    (tmp_path / "job.yaml").write_bytes(content)
+    assert read_document(tmp_path / "job.yaml") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (YAML.encode("latin-1"), "job.yaml, line 1: not valid UTF-8"),
+        (YAML.encode("utf-16-le"), "job.yaml.*save it as UTF-8"),
+        (b"a: 1\nb: [1\nc: 2\n", "job.yaml, line 3: not valid YAML"),
+        (b"a:\n  lr: 1\n  lr: 2\n", "'lr' appears twice in the mapping at line 2"),
+        (b'{"lr": 1, "lr": 2}', "'lr' appears twice"),
+        (b"", "expected a mapping"),
+        (b"a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b"a: &a [*a]", "expands to more than"),
+    ],
+    ids=range(9),
+)
+def test_unreadable_files_are_explained(tmp_path, content, message):
+    (tmp_path / "job.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_document(tmp_path / "job.yaml")
+
+
+def test_aliases_work_until_they_explode():
+    assert parse_document("a: &x {k: 1}\nb: *x", "spec") == {"a": {"k": 1}, "b": {"k": 1}}
+    levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 12)]
+    with pytest.raises(InputError, match="expands to more than"):
+        parse_document("\n".join(["l0: &l0 x", *levels]), "spec")
+
+
+def test_overrides_and_paths(tmp_path):
+    (tmp_path / "job.yaml").write_text("precision: bf16\ndata: {sources: [a.txt, {path: /b, weight: 2}]}\ntrain:\n")
+    overrides = ["precision.grad_reduce_in_fp32=false", "train.max_tokens=2e9", "data.validation=v.txt", "name=a=b"]
+    assert read_document(tmp_path / "job.yaml", overrides) == {
+        "name": "a=b",
+        "precision": {"mode": "bf16", "grad_reduce_in_fp32": False},
+        "data": {"sources": [f"{tmp_path}/a.txt", {"path": "/b", "weight": 2}], "validation": f"{tmp_path}/v.txt"},
+        "train": {"max_tokens": 2e9},
+    }
+    for override in ("optimizer.lr", "data.sources.path=x", "a..b=1"):
+        with pytest.raises(InputError, match=f"--set {override}"):
+            read_document(tmp_path / "job.yaml", [override])

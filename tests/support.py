@@ -1,0 +1,111 @@
+"""Helpers that several test modules share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import pytest
+
+from tiercel.launch.driver import train
+from tiercel.launch.local import LocalLauncher
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.documents import apply_override
+from tiercel.spec.validation import validate_spec
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+TIERCEL = [sys.executable, "-m", "tiercel_service"]
+
+# What the ramp [4, 4, 48] up to 16 must give in its first ten steps.
+RAMP_SIZES = [4, 4, 4, 4, 8, 8, 12, 12, 16, 16]
+RAMP_SAMPLES = [4, 8, 12, 16, 24, 32, 44, 56, 72, 88]
+
+TINY_MODEL = {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 4, "window_size": 8}
+
+
+def require(condition, reason):
+    """Skip on a developer's machine that lacks something; CI has to have it."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared_file(name):
+    """Other people's public data, which is kept beside the repository and not in it."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    return path
+
+
+def document(source, *overrides):
+    spec = {
+        "model": dict(TINY_MODEL),
+        "batch": {"seq_length": 32, "micro_batch_size": 2, "global_batch_size": 16, "rampup_batch_size": [4, 4, 48]},
+        "data": {"sources": [str(source)], "validation_fraction": 0.05},
+        "optimizer": {"lr": 3e-3},
+        "train": {"max_steps": 10, "val_samples": 7},
+        "workers": {"accelerator": "cpu"},
+    }
+    for override in overrides:
+        apply_override(spec, override)
+    return spec
+
+
+def spec_file(folder, source, *overrides):
+    path = folder / "job.json"
+    path.write_text(json.dumps(document(source, *overrides)))
+    return path
+
+
+def run_job(run_dir, source, *overrides, stop_at=None):
+    """Train with local workers, and return the true curve."""
+    train(validate_spec(document(source, *overrides)), run_dir, nullcontext(LocalLauncher()), stop_at=stop_at)
+    return curve(run_dir)
+
+
+def curve(run_dir):
+    return RunFolder(run_dir).events.true_curve()
+
+
+def column(records, key):
+    return [record.get(key) for record in records]
+
+
+def results(records):
+    """What a spec decides, without what depends on the clock or the attempt."""
+    keys = ("step", "global_batch_size", "consumed_samples", "data_hash", "lr", "loss", "grad_norm", "val_loss")
+    return [{key: record.get(key) for key in keys} for record in records]
+
+
+def assert_same_run(got, expected, tolerance):
+    assert column(got, "data_hash") == column(expected, "data_hash")
+    for key in ("loss", "grad_norm", "val_loss"):
+        ours, theirs = ({r["step"]: r[key] for r in records if key in r} for records in (got, expected))
+        assert ours == pytest.approx(theirs, rel=tolerance), key
+
+
+def tiercel(*arguments, env=None, prefix=(), **options):
+    command = [*map(str, prefix), *TIERCEL, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, **options)
+
+
+def wait_for(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return found
+
+
+def workers_of(process):
+    """The descendants that are in a gloo process group."""
+
+    def has_gloo(child):
+        with suppress(OSError):
+            return any("gloo" in name.read_text() for name in Path(f"/proc/{child.pid}/task").glob("*/comm"))
+
+    return [child for child in process.children(recursive=True) if has_gloo(child)]

@@ -1,0 +1,216 @@
+"""Whole jobs on local workers over gloo."""
+
+import hashlib
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from torch.testing import assert_close
+from torch.utils.data import default_collate
+
+import tiercel
+from tests.model.plain_griffin import plain_logits
+from tests.support import RAMP_SAMPLES, RAMP_SIZES, assert_same_run, column, curve, document, results, run_job
+from tiercel.data.corpus import Corpus
+from tiercel.model.initialization import initialize
+from tiercel.model.loading import whole_griffin
+from tiercel.model.parameters import traits_of
+from tiercel.runs.attempt import RunFailed
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, text):
+    run_dir = tmp_path_factory.mktemp("finished")
+    run_job(run_dir, text)
+    return run_dir
+
+
+def weights(run_dir):
+    return dict(tiercel.load(run_dir).named_parameters())
+
+
+def test_the_ramp_is_recorded_and_each_size_ends_with_validation_and_a_checkpoint(finished):
+    records = curve(finished)
+    assert column(records, "step") == list(range(1, 11))
+    assert (column(records, "global_batch_size"), column(records, "consumed_samples")) == (RAMP_SIZES, RAMP_SAMPLES)
+    assert column(records, "consumed_tokens") == [32 * samples for samples in RAMP_SAMPLES]
+    assert [record["step"] for record in records if "val_loss" in record] == [4, 6, 8, 10]
+    saved = [event.data["step"] for event in RunFolder(finished).events.read() if event.kind == "checkpoint"]
+    assert (saved, RunFolder(finished).checkpoint_steps()) == ([4, 6, 8, 10], [6, 8, 10])
+    assert {(r["attempt"], r["workers"], r["skipped"], r["mfu"]) for r in records} == {(1, 1, False, None)}
+    assert all(record["tokens_per_second"] > 0 and record["peak_memory_bytes"] > 1e8 for record in records)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    ["{lr: 3e-3}", "{lr: 3e-3, betas: [0.7, 0.8], eps: 1e-4, weight_decay: 3, clip_grad: null, warmup_steps: 3}"],
+)
+def test_a_job_is_plain_adamw_on_the_plain_model(tmp_path, text, optimizer):
+    overrides = (f"optimizer={optimizer}", "seed=5")
+    records = run_job(tmp_path, text, *overrides)
+    spec = tiercel.JobSpec(**document(text, *overrides)).resolve(gpus_available=False)
+    corpus, model, keys = Corpus(spec), whole_griffin(spec.model), spec.optimizer
+    initialize(model, spec.seed)
+    groups = [{"params": [p], "weight_decay": keys.weight_decay * traits_of(p).decays} for p in model.parameters()]
+    adamw = torch.optim.AdamW(groups, betas=keys.betas, eps=keys.eps)
+
+    def loss_on(samples):
+        batch = default_collate(samples)
+        logits = plain_logits(spec.model, dict(model.named_parameters()), batch["input_ids"], batch["position_ids"])
+        return cross_entropy(logits.transpose(1, 2), batch["labels"])
+
+    for record, size, consumed in zip(records, RAMP_SIZES, RAMP_SAMPLES, strict=True):
+        samples = [corpus.train[position] for position in range(consumed - size, consumed)]
+        tokens = np.array([[*sample["input_ids"], sample["labels"][-1]] for sample in samples], "<u4")
+        assert record["data_hash"] == hashlib.sha256(tokens.tobytes()).hexdigest()[:16]
+        adamw.zero_grad()
+        (loss := loss_on(samples)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), keys.clip_grad or math.inf)
+        for group in adamw.param_groups:
+            group["lr"] = keys.learning_rate(record["step"], 10)
+        adamw.step()
+        assert (record["loss"], record["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+    assert records[-1]["val_loss"] == pytest.approx(loss_on(list(corpus.validation)).item(), rel=1e-5)
+    assert_close(weights(tmp_path), dict(model.named_parameters()), atol=1e-4, rtol=0)
+
+
+def test_the_learning_rate_counts_steps_under_a_ramp(tmp_path, text):
+    batch = "batch={seq_length: 8, micro_batch_size: 8, global_batch_size: 16, rampup_batch_size: [8, 8, 160]}"
+    optimizer = "optimizer={lr: 1e-3, min_lr: 1e-5, warmup_steps: 10, decay: wsd, wsd_decay_steps: 20}"
+    records = run_job(tmp_path, text, batch, optimizer, "train.max_steps=100")
+    rates = column(records, "lr")
+    peak = records[rates.index(max(rates))]
+    assert (peak["step"], peak["consumed_samples"], peak["lr"]) == (10, 80, 1e-3)
+    assert rates[79] == 1e-3 > rates[80] > rates[98] > 1e-5
+    assert (records[-1]["step"], records[-1]["consumed_samples"], rates[-1]) == (100, 1440, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout", ["workers.count=2", "workers.count=3", "workers.count=2 parallel.distributed_optimizer=false"]
+)
+def test_any_number_of_workers_gives_the_same_run(tmp_path, text, finished, layout):
+    records = run_job(tmp_path, text, *layout.split())
+    assert_same_run(records, curve(finished), 1e-5)
+    assert_close(weights(tmp_path), weights(finished), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("distributed", ["true", "false"])
+@pytest.mark.parametrize("precision", ["32", "bf16"])
+def test_a_resume_in_the_middle_of_the_ramp_is_bit_for_bit(tmp_path, text, workers, distributed, precision):
+    keys = (f"workers.count={workers}", f"parallel.distributed_optimizer={distributed}", f"precision={precision}")
+    straight = run_job(tmp_path / "straight", text, *keys)
+    assert len(run_job(tmp_path / "resumed", text, *keys, stop_at=5)) == 5
+    resumed = run_job(tmp_path / "resumed", text, *keys)
+    assert results(resumed) == results(straight)
+    assert column(resumed, "attempt") == [1] * 5 + [2] * 5
+    assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "straight"), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_run_may_change_its_workers_and_recomputation_at_every_resume(tmp_path, text, finished):
+    run_job(tmp_path, text, "workers.count=3", stop_at=3)
+    run_job(tmp_path, text, "parallel.distributed_optimizer=false", "model.recompute_granularity=full", stop_at=7)
+    records = run_job(tmp_path, text, "workers.count=2")
+    assert column(records, "workers") == [3] * 3 + [1] * 4 + [2] * 3
+    assert_same_run(records, curve(finished), 1e-5)
+
+
+def test_bf16_follows_fp32_against_fp32_master_weights(tmp_path, text, finished):
+    exact = column(curve(finished), "loss")
+    runs = [
+        run_job(tmp_path / flag, text, f"precision={{mode: bf16, grad_reduce_in_fp32: {flag}}}")
+        for flag in ("true", "false")
+    ]
+    for records in runs:
+        assert column(records, "loss") == pytest.approx(exact, rel=0.01)
+        assert column(records, "loss") != pytest.approx(exact, rel=1e-5)
+    assert column(runs[0], "grad_norm") != column(runs[1], "grad_norm")
+    master = weights(tmp_path / "true")["layers.0.mlp.up.weight"]
+    assert not torch.equal(master, master.bfloat16().float())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("32", 1e-3), ("bf16", 5e-2)])
+def test_gpus_give_the_cpus_run(tmp_path, text, finished, precision, tolerance):
+    keys = ("workers.accelerator=gpu", f"workers.count={min(2, torch.cuda.device_count())}", f"precision={precision}")
+    run_job(tmp_path, text, *keys, stop_at=5)
+    assert_same_run(run_job(tmp_path, text, *keys), curve(finished), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "validated", "kept"),
+    [
+        ("train.val_every=3 train.checkpoint_every=4 train.keep_checkpoints=9", [3, 6, 9, 10], [4, 8, 10]),
+        ("train.val_every=0 train.checkpoint_every=1 train.keep_checkpoints=2", [], [9, 10]),
+    ],
+)
+def test_validation_and_checkpoint_intervals(tmp_path, text, overrides, validated, kept):
+    records = run_job(tmp_path, text, "batch.rampup_batch_size=null", "batch.global_batch_size=2", *overrides.split())
+    assert [record["step"] for record in records if "val_loss" in record] == validated
+    assert RunFolder(tmp_path).checkpoint_steps() == kept
+
+
+def test_a_stepwise_schedule_and_a_token_budget(tmp_path, text):
+    schedule = ("batch.rampup_batch_size=null", "batch.schedule=[[0, 2], [4, 6], [10, 16]]")
+    records = run_job(tmp_path, text, *schedule, "train={max_tokens: 1000}")
+    assert column(records, "global_batch_size") == [2, 2, 6, 16]
+
+
+def test_gradients_that_stay_infinite_fail_the_job(tmp_path, text):
+    with pytest.raises(RunFailed, match="not finite in 2 steps in a row, up to step 3"):
+        run_job(tmp_path, text, "optimizer.lr=1e30", "train.max_skipped_steps=2")
+    assert [(r["skipped"], r["grad_norm"] is None) for r in curve(tmp_path)] == [(False, False), *[(True, True)] * 2]
+    assert list(RunFolder(tmp_path).events.read())[-1].data["outcome"] == "failed"
+
+
+def test_steps_after_the_last_checkpoint_are_replayed_and_stand_once(tmp_path, text, finished):
+    folder = RunFolder(shutil.copytree(finished, tmp_path / "run"))
+    folder.checkpoint(10).rename(folder.path / "checkpoints" / ".step-00000010.partial")
+    with folder.events.path.open("a") as log:
+        log.write('{"event": "metr')
+    records = run_job(folder.path, text)
+    assert results(records) == results(curve(finished))
+    assert column(records, "attempt") == [1] * 8 + [2] * 2
+    assert [e.data for e in folder.events.read() if e.kind == "rewind"] == [{"attempt": 2, "step": 8, "from_step": 10}]
+    assert not list(folder.path.glob("checkpoints/.*"))
+
+
+def test_a_finished_run_is_left_as_it_is(text, finished):
+    before = RunFolder(finished).events.path.read_bytes()
+    run_job(finished, text)
+    assert RunFolder(finished).events.path.read_bytes() == before
+
+
+def test_a_resume_refuses_whatever_would_change_the_result(text, finished):
+    with pytest.raises(InputError) as caught:
+        run_job(finished, text, "optimizer.lr=1e-4", "train.max_steps=11", "train.val_every=5")
+    assert [problem.path for problem in caught.value.problems] == [("optimizer", "lr"), ("train", "max_steps")]
+
+
+def test_data_may_move_but_not_change(tmp_path, text, finished):
+    run_job(tmp_path / "run", text, stop_at=9)
+    moved = shutil.copytree(text, tmp_path / "moved")
+    (moved / "more.txt").write_text("more")
+    with pytest.raises(InputError, match="moved has changed since the run began"):
+        run_job(tmp_path / "run", moved)
+    (moved / "more.txt").unlink()
+    assert results(run_job(tmp_path / "run", moved)) == results(curve(finished))
+
+
+def test_a_run_folder_has_one_writer(tmp_path, text):
+    with RunFolder(tmp_path).lock(), pytest.raises(InputError, match="another process is training"):
+        run_job(tmp_path, text)
+
+
+def test_a_newer_format_is_refused(tmp_path, finished):
+    (tmp_path / "run.json").write_text(json.dumps({**json.loads((finished / "run.json").read_text()), "format": 99}))
+    with pytest.raises(InputError, match=r"format 99.*upgrade Tiercel"):
+        tiercel.load(tmp_path)

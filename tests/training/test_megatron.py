@@ -1,0 +1,41 @@
+"""The seams with megatron-core."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import run_job
+from tiercel.megatron import cpu
+from tiercel.megatron.shards import Placement, sharded_tensors
+from tiercel.runs.attempt import RunFailed
+
+
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.data())
+def test_the_shards_of_any_cut_rebuild_the_whole_tensor_without_its_padding(shape, data):
+    padded = torch.arange(1, 1 + math.prod(shape)).view(shape)
+    whole = padded[: data.draw(st.integers(1, shape[0]))]
+    placement = Placement("w", tuple(whole.shape), (0,) * len(shape), tuple(shape), is_copy=False)
+    cuts = sorted(data.draw(st.lists(st.integers(0, padded.numel()), max_size=3)))
+    rebuilt = torch.zeros_like(whole)
+    for start, stop in zip([0, *cuts], [*cuts, padded.numel()], strict=True):
+        for shard in sharded_tensors("p", placement, padded.view(-1)[start:stop], start, is_copy=False):
+            rebuilt[shard.global_slice()] += shard.data
+    assert torch.equal(rebuilt, whole)
+
+
+def test_the_cpu_adapter_leaves_torch_itself_alone(tmp_path, text):
+    before = (torch.zeros, torch.tensor, torch.cuda.current_device, torch.nn.Parameter.type)
+    run_job(tmp_path, text, "train.max_steps=1")
+    assert (torch.zeros, torch.tensor, torch.cuda.current_device, torch.nn.Parameter.type) == before
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with CUDA at hand, Megatron's assumption holds")
+@pytest.mark.parametrize("module", cpu.ADAPTED_MODULES)
+def test_every_adapted_module_still_needs_it(tmp_path, text, monkeypatch, module):
+    cpu.direct_megatron_to(torch.device("cuda"))
+    monkeypatch.setattr(cpu, "ADAPTED_MODULES", set(cpu.ADAPTED_MODULES) - {module})
+    with pytest.raises(RunFailed, match=r"CUDA|NVIDIA"):
+        run_job(tmp_path, text, "train.max_steps=1")

@@ -1,0 +1,153 @@
+"""The strategy, sampler, plugin and module in a user's own Trainer."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer.module import Float16Module
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+from tests.support import RAMP_SAMPLES, RAMP_SIZES, ROOT, TINY_MODEL
+from tiercel import MegatronDataSampler, MegatronGriffinModel, MegatronMixedPrecision, MegatronStrategy
+from tiercel.model.loading import whole_griffin
+from tiercel.spec.model import ModelSpec
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+MODEL = {**TINY_MODEL, "vocab_size": 40}
+TOKENS = torch.randint(40, (37, 17), generator=torch.Generator().manual_seed(0))
+SAMPLES = [{"input_ids": row[:-1], "labels": row[1:]} for row in TOKENS]
+
+
+@pytest.fixture(autouse=True)
+def _own_process_group(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):  # Lightning leaves its port in the environment
+        yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+class Logged(pl.Callback):
+    def __init__(self):
+        self.steps = []
+
+    def on_train_batch_end(self, trainer, *_):
+        self.steps.append({key: value.item() for key, value in trainer.callback_metrics.items()})
+
+    def __getitem__(self, key):
+        return [step.get(key) for step in self.steps]
+
+
+def trainer_for(sampler=None, callbacks=(), **options):
+    sampler = sampler or MegatronDataSampler(16, 2, 16, [4, 4, 48], "cyclic")
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": bool(callbacks)}
+    strategy, logged = MegatronStrategy(data_sampler=sampler), Logged()
+    options = {"max_steps": 10, **quiet, **options}
+    return pl.Trainer(accelerator="cpu", strategy=strategy, callbacks=[logged, *callbacks], **options), logged
+
+
+def test_a_lightning_step_is_an_optimizer_step_and_validation_consumes_nothing():
+    trainer, logged = trainer_for(val_check_interval=3, enable_progress_bar=True)
+    trainer.fit(MegatronGriffinModel(MODEL), DataLoader(SAMPLES), DataLoader(SAMPLES[:5]))
+    assert trainer.global_step == 10
+    assert (logged["global_batch_size"], logged["consumed_samples"]) == (RAMP_SIZES, RAMP_SAMPLES)
+    assert len(set(logged["val_loss"]) - {None}) == 3
+
+
+def test_lightnings_checkpoints_and_epochs_do_not_disturb_the_run(tmp_path):
+    trainer, straight = trainer_for(
+        callbacks=[ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)]
+    )
+    trainer.fit(MegatronGriffinModel(MODEL), DataLoader(SAMPLES))
+    trainer, resumed = trainer_for(limit_train_batches=2)
+    trainer.fit(MegatronGriffinModel(MODEL, seed=0), DataLoader(SAMPLES), ckpt_path=tmp_path / "step=5.ckpt")
+    assert resumed.steps == straight.steps[5:]
+
+
+def test_validation_is_the_mean_over_all_tokens_also_from_a_checkpoint(tmp_path):
+    model, (trainer, _) = MegatronGriffinModel(MODEL), trainer_for()
+    trainer.fit(model, DataLoader(SAMPLES))
+    trainer.save_checkpoint(tmp_path / "weights", weights_only=True)
+    expected = [{"val_loss": pytest.approx(model(TOKENS[:, :-1], labels=TOKENS[:, 1:]).mean().item(), rel=1e-6)}]
+    assert trainer.validate(model, DataLoader(SAMPLES)) == expected
+    fresh = MegatronGriffinModel(MODEL)
+    assert trainer_for()[0].validate(fresh, DataLoader(SAMPLES), ckpt_path=tmp_path / "weights") == expected
+
+
+def test_a_single_pass_ends_the_fit():
+    trainer, logged = trainer_for(MegatronDataSampler(16, 2, 8, output_log=False), max_steps=99)
+    trainer.fit(MegatronGriffinModel(MODEL), DataLoader(SAMPLES))
+    assert (trainer.global_step, logged["consumed_samples"]) == (4, [None] * 4)
+
+
+def test_a_sampler_may_start_in_the_middle():
+    sampler = MegatronDataSampler(16, 2, 16, [4, 4, 48], "cyclic", init_consumed_samples=32, init_global_step=6)
+    trainer, logged = trainer_for(sampler)
+    trainer.fit(MegatronGriffinModel(MODEL), sampler.transform_dataloader(DataLoader(SAMPLES)))
+    assert logged["consumed_samples"] == RAMP_SAMPLES[6:]
+
+
+def test_weights_set_before_the_fit_are_the_ones_that_train():
+    model = MegatronGriffinModel(MODEL)
+    model(TOKENS)
+    model.griffin.embedding.weight.data.zero_()
+    trainer, logged = trainer_for(max_steps=1)
+    trainer.fit(model, DataLoader(SAMPLES))
+    assert logged["loss"] == pytest.approx([torch.tensor(40).log().item()])
+
+
+def test_forward_gives_logits_or_losses_and_honours_or_refuses_a_mask():
+    model, tokens = MegatronGriffinModel(MODEL), TOKENS[:2, :4]
+    logits = model(tokens, attention_mask=torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]]))
+    expected = torch.nn.functional.cross_entropy(logits.transpose(1, 2), tokens, reduction="none")
+    assert_close(model(tokens, labels=tokens), expected)
+    with pytest.raises(ValueError, match="only mark right padding"):
+        model(tokens, attention_mask=torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]]))
+
+
+@pytest.mark.parametrize(
+    ("options", "samples", "message"),
+    [
+        ({"precision": "bf16-mixed"}, SAMPLES, "MegatronMixedPrecision"),
+        ({"max_steps": -1, "max_epochs": 1}, SAMPLES, "max_steps"),
+        ({}, [{"tokens": row} for row in TOKENS], "dict of input_ids, labels"),
+        ({}, [{"input_ids": row, "labels": row} for row in TOKENS], r"shape \[17\], not \[16\]"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(options, samples, message):
+    with pytest.raises(ValueError, match=message):
+        trainer_for(**options)[0].fit(MegatronGriffinModel(MODEL), DataLoader(samples))
+
+
+def test_the_precision_plugin_converts_configs_and_wraps_once():
+    plugin = MegatronMixedPrecision("bf16", grad_reduce_in_fp32=False)
+    assert not plugin.convert_config(DistributedDataParallelConfig(grad_reduce_in_fp32=True)).grad_reduce_in_fp32
+    wrapped = plugin.convert_module(whole_griffin(ModelSpec(**MODEL)))
+    assert isinstance(wrapped, Float16Module)
+    assert plugin.convert_module(wrapped) is wrapped
+    assert {wrapped.config.pipeline_dtype, *(p.dtype for p in wrapped.parameters())} == {torch.bfloat16}
+    assert plugin.convert_output([torch.ones(1).bfloat16()])[0].dtype == torch.float32
+
+    class Optimizer:
+        config = OptimizerConfig()
+
+    with pytest.raises(ValueError, match="not built for bf16-mixed"):
+        plugin.convert_optimizer(Optimizer())
+    with pytest.raises(ValueError, match=r"precision\.mode"):
+        MegatronMixedPrecision("bf16-mixd")
+
+
+@pytest.mark.slow
+def test_the_example_script_trains_on_two_processes():
+    run = subprocess.run([sys.executable, ROOT / "examples" / "own_trainer.py"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "after 40 steps and 560 samples" in run.stdout
