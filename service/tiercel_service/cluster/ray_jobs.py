@@ -22,8 +22,8 @@ class RayJobs:
     def submit(self, name: str, command: str, environment: dict[str, str]) -> None:
         request = {"submission_id": name, "entrypoint": command, "runtime_env": {"env_vars": environment}}
         response = self._http.post("", json=request)
-        if "already exists" not in response.text:
-            response.raise_for_status()
+        if not (response.is_success or "already exists" in response.text):
+            raise RuntimeError(f"Ray refused {name} with {response.status_code}: {response.text[-500:]}")
 
     def status(self, name: str) -> Submission:
         response = self._http.get(name)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +46,10 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name: use 127.0.0.1, not the routable address
     )
     import ray
+    from ray._private import parameter
 
+    # ray.init has no argument for the job agent's port, and a second Ray on the fixed one could take no jobs.
+    vars(parameter)["RayParams"] = partial(parameter.RayParams, dashboard_agent_listen_port=0)
     earlier = psutil.Process().children(recursive=True)
     try:
         context: Any = ray.init(

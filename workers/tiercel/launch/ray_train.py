@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _RAY_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the workers' end is noticed only by this poll
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process whose findings nothing reads
+    "RAY_DEDUP_LOGS": "0",  # it holds lines back, and advertises itself
     "RAY_COLOR_PREFIX": "0",  # the output is often a file
 }
 
@@ -96,7 +97,7 @@ def _fit(attempt: Attempt, ended: Future[None]) -> None:
         with tempfile.TemporaryDirectory(prefix=".ray-", dir=attempt.folder.path) as scratch:
             DataParallelTrainer(
                 _work,
-                train_loop_config={"attempt": attempt},
+                train_loop_config={"attempt": attempt, "scratch": scratch},
                 backend_config=SharedDevices(),
                 scaling_config=scaling,
                 run_config=RunConfig(name="tiercel", storage_path=scratch, logging_config=LoggingConfig("WARNING")),
@@ -118,13 +119,14 @@ def _first_cause(failures: dict[int, Exception]) -> str | None:
 
 
 def _work(config: dict[str, Any]) -> None:
+    logging.getLogger().setLevel(logging.WARNING)  # Ray Train has lowered it, and megatron-core chats on import
+
     import ray.train
     import torch
     import torch.distributed as dist
 
     from tiercel.training.worker import join_process_group, run_worker
 
-    logging.getLogger().setLevel(logging.WARNING)  # Ray Train has lowered it
     attempt, context = config["attempt"], ray.train.get_context()
     rank, workers = context.get_world_rank(), context.get_world_size()
     device = torch.device("cpu")
@@ -132,21 +134,23 @@ def _work(config: dict[str, Any]) -> None:
         from ray.train.torch import get_device
 
         device = get_device()
-    join_process_group(_meet(rank, workers), rank, workers, device)
+    join_process_group(_meet(rank, workers, config["scratch"]), rank, workers, device)
     run_worker(attempt, device)
     dist.destroy_process_group()
 
 
-def _meet(rank: int, workers: int) -> "dist.Store":
+def _meet(rank: int, workers: int, scratch: str) -> "dist.Store":
     """torch's store, listening on the node's Ray address only. Ray's TorchTrainer listens on all addresses."""
     import ray
     import torch.distributed as dist
     from ray.train.collective import broadcast_from_rank_zero
 
+    host = ray.util.get_node_ip_address()
+    if host == "127.0.0.1":  # one machine; the TCP store would ask the name server who its peers are
+        return dist.FileStore(f"{scratch}/rendezvous", workers)
     if rank:
         host, port = broadcast_from_rank_zero(None)
         return dist.TCPStore(host, port, workers)
-    host = ray.util.get_node_ip_address()
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     broadcast_from_rank_zero((host, port))
