@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tiercel import load
 from tiercel.launch.driver import train
 from tiercel.launch.local import LocalLauncher
 from tiercel.runs.folder import RunFolder
@@ -71,6 +72,10 @@ def curve(run_dir):
     return RunFolder(run_dir).events.true_curve()
 
 
+def weights(run_dir):
+    return dict(load(run_dir).named_parameters())
+
+
 def column(records, key):
     return [record.get(key) for record in records]
 
@@ -83,7 +88,7 @@ def results(records):
 
 def assert_same_run(got, expected, tolerance):
     assert column(got, "data_hash") == column(expected, "data_hash")
-    for key in ("loss", "grad_norm", "val_loss"):
+    for key in ("loss", "grad_norm", "val_loss", "moe_aux_loss", "moe_z_loss", "moe_drop_rate"):
         ours, theirs = ({r["step"]: r[key] for r in records if key in r} for records in (got, expected))
         assert ours == pytest.approx(theirs, rel=tolerance), key
 

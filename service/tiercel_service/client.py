@@ -85,6 +85,11 @@ class Client:
         """The true curve, or all that one attempt recorded."""
         return self._pages(_job_path(job_id, "/metrics"), "metrics", attempt=attempt)
 
+    def capacity(self, job_id: str, *, from_step: int = 1, to_step: int | None = None) -> Record:
+        """What other capacity factors would have dropped and wasted in those steps."""
+        steps = {"from_step": from_step} | ({"to_step": to_step} if to_step else {})
+        return self._json("GET", _job_path(job_id, "/capacity"), params=steps)
+
     def logs(self, job_id: str) -> str:
         with self._request("GET", _job_path(job_id, "/logs")) as response:
             return response.read().decode(errors="replace")

@@ -140,7 +140,7 @@ def test_initial_weights_and_weight_decay_follow_the_paper():
 
 
 def test_initial_weights_follow_from_the_seed():
-    first, again, other = (griffin(seed).layers[0].mlp for seed in (1, 1, 2))
+    first, again, other = (griffin(seed).layers["0"].mlp for seed in (1, 1, 2))
     assert torch.equal(first.up.weight, again.up.weight)
     assert not torch.equal(first.up.weight, other.up.weight)
     assert not torch.equal(first.up.weight, first.gate.weight)

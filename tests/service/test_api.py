@@ -9,7 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from fastapi.testclient import TestClient
 
-from tests.support import column, document, tiercel
+from tests.support import column, document, run_job, tiercel
 from tiercel import JobSpec
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
@@ -188,3 +188,14 @@ def test_settings_that_cannot_be_honoured_are_refused(setting):
 def test_a_client_without_a_service_says_what_to_do():
     run = tiercel("jobs", env={"TIERCEL_URL": "http://127.0.0.1:1"})
     assert (run.returncode, "start `tiercel serve`" in run.stderr) == (1, True)
+
+
+def test_capacity_advice_needs_steps_of_a_model_with_experts(api, service, text):
+    keys = ("moe={num_experts: 4, capacity_factor: 1}", "train.max_steps=2")
+    job, dense = submit(api, *keys).json(), submit(api).json()
+    assert api.get(f"/jobs/{job['id']}/capacity").status_code == 409
+    last = run_job(service.settings.run_dir(job["id"]), text, *keys)[-1]
+    advice = api.get(f"/jobs/{job['id']}/capacity", params={"from_step": 2}).json()
+    assert next(entry for entry in advice["factors"] if entry["factor"] == 1)["drop_rate"] == last["moe_drop_rate"]
+    run_job(service.settings.run_dir(dense["id"]), text, stop_at=1)
+    assert "dense" in api.get(f"/jobs/{dense['id']}/capacity").json()["detail"]

@@ -73,9 +73,43 @@ def test_each_mistake_is_one_problem_at_its_key(text, overrides, key):
 
 
 @pytest.mark.parametrize(
+    ("overrides", "keys"),
+    [
+        ("moe.capacity_factor=1 moe.load_balancing=sinkhorn", "moe.capacity_factor load_balancing"),
+        ("moe.capacity_factor=1 moe.dispatcher=allgather", "moe.capacity_factor dispatcher"),
+        ("moe.capacity_factor=0", "moe.capacity_factor"),
+        ("moe.pad_to_capacity=true", "moe.pad_to_capacity capacity_factor"),
+        ("moe.router_topk=5", "moe.router_topk num_experts"),
+        ("moe.router_topk=1 moe.pre_softmax=false", "moe.pre_softmax router_topk"),
+        ("moe.load_balancing=none moe.aux_loss_coeff=0.1", "moe.aux_loss_coeff load_balancing"),
+        ("moe.dispatcher=alltoall_seq", "moe.dispatcher"),
+        ("parallel.tensor=2 workers.count=3", "workers.count parallel.tensor"),
+        ("parallel.expert=3", "moe.num_experts parallel.expert"),
+        ("parallel.expert=2 moe=null", "parallel.expert moe"),
+        ("parallel.tensor=4 parallel.expert=2 moe.tp_extend_ep=true", "moe.num_experts tp_extend_ep"),
+        ("parallel.tensor=2 parallel.sequence=false", "parallel.sequence moe"),
+        ("parallel.tensor=2 moe.ffn_hidden_size=7", "parallel.tensor moe.ffn_hidden_size"),
+        ("parallel.tensor=2 model.ffn_hidden_size=7 moe=null", "parallel.tensor model.ffn_hidden_size"),
+        ("parallel.tensor=2 model.num_gate_blocks=1", "parallel.tensor model.num_gate_blocks"),
+        ("parallel.tensor=8 model.num_gate_blocks=8", "parallel.tensor model.num_attention_heads"),
+        ("parallel.tensor=2 batch.seq_length=7", "parallel.tensor batch.seq_length"),
+        ("parallel.tensor=32 model.hidden_size=128 model.num_attention_heads=32", "parallel.tensor model.vocab_size"),
+        (
+            "parallel.tensor=2 model.hidden_size=48 model.num_attention_heads=6 model.num_query_groups=3",
+            "parallel.tensor model.num_query_groups",
+        ),
+        ("parallel.pipeline=4", "parallel.pipeline model.num_layers"),
+    ],
+)
+def test_an_impossible_combination_names_its_keys(text, overrides, keys):
+    (found,) = problems(document(text, "moe.num_experts=4", "workers.count=96", *overrides.split()))
+    assert found.startswith(f"{keys.split()[0]}: ")
+    assert keys.split()[-1] in found
+
+
+@pytest.mark.parametrize(
     "override",
     [
-        "moe={num_experts: 4}",
         "model.init_from=google/recurrentgemma-2b",
         "precision.mode=16",
         "precision.fp8=hybrid",
@@ -84,7 +118,6 @@ def test_each_mistake_is_one_problem_at_its_key(text, overrides, key):
         "train.compile=true",
         "train.on_spike=rollback",
         "workers.count=[1, 2]",
-        "parallel.tensor=2",
     ],
 )
 def test_keys_of_missing_features_are_refused(text, override):
@@ -93,7 +126,7 @@ def test_keys_of_missing_features_are_refused(text, override):
 
 
 def test_such_keys_may_ask_for_what_happens_anyway(text):
-    harmless = document(text, "moe=null", "precision.fp8=null", "train.compile=false", "parallel.tensor=1")
+    harmless = document(text, "precision.fp8=null", "train.compile=false")
     assert validate_spec(harmless) == validate_spec(document(text))
 
 

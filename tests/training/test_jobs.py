@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 import tiercel
 from tests.model.plain_griffin import plain_logits
-from tests.support import RAMP_SAMPLES, RAMP_SIZES, assert_same_run, column, curve, document, results, run_job
+from tests.support import RAMP_SAMPLES, RAMP_SIZES, assert_same_run, column, curve, document, results, run_job, weights
 from tiercel.data.corpus import Corpus
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
@@ -29,10 +29,6 @@ def finished(tmp_path_factory, text):
     run_dir = tmp_path_factory.mktemp("finished")
     run_job(run_dir, text)
     return run_dir
-
-
-def weights(run_dir):
-    return dict(tiercel.load(run_dir).named_parameters())
 
 
 def test_the_ramp_is_recorded_and_each_size_ends_with_validation_and_a_checkpoint(finished):

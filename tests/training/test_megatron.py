@@ -1,6 +1,7 @@
 """The seams with megatron-core."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import run_job
+from tiercel.launch import local
 from tiercel.megatron import cpu
 from tiercel.megatron.shards import Placement, sharded_tensors
 from tiercel.runs.attempt import RunFailed
@@ -32,10 +34,16 @@ def test_the_cpu_adapter_leaves_torch_itself_alone(tmp_path, text):
     assert (torch.zeros, torch.tensor, torch.cuda.current_device, torch.nn.Parameter.type) == before
 
 
+def _child_without(module, *arguments):
+    cpu.ADAPTED_MODULES = set(cpu.ADAPTED_MODULES) - {module}
+    local._child(*arguments)
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with CUDA at hand, Megatron's assumption holds")
 @pytest.mark.parametrize("module", cpu.ADAPTED_MODULES)
 def test_every_adapted_module_still_needs_it(tmp_path, text, monkeypatch, module):
-    cpu.direct_megatron_to(torch.device("cuda"))
-    monkeypatch.setattr(cpu, "ADAPTED_MODULES", set(cpu.ADAPTED_MODULES) - {module})
+    monkeypatch.setattr(local, "_child", partial(_child_without, module))
+    layout = "parallel.pipeline=2" if module.startswith("pipeline") else "parallel.tensor=2"
     with pytest.raises(RunFailed, match=r"CUDA|NVIDIA"):
-        run_job(tmp_path, text, "train.max_steps=1")
+        run_job(tmp_path, text, "moe={num_experts: 2, dispatcher: allgather}", "workers.count=2", layout)

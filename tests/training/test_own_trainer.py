@@ -16,7 +16,13 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from tests.support import RAMP_SAMPLES, RAMP_SIZES, ROOT, TINY_MODEL
-from tiercel import MegatronDataSampler, MegatronGriffinModel, MegatronMixedPrecision, MegatronStrategy
+from tiercel import (
+    MegatronDataSampler,
+    MegatronGriffinModel,
+    MegatronMixedPrecision,
+    MegatronStrategy,
+    MegatronTokenDropCallback,
+)
 from tiercel.model.loading import whole_griffin
 from tiercel.spec.model import ModelSpec
 
@@ -126,6 +132,34 @@ def test_forward_gives_logits_or_losses_and_honours_or_refuses_a_mask():
 def test_what_cannot_be_honoured_is_refused(options, samples, message):
     with pytest.raises(ValueError, match=message):
         trainer_for(**options)[0].fit(MegatronGriffinModel(MODEL), DataLoader(samples))
+
+
+@pytest.mark.parametrize(("factor", "drops"), [(0.5, True), (-1, False), (None, False)])
+def test_the_token_drop_callback(factor, drops):
+    trainer, logged = trainer_for(callbacks=[MegatronTokenDropCallback(factor)], max_steps=2)
+    trainer.fit(MegatronGriffinModel(MODEL, moe={"num_experts": 4}), DataLoader(SAMPLES))
+    assert [rate >= 0.5 if drops else rate == 0 for rate in logged["moe_drop_rate"]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("moe", "message"),
+    [
+        (None, "with experts"),
+        ({"num_experts": 4, "dispatcher": "allgather"}, "needs dispatcher alltoall"),
+        ({"num_experts": 4, "load_balancing": "sinkhorn"}, "not sinkhorn"),
+        ({"num_experts": 4, "capacity_factor": 2}, "set only one"),
+    ],
+)
+def test_the_token_drop_callback_refuses_what_it_cannot_limit(moe, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        trainer_for(callbacks=[MegatronTokenDropCallback()])[0].fit(MegatronGriffinModel(MODEL, moe=moe))
+
+
+def test_the_token_drop_callback_needs_a_capacity_and_the_megatron_strategy():
+    with pytest.raises(ValueError, match="0 would drop every token"):
+        MegatronTokenDropCallback(0)
+    with pytest.raises(TypeError, match="strategy=MegatronStrategy"):
+        MegatronTokenDropCallback().setup(pl.Trainer(accelerator="cpu"), MegatronGriffinModel(MODEL), "fit")
 
 
 def test_the_precision_plugin_converts_configs_and_wraps_once():

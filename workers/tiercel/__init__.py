@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tiercel.training.module import MegatronGriffinModel
     from tiercel.training.precision import MegatronMixedPrecision
     from tiercel.training.strategy import MegatronStrategy
+    from tiercel.training.token_drop import MegatronTokenDropCallback
 
 __all__ = [
     "JobSpec",
@@ -19,6 +20,7 @@ __all__ = [
     "MegatronGriffinModel",
     "MegatronMixedPrecision",
     "MegatronStrategy",
+    "MegatronTokenDropCallback",
     "load",
 ]
 
@@ -28,6 +30,7 @@ _HOMES = {
     "MegatronGriffinModel": "training.module",
     "MegatronMixedPrecision": "training.precision",
     "MegatronStrategy": "training.strategy",
+    "MegatronTokenDropCallback": "training.token_drop",
     "load": "model.loading",
 }
 

@@ -1,4 +1,4 @@
-"""Routes that show how a job is doing: metrics, events and logs."""
+"""Routes that show how a job is doing: metrics, events, logs and capacity advice."""
 
 import asyncio
 import json
@@ -11,11 +11,13 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import KEEPALIVE_COMMENT, EventSourceResponse, format_sse_event
 
+from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.folder import RunFolder
+from tiercel.spec.errors import InputError
 from tiercel_service.api.context import Service, ServiceDep
-from tiercel_service.api.schemas import MetricsPage, MetricsQuery
+from tiercel_service.api.schemas import MetricsPage, MetricsQuery, StepsQuery
 from tiercel_service.jobs.attempts import read_logs
-from tiercel_service.jobs.lifecycle import FINISHED
+from tiercel_service.jobs.lifecycle import FINISHED, Conflict
 from tiercel_service.store.queries import events_after, get_job, metrics_after
 from tiercel_service.store.tables import EventRow
 
@@ -35,6 +37,19 @@ def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery
     page = rows[: query.limit]
     cursor = str(page[-1].step) if len(rows) > query.limit else None
     return MetricsPage(metrics=[row.data for row in page], next=cursor)
+
+
+@router.get("/capacity")
+def read_capacity(service: ServiceDep, job_id: str, query: Annotated[StepsQuery, Query()]) -> CapacityAdvice:
+    """What other capacity factors would have dropped and wasted in each MoE layer. 409 without such steps."""
+    with service.database.reading() as session:
+        folder = RunFolder(service.settings.run_dir(get_job(session, job_id).id))
+    if not folder.exists():
+        raise Conflict("the job has not started; ask again after its first step")
+    try:
+        return advise(folder, query.from_step, query.to_step)
+    except InputError as error:
+        raise Conflict(str(error)) from None
 
 
 @router.get("/logs", response_class=PlainTextResponse)

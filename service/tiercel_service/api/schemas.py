@@ -50,3 +50,8 @@ class MetricsQuery(BaseModel, extra="forbid"):
     limit: Annotated[int, Field(ge=1, le=100_000)] = 1000
     after: Cursor = 0
     attempt: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+
+
+class StepsQuery(BaseModel, extra="forbid"):
+    from_step: Annotated[int, Field(ge=1)] = 1
+    to_step: Annotated[int, Field(ge=1)] | None = None

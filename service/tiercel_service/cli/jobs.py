@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tiercel_service.cli.common import BAD_INPUT, FAILED, AsJson, CommandFailed, JobId, Overrides, SpecFile
+from tiercel_service.cli.common import BAD_INPUT, FAILED, AsJson, CommandFailed, JobId, Overrides, SpecFile, print_rows
 
 if TYPE_CHECKING:
     from tiercel_service.client import Client
@@ -46,15 +46,6 @@ def _time(seconds: float | None) -> str:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else ""
 
 
-def _print_rows(rows: list[list[object]]) -> None:
-    from tiercel_service.cli.progress import printable
-
-    cells = [["" if cell is None else printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
 def _print_job(job: Job, as_json: bool) -> None:
     if as_json:
         print(json.dumps(job))
@@ -65,7 +56,7 @@ def _print_job(job: Job, as_json: bool) -> None:
         **{key: job[key] for key in ("consumed_samples", "global_batch_size")},
         **{key: _time(job[key]) for key in ("created_at", "started_at", "finished_at")},
     }
-    _print_rows([[key, value] for key, value in fields.items() if value not in (None, "")])
+    print_rows([[key, value] for key, value in fields.items() if value not in (None, "")])
 
 
 def submit(
@@ -101,7 +92,7 @@ def jobs(
         print(json.dumps(found))
         return
     rows = [[j["id"], j["state"], f"{j['step']}/{j['total_steps']}", _time(j["created_at"]), j["name"]] for j in found]
-    _print_rows([["ID", "STATE", "STEP", "CREATED", "NAME"], *rows])
+    print_rows([["ID", "STATE", "STEP", "CREATED", "NAME"], *rows])
 
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:

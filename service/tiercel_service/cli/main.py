@@ -5,7 +5,7 @@ import sys
 import typer
 
 from tiercel.spec.errors import InputError
-from tiercel_service.cli import demo, doctor, jobs, metrics, serve, train
+from tiercel_service.cli import capacity, demo, doctor, jobs, metrics, serve, train
 from tiercel_service.cli.common import BAD_INPUT, CommandFailed
 
 app = typer.Typer(
@@ -24,8 +24,8 @@ for panel, commands in {
         jobs.watch,
         jobs.logs,
         jobs.cancel,
-        metrics.metrics,
     ),
+    "On a job or a run folder": (metrics.metrics, capacity.capacity),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from tiercel_service.cli.common import JobOrRun, is_run_folder
 from tiercel_service.cli.jobs import connected
 
 
@@ -18,11 +19,11 @@ class Format(StrEnum):
 
 
 def metrics(
-    source: Annotated[str, typer.Argument(metavar="JOB_OR_RUN_DIR", help="A job's id, or a run folder.")],
+    source: JobOrRun,
     output: Annotated[Format, typer.Option("--format", help="json is one array.")] = Format.JSON,
 ) -> None:
     """Print the true curve: one record for each step. A run folder needs no service."""
-    if "/" in source or not source.startswith("job-") or Path(source).is_dir():
+    if is_run_folder(source):
         from tiercel.runs.folder import RunFolder
 
         folder = RunFolder(Path(source))

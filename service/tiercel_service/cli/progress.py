@@ -1,18 +1,14 @@
 """A job's progress on standard error: a live bar on a terminal, and plain lines that suit a log."""
 
 import time
-import unicodedata
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from tiercel_service.cli.common import printable
+
 _SECONDS_BETWEEN_LINES = 5
-
-
-def printable(text: object) -> str:
-    """Names and reasons are users' text, and must not reach a terminal as control codes."""
-    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c != "\n" else c for c in str(text))
 
 
 def _decimal(value: float | None) -> str:
@@ -73,6 +69,8 @@ class ProgressView:
             self._batch_size, self._printed_at = record["global_batch_size"], time.monotonic()
             line = f"step {record['step']}/{self._total_steps}  {_summary(record)}"
             line += f"  {record['tokens_per_second']:,.0f} tokens/s"
+            if record.get("moe_drop_rate"):
+                line += f"  dropped {record['moe_drop_rate']:.1%}"
             if "val_loss" in record:
                 line += f"  val_loss {_decimal(record['val_loss'])}"
             self._say(line + ("  update skipped" if record["skipped"] else ""))

@@ -17,6 +17,11 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 Kernel = Callable[..., Tensor]
 
 
+def _size(reference: Tensor) -> Tensor | float:
+    """An error has no relative size where the answer is all zeros, as for a query that sees only itself."""
+    return reference.abs().max().clamp(min=1e-2) if reference.any() else 1.0
+
+
 def worst_error(kernel: Kernel, reference: Kernel, inputs: Sequence[Tensor]) -> float:
     """Over the output and every gradient, against the reference in fp64. NaN counts as infinite."""
     ours = [tensor.detach().requires_grad_() for tensor in inputs]
@@ -26,7 +31,7 @@ def worst_error(kernel: Kernel, reference: Kernel, inputs: Sequence[Tensor]) -> 
     upstream = torch.randn(output.shape, generator=generator).to(output)
     got = (output, *torch.autograd.grad(output, ours, upstream))
     wanted = (expected, *torch.autograd.grad(expected, theirs, upstream.double()))
-    errors = [(a - b).abs().max() / b.abs().max().clamp(min=1e-2) for a, b in zip(got, wanted, strict=True)]
+    errors = [(a - b).abs().max() / _size(b) for a, b in zip(got, wanted, strict=True)]
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 

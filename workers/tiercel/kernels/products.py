@@ -27,3 +27,11 @@ def block_diagonal_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     by_block = x.reshape(-1, *bias.shape).transpose(0, 1)
     product = torch.baddbmm(operand(bias)[:, None], operand(by_block), operand(weight))
     return product.transpose(0, 1).to(x.dtype).reshape(x.shape)
+
+
+def grouped_linear(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
+    """x: [rows, inputs], whose first rows[0] rows meet weight[0], and so on. weight: [groups, outputs, inputs]."""
+    if len(set(rows)) == 1:
+        by_group = operand(x).view(len(rows), rows[0], x.shape[1])
+        return torch.bmm(by_group, operand(weight).mT).flatten(0, 1).to(x.dtype)
+    return torch.cat([linear(part, matrix) for part, matrix in zip(x.split(rows), weight.unbind(), strict=True)])

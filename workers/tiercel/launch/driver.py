@@ -98,7 +98,7 @@ def _begin_attempt(folder: RunFolder, spec: JobSpec, first_attempt: int, stop_at
     number, reached, end = first_attempt, 0, 0
     for event in folder.events.read():
         number, end = max(number, event.data["attempt"] + 1), event.cursor
-        if event.kind in ("metrics", "rewind"):
+        if event.kind in ("metrics", "routing", "rewind"):
             reached = event.data["step"]
     folder.events.truncate(end)
     if reached > step:

@@ -14,6 +14,7 @@ from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
+from tiercel.launch.signals import STOP_SIGNALS
 from tiercel.runs.attempt import Attempt, RunFailed, reason_for
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
@@ -76,13 +77,13 @@ def _run_processes(attempt: Attempt, rendezvous: Path) -> None:
         for rank in range(attempt.spec.workers.count)
     ]
     try:
-        # Children inherit the mask, so that Ctrl-C reaches only the driver, even while they start.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        # Children inherit the mask, so a signal to the whole group kills neither them, starting, nor the fork server.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             for process in processes:
                 process.start()
         finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         _wait(list(processes), failures)
     finally:
         for process in processes:
@@ -107,6 +108,7 @@ def _wait(running: list[BaseProcess], failures: "SimpleQueue[str]") -> None:
 def _child(attempt: Attempt, rank: int, rendezvous: Path, failures: "SimpleQueue[str]") -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: attempt.folder.stop_request.touch())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_die_with_driver, daemon=True).start()
     code = 0
     try:

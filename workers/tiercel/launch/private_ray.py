@@ -70,6 +70,10 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
     finally:
         # Ray's shutdown leaves its agents and any job's driver to notice in their own time.
         started = [child for child in psutil.Process().children(recursive=True) if child not in earlier]
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                if "--run-dir" in process.cmdline():  # a job's driver would take Ray's end for the job's failure
+                    process.kill()
         ray.shutdown()
         for process in started:
             with suppress(psutil.NoSuchProcess):

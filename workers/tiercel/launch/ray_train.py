@@ -95,12 +95,13 @@ def _fit(attempt: Attempt, ended: Future[None]) -> None:
         )
         # Ray wants a shared folder for its bookkeeping. No resume depends on it.
         with tempfile.TemporaryDirectory(prefix=".ray-", dir=attempt.folder.path) as scratch:
+            run: Any = RunConfig(name="tiercel", storage_path=scratch, logging_config=LoggingConfig("WARNING"))
             DataParallelTrainer(
                 _work,
                 train_loop_config={"attempt": attempt, "scratch": scratch},
                 backend_config=SharedDevices(),
                 scaling_config=scaling,
-                run_config=RunConfig(name="tiercel", storage_path=scratch, logging_config=LoggingConfig("WARNING")),
+                run_config=run,
             ).fit()
     except BaseException as error:
         ended.set_exception(error)

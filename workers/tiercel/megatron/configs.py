@@ -1,19 +1,36 @@
 """The one translation from the spec to Megatron's configs. The precision plugin then adds the types."""
 
+import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
+from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
 
 
-def model_config(model: ModelSpec) -> TransformerConfig:
+def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) -> TransformerConfig:
+    """What Megatron's layers, dispatchers and schedules read. Tiercel's own modules read the spec."""
+    expert_ranks, expert_slices = parallel.expert_sizes(moe)
     return TransformerConfig(
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
-        num_attention_heads=model.num_attention_heads,
+        # Megatron wants heads that divide among the tensor ranks, even from a Hawk.
+        num_attention_heads=model.num_attention_heads if "attention" in model.blocks else parallel.tensor,
         ffn_hidden_size=model.mlp_width,
+        num_moe_experts=moe and moe.num_experts,
+        moe_ffn_hidden_size=moe and moe.expert_width(model),
+        moe_router_topk=moe.router_topk if moe else 2,
+        moe_router_pre_softmax=bool(moe and moe.softmax_first),
+        add_bias_linear=False,  # of the experts
+        tensor_model_parallel_size=parallel.tensor,
+        sequence_parallel=parallel.splits_sequence,
+        pipeline_model_parallel_size=parallel.pipeline,
+        pipeline_dtype=torch.float32,
+        expert_model_parallel_size=expert_ranks,
+        expert_tensor_parallel_size=expert_slices,
         # Allocate on the default device and leave the values to model/initialization.py.
         use_cpu_initialization=True,
         perform_initialization=False,

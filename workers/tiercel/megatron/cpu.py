@@ -11,11 +11,15 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 ADAPTED_MODULES = (
     "distributed.param_and_grad_buffer",
     "optimizer.optimizer",
+    "pipeline_parallel.p2p_communication",
     "pipeline_parallel.schedules",
+    "tensor_parallel.mappings",
+    "utils",
 )
 
 
@@ -32,9 +36,23 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return create
 
 
+def _uneven_all_gather(outputs: list[torch.Tensor], own: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Sliced experts gather a different number of tokens from each rank, which gloo cannot."""
+    outputs[group.rank()].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
+def _uneven_reduce_scatter(output: torch.Tensor, inputs: list[torch.Tensor], group: dist.ProcessGroup) -> None:
+    total = torch.cat(inputs)
+    dist.all_reduce(total, group=group)
+    output.copy_(total.split([len(part) for part in inputs])[group.rank()])
+
+
 _TORCH_ON_CPU = _view(
     torch,
     cuda=_view(torch.cuda, current_device=lambda: torch.device("cpu"), synchronize=lambda: None),
+    distributed=_view(dist, all_gather=_uneven_all_gather, reduce_scatter=_uneven_reduce_scatter),
     tensor=_on_cpu(torch.tensor),
     zeros=_on_cpu(torch.zeros),
 )

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 from tiercel.megatron.cpu import direct_megatron_to
 from tiercel.megatron.repairs import apply_repairs
+from tiercel.spec.layout import ParallelSpec
+from tiercel.spec.moe import MoESpec
 
 Group = Any  # a torch.distributed.ProcessGroup, or Alone
 
@@ -28,18 +31,39 @@ class Groups:
     tensor: Group = Alone()
     pipeline: Group = Alone()
     data: Group = Alone()
+    # Within a pipeline stage, the same ranks are divided a second time for the experts.
+    expert: Group = Alone()  # they hold different experts
+    expert_tensor: Group = Alone()  # they hold slices of the same experts
+    expert_and_tensor: Group = Alone()  # together they hold every expert once
+    expert_data: Group = Alone()  # they hold the same slices
+
+    def for_moe_layer(self) -> ProcessGroupCollection:
+        return ProcessGroupCollection(
+            tp=self.tensor, ep=self.expert, expt_tp=self.expert_tensor, tp_ep=self.expert_and_tensor
+        )
 
 
-def create_groups(device: torch.device) -> Groups:
+def create_groups(device: torch.device, parallel: ParallelSpec, moe: MoESpec | None) -> Groups:
     """Divide the default process group, and make megatron-core ready to run on `device`."""
     apply_repairs()
     direct_megatron_to(device)
+    expert_ranks, expert_slices = parallel.expert_sizes(moe)
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline,
+        expert_model_parallel_size=expert_ranks,
+        expert_tensor_parallel_size=expert_slices,
+        create_gloo_process_groups=False,
+    )
     return Groups(
         tensor=parallel_state.get_tensor_model_parallel_group(),
         pipeline=parallel_state.get_pipeline_model_parallel_group(),
         data=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        expert=parallel_state.get_expert_model_parallel_group(),
+        expert_tensor=parallel_state.get_expert_tensor_parallel_group(),
+        expert_and_tensor=parallel_state.get_expert_tensor_and_model_parallel_group(),
+        expert_data=parallel_state.get_expert_data_parallel_group(),
     )
 
 

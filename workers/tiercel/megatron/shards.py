@@ -22,6 +22,7 @@ class Placement:
     offset: Shape
     shape: Shape
     is_copy: bool  # another rank of the same model replica holds this part too, and speaks for it
+    replica: int = 0  # among the data-parallel ranks that hold this part
 
     @property
     def rows(self) -> int:

@@ -13,8 +13,11 @@ from tiercel.kernels.cross_entropy import Head, capped_logits, summed_loss, toke
 from tiercel.model.attention import AttentionBlock
 from tiercel.model.layers import Blueprint, Embedding, RMSNorm
 from tiercel.model.mlp import MLP
+from tiercel.model.moe import MoE
 from tiercel.model.positions import Positions
 from tiercel.model.recurrent import RecurrentBlock
+from tiercel.model.router import RouterReport
+from tiercel.spec.layout import stage_layers
 
 
 def _run(function: Callable[..., Any], *args: Any, recompute: bool) -> Any:
@@ -31,32 +34,45 @@ class Layer(nn.Module):
         self.mixer_norm = RMSNorm(blueprint)
         self.mixer = RecurrentBlock(blueprint) if is_recurrent else AttentionBlock(blueprint)
         self.mlp_norm = RMSNorm(blueprint)
-        self.mlp = MLP(blueprint)
+        moe = blueprint.moe
+        self.mlp = MoE(blueprint, moe) if moe and index in moe.layers(blueprint.model) else MLP(blueprint)
 
-    def forward(self, x: Tensor, positions: Positions) -> Tensor:
+    def forward(self, x: Tensor, positions: Positions) -> tuple[Tensor, RouterReport | None]:
         x = x + _run(self.mixer, self.mixer_norm(x), positions, recompute=self.recompute_mixer)
-        return x + self.mlp(self.mlp_norm(x))
+        z = self.mlp_norm(x)
+        update, report = self.mlp(z) if isinstance(self.mlp, MoE) else (self.mlp(z), None)
+        return x + update, report
 
 
 class Griffin(nn.Module):
     """One rank's part of the model, with its weights not yet initialised."""
 
-    # Megatron's schedules read these, `config` and `set_input_tensor`.
+    # Megatron's schedules read these, `config`, `pre_process` and the two methods that follow `__init__`.
     model_type = ModelType.encoder_or_decoder
+    share_embeddings_and_output_weights = True
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.blueprint, self.config = blueprint, blueprint.config
-        model = blueprint.model
-        self.embedding = Embedding(blueprint)
-        self.layers = nn.ModuleList(Layer(blueprint, index) for index in range(model.num_layers))
-        self.final_norm = RMSNorm(blueprint)
+        model, stage, stages = blueprint.model, blueprint.groups.pipeline.rank(), blueprint.groups.pipeline.size()
+        self.pre_process, self.post_process = stage == 0, stage == stages - 1
+        if self.pre_process or self.post_process:
+            self.embedding = Embedding(blueprint)
+        own_layers = stage_layers(model.num_layers, stages, stage)
+        self.layers = nn.ModuleDict({str(index): Layer(blueprint, index) for index in own_layers})
+        if self.post_process:
+            self.final_norm = RMSNorm(blueprint)
+        self._received: list[Tensor] = []
         # RecurrentGemma rounds the scale to bfloat16 even when it computes in fp32.
         root = torch.tensor(model.hidden_size**0.5, dtype=torch.bfloat16, device="cpu").item()
         self.embedding_scale = root if model.scale_embeddings else 1.0
 
-    def set_input_tensor(self, _: list[Tensor | None]) -> None:
-        """Only a later pipeline stage has an input tensor."""
+    def set_input_tensor(self, received: list[Tensor]) -> None:
+        """The previous stage's output."""
+        self._received = list(received)
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        return self.embedding.weight
 
     def forward(
         self,
@@ -65,18 +81,26 @@ class Griffin(nn.Module):
         *,
         labels: Tensor | None = None,
         summed: bool = False,
+        reports: dict[int, RouterReport] | None = None,
     ) -> Tensor:
-        """Logits [batch, time, vocabulary]; with `labels`, the losses [batch, time] or their sum."""
+        """Logits [batch, time, vocabulary]; with `labels`, the losses [batch, time] or their sum.
+
+        An earlier pipeline stage gives its activations instead. `reports` is filled with the routers', by layer.
+        """
         if input_ids.ndim != 2 or not input_ids.numel():
             raise ValueError(f"input_ids must be [batch, time] and not empty; got {list(input_ids.shape)}")
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
         model = self.blueprint.model
 
-        x = self.embedding(input_ids) * self.embedding_scale
+        x = self.embedding(input_ids) * self.embedding_scale if self.pre_process else self._received.pop()
         positions = Positions(position_ids.expand_as(input_ids), model, x.dtype)
-        for layer in self.layers:
-            x = _run(layer, x, positions, recompute=model.recompute_granularity == "full")
+        for index, layer in self.layers.items():
+            x, report = _run(layer, x, positions, recompute=model.recompute_granularity == "full")
+            if report and reports is not None:
+                reports[int(index)] = report
+        if not self.post_process:
+            return x
         x = self.blueprint.enter_tensor_region(self.final_norm(x))
         return self._logits(x) if labels is None else self._loss(x, labels, summed)
 

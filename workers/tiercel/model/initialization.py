@@ -29,11 +29,15 @@ def initialize(model: Griffin, seed: int) -> None:
 
 
 @torch.no_grad()
-def copy_weights(whole: Griffin, part: Griffin) -> None:
-    """Give a rank's part of a model the weights of an unsharded one."""
-    weights = dict(whole.named_parameters())
+def copy_weights(earlier: Griffin, part: Griffin) -> None:
+    """Give a rank's part of a model the weights of an unsharded one, or of the same part."""
+    sources = {at.name: (weight, at) for weight, at in placements(earlier, earlier.blueprint.groups)}
     for parameter, placement in placements(part, part.blueprint.groups):
-        if placement.name not in weights or weights[placement.name].shape != placement.whole_shape:
+        weight, at = sources.get(placement.name, (parameter, None))
+        if at and (at.offset, at.shape) == (placement.offset, placement.shape):
+            parameter.copy_(weight)
+        elif at and at.shape == placement.whole_shape:
+            parameter[placement.rows :] = 0
+            parameter[: placement.rows] = weight[placement.slices]
+        else:
             raise ValueError("a sharded model cannot change its layout in memory; go through a checkpoint")
-        parameter[placement.rows :] = 0
-        parameter[: placement.rows] = weights[placement.name][placement.slices]

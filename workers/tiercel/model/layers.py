@@ -16,6 +16,7 @@ from tiercel.kernels.products import at_least_fp32, linear
 from tiercel.megatron.groups import Groups
 from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
 from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
 
 NORM_EPSILON = 1e-6
 
@@ -25,12 +26,17 @@ class Blueprint:
     """What every module is built from."""
 
     model: ModelSpec
+    moe: MoESpec | None
     config: TransformerConfig
     groups: Groups
 
     def output_variance(self, fan_in: int) -> float:
         """Of a projection back into the residual stream, which shrinks with depth."""
         return 2 / (self.model.num_layers * fan_in)
+
+    def sum_over_sequence_ranks(self, parameter: nn.Parameter) -> None:
+        """Have Megatron sum a whole parameter's gradient over tensor ranks that each see part of the sequence."""
+        vars(parameter)["sequence_parallel"] = self.config.sequence_parallel
 
     def enter_tensor_region(self, x: Tensor) -> Tensor:
         """The whole sequence on every tensor rank; the backward pass sums the ranks' gradients."""
@@ -110,6 +116,8 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         )
         whole_shape = (model.vocabulary, model.hidden_size)
         declare(self.weight, Traits(whole_shape, Normal(1 / model.hidden_size), splits={0: group}))
+        if blueprint.groups.pipeline.size() > 1:  # the first and last stages each hold it, and sum their gradients
+            self.weight.shared_embedding, self.weight.shared = True, blueprint.groups.pipeline.rank() > 0
         self.padding_rows = max(0, self.vocab_end_index - model.vocabulary)
 
     @property
@@ -128,8 +136,7 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.offset = 1.0 if blueprint.model.layernorm_zero_centered_gamma else 0.0
         self.weight = new_parameter(Traits((blueprint.model.hidden_size,), Constant(1 - self.offset)))
-        # Asks Megatron to sum the gradient over tensor ranks when each sees only part of the sequence.
-        vars(self.weight)["sequence_parallel"] = blueprint.config.sequence_parallel
+        blueprint.sum_over_sequence_ranks(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         gain = at_least_fp32(self.weight) + self.offset

@@ -13,12 +13,14 @@ from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Blueprint
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
+from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
 
 
-def whole_griffin(model: ModelSpec) -> Griffin:
+def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:
     """An unsharded fp32 model that needs no process group."""
-    return Griffin(Blueprint(model, model_config(model), Groups()))
+    return Griffin(Blueprint(model, moe, model_config(model, moe, ParallelSpec()), Groups()))
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
@@ -33,7 +35,7 @@ def load(path: str | os.PathLike[str]) -> nn.Module:
         spec, steps = run.read_manifest().spec, run.checkpoint_steps()
         if not steps:
             raise InputError(f"{folder} has no checkpoint yet; wait for the run to save one")
-        griffin = whole_griffin(spec.model)
+        griffin = whole_griffin(spec.model, spec.moe)
         load_whole_weights(run.checkpoint(steps[-1]), {n: p.data for n, p in griffin.named_parameters()})
     elif (folder / "config.json").is_file():
         model = huggingface.read_model_spec(folder)

@@ -39,10 +39,13 @@ class Traits:
     draw: Draw
     decays: bool = False
     splits: Mapping[int, Group] = field(default_factory=dict)  # dimension: the ranks that divide it
+    is_expert: bool = False
 
 
 def declare(parameter: nn.Parameter, traits: Traits) -> nn.Parameter:
     vars(parameter).update(traits=traits, no_weight_decay=not traits.decays)
+    # Megatron reduces a gradient without `allreduce` over the ranks that hold the same experts.
+    vars(parameter)["allreduce"] = not traits.is_expert
     return parameter
 
 
@@ -64,4 +67,5 @@ def placements(model: nn.Module, groups: Groups) -> Iterator[tuple[nn.Parameter,
         offset = tuple(splits[dim].rank() * n if dim in splits else 0 for dim, n in enumerate(shape))
         # Megatron marks the last pipeline stage's copy of the tied embedding as `shared`.
         is_copy = getattr(parameter, "shared", False) or (not splits and groups.tensor.rank() > 0)
-        yield parameter, Placement(name, traits.whole_shape, offset, shape, is_copy)
+        replicas = groups.expert_data if traits.is_expert else groups.data
+        yield parameter, Placement(name, traits.whole_shape, offset, shape, is_copy, replicas.rank())

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from tiercel.runs.files import sync
 from tiercel.spec.errors import InputError
 
-EventKind = Literal["start", "rewind", "metrics", "checkpoint", "end"]
+EventKind = Literal["start", "rewind", "metrics", "routing", "checkpoint", "end"]
 Outcome = Literal["succeeded", "stopped", "failed"]
 Record = dict[str, Any]
 
@@ -56,12 +56,15 @@ class EventLog:
         if self.path.exists():
             os.truncate(self.path, cursor)
 
+    def standing(self, kind: EventKind) -> list[Record]:
+        """The events of one kind, without those of steps that a later attempt replays."""
+        records: list[Record] = []
+        for event in self.read():
+            if event.kind == kind:
+                records.append(event.data)
+            elif event.kind == "rewind":
+                records = [record for record in records if record["step"] <= event.data["step"]]
+        return records
+
     def true_curve(self) -> list[Record]:
-        """Each step's metrics once: a rewind drops the steps that the next attempt replays."""
-        curve: list[Record] = []
-        for kind, data, _ in self.read():
-            if kind == "metrics":
-                curve.append(data)
-            elif kind == "rewind":
-                curve = [record for record in curve if record["step"] <= data["step"]]
-        return curve
+        return self.standing("metrics")

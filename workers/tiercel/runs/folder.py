@@ -1,4 +1,4 @@
-"""A run folder: the truth about a run. docs/formats.md describes its files."""
+"""A run folder: the truth about a run. docs/architecture.md describes its files."""
 
 import json
 import re

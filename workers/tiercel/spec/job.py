@@ -9,10 +9,12 @@ from pydantic_core import PydanticCustomError
 from tiercel.spec.batch import BatchSpec
 from tiercel.spec.data import DataSpec
 from tiercel.spec.errors import Problem, problem
+from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
 from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.spec.precision import PrecisionSpec
-from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, Unsupported, rule
+from tiercel.spec.section import Count, NonNegative, Positive, Section, Size, Text, Unsupported, rule
 
 
 class TrainSpec(Section):
@@ -62,17 +64,6 @@ class WorkersSpec(Section):
             yield problem("cpus", f"{self.cpus} must be a whole number, or a fraction from 0.001 to 1")
 
 
-class ParallelSpec(Section):
-    distributed_optimizer: Flag = True
-
-    unsupported: ClassVar = {
-        "tensor": Unsupported("tensor parallelism", (1,)),
-        "pipeline": Unsupported("pipeline parallelism", (1,)),
-        "expert": Unsupported("expert parallelism", (1,)),
-        "sequence": Unsupported("sequence parallelism", (None, False)),
-    }
-
-
 class JobSpec(Section):
     """Everything that decides a job's result. docs/spec.md describes the keys."""
 
@@ -81,6 +72,7 @@ class JobSpec(Section):
     priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] = 0
     labels: dict[Text, Text] = Field(default_factory=dict)
     model: ModelSpec
+    moe: MoESpec | None = None
     precision: PrecisionSpec = PrecisionSpec()
     batch: BatchSpec
     data: DataSpec
@@ -88,8 +80,6 @@ class JobSpec(Section):
     train: TrainSpec
     workers: WorkersSpec = WorkersSpec()
     parallel: ParallelSpec = ParallelSpec()
-
-    unsupported: ClassVar = {"moe": Unsupported("mixtures of experts", (None,))}
 
     @property
     def total_steps(self) -> int:
@@ -137,6 +127,19 @@ class JobSpec(Section):
                 "model.vocab_size",
                 f"the data's token ids need at least {self.data.vocabulary}; raise it, or leave it null",
             )
+
+    @rule
+    def _workers_fill_the_layout(self) -> Iterator[Problem]:
+        return check_workers(self.parallel, self.workers.count)
+
+    @rule
+    def _sequence_divides(self) -> Iterator[Problem]:
+        return check_sequence(self.parallel, self.batch.seq_length)
+
+    @rule
+    def _model_divides(self) -> Iterator[Problem]:
+        vocab_size = self.model.vocab_size or self.data.vocabulary
+        return check_model(self.parallel, self.model.model_copy(update={"vocab_size": vocab_size}), self.moe)
 
     @rule
     def _validation_has_data(self) -> Iterator[Problem]:

@@ -15,6 +15,7 @@ from tiercel.model.layers import Blueprint
 from tiercel.model.loading import whole_griffin
 from tiercel.spec.errors import SpecError
 from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.training.batches import StepBatch
 from tiercel.training.optimizer import MegatronAdamW, Update
@@ -22,18 +23,20 @@ from tiercel.training.strategy import MegatronStrategy
 
 
 class MegatronGriffinModel(pl.LightningModule):
-    """`model` and `optimizer` are those sections of a job spec. The model needs its `vocab_size`."""
+    """`model`, `optimizer` and `moe` are those sections of a job spec. The model needs its `vocab_size`."""
 
     def __init__(
         self,
         model: Mapping[str, Any] | ModelSpec,
         optimizer: Mapping[str, Any] | OptimizerSpec | None = None,
         *,
+        moe: Mapping[str, Any] | MoESpec | None = None,
         seed: int = 1234,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self._model_spec = ModelSpec.parse(model, "model")
+        self.model_spec = ModelSpec.parse(model, "model")
+        self.moe_spec = None if moe is None else MoESpec.parse(moe, "moe")
         self._optimizer_spec = OptimizerSpec.parse(optimizer, "optimizer")
         self._seed = seed
         self.griffin: Griffin | None = None  # built once the layout is known, so no rank holds it whole
@@ -48,9 +51,11 @@ class MegatronGriffinModel(pl.LightningModule):
         strategy, earlier = self._strategy, self.griffin
         if earlier is not None and earlier.blueprint.groups is strategy.groups:
             return
-        config = strategy.mixed_precision.convert_config(model_config(self._model_spec))
+        config = strategy.mixed_precision.convert_config(
+            model_config(self.model_spec, self.moe_spec, strategy.parallel)
+        )
         with strategy.root_device:
-            self.griffin = Griffin(Blueprint(self._model_spec, config, strategy.groups))
+            self.griffin = Griffin(Blueprint(self.model_spec, self.moe_spec, config, strategy.groups))
         self.to(strategy.root_device)
         if earlier is None:
             initialize(self.griffin, self._seed)
@@ -64,7 +69,7 @@ class MegatronGriffinModel(pl.LightningModule):
         if problems := list(spec.check_length(self.trainer.max_steps)):
             raise SpecError(problems)
         precision = strategy.mixed_precision
-        config = precision.convert_config(optimizer_config(spec, distributed=strategy.distributed_optimizer))
+        config = precision.convert_config(optimizer_config(spec, distributed=strategy.parallel.distributed_optimizer))
         return precision.convert_optimizer(MegatronAdamW(config, strategy.replica.ddp, strategy.replica.placements))
 
     def forward(
@@ -83,8 +88,10 @@ class MegatronGriffinModel(pl.LightningModule):
         ):
             raise ValueError("attention_mask may only mark right padding; separate documents by position_ids")
         if self.griffin is None:
-            self.griffin = whole_griffin(self._model_spec).to(self.device).train(self.training)
+            self.griffin = whole_griffin(self.model_spec, self.moe_spec).to(self.device).train(self.training)
             initialize(self.griffin, self._seed)
+        if self.griffin.blueprint.groups.pipeline.size() > 1:
+            raise RuntimeError("this process holds one pipeline stage; call a model that is loaded from a checkpoint")
         return self.griffin(input_ids, position_ids, labels=labels)
 
     def training_step(self, batch: StepBatch) -> dict[str, Any]:
@@ -94,11 +101,15 @@ class MegatronGriffinModel(pl.LightningModule):
             group["lr"] = lr
 
         optimizer.zero_grad()
-        totals = self._strategy.replica.run(batch, backward=True)
+        routing = self._strategy.replica.new_tally()
+        totals = self._strategy.replica.run(batch, routing, backward=True)
         update: Update = optimizer.step()
 
         loss = totals.loss / totals.tokens
         self.log("loss", loss, prog_bar=True, batch_size=batch.step.size)
+        if routing:
+            routing.finish()
+            self.log_dict(routing.metrics(), batch_size=batch.step.size)
         counts = {
             "global_batch_size": batch.step.size,
             "consumed_samples": batch.step.first + batch.step.size,
@@ -107,7 +118,7 @@ class MegatronGriffinModel(pl.LightningModule):
             # Host tensors need no device synchronisation, and fp64 counts exactly past 2^24.
             as_tensors = {key: torch.tensor(count, dtype=torch.float64) for key, count in counts.items()}
             self.log_dict(as_tensors, prog_bar=True, batch_size=batch.step.size)
-        return {"loss": loss, "lr": lr, **update._asdict(), **counts}
+        return {"loss": loss, "lr": lr, "routing": routing, **update._asdict(), **counts}
 
     def on_train_epoch_end(self) -> None:
         loader = self.trainer.train_dataloader
@@ -116,9 +127,12 @@ class MegatronGriffinModel(pl.LightningModule):
 
     def on_validation_epoch_start(self) -> None:
         self._evaluated = torch.zeros(2, dtype=torch.float64, device=self.device)
+        self.evaluated_routing = self._strategy.replica.new_tally()
 
     def validation_step(self, batch: StepBatch) -> None:
-        self._evaluated += torch.stack(self._strategy.replica.run(batch, backward=False))
+        self._evaluated += torch.stack(self._strategy.replica.run(batch, self.evaluated_routing, backward=False))
 
     def on_validation_epoch_end(self) -> None:
+        if self.evaluated_routing:
+            self.evaluated_routing.finish()
         self.log("val_loss", self._evaluated[0] / self._evaluated[1], prog_bar=True)

@@ -70,17 +70,19 @@ class MegatronAdamW:
                 {ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0}},
                 use_gloo_process_groups=False,
             )
+        # One for dense and one for expert parameters; a stub where this pipeline stage has none of a kind.
+        self._optimizers = [each for each in self._megatron.chained_optimizers if not each.is_stub_optimizer]
         for group in self.param_groups:
             group.update(weight_decay=config.weight_decay * group["wd_mult"], fused=True)
 
         self._pieces = []
-        for optimizer in self._megatron.chained_optimizers:
-            is_spare = not config.use_distributed_optimizer and ddp.dp_group.rank() > 0
+        for optimizer in self._optimizers:
             for parameter, start, master in _masters(optimizer, list(placements)):
                 state = optimizer.state[master]
                 state.update({name: torch.zeros_like(master.detach()) for name in _MOMENTS})
                 state["step"] = torch.zeros((), device=self._device)
                 placement = placements[parameter]
+                is_spare = not config.use_distributed_optimizer and placement.replica > 0
                 self._pieces.append(_Piece(placement, start, master, state, is_spare or placement.is_copy))
 
     @property
@@ -143,7 +145,7 @@ class MegatronAdamW:
         self._updates = state_dict["updates"]
         for piece in self._pieces:
             piece.state["step"].fill_(self._updates)
-        for optimizer in self._megatron.chained_optimizers:
+        for optimizer in self._optimizers:
             if hasattr(optimizer, "_copy_main_params_to_model_params"):  # in plain fp32 they are one tensor
                 optimizer._copy_main_params_to_model_params()
         if self.config.use_distributed_optimizer:

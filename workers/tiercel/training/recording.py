@@ -57,7 +57,7 @@ class Stopwatch:
     """Throughput from one step's end to the next, leaving out validation and saving."""
 
     def __init__(self, spec: JobSpec, device: torch.device) -> None:
-        self._flops_per_token = flops_per_token(spec.model, spec.batch.seq_length)
+        self._flops_per_token = flops_per_token(spec.model, spec.moe, spec.batch.seq_length)
         self._peak = peak_flops(device, spec.precision.mode)
         self.restart()
 
@@ -83,4 +83,5 @@ def step_record(step: int, attempt: int, outputs: dict[str, Any], seq_length: in
         "lr": outputs["lr"],
         "grad_norm": outputs["grad_norm"],
         "skipped": outputs["skipped"],
+        **(outputs["routing"].metrics() if outputs["routing"] else {}),
     }

@@ -15,8 +15,10 @@ from tiercel.megatron.configs import ddp_config
 from tiercel.megatron.shards import sharded_tensors
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
+from tiercel.model.router import RouterReport
 from tiercel.training.batches import MicroBatch, StepBatch
 from tiercel.training.precision import MegatronMixedPrecision
+from tiercel.training.routing import RoutingTally, with_router_losses
 
 
 class Totals(NamedTuple):
@@ -41,26 +43,40 @@ class Replica:
         )
         griffin.config.no_sync_func = self.ddp.no_sync
         griffin.config.finalize_model_grads_func = _reduce_gradients
+        self._device = next(griffin.parameters()).device
         self.placements = dict(placements(griffin, self.groups))
 
-    def run(self, batch: StepBatch, *, backward: bool) -> Totals:
+    def new_tally(self) -> RoutingTally | None:
+        blueprint = self.griffin.blueprint
+        return RoutingTally(blueprint, blueprint.moe, self._device) if blueprint.moe else None
+
+    def run(self, batch: StepBatch, tally: RoutingTally | None, *, backward: bool) -> Totals:
         """Run this rank's micro-batches. With `backward`, leave the gradient of the global mean loss."""
         samples, time = batch.micro_batches[0]["input_ids"].shape
-        totals = torch.zeros(2, dtype=torch.float64, device=batch.micro_batches[0]["input_ids"].device)
+        totals = torch.zeros(2, dtype=torch.float64, device=self._device)
+        moe = self.griffin.blueprint.moe
 
         def forward(
             numbered: Iterator[tuple[int, MicroBatch]], model: nn.Module
         ) -> tuple[Tensor, Callable[[Tensor], Any]]:
             index, micro_batch = next(numbered)
             is_real = index < batch.real
+            weight = is_real / batch.step.micro_batches
+            reports: dict[int, RouterReport] = {}
+            output = model(**micro_batch, summed=True, reports=reports)
+            if moe and reports and backward:
+                output = with_router_losses(output, reports, moe, weight)
+            if tally and reports and is_real:
+                tally.add(reports, samples * time)
 
             def finish(summed_loss: Tensor) -> tuple[Tensor, int, None]:
-                if is_real:
+                """Called on the last pipeline stage only."""
+                if is_real and self.groups.tensor.rank() == 0:
                     totals[0] += summed_loss.detach()
                     totals[1] += (micro_batch["labels"] >= 0).sum()
-                return summed_loss * (is_real / (batch.step.size * time)), 0, None
+                return summed_loss * (weight / (samples * time)), 0, None
 
-            return model(**micro_batch, summed=True), finish
+            return output, finish
 
         get_forward_backward_func()(
             forward_step_func=forward,
@@ -71,14 +87,13 @@ class Replica:
             micro_batch_size=samples,
             forward_only=not backward,
         )
-        dist.all_reduce(totals, group=self.groups.data)
+        dist.all_reduce(totals)
         return Totals(*totals)
 
     def weight_shards(self) -> list[ShardedTensor]:
         """Views of the model's own weights, for when there is no optimizer with masters."""
-        is_spare = self.groups.data.rank() > 0
         return [
             shard
             for parameter, at in self.placements.items()
-            for shard in sharded_tensors(WEIGHTS, at, parameter.view(-1), is_copy=is_spare or at.is_copy)
+            for shard in sharded_tensors(WEIGHTS, at, parameter.view(-1), is_copy=at.replica > 0 or at.is_copy)
         ]

@@ -16,26 +16,39 @@ from torch.utils.data import DataLoader
 from tiercel.data.sampler import MegatronDataSampler, RankBatchSampler
 from tiercel.megatron.checkpoints import load_shards, read_common_state, save_checkpoint
 from tiercel.megatron.groups import Groups, create_groups
+from tiercel.spec.errors import SpecError
+from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
 from tiercel.training.batches import StepLoader
 from tiercel.training.precision import MegatronMixedPrecision
 from tiercel.training.replica import Replica
 
 
 class MegatronStrategy(DDPStrategy):
-    """Runs a `MegatronGriffinModel`. Checkpoints are folders, and load on any number of workers."""
+    """Runs a `MegatronGriffinModel`. Checkpoints are folders, and load on any layout."""
 
     strategy_name = "megatron"
 
     def __init__(
         self,
+        tensor_model_parallel_size: int = 1,
+        pipeline_model_parallel_size: int = 1,
         *,
+        expert_model_parallel_size: int = 1,
+        sequence_parallel: bool | None = None,
         data_sampler: MegatronDataSampler,
         distributed_optimizer: bool = True,
         cluster_environment: ClusterEnvironment | None = None,
     ) -> None:
         super().__init__(cluster_environment=cluster_environment)
         self.data_sampler = data_sampler
-        self.distributed_optimizer = distributed_optimizer
+        parallel = {
+            "tensor": tensor_model_parallel_size,
+            "pipeline": pipeline_model_parallel_size,
+            "expert": expert_model_parallel_size,
+            "sequence": sequence_parallel,
+            "distributed_optimizer": distributed_optimizer,
+        }
+        self.parallel = ParallelSpec.parse(parallel, "parallel")
         self._groups: Groups | None = None
         self._replica: Replica | None = None
 
@@ -69,6 +82,10 @@ class MegatronStrategy(DDPStrategy):
     def _trainer(self) -> pl.Trainer:
         return cast(pl.LightningModule, self.lightning_module).trainer
 
+    @property
+    def _sample_length(self) -> int:
+        return self.data_sampler.decoder_seq_len or self.data_sampler.seq_len
+
     def _configure_launcher(self) -> None:
         # Even with nothing to launch, Lightning's launcher would overrule the process's thread count.
         if not (self.cluster_environment and self.cluster_environment.creates_processes_externally):
@@ -79,20 +96,27 @@ class MegatronStrategy(DDPStrategy):
             if type(self.precision_plugin) is not Precision:
                 raise ValueError("use Trainer(plugins=MegatronMixedPrecision(...)) instead of precision=...")
             self.precision_plugin = MegatronMixedPrecision("32")
+        module = cast(Any, self.lightning_module)
+        if not hasattr(module, "griffin"):
+            raise TypeError(f"MegatronStrategy runs a MegatronGriffinModel, not {type(module).__name__}")
         super().setup_environment()
-        self._groups = self._groups or create_groups(self.root_device)
+        if problems := [
+            *check_workers(self.parallel, self.world_size),
+            *check_sequence(self.parallel, self._sample_length),
+            *check_model(self.parallel, module.model_spec, module.moe_spec),
+        ]:
+            raise SpecError(problems)
+        self._groups = self._groups or create_groups(self.root_device, self.parallel, module.moe_spec)
         self._trainer._accelerator_connector.use_distributed_sampler = False  # the data sampler divides
         self.data_sampler.connect(self._trainer)
         self.data_sampler.setup(self.global_rank)
 
     def setup(self, trainer: pl.Trainer) -> None:
-        if not hasattr(self.lightning_module, "griffin"):
-            raise TypeError(f"MegatronStrategy runs a MegatronGriffinModel, not {type(self.model).__name__}")
         if self.accelerator:
             self.accelerator.setup(trainer)
         griffin = cast(Any, self.lightning_module).griffin
         if self._replica is None or self._replica.griffin is not griffin:
-            self._replica = Replica(griffin, self.mixed_precision, self.distributed_optimizer)
+            self._replica = Replica(griffin, self.mixed_precision, self.parallel.distributed_optimizer)
         if trainer.state.fn == TrainerFn.FITTING:
             if not self.optimizers:  # a second `fit` goes on with the same moments
                 self.setup_optimizers(trainer)
@@ -108,7 +132,7 @@ class MegatronStrategy(DDPStrategy):
             loader = copy(loader)
             vars(loader)["mode"] = "train" if self._trainer.training else "validation"
             loader = self.data_sampler.transform_dataloader(loader)
-        return StepLoader(loader, self.data_sampler.decoder_seq_len or self.data_sampler.seq_len)
+        return StepLoader(loader, self._sample_length)
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from tiercel.runs.attempt import Attempt, RunFailed
 from tiercel.runs.events import Record
 from tiercel.training.batches import StepBatch
+from tiercel.training.module import MegatronGriffinModel
 from tiercel.training.recording import Stopwatch, hash_samples, peak_memory_bytes, step_record
 from tiercel.training.strategy import MegatronStrategy
 
@@ -58,6 +59,9 @@ class Supervisor(pl.Callback):
             **self._stopwatch.read(batch.step.size * seq_length),
             "peak_memory_bytes": peak_memory,
         }
+        if outputs["routing"] and trainer.is_global_zero:
+            counts = outputs["routing"].for_advisor()
+            self._folder.events.append("routing", step=step, attempt=self._attempt.number, **counts)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if outputs["skipped"] else 0
 
         size_changes = self._schedule.size_at(outputs["consumed_samples"]) != batch.step.size
@@ -72,6 +76,8 @@ class Supervisor(pl.Callback):
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._record["val_loss"] = trainer.callback_metrics["val_loss"].item()
+        if routing := cast(MegatronGriffinModel, pl_module).evaluated_routing:
+            self._record["moe_expert_load"] = routing.expert_load()
         self._close_step(trainer)
 
     def _close_step(self, trainer: pl.Trainer) -> None:

@@ -18,6 +18,7 @@ from tiercel.training.module import MegatronGriffinModel
 from tiercel.training.precision import MegatronMixedPrecision
 from tiercel.training.strategy import MegatronStrategy
 from tiercel.training.supervisor import Supervisor
+from tiercel.training.token_drop import MegatronTokenDropCallback
 
 
 class _JoinedGroup(LightningEnvironment):
@@ -66,16 +67,24 @@ def run_worker(attempt: Attempt, device: torch.device) -> None:
         "single",  # the corpus is already in the job's order, epochs and all
         schedule=spec.batch.schedule,
     )
+    callbacks: list[pl.Callback] = [Supervisor(attempt, device)]
+    moe = spec.moe and spec.moe.model_copy(update={"capacity_factor": None, "pad_to_capacity": None})
+    if spec.moe:
+        callbacks.append(MegatronTokenDropCallback(spec.moe.capacity_factor, spec.moe.pads))
     trainer = pl.Trainer(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
         strategy=MegatronStrategy(
+            spec.parallel.tensor,
+            spec.parallel.pipeline,
+            expert_model_parallel_size=spec.parallel.expert,
+            sequence_parallel=spec.parallel.sequence,
             data_sampler=sampler,
             distributed_optimizer=spec.parallel.distributed_optimizer,
             cluster_environment=_JoinedGroup(),
         ),
         plugins=MegatronMixedPrecision(spec.precision.mode, **spec.precision.model_dump(exclude={"mode"})),
-        callbacks=Supervisor(attempt, device),
+        callbacks=callbacks,
         max_steps=spec.total_steps,
         val_check_interval=1,
         check_val_every_n_epoch=None,
@@ -87,7 +96,7 @@ def run_worker(attempt: Attempt, device: torch.device) -> None:
         default_root_dir=attempt.folder.path,
     )
     trainer.fit(
-        MegatronGriffinModel(spec.model, spec.optimizer, seed=spec.seed),
+        MegatronGriffinModel(spec.model, spec.optimizer, moe=moe, seed=spec.seed),
         _loader(corpus.train, device),
         _loader(corpus.validation, device),
         ckpt_path=attempt.folder.checkpoint(attempt.from_step) if attempt.from_step else None,

@@ -1,0 +1,76 @@
+"""Capacity in whole jobs, their routing statistics, and the advisor."""
+
+import json
+
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+import tiercel
+from tests.support import assert_same_run, column, curve, run_job
+from tests.support import tiercel as command
+from tiercel.data.corpus import Corpus
+from tiercel.runs.capacity import advise
+from tiercel.runs.folder import RunFolder
+
+EXPERTS = ("moe.num_experts=8", "moe.ffn_hidden_size=16", "moe.layer_freq=2", "train.max_steps=5")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, text):
+    """By capacity factor. A micro-batch has 64 tokens."""
+    folders = {factor: tmp_path_factory.mktemp("run") for factor in ("null", 0.5, 1.1, 4)}
+    for factor, run_dir in folders.items():
+        run_job(run_dir, text, *EXPERTS, f"moe.capacity_factor={factor}")
+    return folders
+
+
+def at_factor(advice, factor):
+    return next(entry for entry in advice.factors if entry.factor == factor)
+
+
+def test_half_a_capacity_drops_half_and_a_large_one_is_dropless(runs):
+    assert min(column(curve(runs[0.5]), "moe_drop_rate")) >= 0.5
+    assert column(curve(runs[4]), "moe_drop_rate") == [0] * 5
+    assert_same_run(curve(runs[4]), curve(runs["null"]), 1e-6)
+
+
+def test_the_statistics_have_no_coefficients(runs):
+    first, *_, last = curve(runs["null"])
+    assert 1 <= first["moe_aux_loss"] < 2
+    assert first["moe_z_loss"] > 1  # though its coefficient is 0
+    assert "moe_expert_load" not in first
+    assert [(len(load), sum(load)) for load in last["moe_expert_load"]] == [(8, pytest.approx(1, abs=1e-5))] * 2
+
+
+@pytest.mark.parametrize("factor", [0.5, 1.1, 4])
+def test_the_advice_for_a_steps_own_factor_is_its_measured_drop_rate(runs, factor):
+    for record in curve(runs[factor]):
+        advice = advise(RunFolder(runs[factor]), record["step"], record["step"])
+        assert at_factor(advice, factor).drop_rate == record["moe_drop_rate"]
+
+
+def test_a_dropless_run_predicts_what_a_capacity_drops(runs):
+    # At step 1 the first layer gets the same input in both runs.
+    predicted, measured = (at_factor(advise(RunFolder(runs[key]), 1, 1), 0.5) for key in ("null", 0.5))
+    assert predicted.by_layer[0] == measured.by_layer[0]
+    advice = advise(RunFolder(runs["null"]))
+    assert [at_factor(advice, factor).capacity for factor in (0.5, 1, 1.25, 4)] == [8, 16, 20, 64]
+    assert (advice.layers, at_factor(advice, 4).padding_waste) == ([0, 2], 0.75)
+
+
+def test_validation_is_dropless_so_its_micro_batch_does_not_matter(runs):
+    model, corpus = tiercel.load(runs[0.5]), Corpus(RunFolder(runs[0.5]).read_manifest().spec)
+    for size in (1, 4):
+        samples = list(corpus.validation)
+        losses = [model(**default_collate(samples[at : at + size])) for at in range(0, len(samples), size)]
+        assert torch.cat(losses).mean().item() == pytest.approx(curve(runs[0.5])[-1]["val_loss"], rel=1e-6)
+
+
+def test_the_command(runs):
+    table = command("capacity", runs[1.1], "--from-step", 2).stdout.splitlines()
+    assert table[0] == "Steps 2 to 5, run at factor 1.1."
+    assert table[3].split()[:5] == ["factor", "0.5", "0.75", "1", "1.1"]
+    assert json.loads(command("capacity", runs[1.1], "--json").stdout)["layers"] == [0, 2]
+    refused = command("capacity", runs[1.1], "--from-step", 6)
+    assert (refused.returncode, "no step from 6" in refused.stderr) == (2, True)

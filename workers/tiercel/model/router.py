@@ -1,0 +1,111 @@
+"""The router: which experts take each token, and with what weight.
+
+Tokens are rows in (time, sample) order. Under tensor parallelism a rank holds one stretch of time. Top-k needs no
+other tokens; Sinkhorn and a capacity decide on the whole micro-batch, gathered, so routing equals one rank's.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tiercel.kernels.products import at_least_fp32
+from tiercel.model.layers import Blueprint
+from tiercel.model.parameters import Normal, Traits, new_parameter
+from tiercel.spec.moe import MoESpec
+
+# Fixed, because a test for convergence would wait for the device, and could end differently on another layout.
+_SINKHORN_ROUNDS = 50
+
+
+class RouterReport(NamedTuple):
+    """One layer on one micro-batch. The first three are this rank's share of a sum over the tensor ranks."""
+
+    aux_loss: Tensor
+    z_loss: Tensor
+    dropped: Tensor
+    demand: Tensor  # [experts]: the whole micro-batch's assignments before any drop
+
+
+class Routing(NamedTuple):
+    weights: Tensor  # [tokens, experts] in fp32, 0 where not taken
+    taken: Tensor  # [tokens, experts], bool
+    report: RouterReport
+
+
+def _top(scores: Tensor, count: int) -> Tensor:
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(count).indices, True)
+
+
+def _sinkhorn(probabilities: Tensor) -> Tensor:
+    """Rescale the columns, as Sinkhorn's iteration does to give all experts the same mass."""
+    tokens, experts = probabilities.shape
+    cost = probabilities.clamp(min=1e-20)
+    columns = cost.new_ones(experts)
+    for _ in range(_SINKHORN_ROUNDS):
+        columns = (tokens / experts) / ((cost @ columns).reciprocal() @ cost)
+    return cost * columns
+
+
+class Router(nn.Module):
+    def __init__(self, blueprint: Blueprint, moe: MoESpec) -> None:
+        super().__init__()
+        self.moe, self.group = moe, blueprint.groups.tensor
+        width = blueprint.model.hidden_size
+        self.weight = new_parameter(Traits((moe.num_experts, width), Normal(1 / width), decays=True))
+        blueprint.sum_over_sequence_ranks(self.weight)
+
+    def capacity(self, own_tokens: int) -> int | None:
+        """Of an expert for the whole micro-batch. Evaluation is dropless."""
+        factor = self.moe.drop_factor
+        return self.moe.capacity(own_tokens * self.group.size(), factor) if factor and self.training else None
+
+    def forward(self, x: Tensor) -> Routing:
+        moe = self.moe
+        with torch.autocast(x.device.type, enabled=False):
+            logits = at_least_fp32(x.flatten(0, 1)) @ at_least_fp32(self.weight).T
+            probabilities = logits.softmax(1)
+            if moe.load_balancing == "sinkhorn" and self.training:
+                chosen = _top(self._on_all_tokens(_sinkhorn, probabilities), moe.router_topk)
+            else:
+                chosen = _top(logits.detach(), moe.router_topk)
+        weights = probabilities if moe.softmax_first else logits.masked_fill(~chosen, -torch.inf).softmax(1)
+        taken = self._within_capacity(chosen, weights)
+
+        aux_loss, demand = self._balance(probabilities, chosen, samples=x.shape[1])
+        z_loss = logits.logsumexp(1).square().mean() / self.group.size()
+        report = RouterReport(aux_loss, z_loss, (chosen & ~taken).sum(), demand)
+        return Routing(weights * taken * (moe.topk_scaling_factor or 1), taken, report)
+
+    def _within_capacity(self, chosen: Tensor, weights: Tensor) -> Tensor:
+        if (capacity := self.capacity(len(chosen))) is None:
+            return chosen
+
+        def best(priority: Tensor) -> Tensor:
+            order = priority.argsort(dim=0, descending=True, stable=True)  # stable: ties go to the earlier token
+            return torch.zeros_like(priority, dtype=torch.bool).scatter_(0, order[:capacity], True)
+
+        priority = torch.where(chosen, weights if self.moe.drop_policy == "probs" else 1.0, -1.0)
+        return chosen & self._on_all_tokens(best, priority)
+
+    def _balance(self, probabilities: Tensor, chosen: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+        """Switch Transformer's loss, which is 1 when balanced, and each expert's demand."""
+        experts = self.moe.num_experts
+        pools = samples if self.moe.load_balancing == "seq_aux_loss" else 1
+        counts = chosen.view(-1, pools, experts).sum(0)
+        if self.group.size() > 1:
+            dist.all_reduce(counts, group=self.group)
+        pool_size = len(chosen) * self.group.size() // pools
+        overlap = (probabilities.view(-1, pools, experts).sum(0) * counts).sum()
+        return overlap * (experts / (self.moe.router_topk * pool_size**2 * pools)), counts.sum(0)
+
+    @torch.no_grad()
+    def _on_all_tokens(self, decide: Callable[[Tensor], Tensor], own: Tensor) -> Tensor:
+        """This rank's rows of a decision on every tensor rank's. Decisions have no gradient."""
+        if self.group.size() == 1:
+            return decide(own)
+        whole = own.new_empty(self.group.size() * len(own), own.shape[1])
+        dist.all_gather_into_tensor(whole, own.contiguous(), group=self.group)
+        return decide(whole).chunk(self.group.size())[self.group.rank()]

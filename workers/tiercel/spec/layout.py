@@ -1,0 +1,96 @@
+"""The `parallel` section, and whether a model can be cut up that way."""
+
+from collections.abc import Iterator
+
+from tiercel.spec.errors import Problem, problem
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
+from tiercel.spec.section import Flag, Section, Size
+
+
+class ParallelSpec(Section):
+    tensor: Size = 1
+    pipeline: Size = 1
+    expert: Size = 1
+    sequence: Flag | None = None
+    distributed_optimizer: Flag = True
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.tensor > 1 and self.sequence is not False
+
+    @property
+    def smallest_group(self) -> int:
+        """Every worker count is a multiple of this."""
+        return self.tensor * self.pipeline * self.expert
+
+    def expert_sizes(self, moe: MoESpec | None) -> tuple[int, int]:
+        """Over how many ranks the experts spread, and into how many slices each is cut."""
+        return (self.tensor * self.expert, 1) if moe and moe.tp_extend_ep else (self.expert, self.tensor)
+
+
+def stage_layers(layers: int, stages: int, stage: int) -> range:
+    """Earlier stages take what does not divide, because the last one also has the head."""
+    each, extra = divmod(layers, stages)
+    first = stage * each + min(stage, extra)
+    return range(first, first + each + (stage < extra))
+
+
+def check_workers(parallel: ParallelSpec, count: int) -> Iterator[Problem]:
+    if count % parallel.smallest_group:
+        yield problem(
+            "workers.count",
+            f"{count} must be a multiple of parallel.tensor x parallel.pipeline x parallel.expert, "
+            f"which is {parallel.smallest_group}",
+        )
+
+
+def check_sequence(parallel: ParallelSpec, seq_length: int) -> Iterator[Problem]:
+    if parallel.splits_sequence and seq_length % parallel.tensor:
+        yield problem(
+            "parallel.tensor",
+            f"{parallel.tensor} does not divide batch.seq_length {seq_length}, which parallel.sequence splits; "
+            "use a divisor",
+        )
+
+
+def check_model(parallel: ParallelSpec, model: ModelSpec, moe: MoESpec | None) -> Iterator[Problem]:
+    tensor = parallel.tensor
+    for key, size in _split_by_tensor(model, moe):
+        if size % tensor:
+            yield problem("parallel.tensor", f"{tensor} does not divide {key} {size}; use a divisor")
+    groups = model.num_query_groups
+    if "attention" in model.blocks and groups % tensor and tensor % groups:
+        yield problem("parallel.tensor", f"{tensor} must divide model.num_query_groups {groups}, or be its multiple")
+    if model.vocab_size and (tensor - 1) * -(-model.vocab_size // tensor) >= model.vocab_size:
+        yield problem(
+            "parallel.tensor",
+            f"{tensor} leaves a rank no part of {model.vocab_size} tokens; raise model.vocab_size to a multiple of it",
+        )
+    if parallel.pipeline > model.num_layers:
+        yield problem("parallel.pipeline", f"{parallel.pipeline} must be at most model.num_layers {model.num_layers}")
+    yield from _check_experts(parallel, moe)
+
+
+def _split_by_tensor(model: ModelSpec, moe: MoESpec | None) -> Iterator[tuple[str, int]]:
+    if "attention" in model.blocks:
+        yield "model.num_attention_heads", model.num_attention_heads
+    if "recurrent" in model.blocks:
+        yield "model.num_gate_blocks", model.gate_blocks
+    if not moe or len(moe.layers(model)) < model.num_layers:
+        yield "model.ffn_hidden_size", model.mlp_width
+    if moe and not moe.tp_extend_ep:
+        yield "moe.ffn_hidden_size", moe.expert_width(model)
+
+
+def _check_experts(parallel: ParallelSpec, moe: MoESpec | None) -> Iterator[Problem]:
+    if not moe:
+        if parallel.expert > 1:
+            yield problem("parallel.expert", "a dense model has no experts to spread; set it to 1, or add moe")
+        return
+    ranks, _ = parallel.expert_sizes(moe)
+    if moe.num_experts % ranks:
+        keys = "parallel.tensor x parallel.expert (moe.tp_extend_ep)" if moe.tp_extend_ep else "parallel.expert"
+        yield problem("moe.num_experts", f"{moe.num_experts} must be a multiple of {keys}, which is {ranks}")
+    if parallel.tensor > 1 and not parallel.splits_sequence:
+        yield problem("parallel.sequence", "moe with parallel.tensor above 1 needs it; set it to true")

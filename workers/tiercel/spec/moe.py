@@ -1,0 +1,92 @@
+"""The `moe` section, and an expert's capacity."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tiercel.spec.errors import Problem, problem
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.section import Flag, Number, Positive, Section, Size, rule
+
+_BALANCED_BY_LOSS = ("aux_loss", "seq_aux_loss")
+
+
+class MoESpec(Section):
+    num_experts: Annotated[Size, Field(le=4096)]
+    router_topk: Size = 2
+    layer_freq: Size = 1
+    ffn_hidden_size: Size | None = None
+    load_balancing: Literal["aux_loss", "seq_aux_loss", "sinkhorn", "none"] = "aux_loss"
+    aux_loss_coeff: Number | None = None
+    z_loss_coeff: Number = 0.0
+    capacity_factor: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
+    pad_to_capacity: Flag | None = None
+    drop_policy: Literal["probs", "position"] = "probs"
+    pre_softmax: Flag | None = None
+    topk_scaling_factor: Positive | None = None
+    dispatcher: Literal["alltoall", "allgather"] = "alltoall"
+    tp_extend_ep: Flag = False
+
+    @property
+    def aux_weight(self) -> float:
+        if self.aux_loss_coeff is None:
+            return 0.01 if self.load_balancing in _BALANCED_BY_LOSS else 0.0
+        return self.aux_loss_coeff
+
+    @property
+    def softmax_first(self) -> bool:
+        return self.router_topk == 1 if self.pre_softmax is None else self.pre_softmax
+
+    @property
+    def drop_factor(self) -> float | None:
+        """The capacity factor, or None when dropless."""
+        return self.capacity_factor if self.capacity_factor and self.capacity_factor > 0 else None
+
+    @property
+    def pads(self) -> bool:
+        return self.drop_factor is not None and self.pad_to_capacity is not False
+
+    def capacity(self, tokens: int, factor: float) -> int:
+        """How many of a micro-batch's tokens one expert takes. No expert gets a token twice."""
+        return min(tokens, math.ceil(Fraction(tokens * self.router_topk, self.num_experts) * Fraction(str(factor))))
+
+    def expert_width(self, model: ModelSpec) -> int:
+        return self.ffn_hidden_size or model.mlp_width
+
+    def layers(self, model: ModelSpec) -> range:
+        return range(0, model.num_layers, self.layer_freq)
+
+    @rule
+    def _enough_experts_to_choose(self) -> Iterator[Problem]:
+        if self.router_topk > self.num_experts:
+            yield problem("router_topk", f"{self.router_topk} must be at most num_experts {self.num_experts}")
+
+    @rule
+    def _the_router_can_learn(self) -> Iterator[Problem]:
+        if self.router_topk == 1 and not self.softmax_first:
+            yield problem("pre_softmax", "with router_topk 1, a softmax after the choice is always 1; set it to true")
+
+    @rule
+    def _the_coefficient_has_a_loss(self) -> Iterator[Problem]:
+        if self.aux_weight and self.load_balancing not in _BALANCED_BY_LOSS:
+            yield problem("aux_loss_coeff", f"has no effect under load_balancing: {self.load_balancing}; remove it")
+
+    @rule
+    def _the_capacity_holds_something(self) -> Iterator[Problem]:
+        if self.capacity_factor == 0:
+            yield problem("capacity_factor", "0 would drop every token; use a positive factor, or null for dropless")
+        elif self.pad_to_capacity and not self.drop_factor:
+            yield problem("pad_to_capacity", "needs a positive capacity_factor; set one, or remove this key")
+
+    @rule
+    def _a_capacity_excludes_sinkhorn(self) -> Iterator[Problem]:
+        if self.drop_factor and self.load_balancing == "sinkhorn":
+            yield problem("capacity_factor", "needs load_balancing aux_loss, seq_aux_loss or none, not sinkhorn")
+
+    @rule
+    def _a_capacity_needs_alltoall(self) -> Iterator[Problem]:
+        if self.drop_factor and self.dispatcher != "alltoall":
+            yield problem("capacity_factor", f"needs dispatcher alltoall, not {self.dispatcher}")

@@ -1,0 +1,79 @@
+"""What a step does with the routers' reports: it trains on their losses, and sums their statistics."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tiercel.model.layers import Blueprint
+from tiercel.model.router import RouterReport
+from tiercel.runs.capacity import advised_factors
+from tiercel.runs.events import Record
+from tiercel.spec.moe import MoESpec
+
+
+class _AlsoMinimise(torch.autograd.Function):
+    """Passes `output` on, and starts the backward pass of `loss` with it: a pipeline stage has no other way in."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, loss: Tensor) -> Tensor:
+        ctx.one = torch.ones_like(loss)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, ctx.one
+
+
+def with_router_losses(output: Tensor, reports: dict[int, RouterReport], moe: MoESpec, weight: float) -> Tensor:
+    if not (moe.aux_weight or moe.z_loss_coeff):
+        return output
+    losses = [moe.aux_weight * report.aux_loss + moe.z_loss_coeff * report.z_loss for report in reports.values()]
+    return _AlsoMinimise.apply(output, torch.stack(losses).sum() * weight)
+
+
+class RoutingTally:
+    """Sums over micro-batches, kept on the device. `finish` is the only communication, and the only wait."""
+
+    def __init__(self, blueprint: Blueprint, moe: MoESpec, device: torch.device) -> None:
+        self._moe, self._layers = moe, moe.layers(blueprint.model)
+        self._speaks_for_demand = blueprint.groups.tensor.rank() == 0
+        self._factors = advised_factors(moe)
+        # A row per layer: the two losses, drops, micro-batches; the overflow at each factor; each expert's demand.
+        self._widths = [1, 1, 1, 1, len(self._factors), moe.num_experts]
+        self._table = torch.zeros(len(self._layers), sum(self._widths), dtype=torch.float64, device=device)
+        self._capacities: dict[int, Tensor] = {}  # [factors], by a micro-batch's tokens
+
+    @torch.no_grad()
+    def add(self, reports: dict[int, RouterReport], tokens: int) -> None:
+        first = self._layers.index(min(reports))
+        rows = self._table[first : first + len(reports)]
+        aux_loss, z_loss, dropped, demand = map(torch.stack, zip(*reports.values(), strict=True))
+        rows[:, :3] += torch.stack([aux_loss.double(), z_loss.double(), dropped.double()], dim=1)
+        if self._speaks_for_demand:
+            if tokens not in self._capacities:
+                self._capacities[tokens] = demand.new_tensor([self._moe.capacity(tokens, f) for f in self._factors])
+            overflow = (demand[:, None] - self._capacities[tokens][:, None]).clamp(min=0).sum(2)
+            rows[:, 3:] += torch.cat([torch.ones_like(demand[:, :1]), overflow, demand], dim=1)
+
+    def finish(self) -> None:
+        """Called by every rank, before it reads anything."""
+        dist.all_reduce(self._table)
+        columns = self._table.cpu().split(self._widths, dim=1)
+        self._aux_loss, self._z_loss, self._dropped, self._micro_batches, self._overflow, self._demand = columns
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "moe_aux_loss": (self._aux_loss.sum() / self._micro_batches.sum()).item(),
+            "moe_z_loss": (self._z_loss.sum() / self._micro_batches.sum()).item(),
+            "moe_drop_rate": (self._dropped.sum() / self._demand.sum()).item(),
+        }
+
+    def expert_load(self) -> list[list[float]]:
+        """[layers][experts]: the share of the layer's assignments."""
+        return (self._demand / self._demand.sum(1, keepdim=True)).round(decimals=6).tolist()
+
+    def for_advisor(self) -> Record:
+        overflow = self._overflow.T.long().tolist()  # [factors][layers]
+        return {"micro_batches": int(self._micro_batches[0]), "factors": self._factors, "overflow": overflow}

@@ -1,0 +1,33 @@
+"""`MegatronTokenDropCallback`."""
+
+import lightning.pytorch as pl
+
+from tiercel.spec.moe import MoESpec
+from tiercel.training.module import MegatronGriffinModel
+from tiercel.training.strategy import MegatronStrategy
+
+
+class MegatronTokenDropCallback(pl.Callback):
+    """Gives every expert a capacity in training. A factor that is None or negative means dropless."""
+
+    def __init__(
+        self, moe_expert_capacity_factor: float | None = 1.0, moe_pad_expert_input_to_capacity: bool = True
+    ) -> None:
+        if moe_expert_capacity_factor == 0:
+            raise ValueError("moe_expert_capacity_factor: 0 would drop every token; use None for dropless")
+        self.moe_expert_capacity_factor = moe_expert_capacity_factor
+        self.moe_pad_expert_input_to_capacity = moe_pad_expert_input_to_capacity
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """Lightning calls this before the model is built."""
+        if not isinstance(trainer.strategy, MegatronStrategy):
+            raise TypeError("MegatronTokenDropCallback needs Trainer(strategy=MegatronStrategy(...))")
+        if not isinstance(pl_module, MegatronGriffinModel) or not (moe := pl_module.moe_spec):
+            raise TypeError("MegatronTokenDropCallback needs a MegatronGriffinModel with experts: pass it moe={...}")
+        keys = {**moe.model_dump(), "capacity_factor": self.moe_expert_capacity_factor, "pad_to_capacity": None}
+        wanted = MoESpec.parse(keys, "moe")
+        if wanted.drop_factor:
+            wanted = MoESpec.parse({**keys, "pad_to_capacity": self.moe_pad_expert_input_to_capacity}, "moe")
+        if moe.drop_factor and (moe.drop_factor, moe.pads) != (wanted.drop_factor, wanted.pads):
+            raise ValueError("the model's moe.capacity_factor or padding differs from the callback's; set only one")
+        pl_module.moe_spec = wanted
