@@ -83,6 +83,7 @@ def column(records, key):
 def results(records):
     """What a spec decides, without what depends on the clock or the attempt."""
     keys = ("step", "global_batch_size", "consumed_samples", "data_hash", "lr", "loss", "grad_norm", "val_loss")
+    keys += ("skipped", "loss_scale")
     return [{key: record.get(key) for key in keys} for record in records]
 
 

@@ -23,7 +23,7 @@ def test_the_interpreter_gives_the_references_numbers():
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(
     "kernel", [rglru_triton.forward_kernel, rglru_triton.backward_kernel], ids=lambda k: k.__name__
 )

@@ -111,8 +111,6 @@ def test_an_impossible_combination_names_its_keys(text, overrides, keys):
     "override",
     [
         "model.init_from=google/recurrentgemma-2b",
-        "precision.mode=16",
-        "precision.fp8=hybrid",
         "data.tokenizer=gpt2",
         "data.skip_samples=[[0, 4]]",
         "train.compile=true",
@@ -126,7 +124,7 @@ def test_keys_of_missing_features_are_refused(text, override):
 
 
 def test_such_keys_may_ask_for_what_happens_anyway(text):
-    harmless = document(text, "precision.fp8=null", "train.compile=false")
+    harmless = document(text, "train.compile=false")
     assert validate_spec(harmless) == validate_spec(document(text))
 
 
@@ -178,11 +176,6 @@ def test_the_presets():
     counts = {name: count_parameters(ModelSpec(preset=name)) for name in PRESETS}
     assert len(counts) == 16
     assert (counts["recurrentgemma-2b"], counts["recurrentgemma-9b"]) == (2_682_862_080, 8_579_977_216)
-
-
-@pytest.mark.parametrize(("spelling", "mode"), [(32, "32"), ("32-true", "32"), ("fp32", "32"), ("bf16", "bf16-mixed")])
-def test_precision_spellings(text, spelling, mode):
-    assert JobSpec(**{**document(text), "precision": spelling}).precision.mode == mode
 
 
 def test_auto_is_resolved_once(text):

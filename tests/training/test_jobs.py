@@ -119,20 +119,6 @@ def test_a_run_may_change_its_workers_and_recomputation_at_every_resume(tmp_path
     assert_same_run(records, curve(finished), 1e-5)
 
 
-def test_bf16_follows_fp32_against_fp32_master_weights(tmp_path, text, finished):
-    exact = column(curve(finished), "loss")
-    runs = [
-        run_job(tmp_path / flag, text, f"precision={{mode: bf16, grad_reduce_in_fp32: {flag}}}")
-        for flag in ("true", "false")
-    ]
-    for records in runs:
-        assert column(records, "loss") == pytest.approx(exact, rel=0.01)
-        assert column(records, "loss") != pytest.approx(exact, rel=1e-5)
-    assert column(runs[0], "grad_norm") != column(runs[1], "grad_norm")
-    master = weights(tmp_path / "true")["layers.0.mlp.up.weight"]
-    assert not torch.equal(master, master.bfloat16().float())
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("32", 1e-3), ("bf16", 5e-2)])
 def test_gpus_give_the_cpus_run(tmp_path, text, finished, precision, tolerance):

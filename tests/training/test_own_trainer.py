@@ -9,9 +9,6 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from megatron.core.distributed import DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer.module import Float16Module
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
@@ -19,12 +16,9 @@ from tests.support import RAMP_SAMPLES, RAMP_SIZES, ROOT, TINY_MODEL
 from tiercel import (
     MegatronDataSampler,
     MegatronGriffinModel,
-    MegatronMixedPrecision,
     MegatronStrategy,
     MegatronTokenDropCallback,
 )
-from tiercel.model.loading import whole_griffin
-from tiercel.spec.model import ModelSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -160,24 +154,6 @@ def test_the_token_drop_callback_needs_a_capacity_and_the_megatron_strategy():
         MegatronTokenDropCallback(0)
     with pytest.raises(TypeError, match="strategy=MegatronStrategy"):
         MegatronTokenDropCallback().setup(pl.Trainer(accelerator="cpu"), MegatronGriffinModel(MODEL), "fit")
-
-
-def test_the_precision_plugin_converts_configs_and_wraps_once():
-    plugin = MegatronMixedPrecision("bf16", grad_reduce_in_fp32=False)
-    assert not plugin.convert_config(DistributedDataParallelConfig(grad_reduce_in_fp32=True)).grad_reduce_in_fp32
-    wrapped = plugin.convert_module(whole_griffin(ModelSpec(**MODEL)))
-    assert isinstance(wrapped, Float16Module)
-    assert plugin.convert_module(wrapped) is wrapped
-    assert {wrapped.config.pipeline_dtype, *(p.dtype for p in wrapped.parameters())} == {torch.bfloat16}
-    assert plugin.convert_output([torch.ones(1).bfloat16()])[0].dtype == torch.float32
-
-    class Optimizer:
-        config = OptimizerConfig()
-
-    with pytest.raises(ValueError, match="not built for bf16-mixed"):
-        plugin.convert_optimizer(Optimizer())
-    with pytest.raises(ValueError, match=r"precision\.mode"):
-        MegatronMixedPrecision("bf16-mixd")
 
 
 @pytest.mark.slow

@@ -3,18 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tiercel.megatron.engine_mask import mask_unusable_engine
 from tiercel.megatron.noise import silence_noise
 
 if TYPE_CHECKING:
     from tiercel.data.sampler import MegatronDataSampler
     from tiercel.model.loading import load
+    from tiercel.precision.fabric import FabricMegatronMixedPrecision, to_fabric
+    from tiercel.precision.plugin import MegatronMixedPrecision
     from tiercel.spec.job import JobSpec
     from tiercel.training.module import MegatronGriffinModel
-    from tiercel.training.precision import MegatronMixedPrecision
     from tiercel.training.strategy import MegatronStrategy
     from tiercel.training.token_drop import MegatronTokenDropCallback
 
 __all__ = [
+    "FabricMegatronMixedPrecision",
     "JobSpec",
     "MegatronDataSampler",
     "MegatronGriffinModel",
@@ -22,19 +25,24 @@ __all__ = [
     "MegatronStrategy",
     "MegatronTokenDropCallback",
     "load",
+    "to_fabric",
 ]
 
 _HOMES = {
+    "FabricMegatronMixedPrecision": "precision.fabric",
     "JobSpec": "spec.job",
     "MegatronDataSampler": "data.sampler",
     "MegatronGriffinModel": "training.module",
-    "MegatronMixedPrecision": "training.precision",
+    "MegatronMixedPrecision": "precision.plugin",
     "MegatronStrategy": "training.strategy",
     "MegatronTokenDropCallback": "training.token_drop",
     "load": "model.loading",
+    "to_fabric": "precision.fabric",
 }
 
-silence_noise()  # here, because megatron-core warns as soon as any module imports it
+# Here, because both must come before any module imports megatron-core.
+silence_noise()
+mask_unusable_engine()
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ def doctor(as_json: AsJson = False) -> None:
         if not as_json:
             verdict = "ok" if finding.passed else "FAILED"
             print(
-                f"{verdict:<8}{finding.check:<26}{finding.device:<10}{finding.precision:<12}{finding.detail}",
+                f"{verdict:<8}{finding.check:<26}{finding.device:<10}{finding.precision:<23} {finding.detail}",
                 flush=True,
             )
     if as_json:

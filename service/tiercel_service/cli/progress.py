@@ -73,6 +73,8 @@ class ProgressView:
                 line += f"  dropped {record['moe_drop_rate']:.1%}"
             if "val_loss" in record:
                 line += f"  val_loss {_decimal(record['val_loss'])}"
+            if "loss_scale" in record:
+                line += f"  loss scale {record['loss_scale']:g}"
             self._say(line + ("  update skipped" if record["skipped"] else ""))
 
     def _say(self, line: str) -> None:

@@ -4,18 +4,21 @@ import platform
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from tiercel.doctor.kernels import TOLERANCES, kernel_checks
-from tiercel.doctor.training import resume_error
+from tiercel.doctor.training import Trial
 from tiercel.kernels.rglru import backend_for
+from tiercel.precision.fp8 import FP8_CAPABILITY
 from tiercel.runs.attempt import reason_for
+from tiercel.spec.precision import engine_is_installed
 
 _PACKAGES = ("tiercel", "torch", "megatron-core", "lightning", "numba", "triton", "transformer-engine", "ray")
-_MODES = {torch.float32: "32", torch.bfloat16: "bf16-mixed"}
+_MODES = {torch.float32: "32", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+_FP8_DISTANCE = 5e-2  # of each loss from bf16's
 
 
 class Finding(NamedTuple):
@@ -46,12 +49,27 @@ def _describe(device: torch.device) -> str:
     return f"{hardware}; RG-LRU through {backend_for(device)}"
 
 
+def _fp8_choices(on_gpu: bool) -> list[tuple[str, str]]:
+    """The back ends and recipes that this machine should be able to run."""
+    if on_gpu and torch.cuda.get_device_capability() < FP8_CAPABILITY:
+        return []
+    choices = [("torch", "delayed"), ("torch", "tensorwise")]
+    if on_gpu and engine_is_installed():
+        import transformer_engine.pytorch as te
+
+        optional = {"blockwise": te.is_fp8_block_scaling_available(), "mxfp8": te.is_mxfp8_available()}
+        recipes = ["delayed", "tensorwise", *(recipe for recipe, available in optional.items() if available)]
+        choices += [("transformer_engine", recipe) for recipe in recipes]
+    return choices
+
+
 def inventory() -> dict[str, str]:
     collectives = {"gloo": dist.is_gloo_available(), "nccl": dist.is_nccl_available()}
     return {
         "python": platform.python_version(),
         **{package: _version(package) for package in _PACKAGES},
         "collectives": ", ".join(name for name, available in collectives.items() if available),
+        "FP8": ", ".join(f"{backend} {recipe}" for backend, recipe in _fp8_choices(_devices()[0].type == "cuda")),
         **{str(device): _describe(device) for device in _devices()},
     }
 
@@ -71,7 +89,19 @@ def run_checks() -> Iterator[Finding]:
                 yield _examine(name, str(device), mode, measure, TOLERANCES[dtype])
     gpus = torch.cuda.device_count()
     for accelerator, workers in ([("gpu", min(gpus, 2))] if gpus else []) + [("cpu", 1)]:
-        for dtype, mode in _MODES.items():
-            limit = 0.0 if accelerator == "cpu" else TOLERANCES[dtype]
-            measure = partial(resume_error, accelerator, mode, workers)
-            yield _examine("train, save, resume", f"{workers} x {accelerator}", mode, measure, limit)
+        yield from _training_checks(accelerator, workers)
+
+
+def _training_checks(accelerator: str, workers: int) -> Iterator[Finding]:
+    where, is_exact = f"{workers} x {accelerator}", accelerator == "cpu"
+    trials = {}
+    for dtype, mode in _MODES.items():
+        precision: dict[str, Any] = {"mode": mode, "fp16_loss_scale": 256 if dtype == torch.float16 else None}
+        trials[mode] = Trial(accelerator, workers, precision)
+        limit = 0.0 if is_exact else TOLERANCES[dtype]
+        yield _examine("train, save, resume", where, mode, trials[mode].resume_error, limit)
+    for backend, recipe in _fp8_choices(on_gpu=accelerator == "gpu"):
+        trial = Trial(accelerator, workers, {"fp8": "hybrid", "fp8_backend": backend, "fp8_recipe": recipe})
+        name = f"FP8 {backend} {recipe}"
+        yield _examine("beside bf16", where, name, partial(trial.distance_from, trials["bf16-mixed"]), _FP8_DISTANCE)
+        yield _examine("train, save, resume", where, name, trial.resume_error, 0.0 if is_exact else _FP8_DISTANCE)

@@ -12,7 +12,7 @@ from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 
 Kernel = Callable[..., Tensor]
 

@@ -111,6 +111,11 @@ class _SummedLoss(torch.autograd.Function):
         return d_hidden * grad, d_weight.mul_(grad), None, None
 
 
+def _autocast_type(tensor: Tensor) -> torch.dtype | None:
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> Tensor:
     """The loss of each token. The backward pass computes the logits a second time."""
     return _TokenLosses.apply(hidden, weight, labels, head)
@@ -118,6 +123,7 @@ def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> 
 
 def summed_loss(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> Tensor:
     """`token_losses(...).sum()`, with the gradients taken while each chunk's logits are at hand."""
-    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+    needs_loss_scale = torch.float16 in (hidden.dtype, _autocast_type(hidden))  # which only the backward pass knows
+    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad) and not needs_loss_scale:
         return _SummedLoss.apply(hidden, weight, labels, head)
     return token_losses(hidden, weight, labels, head).sum()

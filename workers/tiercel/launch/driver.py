@@ -109,7 +109,7 @@ def _begin_attempt(folder: RunFolder, spec: JobSpec, first_attempt: int, stop_at
         step=step,
         workers=spec.workers.count,
         accelerator=spec.workers.accelerator,
-        precision=spec.precision.mode,
+        precision=spec.precision.describe(on_gpus=spec.workers.accelerator == "gpu"),
     )
     return Attempt(spec, folder, number, step, stop_at, end)
 

@@ -31,15 +31,16 @@ class Groups:
     tensor: Group = Alone()
     pipeline: Group = Alone()
     data: Group = Alone()
+    stage: Group = Alone()  # every rank of this pipeline stage
     # Within a pipeline stage, the same ranks are divided a second time for the experts.
     expert: Group = Alone()  # they hold different experts
     expert_tensor: Group = Alone()  # they hold slices of the same experts
     expert_and_tensor: Group = Alone()  # together they hold every expert once
     expert_data: Group = Alone()  # they hold the same slices
 
-    def for_moe_layer(self) -> ProcessGroupCollection:
+    def for_megatron(self) -> ProcessGroupCollection:
         return ProcessGroupCollection(
-            tp=self.tensor, ep=self.expert, expt_tp=self.expert_tensor, tp_ep=self.expert_and_tensor
+            tp=self.tensor, pp=self.pipeline, ep=self.expert, expt_tp=self.expert_tensor, tp_ep=self.expert_and_tensor
         )
 
 
@@ -60,6 +61,7 @@ def create_groups(device: torch.device, parallel: ParallelSpec, moe: MoESpec | N
         tensor=parallel_state.get_tensor_model_parallel_group(),
         pipeline=parallel_state.get_pipeline_model_parallel_group(),
         data=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        stage=parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True),
         expert=parallel_state.get_expert_model_parallel_group(),
         expert_tensor=parallel_state.get_expert_tensor_parallel_group(),
         expert_and_tensor=parallel_state.get_expert_tensor_and_model_parallel_group(),

@@ -4,8 +4,7 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
 
 from tiercel.kernels.attention import local_attention
-from tiercel.kernels.products import linear
-from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
+from tiercel.model.layers import Blueprint, ColumnLinear, Product, RowLinear
 from tiercel.model.parameters import Normal, Traits, new_parameter
 from tiercel.model.positions import Positions
 
@@ -19,10 +18,11 @@ class _SharedHeads(nn.Module):
         self.weight = new_parameter(Traits((outputs, model.hidden_size), Normal(1 / model.hidden_size), decays=True))
         head = self.group.rank() * model.num_query_groups // self.group.size()
         self.rows = slice(head * model.head_size, (head + 1) * model.head_size)
+        self.outputs, self.product = model.head_size, Product()
 
     def forward(self, x: Tensor) -> Tensor:
         weight = copy_to_tensor_model_parallel_region(self.weight, self.group)  # sums the ranks' gradients
-        return linear(x, weight[self.rows])
+        return self.product(x, weight[self.rows])
 
 
 def _key_or_value(blueprint: Blueprint) -> nn.Module:
@@ -33,6 +33,11 @@ def _key_or_value(blueprint: Blueprint) -> nn.Module:
     return ColumnLinear(blueprint, outputs, bias=False)
 
 
+class LocalAttention(nn.Module):
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, positions: Positions) -> Tensor:
+        return local_attention(query, key, value, positions.band).flatten(2)
+
+
 class AttentionBlock(nn.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
@@ -40,6 +45,7 @@ class AttentionBlock(nn.Module):
         self.query = ColumnLinear(blueprint, blueprint.model.hidden_size, bias=False)
         self.key = _key_or_value(blueprint)
         self.value = _key_or_value(blueprint)
+        self.attend = LocalAttention()
         self.output = RowLinear(blueprint, blueprint.model.hidden_size)
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
@@ -48,5 +54,4 @@ class AttentionBlock(nn.Module):
             project(x).unflatten(-1, (-1, self.blueprint.model.head_size))
             for project in (self.query, self.key, self.value)
         )
-        heads = local_attention(positions.rotate(query), positions.rotate(key), value, positions.band)
-        return self.output(heads.flatten(2))
+        return self.output(self.attend(positions.rotate(query), positions.rotate(key), value, positions))

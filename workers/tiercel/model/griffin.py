@@ -1,13 +1,9 @@
 """Griffin (De et al., arXiv 2402.19427): residual layers that mix time by recurrence or local attention."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from megatron.core.enums import ModelType
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from tiercel.kernels.cross_entropy import Head, capped_logits, summed_loss, token_losses
 from tiercel.model.attention import AttentionBlock
@@ -20,17 +16,12 @@ from tiercel.model.router import RouterReport
 from tiercel.spec.layout import stage_layers
 
 
-def _run(function: Callable[..., Any], *args: Any, recompute: bool) -> Any:
-    if recompute and torch.is_grad_enabled():
-        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
-    return function(*args)
-
-
 class Layer(nn.Module):
     def __init__(self, blueprint: Blueprint, index: int) -> None:
         super().__init__()
         is_recurrent = blueprint.model.blocks[index] == "recurrent"
         self.recompute_mixer = is_recurrent and blueprint.model.activations_checkpoint_recurrent
+        self.execution = blueprint.execution
         self.mixer_norm = RMSNorm(blueprint)
         self.mixer = RecurrentBlock(blueprint) if is_recurrent else AttentionBlock(blueprint)
         self.mlp_norm = RMSNorm(blueprint)
@@ -38,7 +29,7 @@ class Layer(nn.Module):
         self.mlp = MoE(blueprint, moe) if moe and index in moe.layers(blueprint.model) else MLP(blueprint)
 
     def forward(self, x: Tensor, positions: Positions) -> tuple[Tensor, RouterReport | None]:
-        x = x + _run(self.mixer, self.mixer_norm(x), positions, recompute=self.recompute_mixer)
+        x = x + self.execution.run(self.mixer, self.mixer_norm(x), positions, recompute=self.recompute_mixer)
         z = self.mlp_norm(x)
         update, report = self.mlp(z) if isinstance(self.mlp, MoE) else (self.mlp(z), None)
         return x + update, report
@@ -91,16 +82,20 @@ class Griffin(nn.Module):
             raise ValueError(f"input_ids must be [batch, time] and not empty; got {list(input_ids.shape)}")
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
-        model = self.blueprint.model
+        model, execution = self.blueprint.model, self.blueprint.execution
 
-        x = self.embedding(input_ids) * self.embedding_scale if self.pre_process else self._received.pop()
+        if self.pre_process:
+            x = self.embedding(input_ids) * self.embedding_scale
+        else:
+            x = self._received.pop().to(self.config.params_dtype)
         positions = Positions(position_ids.expand_as(input_ids), model, x.dtype)
-        for index, layer in self.layers.items():
-            x, report = _run(layer, x, positions, recompute=model.recompute_granularity == "full")
-            if report and reports is not None:
-                reports[int(index)] = report
+        with execution.context(self.training):
+            for index, layer in self.layers.items():
+                x, report = execution.run(layer, x, positions, recompute=model.recompute_granularity == "full")
+                if report and reports is not None:
+                    reports[int(index)] = report
         if not self.post_process:
-            return x
+            return x.to(self.config.pipeline_dtype)
         x = self.blueprint.enter_tensor_region(self.final_norm(x))
         return self._logits(x) if labels is None else self._loss(x, labels, summed)
 

@@ -4,21 +4,36 @@ A block feeds one input to several projections, so it calls `enter_tensor_region
 each projection communicate. In a group of one nothing here needs a process group.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from tiercel.kernels.products import at_least_fp32, linear
+from tiercel.kernels.products import at_least_fp32, grouped_linear, linear
 from tiercel.megatron.groups import Groups
 from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 
 NORM_EPSILON = 1e-6
+
+
+class Execution:
+    """How the layers are run. An FP8 back end may bring its own context and recomputation."""
+
+    def __init__(self) -> None:
+        self.context: Callable[[bool], AbstractContextManager[Any]] = nullcontext  # given `training`
+        self.checkpoint: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+    def run(self, module: nn.Module, *inputs: Any, recompute: bool) -> Any:
+        return self.checkpoint(module, *inputs) if recompute and torch.is_grad_enabled() else module(*inputs)
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class Blueprint:
     moe: MoESpec | None
     config: TransformerConfig
     groups: Groups
+    execution: Execution = field(default_factory=Execution)
 
     def output_variance(self, fan_in: int) -> float:
         """Of a projection back into the residual stream, which shrinks with depth."""
@@ -48,12 +64,21 @@ class Blueprint:
         return tensor_parallel.copy_to_tensor_model_parallel_region(x, group=group)
 
 
-class _Product:
+class Product(nn.Module):
+    """How a linear layer multiplies. The precision plugin swaps it for an FP8 one; the weights stay in the layer."""
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
+        return grouped_linear(x, weight, rows) if rows else linear(x, weight, bias)
+
+
+class _ThroughProduct:
+    product: Product
+
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:  # noqa: A002
-        return linear(input, weight, bias)
+        return self.product(input, weight, bias)
 
 
-class ColumnLinear(_Product, tensor_parallel.ColumnParallelLinear):
+class ColumnLinear(_ThroughProduct, tensor_parallel.ColumnParallelLinear):
     """Each tensor rank computes some of the outputs."""
 
     def __init__(self, blueprint: Blueprint, outputs: int, *, bias: bool = True) -> None:
@@ -67,6 +92,7 @@ class ColumnLinear(_Product, tensor_parallel.ColumnParallelLinear):
             disable_grad_reduce=True,
             tp_group=group,
         )
+        self.product = Product()
         splits = {0: group}
         declare(self.weight, Traits((outputs, inputs), Normal(1 / inputs), decays=True, splits=splits))
         if bias:
@@ -76,7 +102,7 @@ class ColumnLinear(_Product, tensor_parallel.ColumnParallelLinear):
         return super().forward(x)[0]
 
 
-class RowLinear(_Product, tensor_parallel.RowParallelLinear):
+class RowLinear(_ThroughProduct, tensor_parallel.RowParallelLinear):
     """Each tensor rank holds some of the inputs; the sum over ranks leaves the tensor region."""
 
     def __init__(self, blueprint: Blueprint, inputs: int) -> None:
@@ -91,6 +117,7 @@ class RowLinear(_Product, tensor_parallel.RowParallelLinear):
             skip_bias_add=False,
             tp_group=group,
         )
+        self.product = Product()
         draw = Normal(blueprint.output_variance(inputs))
         declare(self.weight, Traits((outputs, inputs), draw, decays=True, splits={1: group}))
         declare(self.bias, Traits((outputs,), ZEROS))

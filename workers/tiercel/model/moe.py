@@ -8,9 +8,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 
-from tiercel.kernels.products import grouped_linear
 from tiercel.megatron.dispatcher import AllToAllDispatcher
-from tiercel.model.layers import Blueprint, gelu
+from tiercel.model.layers import Blueprint, Product, gelu
 from tiercel.model.parameters import Normal, Traits, new_parameter
 from tiercel.model.router import Router, RouterReport
 from tiercel.spec.moe import MoESpec
@@ -26,9 +25,10 @@ class ExpertLinear(nn.Module):
         draw = Normal(blueprint.output_variance(inner) if is_output else 1 / hidden)
         splits = {0: groups.expert, 2 if is_output else 1: groups.expert_tensor}
         self.weight = new_parameter(Traits(shape, draw, decays=True, splits=splits, is_expert=True))
+        self.product = Product()
 
     def forward(self, x: Tensor, rows: list[int]) -> Tensor:
-        return grouped_linear(x, self.weight, rows)
+        return self.product(x, self.weight, rows=rows)
 
 
 class Experts(nn.Module):
@@ -47,7 +47,7 @@ class Experts(nn.Module):
 
 class MoE(MoELayer):
     def __init__(self, blueprint: Blueprint, moe: MoESpec) -> None:
-        groups = blueprint.groups.for_moe_layer()
+        groups = blueprint.groups.for_megatron()
         experts = ModuleSpec(Experts, params={"blueprint": blueprint, "moe": moe})
         parts = MoESubmodules(experts, router=lambda **_: Router(blueprint, moe))
         super().__init__(blueprint.config, parts, pg_collection=groups)  # with the all-gather dispatcher

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tiercel.runs.folder import RunFolder
+from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 
 
@@ -21,4 +22,4 @@ class RunFailed(RuntimeError):
 
 
 def reason_for(error: BaseException) -> str:
-    return str(error) if isinstance(error, RunFailed) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, RunFailed | InputError) else f"{type(error).__name__}: {error}"

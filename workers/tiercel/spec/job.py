@@ -9,6 +9,7 @@ from pydantic_core import PydanticCustomError
 from tiercel.spec.batch import BatchSpec
 from tiercel.spec.data import DataSpec
 from tiercel.spec.errors import Problem, problem
+from tiercel.spec.fp8 import check_fp8, check_fp8_batches, check_without_engine
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
@@ -102,12 +103,10 @@ class JobSpec(Section):
             gpus_available = previous.workers.accelerator == "gpu"
         on_gpus = self.uses_gpus(available=gpus_available)
         raw["workers"]["accelerator"] = "gpu" if on_gpus else "cpu"
-        if self.precision.mode == "auto":
-            default = "bf16-mixed" if on_gpus else "32"
-            raw["precision"]["mode"] = previous.precision.mode if previous else default
+        raw["precision"] = self.precision.settled(on_gpus=on_gpus, previous=previous.precision if previous else None)
         raw["model"]["vocab_size"] = self.model.vocab_size or self.data.vocabulary
         raw["data"]["tokenizer"] = "bytes"
-        return self.model_validate(raw)
+        return self.parse(raw)
 
     @rule
     def _budget_holds_a_step(self) -> Iterator[Problem]:
@@ -140,6 +139,19 @@ class JobSpec(Section):
     def _model_divides(self) -> Iterator[Problem]:
         vocab_size = self.model.vocab_size or self.data.vocabulary
         return check_model(self.parallel, self.model.model_copy(update={"vocab_size": vocab_size}), self.moe)
+
+    @rule
+    def _fp8_fits_the_model(self) -> Iterator[Problem]:
+        return check_fp8(self.precision, self.model, self.moe, self.parallel)
+
+    @rule
+    def _fp8_fits_the_batches(self) -> Iterator[Problem]:
+        return check_fp8_batches(self.precision, self.model, self.batch, resets=self.data.reset_at_documents)
+
+    @rule
+    def _the_engine_has_gpus(self) -> Iterator[Problem]:
+        if self.workers.accelerator == "cpu":
+            yield from check_without_engine(self.precision, "the workers have no GPUs")
 
     @rule
     def _validation_has_data(self) -> Iterator[Problem]:

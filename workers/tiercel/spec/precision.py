@@ -1,68 +1,193 @@
 """The `precision` section."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+import warnings
+from collections.abc import Iterator, Mapping
+from importlib.metadata import distributions
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator
-from pydantic_core import PydanticCustomError
+from pydantic import BaseModel, BeforeValidator, Field
 
-from tiercel.spec.section import Flag, Section, Unsupported
+from tiercel.spec.errors import Problem, problem
+from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, rule
 
-_SPELLINGS = {"32-true": "32", "fp32": "32", "bf16": "bf16-mixed"}
-_FP16_SPELLINGS = ("16", "fp16", "16-mixed", "fp16-mixed")
+_MODES = {
+    **dict.fromkeys(("32-true", "fp32"), "32"),
+    "bf16": "bf16-mixed",
+    **dict.fromkeys(("16", "fp16", "fp16-mixed"), "16-mixed"),
+}
+_TYPES = {"fp32": "float32", "32": "float32", "bf16": "bfloat16", "fp16": "float16", "16": "float16"}
+_TYPE_OF_MODE = {"32": "float32", "bf16-mixed": "bfloat16", "16-mixed": "float16"}
+
+_DYNAMIC_SCALE_KEYS = ("fp16_initial_loss_scale", "fp16_min_loss_scale", "fp16_loss_scale_window", "fp16_hysteresis")
+_HISTORY_KEYS = ("fp8_amax_history_len", "fp8_amax_compute_algo")
+_BF16_LAYER_COUNTS = ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16")
+_ATTENTION_KEYS = ("fp8_dot_product_attention", "fp8_multi_head_attention")
+_ENGINE_KEYS = (*_ATTENTION_KEYS, "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag")
+_FP8_KEYS = ("fp8_backend", "fp8_recipe", "fp8_margin", "fp8_wgrad", "first_last_layers_bf16")
 
 
-def _canonical_mode(mode: Any) -> Any:
-    name = str(mode) if isinstance(mode, int | str) else ""
-    if name in _FP16_SPELLINGS:
-        raise PydanticCustomError("unsupported", "this release does not have fp16; use bf16-mixed or 32")
-    return _SPELLINGS.get(name, name)
+def _spelt(names: Mapping[str, str]) -> BeforeValidator:
+    def canonical(value: Any) -> str:
+        name = str(value).removeprefix("torch.")
+        return names.get(name, name)
+
+    return BeforeValidator(canonical)
 
 
-def _unsupported(feature: str, **defaults: Any) -> dict[str, Unsupported]:
-    return {key: Unsupported(feature, (default,)) for key, default in defaults.items()}
+_Type = Annotated[Literal["float32", "bfloat16", "float16"], _spelt(_TYPES)]
+_Scale = Annotated[Positive, Field(ge=2**-64, le=2**64)]
+
+
+def engine_is_installed() -> bool:
+    """Transformer Engine with its torch extension. It cannot be imported without a GPU."""
+    return any(distributions(name="transformer_engine_torch"))
 
 
 class PrecisionSpec(Section):
-    mode: Annotated[Literal["auto", "32", "bf16-mixed"], BeforeValidator(_canonical_mode)] = "auto"
+    mode: Annotated[Literal["auto", "32", "bf16-mixed", "16-mixed"], _spelt(_MODES)] = "auto"
+    params_dtype: _Type | None = None
+    pipeline_dtype: _Type | None = None
+    autocast_dtype: _Type | None = None
+    autocast_enabled: Flag = False
     grad_reduce_in_fp32: Flag = True
 
-    unsupported: ClassVar = {
-        **_unsupported(
-            "types that differ from the mode's",
-            params_dtype=None,
-            pipeline_dtype=None,
-            autocast_dtype=None,
-            autocast_enabled=False,
-        ),
-        **_unsupported(
-            "fp16",
-            fp16_loss_scale=None,
-            fp16_initial_loss_scale=2**32,
-            fp16_min_loss_scale=1,
-            fp16_loss_scale_window=1000,
-            fp16_hysteresis=2,
-        ),
-        **_unsupported(
-            "FP8",
-            fp8=None,
-            fp8_backend="auto",
-            fp8_recipe="delayed",
-            fp8_margin=0,
-            fp8_amax_history_len=1,
-            fp8_amax_compute_algo="most_recent",
-            fp8_wgrad=True,
-            first_last_layers_bf16=False,
-            num_layers_at_start_in_bf16=0,
-            num_layers_at_end_in_bf16=0,
-            fp8_dot_product_attention=False,
-            fp8_multi_head_attention=False,
-            fp8_param_gather=False,
-            reuse_grad_buf_for_mxfp8_param_ag=False,
-            fp8_params=False,
-        ),
-    }
+    fp16_loss_scale: _Scale | None = None
+    fp16_initial_loss_scale: _Scale = 2.0**32
+    fp16_min_loss_scale: _Scale = 1.0
+    fp16_loss_scale_window: Count = 1000
+    fp16_hysteresis: Count = 2
+
+    fp8: Literal["e4m3", "hybrid"] | None = None
+    fp8_backend: Literal["auto", "transformer_engine", "torch"] = "auto"
+    fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
+    fp8_margin: Annotated[NonNegative, Field(le=16)] = 0
+    fp8_amax_history_len: Annotated[Count, Field(le=65536)] = 1
+    fp8_amax_compute_algo: Literal["most_recent", "max"] = "most_recent"
+    fp8_wgrad: Flag = True
+    first_last_layers_bf16: Flag = False
+    num_layers_at_start_in_bf16: NonNegative = 0
+    num_layers_at_end_in_bf16: NonNegative = 0
+    fp8_dot_product_attention: Flag = False
+    fp8_multi_head_attention: Flag = False
+    fp8_param_gather: Flag = False
+    reuse_grad_buf_for_mxfp8_param_ag: Flag = False
+    fp8_params: Annotated[Flag | None, Field(exclude=True)] = None  # kept only where it contradicts its new name
 
     @classmethod
     def expand(cls, raw: Any) -> Any:
-        return raw if isinstance(raw, Mapping | BaseModel) else {"mode": raw}
+        if isinstance(raw, BaseModel):
+            return raw
+        if not isinstance(raw, Mapping):
+            return {"mode": raw}
+        keys = {key: value for key, value in raw.items() if value is not None or key not in cls.model_fields}
+        if "fp8_params" in keys:
+            warnings.warn("precision.fp8_params is now called fp8_param_gather", FutureWarning, stacklevel=2)
+            if keys.setdefault("fp8_param_gather", keys["fp8_params"]) is keys["fp8_params"]:
+                del keys["fp8_params"]
+        return keys
+
+    @property
+    def compute_dtype(self) -> str:
+        return _TYPE_OF_MODE[self.mode]
+
+    @property
+    def fp8_attention(self) -> bool:
+        return self.fp8_dot_product_attention or self.fp8_multi_head_attention
+
+    def fp8_layers(self, num_layers: int) -> range:
+        first, end = self.num_layers_at_start_in_bf16, num_layers - self.num_layers_at_end_in_bf16
+        return range(first, end) if self.fp8 else range(0)
+
+    def settled(self, *, on_gpus: bool, previous: Self | None = None) -> dict[str, Any]:
+        """The keys with no `auto` left. A resume reuses what its `previous` start chose."""
+        keys = self.model_dump()
+        if self.mode == "auto":
+            keys["mode"] = previous.mode if previous else "bf16-mixed" if on_gpus or self.fp8 else "32"
+        if self.fp8 and self.fp8_backend == "auto":
+            default = "transformer_engine" if on_gpus and engine_is_installed() else "torch"
+            keys["fp8_backend"] = previous.fp8_backend if previous and previous.fp8 else default
+        return keys
+
+    def describe(self, *, on_gpus: bool) -> str:
+        if not self.fp8:
+            return self.mode
+        through = self.fp8_backend if on_gpus else "torch, emulated on the CPU"
+        return f"{self.mode} with FP8 ({self.fp8}, {self.fp8_recipe}) through {through}"
+
+    def _changed(self, *keys: str) -> list[str]:
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
+    def _refuse(self, keys: tuple[str, ...], message: str) -> Iterator[Problem]:
+        return (problem(key, message) for key in self._changed(*keys))
+
+    def torch_cannot_serve(self, why_torch: str) -> Iterator[Problem]:
+        if self.fp8_recipe in ("blockwise", "mxfp8"):
+            cure = "use delayed or tensorwise"
+            yield problem("fp8_recipe", f"{self.fp8_recipe} needs Transformer Engine, and {why_torch}; {cure}")
+        yield from self._refuse(_ENGINE_KEYS, f"needs Transformer Engine, and {why_torch}; remove the key")
+
+    @rule
+    def _types_fit_the_mode(self) -> Iterator[Problem]:
+        if self.mode == "auto" and not self.fp8:
+            keys = ("params_dtype", "pipeline_dtype", "autocast_dtype", "autocast_enabled")
+            yield from self._refuse(keys, "depends on the mode; set mode too")
+            return
+        own = _TYPE_OF_MODE.get(self.mode, "bfloat16")
+        if self.autocast_enabled and self.mode == "32":
+            yield problem("autocast_enabled", "has no effect in mode 32; use a mixed mode")
+        if self.autocast_dtype not in (None, own):
+            yield problem("autocast_dtype", f"this mode computes in {own}; use that, or change mode")
+        if self.params_dtype not in (None, own, "float32" if self.autocast_enabled else own):
+            yield problem("params_dtype", f"this mode takes {own}, or float32 together with autocast_enabled")
+        if self.pipeline_dtype not in (None, self.params_dtype or own, "float32"):
+            yield problem("pipeline_dtype", "would round between stages; use the parameters' type or float32")
+
+    @rule
+    def _loss_scaling_is_for_fp16(self) -> Iterator[Problem]:
+        if self.mode != "16-mixed":
+            yield from self._refuse(("fp16_loss_scale", *_DYNAMIC_SCALE_KEYS), "needs mode 16-mixed; set it")
+        elif self.fp16_loss_scale:
+            yield from self._refuse(_DYNAMIC_SCALE_KEYS, "has no effect on a fixed fp16_loss_scale; remove one")
+        elif self.fp16_min_loss_scale > self.fp16_initial_loss_scale:
+            yield problem("fp16_min_loss_scale", "must be at most fp16_initial_loss_scale")
+
+    @rule
+    def _fp8_keys_have_an_effect(self) -> Iterator[Problem]:
+        if not self.fp8:
+            keys = (*_FP8_KEYS, *_HISTORY_KEYS, *_BF16_LAYER_COUNTS, *_ENGINE_KEYS)
+            yield from self._refuse(keys, "has no effect without FP8; set fp8 to e4m3 or hybrid")
+            return
+        if self.mode == "32":
+            yield problem("fp8", "needs a mixed mode, not 32; set mode to bf16-mixed")
+        if self.fp8_recipe != "delayed":
+            yield from self._refuse(_HISTORY_KEYS, "only fp8_recipe delayed keeps a history; remove the key")
+        if not self.first_last_layers_bf16:
+            yield from self._refuse(_BF16_LAYER_COUNTS, "needs first_last_layers_bf16; set it to true")
+        elif self.fp8_recipe == "delayed":
+            yield problem("first_last_layers_bf16", "does not go with fp8_recipe delayed; use tensorwise")
+        elif not self._changed(*_BF16_LAYER_COUNTS):
+            yield problem("first_last_layers_bf16", f"keeps no layer; set {' or '.join(_BF16_LAYER_COUNTS)}")
+
+    @rule
+    def _the_old_name_agrees(self) -> Iterator[Problem]:
+        yield from self._refuse(("fp8_params",), "is the old name of fp8_param_gather, and contradicts it; remove it")
+
+    @rule
+    def _the_back_end_serves_the_keys(self) -> Iterator[Problem]:
+        if self.fp8 and self.fp8_backend == "torch":
+            yield from self.torch_cannot_serve("the back end is torch")
+        if self.fp8 and self.fp8_backend == "transformer_engine":
+            cure = "remove the key, or use fp8_backend torch"
+            yield from self._refuse(("fp8_wgrad",), f"Transformer Engine always has FP8 weight gradients; {cure}")
+            if self.fp8_recipe != "delayed":
+                yield from self._refuse(("fp8_margin",), f"Transformer Engine has it under delayed only; {cure}")
+
+    @rule
+    def _engine_keys_fit_the_recipe(self) -> Iterator[Problem]:
+        if not self.fp8 or self.fp8_backend == "torch":
+            return
+        if self.fp8_recipe not in ("delayed", "tensorwise"):
+            yield from self._refuse(_ATTENTION_KEYS, "needs fp8_recipe delayed or tensorwise")
+        if self.reuse_grad_buf_for_mxfp8_param_ag != (self.fp8_recipe == "mxfp8" and self.fp8_param_gather):
+            message = "must be true exactly when fp8_recipe is mxfp8 and fp8_param_gather is true"
+            yield problem("reuse_grad_buf_for_mxfp8_param_ag", message)

@@ -72,12 +72,12 @@ class Section(BaseModel):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
     @classmethod
-    def parse(cls, raw: Any, key: str) -> Self:
+    def parse(cls, raw: Any, *key: str) -> Self:
         """Validate one section alone; `key` is its place in a job spec."""
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
-            raise SpecError(p._replace(path=(key, *p.path)) for p in problems_in(error)) from None
+            raise SpecError(p._replace(path=(*key, *p.path)) for p in problems_in(error)) from None
 
     @classmethod
     def expand(cls, raw: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, cast
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.utilities.data import sized_len
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from tiercel.megatron.configs import model_config, optimizer_config
@@ -47,7 +48,22 @@ class MegatronGriffinModel(pl.LightningModule):
             raise TypeError("MegatronGriffinModel needs Trainer(strategy=MegatronStrategy(...))")
         return self.trainer.strategy
 
+    @property
+    def config(self) -> TransformerConfig:
+        """Megatron's, by which a precision plugin knows this for a model that it can convert."""
+        return self._built().config
+
+    def _built(self) -> Griffin:
+        """Outside a Trainer the model is built whole, on first use."""
+        if self.griffin is None:
+            self.griffin = whole_griffin(self.model_spec, self.moe_spec).to(self.device).train(self.training)
+            initialize(self.griffin, self._seed)
+        return self.griffin
+
     def configure_model(self) -> None:
+        if self._trainer is None or self._fabric is not None:
+            self._built()
+            return
         strategy, earlier = self._strategy, self.griffin
         if earlier is not None and earlier.blueprint.groups is strategy.groups:
             return
@@ -70,7 +86,9 @@ class MegatronGriffinModel(pl.LightningModule):
             raise SpecError(problems)
         precision = strategy.mixed_precision
         config = precision.convert_config(optimizer_config(spec, distributed=strategy.parallel.distributed_optimizer))
-        return precision.convert_optimizer(MegatronAdamW(config, strategy.replica.ddp, strategy.replica.placements))
+        return precision.convert_optimizer(
+            MegatronAdamW(config, strategy.replica.ddp, strategy.replica.placements, precision)
+        )
 
     def forward(
         self,
@@ -87,12 +105,10 @@ class MegatronGriffinModel(pl.LightningModule):
             attention_mask.shape != input_ids.shape or (attention_mask.int().diff() > 0).any()
         ):
             raise ValueError("attention_mask may only mark right padding; separate documents by position_ids")
-        if self.griffin is None:
-            self.griffin = whole_griffin(self.model_spec, self.moe_spec).to(self.device).train(self.training)
-            initialize(self.griffin, self._seed)
-        if self.griffin.blueprint.groups.pipeline.size() > 1:
+        griffin = self._built()
+        if griffin.blueprint.groups.pipeline.size() > 1:
             raise RuntimeError("this process holds one pipeline stage; call a model that is loaded from a checkpoint")
-        return self.griffin(input_ids, position_ids, labels=labels)
+        return griffin(input_ids, position_ids, labels=labels)
 
     def training_step(self, batch: StepBatch) -> dict[str, Any]:
         optimizer = cast(MegatronAdamW, self.optimizers())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from tiercel.megatron.checkpoints import WEIGHTS
 from tiercel.megatron.cpu import cuda_type_names
 from tiercel.megatron.shards import Placement, sharded_tensors
+from tiercel.precision.plugin import MegatronMixedPrecision
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -21,6 +23,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Update(NamedTuple):
     grad_norm: float  # before clipping
     skipped: bool
+    loss_scale: float  # that this step used
+    scale_could_fall: bool  # so a skip is fp16 finding its range, not a failure
 
 
 class _Piece(NamedTuple):
@@ -59,13 +63,16 @@ class MegatronAdamW:
         config: OptimizerConfig,
         ddp: DistributedDataParallel,
         placements: Mapping[nn.Parameter, Placement],
+        precision: MegatronMixedPrecision,
     ) -> None:
+        self._precision = precision
         self.config, self.defaults, self._ddp = config, dict[str, Any](), ddp
         self._device = next(ddp.parameters()).device
         self._updates = 0  # Adam's step: skipped steps do not count
         with cuda_type_names():
             self._megatron = get_megatron_optimizer(
-                config,
+                # Under bf16 it keeps master weights as under fp16, but leaves the loss scale to the plugin.
+                replace(config, bf16=config.bf16 or config.fp16, fp16=False, loss_scale=None),
                 [ddp],
                 {ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0}},
                 use_gloo_process_groups=False,
@@ -103,14 +110,30 @@ class MegatronAdamW:
         self._megatron.prepare_grads()
         if closure:
             closure()
-        norm = self._gradient_norm()
-        if not math.isfinite(norm):
-            return Update(norm, skipped=True)
-        if 0 < self.config.clip_grad < norm and self._pieces:
-            torch._foreach_mul_(self._gradients(self._pieces), self.config.clip_grad / (norm + 1e-6))
-        self._megatron.step_with_ready_grads()
+        scale = self._precision.loss_scale
+        norm = self._gradient_norm() / scale.value
+        update = Update(norm, not math.isfinite(norm), scale.value, scale.can_fall)
+        self._precision.end_step(overflowed=update.skipped)
+        if update.skipped:
+            return update
+        factor = (self.config.clip_grad / (norm + 1e-6) if 0 < self.config.clip_grad < norm else 1) / update.loss_scale
+        if factor != 1 and self._pieces:
+            torch._foreach_mul_(self._gradients(self._pieces), factor)
+        for optimizer in self._optimizers:
+            optimizer.optimizer.step()
+        self._publish_weights()
         self._updates += 1
-        return Update(norm, skipped=False)
+        return update
+
+    def _publish_weights(self) -> None:
+        """From the masters to the model on every rank. Megatron's own step gathers once for each optimizer."""
+        for optimizer in self._optimizers:
+            if self.config.reuse_grad_buf_for_mxfp8_param_ag:
+                optimizer._copy_main_params_to_param_buffer()
+            elif hasattr(optimizer, "_copy_main_params_to_model_params"):  # in plain fp32 they are one tensor
+                optimizer._copy_main_params_to_model_params()
+        if self.config.use_distributed_optimizer:
+            self._ddp.start_param_sync(force_sync=True)
 
     @staticmethod
     def _gradients(pieces: list[_Piece]) -> list[Tensor]:
@@ -145,8 +168,4 @@ class MegatronAdamW:
         self._updates = state_dict["updates"]
         for piece in self._pieces:
             piece.state["step"].fill_(self._updates)
-        for optimizer in self._optimizers:
-            if hasattr(optimizer, "_copy_main_params_to_model_params"):  # in plain fp32 they are one tensor
-                optimizer._copy_main_params_to_model_params()
-        if self.config.use_distributed_optimizer:
-            self._ddp.start_param_sync(force_sync=True)
+        self._publish_weights()

@@ -70,7 +70,7 @@ class Stopwatch:
         return {"tokens_per_second": rate, "mfu": mfu}
 
 
-def step_record(step: int, attempt: int, outputs: dict[str, Any], seq_length: int) -> Record:
+def step_record(step: int, attempt: int, outputs: dict[str, Any], spec: JobSpec) -> Record:
     return {
         "step": step,
         "attempt": attempt,
@@ -78,10 +78,11 @@ def step_record(step: int, attempt: int, outputs: dict[str, Any], seq_length: in
         "workers": dist.get_world_size(),
         "global_batch_size": outputs["global_batch_size"],
         "consumed_samples": outputs["consumed_samples"],
-        "consumed_tokens": outputs["consumed_samples"] * seq_length,
+        "consumed_tokens": outputs["consumed_samples"] * spec.batch.seq_length,
         "loss": outputs["loss"].item(),
         "lr": outputs["lr"],
         "grad_norm": outputs["grad_norm"],
         "skipped": outputs["skipped"],
+        **({"loss_scale": outputs["loss_scale"]} if spec.precision.mode == "16-mixed" else {}),
         **(outputs["routing"].metrics() if outputs["routing"] else {}),
     }

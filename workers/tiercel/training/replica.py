@@ -16,8 +16,8 @@ from tiercel.megatron.shards import sharded_tensors
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
 from tiercel.model.router import RouterReport
+from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.training.batches import MicroBatch, StepBatch
-from tiercel.training.precision import MegatronMixedPrecision
 from tiercel.training.routing import RoutingTally, with_router_losses
 
 
@@ -41,6 +41,8 @@ class Replica:
             precision.convert_config(ddp_config(distributed_optimizer=distributed_optimizer)),
             precision.convert_module(griffin),
         )
+        self._precision = precision
+        griffin.config.enable_autocast = False  # Megatron's knows only CUDA; `run` enters the plugin's
         griffin.config.no_sync_func = self.ddp.no_sync
         griffin.config.finalize_model_grads_func = _reduce_gradients
         self._device = next(griffin.parameters()).device
@@ -51,7 +53,7 @@ class Replica:
         return RoutingTally(blueprint, blueprint.moe, self._device) if blueprint.moe else None
 
     def run(self, batch: StepBatch, tally: RoutingTally | None, *, backward: bool) -> Totals:
-        """Run this rank's micro-batches. With `backward`, leave the gradient of the global mean loss."""
+        """Run this rank's micro-batches. With `backward`, leave the global mean loss's scaled gradient."""
         samples, time = batch.micro_batches[0]["input_ids"].shape
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
         moe = self.griffin.blueprint.moe
@@ -61,9 +63,10 @@ class Replica:
         ) -> tuple[Tensor, Callable[[Tensor], Any]]:
             index, micro_batch = next(numbered)
             is_real = index < batch.real
-            weight = is_real / batch.step.micro_batches
+            weight = is_real * self._precision.loss_scale.value / batch.step.micro_batches
             reports: dict[int, RouterReport] = {}
-            output = model(**micro_batch, summed=True, reports=reports)
+            with self._precision.forward_context():
+                output = model(**micro_batch, summed=True, reports=reports)
             if moe and reports and backward:
                 output = with_router_losses(output, reports, moe, weight)
             if tally and reports and is_real:
@@ -92,6 +95,8 @@ class Replica:
 
     def weight_shards(self) -> list[ShardedTensor]:
         """Views of the model's own weights, for when there is no optimizer with masters."""
+        if self._precision.spec.fp8_param_gather:
+            raise ValueError("with fp8_param_gather, only `fit` saves and loads checkpoints; remove the key")
         return [
             shard
             for parameter, at in self.placements.items()

@@ -16,10 +16,11 @@ from torch.utils.data import DataLoader
 from tiercel.data.sampler import MegatronDataSampler, RankBatchSampler
 from tiercel.megatron.checkpoints import load_shards, read_common_state, save_checkpoint
 from tiercel.megatron.groups import Groups, create_groups
+from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.spec.errors import SpecError
+from tiercel.spec.fp8 import check_fp8
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
 from tiercel.training.batches import StepLoader
-from tiercel.training.precision import MegatronMixedPrecision
 from tiercel.training.replica import Replica
 
 
@@ -104,6 +105,7 @@ class MegatronStrategy(DDPStrategy):
             *check_workers(self.parallel, self.world_size),
             *check_sequence(self.parallel, self._sample_length),
             *check_model(self.parallel, module.model_spec, module.moe_spec),
+            *check_fp8(self.mixed_precision.spec, module.model_spec, module.moe_spec, self.parallel),
         ]:
             raise SpecError(problems)
         self._groups = self._groups or create_groups(self.root_device, self.parallel, module.moe_spec)
@@ -154,6 +156,7 @@ class MegatronStrategy(DDPStrategy):
             raise TypeError("MegatronStrategy takes no storage_options")
         # Lightning's loop counters are its own internals, and all follow from the step.
         common = {key: value for key, value in checkpoint.items() if key not in ("loops", "state_dict")}
+        common["precision"] = common.pop(type(self.precision_plugin).__qualname__)  # by a name that no class owns
         common["consumed_samples"] = self.data_sampler.consumed_samples
         if self.optimizers:
             shards = cast(Any, self.optimizers[0]).shards(weights_only="optimizer_states" not in checkpoint)
@@ -172,6 +175,7 @@ class MegatronStrategy(DDPStrategy):
         optimizer = cast(Any, self.optimizers[0])
         load_shards(path, optimizer.shards())
         optimizer.load_state_dict(common["optimizer_states"][0])
+        self.mixed_precision.load_state_dict(common["precision"])
         self.data_sampler.init_consumed_samples = common["consumed_samples"]
         self.data_sampler.init_global_step = common["global_step"]
         self._count_from(common["global_step"])

@@ -54,7 +54,7 @@ class Supervisor(pl.Callback):
             self._folder.stop_request.exists(), peak_memory_bytes(self._device)
         )
         self._record = {
-            **step_record(step, self._attempt.number, outputs, seq_length),
+            **step_record(step, self._attempt.number, outputs, self._spec),
             "data_hash": hash_samples(batch, cast(MegatronStrategy, trainer.strategy).groups),
             **self._stopwatch.read(batch.step.size * seq_length),
             "peak_memory_bytes": peak_memory,
@@ -62,7 +62,9 @@ class Supervisor(pl.Callback):
         if outputs["routing"] and trainer.is_global_zero:
             counts = outputs["routing"].for_advisor()
             self._folder.events.append("routing", step=step, attempt=self._attempt.number, **counts)
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if outputs["skipped"] else 0
+        self._skipped_in_a_row = (
+            self._skipped_in_a_row + 1 if outputs["skipped"] and not outputs["scale_could_fall"] else 0
+        )
 
         size_changes = self._schedule.size_at(outputs["consumed_samples"]) != batch.step.size
         is_milestone = size_changes or step == trainer.max_steps
@@ -89,6 +91,7 @@ class Supervisor(pl.Callback):
             raise RunFailed(
                 f"gradients were not finite in {self._skipped_in_a_row} steps in a row, up to step {step} "
                 "(train.max_skipped_steps); lower optimizer.lr, or check the data"
+                + (f"; the loss scale was {scale:g}" if (scale := self._record.get("loss_scale")) else "")
             )
         if self._should_save:
             self._save(trainer)

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 from tiercel.data.corpus import Corpus, Samples
 from tiercel.data.sampler import MegatronDataSampler
+from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.runs.attempt import Attempt, RunFailed
 from tiercel.training.module import MegatronGriffinModel
-from tiercel.training.precision import MegatronMixedPrecision
 from tiercel.training.strategy import MegatronStrategy
 from tiercel.training.supervisor import Supervisor
 from tiercel.training.token_drop import MegatronTokenDropCallback

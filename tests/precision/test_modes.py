@@ -1,0 +1,165 @@
+"""Whole jobs in every precision."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support import RAMP_SAMPLES, column, curve, results, run_job, weights
+from tiercel.kernels.fp8 import WEIGHT
+from tiercel.megatron.checkpoints import read_common_state
+from tiercel.runs.attempt import RunFailed
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.precision import engine_is_installed
+
+SHORT = ("batch.global_batch_size=4", "batch.rampup_batch_size=[2, 2, 8]", "train.max_steps=20", "train.val_samples=2")
+EXPERTS = "moe={num_experts: 4, layer_freq: 2, ffn_hidden_size: 32}"
+TENSORWISE = "fp8: e4m3, fp8_recipe: tensorwise"
+MODES = {
+    "fp32": "mode: 32",
+    "bf16": "mode: bf16",
+    "bf16 sums": "mode: bf16, grad_reduce_in_fp32: false",
+    "autocast": "mode: bf16, params_dtype: fp32, autocast_enabled: true",
+    "fp16": "mode: 16, fp16_loss_scale: 256",
+    "delayed": "fp8: hybrid",
+    "e4m3": "fp8: e4m3",
+    "margin": "fp8: hybrid, fp8_margin: 1",
+    "history": "fp8: hybrid, fp8_amax_history_len: 4, fp8_amax_compute_algo: max",
+    "no wgrad": "fp8: hybrid, fp8_wgrad: false",
+    "tensorwise": TENSORWISE,
+    "first": f"{TENSORWISE}, first_last_layers_bf16: true, num_layers_at_start_in_bf16: 1",
+    "last": f"{TENSORWISE}, first_last_layers_bf16: true, num_layers_at_end_in_bf16: 1",
+    "dynamic": "mode: 16, fp16_initial_loss_scale: 262144, fp16_loss_scale_window: 3",
+    "fp16 and FP8": "mode: 16, fp16_initial_loss_scale: 262144, fp8: hybrid",
+}
+NEVER_SKIP = list(MODES)[:-2]
+
+
+def keys(mode):
+    return (*SHORT, EXPERTS, f"precision={{{MODES[mode]}}}")
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory, text):
+    @cache
+    def run(mode):
+        run_job(run_dir := tmp_path_factory.mktemp("run"), text, *keys(mode))
+        return run_dir
+
+    return run
+
+
+def amax_state(run_dir, step):
+    return read_common_state(RunFolder(run_dir).checkpoint(step))["precision"]["fp8"]
+
+
+@pytest.mark.slow
+def test_every_setting_has_an_effect_and_follows_fp32(straight):
+    losses = {mode: column(curve(straight(mode)), "loss") for mode in NEVER_SKIP}
+    assert len(set(map(tuple, losses.values()))) == len(losses)
+    for mode in NEVER_SKIP:
+        assert losses[mode] == pytest.approx(losses["fp32"], rel=0.05 if "fp8" in MODES[mode] else 0.01), mode
+    master = weights(straight("bf16"))["layers.1.mlp.up.weight"]
+    assert not torch.equal(master, master.bfloat16().float())
+
+
+@pytest.mark.parametrize("mode", ["fp32", "bf16", "autocast", "dynamic", "history", "tensorwise", "fp16 and FP8"])
+def test_twenty_steps_equal_ten_and_ten(tmp_path, text, straight, mode):
+    run_job(tmp_path, text, *keys(mode), stop_at=10)
+    resumed = run_job(tmp_path, text, *keys(mode), "model.recompute_granularity=full")
+    assert results(resumed) == results(curve(straight(mode)))
+    assert_close(weights(tmp_path), weights(straight(mode)), atol=0, rtol=0)
+
+
+def test_the_scale_falls_from_2_to_the_32_and_skipped_steps_move_no_weight(tmp_path, text):
+    overrides = ("precision=16", "train.max_steps=26", "train.max_skipped_steps=2", "train.val_every=0")
+    run_job(tmp_path, text, *overrides, stop_at=1)
+    before = weights(tmp_path)
+    records = run_job(tmp_path, text, *overrides, stop_at=10)
+    assert_close(weights(tmp_path), before, atol=0, rtol=0)
+    assert column(records, "consumed_samples") == RAMP_SAMPLES
+    assert column(records, "loss_scale") == [2**32, *(2**power for power in range(32, 23, -1))]
+    assert {(record["skipped"], record["grad_norm"]) for record in records} == {(True, None)}
+    last = run_job(tmp_path, text, *overrides)[-5:]
+    assert (column(last, "skipped"), len(set(column(last, "loss_scale")))) == ([False] * 5, 1)
+    assert last[-1]["loss"] < records[0]["loss"] - 1
+
+
+@pytest.mark.parametrize(
+    ("scale", "step"), [("fp16_loss_scale: 1e9", 3), ("fp16_initial_loss_scale: 4e9, fp16_min_loss_scale: 1e9", 6)]
+)
+def test_skips_count_once_the_scale_can_fall_no_further(tmp_path, text, scale, step):
+    with pytest.raises(RunFailed, match=rf"3 steps in a row, up to step {step} .*loss scale was 1e\+09"):
+        run_job(tmp_path, text, f"precision={{mode: 16, {scale}}}", "train.max_skipped_steps=3")
+
+
+def test_the_job_reports_its_precision_and_back_end(straight):
+    folder = RunFolder(straight("history"))
+    assert folder.read_manifest().spec.precision.fp8_backend == "torch"
+    reported = folder.events.standing("start")[0]["precision"]
+    assert reported == "bf16-mixed with FP8 (hybrid, delayed) through torch, emulated on the CPU"
+
+
+@pytest.mark.slow
+def test_dense_and_expert_ranks_skip_together(tmp_path, text, straight):
+    records, expected = (
+        run_job(tmp_path, text, *keys("dynamic"), "workers.count=2", "parallel.expert=2"),
+        curve(straight("dynamic")),
+    )
+    assert column(records[:4], "loss_scale") == column(expected[:4], "loss_scale")
+    assert {record["skipped"] for record in records} == {True, False}
+    assert records[-1]["loss"] == pytest.approx(expected[-1]["loss"], rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["parallel.expert=2", "parallel.pipeline=2 precision.pipeline_dtype=fp32"])
+def test_the_saved_amax_covers_every_rank_and_loads_on_another_layout(tmp_path, text, layout):
+    batch = (*keys("delayed"), "batch.rampup_batch_size=null")
+    run_job(tmp_path / "alone", text, *batch, stop_at=1)
+    run_job(tmp_path / "split", text, *batch, "workers.count=2", *layout.split(), stop_at=1)
+    alone, split = (amax_state(tmp_path / name, 1) for name in ("alone", "split"))
+    assert split["names"] == alone["names"]
+    assert_close(split["amax"], alone["amax"], rtol=0.25, atol=0)  # the first step scales by what each rank sees
+    assert_close(split["amax"][:, WEIGHT], alone["amax"][:, WEIGHT], rtol=0, atol=0)
+    resumed = run_job(tmp_path / "split", text, *batch, *layout.split()[1:], stop_at=2)
+    assert resumed[-1]["loss"] == pytest.approx(
+        run_job(tmp_path / "alone", text, *batch, stop_at=2)[-1]["loss"], rel=0.01
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "fp8_backend: torch",
+        "fp8_backend: torch, fp8_recipe: tensorwise, fp8_wgrad: false",
+        "fp8_amax_history_len: 8, fp8_amax_compute_algo: max",
+        "fp8_recipe: tensorwise",
+        "fp8_recipe: blockwise",
+        "fp8_recipe: mxfp8",
+        "fp8_param_gather: true",
+        "fp8_recipe: mxfp8, fp8_param_gather: true, reuse_grad_buf_for_mxfp8_param_ag: true",
+        "fp8_dot_product_attention: true",
+        "fp8_multi_head_attention: true",
+    ],
+)
+def test_fp8_on_a_gpu_follows_bf16_and_resumes(tmp_path, text, settings):
+    needed = (10, 0) if "mxfp8" in settings else (9, 0)
+    if torch.cuda.get_device_capability() < needed or not ("torch" in settings or engine_is_installed()):
+        pytest.skip(f"needs compute capability {needed} and, but for the torch back end, Transformer Engine")
+    shape = "model={num_layers: 3, hidden_size: 256, num_attention_heads: 2, window_size: 128}"
+    common = (
+        *SHORT,
+        EXPERTS,
+        shape,
+        "batch.seq_length=128",
+        "data.reset_at_documents=false",
+        "workers.accelerator=gpu",
+    )
+    fp8 = (*common, f"precision={{fp8: hybrid, {settings}}}")
+    run_job(tmp_path / "fp8", text, *fp8, stop_at=10)
+    records = run_job(tmp_path / "fp8", text, *fp8, "model.recompute_granularity=full")
+    expected = run_job(tmp_path / "bf16", text, *common)
+    assert column(records, "loss") == pytest.approx(column(expected, "loss"), rel=0.05)
+    assert column(records, "loss") != column(expected, "loss")

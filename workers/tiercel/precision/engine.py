@@ -1,0 +1,175 @@
+"""FP8 through Transformer Engine, which can be imported only beside a GPU.
+
+The weights stay where the model declared them, and are lent to the Engine's linear layers for each call. So names,
+layouts and checkpoints are those of every other back end.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformer_engine.pytorch as te
+from torch import Tensor
+from transformer_engine.common import recipe as recipes
+
+from tiercel.model.attention import AttentionBlock, LocalAttention
+from tiercel.model.griffin import Griffin
+from tiercel.model.layers import ColumnLinear, Product, RowLinear
+from tiercel.model.positions import Positions
+from tiercel.precision.fp8 import TorchFp8, gradient_type
+from tiercel.spec.errors import SpecError, problem
+from tiercel.spec.fp8 import engine_alignment
+from tiercel.spec.precision import PrecisionSpec
+
+
+def _recipe(spec: PrecisionSpec) -> Any:
+    fp8_format = recipes.Format.HYBRID if spec.fp8 == "hybrid" else recipes.Format.E4M3
+    fp8_dpa, fp8_mha = spec.fp8_attention, spec.fp8_multi_head_attention
+    match spec.fp8_recipe:
+        case "delayed":
+            available, why_not = te.is_fp8_available(return_reason=True)
+            recipe = recipes.DelayedScaling(
+                margin=spec.fp8_margin,
+                fp8_format=fp8_format,
+                amax_history_len=spec.fp8_amax_history_len,
+                amax_compute_algo=spec.fp8_amax_compute_algo,
+                fp8_dpa=fp8_dpa,
+                fp8_mha=fp8_mha,
+            )
+        case "tensorwise":
+            available, why_not = te.is_fp8_available(return_reason=True)
+            if fp8_dpa and torch.cuda.get_device_capability() < (10, 0):
+                available, why_not = False, "its FP8 attention needs compute capability 10.0"
+            recipe = recipes.Float8CurrentScaling(fp8_format=fp8_format, fp8_dpa=fp8_dpa, fp8_mha=fp8_mha)
+        case "blockwise":
+            available, why_not = te.is_fp8_block_scaling_available(return_reason=True)
+            recipe = recipes.Float8BlockScaling(fp8_format=fp8_format)
+        case "mxfp8":
+            available, why_not = te.is_mxfp8_available(return_reason=True)
+            recipe = recipes.MXFP8BlockScaling(fp8_format=fp8_format)
+    if not available:
+        message = f"{spec.fp8_recipe} cannot run on {torch.cuda.get_device_name()} ({why_not}); choose another"
+        raise SpecError([problem("precision.fp8_recipe", message)])
+    return recipe
+
+
+class _EngineProduct(Product):
+    def __init__(self, linear: Any, weight_names: list[str], alignment: int) -> None:
+        super().__init__()
+        self.linear, self.weight_names = linear, weight_names
+        self.pad = te.Fp8Padding(len(weight_names), align_size=alignment)
+        self.unpad = te.Fp8Unpadding(len(weight_names), align_size=alignment)
+        for name in weight_names:
+            delattr(linear, name)
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
+        if not self.training:
+            return super().forward(
+                x, weight.dequantize() if isinstance(weight, te.QuantizedTensor) else weight, bias, rows
+            )
+        # Past nn.Module's own __setattr__, which would register the weight a second time.
+        vars(self.linear).update(zip(self.weight_names, weight.unbind() if rows else [weight], strict=True))
+        output = self.unpad(self.linear(*self.pad(x, rows)), rows) if rows else self.linear(x)
+        return output if bias is None else output + bias
+
+
+class _EngineAttention(LocalAttention):
+    """Causal over the whole sample: the Engine's FP8 attention has neither windows nor documents."""
+
+    def __init__(self, block: AttentionBlock, spec: PrecisionSpec) -> None:
+        super().__init__()
+        model, ranks = block.blueprint.model, block.blueprint.groups.tensor.size()
+        self._window, self._fp8_output = model.window_size, spec.fp8_multi_head_attention
+        self.attention = te.DotProductAttention(
+            model.num_attention_heads // ranks,
+            model.head_size,
+            num_gqa_groups=max(1, model.num_query_groups // ranks),
+            qkv_format="sbhd",
+            attn_mask_type="causal",
+        )
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, positions: Positions) -> Tensor:
+        if not self.training:
+            return super().forward(query, key, value, positions)
+        if len(query) > self._window + 1:
+            raise ValueError(f"FP8 attention takes at most window_size + 1 tokens, not {len(query)}")
+        torch._assert_async(~positions.opens[1:].any(), "FP8 attention takes one document in a sample")
+        return self.attention(query, key, value, fp8_output=self._fp8_output)
+
+
+class EngineFp8(TorchFp8):
+    """The Engine advances its own amax after every micro-batch. The table only carries them through checkpoints."""
+
+    def __init__(self, griffin: Griffin, spec: PrecisionSpec) -> None:
+        self._recipe, self._blueprint = _recipe(spec), griffin.blueprint
+        super().__init__(griffin, spec)
+        self._blueprint.execution.context = self._context
+        self._blueprint.execution.checkpoint = partial(te.checkpoint, use_reentrant=False)
+        for index in spec.fp8_layers(self._blueprint.model.num_layers) if spec.fp8_attention else ():
+            if str(index) in griffin.layers and isinstance(block := griffin.layers[str(index)].mixer, AttentionBlock):
+                block.attend = _EngineAttention(block, spec)
+        with torch.no_grad(), self._context(True):  # the scales must exist before a checkpoint fills them
+            for product in self.products.values():
+                product.linear.init_fp8_metadata(num_gemms=len(product.weight_names))
+
+    def _context(self, training: bool) -> AbstractContextManager[None]:
+        if not training:
+            return nullcontext()
+        stage = self._blueprint.groups.stage
+        group = stage if isinstance(stage, dist.ProcessGroup) else None
+        return te.autocast(enabled=True, recipe=self._recipe, amax_reduction_group=group)
+
+    def product_for(self, linear: Any) -> Product:
+        weight, alignment = linear.weight, engine_alignment(self.spec)
+        outputs, inputs = getattr(linear, "outputs", weight.shape[-2]), weight.shape[-1]
+        if weight.ndim == 3:
+            grouped = te.GroupedLinear(len(weight), inputs, outputs, bias=False, params_dtype=weight.dtype)
+            return _EngineProduct(grouped, [f"weight{index}" for index in range(len(weight))], alignment)
+        if not (self.spec.fp8_param_gather and isinstance(linear, ColumnLinear | RowLinear)):
+            return _EngineProduct(
+                te.Linear(inputs, outputs, bias=False, params_dtype=weight.dtype), ["weight"], alignment
+            )
+        with te.quantized_model_init(enabled=True, recipe=self._recipe, preserve_high_precision_init_val=True):
+            values = weight.detach()
+            stored = te.Linear(
+                inputs, outputs, bias=False, params_dtype=weight.dtype, init_method=lambda new: new.data.copy_(values)
+            )
+        vars(stored.weight).update(vars(weight))
+        linear.weight = stored.weight
+        return _EngineProduct(stored, ["weight"], alignment)
+
+    def end_step(self) -> None:
+        """Nothing is left to do."""
+
+    def _slots(self) -> list[tuple[int, int, Tensor, Tensor, float]]:
+        """Each table cell with views of the Engine's scales and history for it, and the amax that a scale of 1 fits."""
+        forward_fit = torch.finfo(torch.float8_e4m3fn).max / 2**self.spec.fp8_margin
+        backward_fit = torch.finfo(gradient_type(self.spec)).max / 2**self.spec.fp8_margin
+        # For each product the Engine keeps input, weight and output going forward, and two gradients going back.
+        roles = (
+            ("scaling_fwd", slice(0, None, 3), forward_fit),
+            ("scaling_fwd", slice(1, None, 3), forward_fit),
+            ("scaling_bwd", slice(0, None, 2), backward_fit),
+        )
+        return [
+            (row, role, meta[key].scale[columns], meta[key].amax_history[:, columns], fit)
+            for row, name in enumerate(self.names)
+            if name in self.products and (meta := self.products[name].linear.fp8_meta)
+            for role, (key, columns, fit) in enumerate(roles)
+        ]
+
+    def hand_out(self) -> None:
+        for row, role, scale, history, fit in self._slots():
+            if amax := self.amax[row, role].item():
+                scale.fill_(fit / amax)
+                history[1:] = self.history[row, 1:, role, None].to(history)  # its first row collects the next amax
+
+    def state_dict(self) -> dict[str, Any]:
+        self.amax, self.history = (torch.zeros_like(table, device=self.device) for table in (self.amax, self.history))
+        for row, role, scale, history, fit in self._slots():
+            self.amax[row, role], self.history[row, :, role] = fit / scale.min(), history.amax(1)
+        for table in (self.amax, self.history) if self.names and dist.is_initialized() else ():
+            dist.all_reduce(table, dist.ReduceOp.MAX)
+        return super().state_dict()

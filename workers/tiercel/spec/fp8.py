@@ -1,0 +1,72 @@
+"""What FP8 asks of the rest of a spec."""
+
+from collections.abc import Iterator
+
+from tiercel.spec.batch import BatchSpec
+from tiercel.spec.errors import Problem, problem
+from tiercel.spec.layout import ParallelSpec
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
+from tiercel.spec.precision import PrecisionSpec
+
+
+def engine_alignment(precision: PrecisionSpec) -> int:
+    """Every side of Transformer Engine's matrices is a multiple of this."""
+    return 32 if precision.fp8_recipe == "mxfp8" else 16
+
+
+def check_without_engine(precision: PrecisionSpec, why: str) -> Iterator[Problem]:
+    if precision.fp8 and precision.fp8_backend == "transformer_engine":
+        yield problem("precision.fp8_backend", f"needs Transformer Engine, and {why}; use torch")
+    elif precision.fp8 and precision.fp8_backend == "auto":
+        yield from (found._replace(path=("precision", *found.path)) for found in precision.torch_cannot_serve(why))
+
+
+def check_fp8(
+    precision: PrecisionSpec, model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec
+) -> Iterator[Problem]:
+    if precision.fp8 and not precision.fp8_layers(model.num_layers):
+        message = f"leaves none of the {model.num_layers} layers in FP8; keep fewer in bf16"
+        yield problem("precision.first_last_layers_bf16", message)
+    if precision.fp8_param_gather and not parallel.distributed_optimizer:
+        yield problem("precision.fp8_param_gather", "needs parallel.distributed_optimizer; set it to true")
+    if precision.fp8_attention and "attention" not in model.blocks:
+        yield problem("precision.fp8_dot_product_attention", "model.block_pattern has no attention; remove the key")
+    if precision.fp8_backend == "transformer_engine":
+        for name, side in _matrix_sides(model, moe, parallel):
+            if side % engine_alignment(precision):
+                yield _misaligned(precision, name, side)
+
+
+def check_fp8_batches(
+    precision: PrecisionSpec, model: ModelSpec, batch: BatchSpec, *, resets: bool
+) -> Iterator[Problem]:
+    tokens = batch.micro_batch_size * batch.seq_length
+    if precision.fp8_backend == "transformer_engine" and tokens % engine_alignment(precision):
+        yield _misaligned(precision, "batch.micro_batch_size x batch.seq_length", tokens)
+    if precision.fp8_attention and (resets or model.window_size < batch.seq_length - 1):
+        yield problem(
+            f"precision.fp8_{'multi_head' if precision.fp8_multi_head_attention else 'dot_product'}_attention",
+            "Transformer Engine's FP8 attention has neither a window nor documents; it needs model.window_size "
+            f"{batch.seq_length - 1} or more and data.reset_at_documents false",
+        )
+
+
+def _misaligned(precision: PrecisionSpec, name: str, side: int) -> Problem:
+    return problem(
+        "precision.fp8_backend",
+        f"Transformer Engine needs {name} in multiples of {engine_alignment(precision)}, and a worker has {side}; "
+        "change it, or use torch",
+    )
+
+
+def _matrix_sides(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) -> Iterator[tuple[str, int]]:
+    yield "model.hidden_size", model.hidden_size
+    if "recurrent" in model.blocks:
+        yield "model.recurrent_width", model.lru_width // parallel.tensor
+    if "attention" in model.blocks:
+        yield "the key heads' width", model.head_size * max(1, model.num_query_groups // parallel.tensor)
+    if not moe or len(moe.layers(model)) < model.num_layers:
+        yield "model.ffn_hidden_size", model.mlp_width // parallel.tensor
+    if moe:
+        yield "moe.ffn_hidden_size", moe.expert_width(model) // parallel.expert_sizes(moe)[1]
