@@ -48,3 +48,16 @@ def _silence_noise():
     from tiercel.megatron.noise import silence_noise
 
     silence_noise()
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory, text):
+    """A byte-level BPE, saved with the truncation and padding that people leave in such files."""
+    import tokenizers
+
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train([str(file) for file in text.iterdir()], 300, show_progress=False, special_tokens=["<|endoftext|>"])
+    trained.enable_truncation(4)
+    trained.enable_padding()
+    trained.save(str(path := tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"))
+    return path

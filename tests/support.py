@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from tiercel import load
+from tiercel.data.corpus import Corpus
+from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
 from tiercel.launch.driver import train
 from tiercel.launch.local import LocalLauncher
 from tiercel.runs.folder import RunFolder
@@ -74,6 +76,13 @@ def curve(run_dir):
 
 def weights(run_dir):
     return dict(load(run_dir).named_parameters())
+
+
+def corpus_of(spec):
+    """The spec with its vocabulary settled, and its samples."""
+    tokenizer = find_tokenizer(spec)
+    spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=False)
+    return spec, Corpus(spec, prepare_data(spec, tokenizer))
 
 
 def column(records, key):

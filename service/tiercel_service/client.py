@@ -90,6 +90,10 @@ class Client:
         steps = {"from_step": from_step} | ({"to_step": to_step} if to_step else {})
         return self._json("GET", _job_path(job_id, "/capacity"), params=steps)
 
+    def samples(self, job_id: str, step: int) -> Record:
+        """The text, source and document of each sample of a step."""
+        return self._json("GET", _job_path(job_id, f"/steps/{step:d}/samples"))
+
     def logs(self, job_id: str) -> str:
         with self._request("GET", _job_path(job_id, "/logs")) as response:
             return response.read().decode(errors="replace")

@@ -1,8 +1,15 @@
-import pytest
+import json
+import math
+from collections import Counter
+from itertools import islice
 
-from tests.support import document
-from tiercel import JobSpec
-from tiercel.data.corpus import Corpus
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from tests.support import corpus_of, document
+from tiercel import JobSpec, MegatronDataSampler
 from tiercel.spec.errors import SpecError
 
 PLAIN = ("batch={seq_length: 4, micro_batch_size: 1, global_batch_size: 1}", "train.val_samples=null")
@@ -10,7 +17,7 @@ NO_VALIDATION = ("data.validation_fraction=0", "train.val_every=0")
 
 
 def corpus(source, *overrides):
-    return Corpus(JobSpec(**document(source, *PLAIN, *overrides)))
+    return corpus_of(JobSpec(**document(source, *PLAIN, *overrides)))[1]
 
 
 def inputs(samples):
@@ -79,22 +86,75 @@ def test_single_refuses_a_source_that_would_wrap(numbers):
         corpus(numbers / "b", *single, "train.max_steps=51")
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")])
-def test_text_as_people_save_it_gives_the_same_tokens(tmp_path, encoding, newline):
-    (tmp_path / "clean").write_text("naïve\ntext\n" * 9)
-    (tmp_path / "saved").write_text("naïve\ntext\n" * 9, encoding=encoding, newline=newline)
-    assert corpus(tmp_path / "saved").fingerprints() == corpus(tmp_path / "clean").fingerprints()
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 6)), max_size=4))
+def test_skipped_samples_are_passed_over_and_the_rest_keep_their_order(text, ranges):
+    skips = [[first, first + count] for first, count in ranges]
+    whole = inputs(corpus(text / "table-09.txt", "train.max_steps=60").train)
+    kept = [sample for at, sample in enumerate(whole) if not any(first <= at < stop for first, stop in skips)]
+    assert inputs(corpus(text / "table-09.txt", "train.max_steps=30", f"data.skip_samples={skips}").train) == kept[:30]
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "has 0 tokens"),
-        (b"abcde", "after validation takes its share"),
-        (b"ok\n\xe9t\xe9", "line 2: not valid UTF-8"),
-    ],
+@pytest.fixture(scope="module")
+def sized(tmp_path_factory):
+    """Sources of 1 to 20 samples, whose tokens tell their source and number."""
+    folder = tmp_path_factory.mktemp("sized")
+    for name in "abc":
+        for size in range(1, 21):
+            (folder / f"{name}{size}").write_text("".join(f"{name}{n:03}" for n in range(size)))
+    return folder
+
+
+def consumed(both, micro, ramp, ranks, first):
+    """What that many ranks really train on from sample `first`, in the order of the micro-batches."""
+    shares = []
+    for rank in range(ranks):
+        sampler = MegatronDataSampler(4, micro, ramp[0] + 2 * ramp[1], ramp, init_consumed_samples=first)
+        sampler._rank, sampler._ranks = rank, ranks
+        loader = sampler.transform_dataloader(DataLoader(both.train))
+        shares.append(iter(loader))
+    seen = []
+    for step in loader.batch_sampler.steps():
+        rounds = [list(islice(share, step.rounds(ranks))) for share in shares]
+        for index in range(step.micro_batches):
+            seen += [bytes(row.tolist()) for row in rounds[index % ranks][index // ranks]["input_ids"]]
+    return seen
+
+
+@given(
+    sources=st.lists(st.tuples(st.integers(1, 20), st.integers(1, 5)), min_size=1, max_size=3),
+    micro=st.integers(1, 3),
+    ramp=st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(0, 40)),
+    ranks=st.integers(1, 5),
+    resume_step=st.integers(0, 5),
+    seed=st.integers(0, 99),
 )
-def test_unusable_text_is_explained(tmp_path, content, message):
-    (tmp_path / "bad.txt").write_bytes(content)
+def test_any_blend_ramp_worker_count_and_resume_point(sized, sources, micro, ramp, ranks, resume_step, seed):
+    listed = [
+        {"path": f"{sized}/{name}{size}", "weight": weight}
+        for name, (size, weight) in zip("abc", sources, strict=False)
+    ]
+    ramp = [ramp[0] * micro, ramp[1] * micro, ramp[2]]
+    batch = {
+        "seq_length": 4,
+        "micro_batch_size": micro,
+        "global_batch_size": ramp[0] + 2 * ramp[1],
+        "rampup_batch_size": ramp,
+    }
+    keys = (f"data.sources={json.dumps(listed)}", f"batch={json.dumps(batch)}", f"seed={seed}", *NO_VALIDATION)
+    short, long = (corpus(sized, *keys, f"train.max_steps={steps}") for steps in (6, 12))
+    seen = consumed(long, micro, ramp, ranks, 0)
+    assert seen[: len(short.train)] == consumed(short, micro, ramp, 1, 0)
+    first = long.train.spec.batch.batch_schedule().samples_after(resume_step)
+    assert consumed(long, micro, ramp, ranks % 5 + 1, first) == seen[first:]
+
+    for name, (size, weight) in zip("abc", sources, strict=False):
+        own = [sample for sample in seen if sample.startswith(name.encode())]
+        assert abs(len(own) - len(seen) * weight / sum(w for _, w in sources)) <= math.ceil(math.log2(len(sources)))
+        assert all(max(Counter(own[at : at + size]).values()) == 1 for at in range(0, len(own), size))
+
+
+@pytest.mark.parametrize(("content", "message"), [("", "has 0 tokens"), ("abcde", "after validation takes its share")])
+def test_too_little_text_is_explained(tmp_path, content, message):
+    (tmp_path / "bad.txt").write_text(content)
     with pytest.raises(SpecError, match=rf"data.sources\[0\]: .*bad.txt.*{message}"):
         corpus(tmp_path / "bad.txt")

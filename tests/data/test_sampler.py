@@ -37,6 +37,11 @@ def test_cyclic_trains_on_every_sample_of_every_epoch():
     assert order[:7] != order[7:]
 
 
+def test_batch_gives_cyclics_samples_a_step_at_a_time():
+    cyclic, whole = (batches(MegatronDataSampler(8, 2, 4, dataloader_type=kind), 7, 4) for kind in ("cyclic", "batch"))
+    assert whole[:2] == [cyclic[0] + cyclic[1], cyclic[2] + cyclic[3]]
+
+
 @pytest.mark.parametrize("kind", ["single", "cyclic"])
 @pytest.mark.parametrize(("at_creation", "at_transform"), [(8, 0), (0, 8), (8, 8)])
 def test_a_resume_offset_applies_once(kind, at_creation, at_transform):

@@ -199,3 +199,12 @@ def test_capacity_advice_needs_steps_of_a_model_with_experts(api, service, text)
     assert next(entry for entry in advice["factors"] if entry["factor"] == 1)["drop_rate"] == last["moe_drop_rate"]
     run_job(service.settings.run_dir(dense["id"]), text, stop_at=1)
     assert "dense" in api.get(f"/jobs/{dense['id']}/capacity").json()["detail"]
+
+
+def test_the_samples_of_any_step(api, service, text):
+    job = submit(api).json()
+    assert api.get(f"/jobs/{job['id']}/steps/1/samples").status_code == 409
+    (record,) = run_job(service.settings.run_dir(job["id"]), text, stop_at=1)
+    first, last, beyond = (api.get(f"/jobs/{job['id']}/steps/{step}/samples") for step in (1, 10, 11))
+    assert first.json()["data_hash"] == record["data_hash"]
+    assert (column(last.json()["samples"], "position"), beyond.status_code) == (list(range(72, 88)), 404)

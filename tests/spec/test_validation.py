@@ -52,6 +52,9 @@ def test_problems_of_every_kind_come_together_even_within_one_section():
         ("batch.rampup_batch_size=null batch.schedule=[[2,4],[8,16]]", "batch.schedule"),
         ("batch.rampup_batch_size=null batch.schedule=[[0,4],[8,12]]", "batch.schedule"),
         ("batch.rampup_batch_size=null batch.schedule=[[0,3],[8,16]]", "batch.schedule"),
+        ("data.tokenizer=/absent/tokenizer.json", "data.tokenizer"),
+        ("data.skip_samples=[[4,4]]", "data.skip_samples[0]"),
+        ("data.eod_token_id=300 model.vocab_size=300", "data.eod_token_id"),
         ("data.sources=[]", "data.sources"),
         ("data.validation_fraction=0", "data.validation_fraction"),
         ("optimizer.lr=.nan", "optimizer.lr"),
@@ -111,8 +114,6 @@ def test_an_impossible_combination_names_its_keys(text, overrides, keys):
     "override",
     [
         "model.init_from=google/recurrentgemma-2b",
-        "data.tokenizer=gpt2",
-        "data.skip_samples=[[0, 4]]",
         "train.compile=true",
         "train.on_spike=rollback",
         "workers.count=[1, 2]",
@@ -181,7 +182,7 @@ def test_the_presets():
 def test_auto_is_resolved_once(text):
     spec = JobSpec(**document(text, "workers.accelerator=auto"))
     on_cpu, on_gpu = (spec.resolve(gpus_available=available) for available in (False, True))
-    assert (on_cpu.workers.accelerator, on_cpu.precision.mode, on_cpu.model.vocab_size) == ("cpu", "32", 257)
+    assert (on_cpu.workers.accelerator, on_cpu.precision.mode) == ("cpu", "32")
     assert (on_gpu.workers.accelerator, on_gpu.precision.mode) == ("gpu", "bf16-mixed")
     assert spec.resolve(gpus_available=True, previous=on_cpu) == on_cpu
 
@@ -197,11 +198,26 @@ def test_paths_must_resolve_inside_the_data_roots(tmp_path, text):
         assert "outside the data roots" in found
 
 
-@pytest.mark.parametrize("name", ["corpus.jsonl", "corpus.txt.gz", "corpus.bin"])
-def test_other_formats_are_not_mistaken_for_text(tmp_path, name):
-    (tmp_path / name).write_text("{}")
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("corpus.arrow", "cannot read this format"),
+        ("corpus.tar.gz", "cannot read this format"),
+        ("corpus.bin", "needs its .bin and its .idx"),
+        ("corpus.bin corpus.idx notes.txt", "name one kind with a glob"),
+        ("corpus.bin corpus.idx", "model.vocab_size: a .bin source does not tell"),
+    ],
+)
+def test_other_formats_are_not_mistaken_for_text(tmp_path, names, message):
+    for name in names.split():
+        (tmp_path / name).write_text("{}")
     (found,) = problems(document(tmp_path))
-    assert f"{name}: this release reads only plain text" in found
+    assert message in found
+
+
+def test_validation_files_inside_a_training_folder_are_refused(text):
+    (found,) = problems(document(text, "data.validation_fraction=null", f"data.validation={text}/table-02.txt"))
+    assert "table-02.txt is also in data.sources" in found
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)

@@ -14,8 +14,18 @@ from torch.utils.data import default_collate
 
 import tiercel
 from tests.model.plain_griffin import plain_logits
-from tests.support import RAMP_SAMPLES, RAMP_SIZES, assert_same_run, column, curve, document, results, run_job, weights
-from tiercel.data.corpus import Corpus
+from tests.support import (
+    RAMP_SAMPLES,
+    RAMP_SIZES,
+    assert_same_run,
+    column,
+    corpus_of,
+    curve,
+    document,
+    results,
+    run_job,
+    weights,
+)
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
 from tiercel.model.parameters import traits_of
@@ -50,8 +60,8 @@ def test_the_ramp_is_recorded_and_each_size_ends_with_validation_and_a_checkpoin
 def test_a_job_is_plain_adamw_on_the_plain_model(tmp_path, text, optimizer):
     overrides = (f"optimizer={optimizer}", "seed=5")
     records = run_job(tmp_path, text, *overrides)
-    spec = tiercel.JobSpec(**document(text, *overrides)).resolve(gpus_available=False)
-    corpus, model, keys = Corpus(spec), whole_griffin(spec.model), spec.optimizer
+    spec, corpus = corpus_of(tiercel.JobSpec(**document(text, *overrides)))
+    model, keys = whole_griffin(spec.model), spec.optimizer
     initialize(model, spec.seed)
     groups = [{"params": [p], "weight_decay": keys.weight_decay * traits_of(p).decays} for p in model.parameters()]
     adamw = torch.optim.AdamW(groups, betas=keys.betas, eps=keys.eps)
@@ -88,13 +98,30 @@ def test_the_learning_rate_counts_steps_under_a_ramp(tmp_path, text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "layout", ["workers.count=2", "workers.count=3", "workers.count=2 parallel.distributed_optimizer=false"]
-)
+@pytest.mark.parametrize("layout", ["workers.count=3", "workers.count=2 parallel.distributed_optimizer=false"])
 def test_any_number_of_workers_gives_the_same_run(tmp_path, text, finished, layout):
     records = run_job(tmp_path, text, *layout.split())
     assert_same_run(records, curve(finished), 1e-5)
     assert_close(weights(tmp_path), weights(finished), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "layouts"),
+    [
+        ("batch.global_batch_size=12", ["workers.count=2", "workers.count=3", "workers.count=5"]),
+        (
+            "batch.global_batch_size=6 moe.num_experts=4 moe.capacity_factor=1 moe.z_loss_coeff=0.01",
+            ["workers.count=4", "workers.count=4 parallel.expert=4"],
+        ),
+        ("batch.global_batch_size=3 moe.num_experts=4", ["workers.count=4 parallel.expert=2 parallel.pipeline=2"]),
+    ],
+)
+def test_a_batch_that_does_not_divide_runs_with_weightless_fillers(tmp_path, text, keys, layouts):
+    keys = (*keys.split(), "batch.micro_batch_size=1", "batch.rampup_batch_size=null", "train.max_steps=4")
+    expected = run_job(tmp_path / "alone", text, *keys)
+    for layout in layouts:
+        assert_same_run(run_job(tmp_path / layout, text, *keys, *layout.split()), expected, 1e-5)
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])

@@ -9,6 +9,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.nn.functional import pad
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
@@ -81,6 +82,37 @@ def test_validation_is_the_mean_over_all_tokens_also_from_a_checkpoint(tmp_path)
     assert trainer.validate(model, DataLoader(SAMPLES)) == expected
     fresh = MegatronGriffinModel(MODEL)
     assert trainer_for()[0].validate(fresh, DataLoader(SAMPLES), ckpt_path=tmp_path / "weights") == expected
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+def test_test_and_predict_see_every_sample_once(transformed):
+    model, (trainer, _) = MegatronGriffinModel(MODEL), trainer_for()
+    loader = DataLoader(SAMPLES)
+    if transformed:
+        loader.mode = "predict"
+        loader = trainer.strategy.data_sampler.transform_dataloader(loader)
+    assert_close(torch.cat(trainer.predict(model, loader)), model(TOKENS[:, :-1]))
+    expected = model(TOKENS[:, :-1], labels=TOKENS[:, 1:]).mean().item()
+    assert trainer.test(model, DataLoader(SAMPLES)) == [{"test_loss": pytest.approx(expected, rel=1e-6)}]
+
+
+def test_a_share_collated_to_its_own_length_trains_as_one_padded_to_the_full_length():
+    ragged = [{key: row[: 3 + index % 9] for key, row in sample.items()} for index, sample in enumerate(SAMPLES)]
+
+    def losses(kind, length):
+        def collate(samples):
+            size = length or max(len(sample["labels"]) for sample in samples)
+            fill = {"input_ids": 0, "labels": -1}
+            return {
+                key: torch.stack([pad(s[key], (0, size - len(s[key])), value=fill[key]) for s in samples])
+                for key in fill
+            }
+
+        trainer, logged = trainer_for(MegatronDataSampler(16, 2, 4, dataloader_type=kind), max_steps=4)
+        trainer.fit(MegatronGriffinModel(MODEL), DataLoader(ragged, collate_fn=collate))
+        return logged["loss"]
+
+    assert losses("batch", None) == pytest.approx(losses("cyclic", 16), rel=1e-5)
 
 
 def test_a_single_pass_ends_the_fit():

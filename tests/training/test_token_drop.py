@@ -60,7 +60,7 @@ def test_a_dropless_run_predicts_what_a_capacity_drops(runs):
 
 
 def test_validation_is_dropless_so_its_micro_batch_does_not_matter(runs):
-    model, corpus = tiercel.load(runs[0.5]), Corpus(RunFolder(runs[0.5]).read_manifest().spec)
+    model, corpus = tiercel.load(runs[0.5]), Corpus(*RunFolder(runs[0.5]).read_manifest()[:2])
     for size in (1, 4):
         samples = list(corpus.validation)
         losses = [model(**default_collate(samples[at : at + size])) for at in range(0, len(samples), size)]

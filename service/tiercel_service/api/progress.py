@@ -1,16 +1,19 @@
-"""Routes that show how a job is doing: metrics, events, logs and capacity advice."""
+"""Routes that show how a job is doing: metrics, events, logs, samples and capacity advice."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query
+from fastapi import APIRouter, Header, HTTPException, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import KEEPALIVE_COMMENT, EventSourceResponse, format_sse_event
 
+from tiercel.data.inspection import ShownStep, show_step
+from tiercel.data.preparation import stored_tokenizer
 from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
@@ -42,12 +45,28 @@ def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery
 @router.get("/capacity")
 def read_capacity(service: ServiceDep, job_id: str, query: Annotated[StepsQuery, Query()]) -> CapacityAdvice:
     """What other capacity factors would have dropped and wasted in each MoE layer. 409 without such steps."""
+    with _started_run(service, job_id) as folder:
+        return advise(folder, query.from_step, query.to_step)
+
+
+@router.get("/steps/{step}/samples")
+def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
+    """The text, source and document of each sample of any step, past or future, once the job has started."""
+    with _started_run(service, job_id) as folder:
+        spec, data, _ = folder.read_manifest()
+        if not 1 <= step <= spec.total_steps:
+            raise HTTPException(404, f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
+        return show_step(spec, data, stored_tokenizer(folder), step)
+
+
+@contextmanager
+def _started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
     with service.database.reading() as session:
         folder = RunFolder(service.settings.run_dir(get_job(session, job_id).id))
     if not folder.exists():
-        raise Conflict("the job has not started; ask again after its first step")
+        raise Conflict("the job has not started; ask again once it has")
     try:
-        return advise(folder, query.from_step, query.to_step)
+        yield folder
     except InputError as error:
         raise Conflict(str(error)) from None
 

@@ -40,4 +40,4 @@ def print_rows(rows: Sequence[Sequence[object]]) -> None:
 
 def printable(text: object) -> str:
     """Names and reasons are users' text, and must not reach a terminal as control codes."""
-    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c != "\n" else c for c in str(text))
+    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in str(text))

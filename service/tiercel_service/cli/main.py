@@ -5,7 +5,7 @@ import sys
 import typer
 
 from tiercel.spec.errors import InputError
-from tiercel_service.cli import capacity, demo, doctor, jobs, metrics, serve, train
+from tiercel_service.cli import capacity, data, demo, doctor, jobs, metrics, serve, train
 from tiercel_service.cli.common import BAD_INPUT, CommandFailed
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ for panel, commands in {
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+app.add_typer(data.app, name="data", rich_help_panel="On this machine")
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
-"""A job's progress on standard error: a live bar on a terminal, and plain lines that suit a log."""
+"""Progress on standard error: a live bar on a terminal, and plain lines that suit a log."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tiercel_service.cli.common import printable
 
@@ -21,9 +23,39 @@ def _summary(record: dict[str, Any]) -> str:
     )
 
 
+def _console() -> Console:
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that reports more bytes as done. In a log, work of a moment leaves no line."""
+    console, printed_at = _console(), time.monotonic()
+    columns = (TextColumn(printable(title).replace("{", "{{").replace("}", "}}"), markup=False), BarColumn(20))
+    bar = Progress(
+        *columns,
+        DownloadColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("", total=total)
+
+    def advance(count: int) -> None:
+        nonlocal printed_at
+        bar.advance(task, count)
+        if bar.disable and time.monotonic() - printed_at > _SECONDS_BETWEEN_LINES:
+            printed_at = time.monotonic()
+            console.print(f"{printable(title)}: {bar.tasks[0].percentage:.0f}% of {total / 1e6:,.0f} MB")
+
+    with bar:
+        yield advance
+
+
 class ProgressView:
     def __init__(self, total_steps: int) -> None:
-        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._console = _console()
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),

@@ -32,6 +32,7 @@ def train(
     from tiercel.spec.documents import read_document
     from tiercel.spec.errors import InputError
     from tiercel.spec.validation import validate_spec
+    from tiercel_service.cli.progress import byte_progress
 
     launcher: AbstractContextManager[Launcher] = nullcontext(LocalLauncher()) if no_ray else ray_launcher()
     try:
@@ -46,7 +47,9 @@ def train(
                 stack.enter_context(torchrun.leading())
                 launcher = nullcontext(torchrun)
             spec = validate_spec(read_document(spec_file, overrides or ()))
-            result = driver.train(spec, run_dir, launcher, stop_at=stop_at, first_attempt=attempt, watch=_watch)
+            result = driver.train(
+                spec, run_dir, launcher, stop_at=stop_at, first_attempt=attempt, progress=byte_progress, watch=_watch
+            )
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
     print(f"{result.outcome} at step {result.step} of {spec.total_steps}; the run is in {run_dir}")

@@ -24,14 +24,14 @@ def _log(folder: RunFolder, attempt: int) -> Path:
     return folder.path / "logs" / f"attempt-{attempt}.log"
 
 
-def submit(ray: RayJobs, job: JobRow, folder: RunFolder) -> None:
+def submit(ray: RayJobs, job: JobRow, folder: RunFolder, home: Path) -> None:
     """Nothing that the user wrote is part of the command: the spec travels as a file."""
     spec_file, log = folder.path / "submitted.json", _log(folder, job.attempt)
     log.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(spec_file, json.dumps(job.spec))
     train = [sys.executable, "-P", "-m", "tiercel_service", "train", spec_file, "--run-dir", folder.path]
     command = shlex.join(map(str, [*train, "--attempt", job.attempt]))
-    environment = {"HOME": str(Path.home()), "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_GRACE_S)}
+    environment = {"HOME": str(Path.home()), "TIERCEL_HOME": str(home), "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_GRACE_S)}
     # The log is kept in the run folder, because Ray's own goes when Ray does.
     ray.submit(submission_name(job), f"exec {command} >>{shlex.quote(str(log))} 2>&1", environment)
 

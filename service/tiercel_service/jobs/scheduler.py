@@ -120,7 +120,7 @@ class Scheduler:
             case Submission.ALIVE if should_stop:
                 ray.jobs.stop(name)
             case Submission.UNKNOWN if job.state == State.STARTING and not should_stop:
-                attempts.submit(ray.jobs, job, folder)
+                attempts.submit(ray.jobs, job, folder, self._settings.home)
             case Submission.UNKNOWN:  # it never began, or its Ray is gone
                 self._finish(job, *attempts.ending(job, folder) or ("stopped", None))
             case Submission.ENDED:

@@ -4,10 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import NamedTuple
 
 from tiercel.data.order import Blend, shuffled
-from tiercel.data.tokens import Sample, TokenStream
+from tiercel.data.streams import Sample, TokenStream
+from tiercel.data.token_files import TokenFile
+from tiercel.runs.folder import PreparedData, PreparedSource
+from tiercel.spec.data import Skips
 from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
 
@@ -20,12 +24,19 @@ class Span(NamedTuple):
     size: int
 
 
+class Origin(NamedTuple):
+    source: int
+    epoch: int
+    sample: int  # in the source's own order
+
+
 @dataclass(frozen=True)
 class Samples:
     """A map-style dataset whose item n is the n-th sample to be consumed."""
 
     spans: Sequence[Span]
     blend: Blend
+    skips: Skips
     length: int
     spec: JobSpec
     shuffle: bool
@@ -33,24 +44,31 @@ class Samples:
     def __len__(self) -> int:
         return self.length
 
-    def __getitem__(self, position: int) -> Sample:
-        if not 0 <= position < self.length:
-            raise IndexError(position)
-        source, drawn = self.blend.locate(position)
-        stream, first, size = self.spans[source]
+    def origin(self, consumed: int) -> Origin:
+        source, drawn = self.blend.locate(self.skips.position(consumed))
+        _, first, size = self.spans[source]
         index = shuffled(drawn, size, self.spec.seed, source) if self.shuffle else drawn % size
-        return stream.sample(
-            first + index, self.spec.batch.seq_length, reset_at_documents=self.spec.data.reset_at_documents
-        )
+        return Origin(source, drawn // size, first + index)
+
+    def __getitem__(self, consumed: int) -> Sample:
+        if not 0 <= consumed < self.length:
+            raise IndexError(consumed)
+        source, _, index = self.origin(consumed)
+        length, resets = self.spec.batch.seq_length, self.spec.data.reset_at_documents
+        return self.spans[source].stream.sample(index, length, reset_at_documents=resets)
+
+    def drawn_from(self, source: int) -> int:
+        """How far into the source's epochs the last sample is, skipped ones included."""
+        return self.blend.drawn_from(source, self.skips.position(self.length - 1) + 1)
 
 
 class Corpus:
-    """Reads a spec's sources, and raises SpecError if they cannot feed the job."""
+    """Raises SpecError if the sources cannot feed the job."""
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: JobSpec, data: PreparedData) -> None:
         self._spec = spec
-        self._streams: dict[str, list[TokenStream]] = {"sources": [], "validation": []}
-        if problems := list(self._read()):
+        self._streams = {key: list(map(self._open, sources)) for key, sources in data.items()}
+        if problems := list(self._sources_too_short()):
             raise SpecError(problems)
         trained, held_out = zip(*map(self._split, self._streams["sources"]), strict=True)
         if spec.data.validation:
@@ -58,32 +76,30 @@ class Corpus:
             held_out = tuple(Span(s, 0, s.count_samples(length)) for s in self._streams["validation"])
 
         weights = [source.weight or span.size for source, span in zip(spec.data.sources, trained, strict=True)]
-        self.train = Samples(trained, Blend(weights), spec.total_samples, spec, spec.data.shuffle)
+        skips = Skips(spec.data.skip_samples)
+        self.train = Samples(trained, Blend(weights), skips, spec.total_samples, spec, spec.data.shuffle)
         sizes = [span.size for span in held_out]
         limit = min(sum(sizes), spec.train.val_samples or sum(sizes))
-        self.validation = Samples(held_out, Blend(sizes), limit, spec, shuffle=False)
+        self.validation = Samples(held_out, Blend(sizes), Skips(()), limit, spec, shuffle=False)
         if spec.batch.dataloader_type == "single" and (problems := list(self._sources_that_wrap())):
             raise SpecError(problems)
 
-    def fingerprints(self) -> dict[str, list[str]]:
-        return {key: [stream.fingerprint() for stream in streams] for key, streams in self._streams.items()}
+    def _open(self, source: PreparedSource) -> TokenStream:
+        stream = TokenStream([TokenFile.open(Path(index)) for index in source.indexes], self._spec.model.vocabulary)
+        if stream.size != source.tokens:
+            raise InputError(f"{source.indexes[0]} has changed since the run began; restore it")
+        return stream
 
-    def _read(self) -> Iterator[Problem]:
-        data, length = self._spec.data, self._spec.batch.seq_length
+    def _sources_too_short(self) -> Iterator[Problem]:
+        length = self._spec.batch.seq_length
         for key, streams in self._streams.items():
-            for index, source in enumerate(getattr(data, key) or ()):
-                try:
-                    stream = TokenStream.from_text(source.path, data.end_of_document)
-                except InputError as error:
-                    yield Problem(("data", key, index), str(error))
-                    continue
-                streams.append(stream)
+            for index, stream in enumerate(streams):
                 if not (self._split(stream)[0].size if key == "sources" else stream.count_samples(length)):
                     after = " after validation takes its share" if stream.count_samples(length) else ""
                     yield Problem(
                         ("data", key, index),
-                        f"{source.path} has {len(stream.tokens)} tokens, which leave no sample of "
-                        f"{length} + 1{after}; add text, or lower batch.seq_length",
+                        f"{getattr(self._spec.data, key)[index].path} has {stream.size} tokens, which leave no "
+                        f"sample of {length} + 1{after}; add text, or lower batch.seq_length",
                     )
 
     def _split(self, stream: TokenStream) -> tuple[Span, Span]:
@@ -93,7 +109,7 @@ class Corpus:
 
     def _sources_that_wrap(self) -> Iterator[Problem]:
         for index, span in enumerate(self.train.spans):
-            if (needed := self.train.blend.drawn_from(index, len(self.train))) > span.size:
+            if (needed := self.train.drawn_from(index)) > span.size:
                 yield problem(
                     "batch.dataloader_type",
                     f"single allows one pass, but the job takes {needed} samples from "

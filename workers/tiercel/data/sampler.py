@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -26,22 +27,25 @@ class RankBatchSampler(Sampler[list[int]]):
     rank: int
     ranks: int
     count_steps: Callable[[], int] | None  # None: endless
+    whole_shares: bool  # a step's micro-batches come as one list
 
     def __iter__(self) -> Iterator[list[int]]:
         shares = (step.share(self.rank, self.ranks) for step in self.steps())
-        return ([*map(self.index_at, positions)] for share in shares for positions in share)
+        batches = map(chain.from_iterable, shares) if self.whole_shares else chain.from_iterable(shares)
+        return ([*map(self.index_at, positions)] for positions in batches)
 
     def __len__(self) -> int:
         if self.count_steps is None:
             raise TypeError("a cyclic dataloader is endless")
-        return sum(step.rounds(self.ranks) for step in self.steps())
+        return self.count_steps() if self.whole_shares else sum(step.rounds(self.ranks) for step in self.steps())
 
 
 class MegatronDataSampler:
     """Cuts a dataset into global batches whose size may ramp up, in an order that no layout changes.
 
     `single` reads the dataset once in its own order. `cyclic` reads it endlessly, reshuffled each epoch by
-    `seed`. `schedule` is the spec's stepwise alternative to `rampup_batch_size`.
+    `seed`. `batch` is `cyclic` with a rank's whole share of a step in one batch, to be collated to one length.
+    `schedule` is the spec's stepwise alternative to `rampup_batch_size`.
     """
 
     def __init__(
@@ -80,6 +84,7 @@ class MegatronDataSampler:
         self.output_log = output_log
         self.decoder_seq_len = decoder_seq_len
         self.seed = seed
+        self.whole_shares = dataloader_type == "batch"
         self._trainer: pl.Trainer | None = None
         self._rank, self._ranks = 0, 1
 
@@ -125,7 +130,7 @@ class MegatronDataSampler:
             batch_sampler = self._training_sampler(size, consumed_samples)
         elif mode in _EVALUATION_MODES:
             steps = list(evaluation_steps(self.global_batch_size, self.micro_batch_size, size))
-            batch_sampler = RankBatchSampler(steps.__iter__, int, self._rank, self._ranks, steps.__len__)
+            batch_sampler = self._batch_sampler(steps.__iter__, int, steps.__len__)
         else:
             raise ValueError(f"dataloader.mode is {mode!r}; use train, {', '.join(_EVALUATION_MODES)}")
         batched = dataloader.batch_sampler is not None
@@ -154,10 +159,15 @@ class MegatronDataSampler:
             return training_steps(self._schedule, self.micro_batch_size, self.consumed_samples + skipped, end)
 
         if end is None:
-            return RankBatchSampler(steps, lambda at: shuffled(at, size, self.seed), self._rank, self._ranks, None)
+            return self._batch_sampler(steps, lambda at: shuffled(at, size, self.seed), None)
 
         def count_steps() -> int:
             first = self.consumed_samples + skipped
             return self._schedule.starting_at(first).steps_within(max(0, size - first))
 
-        return RankBatchSampler(steps, int, self._rank, self._ranks, count_steps)
+        return self._batch_sampler(steps, int, count_steps)
+
+    def _batch_sampler(
+        self, steps: Callable[[], Iterator[Step]], index_at: Callable[[int], int], count: Callable[[], int] | None
+    ) -> RankBatchSampler:
+        return RankBatchSampler(steps, index_at, self._rank, self._ranks, count, self.whole_shares)

@@ -1,18 +1,18 @@
 """The life of one `tiercel train`: check, begin an attempt, launch it, record how it ended."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from tiercel.data.corpus import Corpus
+from tiercel.data.cache import Progress, no_progress
+from tiercel.launch.inputs import gather_inputs
 from tiercel.launch.signals import handling_stop_signals, request_stop
 from tiercel.runs.attempt import Attempt, RunFailed, reason_for
 from tiercel.runs.events import Outcome
-from tiercel.runs.folder import Manifest, RunFolder
-from tiercel.spec.errors import InputError, Problem, SpecError
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.spec.resuming import forbidden_changes
 
 
 class Launcher(Protocol):
@@ -38,15 +38,17 @@ def train(
     *,
     stop_at: int | None = None,
     first_attempt: int = 1,
+    progress: Progress = no_progress,
     watch: Callable[[Attempt], AbstractContextManager[object]] = nullcontext,
 ) -> Result:
     """Run a job, or resume it from the folder's newest checkpoint. `watch` surrounds the workers' run."""
     folder = RunFolder(run_dir.absolute())
-    fingerprints = Corpus(spec).fingerprints()
+    inputs = gather_inputs(spec, folder, progress)
+    spec = inputs.spec
     with folder.lock():
         stored = folder.read_manifest() if folder.exists() else None
         if stored:
-            _check_resume(stored, spec.resolve(gpus_available=False, previous=stored.spec), fingerprints)
+            inputs.check_against(stored)
         step = _newest_checkpoint(folder)
         if step == spec.total_steps:
             return Result("succeeded", step)
@@ -59,7 +61,7 @@ def train(
         with launcher as workers, handling_stop_signals(request_stop(folder)):
             spec = spec.resolve(gpus_available=workers.has_gpus(), previous=stored and stored.spec)
             workers.check(spec)
-            folder.write_manifest(Manifest(spec, fingerprints))
+            inputs.store(spec, folder)
             attempt = _begin_attempt(folder, spec, first_attempt, stop_at)
             try:
                 with watch(attempt):
@@ -76,21 +78,6 @@ def train(
 
 def _newest_checkpoint(folder: RunFolder) -> int:
     return max(folder.checkpoint_steps(), default=0)
-
-
-def _check_resume(stored: Manifest, spec: JobSpec, fingerprints: dict[str, list[str]]) -> None:
-    problems = list(forbidden_changes(stored.spec, spec)) or list(_changed_data(stored, spec, fingerprints))
-    if problems:
-        raise SpecError(problems)
-
-
-def _changed_data(stored: Manifest, spec: JobSpec, fingerprints: dict[str, list[str]]) -> Iterator[Problem]:
-    for key, found in fingerprints.items():
-        for index, (before, now) in enumerate(zip(stored.fingerprints[key], found, strict=True)):
-            if before != now:
-                path = getattr(spec.data, key)[index].path
-                message = f"{path} has changed since the run began; restore it, or use a new run folder"
-                yield Problem(("data", key, index), message)
 
 
 def _begin_attempt(folder: RunFolder, spec: JobSpec, first_attempt: int, stop_at: int | None) -> Attempt:

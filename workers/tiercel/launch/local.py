@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
+from tiercel.data.tokenizing import die_with_parent
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
 from tiercel.launch.signals import STOP_SIGNALS
 from tiercel.runs.attempt import Attempt, RunFailed, reason_for
@@ -109,7 +110,8 @@ def _child(attempt: Attempt, rank: int, rendezvous: Path, failures: "SimpleQueue
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: attempt.folder.stop_request.touch())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    threading.Thread(target=_die_with_driver, daemon=True).start()
+    # The driver holds the run folder's lock, so a worker must not go on writing without it.
+    threading.Thread(target=die_with_parent, daemon=True).start()
     code = 0
     try:
         _work(attempt, rank, rendezvous)
@@ -121,10 +123,3 @@ def _child(attempt: Attempt, rank: int, rendezvous: Path, failures: "SimpleQueue
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # tearing a process group down waits for peers that may be gone
-
-
-def _die_with_driver() -> None:
-    """The driver holds the run folder's lock, so a worker must not go on writing without it."""
-    if driver := multiprocessing.parent_process():
-        driver.join()
-        os._exit(1)

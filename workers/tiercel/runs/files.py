@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,7 @@ def hidden_sibling(path: Path, purpose: str) -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    draft = hidden_sibling(path, "partial")
+    draft = hidden_sibling(path, f"{secrets.token_hex(4)}.partial")
     draft.write_text(text, encoding="utf-8")
     sync(draft)
     draft.replace(path)

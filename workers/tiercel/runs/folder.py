@@ -16,9 +16,20 @@ from tiercel.spec.job import JobSpec
 RUN_FORMAT = 1
 
 
+class PreparedSource(NamedTuple):
+    indexes: list[str]  # the .idx of each of its token files
+    fingerprint: str
+    tokens: int
+    cached: bool
+
+
+PreparedData = dict[str, list[PreparedSource]]  # under the key that lists them: sources or validation
+
+
 class Manifest(NamedTuple):
     spec: JobSpec  # resolved
-    fingerprints: dict[str, list[str]]  # of each source's tokens, under the key that lists the source
+    data: PreparedData
+    tokenizer: str | None  # its fingerprint
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,11 @@ class RunFolder:
     def _manifest(self) -> Path:
         return self.path / "run.json"
 
+    @property
+    def tokenizer_file(self) -> Path:
+        """The run's own copy, unless it uses bytes or none."""
+        return self.path / "tokenizer.json"
+
     def exists(self) -> bool:
         return self._manifest.is_file()
 
@@ -42,7 +58,8 @@ class RunFolder:
         try:
             stored = json.loads(self._manifest.read_bytes())
             if stored["format"] <= RUN_FORMAT:
-                return Manifest(JobSpec.model_validate(stored["spec"]), stored["fingerprints"])
+                data = {key: [PreparedSource(**source) for source in found] for key, found in stored["data"].items()}
+                return Manifest(JobSpec.model_validate(stored["spec"]), data, stored["tokenizer"])
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self._manifest} is damaged ({error}); restore it from a backup") from None
         raise InputError(
@@ -51,7 +68,8 @@ class RunFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         spec = manifest.spec.model_dump(mode="json")
-        stored = {"format": RUN_FORMAT, "spec": spec, "fingerprints": manifest.fingerprints}
+        data = {key: [source._asdict() for source in found] for key, found in manifest.data.items()}
+        stored = {"format": RUN_FORMAT, "spec": spec, "data": data, "tokenizer": manifest.tokenizer}
         write_atomically(self._manifest, json.dumps(stored, indent=2) + "\n")
 
     def lock(self) -> AbstractContextManager[None]:

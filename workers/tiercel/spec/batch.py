@@ -63,7 +63,7 @@ class BatchSpec(Section):
     schedule: (
         Annotated[tuple[tuple[NonNegative, Size], ...], Field(min_length=1, max_length=MAX_BATCH_SIZES)] | None
     ) = None
-    dataloader_type: Literal["cyclic", "single"] = "cyclic"
+    dataloader_type: Literal["cyclic", "single", "batch"] = "cyclic"
 
     def batch_schedule(self) -> BatchSchedule:
         if self.schedule:

@@ -1,20 +1,48 @@
-"""The `data` section."""
+"""The `data` section, and the samples that it skips."""
 
-from collections.abc import Iterator
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from tiercel.spec.errors import Problem, problem
-from tiercel.spec.section import Flag, NonNegative, Number, Positive, Section, Unsupported, rule
+from tiercel.spec.section import Flag, NonNegative, Number, Positive, Section, Text, rule
 
 BYTE_END_OF_DOCUMENT = 256
 BYTE_VOCABULARY = 257
 
 
+PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+def is_hub_name(name: str) -> bool:
+    """A local path is absolute by the time that it is in a spec, unless it plainly is one."""
+    return name != "bytes" and not name.endswith(".json") and bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
+
+
+class Skips:
+    """Ranges [from, to) of the sample order that a job passes over."""
+
+    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self._consumed_before: list[int] = []  # each range
+        self._skipped = [0]  # in all, once that many ranges are passed
+        end = 0
+        for first, stop in sorted(ranges):
+            if stop > (start := max(first, end)):
+                self._consumed_before.append(start - self._skipped[-1])
+                self._skipped.append(self._skipped[-1] + stop - start)
+                end = stop
+
+    def position(self, consumed: int) -> int:
+        """Where in the unskipped order the sample is that follows `consumed` others."""
+        return consumed + self._skipped[bisect_right(self._consumed_before, consumed)]
+
+
 class Source(Section):
-    path: Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+    path: PathText
     weight: Positive | None = None
 
     @classmethod
@@ -33,26 +61,14 @@ Sources = Annotated[tuple[Source, ...], BeforeValidator(_listed)]
 
 class DataSpec(Section):
     sources: Sources
-    tokenizer: str | None = None
-    eod_token_id: Annotated[NonNegative, Field(lt=2**16)] | None = None
+    tokenizer: PathText | None = None
+    eod_token_id: Annotated[NonNegative, Field(lt=2**24)] | None = None
+    text_key: Annotated[Text, Field(min_length=1)] = "text"
     shuffle: Flag = True
     reset_at_documents: Flag = True
     validation_fraction: Annotated[Number, Field(lt=1)] | None = None
     validation: Sources | None = None
-
-    unsupported: ClassVar = {
-        "text_key": Unsupported("JSONL sources", ("text",)),
-        "skip_samples": Unsupported("skipping of samples", ([], None)),
-    }
-
-    @property
-    def end_of_document(self) -> int:
-        return BYTE_END_OF_DOCUMENT if self.eod_token_id is None else self.eod_token_id
-
-    @property
-    def vocabulary(self) -> int:
-        """The smallest vocabulary that holds every token of the data."""
-        return max(BYTE_VOCABULARY, self.end_of_document + 1)
+    skip_samples: Annotated[tuple[tuple[NonNegative, NonNegative], ...], Field(max_length=10_000)] = ()
 
     @property
     def held_out_fraction(self) -> float:
@@ -61,9 +77,12 @@ class DataSpec(Section):
         return self.validation_fraction
 
     @rule
-    def _tokenizer_is_bytes(self) -> Iterator[Problem]:
-        if self.tokenizer not in (None, "bytes"):
-            yield Problem(("tokenizer",), "this release has only the byte tokenizer; use bytes", "unsupported")
+    def _skips_are_ranges(self) -> Iterator[Problem]:
+        for index, (first, stop) in enumerate(self.skip_samples):
+            if first >= stop:
+                yield Problem(
+                    ("skip_samples", index), f"[{first}, {stop}) is empty; write [from, to) with from below to"
+                )
 
     @rule
     def _all_sources_or_none_have_weights(self) -> Iterator[Problem]:

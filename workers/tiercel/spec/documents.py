@@ -1,6 +1,7 @@
 """A spec as people write it: YAML or JSON text, and `--set` overrides."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from tiercel.spec.data import is_hub_name
 from tiercel.spec.errors import InputError
 from tiercel.spec.text import read_text
 
@@ -93,18 +95,30 @@ def apply_override(document: dict[str, Any], override: str) -> None:
     section[last] = _parse_value(value, f"--set {key}")
 
 
+def anchor_tokenizer(name: str, folder: Path) -> str:
+    """A name that could be a path or a model on the hub is the path, if that exists."""
+    is_remote = is_hub_name(name) and not os.path.exists(folder / name)  # noqa: PTH110 - long names would raise
+    return name if name == "bytes" or is_remote else _anchored(name, folder)
+
+
+def _anchored(path: str, folder: Path) -> str:
+    return str(folder / os.path.expanduser(path))  # noqa: PTH111 - it raises for an unknown user
+
+
 def anchor_paths(document: dict[str, Any], folder: Path) -> None:
     """Make the data's relative paths start at `folder`. Malformed entries are left for validation."""
 
     def anchor(entry: Any) -> Any:
         match entry:
             case str() if entry:
-                return str(folder / entry)
+                return _anchored(entry, folder)
             case dict() if isinstance(entry.get("path"), str):
                 return {**entry, "path": anchor(entry["path"])}
         return entry
 
     data = document.get("data")
+    if isinstance(data, dict) and isinstance(data.get("tokenizer"), str) and data["tokenizer"]:
+        data["tokenizer"] = anchor_tokenizer(data["tokenizer"], folder)
     for key in ("sources", "validation"):
         if isinstance(data, dict) and key in data:
             data[key] = list(map(anchor, data[key])) if isinstance(data[key], list) else anchor(data[key])

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
 from tiercel.spec.batch import BatchSpec
-from tiercel.spec.data import DataSpec
+from tiercel.spec.data import BYTE_VOCABULARY, DataSpec
 from tiercel.spec.errors import Problem, problem
 from tiercel.spec.fp8 import check_fp8, check_fp8_batches, check_without_engine
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
@@ -97,15 +97,13 @@ class JobSpec(Section):
         return self.workers.accelerator == "gpu" or (self.workers.accelerator == "auto" and available)
 
     def resolve(self, *, gpus_available: bool, previous: "JobSpec | None" = None) -> Self:
-        """Settle every `auto` and the vocabulary. A resume reuses what its `previous` start chose."""
+        """Settle every `auto`. A resume reuses what its `previous` start chose."""
         raw = self.model_dump()
         if previous:
             gpus_available = previous.workers.accelerator == "gpu"
         on_gpus = self.uses_gpus(available=gpus_available)
         raw["workers"]["accelerator"] = "gpu" if on_gpus else "cpu"
         raw["precision"] = self.precision.settled(on_gpus=on_gpus, previous=previous.precision if previous else None)
-        raw["model"]["vocab_size"] = self.model.vocab_size or self.data.vocabulary
-        raw["data"]["tokenizer"] = "bytes"
         return self.parse(raw)
 
     @rule
@@ -120,12 +118,9 @@ class JobSpec(Section):
             yield from self.optimizer.check_length(self.total_steps)
 
     @rule
-    def _vocabulary_holds_the_tokens(self) -> Iterator[Problem]:
-        if self.model.vocab_size and self.model.vocab_size < self.data.vocabulary:
-            yield problem(
-                "model.vocab_size",
-                f"the data's token ids need at least {self.data.vocabulary}; raise it, or leave it null",
-            )
+    def _vocabulary_holds_the_end_token(self) -> Iterator[Problem]:
+        if self.model.vocab_size and self.model.vocab_size <= (self.data.eod_token_id or 0):
+            yield problem("data.eod_token_id", f"must be below model.vocab_size {self.model.vocab_size}")
 
     @rule
     def _workers_fill_the_layout(self) -> Iterator[Problem]:
@@ -137,7 +132,7 @@ class JobSpec(Section):
 
     @rule
     def _model_divides(self) -> Iterator[Problem]:
-        vocab_size = self.model.vocab_size or self.data.vocabulary
+        vocab_size = self.model.vocab_size or (BYTE_VOCABULARY if self.data.tokenizer in (None, "bytes") else None)
         return check_model(self.parallel, self.model.model_copy(update={"vocab_size": vocab_size}), self.moe)
 
     @rule

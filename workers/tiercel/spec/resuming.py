@@ -9,6 +9,7 @@ from tiercel.spec.job import JobSpec
 # None of these changes a batch or an update.
 _FREE = {
     *("name", "priority", "labels", "workers", "parallel", "model.preset", "moe.tp_extend_ep"),
+    "data.tokenizer",  # it may move: its content is compared by fingerprint
     *("model.activations_checkpoint_recurrent", "model.recompute_granularity"),
     *("train.val_every", "train.val_samples", "train.checkpoint_every", "train.keep_checkpoints"),
     "train.max_skipped_steps",

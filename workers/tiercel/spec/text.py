@@ -11,20 +11,27 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
 )
 
 
+def encoding_of(beginning: bytes, name: str) -> str:
+    """UTF-8, or what a byte-order mark announces. The codec drops the mark."""
+    encoding = next((codec for mark, codec in _BYTE_ORDER_MARKS if beginning.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in beginning[:2]:
+        raise InputError(f"{name}: looks like UTF-16 without a byte-order mark; save it as UTF-8")
+    return encoding
+
+
 def decode_text(content: bytes, name: str) -> str:
-    """Decode UTF-8, or what a byte-order mark announces, and end every line with LF."""
-    encoding = next((codec for mark, codec in _BYTE_ORDER_MARKS if content.startswith(mark)), "utf-8")
+    """Every line ends with LF."""
+    encoding = encoding_of(content, name)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content[: error.start].decode(encoding, errors="replace").count("\n") + 1
         raise InputError(f"{name}, line {line}: not valid {encoding.upper()}; save it as UTF-8") from None
-    if "\0" in text[:2]:
-        raise InputError(f"{name}: looks like UTF-16 without a byte-order mark; save it as UTF-8")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:

@@ -1,26 +1,66 @@
 """From a document to a spec that can run here, or to all the reasons why not."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from tiercel.spec.errors import InputError, Problem, SpecError
+from tiercel.spec.data import BYTE_VOCABULARY, is_hub_name
+from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
 from tiercel.spec.precision import engine_is_installed
 from tiercel.spec.section import apply_rules, problems_in
-from tiercel.spec.sources import source_files
+from tiercel.spec.sources import is_tokenized, source_files, tokenizer_file
 
 
-def _unreadable_sources(key: str, roots: Sequence[Path] | None, spec: JobSpec) -> Iterator[Problem]:
-    for index, source in enumerate(getattr(spec.data, key) or ()):
-        try:
-            source_files(source.path, roots)
-        except InputError as error:
-            yield Problem(("data", key, index), str(error), "source")
+class _FileRules:
+    """In this order: the first two find the files that the others look at."""
+
+    def __init__(self, roots: Sequence[Path] | None) -> None:
+        self._roots = roots
+        self._files: dict[tuple[str, int], list[Path]] = {}
+
+    def sources_exist(self, spec: JobSpec) -> Iterator[Problem]:
+        return self._find(spec, "sources")
+
+    def validation_exists(self, spec: JobSpec) -> Iterator[Problem]:
+        return self._find(spec, "validation")
+
+    def _find(self, spec: JobSpec, key: str) -> Iterator[Problem]:
+        for index, source in enumerate(getattr(spec.data, key) or ()):
+            try:
+                self._files[key, index] = source_files(source.path, self._roots)
+            except InputError as error:
+                yield Problem(("data", key, index), str(error), "source")
+
+    def validation_is_apart(self, spec: JobSpec) -> Iterator[Problem]:
+        """The same source in both lists is deliberate. A training folder that holds the validation file is not."""
+        lists = {
+            key: [files for (at, _), files in self._files.items() if at == key] for key in ("sources", "validation")
+        }
+        trained = {file for files in lists["sources"] if files not in lists["validation"] for file in files}
+        if leaked := trained.intersection(file for files in lists["validation"] for file in files):
+            yield problem("data.validation", f"{min(leaked)} is also in data.sources; move it, or narrow the source")
+
+    def tokenizer_exists(self, spec: JobSpec) -> Iterator[Problem]:
+        if (name := spec.data.tokenizer) and name != "bytes" and not is_hub_name(name):
+            try:
+                tokenizer_file(name, self._roots)
+            except InputError as error:
+                yield Problem(("data", "tokenizer"), str(error), "source")
+
+    def vocabulary_is_known(self, spec: JobSpec) -> Iterator[Problem]:
+        kinds, tokenizer, size = (
+            set(map(is_tokenized, self._files.values())),
+            spec.data.tokenizer,
+            spec.model.vocab_size,
+        )
+        if True in kinds and not (tokenizer or size):
+            yield problem("model.vocab_size", "a .bin source does not tell its vocabulary; set this or data.tokenizer")
+        if size and size < BYTE_VOCABULARY and (tokenizer == "bytes" or (not tokenizer and False in kinds)):
+            yield problem("model.vocab_size", f"bytes need at least {BYTE_VOCABULARY}; raise it, or leave it null")
 
 
 def _missing_engine(spec: JobSpec) -> Iterator[Problem]:
@@ -29,15 +69,23 @@ def _missing_engine(spec: JobSpec) -> Iterator[Problem]:
 
 
 def validate_spec(document: Any, data_roots: Sequence[Path] | None = None) -> JobSpec:
-    """Check the keys, the rules between them and the data files."""
+    """Check the keys, the rules between them, and that the files exist."""
     problems: list[Problem] = []
     try:
         spec = JobSpec.model_validate(document)
     except ValidationError as error:
         problems = problems_in(error)
         spec = JobSpec.salvage(document, (found.path for found in problems))
-    file_rules = [partial(_unreadable_sources, key, data_roots) for key in ("sources", "validation")]
-    problems += apply_rules([*file_rules, _missing_engine], spec, salvaged=bool(problems))
+    files = _FileRules(data_roots)
+    rules = (
+        files.sources_exist,
+        files.validation_exists,
+        files.validation_is_apart,
+        files.tokenizer_exists,
+        files.vocabulary_is_known,
+        _missing_engine,
+    )
+    problems += apply_rules(rules, spec, salvaged=bool(problems))
     if problems:
         raise SpecError(problems)
     return spec

@@ -1,13 +1,17 @@
 """One Lightning batch is one optimizer step: all of a rank's micro-batches."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from tiercel.data.corpus import Samples
 from tiercel.data.sampler import RankBatchSampler
 from tiercel.data.steps import Step
 
@@ -19,22 +23,30 @@ class StepBatch:
     step: Step
     micro_batches: list[MicroBatch]
     real: int  # the micro-batches after these are fillers
+    seq_len: int  # a collated batch may be shorter, and its tokens weigh the same
 
 
 class StepLoader:
     """Groups the micro-batches of a loader from `MegatronDataSampler.transform_dataloader` by step."""
 
-    def __init__(self, loader: DataLoader[Any], seq_len: int) -> None:
-        self._loader, self._seq_len = loader, seq_len
+    def __init__(self, loader: DataLoader[Any], seq_len: int, device: torch.device, *, may_be_shorter: bool) -> None:
+        self._loader, self._seq_len, self._device = loader, seq_len, device
         self._sampler = cast(RankBatchSampler, loader.batch_sampler)
+        self._may_be_shorter = may_be_shorter and self._sampler.whole_shares
 
     def __iter__(self) -> Iterator[StepBatch]:
+        batches = map(self._checked, self._loader)
+        steps = (self._take(step, batches) for step in self._sampler.steps())
+        # A user's dataset may not stand another thread, and can ask for worker processes instead.
+        return _one_ahead(steps, self._device) if isinstance(self._loader.dataset, Samples) else steps
+
+    def _take(self, step: Step, batches: Iterator[MicroBatch]) -> StepBatch:
         rank, ranks = self._sampler.rank, self._sampler.ranks
-        steps, micro_batches = self._sampler.steps(), map(self._checked, self._loader)
-        return (
-            StepBatch(step, list(islice(micro_batches, step.rounds(ranks))), step.real_rounds(rank, ranks))
-            for step in steps
-        )
+        micro_batches = list(islice(batches, 1 if self._sampler.whole_shares else step.rounds(ranks)))
+        if self._sampler.whole_shares:
+            parts = {key: tensor.split(step.micro_batch_size) for key, tensor in micro_batches[0].items()}
+            micro_batches = [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)]
+        return StepBatch(step, micro_batches, step.real_rounds(rank, ranks), self._seq_len)
 
     def __len__(self) -> int:
         if self._sampler.count_steps is None:
@@ -42,11 +54,24 @@ class StepLoader:
         return self._sampler.count_steps()
 
     def _checked(self, batch: Any) -> MicroBatch:
-        required, allowed = {"input_ids", "labels"}, {"input_ids", "labels", "position_ids"}
+        required, allowed = {"input_ids"}, {"input_ids", "labels", "position_ids"}
         if not isinstance(batch, Mapping) or not required <= batch.keys() <= allowed:
             found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
             raise ValueError(f"a sample is a dict of input_ids, labels and optionally position_ids; got {found}")
         for key, tensor in batch.items():
-            if tensor.shape[1:] != (self._seq_len,):
+            if tensor.ndim != 2 or tensor.shape[1] not in range(
+                1 if self._may_be_shorter else self._seq_len, self._seq_len + 1
+            ):
                 raise ValueError(f"a sample's {key} has shape {list(tensor.shape[1:])}, not [{self._seq_len}]")
         return batch
+
+
+def _one_ahead(steps: Iterator[StepBatch], device: torch.device) -> Iterator[StepBatch]:
+    """Read, collate and pin the next step while this one runs."""
+    # Pinning from a thread with no device of its own would open a context on GPU 0.
+    choose_device = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+    with ThreadPoolExecutor(1, "prefetch", choose_device) as reader:
+        coming = reader.submit(next, steps, None)
+        while step := coming.result():
+            coming = reader.submit(next, steps, None)
+            yield step

@@ -151,4 +151,17 @@ class MegatronGriffinModel(pl.LightningModule):
     def on_validation_epoch_end(self) -> None:
         if self.evaluated_routing:
             self.evaluated_routing.finish()
-        self.log("val_loss", self._evaluated[0] / self._evaluated[1], prog_bar=True)
+        self.log(
+            "test_loss" if self.trainer.testing else "val_loss", self._evaluated[0] / self._evaluated[1], prog_bar=True
+        )
+
+    on_test_epoch_start, test_step, on_test_epoch_end = (
+        on_validation_epoch_start,
+        validation_step,
+        on_validation_epoch_end,
+    )
+
+    def predict_step(self, batch: StepBatch) -> Tensor:
+        """The logits of this rank's share of the step. Fillers run too, because other ranks' experts wait for them."""
+        logits = [self(micro["input_ids"], micro.get("position_ids")) for micro in batch.micro_batches]
+        return torch.cat(logits)[: batch.real * batch.step.micro_batch_size]

@@ -1,6 +1,5 @@
 """A step's line in the event log."""
 
-import hashlib
 import resource
 import time
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tiercel.data.inspection import data_hash
 from tiercel.megatron.groups import Groups
 from tiercel.runs.events import Record
 from tiercel.spec.costs import flops_per_token
@@ -50,7 +50,7 @@ def hash_samples(batch: StepBatch, groups: Groups) -> str | None:
     shares = [torch.empty_like(own) for _ in range(groups.data.size())]
     dist.gather(own, shares, group=groups.data, group_dst=0)
     in_order = torch.stack(shares, dim=1).flatten(0, 1)[: batch.step.micro_batches]
-    return hashlib.sha256(in_order.cpu().numpy().astype("<u4").tobytes()).hexdigest()[:16]
+    return data_hash(in_order.cpu().numpy())
 
 
 class Stopwatch:

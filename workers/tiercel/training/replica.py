@@ -54,6 +54,8 @@ class Replica:
 
     def run(self, batch: StepBatch, tally: RoutingTally | None, *, backward: bool) -> Totals:
         """Run this rank's micro-batches. With `backward`, leave the global mean loss's scaled gradient."""
+        if "labels" not in batch.micro_batches[0]:
+            raise ValueError("a sample needs labels, except to predict")
         samples, time = batch.micro_batches[0]["input_ids"].shape
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
         moe = self.griffin.blueprint.moe
@@ -77,7 +79,7 @@ class Replica:
                 if is_real and self.groups.tensor.rank() == 0:
                     totals[0] += summed_loss.detach()
                     totals[1] += (micro_batch["labels"] >= 0).sum()
-                return summed_loss * (weight / (samples * time)), 0, None
+                return summed_loss * (weight / (samples * batch.seq_len)), 0, None
 
             return output, finish
 

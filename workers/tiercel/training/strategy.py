@@ -130,11 +130,18 @@ class MegatronStrategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: object) -> StepLoader:
         loader = cast(DataLoader[Any], dataloader)
-        if not isinstance(getattr(loader, "batch_sampler", None), RankBatchSampler):
+        if hasattr(
+            batch_sampler := getattr(loader, "batch_sampler", None), "_batch_sampler"
+        ):  # Lightning's, to predict
+            loader = copy(loader)
+            vars(loader)["batch_sampler"] = batch_sampler = cast(Any, batch_sampler)._batch_sampler
+        if not isinstance(batch_sampler, RankBatchSampler):
             loader = copy(loader)
             vars(loader)["mode"] = "train" if self._trainer.training else "validation"
             loader = self.data_sampler.transform_dataloader(loader)
-        return StepLoader(loader, self._sample_length)
+        # Expert ranks exchange equal shapes, and sequence ranks take equal parts.
+        may_be_shorter = self.parallel.expert == 1 and not self.parallel.splits_sequence
+        return StepLoader(loader, self._sample_length, self.root_device, may_be_shorter=may_be_shorter)
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -156,7 +163,7 @@ class MegatronStrategy(DDPStrategy):
             raise TypeError("MegatronStrategy takes no storage_options")
         # Lightning's loop counters are its own internals, and all follow from the step.
         common = {key: value for key, value in checkpoint.items() if key not in ("loops", "state_dict")}
-        common["precision"] = common.pop(type(self.precision_plugin).__qualname__)  # by a name that no class owns
+        common["precision"] = common.pop(type(self.precision_plugin).__qualname__, None)  # by a name that no class owns
         common["consumed_samples"] = self.data_sampler.consumed_samples
         if self.optimizers:
             shards = cast(Any, self.optimizers[0]).shards(weights_only="optimizer_states" not in checkpoint)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from tiercel.data.corpus import Corpus, Samples
 from tiercel.data.sampler import MegatronDataSampler
 from tiercel.precision.plugin import MegatronMixedPrecision
-from tiercel.runs.attempt import Attempt, RunFailed
+from tiercel.runs.attempt import Attempt
 from tiercel.training.module import MegatronGriffinModel
 from tiercel.training.strategy import MegatronStrategy
 from tiercel.training.supervisor import Supervisor
@@ -56,9 +56,7 @@ def run_worker(attempt: Attempt, device: torch.device) -> None:
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
 
-    corpus = Corpus(spec)
-    if corpus.fingerprints() != attempt.folder.read_manifest().fingerprints:
-        raise RunFailed(f"worker {dist.get_rank()} reads other data than the run began with; check its files")
+    corpus = Corpus(spec, attempt.folder.read_manifest().data)
     sampler = MegatronDataSampler(
         spec.batch.seq_length,
         spec.batch.micro_batch_size,
@@ -67,6 +65,7 @@ def run_worker(attempt: Attempt, device: torch.device) -> None:
         "single",  # the corpus is already in the job's order, epochs and all
         schedule=spec.batch.schedule,
     )
+    sampler.whole_shares = True
     callbacks: list[pl.Callback] = [Supervisor(attempt, device)]
     moe = spec.moe and spec.moe.model_copy(update={"capacity_factor": None, "pad_to_capacity": None})
     if spec.moe:

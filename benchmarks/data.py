@@ -1,0 +1,77 @@
+"""How soon a huge source gives a batch, and how fast text becomes tokens: `python -m benchmarks.data [TOKENIZER]`."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import tokenizers
+
+from tiercel.data.token_files import TokenWriter, type_for
+from tiercel.data.tokenizer import load_tokenizer
+
+TOKENS, DOCUMENT = 10**10, 1000
+TIERCEL = [sys.executable, "-m", "tiercel_service", "data"]
+
+
+def measured(*arguments: object) -> tuple[float, float]:
+    """A command's seconds, and the peak of its processes' resident megabytes."""
+    started, peak = time.perf_counter(), 0
+    command = psutil.Popen([*TIERCEL, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while command.poll() is None:
+        try:
+            peak = max(peak, sum(p.memory_info().rss for p in (command, *command.children(recursive=True))))
+        except psutil.Error:
+            continue
+        time.sleep(0.1)
+    if command.returncode:
+        raise SystemExit(f"{command.args} failed")
+    return time.perf_counter() - started, peak / 1e6
+
+
+def first_batches(folder: Path) -> None:
+    with TokenWriter(folder / "sparse.idx", type_for(256_000)) as writer:
+        writer._index_documents(np.arange(DOCUMENT, TOKENS + 1, DOCUMENT))
+        writer.finish()
+    os.truncate(folder / "sparse.bin", 4 * TOKENS)
+    spec = {
+        "model": {"preset": "griffin-1.3b"},
+        "batch": {"seq_length": 2048, "global_batch_size": 256},
+        "data": {"sources": ["sparse"]},
+        "train": {"max_steps": 10**9},
+    }
+    (folder / "job.json").write_text(json.dumps(spec))
+    for step in (1, 10**4, 10**9):
+        seconds, megabytes = measured("show", folder / "job.json", "--step", step, "--json")
+        print(f"step {step:,} of {TOKENS:,} tokens: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
+
+
+def preparation(folder: Path, name: str) -> None:
+    code = "".join(file.read_text() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    texts = [code[at : at + 4000] for at in range(0, len(code), 4000)]
+    bare = tokenizers.Tokenizer.from_str(load_tokenizer(name).definition)
+    for copies in (10, 40):
+        (source := folder / f"{copies}.jsonl").write_text(
+            "".join(json.dumps({"text": t}) + "\n" for t in texts) * copies
+        )
+        started = time.perf_counter()
+        for _ in range(copies):
+            bare.encode_batch_fast(texts, add_special_tokens=False)
+        own = time.perf_counter() - started
+        seconds, megabytes = measured("prepare", source, "--tokenizer", name, "--output", folder / str(copies))
+        size = copies * len(code) / 1e6
+        print(
+            f"{size:.0f} MB: {size / seconds:.1f} MB/s, {own / seconds:.0%} of the tokenizer alone; {megabytes:.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        first_batches(Path(scratch))
+        preparation(Path(scratch), sys.argv[1] if sys.argv[1:] else "openai-community/gpt2")

@@ -1,0 +1,79 @@
+"""The samples of any step, as text, with where they came from."""
+
+import hashlib
+from bisect import bisect_right
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercel.data.cache import Entry
+from tiercel.data.corpus import Corpus
+from tiercel.data.streams import TokenStream
+from tiercel.data.tokenizer import Tokenizer
+from tiercel.runs.folder import PreparedData, PreparedSource
+from tiercel.spec.errors import InputError
+from tiercel.spec.job import JobSpec
+from tiercel.spec.sources import source_files
+
+
+@dataclass(frozen=True)
+class ShownSample:
+    position: int  # in the unskipped stream, as `skip_samples` counts
+    source: str
+    epoch: int  # of the source, from 0
+    sample: int  # in the source's own order
+    document: int  # where it begins; a source's documents count from 0, without the empty ones
+    last_document: int
+    file: str | None  # that holds `document`
+    text: str | None  # None without a tokenizer
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class ShownStep:
+    step: int
+    data_hash: str
+    samples: list[ShownSample]
+
+
+def data_hash(samples: NDArray[Any]) -> str:
+    """samples: [..., L + 1], in the step's order."""
+    return hashlib.sha256(samples.astype("<u4").tobytes()).hexdigest()[:16]
+
+
+class _FileNames:
+    def __init__(self, path: str, prepared: PreparedSource, stream: TokenStream) -> None:
+        self._files, self._before = [file.bin for file in stream.files], stream.documents_before
+        if prepared.cached:
+            counts, self._files = Entry.beside(Path(prepared.indexes[0])).documents, []
+            self._before = [0, *accumulate(counts)]
+            with suppress(InputError):  # the text may be gone, and its tokens still there
+                self._files = files if len(files := source_files(path)) == len(counts) else []
+
+    def holding(self, document: int) -> str | None:
+        return str(self._files[bisect_right(self._before, document) - 1]) if self._files else None
+
+
+def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, step: int) -> ShownStep:
+    """Past or future: the order follows from the spec."""
+    if not 1 <= step <= spec.total_steps:
+        raise InputError(f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
+    train, schedule, length = Corpus(spec, data).train, spec.batch.batch_schedule(), spec.batch.seq_length
+    names: dict[int, _FileNames] = {}
+    samples = []
+    for consumed in range(schedule.samples_after(step - 1), schedule.samples_after(step)):
+        source, epoch, index = train.origin(consumed)
+        path, stream = spec.data.sources[source].path, train.spans[source].stream
+        if source not in names:
+            names[source] = _FileNames(path, data["sources"][source], stream)
+        bounds = (index * length, index * length + length + 1)
+        tokens, documents = stream.read(*bounds).tolist(), [number for number, _ in stream.documents(*bounds)]
+        place = (epoch, index, documents[0], documents[-1], names[source].holding(documents[0]))
+        text = tokenizer.decode(tokens) if tokenizer else None
+        samples.append(ShownSample(train.skips.position(consumed), path, *place, text, tokens))
+    return ShownStep(step, data_hash(np.array([sample.tokens for sample in samples])), samples)
