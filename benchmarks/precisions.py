@@ -21,7 +21,7 @@ def main(spec_file: str, *overrides: str) -> None:
     for precision in PRECISIONS:
         spec = validate_spec(read_document(Path(spec_file), [*overrides, f"precision={precision}"]))
         with tempfile.TemporaryDirectory() as run_dir:
-            train(spec, Path(run_dir), nullcontext(LocalLauncher()))
+            train(spec, Path(run_dir), nullcontext(LocalLauncher(inline=True)))
             curve = RunFolder(Path(run_dir)).events.true_curve()
         loss, rate = curve[-1]["val_loss"], statistics.median(record["tokens_per_second"] for record in curve)
         baseline = baseline or (loss, rate)

@@ -61,3 +61,12 @@ def tokenizer(tmp_path_factory, text):
     trained.enable_padding()
     trained.save(str(path := tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"))
     return path
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory, text):
+    """The run folder of the job that recovery tests interrupt."""
+    from tests.support import DRILL, run_job
+
+    run_job(run_dir := tmp_path_factory.mktemp("undisturbed"), text, *DRILL)
+    return run_dir

@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tiercel import load
@@ -16,6 +17,7 @@ from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenize
 from tiercel.launch.driver import train
 from tiercel.launch.local import LocalLauncher
 from tiercel.runs.folder import RunFolder
+from tiercel.runs.heartbeats import Beat
 from tiercel.spec.documents import apply_override
 from tiercel.spec.validation import validate_spec
 
@@ -26,6 +28,13 @@ TIERCEL = [sys.executable, "-m", "tiercel_service"]
 # What the ramp [4, 4, 48] up to 16 must give in its first ten steps.
 RAMP_SIZES = [4, 4, 4, 4, 8, 8, 12, 12, 16, 16]
 RAMP_SAMPLES = [4, 8, 12, 16, 24, 32, 44, 56, 72, 88]
+
+# Twenty steps inside a ramp, slow enough to be interrupted at a chosen one.
+DRILL = (
+    "batch={seq_length: 128, micro_batch_size: 2, global_batch_size: 32, rampup_batch_size: [16, 8, 580]}",
+    "train={max_steps: 20, checkpoint_every: 5, val_samples: 2}",
+    "workers={count: 2, cpus: 0.5, accelerator: cpu}",
+)
 
 TINY_MODEL = {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 4, "window_size": 8}
 
@@ -66,7 +75,9 @@ def spec_file(folder, source, *overrides):
 
 def run_job(run_dir, source, *overrides, stop_at=None):
     """Train with local workers, and return the true curve."""
-    train(validate_spec(document(source, *overrides)), run_dir, nullcontext(LocalLauncher()), stop_at=stop_at)
+    train(
+        validate_spec(document(source, *overrides)), run_dir, nullcontext(LocalLauncher(inline=True)), stop_at=stop_at
+    )
     return curve(run_dir)
 
 
@@ -112,15 +123,28 @@ def wait_for(condition, what, seconds=180):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(0.02)
     return found
 
 
-def workers_of(process):
-    """The descendants that are in a gloo process group."""
+def worker(run_dir, rank):
+    """The process of the attempt that is under way."""
+    (file,) = RunFolder(run_dir).scratch.glob(f"*/rank-{rank}")
+    return psutil.Process(Beat(*json.loads(file.read_bytes())).pid)
 
-    def has_gloo(child):
-        with suppress(OSError):
-            return any("gloo" in name.read_text() for name in Path(f"/proc/{child.pid}/task").glob("*/comm"))
 
-    return [child for child in process.children(recursive=True) if has_gloo(child)]
+def reached(run_dir, step, attempt=1):
+    """Waits for that step in that attempt or a later one, and gives its record."""
+
+    def found():
+        return next((r for r in curve(run_dir) if r["step"] >= step and r["attempt"] >= attempt), None)
+
+    return wait_for(found, f"step {step} of attempt {attempt}")
+
+
+def assert_all_end(processes, seconds=30):
+    survivors = [p for p in psutil.wait_procs(processes, timeout=seconds)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    described = [process.cmdline() for process in survivors]
+    for process in survivors:
+        process.kill()
+    assert not described

@@ -78,6 +78,16 @@ class Client:
         """Newest first."""
         return self._pages("/jobs", "jobs", state=state, name=name)
 
+    def pause(self, job_id: str) -> Record:
+        return self._json("POST", _job_path(job_id, "/pause"))
+
+    def resume(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Record:
+        """`overrides` is part of a spec, nested or with dotted keys."""
+        return self._json("POST", _job_path(job_id, "/resume"), json={"overrides": overrides or {}})
+
+    def checkpoints(self, job_id: str) -> list[Record]:
+        return self._json("GET", _job_path(job_id, "/checkpoints"))["checkpoints"]
+
     def cancel(self, job_id: str) -> Record:
         return self._json("POST", _job_path(job_id, "/cancel"))
 

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import (
     TIERCEL,
+    assert_all_end,
     assert_same_run,
     column,
     curve,
@@ -20,7 +21,6 @@ from tests.support import (
     spec_file,
     tiercel,
     wait_for,
-    workers_of,
 )
 from tests.tracing import addresses, assert_only_loopback, traced
 
@@ -55,10 +55,7 @@ def start(tmp_path, text):
         return driver
 
     yield start
-    survivors = [p for p in psutil.wait_procs(started, timeout=20)[1] if p.status() != psutil.STATUS_ZOMBIE]
-    for process in survivors:
-        process.kill()
-    assert not survivors
+    assert_all_end(started)
 
 
 @pytest.mark.slow
@@ -124,16 +121,6 @@ def test_a_signal_saves_and_loses_no_step(tmp_path, text, start, flags, number):
     resumed = run_job(tmp_path / "run", text, *LONG, stop_at=reached + 2)
     assert column(resumed, "attempt") == [1] * reached + [2] * 2
     assert_same_run(resumed, run_job(tmp_path / "straight", text, *LONG, stop_at=reached + 2), 1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [["--no-ray"], pytest.param([], marks=pytest.mark.ray)])
-def test_a_killed_worker_fails_the_run_and_is_named(start, flags):
-    driver = start(*flags)
-    workers_of(driver)[-1].kill()
-    errors = driver.communicate()[1]
-    assert driver.returncode == 1
-    assert errors.splitlines()[-1][:14] == "error: worker ", errors
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import signal
 import httpx
 import psutil
 
-from tests.support import TIERCEL, tiercel, wait_for
+from tests.support import TIERCEL, assert_all_end, tiercel, wait_for
 from tiercel_service import Client
 
 
@@ -46,11 +46,7 @@ class RunningService:
             family = [self._started, *self._started.children(recursive=True)]
             self.process.send_signal(number)
             self._status = self._started.wait(120)
-            survivors = [p for p in psutil.wait_procs(family, timeout=30)[1] if p.status() != psutil.STATUS_ZOMBIE]
-            described = [process.cmdline() for process in survivors]
-            for process in survivors:
-                process.kill()
-            assert not described
+            assert_all_end(family, 60)
         return self._status
 
     def __enter__(self):

@@ -5,23 +5,26 @@ import signal
 import threading
 
 import pytest
+from torch.testing import assert_close
 
 from tests.service.running import RunningService
 from tests.support import (
+    DRILL,
     RAMP_SAMPLES,
     RAMP_SIZES,
+    assert_all_end,
     assert_same_run,
     column,
     curve,
     document,
+    reached,
     results,
-    run_job,
     spec_file,
     tiercel,
-    wait_for,
+    weights,
+    worker,
 )
 from tests.tracing import assert_only_loopback, traced
-from tiercel.runs.folder import RunFolder
 
 pytestmark = pytest.mark.ray
 
@@ -72,54 +75,77 @@ def test_two_workers_stream_the_ramp_live_and_one_worker_agrees(service, text, t
     assert "saved step 10" in service.command("logs", one_worker).stdout
 
 
-def test_cancel_saves_and_makes_room(service, text):
-    wait_for(lambda: service.http.get("/readyz").is_success, "Ray")
+def test_pause_resume_and_cancel_lose_no_step(service, text):
     too_big = service.client.submit(document(text, "workers.count=4096", "priority=9"))
     job = service.wait_until(service.client.submit(document(text, *LONG)), lambda job: job["step"] >= 3)
     assert "the cluster has only" in service.client.job(too_big["id"])["reason"]
     assert service.client.cancel(too_big["id"])["state"] == "cancelled"
 
+    assert json.loads(service.command("pause", job["id"], "--json").stdout)["state"] == "stopping"
+    paused = service.wait_until(job, lambda job: job["state"] == "paused")["step"]
+    assert service.client.checkpoints(job["id"])[-1]["step"] == paused
+    assert service.command("resume", job["id"], "--set", "model.recompute_granularity=full").returncode == 0
+    service.wait_until(job, lambda job: job["step"] > paused)
+
     assert json.loads(service.command("cancel", job["id"], "--json").stdout)["state"] == "stopping"
     job = service.wait_until(job, lambda job: job["state"] == "cancelled")
-    assert RunFolder(service.home / "runs" / job["id"]).checkpoint_steps()[-1] == job["step"]
-    assert service.http.post(f"/jobs/{job['id']}/cancel").status_code == 409
+    assert service.client.checkpoints(job["id"])[-1]["step"] == job["step"]
+    assert column(service.client.metrics(job["id"]), "attempt") == [1] * paused + [2] * (job["step"] - paused)
+    assert job["spec"]["model"]["recompute_granularity"] == "full"
     assert service.command("watch", job["id"]).returncode == 1
 
 
 def test_a_failed_job_gives_its_real_cause(service, text):
     (text.parent / "short.txt").write_text("short")
-    causes = {
-        "short.txt has 6 tokens": service.client.submit(document("short.txt", "workers.cpus=0.5")),
-        "gradients were not finite": service.client.submit(
-            document(text, "optimizer.lr=1e30", "train.max_skipped_steps=2", "workers.cpus=0.5")
-        ),
-    }
-    for cause, job in causes.items():
-        assert cause in service.wait_until(job, lambda job: job["state"] == "failed")["reason"]
+    job = service.client.submit(document("short.txt", "workers.cpus=0.5"))
+    assert "short.txt has 6 tokens" in service.wait_until(job, lambda job: job["state"] == "failed")["reason"]
+    job = service.client.submit(document(text, "optimizer.lr=1e30", "train.max_skipped_steps=2"))
+    job = service.wait_until(job, lambda job: job["state"] == "failed")
+    assert (job["reason"][:25], job["attempt"]) == ("gradients were not finite", 1)
 
 
-def test_a_job_outlives_a_stopped_and_a_killed_service(tmp_path, text):
+def test_a_job_outlives_the_death_of_every_part(tmp_path, text, undisturbed):
+    """Each dies at step 14 of 20, in a ramp, until the service itself is killed and then stopped."""
+
+    def named(title):
+        return next(p for p in first.process.children(recursive=True) if title in " ".join(p.cmdline()))
+
     with RunningService(tmp_path / "home", text) as first:
-        job = first.wait_until(first.client.submit(document(text, *LONG)), lambda job: job["step"] >= 10)
-        watched = []
+        job = first.client.submit(document(text, *DRILL, "train.max_restarts=5", "train.stall_timeout_s=4"))
+        run_dir, port, watched = first.home / "runs" / job["id"], first.url.rpartition(":")[2], []
         watcher = threading.Thread(target=lambda: watched.extend(first.client.events(job["id"])), daemon=True)
         watcher.start()
-        assert first.stop(signal.SIGINT) == 0
-    folder, port = RunFolder(first.home / "runs" / job["id"]), first.url.rpartition(":")[2]
-    saved = folder.checkpoint_steps()[-1]
-    assert len(curve(folder.path)) == saved
+        blows = [
+            lambda: worker(run_dir, 1).kill,
+            lambda: worker(run_dir, 0).suspend,
+            lambda: named("ray::TrainController").kill,
+            lambda: named("-m tiercel_service train").kill,
+            lambda: named("gcs_server").kill,
+        ]
+        seen = set()
+        for attempt, aim in enumerate(blows, 1):
+            reached(run_dir, 1, attempt)
+            strike = aim()
+            seen.update(first.process.children(recursive=True))
+            reached(run_dir, 14, attempt)
+            strike()
+        reached(run_dir, 1, 6)
+        first.stop(signal.SIGKILL)
+    assert_all_end(list(seen))
 
     with RunningService(first.home, text, port=port) as second:
-        second.wait_until(job, lambda job: job["step"] >= saved + 3)
-        second.stop(signal.SIGKILL)
+        second.wait_until(job, lambda job: job["attempt"] == 7)
+        second.stop(signal.SIGINT)
     with RunningService(first.home, text, port=port) as third:
-        third.wait_until(job, lambda job: job["attempt"] == 3 and job["state"] == "running")
-        third.client.cancel(job["id"])
-        job = third.wait_until(job, lambda job: job["state"] == "cancelled")
-        records = list(third.client.metrics(job["id"]))
+        third.wait_until(job, lambda job: job["state"] == "succeeded")
+        assert results(third.client.metrics(job["id"])) == results(curve(undisturbed))
         watcher.join(60)
         assert watched == list(third.client.events(job["id"]))
-    assert results(records) == results(run_job(tmp_path / "straight", text, *LONG, stop_at=job["step"]))
+    assert_close(weights(run_dir), weights(undisturbed), atol=0, rtol=0)
+    reasons = "\n".join(event.data["reason"] or "" for event in watched if event.kind == "state")
+    for cause in ("worker 1 died", "frozen: worker 0", "controller was lost", "driver died"):
+        assert cause in reasons
+    assert {event.data["step"] for event in watched if event.kind == "rewind"} <= {5, 10, 15}
 
 
 def test_the_demo_learns():

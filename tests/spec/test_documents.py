@@ -61,5 +61,5 @@ def test_overrides_and_paths(tmp_path):
         "train": {"max_tokens": 2e9},
     }
     for override in ("optimizer.lr", "data.sources.path=x", "a..b=1"):
-        with pytest.raises(InputError, match=f"--set {override}"):
+        with pytest.raises(InputError, match=override.partition("=")[0]):
             read_document(tmp_path / "job.yaml", [override])

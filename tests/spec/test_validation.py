@@ -67,6 +67,9 @@ def test_problems_of_every_kind_come_together_even_within_one_section():
         ("train.max_steps=null", "train.max_steps"),
         ("train.max_tokens=1e9", "train.max_tokens"),
         ("train.max_steps=null train.max_samples=3", "train.max_samples"),
+        ("workers.count=[3,2]", "workers.count"),
+        ("workers.count=[1,2,3]", "workers.count"),
+        ("workers.count=[2,3] parallel.pipeline=2", "workers.count"),
         ("workers.cpus=1.5", "workers.cpus"),
     ],
 )
@@ -116,7 +119,6 @@ def test_an_impossible_combination_names_its_keys(text, overrides, keys):
         "model.init_from=google/recurrentgemma-2b",
         "train.compile=true",
         "train.on_spike=rollback",
-        "workers.count=[1, 2]",
     ],
 )
 def test_keys_of_missing_features_are_refused(text, override):

@@ -182,14 +182,15 @@ def test_gradients_that_stay_infinite_fail_the_job(tmp_path, text):
 
 def test_steps_after_the_last_checkpoint_are_replayed_and_stand_once(tmp_path, text, finished):
     folder = RunFolder(shutil.copytree(finished, tmp_path / "run"))
-    folder.checkpoint(10).rename(folder.path / "checkpoints" / ".step-00000010.partial")
+    shutil.rmtree(folder.checkpoint(10))
     with folder.events.path.open("a") as log:
-        log.write('{"event": "metr')
+        log.write('\0\0\0"step": 9}\n{"event": "metr')
     records = run_job(folder.path, text)
     assert results(records) == results(curve(finished))
     assert column(records, "attempt") == [1] * 8 + [2] * 2
-    assert [e.data for e in folder.events.read() if e.kind == "rewind"] == [{"attempt": 2, "step": 8, "from_step": 10}]
-    assert not list(folder.path.glob("checkpoints/.*"))
+    assert [e.data for e in folder.events.read() if e.kind == "rewind"] == [
+        {"attempt": 2, "step": 8, "from_step": 10, "reason": None}
+    ]
 
 
 def test_a_finished_run_is_left_as_it_is(text, finished):
@@ -202,6 +203,7 @@ def test_a_resume_refuses_whatever_would_change_the_result(text, finished):
     with pytest.raises(InputError) as caught:
         run_job(finished, text, "optimizer.lr=1e-4", "train.max_steps=11", "train.val_every=5")
     assert [problem.path for problem in caught.value.problems] == [("optimizer", "lr"), ("train", "max_steps")]
+    assert "in a branch" in str(caught.value)
 
 
 def test_data_may_move_but_not_change(tmp_path, text, finished):

@@ -1,16 +1,20 @@
-"""Routes that submit, list, get and cancel jobs."""
+"""Routes that submit, list, get, pause, resume and cancel jobs."""
 
+from copy import deepcopy
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response, status
 
-from tiercel.spec.documents import anchor_paths, parse_document
+from tiercel.spec.documents import anchor_paths, merge_overrides, parse_document
+from tiercel.spec.errors import SpecError
+from tiercel.spec.job import JobSpec
+from tiercel.spec.resuming import forbidden_changes
 from tiercel.spec.text import decode_text
 from tiercel.spec.validation import validate_spec
 from tiercel_service.api.context import Caller, ServiceDep
-from tiercel_service.api.schemas import Job, JobPage, JobsQuery
-from tiercel_service.jobs.lifecycle import State, after_cancel
-from tiercel_service.jobs.records import create_job, set_status
+from tiercel_service.api.schemas import Job, JobPage, JobsQuery, Resume
+from tiercel_service.jobs.lifecycle import after_cancel, after_pause, after_resume
+from tiercel_service.jobs.records import create_job, resume_job, set_status, status_of
 from tiercel_service.store.queries import get_job, newest_jobs
 
 MAX_BODY_BYTES = 2**20
@@ -73,5 +77,30 @@ def cancel_job(service: ServiceDep, job_id: str) -> Job:
     """A running job saves at its next step boundary, and is `stopping` until then."""
     with service.database.writing() as session:
         job = get_job(session, job_id)
-        set_status(session, job, after_cancel(State(job.state)))
+        set_status(session, job, after_cancel(status_of(job)))
+    return Job.model_validate(job)
+
+
+@router.post("/{job_id}/pause")
+def pause_job(service: ServiceDep, job_id: str) -> Job:
+    """A running job saves at its next step boundary, and is `stopping` until then."""
+    with service.database.writing() as session:
+        job = get_job(session, job_id)
+        set_status(session, job, after_pause(status_of(job)))
+    return Job.model_validate(job)
+
+
+@router.post("/{job_id}/resume")
+def resume(service: ServiceDep, job_id: str, body: Resume | None = None) -> Job:
+    """Queue a paused or failed job again. The overrides may change only what leaves its result alone."""
+    with service.database.reading() as session:
+        job = get_job(session, job_id)
+    after_resume(status_of(job))
+    merge_overrides(document := deepcopy(job.spec), body.overrides if body else {})
+    anchor_paths(document, service.data_roots[0])
+    spec = validate_spec(document, service.data_roots)
+    if problems := list(forbidden_changes(JobSpec.model_validate(job.spec), spec)):
+        raise SpecError(problems)
+    with service.database.writing() as session:
+        resume_job(session, job := get_job(session, job_id), spec)
     return Job.model_validate(job)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException, Query
@@ -16,9 +16,10 @@ from tiercel.data.inspection import ShownStep, show_step
 from tiercel.data.preparation import stored_tokenizer
 from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.folder import RunFolder
+from tiercel.spec.batch import BatchSpec
 from tiercel.spec.errors import InputError
 from tiercel_service.api.context import Service, ServiceDep
-from tiercel_service.api.schemas import MetricsPage, MetricsQuery, StepsQuery
+from tiercel_service.api.schemas import Checkpoint, Checkpoints, MetricsPage, MetricsQuery, StepsQuery
 from tiercel_service.jobs.attempts import read_logs
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict
 from tiercel_service.store.queries import events_after, get_job, metrics_after
@@ -40,6 +41,21 @@ def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery
     page = rows[: query.limit]
     cursor = str(page[-1].step) if len(rows) > query.limit else None
     return MetricsPage(metrics=[row.data for row in page], next=cursor)
+
+
+@router.get("/checkpoints")
+def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
+    """Those on disk, oldest first."""
+    with service.database.reading() as session:
+        job = get_job(session, job_id)
+    folder, schedule = RunFolder(service.settings.run_dir(job.id)), BatchSpec(**job.spec["batch"]).batch_schedule()
+    found = []
+    for step in folder.checkpoint_steps():
+        with suppress(FileNotFoundError):  # it has just been pruned
+            path, samples = folder.checkpoint(step), schedule.samples_after(step)
+            size, saved_at = sum(file.stat().st_size for file in path.iterdir()), path.stat().st_mtime
+            found.append(Checkpoint(step=step, consumed_samples=samples, bytes=size, time=saved_at, path=str(path)))
+    return Checkpoints(checkpoints=found)
 
 
 @router.get("/capacity")

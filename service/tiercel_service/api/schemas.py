@@ -55,3 +55,19 @@ class MetricsQuery(BaseModel, extra="forbid"):
 class StepsQuery(BaseModel, extra="forbid"):
     from_step: Annotated[int, Field(ge=1)] = 1
     to_step: Annotated[int, Field(ge=1)] | None = None
+
+
+class Resume(BaseModel, extra="forbid"):
+    overrides: Annotated[dict[str, Any], Field(examples=[{"workers": {"count": 16}}, {"workers.count": 16}])] = {}
+
+
+class Checkpoint(BaseModel):
+    step: int
+    consumed_samples: int
+    bytes: int
+    time: float
+    path: str
+
+
+class Checkpoints(BaseModel):
+    checkpoints: list[Checkpoint]

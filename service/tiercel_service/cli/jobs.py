@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -114,6 +115,29 @@ def logs(job_id: JobId, as_json: AsJson = False) -> None:
     with connected() as client:
         text = client.logs(job_id)
     print(json.dumps({"logs": text}) + "\n" if as_json else text, end="")
+
+
+def pause(job_id: JobId, as_json: AsJson = False) -> None:
+    """Have a job save at its next step and give up its workers."""
+    with connected() as client:
+        _print_job(client.pause(job_id), as_json)
+
+
+def resume(job_id: JobId, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Queue a paused or failed job again. --set may change what leaves its result alone, such as workers."""
+    with connected() as client:
+        _print_job(client.resume(job_id, _anchored(overrides)), as_json)
+
+
+def _anchored(overrides: list[str] | None) -> dict[str, Any]:
+    """With no spec file to start from, relative paths start here."""
+    from tiercel.spec.documents import anchor_paths, apply_override
+
+    document: dict[str, Any] = {}
+    for override in overrides or ():
+        apply_override(document, override)
+    anchor_paths(document, Path.cwd())
+    return document
 
 
 def cancel(job_id: JobId, as_json: AsJson = False) -> None:

@@ -1,5 +1,6 @@
 """The commands in one application, and the translation of errors into exit statuses."""
 
+import io
 import sys
 
 import typer
@@ -23,6 +24,8 @@ for panel, commands in {
         jobs.status,
         jobs.watch,
         jobs.logs,
+        jobs.pause,
+        jobs.resume,
         jobs.cancel,
     ),
     "On a job or a run folder": (metrics.metrics, capacity.capacity),
@@ -33,6 +36,8 @@ app.add_typer(data.app, name="data", rich_help_panel="On this machine")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may be more than the locale can write
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tiercel")
     except (InputError, CommandFailed) as error:

@@ -90,6 +90,10 @@ class ProgressView:
                 )
             case "checkpoint":
                 self._say(f"saved step {data['step']}")
+            case "damaged":
+                self._say(f"passing over the checkpoint of step {data['step']}: {data['reason']}")
+            case "end" if data["outcome"] in ("lost", "resized"):
+                self._say(f"restarting: {data['reason']}")
             case "rewind":
                 self._say(f"back from step {data['from_step']} to the checkpoint of step {data['step']}")
 

@@ -11,8 +11,9 @@ import typer
 from tiercel_service.cli.common import STOPPED_BY_SIGNAL, CommandFailed, Overrides, SpecFile
 
 if TYPE_CHECKING:
-    from tiercel.launch.driver import Launcher
-    from tiercel.runs.attempt import Attempt
+    from tiercel.launch.launcher import Launcher
+    from tiercel.runs.folder import RunFolder
+    from tiercel.spec.job import JobSpec
 
 
 def train(
@@ -21,7 +22,7 @@ def train(
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Use local processes, or torchrun's.")] = False,
     stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after it.")] = None,
     overrides: Overrides = None,
-    attempt: Annotated[int, typer.Option(min=1, hidden=True)] = 1,  # the service numbers attempts itself
+    handover: Annotated[tuple[int, int, float], typer.Option(hidden=True)] = (1, 0, 0),  # from the service
 ) -> None:
     """Run a job, or resume it. Ctrl-C and SIGTERM save at the next step and exit with 75."""
     from tiercel.launch import driver
@@ -48,7 +49,13 @@ def train(
                 launcher = nullcontext(torchrun)
             spec = validate_spec(read_document(spec_file, overrides or ()))
             result = driver.train(
-                spec, run_dir, launcher, stop_at=stop_at, first_attempt=attempt, progress=byte_progress, watch=_watch
+                spec,
+                run_dir,
+                launcher,
+                stop_at=stop_at,
+                handover=driver.Handover(*handover),
+                progress=byte_progress,
+                watch=_watch,
             )
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
@@ -58,18 +65,18 @@ def train(
 
 
 @contextmanager
-def _watch(attempt: "Attempt") -> Iterator[None]:
-    """Show the attempt's events as the workers append them."""
+def _watch(folder: "RunFolder", spec: "JobSpec") -> Iterator[None]:
+    """Show the run's events as they are appended."""
     from tiercel_service.cli.progress import ProgressView
 
-    done = threading.Event()
+    done, first = threading.Event(), folder.events.end()
 
     def follow() -> None:
-        cursor, is_last_pass = attempt.log_cursor, False
-        with ProgressView(attempt.spec.total_steps) as view:
+        cursor, is_last_pass = first, False
+        with ProgressView(spec.total_steps) as view:
             while not is_last_pass:
                 is_last_pass = done.wait(0.25)
-                for event in attempt.folder.events.read(cursor):
+                for event in folder.events.read(cursor):
                     view.show(event.kind, event.data)
                     cursor = event.cursor
 

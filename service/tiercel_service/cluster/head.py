@@ -1,15 +1,35 @@
 """The embedded Ray's own process. It reports its address on standard output, and lives until its standard
-input closes, which happens however the service ends."""
+input closes, which happens however the service ends, or until a part of Ray dies."""
 
 import json
 import os
+import select
 import sys
+import time
+from contextlib import suppress
 
-from tiercel.launch.private_ray import private_ray
+import httpx
+
+from tiercel.launch.private_ray import is_whole, private_ray
+from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs
+
+
+def _let_jobs_save(jobs: RayJobs) -> None:
+    """Only a service that was killed leaves any running."""
+    deadline = time.monotonic() + SAVE_GRACE_S
+    with suppress(httpx.HTTPError):
+        while (alive := jobs.alive()) and time.monotonic() < deadline:
+            for name in alive:
+                jobs.stop(name)
+            time.sleep(0.5)
+
 
 if __name__ == "__main__":
     with os.fdopen(os.dup(1), "w") as report:
         os.dup2(2, 1)  # whatever Ray prints goes to the log
         with private_ray(log_to_driver=False) as ray:
             print(json.dumps(ray._asdict()), file=report, flush=True)
-            sys.stdin.read()
+            while not select.select([sys.stdin], [], [], 0.5)[0]:
+                if not is_whole():
+                    os._exit(1)  # shutting down would wait for the dead part; the janitor ends the rest
+            _let_jobs_save(RayJobs(ray.jobs_url, ray.token))

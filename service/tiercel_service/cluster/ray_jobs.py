@@ -1,4 +1,4 @@
-"""The three calls that Tiercel makes to Ray's Jobs API. Each is harmless to repeat.
+"""The calls that Tiercel makes to Ray's Jobs API. Each is harmless to repeat.
 
 Ray's own client would load all of Ray into the server, has no time-outs, and lets RAY_ADDRESS override it.
 """
@@ -7,11 +7,16 @@ from enum import Enum, auto
 
 import httpx
 
+SAVE_GRACE_S = 600  # between asking a job to stop and killing it
+_ALIVE = ("PENDING", "RUNNING")
+
 
 class Submission(Enum):
     UNKNOWN = auto()
     ALIVE = auto()
-    ENDED = auto()
+    SUCCEEDED = auto()
+    STOPPED = auto()
+    FAILED = auto()
 
 
 class RayJobs:
@@ -29,8 +34,12 @@ class RayJobs:
         response = self._http.get(name)
         if response.status_code == httpx.codes.NOT_FOUND:
             return Submission.UNKNOWN
-        is_alive = response.raise_for_status().json()["status"] in ("PENDING", "RUNNING")
-        return Submission.ALIVE if is_alive else Submission.ENDED
+        status = response.raise_for_status().json()["status"]
+        return Submission.ALIVE if status in _ALIVE else Submission[status]
+
+    def alive(self) -> list[str]:
+        jobs = self._http.get("").raise_for_status().json()
+        return [job["submission_id"] for job in jobs if job["submission_id"] and job["status"] in _ALIVE]
 
     def stop(self, name: str) -> None:
         """Sends the driver SIGTERM, and SIGKILL after RAY_JOB_STOP_WAIT_TIME_S."""

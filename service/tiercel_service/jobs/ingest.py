@@ -5,7 +5,7 @@ from itertools import islice
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
-from tiercel.runs.events import Event
+from tiercel.runs.events import Event, Outcome
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
 from tiercel_service.jobs.lifecycle import State, Status
@@ -20,30 +20,43 @@ _EVENTS_PER_TRANSACTION = 1000
 def ingest(database: Database, job_id: str, folder: RunFolder) -> None:
     """Catch up with the log."""
     with database.reading() as session:
-        cursor = get_job(session, job_id).log_cursor
-    events = folder.events.read(cursor)
+        job = get_job(session, job_id)
+    events = folder.events.read(job.log_cursor, job.log_attempt)
     while batch := list(islice(events, _EVENTS_PER_TRANSACTION)):
         with database.writing() as session:
             job = get_job(session, job_id)
             for event in batch:
                 _apply(session, job, event, folder)
-            job.log_cursor = batch[-1].cursor
+            job.log_cursor, job.log_attempt = batch[-1].cursor, batch[-1].data["attempt"]
 
 
 def _apply(session: Session, job: JobRow, event: Event, folder: RunFolder) -> None:
     data = event.data
     job.attempt = max(job.attempt, data["attempt"])
-    if event.kind == "start":
+    is_current = data["attempt"] >= job.submission  # an earlier driver may have written after it was given up
+    if event.kind == "start" and is_current:
+        job.outcome = job.failure = None
         job.spec = folder.read_manifest().spec.model_dump(mode="json")
     elif event.kind == "metrics":
-        if job.state == State.STARTING:
+        if job.state == State.STARTING and is_current:
             set_status(session, job, Status(State.RUNNING))
         job.step, job.consumed_samples = data["step"], data["consumed_samples"]
         job.global_batch_size = data["global_batch_size"]
     elif event.kind == "rewind":
         _rewind(session, job, data["step"])
-    if event.kind in ("metrics", "checkpoint", "rewind"):
+    elif event.kind == "checkpoint":
+        job.failures = 0
+    elif event.kind == "end" and is_current:
+        _end_attempt(session, job, data["outcome"], data["reason"])
+    if event.kind in ("metrics", "checkpoint", "damaged", "rewind"):
         session.add(EventRow(job_id=job.id, kind=event.kind, attempt=data["attempt"], step=data["step"], data=data))
+
+
+def _end_attempt(session: Session, job: JobRow, outcome: Outcome, reason: str | None) -> None:
+    job.failures += outcome == "lost"
+    job.outcome, job.failure = outcome, reason
+    if outcome in ("lost", "resized") and job.state in (State.STARTING, State.RUNNING):
+        set_status(session, job, Status(State.STARTING, f"restarting: {reason}"))
 
 
 def _rewind(session: Session, job: JobRow, step: int) -> None:

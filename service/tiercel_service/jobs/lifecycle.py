@@ -11,6 +11,7 @@ class State(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
+    PAUSED = "paused"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -23,24 +24,43 @@ FINISHED = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
 class Status(NamedTuple):
     state: State
     reason: str | None = None
+    bound_for: State | None = None  # while stopping
 
 
 class Conflict(Exception):
     """The request contradicts a job's state."""
 
 
-def after_cancel(state: State) -> Status:
-    if state in FINISHED:
-        raise Conflict(f"the job has already ended as {state}")
-    return Status(State.CANCELLED if state is State.QUEUED else State.STOPPING, "cancelled on request")
+def _stop(status: Status, goal: State, reason: str) -> Status:
+    if status.state in FINISHED:
+        raise Conflict(f"the job has already ended as {status.state}")
+    return Status(State.STOPPING, reason, goal) if status.state in ON_CLUSTER else Status(goal, reason)
 
 
-def after_attempt(status: Status, outcome: Outcome, failure: str | None = None) -> Status:
-    """When the attempt's driver is gone."""
+def after_cancel(status: Status) -> Status:
+    return _stop(status, State.CANCELLED, "cancelled on request")
+
+
+def after_pause(status: Status) -> Status:
+    if status.state is State.PAUSED or status.bound_for is State.CANCELLED:
+        raise Conflict("the job is already paused" if status.state is State.PAUSED else "the job is being cancelled")
+    return _stop(status, State.PAUSED, "paused on request")
+
+
+def after_resume(status: Status) -> Status:
+    if status.state not in (State.PAUSED, State.FAILED):
+        raise Conflict(f"the job is {status.state}; only a paused or failed one can be resumed")
+    return Status(State.QUEUED)
+
+
+def after_driver(status: Status, outcome: Outcome, reason: str | None, *, may_restart: bool) -> Status:
+    """When the job's driver is gone."""
     if outcome == "succeeded":
         return Status(State.SUCCEEDED)
-    if status.state is State.STOPPING:
-        return Status(State.CANCELLED, status.reason)
-    if outcome == "stopped":
-        return Status(State.QUEUED, "interrupted; it resumes from its newest checkpoint")
-    return Status(State.FAILED, failure)
+    if status.bound_for is State.CANCELLED or (status.bound_for and outcome != "failed"):
+        return Status(status.bound_for, status.reason)
+    if outcome == "failed":
+        return Status(State.FAILED, reason)
+    if outcome == "lost" and not may_restart:
+        return Status(State.FAILED, f"{reason}, too often with no new checkpoint (train.max_restarts)")
+    return Status(State.QUEUED, f"{reason or 'interrupted'}; it resumes from its newest checkpoint")

@@ -9,9 +9,9 @@ from tiercel_service.jobs.lifecycle import State, Status
 _UNITS = 10_000  # Ray counts resources in whole ten-thousandths
 
 
-def _needs(spec: JobSpec, cluster: Mapping[str, float]) -> Counter[str]:
+def _needs(spec: JobSpec, count: int, cluster: Mapping[str, float]) -> Counter[str]:
     workers, on_gpus = spec.workers, spec.uses_gpus(available=cluster.get("GPU", 0) > 0)
-    return Counter(CPU=workers.count * int(workers.cpus * _UNITS), GPU=workers.count * on_gpus * _UNITS)
+    return Counter(CPU=count * int(workers.cpus * _UNITS), GPU=count * on_gpus * _UNITS)
 
 
 def _describe(amounts: Counter[str]) -> str:
@@ -21,10 +21,10 @@ def _describe(amounts: Counter[str]) -> str:
 def place(queue: Iterable[JobSpec], running: Iterable[JobSpec], cluster: Mapping[str, float]) -> Iterator[Status]:
     """The next status of each queued job, in turn. None overtakes a job that is waiting for room."""
     total = Counter({name: int(cluster.get(name, 0) * _UNITS) for name in ("CPU", "GPU")})
-    free = total - sum((_needs(spec, cluster) for spec in running), Counter())
+    free = total - sum((_needs(spec, spec.workers.most, cluster) for spec in running), Counter())
     someone_waits = False
     for spec in queue:
-        needs = _needs(spec, cluster)
+        needs = _needs(spec, spec.workers.fewest, cluster)
         if not needs <= total:
             yield Status(
                 State.QUEUED,
@@ -34,7 +34,7 @@ def place(queue: Iterable[JobSpec], running: Iterable[JobSpec], cluster: Mapping
         elif someone_waits:
             yield Status(State.QUEUED, "waiting behind a job with a higher priority or an earlier submission")
         elif needs <= free:
-            free -= needs
+            free -= _needs(spec, spec.workers.most, cluster)
             yield Status(State.STARTING)
         else:
             someone_waits = True

@@ -9,12 +9,12 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tiercel.spec.job import JobSpec
-from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status
+from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status, after_resume
 from tiercel_service.store.tables import EventRow, JobRow
 
 
 def status_of(job: JobRow) -> Status:
-    return Status(State(job.state), job.reason)
+    return Status(State(job.state), job.reason, State(job.bound_for) if job.bound_for else None)
 
 
 def _announce(session: Session, job: JobRow) -> None:
@@ -25,13 +25,18 @@ def _announce(session: Session, job: JobRow) -> None:
 def set_status(session: Session, job: JobRow, status: Status) -> None:
     if status == status_of(job):
         return
-    job.state, job.reason = status
-    if status.state is State.STARTING:
-        job.attempt += 1
+    if status.state is State.STARTING and job.state == State.QUEUED:  # a new driver
+        job.attempt = job.submission = job.attempt + 1
+        job.outcome = job.failure = None
         job.started_at = job.started_at or time.time()
-    if status.state in FINISHED:
-        job.finished_at = time.time()
+    job.state, job.reason, job.bound_for = status
+    job.finished_at = time.time() if status.state in FINISHED else None
     _announce(session, job)
+
+
+def resume_job(session: Session, job: JobRow, spec: JobSpec) -> None:
+    set_status(session, job, after_resume(status_of(job)))
+    job.spec, job.name, job.priority, job.failures = spec.model_dump(mode="json"), spec.name, spec.priority, 0
 
 
 def create_job(session: Session, spec: JobSpec, owner: str, idempotency_key: str | None) -> JobRow:

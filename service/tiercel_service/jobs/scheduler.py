@@ -3,17 +3,20 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from itertools import count
+
+import httpx
 
 from tiercel.runs.events import Outcome
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel_service.cluster.embedded import EmbeddedRay
-from tiercel_service.cluster.ray_jobs import Submission
+from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Submission
 from tiercel_service.jobs import attempts
 from tiercel_service.jobs.ingest import ingest
-from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, after_attempt
+from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, after_driver
 from tiercel_service.jobs.placement import place
 from tiercel_service.jobs.records import set_status, status_of
 from tiercel_service.settings import Settings
@@ -52,9 +55,16 @@ class Scheduler:
         self._thread.join()
 
     def _run(self) -> None:
+        for job in self._jobs(*ON_CLUSTER):  # the last service was killed, and its Ray went with it
+            with suppress(InputError, OSError):
+                self._ingest(job)
+            self._record_end(job, "stopped", None)
         for tick in count():
             try:
                 self._tick(self._running_ray(), ask_ray=tick % _TICKS_PER_RAY_POLL == 0)
+            except httpx.TransportError as error:
+                log.warning("Ray does not answer (%s)", error)
+                self._closing.wait(_PAUSE_AFTER_ERROR_S)
             except Exception:
                 log.exception("the scheduler will try again")
                 self._closing.wait(_PAUSE_AFTER_ERROR_S)
@@ -81,13 +91,15 @@ class Scheduler:
 
     def _running_ray(self) -> EmbeddedRay:
         if self._ray is None or not self._ray.is_alive():
+            if self._ray:
+                self._ray.stop()
             self._ray = EmbeddedRay(self._settings.home / "ray.log")
             cpus, gpus = (self._ray.resources.get(name, 0) for name in ("CPU", "GPU"))
             log.info("Ray is ready, with %g CPUs and %g GPUs", cpus, gpus)
         return self._ray
 
     def _drain(self, ray: EmbeddedRay) -> None:
-        deadline = time.monotonic() + attempts.SAVE_GRACE_S
+        deadline = time.monotonic() + SAVE_GRACE_S
         if jobs := self._jobs(*ON_CLUSTER):
             log.info("waiting for %s to save", ", ".join(job.id for job in jobs))
         while self._jobs(*ON_CLUSTER) and ray.is_alive() and time.monotonic() < deadline:
@@ -116,24 +128,25 @@ class Scheduler:
     def _reconcile(self, ray: EmbeddedRay, job: JobRow) -> None:
         name, folder = attempts.submission_name(job), self._folder(job)
         should_stop = job.state == State.STOPPING or self._closing.is_set()
-        match ray.jobs.status(name):
-            case Submission.ALIVE if should_stop:
+        submission = ray.jobs.status(name)
+        if submission is Submission.ALIVE:
+            if should_stop:
                 ray.jobs.stop(name)
-            case Submission.UNKNOWN if job.state == State.STARTING and not should_stop:
+        elif submission is Submission.UNKNOWN and job.log_attempt < job.submission and job.state != State.RUNNING:
+            if should_stop:
+                self._record_end(job, "stopped", None)
+            else:
                 attempts.submit(ray.jobs, job, folder, self._settings.home)
-            case Submission.UNKNOWN:  # it never began, or its Ray is gone
-                self._finish(job, *attempts.ending(job, folder) or ("stopped", None))
-            case Submission.ENDED:
-                # A driver that is stopped while it starts has no chance to record that.
-                unrecorded: Outcome = "stopped" if should_stop else "failed"
-                self._finish(job, *attempts.ending(job, folder) or (unrecorded, attempts.last_words(job, folder)))
-
-    def _finish(self, job: JobRow, outcome: Outcome, failure: str | None) -> None:
-        self._ingest(job)  # the last state event comes after every step
-        self._record_end(job, outcome, failure)
+        else:
+            self._ingest(job)  # the last state event comes after every step
+            with self._database.reading() as session:
+                job = get_job(session, job.id)
+            self._record_end(job, *attempts.ending(job, folder, submission))
 
     def _record_end(self, job: JobRow, outcome: Outcome, failure: str | None) -> None:
         with self._database.writing() as session:
             job = get_job(session, job.id)
-            set_status(session, job, after_attempt(status_of(job), outcome, failure))
+            job.failures += outcome == "lost" and not job.outcome  # else the log has counted it
+            may_restart = job.failures <= _spec(job).train.max_restarts
+            set_status(session, job, after_driver(status_of(job), outcome, failure, may_restart=may_restart))
         log.info("%s is %s%s", job.id, job.state, f": {job.reason}" if job.reason else "")

@@ -5,6 +5,8 @@ from typing import Any
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, String, Text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from tiercel.runs.events import Outcome
+
 # SQLite numbers rows by itself only in a plain INTEGER column, which there has 64 bits.
 _Serial = BigInteger().with_variant(Integer, "sqlite")
 
@@ -34,12 +36,18 @@ class JobRow(Base):
 
     state: Mapped[str] = mapped_column(String(16), index=True)
     reason: Mapped[str | None] = mapped_column(Text)
+    bound_for: Mapped[str | None] = mapped_column(String(16))  # the state that follows `stopping`
     attempt: Mapped[int] = mapped_column(default=0)
+    submission: Mapped[int] = mapped_column(default=0)  # the first attempt of the newest driver
+    failures: Mapped[int] = mapped_column(default=0)  # since the last checkpoint
+    outcome: Mapped[Outcome | None] = mapped_column(String(16))  # how its newest attempt ended
+    failure: Mapped[str | None] = mapped_column(Text)  # and why
     step: Mapped[int] = mapped_column(BigInteger, default=0)
     total_steps: Mapped[int] = mapped_column(BigInteger)
     consumed_samples: Mapped[int] = mapped_column(BigInteger, default=0)
     global_batch_size: Mapped[int | None]
     log_cursor: Mapped[int] = mapped_column(BigInteger, default=0)  # bytes of the event log already ingested
+    log_attempt: Mapped[int] = mapped_column(default=0)  # the newest in them
 
     created_at: Mapped[float] = mapped_column(Double)  # Unix seconds
     started_at: Mapped[float | None] = mapped_column(Double)

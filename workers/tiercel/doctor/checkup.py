@@ -13,7 +13,7 @@ from tiercel.doctor.kernels import TOLERANCES, kernel_checks
 from tiercel.doctor.training import Trial
 from tiercel.kernels.rglru import backend_for
 from tiercel.precision.fp8 import FP8_CAPABILITY
-from tiercel.runs.attempt import reason_for
+from tiercel.runs.attempt import as_failure
 from tiercel.spec.precision import engine_is_installed
 
 _PACKAGES = ("tiercel", "torch", "megatron-core", "lightning", "numba", "triton", "transformer-engine", "ray")
@@ -78,7 +78,7 @@ def _examine(name: str, device: str, mode: str, measure: Callable[[], float], li
     try:
         error = measure()
     except Exception as failure:  # a check that crashes is a finding, and the others still run
-        return Finding(name, device, mode, False, reason_for(failure))
+        return Finding(name, device, mode, False, str(as_failure(failure)))
     return Finding(name, device, mode, error <= limit, f"error {error:.1e}, limit {limit:.0e}")
 
 

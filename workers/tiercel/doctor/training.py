@@ -47,11 +47,11 @@ class Trial:
                 "batch": {"seq_length": 64, "micro_batch_size": 2, "rampup_batch_size": [4, 4, 12]},
                 "data": {"sources": [text]},
                 "optimizer": {"lr": 3e-3},
-                "train": {"max_steps": _STEPS},
+                "train": {"max_steps": _STEPS, "max_restarts": 0},
                 "workers": self._workers,
             }
             for stop_at in stops:
-                train(validate_spec(document), run_dir, nullcontext(LocalLauncher()), stop_at=stop_at)
+                train(validate_spec(document), run_dir, nullcontext(LocalLauncher(inline=True)), stop_at=stop_at)
             return RunFolder(run_dir).events.true_curve()
 
 

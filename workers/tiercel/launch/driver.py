@@ -1,28 +1,24 @@
-"""The life of one `tiercel train`: check, begin an attempt, launch it, record how it ended."""
+"""The life of one `tiercel train`: check the inputs, then launch attempts until the job ends or stops."""
 
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tiercel.data.cache import Progress, no_progress
 from tiercel.launch.inputs import gather_inputs
-from tiercel.launch.signals import handling_stop_signals, request_stop
-from tiercel.runs.attempt import Attempt, RunFailed, reason_for
+from tiercel.launch.launcher import Launcher
+from tiercel.launch.signals import handling_stop_signals, set_on_signal
+from tiercel.launch.watchdog import Watchdog
+from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
+from tiercel.runs.checkpoints import Damage, newest_whole
 from tiercel.runs.events import Outcome
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 
-
-class Launcher(Protocol):
-    def has_gpus(self) -> bool: ...
-
-    def check(self, spec: JobSpec) -> None:
-        """Raise InputError if the resolved spec's workers cannot run here."""
-
-    def run(self, attempt: Attempt) -> None:
-        """Return when all workers have ended; raise RunFailed if one failed."""
+Watch = Callable[[RunFolder, JobSpec], AbstractContextManager[object]]
 
 
 class Result(NamedTuple):
@@ -31,78 +27,126 @@ class Result(NamedTuple):
     by_signal: bool = False
 
 
+class Handover(NamedTuple):
+    """What a service knows of a job's earlier drivers."""
+
+    attempt: int = 1  # the lowest number that is free
+    failures: int = 0  # since the last checkpoint
+    wait_for_lock_s: float = 0  # the last one may still be saving
+
+
 def train(
     spec: JobSpec,
     run_dir: Path,
     launcher: AbstractContextManager[Launcher],
     *,
     stop_at: int | None = None,
-    first_attempt: int = 1,
+    handover: Handover = Handover(),  # noqa: B008 - immutable
     progress: Progress = no_progress,
-    watch: Callable[[Attempt], AbstractContextManager[object]] = nullcontext,
+    watch: Watch = lambda *_: nullcontext(),
 ) -> Result:
-    """Run a job, or resume it from the folder's newest checkpoint. `watch` surrounds the workers' run."""
+    """Run a job, or resume it from the folder's newest whole checkpoint. `watch` surrounds all attempts."""
     folder = RunFolder(run_dir.absolute())
     inputs = gather_inputs(spec, folder, progress)
-    spec = inputs.spec
-    with folder.lock():
+    with folder.lock(handover.wait_for_lock_s):
         stored = folder.read_manifest() if folder.exists() else None
         if stored:
             inputs.check_against(stored)
-        step = _newest_checkpoint(folder)
-        if step == spec.total_steps:
-            return Result("succeeded", step)
-        if stop_at is not None and stop_at < step:
-            raise InputError(f"--stop-at {stop_at}: {run_dir} is already at step {step}; name a later step")
-        if stop_at == step:
-            return Result("stopped", step)
-
-        folder.stop_request.unlink(missing_ok=True)
-        with launcher as workers, handling_stop_signals(request_stop(folder)):
-            spec = spec.resolve(gpus_available=workers.has_gpus(), previous=stored and stored.spec)
-            workers.check(spec)
-            inputs.store(spec, folder)
-            attempt = _begin_attempt(folder, spec, first_attempt, stop_at)
-            try:
-                with watch(attempt):
-                    workers.run(attempt)
-            except (Exception, KeyboardInterrupt) as error:
-                reason = reason_for(error) if isinstance(error, Exception) else "interrupted before saving"
-                _log_end(attempt, "failed", reason)
-                raise RunFailed(reason) from error
-            step = _newest_checkpoint(folder)
-            outcome: Outcome = "succeeded" if step == spec.total_steps else "stopped"
-            _log_end(attempt, outcome)
-            return Result(outcome, step, by_signal=outcome == "stopped" and step != stop_at)
+        try:
+            run = _Run(folder, stop_at, handover)
+            if done := run.nothing_to_do(inputs.spec):
+                return done
+            with launcher as workers, handling_stop_signals(set_on_signal(run.stopping)):
+                has_gpus = spec.workers.accelerator == "auto" and not stored and workers.has_gpus()
+                spec = inputs.spec.resolve(gpus_available=has_gpus, previous=stored.spec if stored else None)
+                workers.check(spec)
+                inputs.store(spec, folder)
+                with watch(folder, spec):
+                    return run.attempt_until_the_end(spec, workers)
+        except OSError as error:
+            raise as_failure(error) from error
 
 
-def _newest_checkpoint(folder: RunFolder) -> int:
-    return max(folder.checkpoint_steps(), default=0)
+class _Run:
+    def __init__(self, folder: RunFolder, stop_at: int | None, handover: Handover) -> None:
+        self._folder, self._stop_at = folder, stop_at
+        self._number, self._failures = handover.attempt, handover.failures
+        self.stopping = threading.Event()
+        self._cursor = self._reached = self._step = 0
+        self._has_saved = False
+        self._damaged: list[Damage] = []
+        self._find_checkpoint()
 
+    def _catch_up(self) -> None:
+        """With no worker left that may write."""
+        self._folder.revoke_attempts()
+        for kind, data, cursor in self._folder.events.read(self._cursor):
+            self._cursor, self._number = cursor, max(self._number, data["attempt"] + 1)
+            self._has_saved |= kind == "checkpoint"
+            if kind in ("metrics", "routing", "rewind"):
+                self._reached = data["step"]
+        self._folder.events.drop_torn_line()
 
-def _begin_attempt(folder: RunFolder, spec: JobSpec, first_attempt: int, stop_at: int | None) -> Attempt:
-    step = _newest_checkpoint(folder)
-    number, reached, end = first_attempt, 0, 0
-    for event in folder.events.read():
-        number, end = max(number, event.data["attempt"] + 1), event.cursor
-        if event.kind in ("metrics", "routing", "rewind"):
-            reached = event.data["step"]
-    folder.events.truncate(end)
-    if reached > step:
-        folder.events.append("rewind", attempt=number, step=step, from_step=reached)
-    folder.events.append(
-        "start",
-        attempt=number,
-        step=step,
-        workers=spec.workers.count,
-        accelerator=spec.workers.accelerator,
-        precision=spec.precision.describe(on_gpus=spec.workers.accelerator == "gpu"),
-    )
-    return Attempt(spec, folder, number, step, stop_at, end)
+    def _find_checkpoint(self) -> None:
+        self._catch_up()
+        self._step, self._damaged = newest_whole(self._folder, has_saved=self._has_saved)
 
+    def nothing_to_do(self, spec: JobSpec) -> Result | None:
+        if self._step == spec.total_steps:
+            return Result("succeeded", self._step)
+        if self._stop_at is not None and self._stop_at < self._step:
+            raise InputError(f"--stop-at {self._stop_at}: the run is already at step {self._step}; name a later step")
+        return Result("stopped", self._step) if self._stop_at == self._step else None
 
-def _log_end(attempt: Attempt, outcome: Outcome, reason: str | None = None) -> None:
-    folder = attempt.folder
-    folder.stop_request.unlink(missing_ok=True)
-    step = _newest_checkpoint(folder)
-    folder.events.append("end", attempt=attempt.number, step=step, outcome=outcome, reason=reason)
+    def attempt_until_the_end(self, spec: JobSpec, launcher: Launcher) -> Result:
+        while True:
+            attempt = self._begin(spec, launcher.choose_count(spec))
+            outcome, reason = self._launch(attempt, launcher)
+            self._catch_up()
+            step = max(self._folder.checkpoint_steps(), default=0)
+            self._failures = (0 if step > attempt.from_step else self._failures) + (outcome == "lost")
+            if step == spec.total_steps:
+                outcome, reason = "succeeded", None
+            elif outcome == "lost" and (self._failures > spec.train.max_restarts or not launcher.can_restart):
+                times = f"; that is failure {self._failures} with no new checkpoint (train.max_restarts)"
+                outcome, reason = "failed", f"{reason}{times if launcher.can_restart else ''}"
+            elif outcome == "resized" and (self.stopping.is_set() or step == self._stop_at):
+                outcome, reason = "stopped", None
+            with suppress(OSError):  # a full disk must not hide the reason
+                self._folder.events.append("end", attempt=attempt.number, step=step, outcome=outcome, reason=reason)
+            if outcome == "failed" or (outcome == "lost" and self.stopping.is_set()):
+                raise RunFailed(reason)
+            if outcome in ("succeeded", "stopped"):
+                return Result(outcome, step, by_signal=outcome == "stopped" and step != self._stop_at)
+            self._find_checkpoint()
+            if done := self.nothing_to_do(spec):
+                return done
+
+    def _begin(self, spec: JobSpec, workers: int) -> Attempt:
+        attempt = Attempt(spec, self._folder, self._number, workers, self._step, self._stop_at)
+        attempt.open()
+        for step, reason in self._damaged:
+            attempt.record("damaged", step=step, reason=reason)
+            self._folder.set_aside(step)
+        if self._reached > self._step:
+            reason = "; ".join(f"checkpoint {step} is damaged: {why}" for step, why in self._damaged)
+            attempt.record("rewind", step=self._step, from_step=self._reached, reason=reason or None)
+        accelerator = spec.workers.accelerator
+        precision = spec.precision.describe(on_gpus=accelerator == "gpu")
+        attempt.record("start", step=self._step, workers=workers, accelerator=accelerator, precision=precision)
+        return attempt
+
+    def _launch(self, attempt: Attempt, launcher: Launcher) -> tuple[Outcome, str | None]:
+        watchdog = Watchdog(attempt, launcher, self.stopping)
+        try:
+            with watchdog:
+                launcher.run(attempt)
+        except KeyboardInterrupt:
+            return "failed", "interrupted before saving"
+        except Exception as error:
+            if watchdog.stall:
+                return "lost", watchdog.stall
+            if not watchdog.has_aborted:
+                failure = as_failure(error)
+                return "lost" if isinstance(failure, WorkersLost) else "failed", str(failure)
+        return ("resized", watchdog.resize) if watchdog.resize else ("stopped", None)

@@ -3,17 +3,16 @@
 import logging
 import os
 import secrets
-import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
+from tiercel.launch import janitor
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
 
 _MAX_TEMP_PATH = 20  # characters; Ray adds about 85 to reach its Unix sockets, whose limit is 107
@@ -35,10 +34,12 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
     scratch = Path(tempfile.mkdtemp(prefix="tiercel-", dir=default if len(default) < _MAX_TEMP_PATH else "/tmp"))
     # Unless this file exists, Ray asks the cloud metadata services who it is, even with statistics off.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    command = [sys.executable, "-P", "-m", janitor.__name__, str(scratch)]
+    sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     home, token = str(Path.home()), secrets.token_hex(32)
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
-        LOOPBACK_INTERFACES,
+        {**LOOPBACK_INTERFACES, janitor.MARK: str(scratch)},
         HOME=str(scratch),
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=token,
@@ -50,7 +51,6 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
 
     # ray.init has no argument for the job agent's port, and a second Ray on the fixed one could take no jobs.
     vars(parameter)["RayParams"] = partial(parameter.RayParams, dashboard_agent_listen_port=0)
-    earlier = psutil.Process().children(recursive=True)
     try:
         context: Any = ray.init(
             "local",
@@ -68,15 +68,14 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
         (scratch / "ray_current_cluster").write_text(address)
         yield PrivateRay(address, f"http://{context.dashboard_url}", token, ray.cluster_resources())
     finally:
-        # Ray's shutdown leaves its agents and any job's driver to notice in their own time.
-        started = [child for child in psutil.Process().children(recursive=True) if child not in earlier]
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                if "--run-dir" in process.cmdline():  # a job's driver would take Ray's end for the job's failure
-                    process.kill()
         ray.shutdown()
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(started, timeout=1)
-        shutil.rmtree(scratch, ignore_errors=True)
+        sweeper.communicate()
+
+
+def is_whole() -> bool:
+    """Whether the parts of this process's private Ray that a job needs still run."""
+    from ray._private.worker import global_worker
+
+    node: Any = global_worker.node
+    dead = {kind for kind, _ in node.dead_processes()}
+    return not dead & {"gcs_server", "raylet", "dashboard"}

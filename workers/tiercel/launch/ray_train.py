@@ -2,29 +2,29 @@
 
 import logging
 import os
-import socket
-import tempfile
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tiercel.launch.local import require_gpus
+from tiercel.launch.launcher import Launcher, require_gpus
 from tiercel.launch.private_ray import private_ray
-from tiercel.runs.attempt import Attempt, RunFailed, reason_for
+from tiercel.launch.ray_worker import work
+from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 
 if TYPE_CHECKING:
-    import torch.distributed as dist
+    from tiercel.launch.ray_trainer import AttemptTrainer
 
 _RAY_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the workers' end is noticed only by this poll
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process whose findings nothing reads
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drains itself
+    "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",  # it holds lines back, and advertises itself
     "RAY_COLOR_PREFIX": "0",  # the output is often a file
 }
+_RELEASE_WAIT_S = 10  # for Ray to count the last attempt's resources as free
 
 
 @contextmanager
@@ -45,114 +45,94 @@ def ray_launcher() -> Iterator["RayLauncher"]:
         ray.shutdown()
 
 
-class RayLauncher:
+class RayLauncher(Launcher):
     def __init__(self, *, can_grow: bool) -> None:
-        import ray
+        import ray._private.state
 
-        self._can_grow = can_grow
-        self._resources: dict[str, float] = ray.cluster_resources()
+        self._can_grow, self._state = can_grow, ray._private.state.state
+        self._trainer: AttemptTrainer | None = None
 
     def has_gpus(self) -> bool:
-        return self._resources.get("GPU", 0) > 0
+        return self._state.cluster_resources().get("GPU", 0) > 0
 
     def check(self, spec: JobSpec) -> None:
         """Ray would wait for ever for resources that never come."""
         if self._can_grow:
             return
-        workers, cpus = spec.workers, self._resources.get("CPU", 0)
-        require_gpus(spec, workers.count, int(self._resources.get("GPU", 0)))
-        if workers.count * workers.cpus > cpus:
+        workers, resources = spec.workers, self._state.cluster_resources()
+        if workers.accelerator == "gpu":
+            require_gpus(workers.fewest, int(resources.get("GPU", 0)))
+        if workers.fewest * workers.cpus > resources.get("CPU", 0):
             message = (
-                f"{workers.count} workers with {workers.cpus:g} CPUs each need more than this machine's "
-                f"{cpus:g}; lower workers.count or workers.cpus, which may be a fraction"
+                f"{workers.fewest} workers with {workers.cpus:g} CPUs each need more than this machine's "
+                f"{resources.get('CPU', 0):g}; lower workers.count or workers.cpus, which may be a fraction"
             )
             raise SpecError([problem("workers.cpus", message)])
 
+    def is_draining(self, node: str | None) -> bool:
+        return node in self._state.get_draining_nodes()
+
+    def _room(self, spec: JobSpec, by_node: Mapping[str, Mapping[str, float]]) -> int:
+        draining = self._state.get_draining_nodes()
+        return sum(spec.workers.fitting(resources) for node, resources in by_node.items() if node not in draining)
+
+    def choose_count(self, spec: JobSpec, held: int = 0) -> int:
+        if spec.workers.fewest == spec.workers.most:
+            return spec.workers.most
+        free = self._room(spec, self._state.available_resources_per_node())
+        return spec.workers_within(min(held + free, self._room(spec, self._state.total_resources_per_node())))
+
     def run(self, attempt: Attempt) -> None:
+        from ray.exceptions import RayError
         from ray.train import WorkerGroupError
 
-        # On the main thread Ray Train would take Ctrl-C for itself, and abort without saving.
-        ended: Future[None] = Future()
-        threading.Thread(target=_fit, args=(attempt, ended), daemon=True).start()
+        from tiercel.launch.ray_trainer import AttemptTrainer
+
+        free_before = self._state.available_resources_per_node()
         try:
-            ended.result()
+            self._trainer = AttemptTrainer(work, attempt)
+            self._trainer.fit()
         except WorkerGroupError as error:
-            raise RunFailed(_first_cause(error.worker_failures) or str(error)) from None
+            raise _first_cause(error.worker_failures) from None
+        except RayError as error:
+            raise WorkersLost(f"Ray Train's controller was lost ({str(error).strip().splitlines()[0]})") from None
+        finally:
+            self.abort(None)
+            self._trainer = None
+            if attempt.spec.workers.fewest < attempt.spec.workers.most:
+                self._wait_for_release(attempt.spec, free_before)
+
+    def _wait_for_release(self, spec: JobSpec, free_before: dict[str, dict[str, float]]) -> None:
+        """A node that was killed never reports again, so this ends once any node is as free as before."""
+        deadline = time.monotonic() + _RELEASE_WAIT_S
+        while time.monotonic() < deadline:
+            time.sleep(0.5)
+            free = self._state.available_resources_per_node()
+            if any(
+                spec.workers.fitting(free.get(node, {})) >= spec.workers.fitting(before) > 0
+                for node, before in free_before.items()
+            ):
+                time.sleep(0.5)
+                return
+
+    def abort(self, reason: str | None) -> None:
+        import ray
+
+        if (trainer := self._trainer) and trainer.controller:
+            ray.kill(trainer.controller)  # its workers go with it
 
 
-def _fit(attempt: Attempt, ended: Future[None]) -> None:
-    try:
-        from ray.train.v2.api.config import LoggingConfig, RunConfig, ScalingConfig
-        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
-        from tiercel.launch.ray_backend import SharedDevices
-
-        workers = attempt.spec.workers
-        scaling = ScalingConfig(
-            num_workers=workers.count,
-            use_gpu=workers.accelerator == "gpu",
-            resources_per_worker={"CPU": workers.cpus},
-        )
-        # Ray wants a shared folder for its bookkeeping. No resume depends on it.
-        with tempfile.TemporaryDirectory(prefix=".ray-", dir=attempt.folder.path) as scratch:
-            run: Any = RunConfig(name="tiercel", storage_path=scratch, logging_config=LoggingConfig("WARNING"))
-            DataParallelTrainer(
-                _work,
-                train_loop_config={"attempt": attempt, "scratch": scratch},
-                backend_config=SharedDevices(),
-                scaling_config=scaling,
-                run_config=run,
-            ).fit()
-    except BaseException as error:
-        ended.set_exception(error)
-    else:
-        ended.set_result(None)
-
-
-def _first_cause(failures: dict[int, Exception]) -> str | None:
+def _first_cause(failures: dict[int, Exception]) -> RunFailed:
     """Workers that lose a peer fail too, with errors that say nothing about the cause."""
-    for rank, error in sorted(failures.items(), key=lambda item: "gloo" in str(item[1]).lower()):
+    ranked: list[tuple[int, RunFailed]] = []
+    for rank, error in sorted(failures.items()):
         cause = getattr(error, "_base_exc", None) or error
-        if type(cause).__name__ == "WorkerHealthCheckFailedError":
-            return f"worker {rank} died"
-        return reason_for(cause)
-    return None
-
-
-def _work(config: dict[str, Any]) -> None:
-    logging.getLogger().setLevel(logging.WARNING)  # Ray Train has lowered it, and megatron-core chats on import
-
-    import ray.train
-    import torch
-    import torch.distributed as dist
-
-    from tiercel.training.worker import join_process_group, run_worker
-
-    attempt, context = config["attempt"], ray.train.get_context()
-    rank, workers = context.get_world_rank(), context.get_world_size()
-    device = torch.device("cpu")
-    if attempt.spec.workers.accelerator == "gpu":
-        from ray.train.torch import get_device
-
-        device = get_device()
-    join_process_group(_meet(rank, workers, config["scratch"]), rank, workers, device)
-    run_worker(attempt, device)
-    dist.destroy_process_group()
-
-
-def _meet(rank: int, workers: int, scratch: str) -> "dist.Store":
-    """torch's store, listening on the node's Ray address only. Ray's TorchTrainer listens on all addresses."""
-    import ray
-    import torch.distributed as dist
-    from ray.train.collective import broadcast_from_rank_zero
-
-    host = ray.util.get_node_ip_address()
-    if host == "127.0.0.1":  # one machine; the TCP store would ask the name server who its peers are
-        return dist.FileStore(f"{scratch}/rendezvous", workers)
-    if rank:
-        host, port = broadcast_from_rank_zero(None)
-        return dist.TCPStore(host, port, workers)
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = listener.getsockname()[1]
-    broadcast_from_rank_zero((host, port))
-    return dist.TCPStore(host, port, workers, is_master=True, master_listen_fd=listener.detach())
+        if isinstance(cause, RunFailed):
+            ranked.append((2 * isinstance(cause, WorkersLost), cause))
+        elif "running low on memory" in str(getattr(cause, "health_check_failure", cause)):
+            ranked.append((0, as_failure(MemoryError(f"Ray killed worker {rank}, whose node had no memory left"))))
+        elif hasattr(cause, "health_check_failure"):
+            ranked.append((1, WorkersLost(f"worker {rank} died")))
+        else:
+            ranked.append((0, as_failure(cause)))
+    return min(ranked, key=lambda entry: entry[0])[1]

@@ -5,8 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tiercel.runs.folder import RunFolder
-
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -23,12 +21,12 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, restored)
 
 
-def request_stop(folder: RunFolder) -> Callable[[int], None]:
-    """A handler that asks the workers to stop. A second Ctrl-C does not wait for them."""
+def set_on_signal(stopping: threading.Event) -> Callable[[int], None]:
+    """A second Ctrl-C does not wait for the workers."""
 
     def handle(number: int) -> None:
-        if number == signal.SIGINT and folder.stop_request.exists():
+        if number == signal.SIGINT and stopping.is_set():
             raise KeyboardInterrupt
-        folder.stop_request.touch()
+        stopping.set()
 
     return handle

@@ -1,25 +1,31 @@
-"""Workers that torchrun has started. Rank 0 is also the driver."""
+"""Workers that torchrun has started. Rank 0 is also the driver, and restarts are torchrun's."""
 
 import os
 import pickle
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
-from tiercel.launch.local import count_gpus, require_gpus
+from tiercel.launch.launcher import Launcher, count_gpus, require_gpus
 from tiercel.launch.signals import handling_stop_signals
+from tiercel.launch.watchdog import Watchdog
 from tiercel.runs.attempt import Attempt
+from tiercel.runs.heartbeats import Heartbeat
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 
-_DRIVER_TIMEOUT = timedelta(hours=6)  # rank 0 reads all the data first
+_DRIVER_TIMEOUT = timedelta(hours=6)  # rank 0 tokenizes the data first
 
 
 def started_by_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-class TorchrunLauncher:
+class TorchrunLauncher(Launcher):
+    can_restart = False
+
     def __init__(self) -> None:
         import torch.distributed as dist
 
@@ -28,18 +34,25 @@ class TorchrunLauncher:
         self._store = dist.PrefixStore(f"tiercel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         self._announced = False
 
-    def has_gpus(self) -> bool:
-        return count_gpus() > 0
-
     def check(self, spec: JobSpec) -> None:
-        if spec.workers.count != self._workers:
+        if spec.workers_within(self._workers) != self._workers:
             message = f"torchrun started {self._workers} workers; add --set workers.count={self._workers}"
             raise SpecError([problem("workers.count", message)])
-        require_gpus(spec, int(os.environ["LOCAL_WORLD_SIZE"]), count_gpus())
+        if spec.workers.accelerator == "gpu":
+            require_gpus(int(os.environ["LOCAL_WORLD_SIZE"]), count_gpus())
+
+    def choose_count(self, spec: JobSpec, held: int = 0) -> int:
+        return self._workers
 
     def run(self, attempt: Attempt) -> None:
         self._announce(attempt)
         self._work(attempt)
+
+    def abort(self, reason: str | None) -> None:
+        """When one worker exits, torchrun ends the others."""
+        if reason:
+            print(f"error: {reason}", file=sys.stderr, flush=True)
+            os._exit(1)
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -51,11 +64,12 @@ class TorchrunLauncher:
                 self._announce(None)
 
     def follow(self) -> None:
-        """What the other ranks do."""
+        """What the other ranks do. Rank 1 keeps watch too, in case it is rank 0 that freezes."""
         self._store.wait(["attempt"], _DRIVER_TIMEOUT)
         attempt: Attempt | None = pickle.loads(self._store.get("attempt"))
         if attempt:
-            with handling_stop_signals(lambda _: attempt.folder.stop_request.touch()):
+            watchdog = Watchdog(attempt, self, threading.Event()) if self.rank == 1 else nullcontext()
+            with handling_stop_signals(lambda _: attempt.request_stop()), watchdog:
                 self._work(attempt)
 
     def _announce(self, attempt: Attempt | None) -> None:
@@ -70,6 +84,8 @@ class TorchrunLauncher:
 
         on_gpu = attempt.spec.workers.accelerator == "gpu"
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-        join_process_group(self._store, self.rank, self._workers, device)
-        run_worker(attempt, device)
+        with Heartbeat(attempt, self.rank) as heartbeat:
+            join_process_group(self._store, self.rank, self._workers, device)
+            run_worker(attempt, device, heartbeat)
+        dist.barrier()  # rank 0's driver goes on to revoke the attempt
         dist.destroy_process_group()

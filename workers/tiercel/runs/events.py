@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 from tiercel.runs.files import sync
 from tiercel.spec.errors import InputError
 
-EventKind = Literal["start", "rewind", "metrics", "routing", "checkpoint", "end"]
-Outcome = Literal["succeeded", "stopped", "failed"]
+EventKind = Literal["start", "rewind", "metrics", "routing", "checkpoint", "damaged", "end"]
+Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized"]  # another attempt follows the last two
 Record = dict[str, Any]
 
 
@@ -34,8 +35,11 @@ class EventLog:
     def flush(self) -> None:
         sync(self.path)
 
-    def read(self, cursor: int = 0) -> Iterator[Event]:
-        """The events from `cursor` on. A last line without its newline is still being written, or torn."""
+    def read(self, cursor: int = 0, newest_attempt: int = 0) -> Iterator[Event]:
+        """The events from `cursor` on, without any that an attempt slipped in after a newer one had begun.
+
+        A last line without its newline is still being written, or torn.
+        """
         if not self.path.exists():
             return
         with self.path.open("rb") as log:
@@ -45,16 +49,27 @@ class EventLog:
                     return
                 try:
                     data = json.loads(line)
-                    kind = data.pop("event")
+                    kind, is_current = data.pop("event"), data["attempt"] >= newest_attempt
                 except (ValueError, KeyError, AttributeError, TypeError):
-                    raise InputError(f"{self.path}: the line at byte {cursor} is damaged; delete it") from None
+                    if b"\0" not in line:  # zeros are what a power cut leaves of lines that were never flushed
+                        raise InputError(f"{self.path}: the line at byte {cursor} is damaged; delete it") from None
+                    is_current = False
                 cursor += len(line)
-                yield Event(kind, data, cursor)
+                if is_current:
+                    newest_attempt = data["attempt"]
+                    yield Event(kind, data, cursor)
 
-    def truncate(self, cursor: int) -> None:
-        """Cut off a torn last line, so that the next event does not join it."""
+    def end(self) -> int:
+        """The cursor after the last whole line."""
+        if not (self.path.exists() and self.path.stat().st_size):
+            return 0
+        with self.path.open("rb") as log, mmap.mmap(log.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.rfind(b"\n") + 1
+
+    def drop_torn_line(self) -> None:
+        """So that the next event does not join it."""
         if self.path.exists():
-            os.truncate(self.path, cursor)
+            os.truncate(self.path, self.end())
 
     def standing(self, kind: EventKind) -> list[Record]:
         """The events of one kind, without those of steps that a later attempt replays."""

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,14 +26,17 @@ def hidden_sibling(path: Path, purpose: str) -> Path:
 
 def write_atomically(path: Path, text: str) -> None:
     draft = hidden_sibling(path, f"{secrets.token_hex(4)}.partial")
-    draft.write_text(text, encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
     sync(path.parent)
 
 
 @contextmanager
-def exclusive_use(folder: Path, busy_message: str) -> Iterator[None]:
+def exclusive_use(folder: Path, busy_message: str, wait_s: float = 0) -> Iterator[None]:
     """Be the folder's only writer, creating it if need be. The kernel lets go when the holder dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -40,8 +44,13 @@ def exclusive_use(folder: Path, busy_message: str) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}; choose another folder") from None
     with handle:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(busy_message) from None
+        deadline = time.monotonic() + wait_s
+        while True:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise InputError(busy_message) from None
+                time.sleep(0.2)
         yield

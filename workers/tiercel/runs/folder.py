@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import shutil
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiercel.runs.events import EventLog
-from tiercel.runs.files import exclusive_use, hidden_sibling, write_atomically
+from tiercel.runs.files import exclusive_use, write_atomically
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 
@@ -72,14 +73,21 @@ class RunFolder:
         stored = {"format": RUN_FORMAT, "spec": spec, "data": data, "tokenizer": manifest.tokenizer}
         write_atomically(self._manifest, json.dumps(stored, indent=2) + "\n")
 
-    def lock(self) -> AbstractContextManager[None]:
+    def lock(self, wait_s: float = 0) -> AbstractContextManager[None]:
         busy = f"another process is training in {self.path}; stop it, or use another run folder"
-        return exclusive_use(self.path, busy)
+        return exclusive_use(self.path, busy, wait_s)
 
     @property
-    def stop_request(self) -> Path:
-        """While this file exists, the workers save and stop at the next step boundary."""
-        return self.path / ".stop"
+    def scratch(self) -> Path:
+        """Holds the scratch folder of the one attempt that may write."""
+        return self.path / ".attempt"
+
+    def revoke_attempts(self) -> None:
+        """Renaming is atomic, so from here on no earlier attempt can add or remove a checkpoint."""
+        if self.scratch.exists():
+            self.scratch.rename(self.path / f".revoked-{secrets.token_hex(4)}")
+        for revoked in self.path.glob(".revoked-*"):
+            shutil.rmtree(revoked, ignore_errors=True)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
@@ -89,9 +97,13 @@ class RunFolder:
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("checkpoints/*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def prune_checkpoints(self, keep: int) -> None:
-        """Remove all but the newest `keep`, and whatever an interrupted save or removal left."""
+    def prune_checkpoints(self, keep: int, *, through: Path) -> None:
+        """Remove all but the newest `keep`, by way of an attempt's scratch folder."""
         for step in self.checkpoint_steps()[:-keep]:
-            self.checkpoint(step).rename(hidden_sibling(self.checkpoint(step), "removed"))
-        for leftover in self.path.glob("checkpoints/.step-*"):
-            shutil.rmtree(leftover)
+            shutil.rmtree(self.checkpoint(step).rename(through / f"removed-{step}"))
+
+    def set_aside(self, step: int) -> None:
+        """Keep a damaged checkpoint for its owner to look at, under a name that nothing reads."""
+        aside = self.checkpoint(step).with_suffix(".damaged")
+        shutil.rmtree(aside, ignore_errors=True)
+        self.checkpoint(step).rename(aside)

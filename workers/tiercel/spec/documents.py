@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -79,20 +79,41 @@ def parse_document(text: str, name: str) -> dict[str, Any]:
 
 def apply_override(document: dict[str, Any], override: str) -> None:
     """Apply one `a.b=value`; the value is YAML."""
-    key, equals, value = override.partition("=")
-    *parents, last = key.strip().split(".")
-    if not equals or not all((*parents, last)):
-        raise InputError(f"--set {override}: write it as key=value, for example optimizer.lr=1e-3")
-    section = document
-    for parent in parents:
-        child = section.get(parent)
-        if parent == "precision" and not isinstance(child, dict | None):
-            child = {"mode": child}
-        if not isinstance(child, dict | None):
-            raise InputError(f"--set {override}: {parent} has no keys; set it as a whole")
-        section[parent] = dict(child or {})
-        section = section[parent]
-    section[last] = _parse_value(value, f"--set {key}")
+    merge_overrides(document, parse_overrides([override]), replace=True)
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    """Each `a.b=value` by its dotted key."""
+    parsed = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not all(key.strip().split(".")):
+            raise InputError(f"--set {override}: write it as key=value, for example optimizer.lr=1e-3")
+        parsed[key.strip()] = _parse_value(value, f"--set {key}")
+    return parsed
+
+
+def merge_overrides(document: dict[str, Any], overrides: Mapping[str, Any], *, replace: bool = False) -> None:
+    """Keys may be dotted. A mapping changes only the keys that it has, unless it is to `replace` the whole."""
+    for key, value in overrides.items():
+        *parents, last = str(key).split(".")
+        section = document
+        for parent in parents:
+            section = _subsection(section, parent, key)
+        if isinstance(value, dict) and not replace and last != "labels":
+            merge_overrides(_subsection(section, last, key), value)
+        else:
+            section[last] = value
+
+
+def _subsection(section: dict[str, Any], name: str, key: str) -> dict[str, Any]:
+    child = section.get(name)
+    if name == "precision" and not isinstance(child, dict | None):
+        child = {"mode": child}
+    if not isinstance(child, dict | None):
+        raise InputError(f"cannot override {key}: {name} has no keys; set it as a whole")
+    section[name] = dict(child or {})
+    return section[name]
 
 
 def anchor_tokenizer(name: str, folder: Path) -> str:

@@ -1,9 +1,9 @@
 """The job spec: the request body, the stored record and the worker's input."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 from pydantic_core import PydanticCustomError
 
 from tiercel.spec.batch import BatchSpec
@@ -26,11 +26,11 @@ class TrainSpec(Section):
     val_samples: Count | None = 256
     checkpoint_every: Count = 500
     keep_checkpoints: Count = 3
+    max_restarts: NonNegative = 3
     max_skipped_steps: Count = 50
+    stall_timeout_s: Annotated[Positive, Field(ge=1)] = 600.0
 
     unsupported: ClassVar = {
-        "max_restarts": Unsupported("automatic restarts", (0,)),
-        "stall_timeout_s": Unsupported("stall detection"),
         "on_spike": Unsupported("spike detection"),
         "compile": Unsupported("torch.compile", (False,)),
         "profile_steps": Unsupported("profiling", ([], None)),
@@ -48,16 +48,35 @@ class TrainSpec(Section):
             yield problem(key, "set exactly one of max_steps, max_samples and max_tokens")
 
 
-def _fixed_count(count: Any) -> Any:
-    if isinstance(count, list | tuple):
-        raise PydanticCustomError("unsupported", "this release does not have elastic jobs; give one number")
-    return count
+def _count_or_range(count: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return handler(count)
+    except ValidationError:
+        raise PydanticCustomError("count", "expected a number of workers from 1, or a range [min, max]") from None
 
 
 class WorkersSpec(Section):
-    count: Annotated[Size, BeforeValidator(_fixed_count)] = 1
+    count: Annotated[Size | tuple[Size, Size], WrapValidator(_count_or_range)] = 1
     accelerator: Literal["auto", "gpu", "cpu"] = "auto"
     cpus: Positive = 1.0
+
+    @property
+    def fewest(self) -> int:
+        return self.count if isinstance(self.count, int) else self.count[0]
+
+    @property
+    def most(self) -> int:
+        return self.count if isinstance(self.count, int) else self.count[1]
+
+    def fitting(self, node: Mapping[str, float]) -> int:
+        """How many of these workers a node with those Ray resources holds."""
+        by_cpus = int(node.get("CPU", 0) / self.cpus + 1e-6)
+        return min(by_cpus, int(node.get("GPU", 0))) if self.accelerator == "gpu" else by_cpus
+
+    @rule
+    def _the_range_ascends(self) -> Iterator[Problem]:
+        if self.fewest > self.most:
+            yield problem("count", f"write the range as [min, max], so [{self.most}, {self.fewest}]")
 
     @rule
     def _ray_can_reserve_the_cpus(self) -> Iterator[Problem]:
@@ -93,6 +112,10 @@ class JobSpec(Section):
     def total_samples(self) -> int:
         return self.batch.batch_schedule().samples_after(self.total_steps)
 
+    def workers_within(self, room: int) -> int:
+        """The largest worker count that the job allows in that much room, or else its smallest."""
+        return max(self.workers.fewest, min(self.workers.most, room - room % self.parallel.smallest_group))
+
     def uses_gpus(self, *, available: bool) -> bool:
         return self.workers.accelerator == "gpu" or (self.workers.accelerator == "auto" and available)
 
@@ -124,7 +147,8 @@ class JobSpec(Section):
 
     @rule
     def _workers_fill_the_layout(self) -> Iterator[Problem]:
-        return check_workers(self.parallel, self.workers.count)
+        for count in sorted({self.workers.fewest, self.workers.most}):
+            yield from check_workers(self.parallel, count)
 
     @rule
     def _sequence_divides(self) -> Iterator[Problem]:

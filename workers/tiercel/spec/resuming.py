@@ -12,7 +12,7 @@ _FREE = {
     "data.tokenizer",  # it may move: its content is compared by fingerprint
     *("model.activations_checkpoint_recurrent", "model.recompute_granularity"),
     *("train.val_every", "train.val_samples", "train.checkpoint_every", "train.keep_checkpoints"),
-    "train.max_skipped_steps",
+    *("train.max_skipped_steps", "train.max_restarts", "train.stall_timeout_s"),
 }
 
 
@@ -37,5 +37,5 @@ def forbidden_changes(stored: JobSpec, wanted: JobSpec) -> Iterator[Problem]:
             yield problem(
                 key,
                 f"this run was started with {before.get(key)}, and {after.get(key)} would change its "
-                "result; restore the value, or use a new run folder",
+                "result; restore the value, or make the change in a branch of the run",
             )

@@ -14,20 +14,23 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 
 from tiercel.data.sampler import MegatronDataSampler, RankBatchSampler
-from tiercel.megatron.checkpoints import load_shards, read_common_state, save_checkpoint
+from tiercel.megatron.checkpoints import load_shards, read_common_state, require_whole, write_checkpoint
 from tiercel.megatron.groups import Groups, create_groups
 from tiercel.precision.plugin import MegatronMixedPrecision
+from tiercel.runs.files import hidden_sibling
 from tiercel.spec.errors import SpecError
 from tiercel.spec.fp8 import check_fp8
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
 from tiercel.training.batches import StepLoader
 from tiercel.training.replica import Replica
+from tiercel.training.saving import BackgroundSaver
 
 
 class MegatronStrategy(DDPStrategy):
     """Runs a `MegatronGriffinModel`. Checkpoints are folders, and load on any layout."""
 
     strategy_name = "megatron"
+    trusts_checkpoints = False  # a job's driver has already read its checkpoint through
 
     def __init__(
         self,
@@ -159,7 +162,7 @@ class MegatronStrategy(DDPStrategy):
         """Nothing is left to do: `load_checkpoint` fills the weights in place."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if storage_options is not None:
+        if not isinstance(storage_options, BackgroundSaver | None):
             raise TypeError("MegatronStrategy takes no storage_options")
         # Lightning's loop counters are its own internals, and all follow from the step.
         common = {key: value for key, value in checkpoint.items() if key not in ("loops", "state_dict")}
@@ -169,10 +172,16 @@ class MegatronStrategy(DDPStrategy):
             shards = cast(Any, self.optimizers[0]).shards(weights_only="optimizer_states" not in checkpoint)
         else:
             shards = self.replica.weight_shards()
-        save_checkpoint(Path(filepath), common, shards)
+        if storage_options:
+            storage_options.start(Path(filepath), common, shards)
+        else:
+            (path := Path(filepath)).parent.mkdir(parents=True, exist_ok=True)
+            write_checkpoint(path, hidden_sibling(path, "partial"), common, shards)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         path = Path(checkpoint_path)
+        if self.is_global_zero and not self.trusts_checkpoints:
+            require_whole(path)
         common = read_common_state(path)
         if self._trainer.state.fn != TrainerFn.FITTING:
             load_shards(path, self.replica.weight_shards())

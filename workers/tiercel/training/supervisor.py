@@ -10,16 +10,19 @@ import torch.distributed as dist
 
 from tiercel.runs.attempt import Attempt, RunFailed
 from tiercel.runs.events import Record
+from tiercel.runs.heartbeats import Heartbeat
 from tiercel.training.batches import StepBatch
 from tiercel.training.module import MegatronGriffinModel
 from tiercel.training.recording import Stopwatch, hash_samples, peak_memory_bytes, step_record
+from tiercel.training.saving import BackgroundSaver
 from tiercel.training.strategy import MegatronStrategy
 
 
 class Supervisor(pl.Callback):
     """A step is closed after its validation, so its record carries `val_loss` and precedes its checkpoint."""
 
-    def __init__(self, attempt: Attempt, device: torch.device) -> None:
+    def __init__(self, attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
+        self._heartbeat, self._saver = heartbeat, BackgroundSaver(attempt)
         self._attempt, self._spec, self._folder = attempt, attempt.spec, attempt.folder
         self._device = device
         self._schedule = attempt.spec.batch.batch_schedule()
@@ -39,7 +42,11 @@ class Supervisor(pl.Callback):
         # Lightning has just put in a handler that broadcasts from inside the signal, mid-collective.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm_handler)
+        cast(Any, pl_module).griffin.register_forward_pre_hook(lambda *_: self._heartbeat.advance())
         self._stopwatch.restart()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._saver.wait()
 
     def on_train_batch_end(
         self,
@@ -51,7 +58,7 @@ class Supervisor(pl.Callback):
     ) -> None:
         step, train, seq_length = trainer.global_step, self._spec.train, self._spec.batch.seq_length
         stop_requested, peak_memory = self._maximum_over_ranks(
-            self._folder.stop_request.exists(), peak_memory_bytes(self._device)
+            trainer.is_global_zero and self._attempt.stop_is_requested(), peak_memory_bytes(self._device)
         )
         self._record = {
             **step_record(step, self._attempt.number, outputs, self._spec),
@@ -61,7 +68,7 @@ class Supervisor(pl.Callback):
         }
         if outputs["routing"] and trainer.is_global_zero:
             counts = outputs["routing"].for_advisor()
-            self._folder.events.append("routing", step=step, attempt=self._attempt.number, **counts)
+            self._attempt.record("routing", step=step, **counts)
         self._skipped_in_a_row = (
             self._skipped_in_a_row + 1 if outputs["skipped"] and not outputs["scale_could_fall"] else 0
         )
@@ -85,8 +92,11 @@ class Supervisor(pl.Callback):
     def _close_step(self, trainer: pl.Trainer) -> None:
         step = trainer.global_step
         if trainer.is_global_zero:
-            self._folder.events.append("metrics", **self._record)
+            self._attempt.record("metrics", **self._record)
+        self._heartbeat.advance(stepped=True)
+        self._saver.check()
         if self._skipped_in_a_row >= self._spec.train.max_skipped_steps:
+            self._saver.wait()
             trainer.strategy.barrier()  # the record is written before any rank's failure ends the rest
             raise RunFailed(
                 f"gradients were not finite in {self._skipped_in_a_row} steps in a row, up to step {step} "
@@ -94,19 +104,10 @@ class Supervisor(pl.Callback):
                 + (f"; the loss scale was {scale:g}" if (scale := self._record.get("loss_scale")) else "")
             )
         if self._should_save:
-            self._save(trainer)
+            trainer.save_checkpoint(self._folder.checkpoint(step), weights_only=False, storage_options=self._saver)
+            self._heartbeat.advance()
         trainer.should_stop = self._should_stop
         self._stopwatch.restart()
-
-    def _save(self, trainer: pl.Trainer) -> None:
-        step, events = trainer.global_step, self._folder.events
-        if trainer.is_global_zero:
-            events.flush()  # no checkpoint may be ahead of the curve
-        trainer.save_checkpoint(self._folder.checkpoint(step), weights_only=False)
-        if trainer.is_global_zero:
-            consumed = self._record["consumed_samples"]
-            events.append("checkpoint", step=step, attempt=self._attempt.number, consumed_samples=consumed)
-            self._folder.prune_checkpoints(self._spec.train.keep_checkpoints)
 
     def _maximum_over_ranks(self, *values: int) -> list[int]:
         tensor = torch.tensor(values, dtype=torch.int64, device=self._device)

@@ -1,8 +1,9 @@
 """The function that every worker runs, whichever launcher started it."""
 
 import logging
+import time
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import lightning.pytorch as pl
 import torch
@@ -14,11 +15,14 @@ from torch.utils.data import DataLoader
 from tiercel.data.corpus import Corpus, Samples
 from tiercel.data.sampler import MegatronDataSampler
 from tiercel.precision.plugin import MegatronMixedPrecision
-from tiercel.runs.attempt import Attempt
+from tiercel.runs.attempt import Attempt, WorkersLost, as_failure
+from tiercel.runs.heartbeats import Heartbeat
 from tiercel.training.module import MegatronGriffinModel
 from tiercel.training.strategy import MegatronStrategy
 from tiercel.training.supervisor import Supervisor
 from tiercel.training.token_drop import MegatronTokenDropCallback
+
+_CAUSE_FIRST_S = 3  # a worker that has lost a peer waits, so that the launcher hears of the peer first
 
 
 class _JoinedGroup(LightningEnvironment):
@@ -47,8 +51,17 @@ def join_process_group(store: dist.Store, rank: int, workers: int, device: torch
         dist.init_process_group("gloo", store=store, rank=rank, world_size=workers)
 
 
-def run_worker(attempt: Attempt, device: torch.device) -> None:
+def run_worker(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
     """Train from the attempt's checkpoint until the job ends or stops. The process group must exist."""
+    try:
+        _fit(attempt, device, heartbeat)
+    except Exception as error:
+        if isinstance(as_failure(error), WorkersLost):
+            time.sleep(_CAUSE_FIRST_S)
+        raise
+
+
+def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
     spec = attempt.spec
     torch.set_num_threads(max(1, int(spec.workers.cpus)))
     # Lightning's banners and tips are about a Trainer that the job's owner cannot configure.
@@ -66,7 +79,7 @@ def run_worker(attempt: Attempt, device: torch.device) -> None:
         schedule=spec.batch.schedule,
     )
     sampler.whole_shares = True
-    callbacks: list[pl.Callback] = [Supervisor(attempt, device)]
+    callbacks: list[pl.Callback] = [Supervisor(attempt, device, heartbeat)]
     moe = spec.moe and spec.moe.model_copy(update={"capacity_factor": None, "pad_to_capacity": None})
     if spec.moe:
         callbacks.append(MegatronTokenDropCallback(spec.moe.capacity_factor, spec.moe.pads))
@@ -94,6 +107,7 @@ def run_worker(attempt: Attempt, device: torch.device) -> None:
         enable_model_summary=False,
         default_root_dir=attempt.folder.path,
     )
+    cast(MegatronStrategy, trainer.strategy).trusts_checkpoints = True
     trainer.fit(
         MegatronGriffinModel(spec.model, spec.optimizer, moe=moe, seed=spec.seed),
         _loader(corpus.train, device),

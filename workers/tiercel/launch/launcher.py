@@ -1,0 +1,46 @@
+"""What the driver needs from a way to start workers."""
+
+from abc import ABC, abstractmethod
+
+from tiercel.runs.attempt import Attempt
+from tiercel.spec.errors import SpecError, problem
+from tiercel.spec.job import JobSpec
+
+
+class Launcher(ABC):
+    can_restart = True
+
+    def has_gpus(self) -> bool:
+        return count_gpus() > 0
+
+    @abstractmethod
+    def check(self, spec: JobSpec) -> None:
+        """Raise InputError if the resolved spec's workers can never run here."""
+
+    @abstractmethod
+    def choose_count(self, spec: JobSpec, held: int = 0) -> int:
+        """How many workers the job should have now. `held` are those of an attempt that is under way."""
+
+    def is_draining(self, node: str | None) -> bool:
+        return False
+
+    @abstractmethod
+    def run(self, attempt: Attempt) -> None:
+        """Return when all workers have ended; raise RunFailed if one failed."""
+
+    @abstractmethod
+    def abort(self, reason: str | None) -> None:
+        """From another thread: kill the workers, so that `run` raises. It may be called again and again."""
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def require_gpus(needed: int, available: int) -> None:
+    if needed > available:
+        key = "workers.count" if available else "workers.accelerator"
+        message = f"the job needs {needed} GPUs and there are {available}; use fewer workers, or the cpu"
+        raise SpecError([problem(key, message)])

@@ -1,0 +1,69 @@
+"""What runs in each Ray Train worker."""
+
+import logging
+import os
+import socket
+import traceback
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
+from tiercel.runs.heartbeats import Heartbeat
+from tiercel.spec.errors import InputError
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
+
+
+def work(config: dict[str, Any]) -> None:
+    import ray.train
+
+    logging.getLogger().setLevel(logging.WARNING)  # Ray Train has lowered it, and megatron-core chats on import
+    attempt, rank = config["attempt"], ray.train.get_context().get_world_rank()
+    try:
+        with Heartbeat(attempt, rank, ray.get_runtime_context().get_node_id()) as heartbeat:
+            _train(attempt, rank, heartbeat)
+    except Exception as error:
+        failure = as_failure(error)
+        if not isinstance(error, RunFailed | InputError) and not isinstance(failure, WorkersLost):
+            traceback.print_exc()
+        raise failure from None
+
+
+def _train(attempt: Attempt, rank: int, heartbeat: Heartbeat) -> None:
+    import_module("tiercel.launch.preload")
+    import torch
+
+    from tiercel.training.worker import join_process_group, run_worker
+
+    device = torch.device("cpu")
+    if attempt.spec.workers.accelerator == "gpu":
+        from ray.train.torch import get_device
+
+        device = get_device()
+    join_process_group(_meet(attempt, rank), rank, attempt.workers, device)
+    run_worker(attempt, device, heartbeat)
+    torch.distributed.destroy_process_group()
+
+
+def _meet(attempt: Attempt, rank: int) -> "dist.Store":
+    """torch's store, listening on the node's Ray address only. Ray's TorchTrainer listens on all addresses."""
+    import ray
+    import torch.distributed as dist
+    from ray.train.collective import broadcast_from_rank_zero
+
+    host = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if host in [entry.address for entry in addresses]:  # gloo would go by the host's name, which may be loopback
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if host == "127.0.0.1":  # one machine; the TCP store would ask the name server who its peers are
+        return dist.FileStore(str(attempt.scratch / "rendezvous"), attempt.workers)
+    if rank:
+        host, port = broadcast_from_rank_zero(None)
+        return dist.TCPStore(host, port, attempt.workers)
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    broadcast_from_rank_zero((host, port))
+    return dist.TCPStore(host, port, attempt.workers, is_master=True, master_listen_fd=listener.detach())
