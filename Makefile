@@ -2,16 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick lint benchmark wheel
+.PHONY: demo test test-quick test-thorough test-image lint benchmark wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/tiercel demo
 
+# Tests with Ray go one at a time: each keeps two cores busy.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not thorough and not ray" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not thorough and ray"
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/pytest -m "not slow and not ray"
+	$(BIN)/pytest -m "not thorough and not ray and not slow" --numprocesses 2 --dist loadfile
+
+test-thorough: $(VENV)/.installed-dev
+	$(BIN)/pytest -m thorough
+
+# Needs root, buildah and debootstrap, but no registry.
+test-image:
+	docker/check-cpu-image
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

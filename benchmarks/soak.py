@@ -80,9 +80,8 @@ def main() -> None:
         runs = calm, disturbed = RunFolder(Path(scratch, "calm")), RunFolder(Path(scratch, "disturbed"))
         start(calm).wait()
         for victim, seconds in disturb(disturbed).items():
-            print(
-                f"{victim}: {len(seconds)} kills; recovery {statistics.median(seconds):.1f} s, at most {max(seconds):.1f}"
-            )
+            usual, longest = statistics.median(seconds), max(seconds)
+            print(f"{victim}: {len(seconds)} kills; recovery in {usual:.1f} s, at most {longest:.1f}")
         curves = [[[record.get(key) for key in RESULTS] for record in run.events.true_curve()] for run in runs]
         torch.testing.assert_close(*(dict(tiercel.load(run.path).named_parameters()) for run in runs), atol=0, rtol=0)
         if curves[0] != curves[1]:

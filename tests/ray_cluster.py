@@ -82,12 +82,20 @@ class Cluster:
     def kill_node(self, address):
         _kill_tree(self.nodes.pop(address)[0])
 
-    def drain_node(self, address):
-        options = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test", "--deadline-remaining-seconds=600"]
-        self.ray("drain-node", f"--address={self.address}", f"--node-id={self.nodes[address][1]}", *options, check=True)
+    def claim_an_autoscaler(self, *groups):
+        """Tells Ray what an autoscaler would: the node groups that it may add, as (resources, count)."""
+        script = f"""
+import ray
+from ray.core.generated.autoscaler_pb2 import ClusterConfig
+groups = [dict(name=str(n), resources=kind, max_count=count) for n, (kind, count) in enumerate({groups})]
+ray._raylet.GcsClient(address="{self.address}").report_cluster_config(ClusterConfig(node_group_configs=groups).SerializeToString())
+"""
+        subprocess.run([sys.executable, "-c", script], env=self.env, check=True)
 
-    def ray(self, *arguments, **options):
-        return subprocess.run([RAY, *map(str, arguments)], env=self.env, capture_output=True, text=True, **options)
+    def start_ray(self, *arguments):
+        return subprocess.Popen(
+            [RAY, *arguments], env=self.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
 
     def close(self):
         for process in [*(node for node, _ in self.nodes.values()), self.head]:

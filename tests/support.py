@@ -73,11 +73,9 @@ def spec_file(folder, source, *overrides):
     return path
 
 
-def run_job(run_dir, source, *overrides, stop_at=None):
+def run_job(run_dir, source, *overrides, **options):
     """Train with local workers, and return the true curve."""
-    train(
-        validate_spec(document(source, *overrides)), run_dir, nullcontext(LocalLauncher(inline=True)), stop_at=stop_at
-    )
+    train(validate_spec(document(source, *overrides)), run_dir, nullcontext(LocalLauncher(inline=True)), **options)
     return curve(run_dir)
 
 

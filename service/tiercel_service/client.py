@@ -4,17 +4,17 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from urllib.parse import quote
 
 import httpx
 
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel_service.settings import Settings
-
-Record = dict[str, Any]
+from tiercel_service.shapes import Checkpoint, Event, Job, JobState, Metrics, Record, RoleName, Token
 
 _RECONNECT_FOR_S = 60
+_SLOW = httpx.Timeout(60, read=3600)
 
 
 class ServiceError(RuntimeError):
@@ -23,12 +23,6 @@ class ServiceError(RuntimeError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-
-
-class Event(NamedTuple):
-    id: str
-    kind: str
-    data: Record
 
 
 class Client:
@@ -63,37 +57,74 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def submit(self, spec: Any, *, idempotency_key: str | None = None) -> Record:
-        """`spec` is a `JobSpec` or a mapping. Relative paths start at the service's first data root."""
-        document = dict(spec) if isinstance(spec, Mapping) else spec.model_dump(mode="json")
-        headers = {"Content-Type": "application/json"}
-        if idempotency_key:
-            headers["Idempotency-Key"] = idempotency_key
-        return self._json("POST", "/jobs", content=json.dumps(document, default=str), headers=headers)
+    def plan(self, spec: Any) -> Record:
+        return self._post("/plans", _document(spec))
 
-    def job(self, job_id: str) -> Record:
+    def submit(self, spec: Any, *, idempotency_key: str | None = None) -> Job:
+        """`spec` is a `JobSpec` or a mapping. Relative paths start at the service's first data root."""
+        return self._post("/jobs", _document(spec), idempotency_key)
+
+    def job(self, job_id: str) -> Job:
         return self._json("GET", _job_path(job_id))
 
-    def jobs(self, *, state: str | None = None, name: str | None = None) -> Iterator[Record]:
+    def jobs(
+        self,
+        *,
+        state: JobState | None = None,
+        name: str | None = None,
+        owner: str | None = None,
+        parent: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Iterator[Job]:
         """Newest first."""
-        return self._pages("/jobs", "jobs", state=state, name=name)
+        label = [f"{key}={value}" for key, value in (labels or {}).items()]
+        return self._pages("/jobs", "jobs", state=state, name=name, owner=owner, parent=parent, label=label)
 
-    def pause(self, job_id: str) -> Record:
+    def pause(self, job_id: str) -> Job:
         return self._json("POST", _job_path(job_id, "/pause"))
 
-    def resume(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Record:
+    def resume(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Job:
         """`overrides` is part of a spec, nested or with dotted keys."""
-        return self._json("POST", _job_path(job_id, "/resume"), json={"overrides": overrides or {}})
+        return self._post(_job_path(job_id, "/resume"), {"overrides": dict(overrides or {})})
 
-    def checkpoints(self, job_id: str) -> list[Record]:
-        return self._json("GET", _job_path(job_id, "/checkpoints"))["checkpoints"]
+    def branch(
+        self,
+        job_id: str,
+        step: int | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Job:
+        """A new job from that step's checkpoint, by default the newest."""
+        return self._post(
+            _job_path(job_id, "/branch"), {"step": step, "overrides": dict(overrides or {})}, idempotency_key
+        )
 
-    def cancel(self, job_id: str) -> Record:
+    def cancel(self, job_id: str) -> Job:
         return self._json("POST", _job_path(job_id, "/cancel"))
 
-    def metrics(self, job_id: str, *, attempt: int | None = None) -> Iterator[Record]:
-        """The true curve, or all that one attempt recorded."""
-        return self._pages(_job_path(job_id, "/metrics"), "metrics", attempt=attempt)
+    def delete(self, job_id: str) -> Job:
+        """With its curve and its checkpoints."""
+        return self._json("DELETE", _job_path(job_id), timeout=_SLOW)
+
+    def checkpoints(self, job_id: str) -> list[Checkpoint]:
+        return self._json("GET", _job_path(job_id, "/checkpoints"))["checkpoints"]
+
+    def metrics(self, job_id: str, *, attempt: int | None = None, max_points: int | None = None) -> Iterator[Metrics]:
+        """The true curve, or all that one attempt recorded. `max_points` thins it, and keeps its spikes."""
+        return self._pages(_job_path(job_id, "/metrics"), "metrics", attempt=attempt, max_points=max_points)
+
+    def cluster(self) -> Record:
+        return self._json("GET", "/cluster")
+
+    def create_token(self, user: str, role: RoleName = "user") -> Token:
+        return self._post("/tokens", {"user": user, "role": role})
+
+    def tokens(self) -> list[Token]:
+        return self._json("GET", "/tokens")["tokens"]
+
+    def revoke_token(self, token_id: str) -> Token:
+        return self._json("DELETE", f"/tokens/{_segment(token_id)}")
 
     def capacity(self, job_id: str, *, from_step: int = 1, to_step: int | None = None) -> Record:
         """What other capacity factors would have dropped and wasted in those steps."""
@@ -127,7 +158,7 @@ class Client:
                     raise
             time.sleep(0.5)
 
-    def _pages(self, path: str, key: str, **filters: Any) -> Iterator[Record]:
+    def _pages(self, path: str, key: str, **filters: Any) -> Iterator[Any]:
         query = {name: value for name, value in filters.items() if value is not None}
         while True:
             page = self._json("GET", path, params=query)
@@ -136,7 +167,14 @@ class Client:
                 return
             query["after"] = page["next"]
 
-    def _json(self, method: str, path: str, **options: Any) -> Record:
+    def _post(self, path: str, body: Record, idempotency_key: str | None = None) -> Any:
+        headers = {"Content-Type": "application/json"} | (
+            {"Idempotency-Key": idempotency_key} if idempotency_key else {}
+        )
+        # A branch of a long run is answered only once its curve has been copied.
+        return self._json("POST", path, content=json.dumps(body, default=str), headers=headers, timeout=_SLOW)
+
+    def _json(self, method: str, path: str, **options: Any) -> Any:
         with self._request(method, path, **options) as response:
             return json.loads(response.read())
 
@@ -153,8 +191,16 @@ class Client:
             ) from None
 
 
+def _document(spec: Any) -> Record:
+    return dict(spec) if isinstance(spec, Mapping) else spec.model_dump(mode="json")
+
+
+def _segment(text: str) -> str:
+    return quote(text, safe="").replace(".", "%2E")
+
+
 def _job_path(job_id: str, rest: str = "") -> str:
-    return f"/jobs/{quote(job_id, safe='').replace('.', '%2E')}{rest}"
+    return f"/jobs/{_segment(job_id)}{rest}"
 
 
 def _refusal(response: httpx.Response) -> Exception:

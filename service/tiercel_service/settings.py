@@ -2,12 +2,15 @@
 
 import os
 import secrets
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tiercel.spec.errors import InputError
+from tiercel.spec.sources import Roots
 
 
 class Settings(BaseSettings):
@@ -32,18 +35,31 @@ class Settings(BaseSettings):
     def run_dir(self, job_id: str) -> Path:
         return self.home / "runs" / job_id
 
-    def resolve_data_roots(self) -> list[Path]:
+    def resolve_data_roots(self) -> Roots:
         roots = [Path(root).expanduser().resolve() for root in self.data_roots.split(":") if root]
         if not roots or not all(root.is_dir() for root in roots):
             raise InputError(f"TIERCEL_DATA_ROOTS={self.data_roots}: list existing folders, separated by colons")
-        return roots
+        url, ray_token = self.resolve_database_url(), os.environ.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
+        files = [str(self.token_file), ray_token, *([url.removeprefix("sqlite:///")] * url.startswith("sqlite"))]
+        return Roots(roots, [Path(file).expanduser().resolve() for file in files])
 
     def resolve_database_url(self) -> str:
         if not self.database_url:
             return f"sqlite:///{self.home / 'tiercel.db'}"
-        url = self.database_url.get_secret_value()
-        if not url.startswith("sqlite:///") or url.endswith(("///", ":memory:")):
-            raise InputError("TIERCEL_DATABASE_URL: this release has only SQLite; use sqlite:///FILE, or unset it")
+        scheme, _, rest = self.database_url.get_secret_value().strip().partition("://")
+        if scheme.partition("+")[0] in ("postgres", "postgresql") and rest:
+            return f"postgresql+psycopg://{rest}"
+        if scheme != "sqlite" or not rest.startswith("/") or rest.endswith(("/", ":memory:")):
+            raise InputError("TIERCEL_DATABASE_URL: write postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE")
+        return f"sqlite://{rest}"
+
+    def resolve_ray_url(self) -> str | None:
+        """Of the dashboard, which serves the Jobs API."""
+        if not self.ray_address:
+            return None
+        url = (self.ray_address if "://" in self.ray_address else f"http://{self.ray_address}").rstrip("/")
+        if not url.startswith(("http://", "https://")) or url.endswith((":6379", "://auto")):
+            raise InputError("TIERCEL_RAY_ADDRESS: give the address of Ray's dashboard, as in http://HEAD:8265")
         return url
 
     def find_token(self) -> str | None:
@@ -58,7 +74,10 @@ class Settings(BaseSettings):
     def find_or_create_token(self) -> str:
         if token := self.find_token():
             return token
-        token = secrets.token_urlsafe(32)
-        with os.fdopen(os.open(self.token_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            file.write(token + "\n")
-        return token
+        with tempfile.NamedTemporaryFile("w", dir=self.home) as draft:  # which only its owner can read
+            print(secrets.token_urlsafe(32), file=draft, flush=True)
+            with suppress(FileExistsError):  # another replica was first
+                os.link(draft.name, self.token_file)
+        if token := self.find_token():
+            return token
+        raise InputError(f"{self.token_file} is empty; delete it, or set TIERCEL_TOKEN")

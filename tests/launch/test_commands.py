@@ -23,6 +23,7 @@ from tests.support import (
     wait_for,
 )
 from tests.tracing import addresses, assert_only_loopback, traced
+from tiercel.runs.folder import RunFolder
 
 TWO = ("workers.count=2", "workers.cpus=0.5")
 LONG = ("train.max_steps=100000", "train.val_every=0")
@@ -46,8 +47,16 @@ def start(tmp_path, text):
     """Starts a long run and waits for its first steps. Whatever it started must be gone after the test."""
     started = []
 
-    def start(*flags):
-        command = [*TIERCEL, "train", spec_file(tmp_path, text, *TWO, *LONG), "--run-dir", tmp_path / "run", *flags]
+    def start(*flags, prefix=()):
+        command = [
+            *prefix,
+            *TIERCEL,
+            "train",
+            spec_file(tmp_path, text, *TWO, *LONG),
+            "--run-dir",
+            tmp_path / "run",
+            *flags,
+        ]
         driver = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
         started.append(driver)
         wait_for(lambda: len(curve(tmp_path / "run")) >= 3 or driver.poll() is not None, "the first steps")
@@ -85,13 +94,16 @@ def test_torchrun(tmp_path, text, expected):
 
 
 @pytest.mark.ray
-def test_ray_train_gives_the_same_run_on_loopback_alone(tmp_path, text, expected):
-    spec, trace = spec_file(tmp_path, text, *TWO), tmp_path / "trace"
-    run = tiercel("train", spec, "--run-dir", tmp_path / "run", prefix=traced(trace))
-    assert run.returncode == 0, run.stderr
-    assert results(curve(tmp_path / "run")) == results(expected)
-    assert {line.split()[0] for line in run.stderr.splitlines()} == {"attempt", "step", "saved"}, run.stderr
-    assert_only_loopback(trace)
+def test_on_its_own_ray_a_job_stays_on_loopback_and_saves_at_ctrl_c(tmp_path, text, start):
+    tracer = start(prefix=traced(tmp_path / "trace"))
+    tracer.children()[0].send_signal(signal.SIGINT)
+    errors = tracer.communicate()[1]
+    assert tracer.returncode == 75, errors
+    assert {line.split()[0] for line in errors.splitlines()} == {"attempt", "step", "saved"}, errors
+    assert_only_loopback(tmp_path / "trace")
+    records = curve(tmp_path / "run")
+    assert RunFolder(tmp_path / "run").checkpoint_steps()[-1] == len(records)
+    assert results(records) == results(run_job(tmp_path / "local", text, *TWO, *LONG, stop_at=len(records)))
 
 
 @pytest.mark.ray  # for the sealed network
@@ -104,16 +116,9 @@ def test_the_trace_sees_what_is_not_loopback(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flags", "number"),
-    [
-        (["--no-ray"], signal.SIGINT),
-        (["--no-ray"], signal.SIGTERM),
-        pytest.param([], signal.SIGINT, marks=pytest.mark.ray),
-    ],
-)
-def test_a_signal_saves_and_loses_no_step(tmp_path, text, start, flags, number):
-    driver = start(*flags)
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.thorough), signal.SIGTERM])
+def test_a_signal_saves_and_loses_no_step(tmp_path, text, start, number):
+    driver = start("--no-ray")
     os.killpg(driver.pid, number)  # as a terminal or a batch system does
     errors = driver.communicate()[1]
     assert driver.returncode == 75, errors
@@ -139,7 +144,8 @@ def test_bad_input_exits_with_2_and_leaves_nothing(tmp_path):
     assert run.stderr.splitlines() == [
         "error: the spec has 2 problems:",
         "  optimiser: unknown key; did you mean optimizer?",
-        f"  data.sources[0]: {tmp_path}/absent.txt does not exist; name a text file, a folder or a glob",
+        f"  data.sources[0]: {tmp_path}/absent.txt does not exist; name a text, JSONL or Parquet file, a folder, a "
+        "glob or a .bin/.idx prefix",
     ]
     assert not (tmp_path / "run").exists()
     assert "is not a run folder" in tiercel("metrics", tmp_path).stderr

@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import tempfile
+from pathlib import Path
 
 import httpx
 import psutil
@@ -12,16 +14,16 @@ from tiercel_service import Client
 
 
 class RunningService:
-    def __init__(self, home, data_root, prefix=(), port=0):
+    def __init__(self, home, data_root, prefix=(), port=0, env=None):
         home.mkdir(exist_ok=True)
-        self.home, self._log = home, home / "service.log"
-        self._env = {"TIERCEL_HOME": str(home), "TIERCEL_DATA_ROOTS": str(data_root)}
+        self.home, self._log = home, Path(tempfile.mkstemp(".log", "service-", home)[1])
+        self._env = {"TIERCEL_HOME": str(home), "TIERCEL_DATA_ROOTS": str(data_root), **(env or {})}
         with self._log.open("w") as log:
             command = [*prefix, *TIERCEL, "serve", "--port", str(port)]
             self._started = psutil.Popen(command, stderr=log, env={**os.environ, **self._env})
         self.url = wait_for(lambda: re.search(r"serving at (\S+)", self.log), "the service")[1]
         self.process = self._started.children()[0] if prefix else self._started
-        token = (home / "token").read_text().strip()
+        self.token = token = self._env.get("TIERCEL_TOKEN") or (home / "token").read_text().strip()
         self.client = Client(self.url, token)
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {token}"}, timeout=120)
 

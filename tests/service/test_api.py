@@ -7,33 +7,13 @@ import pytest
 import yaml
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from fastapi.testclient import TestClient
 
+from tests.service.helpers import record_steps, submit
 from tests.support import column, document, run_job, tiercel
-from tiercel import JobSpec
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
-from tiercel_service.api.app import create_app
-from tiercel_service.api.context import Service
-from tiercel_service.jobs.ingest import ingest
-from tiercel_service.jobs.placement import place
-from tiercel_service.settings import Settings
 from tiercel_service.store.database import Database
 from tiercel_service.store.tables import Base
-
-
-@pytest.fixture
-def service(tmp_path, text):
-    return Service.open(Settings(home=tmp_path, data_roots=f"{text.parent}:{tmp_path}"))
-
-
-@pytest.fixture
-def api(service):
-    return TestClient(create_app(service), headers={"Authorization": f"Bearer {service.token}"})
-
-
-def submit(api, *overrides, **options):
-    return api.post("/jobs", json=document("text", *overrides), **options)
 
 
 def test_three_mistakes_come_back_in_one_422_and_nothing_starts(api, service):
@@ -59,7 +39,7 @@ def test_three_mistakes_come_back_in_one_422_and_nothing_starts(api, service):
         (b"\xff\xfd", 422),
         (b"1: 2", 422),
         (b'{"\\ud800": 1}', 422),
-        (b" " * 2**21, 413),
+        (b" " * 1_000_001, 413),
     ],
     ids=range(7),
 )
@@ -89,7 +69,7 @@ def test_only_the_probes_and_the_description_need_no_token(api, service):
     assert len(statuses) >= 7
     assert all(found == {401} for found in statuses.values())
     assert service.settings.token_file.stat().st_mode & 0o777 == 0o600
-    assert Service.open(service.settings).token == service.token
+    assert service.settings.find_or_create_token() == service.token
 
 
 def test_listing_pages_and_filters(api):
@@ -113,28 +93,25 @@ def test_an_unknown_job_is_a_404(api, route):
 
 def test_an_idempotency_key_makes_one_job(api):
     headers = {"Idempotency-Key": "once"}
-    with ThreadPoolExecutor(8) as pool:
-        ids = set(pool.map(lambda _: submit(api, headers=headers).json()["id"], range(16)))
+    with ThreadPoolExecutor(50) as pool:
+        ids = set(pool.map(lambda _: submit(api, headers=headers).json()["id"], range(50)))
     assert len(ids) == len(api.get("/jobs").json()["jobs"]) == 1
     assert submit(api, "seed=1", headers=headers).status_code == 409
 
 
 def test_ingest_gives_the_true_curve_and_keeps_abandoned_steps(api, service):
     job_id = submit(api).json()["id"]
-    folder = RunFolder(service.settings.home)
 
     def log(attempt, steps):
-        for step in steps:
-            folder.events.append("metrics", step=step, attempt=attempt, consumed_samples=4 * step, global_batch_size=4)
-            ingest(service.database, job_id, folder)
+        record_steps(service, job_id, dict.fromkeys(steps, 1.0), attempt)
 
     def read(**query):
         page = api.get(f"/jobs/{job_id}/metrics", params=query).json()
         return [(record["attempt"], record["step"]) for record in page["metrics"]], page["next"]
 
     log(1, [1, 2, 3, 4])
-    folder.events.append("rewind", attempt=2, step=2, from_step=4)
-    ingest(service.database, job_id, folder)
+    RunFolder(service.settings.run_dir(job_id)).events.append("rewind", attempt=2, step=2, from_step=4)
+    log(2, [])
     assert [api.get(f"/jobs/{job_id}").json()[key] for key in ("step", "consumed_samples")] == [2, 8]
     log(2, [3])
     assert read() == ([(1, 1), (1, 2), (2, 3)], None)
@@ -146,21 +123,6 @@ def test_ingest_gives_the_true_curve_and_keeps_abandoned_steps(api, service):
     kinds = [line.removeprefix("event: ") for line in stream if line.startswith("event: ")]
     assert kinds == ["state", *["metrics"] * 4, "rewind", "metrics", "state"]
     assert json.loads(stream[-3].removeprefix("data: "))["state"] == "cancelled"
-
-
-def test_placement():
-    def states(queue, running=(), **cluster):
-        specs = ([JobSpec(**document("x", f"workers={keys}")) for keys in jobs] for jobs in (queue, running))
-        return [status.reason or status.state for status in place(*specs, cluster)]
-
-    never, fits, waits, behind = states(["{count: 5}", "{count: 2}", "{count: 2}", "{cpus: 0.1}"], ["{}"], CPU=4)
-    assert never.startswith("it needs 5 CPUs, and the cluster has only 4 CPUs")
-    assert (fits, waits, behind[:14]) == ("starting", "waiting for 2 CPUs", "waiting behind")
-    assert states(["{}", "{accelerator: cpu}", "{}"], CPU=8, GPU=1) == [
-        "starting",
-        "starting",
-        "waiting for 1 CPUs and 1 GPUs",
-    ]
 
 
 def test_the_migrations_build_the_tables(service):
@@ -175,14 +137,20 @@ def test_a_database_from_a_newer_release_is_refused(service):
         Database(service.settings.resolve_database_url())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
-    ["TIERCEL_RAY_ADDRESS=localhost:1", "TIERCEL_DATABASE_URL=postgresql://localhost/x", "TIERCEL_DATA_ROOTS=/absent"],
+    [
+        "TIERCEL_RAY_ADDRESS=ray://localhost:1",
+        "TIERCEL_DATABASE_URL=postgresql://u:secret@127.0.0.1:1/x",
+        "TIERCEL_DATA_ROOTS=/absent",
+    ],
 )
 def test_settings_that_cannot_be_honoured_are_refused(setting):
     name, value = setting.split("=")
     run = tiercel("serve", "--port", 0, env={name: value}, timeout=60)
     assert (run.returncode, run.stderr.startswith(f"error: {name}")) == (2, True)
+    assert "secret" not in run.stderr
 
 
 def test_a_client_without_a_service_says_what_to_do():
@@ -190,6 +158,7 @@ def test_a_client_without_a_service_says_what_to_do():
     assert (run.returncode, "start `tiercel serve`" in run.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_capacity_advice_needs_steps_of_a_model_with_experts(api, service, text):
     keys = ("moe={num_experts: 4, capacity_factor: 1}", "train.max_steps=2")
     job, dense = submit(api, *keys).json(), submit(api).json()
@@ -201,6 +170,7 @@ def test_capacity_advice_needs_steps_of_a_model_with_experts(api, service, text)
     assert "dense" in api.get(f"/jobs/{dense['id']}/capacity").json()["detail"]
 
 
+@pytest.mark.slow
 def test_the_samples_of_any_step(api, service, text):
     job = submit(api).json()
     assert api.get(f"/jobs/{job['id']}/steps/1/samples").status_code == 409

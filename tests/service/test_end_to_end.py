@@ -1,6 +1,5 @@
 """Jobs through POST /jobs, the embedded Ray and Ray Train workers."""
 
-import json
 import signal
 import threading
 
@@ -19,7 +18,7 @@ from tests.support import (
     document,
     reached,
     results,
-    spec_file,
+    run_job,
     tiercel,
     weights,
     worker,
@@ -32,18 +31,17 @@ TWO = ("workers.count=2", "workers.cpus=0.5")
 LONG = ("train.max_steps=100000", "train.val_every=0")
 
 
-@pytest.fixture(scope="module")
-def service(tmp_path_factory, text):
-    """Traced from its start to its end, through every job of this module."""
-    folder = tmp_path_factory.mktemp("service")
-    with RunningService(folder / "a home's path", text.parent, prefix=traced(folder / "trace")) as running:
+@pytest.fixture
+def traced_service(tmp_path, text):
+    with RunningService(tmp_path / "a home's path", text.parent, prefix=traced(tmp_path / "trace")) as running:
         yield running
         assert running.stop() == 0
     assert "Traceback" not in running.log, running.log
-    assert_only_loopback(folder / "trace")
+    assert_only_loopback(tmp_path / "trace")
 
 
-def test_two_workers_stream_the_ramp_live_and_one_worker_agrees(service, text, tmp_path):
+def test_two_workers_stream_the_ramp_live_on_loopback_alone(traced_service, text, tmp_path):
+    service = traced_service
     response = service.http.post("/jobs", json=document(text.name, *TWO))
     job = response.json()
     assert (response.status_code, response.headers["Location"]) == (201, f"/jobs/{job['id']}")
@@ -65,43 +63,7 @@ def test_two_workers_stream_the_ramp_live_and_one_worker_agrees(service, text, t
     assert (job["step"], job["consumed_samples"], job["global_batch_size"], job["attempt"]) == (10, 88, 16, 1)
     assert job["spec"]["precision"]["mode"] == "32"
 
-    watched = service.command("submit", spec_file(tmp_path, text), "--watch", "--set", r'name="[bold]one\e"')
-    assert watched.returncode == 0, watched.stderr
-    assert "batch 16  samples 88" in watched.stderr
-    one_worker = watched.stdout.strip()
-    assert_same_run(json.loads(service.command("metrics", one_worker).stdout), streamed, 1e-5)
-    assert json.loads(service.command("status", one_worker, "--json").stdout)["state"] == "succeeded"
-    assert r"[bold]one\x1b" in service.command("jobs").stdout
-    assert "saved step 10" in service.command("logs", one_worker).stdout
-
-
-def test_pause_resume_and_cancel_lose_no_step(service, text):
-    too_big = service.client.submit(document(text, "workers.count=4096", "priority=9"))
-    job = service.wait_until(service.client.submit(document(text, *LONG)), lambda job: job["step"] >= 3)
-    assert "the cluster has only" in service.client.job(too_big["id"])["reason"]
-    assert service.client.cancel(too_big["id"])["state"] == "cancelled"
-
-    assert json.loads(service.command("pause", job["id"], "--json").stdout)["state"] == "stopping"
-    paused = service.wait_until(job, lambda job: job["state"] == "paused")["step"]
-    assert service.client.checkpoints(job["id"])[-1]["step"] == paused
-    assert service.command("resume", job["id"], "--set", "model.recompute_granularity=full").returncode == 0
-    service.wait_until(job, lambda job: job["step"] > paused)
-
-    assert json.loads(service.command("cancel", job["id"], "--json").stdout)["state"] == "stopping"
-    job = service.wait_until(job, lambda job: job["state"] == "cancelled")
-    assert service.client.checkpoints(job["id"])[-1]["step"] == job["step"]
-    assert column(service.client.metrics(job["id"]), "attempt") == [1] * paused + [2] * (job["step"] - paused)
-    assert job["spec"]["model"]["recompute_granularity"] == "full"
-    assert service.command("watch", job["id"]).returncode == 1
-
-
-def test_a_failed_job_gives_its_real_cause(service, text):
-    (text.parent / "short.txt").write_text("short")
-    job = service.client.submit(document("short.txt", "workers.cpus=0.5"))
-    assert "short.txt has 6 tokens" in service.wait_until(job, lambda job: job["state"] == "failed")["reason"]
-    job = service.client.submit(document(text, "optimizer.lr=1e30", "train.max_skipped_steps=2"))
-    job = service.wait_until(job, lambda job: job["state"] == "failed")
-    assert (job["reason"][:25], job["attempt"]) == ("gradients were not finite", 1)
+    assert_same_run(streamed, run_job(tmp_path / "one worker", text), 1e-5)
 
 
 def test_a_job_outlives_the_death_of_every_part(tmp_path, text, undisturbed):
@@ -148,6 +110,7 @@ def test_a_job_outlives_the_death_of_every_part(tmp_path, text, undisturbed):
     assert {event.data["step"] for event in watched if event.kind == "rewind"} <= {5, 10, 15}
 
 
+@pytest.mark.thorough
 def test_the_demo_learns():
     run = tiercel("demo")
     assert run.returncode == 0, run.stderr

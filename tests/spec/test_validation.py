@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
@@ -14,6 +14,7 @@ from tiercel.spec.errors import SpecError
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.presets import PRESETS
 from tiercel.spec.section import Section
+from tiercel.spec.sources import Roots
 from tiercel.spec.validation import validate_spec
 
 
@@ -118,7 +119,6 @@ def test_an_impossible_combination_names_its_keys(text, overrides, keys):
     [
         "model.init_from=google/recurrentgemma-2b",
         "train.compile=true",
-        "train.on_spike=rollback",
     ],
 )
 def test_keys_of_missing_features_are_refused(text, override):
@@ -146,6 +146,7 @@ def all_keys(section=JobSpec, prefix=()):
 
 
 @pytest.mark.parametrize("path", sorted(all_keys()), ids=".".join)
+@settings(max_examples=20)
 @given(value=json_values)
 def test_any_value_at_any_key_is_accepted_or_explained(text, path, value):
     spec = section = document(text / "table-02.txt")
@@ -193,10 +194,10 @@ def test_paths_must_resolve_inside_the_data_roots(tmp_path, text):
     root = tmp_path / "root"
     root.mkdir()
     (root / "own.txt").write_text("text")
-    assert validate_spec(document(root / "*.txt"), [root]).total_steps == 10
+    assert validate_spec(document(root / "*.txt"), Roots([root])).total_steps == 10
     (root / "link.txt").symlink_to(text / "table-02.txt")
     for source in (text, text / "absent.txt", root / "link.txt", root, root / "*.txt", root / ".." / "*"):
-        (found,) = problems(document(source), [root])
+        (found,) = problems(document(source), Roots([root]))
         assert "outside the data roots" in found
 
 

@@ -43,9 +43,18 @@ LAYOUTS = {
     "EP2 DP4 unsharded": "workers.count=4 parallel.expert=2 parallel.distributed_optimizer=false",
 }
 _EVERY_MOE = ("DP2", "TP2", "PP2", "EP2", "TP2 extended", "TP2 EP2", "TP2 PP2")
+_ALWAYS = {
+    "dropless": ("TP2 EP2", "TP2 extended", "PP2"),
+    "capacity": ("TP2", "EP2", "TP2 PP2"),
+    "sinkhorn": ("DP2", "TP2 extended"),
+}
 CASES = [
     *(("dense", layout) for layout in ("TP2", "PP2", "TP2 PP2", "PP2 DP2", "TP2 whole sequence")),
-    *((model, layout) for model in ("dropless", "capacity", "sinkhorn") for layout in _EVERY_MOE),
+    *(
+        pytest.param(model, layout, marks=() if layout in always else pytest.mark.thorough)
+        for model, always in _ALWAYS.items()
+        for layout in _EVERY_MOE
+    ),
     *(("position", layout) for layout in ("TP2", "PP3", "EP2 DP4 unsharded")),
     *(("allgather", layout) for layout in ("TP2 EP2", "PP2 DP2")),
     ("hawk", "TP2"),
@@ -79,6 +88,7 @@ def test_a_checkpoint_continues_on_any_other_layout(tmp_path, text, alone):
     assert_same_run(records, alone("capacity")[0], 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_sharded_bf16_resume_is_bit_for_bit(tmp_path, text):
     keys = (*MODELS["position"].split(), *LAYOUTS["TP2 PP2"].split(), "precision=bf16")
     run_job(tmp_path / "resumed", text, *keys, stop_at=5)

@@ -1,49 +1,66 @@
 """The FastAPI application."""
 
+import json
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import Depends, FastAPI, HTTPException, Request
-from fastapi.responses import JSONResponse
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from sqlalchemy.exc import OperationalError
 
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
-from tiercel_service.api import jobs, progress
+from tiercel_service.api import cluster, jobs, progress, tokens
 from tiercel_service.api.context import Service, authenticate
+from tiercel_service.api.schemas import REFUSALS, Branch, NewToken, Resume
 from tiercel_service.jobs.lifecycle import Conflict
-from tiercel_service.store.queries import NoSuchJob
+from tiercel_service.store.queries import NotFound, newest_event
 
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
+        """With the bodies that routes read by hand."""
         description = super().openapi()
-        spec = JobSpec.model_json_schema(ref_template="#/components/schemas/{model}")
-        description["components"]["schemas"].update(spec.pop("$defs"), JobSpec=spec)
+        for body in (JobSpec, Resume, Branch, NewToken):
+            schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+            description["components"]["schemas"].update(schema.pop("$defs", {}), **{body.__name__: schema})
         return description
 
 
-def _bad_input(_: Request, error: Exception) -> JSONResponse:
+def _refusal(status: int, detail: object) -> Response:
+    """In ASCII, because it may quote what no encoding can write."""
+    return Response(json.dumps({"detail": detail}), status, media_type="application/json")
+
+
+def _bad_input(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        return _refusal(422, [{key: line[key] for key in ("type", "loc", "msg")} for line in error.errors()])
     problems = error.problems if isinstance(error, SpecError) else [Problem((), str(error))]
-    detail = [{"type": found.kind, "loc": ["body", *found.path], "msg": found.message} for found in problems]
-    return JSONResponse({"detail": detail}, 422)
+    return _refusal(
+        422, [{"type": found.kind, "loc": ["body", *found.path], "msg": found.message} for found in problems]
+    )
 
 
 def create_app(service: Service) -> FastAPI:
     app = _Api(title="Tiercel", version=version("tiercel"), summary="Pre-train Griffin language models.")
     app.state.service = service
-    for router in (jobs.router, progress.router):
-        app.include_router(router, dependencies=[Depends(authenticate)])
+    for router in (jobs.router, progress.router, cluster.router, tokens.router):
+        app.include_router(router, dependencies=[Depends(authenticate)], responses=REFUSALS)
     app.add_exception_handler(InputError, _bad_input)
-    app.add_exception_handler(NoSuchJob, lambda _, error: JSONResponse({"detail": str(error)}, 404))
-    app.add_exception_handler(Conflict, lambda _, error: JSONResponse({"detail": str(error)}, 409))
+    app.add_exception_handler(RequestValidationError, _bad_input)
+    app.add_exception_handler(NotFound, lambda _, error: _refusal(404, str(error)))
+    app.add_exception_handler(Conflict, lambda _, error: _refusal(409, str(error)))
+    app.add_exception_handler(OperationalError, lambda *_: _refusal(503, "the database does not answer; try again"))
 
     @app.get("/healthz", tags=["probes"])
     async def is_alive() -> dict[str, str]:
         return {"status": "ok"}
 
     @app.get("/readyz", tags=["probes"])
-    async def is_ready() -> dict[str, str]:
-        """503 until Ray is up. Jobs are accepted and queued before that."""
+    def is_ready() -> dict[str, str]:
+        """503 without the database, and until an embedded Ray is up. Jobs are accepted and queued before that."""
+        with service.database.reading() as session:
+            newest_event(session)
         if not service.scheduler.is_ready:
             raise HTTPException(503, "Ray is starting")
         return {"status": "ok"}

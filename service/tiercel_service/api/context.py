@@ -1,17 +1,29 @@
-"""What routes depend on: the running service, and who is asking."""
+"""What routes depend on: the running service, who is asking, and the request's body."""
 
 import secrets
 import threading
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, HTTPException, Request, status
+from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from tiercel.spec.documents import anchor_paths, parse_document
+from tiercel.spec.job import JobSpec
+from tiercel.spec.sources import Roots
+from tiercel.spec.text import decode_text
+from tiercel.spec.validation import validate_spec
+from tiercel_service.api.feed import Feed
+from tiercel_service.api.schemas import ADMINISTRATOR, Role
+from tiercel_service.jobs.queue import published
 from tiercel_service.jobs.scheduler import Scheduler
 from tiercel_service.settings import Settings
 from tiercel_service.store.database import Database
+from tiercel_service.store.tables import JobRow
+from tiercel_service.store.tokens import find_token
+
+MAX_BODY_BYTES = 10**6
 
 
 @dataclass(frozen=True)
@@ -19,14 +31,26 @@ class Service:
     settings: Settings
     database: Database
     scheduler: Scheduler
-    data_roots: list[Path]
+    feed: Feed
+    data_roots: Roots
     token: str = field(repr=False)
     closing: threading.Event = field(default_factory=threading.Event)  # ends the open event streams
 
     @classmethod
     def open(cls, settings: Settings) -> "Service":
         roots, database = settings.resolve_data_roots(), Database(settings.resolve_database_url())
-        return cls(settings, database, Scheduler(settings, database), roots, settings.find_or_create_token())
+        return cls(
+            settings, database, Scheduler(settings, database), Feed(database), roots, settings.find_or_create_token()
+        )
+
+    def validate(self, document: dict[str, Any]) -> JobSpec:
+        anchor_paths(document, self.data_roots.folders[0])
+        has_engine = None
+        if self.settings.ray_address:  # until the cluster has been seen, its driver is left to judge
+            with self.database.reading() as session:
+                survey, _ = published(session)
+            has_engine = not survey or survey.has_engine
+        return validate_spec(document, self.data_roots, has_engine=has_engine)
 
 
 async def _service(request: Request) -> Service:
@@ -37,16 +61,71 @@ ServiceDep = Annotated[Service, Depends(_service)]
 _Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-async def authenticate(service: ServiceDep, credentials: _Credentials) -> str:
-    """The caller's name."""
-    if not credentials or not secrets.compare_digest(credentials.credentials.encode(), service.token.encode()):
-        raise HTTPException(
-            status.HTTP_401_UNAUTHORIZED,
-            "send `Authorization: Bearer TOKEN` with the service's token; the tiercel command takes it from "
-            "TIERCEL_TOKEN, or from the file `token` under TIERCEL_HOME",
-            headers={"WWW-Authenticate": "Bearer"},
-        )
-    return "admin"
+class Caller(NamedTuple):
+    user: str
+    role: Role
+
+    def require_owner_of(self, job: JobRow) -> None:
+        if self.role is not Role.ADMIN and job.owner != self.user:
+            raise HTTPException(status.HTTP_403_FORBIDDEN, f"this job is {job.owner}'s; ask them, or an admin")
 
 
-Caller = Annotated[str, Depends(authenticate)]
+def _look_up(service: Service, secret: str) -> Caller | None:
+    with service.database.reading() as session:
+        token = find_token(session, secret)
+    return Caller(token.user, Role(token.role)) if token else None
+
+
+async def authenticate(service: ServiceDep, credentials: _Credentials) -> Caller:
+    if credentials and secrets.compare_digest(credentials.credentials.encode(), service.token.encode()):
+        return Caller(ADMINISTRATOR, Role.ADMIN)
+    if credentials and (caller := await run_in_threadpool(_look_up, service, credentials.credentials)):
+        return caller
+    raise HTTPException(
+        status.HTTP_401_UNAUTHORIZED,
+        "send `Authorization: Bearer TOKEN` with a valid token; the tiercel command takes it from "
+        "TIERCEL_TOKEN, or from the file `token` under TIERCEL_HOME",
+        headers={"WWW-Authenticate": "Bearer"},
+    )
+
+
+Reader = Annotated[Caller, Depends(authenticate)]
+
+
+async def _writer(caller: Reader) -> Caller:
+    if caller.role is Role.VIEWER:
+        raise HTTPException(status.HTTP_403_FORBIDDEN, "a viewer's token changes nothing; ask an admin for a user's")
+    return caller
+
+
+async def require_admin(caller: Reader) -> None:
+    if caller.role is not Role.ADMIN:
+        raise HTTPException(status.HTTP_403_FORBIDDEN, "only an admin manages tokens")
+
+
+Writer = Annotated[Caller, Depends(_writer)]
+
+
+async def _document(request: Request) -> dict[str, Any]:
+    """Read by hand, because it may be YAML, and must be refused before all of it has come."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"a request's body may have at most {MAX_BODY_BYTES:,} bytes")
+    text = decode_text(bytes(body), "the request body")
+    return await run_in_threadpool(parse_document, text, "the request body") if text.strip() else {}
+
+
+Document = Annotated[dict[str, Any], Depends(_document)]
+
+
+def described_body(schema: str, example: dict[str, Any], *, required: bool = True) -> dict[str, Any]:
+    """For a route's `openapi_extra`."""
+    content = {"schema": {"$ref": f"#/components/schemas/{schema}"}, "example": example}
+    return {
+        "requestBody": {
+            "required": required,
+            "content": dict.fromkeys(("application/json", "application/yaml"), content),
+        }
+    }

@@ -1,16 +1,13 @@
 """Routes that show how a job is doing: metrics, events, logs, samples and capacity advice."""
 
-import asyncio
 import json
-import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Query
-from fastapi.concurrency import run_in_threadpool
+from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
-from fastapi.sse import KEEPALIVE_COMMENT, EventSourceResponse, format_sse_event
+from fastapi.sse import EventSourceResponse
 
 from tiercel.data.inspection import ShownStep, show_step
 from tiercel.data.preparation import stored_tokenizer
@@ -21,26 +18,34 @@ from tiercel.spec.errors import InputError
 from tiercel_service.api.context import Service, ServiceDep
 from tiercel_service.api.schemas import Checkpoint, Checkpoints, MetricsPage, MetricsQuery, StepsQuery
 from tiercel_service.jobs.attempts import read_logs
-from tiercel_service.jobs.lifecycle import FINISHED, Conflict
-from tiercel_service.store.queries import events_after, get_job, metrics_after
-from tiercel_service.store.tables import EventRow
+from tiercel_service.jobs.lifecycle import Conflict
+from tiercel_service.store.curves import metrics_after, thinned
+from tiercel_service.store.queries import get_job
 
-_POLL_S = 0.1
-_KEEPALIVE_S = 15
-_EVENTS_PER_READ = 500
+_PAGE = 1000
+_MOST_TOKENS_SHOWN = 2**24
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 
 
-@router.get("/metrics")
-def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery, Query()]) -> MetricsPage:
-    """The true curve after step `after`: each step once. With `attempt`, all that one attempt recorded."""
+def _page(records: Iterable[str], cursor: str | None = None) -> Response:
+    return Response(f'{{"metrics":[{",".join(records)}],"next":{json.dumps(cursor)}}}', media_type="application/json")
+
+
+@router.get("/metrics", response_model=MetricsPage)
+def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery, Query()]) -> Response:
+    """The true curve after step `after`: each step once. With `attempt`, all that one attempt recorded.
+
+    `max_points` thins all of it into one page, which keeps both ends and the highest loss of each stretch.
+    """
     with service.database.reading() as session:
         get_job(session, job_id)
-        rows = metrics_after(session, job_id, query.after, query.limit + 1, query.attempt)
-    page = rows[: query.limit]
-    cursor = str(page[-1].step) if len(rows) > query.limit else None
-    return MetricsPage(metrics=[row.data for row in page], next=cursor)
+        if query.max_points:
+            return _page(
+                thinned(session, job_id, query.after, min(query.max_points, query.limit or 10**9), query.attempt)
+            )
+        rows = metrics_after(session, job_id, query.after, (limit := query.limit or _PAGE) + 1, query.attempt)
+    return _page((record for _, record in rows[:limit]), str(rows[limit - 1][0]) if len(rows) > limit else None)
 
 
 @router.get("/checkpoints")
@@ -69,9 +74,14 @@ def read_capacity(service: ServiceDep, job_id: str, query: Annotated[StepsQuery,
 def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
     """The text, source and document of each sample of any step, past or future, once the job has started."""
     with _started_run(service, job_id) as folder:
-        spec, data, _ = folder.read_manifest()
+        spec, data, *_ = folder.read_manifest()
         if not 1 <= step <= spec.total_steps:
             raise HTTPException(404, f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
+        schedule = spec.batch.batch_schedule()
+        if schedule.size_at(schedule.samples_after(step - 1)) * spec.batch.seq_length > _MOST_TOKENS_SHOWN:
+            raise Conflict(
+                f"a step of more than {_MOST_TOKENS_SHOWN:,} tokens is too large to send; use `tiercel data show`"
+            )
         return show_step(spec, data, stored_tokenizer(folder), step)
 
 
@@ -104,27 +114,4 @@ def stream_events(
     with service.database.reading() as session:
         get_job(session, job_id)
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return EventSourceResponse(_follow(service, job_id, last_event_id), headers=unbuffered)
-
-
-def _read(service: Service, job_id: str, after: int) -> tuple[Sequence[EventRow], bool]:
-    with service.database.reading() as session:
-        return events_after(session, job_id, after, _EVENTS_PER_READ), get_job(session, job_id).state in FINISHED
-
-
-async def _follow(service: Service, job_id: str, after: int) -> AsyncIterator[bytes]:
-    """Each reader keeps its own cursor into the database, so a slow one delays nobody and misses nothing."""
-    sent_at = time.monotonic()
-    while not service.closing.is_set():
-        rows, is_finished = await run_in_threadpool(_read, service, job_id, after)
-        if rows:
-            after, sent_at = rows[-1].id, time.monotonic()
-            yield b"".join(format_sse_event(data_str=json.dumps(r.data), event=r.kind, id=str(r.id)) for r in rows)
-        elif is_finished:
-            return
-        elif time.monotonic() - sent_at > _KEEPALIVE_S:
-            sent_at = time.monotonic()
-            yield KEEPALIVE_COMMENT
-        else:
-            await asyncio.sleep(_POLL_S)
-    yield format_sse_event(retry=1000)  # the job has not ended: come back
+    return EventSourceResponse(service.feed.follow(job_id, last_event_id, service.closing), headers=unbuffered)

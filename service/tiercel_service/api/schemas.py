@@ -1,12 +1,27 @@
 """The shapes of queries and answers. A query parameter that no route knows is refused."""
 
+from enum import StrEnum
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tiercel.spec.section import Count, Section
 from tiercel_service.jobs.lifecycle import State
 
+ADMINISTRATOR = "admin"  # whose token is TIERCEL_TOKEN
+
 Cursor = Annotated[int, Field(ge=0, lt=2**63)]
+_Word = Annotated[str, Field(max_length=256, pattern=r"^[^\x00]*$")]
+
+
+class Role(StrEnum):
+    ADMIN = "admin"
+    USER = "user"
+    VIEWER = "viewer"
+
+
+class Refusal(BaseModel):
+    detail: str
 
 
 class Job(BaseModel):
@@ -22,11 +37,14 @@ class Job(BaseModel):
     total_steps: int
     consumed_samples: int
     global_batch_size: int | None
+    loss: float | None
+    tokens_per_second: float | None
     created_at: float
     started_at: float | None
     finished_at: float | None
     owner: str
-    parent: str | None = None
+    parent: str | None
+    parent_step: int | None
 
 
 class JobPage(BaseModel):
@@ -43,13 +61,17 @@ class JobsQuery(BaseModel, extra="forbid"):
     limit: Annotated[int, Field(ge=1, le=1000)] = 100
     after: Cursor | None = None
     state: State | None = None
-    name: str | None = None
+    name: _Word | None = None
+    owner: _Word | None = None
+    parent: _Word | None = None
+    label: Annotated[list[Annotated[str, Field(pattern=r"^[^\x00]*=[^\x00]*$")]], Field(max_length=16)] = []
 
 
 class MetricsQuery(BaseModel, extra="forbid"):
-    limit: Annotated[int, Field(ge=1, le=100_000)] = 1000
+    limit: Annotated[int, Field(ge=1, le=100_000)] | None = None
     after: Cursor = 0
     attempt: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    max_points: Annotated[int, Field(ge=1, le=10_000)] | None = None
 
 
 class StepsQuery(BaseModel, extra="forbid"):
@@ -57,8 +79,16 @@ class StepsQuery(BaseModel, extra="forbid"):
     to_step: Annotated[int, Field(ge=1)] | None = None
 
 
-class Resume(BaseModel, extra="forbid"):
-    overrides: Annotated[dict[str, Any], Field(examples=[{"workers": {"count": 16}}, {"workers.count": 16}])] = {}
+class PlanQuery(BaseModel, extra="forbid"):
+    gpu_memory_gib: Annotated[float, Field(ge=0.001, le=10**6)] | None = None
+
+
+class Resume(Section):
+    overrides: dict[str, Any] = Field(default_factory=dict)
+
+
+class Branch(Resume):
+    step: Count | None = None  # None: the newest checkpoint
 
 
 class Checkpoint(BaseModel):
@@ -71,3 +101,60 @@ class Checkpoint(BaseModel):
 
 class Checkpoints(BaseModel):
     checkpoints: list[Checkpoint]
+
+
+class NewToken(Section):
+    user: Annotated[str, Field(pattern=r"^[\w.@+-]{1,64}$")]
+    role: Role = Role.USER
+
+
+class Token(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    id: str
+    user: str
+    role: Role
+    created_at: float
+    revoked_at: float | None
+
+
+class IssuedToken(Token):
+    token: str  # shown this once
+
+
+class Tokens(BaseModel):
+    tokens: list[Token]
+
+
+class Resource(BaseModel):
+    total: float  # on the nodes that are up
+    at_most: float  # with all that an autoscaler may add
+    used: float  # by this service's jobs
+
+
+class QueuedJob(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    id: str
+    name: str | None
+    owner: str
+    priority: int
+    reason: str | None
+
+
+class Cluster(BaseModel):
+    reason: str | None  # why it cannot be used
+    nodes: int
+    resources: dict[str, Resource]
+    jobs: dict[State, int]
+    queue: list[QueuedJob]
+
+
+REFUSALS: dict[int | str, dict[str, Any]] = {code: {"model": Refusal} for code in (401, 403, 404, 409, 413)}
+SPEC_EXAMPLE = {
+    "name": "small",
+    "model": {"preset": "griffin-100m", "vocab_size": 257},
+    "batch": {"seq_length": 1024, "global_batch_size": 64, "rampup_batch_size": [16, 16, 10000]},
+    "data": {"sources": ["corpus/*.jsonl"]},
+    "train": {"max_tokens": 10**9},
+}

@@ -1,7 +1,9 @@
 """`tiercel serve`: the API on uvicorn, beside the scheduler."""
 
+import gc
 import logging
 import socket
+from contextlib import nullcontext, suppress
 from types import FrameType
 
 import uvicorn
@@ -29,24 +31,31 @@ class _Server(uvicorn.Server):
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None
+    listener.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+    )  # else each answer waits 40 ms for an acknowledgement
+    return listener
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
-    if settings.ray_address:
-        raise InputError("TIERCEL_RAY_ADDRESS: in this release the service has only its embedded Ray; unset it")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
     busy = f"another service is using {settings.home}; stop it, or set another TIERCEL_HOME"
-    with exclusive_use(settings.home, busy), _listen(host, port) as listener:
+    with suppress(OSError):  # what needs the folder says so
+        settings.home.mkdir(parents=True, exist_ok=True)
+    is_alone = settings.resolve_database_url().startswith("sqlite")  # replicas share a PostgreSQL
+    with exclusive_use(settings.home, busy) if is_alone else nullcontext(), _listen(host, port) as listener:
         service = Service.open(settings)
         log.info("serving at http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         log.info("token: %s", "TIERCEL_TOKEN" if settings.token else f"in {settings.token_file}")
-        log.info("data roots: %s", ", ".join(map(str, service.data_roots)))
+        log.info("data roots: %s", ", ".join(map(str, service.data_roots.folders)))
+        gc.freeze()  # or each full collection walks every module, and stalls all requests
         service.scheduler.start()
         try:
             _Server(service).run([listener])
         finally:
             service.scheduler.stop()
+            service.database.close()

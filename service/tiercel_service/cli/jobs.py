@@ -3,18 +3,26 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tiercel_service.cli.common import BAD_INPUT, FAILED, AsJson, CommandFailed, JobId, Overrides, SpecFile, print_rows
+from tiercel_service.cli.common import (
+    BAD_INPUT,
+    FAILED,
+    AsJson,
+    CommandFailed,
+    JobId,
+    Overrides,
+    SpecFile,
+    local_time,
+    print_rows,
+)
+from tiercel_service.shapes import Job, JobState
 
 if TYPE_CHECKING:
     from tiercel_service.client import Client
-
-Job = dict[str, Any]
 
 
 @contextmanager
@@ -43,57 +51,96 @@ def _exit_as(job: Job) -> None:
         raise typer.Exit(FAILED)
 
 
-def _time(seconds: float | None) -> str:
-    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else ""
-
-
 def _print_job(job: Job, as_json: bool) -> None:
     if as_json:
         print(json.dumps(job))
         return
-    fields = {
-        **{key: job[key] for key in ("id", "name", "state", "reason", "attempt")},
-        "step": f"{job['step']} of {job['total_steps']}",
-        **{key: job[key] for key in ("consumed_samples", "global_batch_size")},
-        **{key: _time(job[key]) for key in ("created_at", "started_at", "finished_at")},
-    }
-    print_rows([[key, value] for key, value in fields.items() if value not in (None, "")])
+    rows: list[tuple[str, object]] = [
+        *(("id", job["id"]), ("name", job["name"]), ("owner", job["owner"])),
+        ("parent", job["parent"] and f"{job['parent']} at step {job['parent_step']}"),
+        *(("state", job["state"]), ("reason", job["reason"]), ("attempt", job["attempt"])),
+        ("step", f"{job['step']} of {job['total_steps']}"),
+        *(("consumed_samples", job["consumed_samples"]), ("global_batch_size", job["global_batch_size"])),
+        ("loss", job["loss"] and f"{job['loss']:.4f}"),
+        ("created_at", local_time(job["created_at"])),
+        ("started_at", local_time(job["started_at"])),
+        ("finished_at", local_time(job["finished_at"])),
+    ]
+    print_rows([row for row in rows if row[1] not in (None, "")])
 
 
-def submit(
-    spec_file: SpecFile,
-    watch: Annotated[bool, typer.Option("--watch", help="Show progress until the job ends.")] = False,
-    overrides: Overrides = None,
-    as_json: AsJson = False,
-) -> None:
-    """Submit a job, and print its id."""
-    from tiercel.spec.documents import read_document
-
-    with connected() as client:
-        job = client.submit(read_document(spec_file, overrides or ()))
-        if not as_json:
-            print(job["id"], flush=True)
-        if watch:
-            job = follow(client, job)
+def _announce(client: "Client", job: Job, *, watch: bool, as_json: bool) -> None:
+    if not as_json:
+        print(job["id"], flush=True)
+    if watch:
+        job = follow(client, job)
     if as_json:
         print(json.dumps(job))
     if watch:
         _exit_as(job)
 
 
+_Watch = Annotated[bool, typer.Option("--watch", help="Show progress until the job ends.")]
+_Key = Annotated[str | None, typer.Option(help="Repeating a command with the same key makes no second job.")]
+
+
+def submit(
+    spec_file: SpecFile,
+    watch: _Watch = False,
+    overrides: Overrides = None,
+    idempotency_key: _Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a job, and print its id."""
+    from tiercel.spec.documents import read_document
+
+    with connected() as client:
+        job = client.submit(read_document(spec_file, overrides or ()), idempotency_key=idempotency_key)
+        _announce(client, job, watch=watch, as_json=as_json)
+
+
+def branch(
+    job_id: JobId,
+    step: Annotated[int | None, typer.Option(min=1, help="Whose checkpoint; by default the newest.")] = None,
+    watch: _Watch = False,
+    overrides: Overrides = None,
+    idempotency_key: _Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a new job from a checkpoint of this one, on the same batches, and print its id."""
+    with connected() as client:
+        job = client.branch(job_id, step, _anchored(overrides), idempotency_key=idempotency_key)
+        _announce(client, job, watch=watch, as_json=as_json)
+
+
 def jobs(
-    state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
+    state: Annotated[JobState | None, typer.Option(help="Only jobs in this state.")] = None,
     name: Annotated[str | None, typer.Option(help="Only jobs with this name.")] = None,
+    owner: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only jobs with this label.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
+    if not all("=" in pair for pair in label or ()):
+        raise CommandFailed("--label: write it as key=value", BAD_INPUT)
     with connected() as client:
-        found = list(client.jobs(state=state, name=name))
+        labels = dict(pair.split("=", 1) for pair in label or ())
+        found = list(client.jobs(state=state, name=name, owner=owner, labels=labels))
     if as_json:
         print(json.dumps(found))
         return
-    rows = [[j["id"], j["state"], f"{j['step']}/{j['total_steps']}", _time(j["created_at"]), j["name"]] for j in found]
-    print_rows([["ID", "STATE", "STEP", "CREATED", "NAME"], *rows])
+    rows = [
+        [
+            job["id"],
+            job["state"],
+            f"{job['step']}/{job['total_steps']}",
+            job["owner"],
+            local_time(job["created_at"]),
+            job["name"],
+        ]
+        for job in found
+    ]
+    print_rows([["ID", "STATE", "STEP", "OWNER", "CREATED", "NAME"], *rows])
 
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
@@ -144,3 +191,25 @@ def cancel(job_id: JobId, as_json: AsJson = False) -> None:
     """Cancel a job. A running one saves first."""
     with connected() as client:
         _print_job(client.cancel(job_id), as_json)
+
+
+def delete(job_id: JobId, as_json: AsJson = False) -> None:
+    """Delete a job that is not running, with its curve and its checkpoints."""
+    with connected() as client:
+        job = client.delete(job_id)
+    print(json.dumps(job) if as_json else f"deleted {job['id']}")
+
+
+def cluster(as_json: AsJson = False) -> None:
+    """Show the cluster's resources, and the queue."""
+    with connected() as client:
+        found = client.cluster()
+    if as_json:
+        print(json.dumps(found))
+        return
+    rows = [
+        [name, f"{r['used']:g} used of {r['total']:g}, at most {r['at_most']:g}"]
+        for name, r in found["resources"].items()
+    ]
+    rows += [["queued", f"{job['id']} (priority {job['priority']}): {job['reason']}"] for job in found["queue"]]
+    print_rows([["nodes", found["reason"] or found["nodes"]], *rows])

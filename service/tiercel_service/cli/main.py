@@ -6,7 +6,7 @@ import sys
 import typer
 
 from tiercel.spec.errors import InputError
-from tiercel_service.cli import capacity, data, demo, doctor, jobs, metrics, serve, train
+from tiercel_service.cli import capacity, data, demo, doctor, drain, jobs, metrics, plan, serve, tokens, train
 from tiercel_service.cli.common import BAD_INPUT, CommandFailed
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 
 for panel, commands in {
-    "On this machine": (serve.serve, demo.demo, train.train, doctor.doctor),
+    "On this machine": (serve.serve, demo.demo, plan.plan, train.train, doctor.doctor, drain.drain),
     "Through a service": (
         jobs.submit,
         jobs.jobs,
@@ -26,13 +26,17 @@ for panel, commands in {
         jobs.logs,
         jobs.pause,
         jobs.resume,
+        jobs.branch,
         jobs.cancel,
+        jobs.delete,
+        jobs.cluster,
     ),
     "On a job or a run folder": (metrics.metrics, capacity.capacity),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 app.add_typer(data.app, name="data", rich_help_panel="On this machine")
+app.add_typer(tokens.app, name="token", rich_help_panel="Through a service")
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def metrics(
         curve = folder.events.true_curve()
     else:
         with connected() as client:
-            curve = list(client.metrics(source))
+            curve = [dict(record) for record in client.metrics(source)]
     if output is Format.JSON:
         print("[" + ",\n ".join(map(json.dumps, curve)) + "]")
     elif curve:

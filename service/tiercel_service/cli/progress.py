@@ -8,6 +8,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from tiercel.runs.events import GOES_ON
 from tiercel_service.cli.common import printable
 
 _SECONDS_BETWEEN_LINES = 5
@@ -90,9 +91,15 @@ class ProgressView:
                 )
             case "checkpoint":
                 self._say(f"saved step {data['step']}")
+            case "spike":
+                (first, end), cure = data["samples"], "; rolling back to skip them" * data["rollback"]
+                self._say(
+                    f"the loss spiked from {data['baseline']:.2f} to {data['loss']:.2f} in steps "
+                    f"{data['from_step']} to {data['to_step']}, samples [{first}, {end}){cure}"
+                )
             case "damaged":
                 self._say(f"passing over the checkpoint of step {data['step']}: {data['reason']}")
-            case "end" if data["outcome"] in ("lost", "resized"):
+            case "end" if data["outcome"] in GOES_ON:
                 self._say(f"restarting: {data['reason']}")
             case "rewind":
                 self._say(f"back from step {data['from_step']} to the checkpoint of step {data['step']}")

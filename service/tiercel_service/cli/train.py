@@ -1,5 +1,6 @@
 """`tiercel train`."""
 
+import json
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -8,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tiercel.spec.errors import InputError
 from tiercel_service.cli.common import STOPPED_BY_SIGNAL, CommandFailed, Overrides, SpecFile
 
 if TYPE_CHECKING:
     from tiercel.launch.launcher import Launcher
-    from tiercel.runs.folder import RunFolder
+    from tiercel.runs.folder import Origin, RunFolder
     from tiercel.spec.job import JobSpec
 
 
@@ -22,7 +24,10 @@ def train(
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Use local processes, or torchrun's.")] = False,
     stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after it.")] = None,
     overrides: Overrides = None,
-    handover: Annotated[tuple[int, int, float], typer.Option(hidden=True)] = (1, 0, 0),  # from the service
+    branch_from: Annotated[
+        str | None, typer.Option("--from", metavar="RUN_DIR@STEP", help="Start as a branch.")
+    ] = None,
+    handover_file: Annotated[Path | None, typer.Option("--handover", hidden=True)] = None,  # from the service
 ) -> None:
     """Run a job, or resume it. Ctrl-C and SIGTERM save at the next step and exit with 75."""
     from tiercel.launch import driver
@@ -31,7 +36,7 @@ def train(
     from tiercel.launch.torchrun import TorchrunLauncher, started_by_torchrun
     from tiercel.runs.attempt import RunFailed
     from tiercel.spec.documents import read_document
-    from tiercel.spec.errors import InputError
+    from tiercel.spec.sources import Roots
     from tiercel.spec.validation import validate_spec
     from tiercel_service.cli.progress import byte_progress
 
@@ -47,21 +52,41 @@ def train(
                     return
                 stack.enter_context(torchrun.leading())
                 launcher = nullcontext(torchrun)
-            spec = validate_spec(read_document(spec_file, overrides or ()))
+            handover = json.loads(handover_file.read_bytes()) if handover_file else {}
+            roots = Roots(*([*map(Path, paths)] for paths in handover.pop("roots"))) if handover else None
+            spec = validate_spec(read_document(spec_file, overrides or ()), roots)
             result = driver.train(
                 spec,
-                run_dir,
+                _lasting(run_dir),
                 launcher,
                 stop_at=stop_at,
-                handover=driver.Handover(*handover),
+                origin=_origin(branch_from),
+                handover=driver.Handover(**handover),
                 progress=byte_progress,
                 watch=_watch,
             )
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
-    print(f"{result.outcome} at step {result.step} of {spec.total_steps}; the run is in {run_dir}")
+    print(f"{result.outcome} at step {result.step} of {result.total_steps}; the run is in {run_dir}")
     if result.by_signal:
         raise typer.Exit(STOPPED_BY_SIGNAL)
+
+
+def _lasting(run_dir: Path) -> Path:
+    if "working_dir_files" in run_dir.absolute().parts:
+        raise InputError(f"--run-dir {run_dir} is in Ray's passing copy of the working folder; give an absolute path")
+    return run_dir
+
+
+def _origin(text: str | None) -> "Origin | None":
+    from tiercel.runs.folder import Origin
+
+    if text is None:
+        return None
+    run_dir, _, step = text.rpartition("@")
+    if not (run_dir and step.isdecimal() and int(step)):
+        raise InputError(f"--from {text}: write it as RUN_DIR@STEP, with a step that has a checkpoint")
+    return Origin(str(Path(run_dir).absolute()), int(step))
 
 
 @contextmanager

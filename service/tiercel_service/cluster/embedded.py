@@ -7,15 +7,20 @@ import sys
 from pathlib import Path
 
 from tiercel.launch.private_ray import PrivateRay
-from tiercel_service.cluster.ray_jobs import RayJobs
+from tiercel.spec.capacity import Capacity
+from tiercel.spec.precision import engine_is_installed
+from tiercel_service.cluster.external import Survey
+from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs
 
 
 class EmbeddedRay:
     """Starting takes several seconds."""
 
+    ends_with_service = True
+
     def __init__(self, log: Path) -> None:
         # Jobs inherit the head's environment, and have no use for the service's secrets.
-        hidden = ("TIERCEL_TOKEN", "TIERCEL_DATABASE_URL")
+        hidden = ("TIERCEL_TOKEN", "TIERCEL_DATABASE_URL", "PGPASSWORD")
         with log.open("ab") as errors:
             self._head = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tiercel_service.cluster.head"],
@@ -30,8 +35,12 @@ class EmbeddedRay:
             self._head.communicate()
             raise RuntimeError(f"the embedded Ray did not start; see {log}")
         ray = PrivateRay(**json.loads(report))
-        self.resources = ray.resources
         self.jobs = RayJobs(ray.jobs_url, ray.token)
+        self._nodes: list[dict[str, float]] = []
+
+    def survey(self) -> Survey | None:
+        self._nodes = self._nodes or self.jobs.nodes()
+        return Survey(Capacity(self._nodes, self._nodes), engine_is_installed()) if self._nodes else None
 
     def is_alive(self) -> bool:
         return self._head.poll() is None
@@ -39,7 +48,7 @@ class EmbeddedRay:
     def stop(self) -> None:
         self.jobs.close()
         try:
-            self._head.communicate(timeout=60)
+            self._head.communicate(timeout=SAVE_GRACE_S + 60)
         except subprocess.TimeoutExpired:
             self._head.kill()
             self._head.wait()

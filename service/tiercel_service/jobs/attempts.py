@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-import sys
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,10 @@ from pathlib import Path
 from tiercel.runs.events import Outcome
 from tiercel.runs.files import write_atomically
 from tiercel.runs.folder import RunFolder
-from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs, Submission
+from tiercel_service.cluster.embedded import EmbeddedRay
+from tiercel_service.cluster.external import ExternalRay, python_command
+from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Submission
+from tiercel_service.settings import Settings
 from tiercel_service.store.tables import JobRow
 
 _FULL_BELOW_BYTES = 2**20
@@ -25,16 +27,26 @@ def _log(folder: RunFolder, attempt: int) -> Path:
     return folder.path / "logs" / f"attempt-{attempt}.log"
 
 
-def submit(ray: RayJobs, job: JobRow, folder: RunFolder, home: Path) -> None:
+def submit(ray: EmbeddedRay | ExternalRay, job: JobRow, settings: Settings) -> None:
     """Nothing that the user wrote is part of the command: the spec travels as a file."""
-    spec_file, log = folder.path / "submitted.json", _log(folder, job.submission)
+    folder = RunFolder(settings.run_dir(job.id))
+    spec_file, handover, log = (
+        folder.path / "submitted.json",
+        folder.path / "handover.json",
+        _log(folder, job.submission),
+    )
     log.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(spec_file, json.dumps(job.spec))
-    train = [sys.executable, "-P", "-m", "tiercel_service", "train", spec_file, "--run-dir", folder.path]
-    command = shlex.join(map(str, [*train, "--handover", job.submission, job.failures, SAVE_GRACE_S]))
-    environment = {"HOME": str(Path.home()), "TIERCEL_HOME": str(home), "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_GRACE_S)}
+    history = {"attempt": job.submission, "failures": job.failures, "wait_for_lock_s": SAVE_GRACE_S}
+    write_atomically(handover, json.dumps({**history, "roots": settings.resolve_data_roots()}, default=str))
+    command = python_command(
+        "-m", "tiercel_service", "train", spec_file, "--run-dir", folder.path, "--handover", handover
+    )
+    environment = {"TIERCEL_HOME": str(settings.home), "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_GRACE_S)}
+    if ray.ends_with_service:  # its own HOME is a private one
+        environment["HOME"] = str(Path.home())
     # The log is kept in the run folder, because Ray's own goes when Ray does.
-    ray.submit(submission_name(job), f"exec {command} >>{shlex.quote(str(log))} 2>&1", environment)
+    ray.jobs.submit(submission_name(job), f"{command} >>{shlex.quote(str(log))} 2>&1", environment)
 
 
 def read_logs(folder: RunFolder, attempts: int) -> Iterator[bytes]:
@@ -55,9 +67,11 @@ def ending(job: JobRow, folder: RunFolder, submission: Submission) -> tuple[Outc
         with log.open(errors="replace") as lines:
             _, marker, message = ("\n" + "".join(deque(lines, 50))).rpartition("\nerror: ")
         if marker:  # it refused the job
-            return "failed", message.strip()
+            return "failed", message.strip().replace("\0", "")
         if shutil.disk_usage(log).free < _FULL_BELOW_BYTES:
             return "failed", f"the disk of {folder.path} is full; make room, then resume"
+    elif submission is Submission.FAILED:
+        return "failed", f"Ray's head cannot write to {folder.path}; mount TIERCEL_HOME there, on every node"
     if submission is Submission.STOPPED:  # while it was starting
         return "stopped", None
     return "lost", "the job's driver died" if submission is Submission.FAILED else "the job's Ray head was lost"

@@ -3,14 +3,19 @@
 import hashlib
 import json
 import secrets
+import shutil
 import time
+from pathlib import Path
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from tiercel.spec.job import JobSpec
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status, after_resume
-from tiercel_service.store.tables import EventRow, JobRow
+from tiercel_service.store.database import Database
+from tiercel_service.store.tables import EventRow, JobRow, LabelRow
+
+_EVENTS_PER_DELETE = 2000
 
 
 def status_of(job: JobRow) -> Status:
@@ -34,32 +39,59 @@ def set_status(session: Session, job: JobRow, status: Status) -> None:
     _announce(session, job)
 
 
+def set_spec(session: Session, job: JobRow, spec: JobSpec) -> None:
+    earlier_labels = job.spec["labels"] if job.spec else {}
+    job.spec, job.name, job.priority = spec.model_dump(mode="json"), spec.name, spec.priority
+    job.demand, job.total_steps = json.dumps(spec.demand), spec.total_steps
+    session.add(job)
+    if spec.labels != earlier_labels:
+        session.execute(delete(LabelRow).filter_by(job_id=job.id))
+        session.add_all(LabelRow(job_id=job.id, key=key, value=value) for key, value in spec.labels.items())
+
+
 def resume_job(session: Session, job: JobRow, spec: JobSpec) -> None:
     set_status(session, job, after_resume(status_of(job)))
-    job.spec, job.name, job.priority, job.failures = spec.model_dump(mode="json"), spec.name, spec.priority, 0
+    set_spec(session, job, spec)
+    job.failures = 0
 
 
-def create_job(session: Session, spec: JobSpec, owner: str, idempotency_key: str | None) -> JobRow:
-    """A key that was used before gives that request's job again."""
-    document = spec.model_dump(mode="json")
-    digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
-    if idempotency_key and (earlier := session.scalar(select(JobRow).where(JobRow.idempotency_key == idempotency_key))):
-        if earlier.submitted_digest != digest:
-            raise Conflict(f"this Idempotency-Key made job {earlier.id} from another spec; use a new key")
-        return earlier
-    job = JobRow(
+def new_job(owner: str, idempotency_key: str | None, request: object) -> JobRow:
+    """Not yet stored. `request` is what makes two uses of a key the same."""
+    digest = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+    return JobRow(
         id=f"job-{secrets.token_hex(6)}",
-        name=spec.name,
         owner=owner,
-        priority=spec.priority,
-        spec=document,
         idempotency_key=idempotency_key,
         submitted_digest=digest,
         state=State.QUEUED,
-        total_steps=spec.total_steps,
         created_at=time.time(),
     )
-    session.add(job)
+
+
+def made_before(session: Session, job: JobRow) -> JobRow | None:
+    """The job that the same owner made with the same key."""
+    if not job.idempotency_key:
+        return None
+    earlier = session.scalar(select(JobRow).filter_by(idempotency_key=job.idempotency_key, owner=job.owner))
+    if earlier and earlier.submitted_digest != job.submitted_digest:
+        raise Conflict(f"this Idempotency-Key made job {earlier.id} from another request; use a new key")
+    return earlier
+
+
+def enqueue(session: Session, job: JobRow, spec: JobSpec) -> JobRow:
+    if earlier := made_before(session, job):
+        return earlier
+    set_spec(session, job, spec)
     session.flush()
     _announce(session, job)
     return job
+
+
+def erase(database: Database, job_id: str, run_dir: Path) -> None:
+    """What remains of a job whose row is gone."""
+    some = select(EventRow.id).filter_by(job_id=job_id).limit(_EVENTS_PER_DELETE)
+    while True:
+        with database.writing() as session:
+            if not session.connection().execute(delete(EventRow).where(EventRow.id.in_(some))).rowcount:
+                break
+    shutil.rmtree(run_dir, ignore_errors=True)

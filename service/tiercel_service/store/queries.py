@@ -1,54 +1,57 @@
-"""Reads that the routes and the scheduler share."""
+"""Reads of jobs and events that the routes and the scheduler share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from tiercel_service.store.tables import EventRow, JobRow
+from tiercel_service.store.tables import EventRow, FactRow, JobRow, LabelRow
 
 
-class NoSuchJob(LookupError):
+class NotFound(LookupError):
     pass
 
 
 def get_job(session: Session, job_id: str) -> JobRow:
-    job = session.scalar(select(JobRow).where(JobRow.id == job_id))
+    job = session.scalar(select(JobRow).where(JobRow.id == job_id)) if job_id.isprintable() else None
     if job is None:
-        raise NoSuchJob(f"there is no job {job_id!r}; `tiercel jobs` lists them")
+        raise NotFound(f"there is no job {job_id!r}; `tiercel jobs` lists them")
     return job
 
 
 def newest_jobs(
-    session: Session, *, limit: int, before: int | None, state: str | None, name: str | None
+    session: Session, limit: int, before: int | None, columns: Mapping[str, object], labels: Iterable[tuple[str, str]]
 ) -> Sequence[JobRow]:
-    query = select(JobRow).order_by(JobRow.number.desc()).limit(limit)
+    """Those whose `columns` have these values, and that carry all these labels."""
+    query = select(JobRow).filter_by(**columns).order_by(JobRow.number.desc()).limit(limit)
     if before is not None:
         query = query.where(JobRow.number < before)
-    if state is not None:
-        query = query.where(JobRow.state == state)
-    if name is not None:
-        query = query.where(JobRow.name == name)
+    for key, value in labels:
+        query = query.where(JobRow.id.in_(select(LabelRow.job_id).filter_by(key=key, value=value)))
     return session.scalars(query).all()
 
 
-def jobs_in_turn(session: Session, states: Iterable[str]) -> Sequence[JobRow]:
+def jobs_in_turn(session: Session, states: Iterable[str], limit: int | None = None) -> Sequence[JobRow]:
     """By priority, then age."""
     query = select(JobRow).where(JobRow.state.in_(states)).order_by(JobRow.priority.desc(), JobRow.number)
-    return session.scalars(query).all()
+    return session.scalars(query.limit(limit)).all()
 
 
-def events_after(session: Session, job_id: str, event_id: int, limit: int) -> Sequence[EventRow]:
-    query = select(EventRow).where(EventRow.job_id == job_id, EventRow.id > event_id)
-    return session.scalars(query.order_by(EventRow.id).limit(limit)).all()
+def count_by_state(session: Session) -> dict[str, int]:
+    return dict(session.execute(select(JobRow.state, func.count()).group_by(JobRow.state)).tuples().all())
 
 
-def metrics_after(session: Session, job_id: str, step: int, limit: int, attempt: int | None) -> Sequence[EventRow]:
-    """The true curve, or with `attempt` everything that it recorded."""
-    query = select(EventRow).where(
-        EventRow.job_id == job_id,
-        EventRow.kind == "metrics",
-        EventRow.step > step,
-        ~EventRow.abandoned if attempt is None else EventRow.attempt == attempt,
-    )
-    return session.scalars(query.order_by(EventRow.step).limit(limit)).all()
+def newest_event(session: Session) -> int:
+    return session.scalar(select(func.max(EventRow.id))) or 0
+
+
+def events_after(session: Session, job_id: str | None, event_id: int, limit: int) -> Sequence[EventRow]:
+    """Of one job, or with None of all."""
+    query = select(EventRow).where(EventRow.id > event_id).order_by(EventRow.id).limit(limit)
+    return session.scalars(query if job_id is None else query.filter_by(job_id=job_id)).all()
+
+
+def get_fact(session: Session, name: str) -> Any:
+    fact = session.get(FactRow, name)
+    return fact and fact.value

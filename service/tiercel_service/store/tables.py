@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, String, Text
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, String, Text, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from tiercel.runs.events import Outcome
 
 # SQLite numbers rows by itself only in a plain INTEGER column, which there has 64 bits.
 _Serial = BigInteger().with_variant(Integer, "sqlite")
+_NEVER_REUSE_NUMBERS = {"sqlite_autoincrement": True}  # they are cursors
 
 
 class Base(DeclarativeBase):
@@ -24,15 +25,20 @@ class Base(DeclarativeBase):
 
 class JobRow(Base):
     __tablename__ = "jobs"
+    __table_args__ = (UniqueConstraint("idempotency_key", "owner"), _NEVER_REUSE_NUMBERS)
 
     number: Mapped[int] = mapped_column(_Serial, primary_key=True)  # the order of submission
     id: Mapped[str] = mapped_column(String(32), unique=True)
-    name: Mapped[str | None] = mapped_column(Text)
-    owner: Mapped[str] = mapped_column(Text)
-    priority: Mapped[int]
-    spec: Mapped[dict[str, Any]] = mapped_column(JSON)
-    idempotency_key: Mapped[str | None] = mapped_column(Text, unique=True)
+    name: Mapped[str | None] = mapped_column(Text, index=True)
+    owner: Mapped[str] = mapped_column(Text, index=True)
+    parent: Mapped[str | None] = mapped_column(String(32), index=True)
+    parent_step: Mapped[int | None] = mapped_column(BigInteger)
+    idempotency_key: Mapped[str | None] = mapped_column(Text)
     submitted_digest: Mapped[str] = mapped_column(String(64))  # of the spec before any `auto` was resolved
+
+    # What the queue needs of the spec, so that it can pass over thousands of jobs without reading theirs.
+    priority: Mapped[int]
+    demand: Mapped[str] = mapped_column(Text)
 
     state: Mapped[str] = mapped_column(String(16), index=True)
     reason: Mapped[str | None] = mapped_column(Text)
@@ -42,26 +48,79 @@ class JobRow(Base):
     failures: Mapped[int] = mapped_column(default=0)  # since the last checkpoint
     outcome: Mapped[Outcome | None] = mapped_column(String(16))  # how its newest attempt ended
     failure: Mapped[str | None] = mapped_column(Text)  # and why
+    workers: Mapped[int] = mapped_column(default=0)  # that it holds while on the cluster
+
     step: Mapped[int] = mapped_column(BigInteger, default=0)
     total_steps: Mapped[int] = mapped_column(BigInteger)
     consumed_samples: Mapped[int] = mapped_column(BigInteger, default=0)
     global_batch_size: Mapped[int | None]
+    loss: Mapped[float | None] = mapped_column(Double)
+    tokens_per_second: Mapped[float | None] = mapped_column(Double)
     log_cursor: Mapped[int] = mapped_column(BigInteger, default=0)  # bytes of the event log already ingested
     log_attempt: Mapped[int] = mapped_column(default=0)  # the newest in them
 
     created_at: Mapped[float] = mapped_column(Double)  # Unix seconds
     started_at: Mapped[float | None] = mapped_column(Double)
     finished_at: Mapped[float | None] = mapped_column(Double)
+    spec: Mapped[dict[str, Any]] = mapped_column(JSON)
+
+
+class LabelRow(Base):
+    __tablename__ = "labels"
+    __table_args__ = (Index(None, "key", "value"),)
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    key: Mapped[str] = mapped_column(Text, primary_key=True)
+    value: Mapped[str] = mapped_column(Text)
 
 
 class EventRow(Base):
+    """It has no foreign key, so that a deleted job's million events can go a few at a time."""
+
     __tablename__ = "events"
-    __table_args__ = (Index(None, "job_id", "id"), Index(None, "job_id", "kind", "step"))
+    __table_args__ = (
+        Index(None, "job_id", "id"),
+        Index(None, "job_id", "kind", "step", "abandoned", "height"),
+        Index(None, "job_id", "validated", "step"),
+        _NEVER_REUSE_NUMBERS,
+    )
 
     id: Mapped[int] = mapped_column(_Serial, primary_key=True)
-    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"))
+    job_id: Mapped[str] = mapped_column(String(32))
     kind: Mapped[str] = mapped_column(String(16))
     attempt: Mapped[int]
     step: Mapped[int] = mapped_column(BigInteger)
     abandoned: Mapped[bool] = mapped_column(default=False)  # a later attempt replays this step
+    height: Mapped[float | None] = mapped_column(Double)  # a step's loss; the largest float if that is not finite
+    validated: Mapped[bool] = mapped_column(default=False)
     data: Mapped[dict[str, Any]] = mapped_column(JSON)
+
+
+class PeakRow(Base):
+    """The highest step in each stretch of a true curve. A long curve is thinned from these."""
+
+    __tablename__ = "peaks"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    step: Mapped[int] = mapped_column(BigInteger, primary_key=True)
+    height: Mapped[float] = mapped_column(Double)
+
+
+class TokenRow(Base):
+    __tablename__ = "tokens"
+
+    id: Mapped[str] = mapped_column(String(32), primary_key=True)
+    digest: Mapped[str] = mapped_column(String(64), unique=True)  # SHA-256; the secret itself is never stored
+    user: Mapped[str] = mapped_column(Text)
+    role: Mapped[str] = mapped_column(String(16))
+    created_at: Mapped[float] = mapped_column(Double)
+    revoked_at: Mapped[float | None] = mapped_column(Double)
+
+
+class FactRow(Base):
+    """What the replica that schedules tells the others."""
+
+    __tablename__ = "facts"
+
+    name: Mapped[str] = mapped_column(String(32), primary_key=True)
+    value: Mapped[Any] = mapped_column(JSON)

@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from tiercel.spec.errors import InputError
 from tiercel.spec.sources import file_format
 
 CACHE_FORMAT = 1
+_QUICK_BYTES = 2**25
 _SETTLED_AFTER_S = 2  # a file that changes twice within a clock tick would keep its times
 
 # Given a title and a number of bytes, surrounds some work with a function that reports more bytes as done.
@@ -81,14 +82,28 @@ def _turn(entry: Path) -> Iterator[None]:
         yield
 
 
+def _entry_folder(content_digest: str, encoding: Encoding) -> Path:
+    settings = (CACHE_FORMAT, encoding.tokenizer.fingerprint, encoding.end_of_document, encoding.text_key)
+    return cache_folder() / _digest(settings, content_digest)
+
+
+def find_cached(files: Sequence[Path], encoding: Encoding) -> Entry | None:
+    """Only where that takes no time."""
+    is_known = (cache_folder() / "digests" / _stamp(files)[0]).exists()
+    if not is_known and sum(file.stat().st_size for file in files) > _QUICK_BYTES:
+        return None
+    with suppress(OSError):
+        return Entry.beside(_entry_folder(_content_digest("", files, no_progress), encoding) / "tokens.idx")
+    return None
+
+
 def cached_tokens(
     source: str, files: Sequence[Path], encoding: Encoding, progress: Progress, processes: int | None = None
 ) -> Entry:
     """Tokenize the files, unless that has been done. An entry appears only when it is whole."""
     try:
         stamp, _ = _stamp(files)
-        settings = (CACHE_FORMAT, encoding.tokenizer.fingerprint, encoding.end_of_document, encoding.text_key)
-        entry = cache_folder() / _digest(settings, _content_digest(source, files, progress))
+        entry = _entry_folder(_content_digest(source, files, progress), encoding)
         with nullcontext() if entry.exists() else _turn(entry):
             if not entry.exists():
                 with (

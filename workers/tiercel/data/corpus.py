@@ -62,6 +62,10 @@ class Samples:
         return self.blend.drawn_from(source, self.skips.position(self.length - 1) + 1)
 
 
+def held_out_samples(total: int, spec: JobSpec) -> int:
+    return math.ceil(total * Fraction(str(spec.data.held_out_fraction)))
+
+
 class Corpus:
     """Raises SpecError if the sources cannot feed the job."""
 
@@ -71,7 +75,7 @@ class Corpus:
         if problems := list(self._sources_too_short()):
             raise SpecError(problems)
         trained, held_out = zip(*map(self._split, self._streams["sources"]), strict=True)
-        if spec.data.validation:
+        if self._streams["validation"]:
             length = spec.batch.seq_length
             held_out = tuple(Span(s, 0, s.count_samples(length)) for s in self._streams["validation"])
 
@@ -104,7 +108,7 @@ class Corpus:
 
     def _split(self, stream: TokenStream) -> tuple[Span, Span]:
         total = stream.count_samples(self._spec.batch.seq_length)
-        held_out = math.ceil(total * Fraction(str(self._spec.data.held_out_fraction)))
+        held_out = held_out_samples(total, self._spec)
         return Span(stream, 0, total - held_out), Span(stream, total - held_out, held_out)
 
     def _sources_that_wrap(self) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ import io
 import json
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -56,7 +56,9 @@ def _text_of(line: str, key: str, file: Path, number: int) -> str:
     raise InputError(f"{file}, line {number}: {fault}")
 
 
-def read_chunks(file: Path, text_key: str, tokenizer: Tokenizer, advance: Callable[[int], None]) -> Iterator[Chunk]:
+def read_chunks(
+    file: Path, text_key: str, tokenizer: Tokenizer, advance: Callable[[int], None]
+) -> Generator[Chunk, None, None]:
     """`advance` is told how many more bytes of the file are done."""
     kind, done = file_format(file), 0
     try:

@@ -13,8 +13,8 @@ from tiercel.launch.signals import handling_stop_signals, set_on_signal
 from tiercel.launch.watchdog import Watchdog
 from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
 from tiercel.runs.checkpoints import Damage, newest_whole
-from tiercel.runs.events import Outcome
-from tiercel.runs.folder import RunFolder
+from tiercel.runs.events import Outcome, Record
+from tiercel.runs.folder import Manifest, Origin, RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 
@@ -24,6 +24,7 @@ Watch = Callable[[RunFolder, JobSpec], AbstractContextManager[object]]
 class Result(NamedTuple):
     outcome: Outcome
     step: int  # of the newest checkpoint
+    total_steps: int
     by_signal: bool = False
 
 
@@ -41,14 +42,17 @@ def train(
     launcher: AbstractContextManager[Launcher],
     *,
     stop_at: int | None = None,
+    origin: Origin | None = None,
     handover: Handover = Handover(),  # noqa: B008 - immutable
     progress: Progress = no_progress,
     watch: Watch = lambda *_: nullcontext(),
 ) -> Result:
     """Run a job, or resume it from the folder's newest whole checkpoint. `watch` surrounds all attempts."""
     folder = RunFolder(run_dir.absolute())
-    inputs = gather_inputs(spec, folder, progress)
+    inputs = gather_inputs(spec, folder, origin, progress)
     with folder.lock(handover.wait_for_lock_s):
+        if origin and not folder.exists():
+            inputs.branch_from(origin, folder)
         stored = folder.read_manifest() if folder.exists() else None
         if stored:
             inputs.check_against(stored)
@@ -73,7 +77,8 @@ class _Run:
         self._number, self._failures = handover.attempt, handover.failures
         self.stopping = threading.Event()
         self._cursor = self._reached = self._step = 0
-        self._has_saved = False
+        self._saved: list[int] = []  # the steps of all checkpoints that the log knows
+        self._spike: Record | None = None  # that has asked for a rollback, and not yet got it
         self._damaged: list[Damage] = []
         self._find_checkpoint()
 
@@ -82,30 +87,48 @@ class _Run:
         self._folder.revoke_attempts()
         for kind, data, cursor in self._folder.events.read(self._cursor):
             self._cursor, self._number = cursor, max(self._number, data["attempt"] + 1)
-            self._has_saved |= kind == "checkpoint"
+            if kind == "checkpoint":
+                self._saved.append(data["step"])
+            elif kind == "spike" and data["rollback"]:
+                self._spike, self._saved = data, [step for step in self._saved if step < data["from_step"]]
+            elif kind == "start":
+                self._spike = None
             if kind in ("metrics", "routing", "rewind"):
                 self._reached = data["step"]
         self._folder.events.drop_torn_line()
 
     def _find_checkpoint(self) -> None:
         self._catch_up()
-        self._step, self._damaged = newest_whole(self._folder, has_saved=self._has_saved)
+        if self._spike:
+            self._folder.discard_checkpoints(self._spike["from_step"])
+        self._step, self._damaged = newest_whole(self._folder, has_saved=bool(self._saved))
+
+    def _with_rollbacks(self) -> Manifest:
+        """The run's manifest, in which a spike's samples are skipped from now on."""
+        manifest = self._folder.read_manifest()
+        if self._spike:
+            rollbacks = tuple(dict.fromkeys((*manifest.rollbacks, tuple(self._spike["samples"]))))
+            manifest = manifest._replace(spec=manifest.spec.also_skipping(rollbacks), rollbacks=rollbacks)
+            self._folder.write_manifest(manifest)
+        return manifest
 
     def nothing_to_do(self, spec: JobSpec) -> Result | None:
         if self._step == spec.total_steps:
-            return Result("succeeded", self._step)
+            return Result("succeeded", self._step, spec.total_steps)
         if self._stop_at is not None and self._stop_at < self._step:
             raise InputError(f"--stop-at {self._stop_at}: the run is already at step {self._step}; name a later step")
-        return Result("stopped", self._step) if self._stop_at == self._step else None
+        return Result("stopped", self._step, spec.total_steps) if self._stop_at == self._step else None
 
     def attempt_until_the_end(self, spec: JobSpec, launcher: Launcher) -> Result:
         while True:
-            attempt = self._begin(spec, launcher.choose_count(spec))
+            attempt = self._begin(launcher.choose_count(spec, limit=self._folder.worker_limit()))
             outcome, reason = self._launch(attempt, launcher)
             self._catch_up()
             step = max(self._folder.checkpoint_steps(), default=0)
             self._failures = (0 if step > attempt.from_step else self._failures) + (outcome == "lost")
-            if step == spec.total_steps:
+            if self._spike and outcome != "failed":
+                outcome, reason = "rolled_back", f"the loss spiked at step {self._spike['from_step']}"
+            elif step == spec.total_steps:
                 outcome, reason = "succeeded", None
             elif outcome == "lost" and (self._failures > spec.train.max_restarts or not launcher.can_restart):
                 times = f"; that is failure {self._failures} with no new checkpoint (train.max_restarts)"
@@ -117,13 +140,18 @@ class _Run:
             if outcome == "failed" or (outcome == "lost" and self.stopping.is_set()):
                 raise RunFailed(reason)
             if outcome in ("succeeded", "stopped"):
-                return Result(outcome, step, by_signal=outcome == "stopped" and step != self._stop_at)
+                return Result(outcome, step, spec.total_steps, by_signal=outcome == "stopped" and step != self._stop_at)
             self._find_checkpoint()
+            if self.stopping.is_set():
+                return Result("stopped", self._step, spec.total_steps, by_signal=True)
             if done := self.nothing_to_do(spec):
                 return done
 
-    def _begin(self, spec: JobSpec, workers: int) -> Attempt:
-        attempt = Attempt(spec, self._folder, self._number, workers, self._step, self._stop_at)
+    def _begin(self, workers: int) -> Attempt:
+        manifest = self._with_rollbacks()
+        spec, train = manifest.spec, manifest.spec.train
+        may_roll_back = train.on_spike == "rollback" and len(manifest.rollbacks) < train.max_rollbacks
+        attempt = Attempt(spec, self._folder, self._number, workers, self._step, self._stop_at, may_roll_back)
         attempt.open()
         for step, reason in self._damaged:
             attempt.record("damaged", step=step, reason=reason)

@@ -1,15 +1,18 @@
 """A job's spec, tokenizer and data, and whether they are still those that its run began with."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from tiercel.data.cache import Progress
 from tiercel.data.corpus import Corpus
 from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.runs.branches import create_branch, require_checkpoint
 from tiercel.runs.files import write_atomically
-from tiercel.runs.folder import Manifest, PreparedData, RunFolder
-from tiercel.spec.errors import Problem, SpecError, problem
+from tiercel.runs.folder import Manifest, Origin, PreparedData, RunFolder
+from tiercel.spec.branching import branch_spec
+from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.resuming import forbidden_changes
 
@@ -22,38 +25,61 @@ class Inputs(NamedTuple):
     data: PreparedData
 
     def check_against(self, stored: Manifest) -> None:
-        _check_settings(self.spec, self.tokenizer, stored)
-        if problems := list(self._changed_data(stored)):
+        _check_settings(self.spec, stored)
+        if problems := list(self._changed_data(stored, "sources", "validation")):
             raise SpecError(problems)
 
-    def _changed_data(self, stored: Manifest) -> Iterator[Problem]:
-        for key, found in self.data.items():
-            for index, (before, now) in enumerate(zip(stored.data[key], found, strict=True)):
+    def _changed_data(self, stored: Manifest, *keys: str) -> Iterator[Problem]:
+        for key in keys:
+            for index, (before, now) in enumerate(zip(stored.data[key], self.data[key], strict=False)):
                 if before.fingerprint != now.fingerprint:
                     yield Problem(("data", key, index), f"{getattr(self.spec.data, key)[index].path} {_CHANGED}")
 
     def store(self, resolved: JobSpec, folder: RunFolder) -> None:
-        if self.tokenizer and self.tokenizer.definition and not folder.exists():
+        if folder.exists():
+            folder.write_manifest(folder.read_manifest()._replace(spec=resolved, data=self.data))
+            return
+        if self.tokenizer and self.tokenizer.definition:
             write_atomically(folder.tokenizer_file, self.tokenizer.definition)
         folder.write_manifest(Manifest(resolved, self.data, self.tokenizer.fingerprint if self.tokenizer else None))
 
+    def branch_from(self, origin: Origin, folder: RunFolder) -> None:
+        parent = RunFolder(Path(origin.run_dir))
+        stored = parent.read_manifest()
+        if problems := list(self._changed_data(stored, "sources")):
+            raise SpecError(problems)
+        spec = self.spec.resolve(gpus_available=False, previous=stored.spec)
+        create_branch(parent, require_checkpoint(parent, origin.step), folder, spec)
 
-def gather_inputs(spec: JobSpec, folder: RunFolder, progress: Progress) -> Inputs:
-    """Writes nothing to the folder."""
-    tokenizer = find_tokenizer(spec, folder if folder.exists() else None)
+
+def gather_inputs(spec: JobSpec, folder: RunFolder, origin: Origin | None, progress: Progress) -> Inputs:
+    """Writes nothing to the folder. With `origin`, it is a branch or is to become one."""
+    earlier = folder if folder.exists() else RunFolder(Path(origin.run_dir)) if origin else None
+    tokenizer = find_tokenizer(spec, earlier)
     spec = with_tokenizer(spec, tokenizer)
-    if folder.exists():  # before hours of tokenizing
-        _check_settings(spec, tokenizer, folder.read_manifest())
+    if earlier:  # before hours of tokenizing
+        stored = earlier.read_manifest()
+        _check_tokenizer(spec, tokenizer, stored)
+        if earlier is folder and origin and (not stored.origin or stored.origin.step != origin.step):
+            raise InputError(f"--from: {folder.path} holds another run; use a new run folder")
+        spec, origin = spec.also_skipping(stored.rollbacks), origin or stored.origin
+        if origin:
+            spec = branch_spec(stored.spec, spec, origin.step)
+        if earlier is folder:
+            _check_settings(spec, stored)
     data = prepare_data(spec, tokenizer, progress)
     Corpus(spec, data)  # refuses too little data
     return Inputs(spec, tokenizer, data)
 
 
-def _check_settings(spec: JobSpec, tokenizer: Tokenizer | None, stored: Manifest) -> None:
+def _check_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, stored: Manifest) -> None:
     if (tokenizer.fingerprint if tokenizer else None) != stored.tokenizer:
         name = spec.data.tokenizer or "null"
         raise SpecError(
             [problem("data.tokenizer", f"the tokenizer ({name}) of {spec.data.sources[0].path} {_CHANGED}")]
         )
+
+
+def _check_settings(spec: JobSpec, stored: Manifest) -> None:
     if problems := list(forbidden_changes(stored.spec, spec.resolve(gpus_available=False, previous=stored.spec))):
         raise SpecError(problems)

@@ -18,8 +18,8 @@ class Launcher(ABC):
         """Raise InputError if the resolved spec's workers can never run here."""
 
     @abstractmethod
-    def choose_count(self, spec: JobSpec, held: int = 0) -> int:
-        """How many workers the job should have now. `held` are those of an attempt that is under way."""
+    def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
+        """How many workers the job should have now. It has `held` already, and a service allows it `limit`."""
 
     def is_draining(self, node: str | None) -> bool:
         return False

@@ -34,8 +34,8 @@ class LocalLauncher(Launcher):
         if spec.workers.accelerator == "gpu":
             require_gpus(spec.workers.fewest, count_gpus())
 
-    def choose_count(self, spec: JobSpec, held: int = 0) -> int:
-        return held or spec.workers_within(count_gpus() if spec.workers.accelerator == "gpu" else spec.workers.most)
+    def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
+        return held or spec.demand.within(count_gpus() if spec.workers.accelerator == "gpu" else spec.workers.most)
 
     def run(self, attempt: Attempt) -> None:
         with tempfile.TemporaryDirectory(prefix="tiercel-") as scratch:

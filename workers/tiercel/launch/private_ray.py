@@ -22,7 +22,6 @@ class PrivateRay(NamedTuple):
     address: str
     jobs_url: str
     token: str
-    resources: dict[str, float]
 
 
 @contextmanager
@@ -66,7 +65,7 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
         address = context.address_info["gcs_address"]
         # Ray's job supervisor looks here when it sees several Rays on the machine.
         (scratch / "ray_current_cluster").write_text(address)
-        yield PrivateRay(address, f"http://{context.dashboard_url}", token, ray.cluster_resources())
+        yield PrivateRay(address, f"http://{context.dashboard_url}", token)
     finally:
         ray.shutdown()
         sweeper.communicate()

@@ -2,13 +2,15 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tiercel.launch.launcher import Launcher, require_gpus
+from tiercel.launch.launcher import Launcher
 from tiercel.launch.private_ray import private_ray
+from tiercel.launch.ray_capacity import read_capacity
 from tiercel.launch.ray_worker import work
 from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
 from tiercel.spec.errors import SpecError, problem
@@ -51,36 +53,47 @@ class RayLauncher(Launcher):
 
         self._can_grow, self._state = can_grow, ray._private.state.state
         self._trainer: AttemptTrainer | None = None
+        self._wish: Any = None  # a placement group that only shows an autoscaler what the job could use
 
     def has_gpus(self) -> bool:
-        return self._state.cluster_resources().get("GPU", 0) > 0
+        return read_capacity().total("GPU") > 0
 
     def check(self, spec: JobSpec) -> None:
         """Ray would wait for ever for resources that never come."""
-        if self._can_grow:
+        if not (never := read_capacity().why_never(spec.demand)):
             return
-        workers, resources = spec.workers, self._state.cluster_resources()
-        if workers.accelerator == "gpu":
-            require_gpus(workers.fewest, int(resources.get("GPU", 0)))
-        if workers.fewest * workers.cpus > resources.get("CPU", 0):
-            message = (
-                f"{workers.fewest} workers with {workers.cpus:g} CPUs each need more than this machine's "
-                f"{resources.get('CPU', 0):g}; lower workers.count or workers.cpus, which may be a fraction"
-            )
-            raise SpecError([problem("workers.cpus", message)])
+        if not self._can_grow:
+            cure = "lower workers.count or workers.cpus, which may be a fraction"
+            raise SpecError([problem("workers.count", f"{never}; {cure}")])
+        print(f"waiting for more nodes: {never}", file=sys.stderr)
 
     def is_draining(self, node: str | None) -> bool:
         return node in self._state.get_draining_nodes()
 
     def _room(self, spec: JobSpec, by_node: Mapping[str, Mapping[str, float]]) -> int:
         draining = self._state.get_draining_nodes()
-        return sum(spec.workers.fitting(resources) for node, resources in by_node.items() if node not in draining)
+        return sum(spec.demand.fitting(resources) for node, resources in by_node.items() if node not in draining)
 
-    def choose_count(self, spec: JobSpec, held: int = 0) -> int:
-        if spec.workers.fewest == spec.workers.most:
-            return spec.workers.most
+    def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
+        demand = spec.demand._replace(most=min(spec.workers.most, (self._can_grow and limit) or spec.workers.most))
+        if demand.fewest >= demand.most:
+            return demand.fewest
         free = self._room(spec, self._state.available_resources_per_node())
-        return spec.workers_within(min(held + free, self._room(spec, self._state.total_resources_per_node())))
+        count = demand.within(min(held + free, self._room(spec, self._state.total_resources_per_node())))
+        if held == count and (capacity := read_capacity()).at_most is not capacity.nodes:
+            self._wish_for(spec, demand.within(capacity.room(demand)) - count)
+        return count
+
+    def _wish_for(self, spec: JobSpec, workers: int) -> None:
+        """Once the wish is granted it is given up, so that the next poll finds the room."""
+        import ray
+
+        if self._wish and (workers <= 0 or self._wish.wait(0.05)):
+            ray.util.remove_placement_group(self._wish)
+            self._wish = None
+        elif not self._wish and workers > 0:
+            bundle = {"CPU": spec.workers.cpus} | ({"GPU": 1} if spec.workers.accelerator == "gpu" else {})
+            self._wish = ray.util.placement_group([bundle] * spec.parallel.smallest_group)
 
     def run(self, attempt: Attempt) -> None:
         from ray.exceptions import RayError
@@ -98,7 +111,8 @@ class RayLauncher(Launcher):
             raise WorkersLost(f"Ray Train's controller was lost ({str(error).strip().splitlines()[0]})") from None
         finally:
             self.abort(None)
-            self._trainer = None
+            self._trainer = self._wish = None
+            _remove_placement_groups()
             if attempt.spec.workers.fewest < attempt.spec.workers.most:
                 self._wait_for_release(attempt.spec, free_before)
 
@@ -109,7 +123,7 @@ class RayLauncher(Launcher):
             time.sleep(0.5)
             free = self._state.available_resources_per_node()
             if any(
-                spec.workers.fitting(free.get(node, {})) >= spec.workers.fitting(before) > 0
+                spec.demand.fitting(free.get(node, {})) >= spec.demand.fitting(before) > 0
                 for node, before in free_before.items()
             ):
                 time.sleep(0.5)
@@ -120,6 +134,17 @@ class RayLauncher(Launcher):
 
         if (trainer := self._trainer) and trainer.controller:
             ray.kill(trainer.controller)  # its workers go with it
+
+
+def _remove_placement_groups() -> None:
+    """All of this Ray job's. A killed controller leaves its own behind, and the next attempt would find no room."""
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    job = ray.get_runtime_context().get_job_id()
+    for group, facts in ray.util.placement_group_table().items():
+        if group.endswith(job) and facts["state"] != "REMOVED":
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
 
 
 def _first_cause(failures: dict[int, Exception]) -> RunFailed:

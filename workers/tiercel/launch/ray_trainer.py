@@ -5,6 +5,7 @@ from typing import Any
 
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2.api.config import LoggingConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
@@ -50,8 +51,9 @@ class AttemptTrainer(DataParallelTrainer):
         self.controller: Any = None
 
     def _create_default_callbacks(self) -> list[Any]:
-        """Without Ray Data's manager, one process fewer starts."""
-        return [_NoDatasets() if isinstance(c, DatasetsCallback) else c for c in super()._create_default_callbacks()]
+        """Two processes fewer start. The cleaner fails beside a second Ray, so the launcher does its work."""
+        wanted = (c for c in super()._create_default_callbacks() if not isinstance(c, PlacementGroupCleanerCallback))
+        return [_NoDatasets() if isinstance(callback, DatasetsCallback) else callback for callback in wanted]
 
     def _register_sigint_handler(self, controller: Any) -> None:
         """Ray Train would take Ctrl-C and abort without saving. Here it also shows its controller."""

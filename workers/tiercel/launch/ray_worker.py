@@ -3,8 +3,10 @@
 import logging
 import os
 import socket
+import time
 import traceback
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -16,6 +18,8 @@ from tiercel.spec.errors import InputError
 if TYPE_CHECKING:
     import torch.distributed as dist
 
+_FILE_SYSTEM_LAG_S = 5
+
 
 def work(config: dict[str, Any]) -> None:
     import ray.train
@@ -23,6 +27,7 @@ def work(config: dict[str, Any]) -> None:
     logging.getLogger().setLevel(logging.WARNING)  # Ray Train has lowered it, and megatron-core chats on import
     attempt, rank = config["attempt"], ray.train.get_context().get_world_rank()
     try:
+        _require_shared_files(attempt)
         with Heartbeat(attempt, rank, ray.get_runtime_context().get_node_id()) as heartbeat:
             _train(attempt, rank, heartbeat)
     except Exception as error:
@@ -30,6 +35,25 @@ def work(config: dict[str, Any]) -> None:
         if not isinstance(error, RunFailed | InputError) and not isinstance(failure, WorkersLost):
             traceback.print_exc()
         raise failure from None
+
+
+def _require_shared_files(attempt: Attempt) -> None:
+    import ray
+
+    def require(path: Path, what: str, cure: str) -> None:
+        deadline = time.monotonic() + _FILE_SYSTEM_LAG_S
+        while not path.exists():
+            if time.monotonic() > deadline:
+                node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
+                raise RunFailed(f"the node {node} cannot see {what}; {cure} on a volume that every node mounts there")
+            time.sleep(0.2)
+
+    require(attempt.scratch / "stop", f"the run folder {attempt.folder.path}", "put it")
+    for sources in attempt.folder.read_manifest().data.values():
+        for source in sources:
+            for index in map(Path, source.indexes):
+                what = f"the token cache {index.parents[1]}" if source.cached else str(index)
+                require(index, what, "put TIERCEL_HOME" if source.cached else "put it")
 
 
 def _train(attempt: Attempt, rank: int, heartbeat: Heartbeat) -> None:

@@ -35,13 +35,13 @@ class TorchrunLauncher(Launcher):
         self._announced = False
 
     def check(self, spec: JobSpec) -> None:
-        if spec.workers_within(self._workers) != self._workers:
+        if spec.demand.within(self._workers) != self._workers:
             message = f"torchrun started {self._workers} workers; add --set workers.count={self._workers}"
             raise SpecError([problem("workers.count", message)])
         if spec.workers.accelerator == "gpu":
             require_gpus(int(os.environ["LOCAL_WORLD_SIZE"]), count_gpus())
 
-    def choose_count(self, spec: JobSpec, held: int = 0) -> int:
+    def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
         return self._workers
 
     def run(self, attempt: Attempt) -> None:

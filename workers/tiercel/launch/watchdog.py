@@ -54,7 +54,7 @@ class Watchdog:
         self._asked_at, current = now, self._attempt.workers
         if leaving := [rank for rank, beat in self.pulse.beats.items() if self._launcher.is_draining(beat.node)]:
             return f"the node of {self.pulse.name(leaving[0])} is being drained"
-        wanted = self._launcher.choose_count(self._attempt.spec, held=current)
+        wanted = self._launcher.choose_count(self._attempt.spec, current, self._attempt.folder.worker_limit())
         if wanted != self._wanted:
             self._wanted, self._wanted_since = wanted, now
         if wanted < current or (

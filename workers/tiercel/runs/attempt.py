@@ -33,6 +33,7 @@ class Attempt:
     workers: int
     from_step: int  # the checkpoint to resume; 0 at the start
     stop_at: int | None
+    may_roll_back: bool = False
 
     @property
     def scratch(self) -> Path:

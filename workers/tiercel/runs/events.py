@@ -12,8 +12,9 @@ from typing import Any, Literal, NamedTuple
 from tiercel.runs.files import sync
 from tiercel.spec.errors import InputError
 
-EventKind = Literal["start", "rewind", "metrics", "routing", "checkpoint", "damaged", "end"]
-Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized"]  # another attempt follows the last two
+EventKind = Literal["start", "rewind", "metrics", "routing", "checkpoint", "damaged", "spike", "end"]
+Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized", "rolled_back"]
+GOES_ON = ("lost", "resized", "rolled_back")  # the outcomes that another attempt follows
 Record = dict[str, Any]
 
 
@@ -71,15 +72,18 @@ class EventLog:
         if self.path.exists():
             os.truncate(self.path, self.end())
 
-    def standing(self, kind: EventKind) -> list[Record]:
-        """The events of one kind, without those of steps that a later attempt replays."""
-        records: list[Record] = []
+    def standing_events(self, *kinds: EventKind) -> list[Event]:
+        """The events of these kinds, without those of steps that a later attempt replays."""
+        events: list[Event] = []
         for event in self.read():
-            if event.kind == kind:
-                records.append(event.data)
+            if event.kind in kinds:
+                events.append(event)
             elif event.kind == "rewind":
-                records = [record for record in records if record["step"] <= event.data["step"]]
-        return records
+                events = [earlier for earlier in events if earlier.data["step"] <= event.data["step"]]
+        return events
+
+    def standing(self, kind: EventKind) -> list[Record]:
+        return [event.data for event in self.standing_events(kind)]
 
     def true_curve(self) -> list[Record]:
         return self.standing("metrics")

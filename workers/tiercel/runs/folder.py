@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import shutil
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -27,10 +27,19 @@ class PreparedSource(NamedTuple):
 PreparedData = dict[str, list[PreparedSource]]  # under the key that lists them: sources or validation
 
 
+class Origin(NamedTuple):
+    """Where a branch began."""
+
+    run_dir: str
+    step: int
+
+
 class Manifest(NamedTuple):
     spec: JobSpec  # resolved
     data: PreparedData
     tokenizer: str | None  # its fingerprint
+    origin: Origin | None = None
+    rollbacks: tuple[tuple[int, int], ...] = ()  # those of the spec's skipped ranges that spikes put there
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,11 @@ class RunFolder:
             stored = json.loads(self._manifest.read_bytes())
             if stored["format"] <= RUN_FORMAT:
                 data = {key: [PreparedSource(**source) for source in found] for key, found in stored["data"].items()}
-                return Manifest(JobSpec.model_validate(stored["spec"]), data, stored["tokenizer"])
+                origin, rollbacks = (
+                    stored["origin"] and Origin(**stored["origin"]),
+                    tuple(map(tuple, stored["rollbacks"])),
+                )
+                return Manifest(JobSpec.model_validate(stored["spec"]), data, stored["tokenizer"], origin, rollbacks)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self._manifest} is damaged ({error}); restore it from a backup") from None
         raise InputError(
@@ -71,6 +84,7 @@ class RunFolder:
         spec = manifest.spec.model_dump(mode="json")
         data = {key: [source._asdict() for source in found] for key, found in manifest.data.items()}
         stored = {"format": RUN_FORMAT, "spec": spec, "data": data, "tokenizer": manifest.tokenizer}
+        stored.update(origin=manifest.origin and manifest.origin._asdict(), rollbacks=manifest.rollbacks)
         write_atomically(self._manifest, json.dumps(stored, indent=2) + "\n")
 
     def lock(self, wait_s: float = 0) -> AbstractContextManager[None]:
@@ -89,6 +103,21 @@ class RunFolder:
         for revoked in self.path.glob(".revoked-*"):
             shutil.rmtree(revoked, ignore_errors=True)
 
+    @property
+    def _worker_limit(self) -> Path:
+        return self.path / "worker-limit"
+
+    def limit_workers(self, count: int) -> None:
+        """How a service shares its cluster between an elastic job and others."""
+        if self.worker_limit() != count:
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._worker_limit, str(count))
+
+    def worker_limit(self) -> int | None:
+        with suppress(OSError, ValueError):
+            return int(self._worker_limit.read_text())
+        return None
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
 
@@ -101,6 +130,11 @@ class RunFolder:
         """Remove all but the newest `keep`, by way of an attempt's scratch folder."""
         for step in self.checkpoint_steps()[:-keep]:
             shutil.rmtree(self.checkpoint(step).rename(through / f"removed-{step}"))
+
+    def discard_checkpoints(self, first_step: int) -> None:
+        """That one and all later ones, while no attempt runs."""
+        for step in (step for step in self.checkpoint_steps() if step >= first_step):
+            shutil.rmtree(self.checkpoint(step).rename(self.path / f".revoked-step-{step}"))
 
     def set_aside(self, step: int) -> None:
         """Keep a damaged checkpoint for its owner to look at, under a name that nothing reads."""

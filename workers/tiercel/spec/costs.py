@@ -6,38 +6,35 @@ from tiercel.spec.model import CONVOLUTION_TAPS, ModelSpec
 from tiercel.spec.moe import MoESpec
 
 
-class _Count(NamedTuple):
-    matrices: int  # weights that take part in a matrix product
-    others: int
+class LayerWeights(NamedTuple):
+    matrices: int  # that take part in a matrix product, and that tensor ranks divide
+    others: int  # that tensor ranks divide
+    whole: int  # that every tensor rank holds: norms, output biases and the router
+    experts: int
 
 
-def _mixer(model: ModelSpec, index: int) -> _Count:
-    hidden, lru = model.hidden_size, model.lru_width
-    if model.block_pattern[index % len(model.block_pattern)] == "attention":
-        return _Count(2 * hidden * hidden + 2 * hidden * model.num_query_groups * model.head_size, hidden)
-    # Five biases (x, y, convolution, two gates), the decay and the taps; then the output's bias.
-    return _Count(3 * hidden * lru + 2 * lru * lru // model.gate_blocks, (6 + CONVOLUTION_TAPS) * lru + hidden)
+def layer_weights(model: ModelSpec, moe: MoESpec | None, index: int) -> LayerWeights:
+    hidden, lru, inputs = model.hidden_size, model.lru_width, 2 if model.gated_linear_unit else 1
+    if model.block_at(index) == "attention":
+        matrices, others = 2 * hidden * hidden + 2 * hidden * model.num_query_groups * model.head_size, 0
+    else:  # five biases (x, y, convolution, two gates), the decay and the taps
+        matrices, others = 3 * hidden * lru + 2 * lru * lru // model.gate_blocks, (6 + CONVOLUTION_TAPS) * lru
+    if moe and index in moe.layers(model):
+        experts = moe.num_experts * (inputs + 1) * hidden * moe.expert_width(model)
+        return LayerWeights(matrices, others, (3 + moe.num_experts) * hidden, experts)
+    width = model.mlp_width
+    return LayerWeights(matrices + (inputs + 1) * hidden * width, others + inputs * width, 4 * hidden, 0)
 
 
-def _mlp(model: ModelSpec, moe: MoESpec | None, index: int, active: bool) -> _Count:
-    hidden, inputs = model.hidden_size, 2 if model.gated_linear_unit else 1
-    if not moe or index not in moe.layers(model):
-        return _Count((inputs + 1) * hidden * model.mlp_width, inputs * model.mlp_width + hidden)
-    experts = moe.router_topk if active else moe.num_experts
-    return _Count(hidden * (experts * (inputs + 1) * moe.expert_width(model) + moe.num_experts), 0)
-
-
-def _whole(model: ModelSpec, moe: MoESpec | None, active: bool) -> _Count:
-    # The tied embedding is a matrix, as the head. The others here are the norms.
-    parts = [_Count(model.vocabulary * model.hidden_size, (2 * model.num_layers + 1) * model.hidden_size)]
-    for index in range(model.num_layers):
-        parts += [_mixer(model, index), _mlp(model, moe, index, active)]
-    return _Count(*map(sum, zip(*parts, strict=True)))
+def _all_layers(model: ModelSpec, moe: MoESpec | None, *, active: bool) -> LayerWeights:
+    layers = (layer_weights(model, moe, index) for index in range(model.num_layers))
+    total = LayerWeights(*map(sum, zip(*layers, strict=True)))
+    return total._replace(experts=total.experts * moe.router_topk // moe.num_experts) if moe and active else total
 
 
 def count_parameters(model: ModelSpec, moe: MoESpec | None = None, *, active: bool = False) -> int:
     """All of them, or with `active` those that one token meets."""
-    return sum(_whole(model, moe, active))
+    return sum(_all_layers(model, moe, active=active)) + (model.vocabulary + 1) * model.hidden_size
 
 
 def flops_per_token(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> float:
@@ -45,4 +42,5 @@ def flops_per_token(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> f
     reach = min(model.window_size + 1, seq_length)
     mean_keys = reach - reach * (reach - 1) / (2 * seq_length)
     attention = 2 * mean_keys * model.hidden_size * model.blocks.count("attention")
-    return 6 * (_whole(model, moe, active=True).matrices + attention)
+    layers, routers = _all_layers(model, moe, active=True), len(moe.layers(model)) * moe.num_experts if moe else 0
+    return 6 * (layers.matrices + layers.experts + (model.vocabulary + routers) * model.hidden_size + attention)

@@ -40,6 +40,14 @@ class Skips:
         """Where in the unskipped order the sample is that follows `consumed` others."""
         return consumed + self._skipped[bisect_right(self._consumed_before, consumed)]
 
+    def within(self, consumed: int) -> dict[int, int]:
+        """How many are skipped in all, at each of the first `consumed` samples where that number rises."""
+        return {
+            before: total
+            for before, total in zip(self._consumed_before, self._skipped[1:], strict=True)
+            if before < consumed
+        }
+
 
 class Source(Section):
     path: PathText
@@ -56,7 +64,7 @@ def _listed(sources: Any) -> Any:
     return [sources] if isinstance(sources, str | PurePath) else sources
 
 
-Sources = Annotated[tuple[Source, ...], BeforeValidator(_listed)]
+Sources = Annotated[tuple[Source, ...], Field(max_length=1000), BeforeValidator(_listed)]
 
 
 class DataSpec(Section):

@@ -16,9 +16,18 @@ from tiercel.spec.errors import InputError
 from tiercel.spec.text import read_text
 
 MAX_VALUES = 100_000  # after YAML aliases are expanded
+MAX_DEPTH = 32
+_SURROGATE = re.compile("[\ud800-\udfff]")
+MAX_YAML_CHARACTERS = 2**18  # its parser is slow; JSON may be longer
 
 
 class _Loader(yaml.SafeLoader):
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        """The scanner's time grows with the square of the depth."""
+        if self.flow_level >= MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(token_class)
+
     def construct_document(self, node: yaml.Node) -> Any:
         _check_tree(node)
         return super().construct_document(node)
@@ -60,21 +69,39 @@ def _parse_value(text: str, name: str) -> Any:
     try:
         with suppress(json.JSONDecodeError):  # YAML refuses JSON that is indented with tabs
             return json.loads(text, object_pairs_hook=_json_object)
+        if len(text) > MAX_YAML_CHARACTERS:
+            raise ValueError(f"it is not valid JSON, and YAML may have at most {MAX_YAML_CHARACTERS:,} characters")
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{name}{line}: not valid YAML or JSON: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"{name}: {error}") from None
     except RecursionError:
-        raise InputError(f"{name}: nested too deeply for a spec") from None
+        raise InputError(f"{name}: nested more than {MAX_DEPTH} deep") from None
 
 
 def parse_document(text: str, name: str) -> dict[str, Any]:
     document = _parse_value(text, name)
     if not isinstance(document, dict):
-        raise InputError(f"{name}: expected a mapping with the keys model, batch, data and train")
+        raise InputError(f"{name}: expected a mapping of keys, such as model, batch, data and train")
+    _check_values(document, name)
     return document
+
+
+def _check_values(document: dict[str, Any], name: str) -> None:
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        inside = (
+            [*value, *value.values()] if isinstance(value, dict) else value
+            for value in level
+            if isinstance(value, dict | list)
+        )
+        level = [part for parts in inside for part in parts]
+        if any(isinstance(value, str) and _SURROGATE.search(value) for value in level):
+            raise InputError(f"{name}: a text has half of a surrogate pair; write the character itself")
+    if level:
+        raise InputError(f"{name}: nested more than {MAX_DEPTH} deep")
 
 
 def apply_override(document: dict[str, Any], override: str) -> None:
@@ -96,7 +123,7 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
 def merge_overrides(document: dict[str, Any], overrides: Mapping[str, Any], *, replace: bool = False) -> None:
     """Keys may be dotted. A mapping changes only the keys that it has, unless it is to `replace` the whole."""
     for key, value in overrides.items():
-        *parents, last = str(key).split(".")
+        *parents, last = str(key).split(".", MAX_DEPTH)
         section = document
         for parent in parents:
             section = _subsection(section, parent, key)

@@ -1,12 +1,13 @@
 """The job spec: the request body, the stored record and the worker's input."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 from pydantic_core import PydanticCustomError
 
-from tiercel.spec.batch import BatchSpec
+from tiercel.spec.batch import BatchSpec, Stage
+from tiercel.spec.capacity import Demand
 from tiercel.spec.data import BYTE_VOCABULARY, DataSpec
 from tiercel.spec.errors import Problem, problem
 from tiercel.spec.fp8 import check_fp8, check_fp8_batches, check_without_engine
@@ -16,6 +17,8 @@ from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.section import Count, NonNegative, Positive, Section, Size, Text, Unsupported, rule
+
+BUDGET_KEYS = ("max_steps", "max_samples", "max_tokens")
 
 
 class TrainSpec(Section):
@@ -29,9 +32,10 @@ class TrainSpec(Section):
     max_restarts: NonNegative = 3
     max_skipped_steps: Count = 50
     stall_timeout_s: Annotated[Positive, Field(ge=1)] = 600.0
+    on_spike: Literal["report", "rollback"] = "report"
+    max_rollbacks: Count = 5
 
     unsupported: ClassVar = {
-        "on_spike": Unsupported("spike detection"),
         "compile": Unsupported("torch.compile", (False,)),
         "profile_steps": Unsupported("profiling", ([], None)),
     }
@@ -39,7 +43,7 @@ class TrainSpec(Section):
     @property
     def budgets(self) -> list[str]:
         """The budget keys that are set; a valid spec has one."""
-        return [key for key in ("max_steps", "max_samples", "max_tokens") if getattr(self, key)]
+        return [key for key in BUDGET_KEYS if getattr(self, key)]
 
     @rule
     def _one_budget(self) -> Iterator[Problem]:
@@ -68,11 +72,6 @@ class WorkersSpec(Section):
     def most(self) -> int:
         return self.count if isinstance(self.count, int) else self.count[1]
 
-    def fitting(self, node: Mapping[str, float]) -> int:
-        """How many of these workers a node with those Ray resources holds."""
-        by_cpus = int(node.get("CPU", 0) / self.cpus + 1e-6)
-        return min(by_cpus, int(node.get("GPU", 0))) if self.accelerator == "gpu" else by_cpus
-
     @rule
     def _the_range_ascends(self) -> Iterator[Problem]:
         if self.fewest > self.most:
@@ -90,7 +89,7 @@ class JobSpec(Section):
     name: Text | None = None
     seed: NonNegative = 1234
     priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] = 0
-    labels: dict[Text, Text] = Field(default_factory=dict)
+    labels: dict[Text, Text] = Field(default_factory=dict, max_length=64)
     model: ModelSpec
     moe: MoESpec | None = None
     precision: PrecisionSpec = PrecisionSpec()
@@ -112,9 +111,20 @@ class JobSpec(Section):
     def total_samples(self) -> int:
         return self.batch.batch_schedule().samples_after(self.total_steps)
 
-    def workers_within(self, room: int) -> int:
-        """The largest worker count that the job allows in that much room, or else its smallest."""
-        return max(self.workers.fewest, min(self.workers.most, room - room % self.parallel.smallest_group))
+    @property
+    def stages(self) -> list[Stage]:
+        """Of the batch size, as far as the job gets."""
+        last = self.total_steps
+        return [stage for stage in self.batch.batch_schedule().stages if stage.steps_before < last]
+
+    @property
+    def demand(self) -> Demand:
+        workers = self.workers
+        return Demand(workers.fewest, workers.most, self.parallel.smallest_group, workers.cpus, workers.accelerator)
+
+    def also_skipping(self, ranges: Iterable[tuple[int, int]]) -> Self:
+        skips = tuple(dict.fromkeys((*self.data.skip_samples, *ranges)))
+        return self.model_copy(update={"data": self.data.model_copy(update={"skip_samples": skips})})
 
     def uses_gpus(self, *, available: bool) -> bool:
         return self.workers.accelerator == "gpu" or (self.workers.accelerator == "auto" and available)

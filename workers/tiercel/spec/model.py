@@ -84,7 +84,10 @@ class ModelSpec(Section):
     @property
     def blocks(self) -> tuple[BlockKind, ...]:
         """The kind of each layer."""
-        return tuple(self.block_pattern[i % len(self.block_pattern)] for i in range(self.num_layers))
+        return tuple(map(self.block_at, range(self.num_layers)))
+
+    def block_at(self, layer: int) -> BlockKind:
+        return self.block_pattern[layer % len(self.block_pattern)]
 
     @rule
     def _heads_divide(self) -> Iterator[Problem]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import cache
 from importlib.metadata import distributions
 from typing import Annotated, Any, Literal, Self
 
@@ -38,6 +39,7 @@ _Type = Annotated[Literal["float32", "bfloat16", "float16"], _spelt(_TYPES)]
 _Scale = Annotated[Positive, Field(ge=2**-64, le=2**64)]
 
 
+@cache
 def engine_is_installed() -> bool:
     """Transformer Engine with its torch extension. It cannot be imported without a GPU."""
     return any(distributions(name="transformer_engine_torch"))

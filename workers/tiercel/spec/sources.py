@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tiercel.spec.errors import InputError
 
@@ -22,6 +22,13 @@ _CONTAINERS = (".arrow", ".zip", ".tar", ".tgz", ".npy", ".pt", ".pkl")
 _CURE = "name a text, JSONL or Parquet file, a folder, a glob or a .bin/.idx prefix"
 
 
+class Roots(NamedTuple):
+    """Where a posted spec's paths may lead. All are resolved."""
+
+    folders: Sequence[Path]
+    secrets: Sequence[Path] = ()  # files that may lie inside them; their companions, such as `.db-wal`, count too
+
+
 def file_format(file: Path) -> Format:
     is_compressed = file.suffix.lower() in COMPRESSIONS
     suffix = (file.with_suffix("") if is_compressed else file).suffix.lower()
@@ -31,17 +38,23 @@ def file_format(file: Path) -> Format:
     return found
 
 
-def require_inside(path: Path, roots: Sequence[Path] | None) -> None:
-    if roots is not None and not any(Path(os.path.realpath(path)).is_relative_to(root) for root in roots):
+def require_inside(path: Path, roots: Roots | None) -> None:
+    if roots is None:
+        return
+    real = Path(os.path.realpath(path))
+    if not any(real.is_relative_to(folder) for folder in roots.folders):
         raise InputError(
-            f"{path} leads outside the data roots ({', '.join(map(str, roots))}); "
+            f"{path} leads outside the data roots ({', '.join(map(str, roots.folders))}); "
             "move the data, or start the service with its folder in TIERCEL_DATA_ROOTS"
         )
+    if any(real == secret or str(real).startswith(f"{secret}-") for secret in roots.secrets):
+        raise InputError(f"{path} is the service's own; name only the data")
 
 
-def _visible_files(folder: Path) -> list[Path]:
+def _visible_files(folder: Path, roots: Roots | None) -> list[Path]:
     files, visited = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
+        require_inside(Path(parent), roots)  # before a link leads the walk over the whole disk
         is_new = os.path.realpath(parent) not in visited  # a link may lead back up
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
@@ -49,12 +62,12 @@ def _visible_files(folder: Path) -> list[Path]:
     return files
 
 
-def _matches(path: Path, roots: Sequence[Path] | None) -> list[Path]:
+def _matches(path: Path, roots: Roots | None) -> list[Path]:
     # Folders that exist are taken literally, whatever characters their names hold.
     fixed = list(takewhile(os.path.exists, [*reversed(path.parents), path]))[-1]
     require_inside(fixed, roots)
     if fixed == path:
-        return _visible_files(path) if path.is_dir() else [path]
+        return _visible_files(path, roots) if path.is_dir() else [path]
     if any(os.path.exists(f"{path}{suffix}") for suffix in (".idx", ".bin")):  # noqa: PTH110 - long names would raise
         return [Path(f"{path}.idx")]
     pattern = path.relative_to(fixed)
@@ -66,7 +79,7 @@ def _matches(path: Path, roots: Sequence[Path] | None) -> list[Path]:
     return [file for file in found if not file.is_dir()]
 
 
-def source_files(source: str, roots: Sequence[Path] | None = None) -> list[Path]:
+def source_files(source: str, roots: Roots | None = None) -> list[Path]:
     """The source's files in stream order, a token pair by its .idx. With `roots`, all must resolve inside one."""
     found = _matches(Path(source).absolute(), roots)
     if not found:
@@ -88,7 +101,7 @@ def is_tokenized(files: Sequence[Path]) -> bool:
     return file_format(files[0]) == "tokens"
 
 
-def tokenizer_file(path: str, roots: Sequence[Path] | None = None) -> Path:
+def tokenizer_file(path: str, roots: Roots | None = None) -> Path:
     """`path` is a tokenizer.json, or its folder."""
     file = Path(path, "tokenizer.json") if os.path.isdir(path) else Path(path)  # noqa: PTH112
     require_inside(file, roots)

@@ -1,6 +1,7 @@
 """From a document to a spec that can run here, or to all the reasons why not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,13 @@ from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
 from tiercel.spec.precision import engine_is_installed
 from tiercel.spec.section import apply_rules, problems_in
-from tiercel.spec.sources import is_tokenized, source_files, tokenizer_file
+from tiercel.spec.sources import Roots, is_tokenized, source_files, tokenizer_file
 
 
 class _FileRules:
     """In this order: the first two find the files that the others look at."""
 
-    def __init__(self, roots: Sequence[Path] | None) -> None:
+    def __init__(self, roots: Roots | None) -> None:
         self._roots = roots
         self._files: dict[tuple[str, int], list[Path]] = {}
 
@@ -63,13 +64,17 @@ class _FileRules:
             yield problem("model.vocab_size", f"bytes need at least {BYTE_VOCABULARY}; raise it, or leave it null")
 
 
-def _missing_engine(spec: JobSpec) -> Iterator[Problem]:
-    if spec.precision.fp8 and spec.workers.accelerator != "cpu" and not engine_is_installed():
+def _missing_engine(has_engine: bool | None, spec: JobSpec) -> Iterator[Problem]:
+    if (
+        spec.precision.fp8
+        and spec.workers.accelerator != "cpu"
+        and not (engine_is_installed() if has_engine is None else has_engine)
+    ):
         yield from check_without_engine(spec.precision, "it is not installed (it is Tiercel's `gpu` extra)")
 
 
-def validate_spec(document: Any, data_roots: Sequence[Path] | None = None) -> JobSpec:
-    """Check the keys, the rules between them, and that the files exist."""
+def validate_spec(document: Any, data_roots: Roots | None = None, *, has_engine: bool | None = None) -> JobSpec:
+    """Check the keys, the rules between them, and that the files exist. `has_engine` is of the workers' machines."""
     problems: list[Problem] = []
     try:
         spec = JobSpec.model_validate(document)
@@ -83,7 +88,7 @@ def validate_spec(document: Any, data_roots: Sequence[Path] | None = None) -> Jo
         files.validation_is_apart,
         files.tokenizer_exists,
         files.vocabulary_is_known,
-        _missing_engine,
+        partial(_missing_engine, has_engine),
     )
     problems += apply_rules(rules, spec, salvaged=bool(problems))
     if problems:

@@ -21,6 +21,7 @@ class BackgroundSaver:
         self._attempt = attempt
         self._group = dist.new_group(backend="gloo")  # its own, because training's collectives go on meanwhile
         self._saving: Future[None] | None = None
+        self.keeps_all = False
 
     def start(self, path: Path, common: dict[str, Any], shards: list[ShardedTensor]) -> None:
         self.wait()
@@ -47,6 +48,7 @@ class BackgroundSaver:
             write_checkpoint(path, attempt.scratch / path.name, common, shards, self._group)
             if is_first:
                 attempt.record("checkpoint", step=common["global_step"], consumed_samples=common["consumed_samples"])
+            if is_first and not self.keeps_all:
                 attempt.folder.prune_checkpoints(attempt.spec.train.keep_checkpoints, through=attempt.scratch)
         except Exception as error:
             failure = as_failure(error)

@@ -1,4 +1,4 @@
-"""What happens between the steps of a job: record, validate, save, stop."""
+"""What happens between the steps of a job: record, validate, watch for spikes, save, stop."""
 
 import signal
 import threading
@@ -11,11 +11,14 @@ import torch.distributed as dist
 from tiercel.runs.attempt import Attempt, RunFailed
 from tiercel.runs.events import Record
 from tiercel.runs.heartbeats import Heartbeat
+from tiercel.spec.data import Skips
 from tiercel.training.batches import StepBatch
 from tiercel.training.module import MegatronGriffinModel
 from tiercel.training.recording import Stopwatch, hash_samples, peak_memory_bytes, step_record
 from tiercel.training.saving import BackgroundSaver
+from tiercel.training.spikes import Spike, SpikeDetector
 from tiercel.training.strategy import MegatronStrategy
+from tiercel.training.tensorboard import TensorBoard
 
 
 class Supervisor(pl.Callback):
@@ -29,14 +32,17 @@ class Supervisor(pl.Callback):
         self._stopwatch = Stopwatch(attempt.spec, device)
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         self._record: Record = {}
+        self._spikes = SpikeDetector()
+        self._tensorboard = TensorBoard(attempt) if dist.get_rank() == 0 else None
         self._skipped_in_a_row = 0
         self._should_save = self._should_stop = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skipped_in_a_row": self._skipped_in_a_row}
+        return {"skipped_in_a_row": self._skipped_in_a_row, "spikes": self._spikes.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._skipped_in_a_row = state_dict["skipped_in_a_row"]
+        self._spikes.load_state_dict(state_dict["spikes"])
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Lightning has just put in a handler that broadcasts from inside the signal, mid-collective.
@@ -91,8 +97,9 @@ class Supervisor(pl.Callback):
 
     def _close_step(self, trainer: pl.Trainer) -> None:
         step = trainer.global_step
-        if trainer.is_global_zero:
+        if self._tensorboard:
             self._attempt.record("metrics", **self._record)
+            self._tensorboard.add(self._record)
         self._heartbeat.advance(stepped=True)
         self._saver.check()
         if self._skipped_in_a_row >= self._spec.train.max_skipped_steps:
@@ -103,11 +110,28 @@ class Supervisor(pl.Callback):
                 "(train.max_skipped_steps); lower optimizer.lr, or check the data"
                 + (f"; the loss scale was {scale:g}" if (scale := self._record.get("loss_scale")) else "")
             )
+        if spike := self._spikes.observe(step, self._record["loss"], is_last=step == trainer.max_steps):
+            self._report(spike, trainer)
         if self._should_save:
+            # The checkpoint before a spike must outlast those made during it.
+            self._saver.keeps_all = self._attempt.may_roll_back and self._spikes.is_in_spike
             trainer.save_checkpoint(self._folder.checkpoint(step), weights_only=False, storage_options=self._saver)
             self._heartbeat.advance()
         trainer.should_stop = self._should_stop
         self._stopwatch.restart()
+
+    def _report(self, spike: Spike, trainer: pl.Trainer) -> None:
+        skips, origin = Skips(self._spec.data.skip_samples), self._folder.read_manifest().origin
+        rolls_back = self._attempt.may_roll_back and not (origin and spike.from_step <= origin.step)  # its parent's
+        first, end = (self._schedule.samples_after(step) for step in (spike.from_step - 1, spike.to_step))
+        if rolls_back:  # the driver reads the event, and does the rest
+            self._saver.wait()
+            self._should_save, self._should_stop = False, True
+        if trainer.is_global_zero:
+            samples = [skips.position(first), skips.position(end - 1) + 1]
+            self._attempt.record(
+                "spike", step=trainer.global_step, **spike._asdict(), samples=samples, rollback=rolls_back
+            )
 
     def _maximum_over_ranks(self, *values: int) -> list[int]:
         tensor = torch.tensor(values, dtype=torch.int64, device=self._device)

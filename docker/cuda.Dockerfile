@@ -1,0 +1,37 @@
+# Tiercel for NVIDIA GPUs, with Transformer Engine. From the repository's root:
+#   docker build --file docker/cuda.Dockerfile --tag tiercel:cuda .
+# BASE has Python 3.12, nvcc and cuDNN's headers, for the CUDA major version of constraints.txt's torch.
+ARG BASE=nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04
+FROM ${BASE}
+
+# KubeRay starts Ray through bash and probes it with wget. Triton compiles its launchers with gcc and Python's headers.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends bash ca-certificates g++ procps python3-dev python3-venv wget \
+ && rm -rf /var/lib/apt/lists/* \
+ && useradd --uid 1000 --non-unique --create-home tiercel \
+ && install --directory --owner tiercel /tiercel \
+ && python3 -m venv /opt/tiercel \
+ && echo 'export PATH=/opt/tiercel/bin:$PATH' > /etc/profile.d/tiercel.sh
+ENV PATH=/opt/tiercel/bin:$PATH PIP_NO_CACHE_DIR=1
+
+# The dependencies are a layer of their own, which a change to the code leaves alone.
+COPY pyproject.toml constraints.txt /src/
+RUN python -c 'import tomllib; print(*tomllib.load(open("/src/pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > /src/requirements.txt \
+ && pip install --constraint /src/constraints.txt --requirement /src/requirements.txt ninja pybind11 setuptools wheel
+
+# The Engine's extension is compiled against the torch above, so its build must not be isolated.
+ARG ENGINE=2.11.0
+RUN NVTE_FRAMEWORK=pytorch pip install --no-build-isolation --constraint /src/constraints.txt "transformer-engine[pytorch,core-cu13]==${ENGINE}"
+
+COPY README.md /src/
+COPY service /src/service
+COPY workers /src/workers
+RUN pip install --no-deps /src
+
+USER 1000
+WORKDIR /home/tiercel
+ENV HOME=/home/tiercel TIERCEL_HOME=/tiercel/home RAY_USAGE_STATS_ENABLED=0
+# Without this file, Ray asks the cloud's metadata service who it is.
+RUN echo '{}' > ray_bootstrap_config.yaml
+EXPOSE 8000
+CMD ["tiercel", "serve", "--host", "0.0.0.0"]

@@ -1,0 +1,97 @@
+"""Routes about the cluster as a whole: plans, resources, the queue, and Prometheus."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+
+from tiercel.plan.plan import Plan, make_plan
+from tiercel_service.api.context import Document, Service, ServiceDep, described_body
+from tiercel_service.api.schemas import SPEC_EXAMPLE, Cluster, PlanQuery, QueuedJob, Resource
+from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
+from tiercel_service.jobs.queue import demand_of, published
+from tiercel_service.store.queries import count_by_state, jobs_in_turn
+
+_QUEUE_SHOWN = 100
+_JOB_GAUGES = (
+    "step",
+    "total_steps",
+    "consumed_samples",
+    "global_batch_size",
+    "loss",
+    "tokens_per_second",
+    "workers",
+    "attempt",
+)
+
+router = APIRouter(tags=["cluster"])
+
+
+@router.post("/plans", openapi_extra=described_body("JobSpec", SPEC_EXAMPLE))
+def plan_job(service: ServiceDep, document: Document, query: Annotated[PlanQuery, Query()]) -> Plan:
+    """What a spec would do and need. Nothing is queued. `gpu_memory_gib` plans for other hardware than this."""
+    with service.database.reading() as session:
+        survey, _ = published(session)
+    memory = int(query.gpu_memory_gib * 2**30) if query.gpu_memory_gib else None
+    return make_plan(service.validate(document), survey.capacity if survey else None, memory)
+
+
+@router.get("/cluster")
+def read_cluster(service: ServiceDep) -> Cluster:
+    """Its resources, and the first 100 jobs of the queue in their turn."""
+    with service.database.reading() as session:
+        (survey, fault), counts = published(session), count_by_state(session)
+        queue, running = jobs_in_turn(session, [State.QUEUED], _QUEUE_SHOWN), jobs_in_turn(session, ON_CLUSTER)
+    resources = {}
+    if survey:
+        held = [(job.workers, survey.capacity.settle(demand_of(job.demand))) for job in running]
+        used = {
+            "CPU": sum(count * demand.cpus for count, demand in held),
+            "GPU": sum(count for count, demand in held if demand.accelerator == "gpu"),
+        }
+        for name, amount in used.items():
+            now, at_most = (survey.capacity.total(name, at_most=flag) for flag in (False, True))
+            resources[name] = Resource(total=now, at_most=at_most, used=amount)
+    return Cluster(
+        reason=fault,
+        nodes=len(survey.capacity.nodes) if survey else 0,
+        resources=resources,
+        jobs={state: counts.get(state, 0) for state in State},
+        queue=[QueuedJob.model_validate(job) for job in queue],
+    )
+
+
+class _Gauges:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        cluster = read_cluster(self._service)
+        yield GaugeMetricFamily("tiercel_cluster_up", "Whether Ray can take jobs", value=cluster.reason is None)
+        jobs = GaugeMetricFamily("tiercel_jobs", "Jobs by state", labels=["state"])
+        for state, count in cluster.jobs.items():
+            jobs.add_metric([state], count)
+        resources = GaugeMetricFamily("tiercel_cluster_resources", "CPUs and GPUs", labels=["resource", "kind"])
+        for name, resource in cluster.resources.items():
+            for kind, amount in resource:
+                resources.add_metric([name, kind], amount)
+        yield from (jobs, resources)
+        with self._service.database.reading() as session:
+            running = jobs_in_turn(session, ON_CLUSTER)
+        for key in _JOB_GAUGES:
+            gauge = GaugeMetricFamily(
+                f"tiercel_job_{key}", f"The {key} of each job on the cluster", labels=["job_id", "owner"]
+            )
+            for job in (job for job in running if getattr(job, key) is not None):
+                gauge.add_metric([job.id, job.owner], getattr(job, key))
+            yield gauge
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def read_prometheus_metrics(service: ServiceDep) -> PlainTextResponse:
+    registry = CollectorRegistry()
+    registry.register(_Gauges(service))
+    return PlainTextResponse(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,132 @@
+"""Events for any number of open streams, from one poll of the database.
+
+A stream that is up to date takes them from memory. One that is behind reads the database at its own pace, so it
+delays nobody and misses nothing.
+"""
+
+import asyncio
+import json
+import logging
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from fastapi.concurrency import run_in_threadpool
+from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
+
+from tiercel_service.jobs.lifecycle import FINISHED
+from tiercel_service.store.database import Database
+from tiercel_service.store.queries import NotFound, events_after, get_job, newest_event
+from tiercel_service.store.tables import EventRow
+
+_POLL_S = 0.03
+_KEEPALIVE_S = 15
+_EVENTS_PER_READ = 500
+_EVENTS_IN_MEMORY = 64  # for each job that is being followed
+
+
+class _Frame(NamedTuple):
+    id: int
+    is_state: bool
+    text: bytes
+
+
+def _frames(rows: Sequence[EventRow]) -> list[_Frame]:
+    return [
+        _Frame(
+            row.id, row.kind == "state", format_sse_event(data_str=json.dumps(row.data), event=row.kind, id=str(row.id))
+        )
+        for row in rows
+    ]
+
+
+class _Tail:
+    """Holds every event of one job after `floor`, up to the poll's cursor."""
+
+    def __init__(self) -> None:
+        self.floor: int | None = None
+        self.frames: deque[_Frame] = deque()
+        self.changed = asyncio.Event()
+
+    def add(self, frame: _Frame) -> None:
+        self.frames.append(frame)
+        if len(self.frames) > _EVENTS_IN_MEMORY:
+            self.floor = self.frames.popleft().id
+        self.wake()
+
+    def wake(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+class Feed:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._tails: WeakValueDictionary[str, _Tail] = WeakValueDictionary()
+        self._poller: asyncio.Task[None] | None = None
+
+    async def follow(self, job_id: str, after: int, closing: threading.Event) -> AsyncIterator[bytes]:
+        tail = self._tails.setdefault(job_id, _Tail())
+        if not self._poller or self._poller.done():
+            self._poller = asyncio.create_task(self._poll(closing))
+        must_check = True  # whether the job has ended is for the database to say
+        while not closing.is_set():
+            changed = tail.changed
+            if must_check or tail.floor is None or after < tail.floor:
+                frames, seen_until, has_ended = await run_in_threadpool(self._read, job_id, after)
+                must_check = len(frames) == _EVENTS_PER_READ
+            else:
+                frames, seen_until, has_ended = [frame for frame in tail.frames if frame.id > after], after, False
+                must_check = any(frame.is_state for frame in frames)
+            if frames:
+                yield b"".join(frame.text for frame in frames)
+            after = frames[-1].id if must_check else max(after, seen_until, *(frame.id for frame in frames[-1:]))
+            if has_ended and not must_check:
+                return
+            if not must_check:
+                try:
+                    await asyncio.wait_for(changed.wait(), _KEEPALIVE_S)
+                except TimeoutError:
+                    must_check = True
+                    yield KEEPALIVE_COMMENT
+        yield format_sse_event(retry=1000)  # the job has not ended: come back
+
+    def _read(self, job_id: str, after: int) -> tuple[list[_Frame], int, bool]:
+        with self._database.reading() as session, suppress(NotFound):
+            has_ended = get_job(session, job_id).state in FINISHED
+            return _frames(events_after(session, job_id, after, _EVENTS_PER_READ)), newest_event(session), has_ended
+        return [], after, True
+
+    def _read_all(self, cursor: int | None, followed: set[str]) -> tuple[int, list[tuple[str, _Frame]]]:
+        with self._database.reading() as session:
+            if cursor is None:
+                return newest_event(session), []
+            rows = events_after(session, None, cursor, _EVENTS_PER_READ)
+            wanted = [row for row in rows if row.job_id in followed]
+            return rows[-1].id if rows else cursor, [*zip((row.job_id for row in wanted), _frames(wanted), strict=True)]
+
+    async def _poll(self, closing: threading.Event) -> None:
+        """Runs for as long as any stream is open."""
+        cursor = None
+        while self._tails and not closing.is_set():
+            try:
+                cursor = await self._poll_once(cursor)
+            except Exception as error:
+                logging.getLogger("tiercel").warning("the event streams will try again (%s)", error)
+                await asyncio.sleep(1)
+            await asyncio.sleep(_POLL_S)
+        for tail in self._tails.values():
+            tail.wake()
+
+    async def _poll_once(self, cursor: int | None) -> int:
+        tails = dict(self._tails)
+        for tail in (tail for tail in tails.values() if tail.floor is None and cursor is not None):
+            tail.floor = cursor
+            tail.wake()
+        cursor, frames = await run_in_threadpool(self._read_all, cursor, set(tails))
+        for job_id, frame in frames:
+            tails[job_id].add(frame)
+        return cursor

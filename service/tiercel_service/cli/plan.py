@@ -1,0 +1,92 @@
+"""`tiercel plan`."""
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tiercel_service.cli.common import AsJson, Overrides, SpecFile, print_rows, printable
+
+if TYPE_CHECKING:
+    from tiercel.plan.plan import Plan
+    from tiercel.spec.capacity import Capacity
+
+_SHOWN = 8  # entries of a list
+
+
+def _this_machine() -> "Capacity":
+    import psutil
+
+    from tiercel.spec.capacity import Capacity
+
+    node = {"CPU": float(len(os.sched_getaffinity(0))), "memory": float(psutil.virtual_memory().total)}
+    if shutil.which("nvidia-smi"):  # torch would take seconds to import
+        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        sizes = [
+            int(word) for word in subprocess.run(query, capture_output=True, text=True).stdout.split() if word.isdigit()
+        ]
+        node.update({"GPU": len(sizes), "gpu_memory": min(sizes) * 2**20} if sizes else {})
+    return Capacity([node], [node])
+
+
+def plan(
+    spec_file: SpecFile,
+    overrides: Overrides = None,
+    gpu_memory_gib: Annotated[
+        float | None, typer.Option(min=0.001, help="Plan for such GPUs, not this machine.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a job would do and need, without running it."""
+    from tiercel.plan.plan import make_plan
+    from tiercel.spec.documents import read_document
+    from tiercel.spec.validation import validate_spec
+
+    spec = validate_spec(read_document(spec_file, overrides or ()), has_engine=True if gpu_memory_gib else None)
+    made = make_plan(spec, _this_machine(), int(gpu_memory_gib * 2**30) if gpu_memory_gib else None)
+    if as_json:
+        print(json.dumps(asdict(made)))
+    else:
+        _print(made)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def _some(entries: list[str]) -> str:
+    return ", ".join(entries if len(entries) <= _SHOWN else [*entries[: _SHOWN - 2], "...", entries[-1]])
+
+
+def _print(made: "Plan") -> None:
+    active = f", {made.active_parameters:,} active" if made.active_parameters != made.parameters else ""
+    memory, peak = asdict(made.memory), max(made.learning_rate, key=lambda rate: rate.lr)
+    rows = [
+        ["parameters", f"{made.parameters:,}{active}"],
+        ["length", f"{made.total_steps:,} steps, {made.total_samples:,} samples, {made.total_tokens:,} tokens"],
+        ["compute", f"{made.flops:.3g} FLOPs on the {made.accelerator}, in {made.precision}"],
+        [
+            "batch size",
+            _some([f"{stage.global_batch_size} from step {stage.from_step:,}" for stage in made.batch_stages]),
+        ],
+        ["learning rate", f"{peak.lr:.3g} at step {peak.step:,}, ending at {made.learning_rate[-1].lr:.3g}"],
+    ]
+    for source in made.sources:
+        about = "about " * source.estimated
+        rows.append(
+            ["source", f"{source.path}: {about}{source.tokens:,} tokens, {about}{source.epochs or 0:.3g} epochs"]
+        )
+    total = _size(memory.pop("total"))
+    rows += [
+        ["memory per worker", f"{total}: " + ", ".join(f"{part} {_size(count)}" for part, count in memory.items())],
+        ["checkpoint", _size(made.checkpoint_bytes)],
+        ["no worker idles at", _some([str(count) for count in made.efficient_worker_counts]) or "no count"],
+        ["fits", "yes" if made.cluster.fits else "no"],
+    ]
+    print_rows(rows)
+    for warning in made.warnings:
+        print(printable(f"warning: {warning}"))

@@ -1,0 +1,78 @@
+"""Carries out the placement's decisions, and keeps what the other replicas should know of the cluster."""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.capacity import Capacity, Demand
+from tiercel_service.cluster.external import Survey
+from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status
+from tiercel_service.jobs.placement import Claim, Decisions, place
+from tiercel_service.jobs.records import set_status
+from tiercel_service.store.database import Database
+from tiercel_service.store.queries import get_fact
+from tiercel_service.store.tables import FactRow, JobRow
+
+_REASONS_PER_PASS = 20  # so that a long queue keeps no route waiting for its turn to write
+
+
+@lru_cache(maxsize=4096)
+def demand_of(stored: str) -> Demand:
+    return Demand(*json.loads(stored))
+
+
+def publish(database: Database, survey: Survey | None, fault: str | None) -> None:
+    value = {"survey": survey and [list(survey.capacity), survey.has_engine], "fault": fault}
+    with database.reading() as session:
+        is_news = get_fact(session, "cluster") != value
+    if is_news:
+        with database.writing() as session:
+            session.merge(FactRow(name="cluster", value=value))
+
+
+def published(session: Session) -> tuple[Survey | None, str | None]:
+    """The cluster as last seen, or why it cannot be used."""
+    value = get_fact(session, "cluster") or {"survey": None, "fault": "Ray is starting"}
+    return value["survey"] and Survey(Capacity(*value["survey"][0]), value["survey"][1]), value["fault"]
+
+
+def _rows(session: Session) -> list[Any]:
+    columns = (JobRow.id, JobRow.priority, JobRow.demand, JobRow.state, JobRow.workers, JobRow.reason)
+    query = select(*columns).where(JobRow.state.in_((State.QUEUED, *ON_CLUSTER)))
+    return list(session.connection().execute(query.order_by(JobRow.priority.desc(), JobRow.number)))
+
+
+def advance_queue(database: Database, capacity: Capacity | str, folder_of: Callable[[str], RunFolder]) -> None:
+    """Instead of a capacity, the reason why there is none."""
+    with database.reading() as session:
+        rows = _rows(session)
+    if isinstance(capacity, str):
+        decisions = Decisions([], {row.id: capacity for row in rows if row.state == State.QUEUED}, {}, {})
+    else:
+        decisions = place(
+            [Claim(job, rank, demand_of(need), State(state), held) for job, rank, need, state, held, _ in rows],
+            capacity,
+        )
+
+    changes = {job: Status(State.STARTING) for job in decisions.start}
+    for job, winner in decisions.preempt.items():
+        changes[job] = Status(State.STOPPING, f"preempted by {winner}, which has a higher priority", State.QUEUED)
+    reworded = (row.id for row in rows if decisions.wait.get(row.id, row.reason) != row.reason)
+    changes.update({job: Status(State.QUEUED, decisions.wait[job]) for job in islice(reworded, _REASONS_PER_PASS)})
+    seen = {row.id: row for row in rows if row.id in changes or row.id in decisions.workers}
+    for job, count in decisions.workers.items():
+        if demand_of(seen[job].demand).most > demand_of(seen[job].demand).fewest:
+            folder_of(job).limit_workers(count)
+    if not changes:
+        return
+    with database.writing() as session:
+        for row in session.scalars(select(JobRow).where(JobRow.id.in_(changes))):
+            if (row.state, row.demand) == (seen[row.id].state, seen[row.id].demand):  # else a route came first
+                set_status(session, row, changes[row.id])
+                row.workers = decisions.workers.get(row.id, row.workers)

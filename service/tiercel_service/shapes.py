@@ -1,0 +1,75 @@
+"""The types of what the client returns. docs/api.md explains the keys."""
+
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+
+Record = dict[str, Any]
+JobState = Literal["queued", "starting", "running", "stopping", "paused", "succeeded", "failed", "cancelled"]
+RoleName = Literal["admin", "user", "viewer"]
+
+
+class Job(TypedDict):
+    id: str
+    name: str | None
+    state: JobState
+    reason: str | None
+    attempt: int
+    spec: Record
+    step: int
+    total_steps: int
+    consumed_samples: int
+    global_batch_size: int | None
+    loss: float | None
+    tokens_per_second: float | None
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+    owner: str
+    parent: str | None
+    parent_step: int | None
+
+
+class Metrics(TypedDict):
+    step: int
+    attempt: int
+    time: float
+    workers: int
+    global_batch_size: int
+    consumed_samples: int
+    consumed_tokens: int
+    loss: float | None
+    lr: float
+    grad_norm: float | None
+    skipped: bool
+    data_hash: str
+    tokens_per_second: float
+    mfu: float | None
+    peak_memory_bytes: int
+    loss_scale: NotRequired[float]
+    val_loss: NotRequired[float | None]
+    moe_aux_loss: NotRequired[float | None]
+    moe_z_loss: NotRequired[float | None]
+    moe_drop_rate: NotRequired[float]
+    moe_expert_load: NotRequired[list[list[float]]]
+
+
+class Checkpoint(TypedDict):
+    step: int
+    consumed_samples: int
+    bytes: int
+    time: float
+    path: str
+
+
+class Token(TypedDict):
+    id: str
+    user: str
+    role: RoleName
+    created_at: float
+    revoked_at: float | None
+    token: NotRequired[str]  # only when it is made
+
+
+class Event(NamedTuple):
+    id: str
+    kind: str
+    data: Record

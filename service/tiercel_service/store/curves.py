@@ -1,0 +1,75 @@
+"""A job's curve: in pages, or thinned so that its spikes remain."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy import Text, cast, delete, insert, select
+from sqlalchemy.orm import Session
+
+from tiercel_service.store.tables import EventRow, PeakRow
+
+_STRETCH = 64  # steps for each row of the peaks table
+NOT_FINITE = sys.float_info.max
+
+Point = tuple[int, float]  # step, height
+_AS_STORED = cast(EventRow.data, Text)  # parsing a page only to write it again would be most of its cost
+
+
+def _metrics(job_id: str, attempt: int | None = None) -> tuple[Any, ...]:
+    which = ~EventRow.abandoned if attempt is None else EventRow.attempt == attempt
+    return EventRow.job_id == job_id, EventRow.kind == "metrics", which
+
+
+def metrics_after(
+    session: Session, job_id: str, step: int, limit: int, attempt: int | None
+) -> Sequence[tuple[int, str]]:
+    """Steps with their records as JSON: the true curve, or with `attempt` everything that it recorded."""
+    query = select(EventRow.step, _AS_STORED).where(*_metrics(job_id, attempt), EventRow.step > step)
+    return session.execute(query.order_by(EventRow.step).limit(limit)).tuples().all()
+
+
+def _points(session: Session, which: tuple[Any, ...], after: int, until: int = 2**62) -> Sequence[Any]:
+    query = select(EventRow.step, EventRow.height).where(*which, EventRow.step > after, EventRow.step <= until)
+    return session.connection().execute(query.order_by(EventRow.step)).all()
+
+
+def _highest(points: Iterable[Point], width: int, after: int = 0) -> list[Point]:
+    groups = groupby(points, key=lambda point: (point[0] - after - 1) // width)
+    return [max(group, key=lambda point: point[1]) for _, group in groups]
+
+
+def refresh_peaks(session: Session, job_id: str, after_step: int) -> None:
+    """After the true curve has changed beyond that step."""
+    after = after_step - after_step % _STRETCH
+    session.execute(delete(PeakRow).where(PeakRow.job_id == job_id, PeakRow.step > after))
+    if peaks := _highest(_points(session, _metrics(job_id), after), _STRETCH):
+        session.execute(insert(PeakRow), [{"job_id": job_id, "step": step, "height": height} for step, height in peaks])
+
+
+def thinned(session: Session, job_id: str, after: int, count: int, attempt: int | None) -> list[str]:
+    """At most `count` records as JSON: the first, the last, and the highest loss in each stretch between."""
+    which = _metrics(job_id, attempt)
+    steps = select(EventRow.step).where(*which, EventRow.step > after).limit(1)
+    first, last = (session.scalar(steps.order_by(order)) for order in (EventRow.step, EventRow.step.desc()))
+    if first is None or last is None or last - first < count:
+        return [record for _, record in metrics_after(session, job_id, after, count, attempt)]
+    chosen = {last, first} if count > 1 else {last}
+    if count > 2:
+        width, edge = -(-(last - first - 1) // (count - 2)), first + -first % _STRETCH
+        points = list(_points(session, which, first, last if width < _STRETCH or attempt else edge))
+        if width >= _STRETCH and not attempt:
+            peaks = select(PeakRow.step, PeakRow.height).where(PeakRow.job_id == job_id, PeakRow.step > edge)
+            points += session.connection().execute(peaks.order_by(PeakRow.step)).all()
+        chosen.update(step for step, _ in _highest((point for point in points if point[0] < last), width, first))
+    return list(session.scalars(select(_AS_STORED).where(*which, EventRow.step.in_(chosen)).order_by(EventRow.step)))
+
+
+def validations(session: Session, job_id: str, count: int) -> list[str]:
+    """At most `count` of the validated steps' records as JSON, evenly spread, and always the last."""
+    validated = (EventRow.job_id == job_id, EventRow.validated == True)  # noqa: E712 - `IS true` would use no index
+    steps = session.scalars(select(EventRow.step).where(*validated).distinct().order_by(EventRow.step.desc())).all()
+    chosen = steps[:: -(-len(steps) // count) or 1]
+    query = select(_AS_STORED).where(*validated, ~EventRow.abandoned, EventRow.step.in_(chosen))
+    return list(session.scalars(query.order_by(EventRow.step)))

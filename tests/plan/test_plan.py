@@ -1,0 +1,145 @@
+import gzip
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+import torch.multiprocessing
+
+from tests.support import ROOT, column, corpus_of, document, run_job, tiercel, weights
+from tiercel import JobSpec
+from tiercel.launch import local
+from tiercel.plan.memory import stage_memory
+from tiercel.plan.plan import make_plan
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.branching import with_overrides
+from tiercel.spec.capacity import Capacity
+from tiercel.training.optimizer import MegatronAdamW
+from tiercel.training.replica import Replica
+
+
+def plan(source, *overrides, capacity=None, memory=None):
+    return make_plan(JobSpec.parse(document(source, *overrides)), capacity, memory)
+
+
+def test_the_plans_counts_are_the_runs(tmp_path, text):
+    keys = ("moe={num_experts: 4, layer_freq: 2}", "train={max_tokens: 3000}", "optimizer.warmup_steps=3")
+    made, records = plan(text, *keys), run_job(tmp_path, text, *keys)
+    assert made.parameters == sum(weight.numel() for weight in weights(tmp_path).values()) > made.active_parameters
+    assert (made.total_steps, made.total_samples, made.total_tokens) == tuple(
+        records[-1][key] for key in ("step", "consumed_samples", "consumed_tokens")
+    )
+    sizes = [stage.global_batch_size for stage in made.batch_stages for _ in range(stage.from_step, stage.to_step + 1)]
+    assert (sizes, [rate.lr for rate in made.learning_rate]) == (
+        column(records, "global_batch_size"),
+        column(records, "lr"),
+    )
+    on_disk = sum(file.stat().st_size for file in RunFolder(tmp_path).checkpoint(10).iterdir())
+    assert made.checkpoint_bytes == pytest.approx(on_disk, rel=0.35)  # a tiny model's files are a quarter headers
+
+
+def test_a_source_is_estimated_until_it_is_tokenized(tmp_path, text, tokenizer):
+    lines = "".join(json.dumps({"text": f"{n} times {n % 97} is {n * (n % 97)}. " * 9}) + "\n" for n in range(20_000))
+    (source := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode(), 1))
+    key = f"data.tokenizer={tokenizer}"
+    (estimate,) = plan(source, key).sources
+    _, corpus = corpus_of(JobSpec.parse(document(source, key)))
+    (exact,) = plan(source, key).sources
+    assert (estimate.estimated, exact.estimated, exact.samples) == (True, False, corpus.train.spans[0].size)
+    assert estimate.tokens == pytest.approx(exact.tokens, rel=0.25)
+    assert exact.epochs == 88 / exact.samples
+
+
+def test_worker_counts_and_warnings(text):
+    made = plan(
+        text / "table-02.txt", "workers.count=3", "train.max_steps=5", "precision.fp8=hybrid", "batch.seq_length=4"
+    )
+    assert (made.efficient_worker_counts, made.idle_share) == ([1, 2], pytest.approx(1 - 12 / 18))
+    for words in ("idle in 33%", "before the ramp reaches 16", "emulated"):
+        assert words in " ".join(made.warnings)
+    assert "only room for 2" in plan(text, "workers.count=3", capacity=Capacity([], [{"CPU": 2}])).cluster.reason
+
+
+@pytest.mark.parametrize("preset", ["griffin-1.3b", "griffin-14b"])
+def test_a_job_that_does_not_fit_is_told_what_would(text, preset):
+    keys = (
+        f"model={{preset: {preset}}}",
+        "batch={seq_length: 4096, micro_batch_size: 32, global_batch_size: 256}",
+        "workers={count: 2}",
+    )
+    fit = plan(text, *keys, memory=80 * 2**30).cluster
+    assert (fit.fits, "it would fit with --set" in fit.reason) == (False, True)
+    changed = JobSpec.parse(with_overrides(document(text, *keys), fit.overrides))
+    assert make_plan(changed, None, 80 * 2**30).cluster.fits
+    assert ("workers.count" in fit.overrides) == (preset == "griffin-14b")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_command_plans_every_example_without_torch(tmp_path, text, example):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    sources = ("--set", f"data={{sources: [{text}]}}", "--set", "batch.dataloader_type=cyclic")
+    run = tiercel("plan", example, *sources, "--gpu-memory-gib", 79, env={"PYTHONPATH": str(tmp_path)})
+    assert ["fits", "yes"] in map(str.split, run.stdout.splitlines()), run.stdout + run.stderr
+
+
+def _measuring_child(attempt, rank, *arguments):
+    """A worker that writes down the bytes of its real tensors in its first step."""
+    held, saved, measured = {}, {}, {"activations": 0}
+    run, step = Replica.run, MegatronAdamW.step
+
+    class Kept:
+        def __init__(self, tensor):
+            self.tensor, self.key = tensor.detach(), tensor.untyped_storage().data_ptr()
+            if self.key not in held:
+                saved[self.key] = (saved.get(self.key, (0,))[0] + 1, tensor.untyped_storage().nbytes())
+                measured["activations"] = max(measured["activations"], sum(size for _, size in saved.values()))
+
+        def __del__(self):
+            if self.key in saved:
+                count, size = saved.pop(self.key)
+                saved.update({self.key: (count - 1, size)} if count > 1 else {})
+
+    def measured_run(replica, *inputs, **options):
+        parameters = list(replica.griffin.parameters())
+        held.update(dict.fromkeys(parameter.untyped_storage().data_ptr() for parameter in parameters))
+        measured["weights"] = sum(parameter.nbytes for parameter in parameters)
+        measured["gradients"] = sum(parameter.main_grad.nbytes for parameter in parameters)
+        with torch.autograd.graph.saved_tensors_hooks(Kept, lambda kept: kept.tensor):
+            return run(replica, *inputs, **options)
+
+    def measured_step(optimizer, *inputs, **options):
+        tensors = [tensor for master, state in optimizer.state.items() for tensor in (master, *state.values())]
+        measured["optimizer"] = sum(t.nbytes for t in tensors if t.untyped_storage().data_ptr() not in held)
+        (attempt.folder.path / f"measured-{rank}.json").write_text(json.dumps(measured))
+        return step(optimizer, *inputs, **options)
+
+    Replica.run, MegatronAdamW.step = measured_run, measured_step
+    local._child(attempt, rank, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["parallel.tensor=1", "parallel={tensor: 2, pipeline: 2}"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "model={num_layers:6,hidden_size:128,num_attention_heads:4,window_size:64,vocab_size:4000}",
+        "model={num_layers:4,hidden_size:96,num_attention_heads:2,recurrent_width:256,"
+        "block_pattern:[recurrent]} precision=bf16",
+        "model={num_layers:4,hidden_size:64,num_attention_heads:2} moe={num_experts:4,capacity_factor:1.5}",
+    ],
+    ids=["griffin", "hawk in bf16", "experts"],
+)
+def test_each_part_of_the_memory_is_within_15_percent(tmp_path, text, monkeypatch, shape, layout):
+    workers = 4 if "pipeline" in layout else 2
+    keys = [key.replace(":", ": ") for key in shape.split()]
+    batch = "batch={seq_length: 256, micro_batch_size: 2, global_batch_size: 4}"
+    monkeypatch.setattr(local, "_child", _measuring_child)
+    run_job(tmp_path, text, *keys, layout, batch, f"workers.count={workers}", "train={max_steps: 1, val_every: 0}")
+    spec = RunFolder(tmp_path).read_manifest().spec
+    for rank, stage in ((0, 0), (workers - 1, spec.parallel.pipeline - 1)):
+        measured, planned = (
+            json.loads((tmp_path / f"measured-{rank}.json").read_text()),
+            asdict(stage_memory(spec, workers, stage)),
+        )
+        assert {part: planned[part] for part in measured} == pytest.approx(measured, rel=0.15)

@@ -1,0 +1,24 @@
+from tests.support import document
+from tiercel.runs.folder import RunFolder
+from tiercel_service.jobs.ingest import ingest
+from tiercel_service.store.queries import get_job
+
+
+def submit(api, *overrides, **options):
+    return api.post("/jobs", json=document("text", *overrides), **options)
+
+
+def catch_up(service, job_id):
+    with service.database.reading() as session:
+        job = get_job(session, job_id)
+    ingest(service.database, job, RunFolder(service.settings.run_dir(job_id)))
+
+
+def record_steps(service, job_id, losses, attempt=1):
+    """As a worker would; `losses` is by step."""
+    folder = RunFolder(service.settings.run_dir(job_id))
+    folder.path.mkdir(parents=True, exist_ok=True)
+    for step, loss in losses.items():
+        counts = {"consumed_samples": 4 * step, "global_batch_size": 4, "tokens_per_second": 1.0}
+        folder.events.append("metrics", step=step, attempt=attempt, loss=loss, **counts)
+    catch_up(service, job_id)

@@ -1,0 +1,77 @@
+"""What a branch may change, and how its spec comes to describe the history that it inherits."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tiercel.spec.data import Skips
+from tiercel.spec.documents import merge_overrides
+from tiercel.spec.errors import Problem, SpecError, problem
+from tiercel.spec.job import BUDGET_KEYS, JobSpec
+
+
+def _shape(spec: JobSpec) -> dict[str, Any]:
+    """What decides the weights' shapes and meaning, under the key that sets it."""
+    model, moe = spec.model, spec.moe
+    plain = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "vocab_size", "gated_linear_unit")
+    return {
+        **{f"model.{key}": getattr(model, key) for key in (*plain, "layernorm_zero_centered_gamma")},
+        "model.ffn_hidden_size": model.mlp_width,
+        "model.recurrent_width": model.lru_width,
+        "model.num_gate_blocks": model.gate_blocks,
+        "model.block_pattern": model.blocks,
+        "moe.num_experts": moe and moe.num_experts,
+        "moe.layer_freq": moe and moe.layers(model),
+        "moe.ffn_hidden_size": moe and moe.expert_width(model),
+    }
+
+
+def _order(spec: JobSpec) -> dict[str, Any]:
+    data = spec.data
+    return {
+        "seed": spec.seed,
+        "batch.seq_length": spec.batch.seq_length,
+        "data.sources": [source.weight for source in data.sources],  # their content is compared by fingerprint
+        "data.validation_fraction": data.held_out_fraction,
+        **{f"data.{key}": getattr(data, key) for key in ("shuffle", "eod_token_id", "text_key")},
+    }
+
+
+def _problems(parent: JobSpec, child: JobSpec, step: int) -> Iterator[Problem]:
+    for keys, effect in ((_shape, "the model's shape"), (_order, "the samples and their order")):
+        before, after = keys(parent), keys(child)
+        changed = [key for key in before if before[key] != after[key]]
+        for key in changed if keys is _order else changed[:1]:  # the other sizes often just follow the first
+            yield problem(key, f"a branch keeps {effect}; restore the parent's value, or start a new job")
+    consumed = parent.batch.batch_schedule().samples_after(step)
+    if Skips(parent.data.skip_samples).within(consumed) != Skips(child.data.skip_samples).within(consumed):
+        yield problem("data.skip_samples", f"a branch may change only what is skipped after step {step}")
+
+
+def branch_spec(parent: JobSpec, child: JobSpec, step: int) -> JobSpec:
+    """`child`, with the parent's batch sizes up to `step` and its own from there on. Raises SpecError."""
+    if problems := list(_problems(parent, child, step)):
+        raise SpecError(problems)
+    theirs, ours = parent.batch.batch_schedule(), child.batch.batch_schedule()
+    history = [stage for stage in theirs.stages if stage.steps_before < step]
+    if history != [stage for stage in ours.stages if stage.steps_before < step]:
+        consumed, raw = theirs.samples_after(step), child.model_dump()
+        future = [(consumed + stage.samples_before, stage.size) for stage in ours.starting_at(consumed).stages]
+        raw["batch"].update(rampup_batch_size=None, schedule=[(s.samples_before, s.size) for s in history] + future)
+        child = JobSpec.parse(raw)
+    if child.total_steps <= step:
+        key = f"train.{child.train.budgets[0]}"
+        raise SpecError(
+            [problem(key, f"the job would end at step {child.total_steps}, and starts at {step}; raise it")]
+        )
+    return child
+
+
+def with_overrides(spec: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored spec as a document again. A new budget replaces the old one."""
+    changes: dict[str, Any] = {}
+    merge_overrides(changes, overrides)
+    document = dict(spec)
+    if isinstance(changes.get("train"), dict) and any(changes["train"].get(key) for key in BUDGET_KEYS):
+        merge_overrides(document, {"train": dict.fromkeys(BUDGET_KEYS)})
+    merge_overrides(document, {"data": {}, **changes})  # copies `data`, whose paths are anchored next
+    return document

@@ -1,0 +1,63 @@
+"""Finds loss spikes. It sees only the losses, so every rank, and every repeat of a job, finds the same ones."""
+
+import math
+from itertools import pairwise
+from statistics import median
+from typing import Any, NamedTuple
+
+_WINDOW, _SHORTEST_WINDOW, _RECENT = 64, 10, 7  # steps
+_SIGMAS, _LEAST_RISE, _LEAST_RELATIVE_RISE = 8, 0.3, 0.25
+_SIGMA_PER_MEDIAN_CHANGE = 1.048  # of normal noise, from one step to the next
+_LONGEST = 20  # steps; a loss that stays up for longer has a new level
+_CORE = 1 / 3  # of the peak's rise; steps below that are only the model recovering
+
+
+class Spike(NamedTuple):
+    from_step: int
+    to_step: int  # included
+    loss: float  # at its peak
+    baseline: float
+
+
+class SpikeDetector:
+    """Noise is measured between neighbouring steps and the level on the last few, so a steep descent hides nothing."""
+
+    def __init__(self) -> None:
+        self._calm: list[float] = []
+        self._raised: list[tuple[int, float]] = []
+
+    @property
+    def is_in_spike(self) -> bool:
+        return bool(self._raised)
+
+    def observe(self, step: int, loss: float, *, is_last: bool) -> Spike | None:
+        """A spike is reported once it is over."""
+        is_raised = math.isfinite(loss) and loss > self._threshold()
+        if is_raised:
+            self._raised.append((step, loss))
+        is_over = (math.isfinite(loss) and not is_raised) or is_last or len(self._raised) == _LONGEST
+        spike = self._close() if self._raised and is_over else None
+        if spike and is_raised:
+            self._calm = []
+        elif math.isfinite(loss) and not is_raised:
+            self._calm = [*self._calm, loss][-_WINDOW:]
+        return spike
+
+    def _threshold(self) -> float:
+        if len(self._calm) < _SHORTEST_WINDOW:
+            return math.inf
+        level = median(self._calm[-_RECENT:])
+        sigma = _SIGMA_PER_MEDIAN_CHANGE * median(abs(after - before) for before, after in pairwise(self._calm))
+        return level + max(_SIGMAS * sigma, _LEAST_RISE, _LEAST_RELATIVE_RISE * level)
+
+    def _close(self) -> Spike:
+        raised, self._raised, level = self._raised, [], median(self._calm[-_RECENT:])
+        peak = max(loss for _, loss in raised)
+        last = max(step for step, loss in raised if loss - level >= _CORE * (peak - level))
+        return Spike(raised[0][0], last, peak, level)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"calm": self._calm, "raised": self._raised}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._calm, self._raised = list(state["calm"]), list(state["raised"])
