@@ -144,7 +144,7 @@ def test_a_rollback_skips_the_spike_for_good_and_the_spec_repeats_the_run(tmp_pa
 
 
 def test_rollbacks_are_bounded(tmp_path, spiky):
-    spiky.write_text(spiky.read_text()[: 150 * 32] * 2)
+    spiky.write_text(spiky.read_text()[: 150 * 32] * 3)
     run_job(tmp_path / "run", spiky, *SPIKY, "train.on_spike=rollback", "train.max_rollbacks=1", "train.max_steps=74")
     assert [e.data["rollback"] for e in RunFolder(tmp_path / "run").events.read() if e.kind == "spike"] == [True, False]
 

@@ -1,0 +1,147 @@
+"""The API under a team's load: 10,000 jobs, a run of a million steps, and 200 open streams on a job that is stepping.
+
+It starts `tiercel serve` against a Ray address where nothing listens, so the jobs stay as they are put.
+"""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+from tiercel import JobSpec
+from tiercel.runs.folder import RunFolder
+from tiercel_service.jobs.ingest import ingest
+from tiercel_service.jobs.records import enqueue, new_job
+from tiercel_service.settings import Settings
+from tiercel_service.store.database import Database
+
+JOBS, QUEUED, STEPS, STREAMS, REQUESTS, STEP_S = 10_000, 1000, 1_000_000, 200, 300, 0.2
+SPIKES = random.Random(0).sample(range(1000, STEPS - 1000, 5000), 20)
+TOKEN = "benchmark"
+HEADERS = {"Authorization": f"Bearer {TOKEN}"}
+SPEC = {
+    "model": {"preset": "griffin-100m"},
+    "batch": {"seq_length": 1024},
+    "data": {"sources": ["text.txt"]},
+    "train": {"max_steps": STEPS},
+}
+
+
+def record(step: int) -> dict:
+    loss = 2 + 8 / step**0.3 + random.gauss(0, 0.02) + 3 * (step in SPIKES)
+    counts = {"workers": 8, "global_batch_size": 8, "consumed_samples": 8 * step, "consumed_tokens": 8192 * step}
+    rates = {"lr": 3e-4, "grad_norm": random.uniform(0.2, 0.3), "tokens_per_second": random.gauss(4e5, 1e3), "mfu": 0.4}
+    rest = {"skipped": False, "data_hash": f"{step:016x}", "peak_memory_bytes": 2**35}
+    validation = {"val_loss": loss + 0.05} if step % 100 == 0 else {}
+    return {"step": step, "attempt": 1, "time": time.time(), "loss": loss, **counts, **rates, **rest, **validation}
+
+
+def fill(settings: Settings) -> tuple[str, str]:
+    """Gives the long job and the live one."""
+    database, spec = Database(settings.resolve_database_url()), JobSpec.parse(SPEC)
+    with database.writing() as session:
+        jobs = [enqueue(session, new_job("admin", None, None), spec) for _ in range(JOBS)]
+        for job in jobs[QUEUED:]:
+            job.state = "succeeded"
+        long, live = jobs[-2:]
+        live.state, live.submission = "running", 1
+    for job in (long, live):
+        settings.run_dir(job.id).mkdir(parents=True)
+    folder, started = RunFolder(settings.run_dir(long.id)), time.perf_counter()
+    with folder.events.path.open("w") as log:
+        log.writelines(json.dumps({"event": "metrics", **record(step)}) + "\n" for step in range(1, STEPS + 1))
+    ingest(database, long, folder)
+    print(f"wrote and ingested {STEPS:,} steps in {time.perf_counter() - started:.0f} s")
+    database.close()
+    return long.id, live.id
+
+
+def step_for_ever(folder: RunFolder) -> None:
+    for step in range(1, STEPS):
+        folder.events.append("metrics", **record(step))
+        time.sleep(STEP_S)
+
+
+def subscribe(port: int, job: str, stop: "multiprocessing.Event", results: "multiprocessing.Queue") -> None:
+    """Raw sockets, so that the readers' own cost stays out of the figure. One more reads nothing until the end."""
+
+    async def stream(*, is_slow: bool) -> tuple[list[int], list[float]]:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(f"GET /jobs/{job}/events HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n\r\n".encode())
+        if is_slow:
+            writer.transport.pause_reading()
+            await asyncio.to_thread(stop.wait)
+            writer.transport.resume_reading()
+        steps, delays, opened = [], [], time.time()
+        while True:
+            if (line := await reader.readline()).startswith(b'data: {"step"'):
+                data = json.loads(line[6:])
+                steps.append(data["step"])
+                if data["time"] > opened + 2 * (not is_slow):
+                    delays.append(time.time() - data["time"])
+                    if stop.is_set():
+                        return steps, delays
+
+    async def all_streams() -> list:
+        return await asyncio.gather(*(stream(is_slow=index == 0) for index in range(STREAMS + 1)))
+
+    results.put(asyncio.run(all_streams()))
+
+
+def report(name: str, seconds: list[float]) -> None:
+    print(f"| {name} | {np.median(seconds) * 1e3:.0f} ms | {np.percentile(seconds, 99) * 1e3:.0f} ms |")
+
+
+def timed(name: str, request: Callable[[], httpx.Response], count: int = REQUESTS) -> None:
+    report(name, [request().raise_for_status().elapsed.total_seconds() for _ in range(count)])
+
+
+def measure(url: str, long: str, live: RunFolder) -> None:
+    stop, results = multiprocessing.Event(), multiprocessing.Queue()
+    multiprocessing.Process(target=step_for_ever, args=(live,), daemon=True).start()
+    arguments = (int(url.rpartition(":")[2]), live.path.name, stop, results)
+    multiprocessing.Process(target=subscribe, args=arguments, daemon=True).start()
+    time.sleep(5)
+    print("| | Median | 99th percentile |\n|---|---|---|")
+    with httpx.Client(base_url=url, headers=HEADERS, trust_env=False) as api:
+        timed("Submit", lambda: api.post("/jobs", json=SPEC))
+        timed("Get", lambda: api.get(f"/jobs/{long}"))
+        timed("List 100", lambda: api.get("/jobs"))
+        timed("Curve of 1,000 points", lambda: api.get(f"/jobs/{long}/metrics?max_points=1000"), 50)
+        kept = {point["step"] for point in api.get(f"/jobs/{long}/metrics?max_points=1000").json()["metrics"]}
+    stop.set()
+    streams = results.get()
+    report("From a step's end to a subscriber", [delay for _, delays in streams[1:] for delay in delays])
+    if not kept.issuperset(SPIKES) or any(steps != list(range(1, len(steps) + 1)) for steps, _ in streams):
+        raise SystemExit("a spike or a step was lost")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "text.txt").write_text("text")
+        settings = Settings(home=Path(scratch, "home"), database_url=None)
+        settings.home.mkdir()
+        long, live = fill(settings)
+        env = {"TIERCEL_HOME": str(settings.home), "TIERCEL_TOKEN": TOKEN, "TIERCEL_RAY_ADDRESS": "127.0.0.1:1"}
+        command = [sys.executable, "-m", "tiercel_service", "serve", "--port", "0"]
+        with subprocess.Popen(command, cwd=scratch, env=os.environ | env, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                url = re.search(r"serving at (\S+)", server.stderr.readline())[1]
+                measure(url, long, RunFolder(settings.run_dir(live)))
+            finally:
+                server.terminate()
+
+
+if __name__ == "__main__":
+    main()
