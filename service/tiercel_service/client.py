@@ -1,9 +1,11 @@
 """The Python client of the API."""
 
 import json
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -113,6 +115,12 @@ class Client:
     def metrics(self, job_id: str, *, attempt: int | None = None, max_points: int | None = None) -> Iterator[Metrics]:
         """The true curve, or all that one attempt recorded. `max_points` thins it, and keeps its spikes."""
         return self._pages(_job_path(job_id, "/metrics"), "metrics", attempt=attempt, max_points=max_points)
+
+    def export(self, job_id: str, file: str | os.PathLike[str], *, step: int | None = None) -> None:
+        """Download the model, as a tar of the folder that `tiercel export` writes."""
+        options: Record = {"params": {"step": step} if step else {}, "timeout": _SLOW}
+        with self._request("GET", _job_path(job_id, "/export"), **options) as response, Path(file).open("wb") as tar:
+            tar.writelines(response.iter_bytes())
 
     def cluster(self) -> Record:
         return self._json("GET", "/cluster")

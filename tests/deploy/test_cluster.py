@@ -106,6 +106,7 @@ def test_two_replicas_on_postgresql_share_that_cluster(cluster, here, ray_job, t
     port, log = container["ports"][0]["containerPort"], (tmp_path / "log").open("w")
     cluster.claim_an_autoscaler(({"CPU": 1}, 2), ({"memory": 1}, 5))
     with Postgres(5432) as postgres, ExitStack() as stack:
+        stack.callback(cluster.claim_an_autoscaler)
         postgres.new_database("tiercel")
         secret = {
             "postgres_password": postgres.password,

@@ -8,10 +8,10 @@ import tiercel
 from tests.model.plain_griffin import plain_logits
 from tests.support import FIXTURES, TINY_MODEL
 from tiercel.doctor.kernels import packed_positions
-from tiercel.model.huggingface import tensor_name
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
 from tiercel.model.parameters import traits_of
+from tiercel.model.weights import tensor_name
 from tiercel.spec.costs import count_parameters
 from tiercel.spec.model import ModelSpec
 

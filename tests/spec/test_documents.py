@@ -33,7 +33,7 @@ def test_files_as_people_save_them(tmp_path, content):
         (b'{"lr": 1, "lr": 2}', "'lr' appears twice"),
         (b"", "expected a mapping"),
         (b"a: !!python/object/apply:os.getcwd []", "not valid YAML"),
-        (b"[" * 100_000, "nested too deeply"),
+        (b"[" * 100_000, "nested more than 32 deep"),
         (b"a: &a [*a]", "expands to more than"),
     ],
     ids=range(9),

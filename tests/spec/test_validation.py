@@ -117,7 +117,7 @@ def test_an_impossible_combination_names_its_keys(text, overrides, keys):
 @pytest.mark.parametrize(
     "override",
     [
-        "model.init_from=google/recurrentgemma-2b",
+        "train.profile_steps=[3]",
         "train.compile=true",
     ],
 )

@@ -10,8 +10,9 @@ from sqlalchemy.exc import OperationalError
 
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
-from tiercel_service.api import cluster, jobs, progress, tokens
+from tiercel_service.api import cluster, export, jobs, progress, tokens
 from tiercel_service.api.context import Service, authenticate
+from tiercel_service.api.dashboard import add_dashboard
 from tiercel_service.api.schemas import REFUSALS, Branch, NewToken, Resume
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.store.queries import NotFound, newest_event
@@ -44,7 +45,7 @@ def _bad_input(_: Request, error: Exception) -> Response:
 def create_app(service: Service) -> FastAPI:
     app = _Api(title="Tiercel", version=version("tiercel"), summary="Pre-train Griffin language models.")
     app.state.service = service
-    for router in (jobs.router, progress.router, cluster.router, tokens.router):
+    for router in (jobs.router, progress.router, export.router, cluster.router, tokens.router):
         app.include_router(router, dependencies=[Depends(authenticate)], responses=REFUSALS)
     app.add_exception_handler(InputError, _bad_input)
     app.add_exception_handler(RequestValidationError, _bad_input)
@@ -65,4 +66,5 @@ def create_app(service: Service) -> FastAPI:
             raise HTTPException(503, "Ray is starting")
         return {"status": "ok"}
 
+    add_dashboard(app)
     return app

@@ -16,13 +16,21 @@ from tiercel.runs.folder import RunFolder
 from tiercel.spec.batch import BatchSpec
 from tiercel.spec.errors import InputError
 from tiercel_service.api.context import Service, ServiceDep
-from tiercel_service.api.schemas import Checkpoint, Checkpoints, MetricsPage, MetricsQuery, StepsQuery
+from tiercel_service.api.schemas import (
+    Checkpoint,
+    Checkpoints,
+    History,
+    LogsQuery,
+    MetricsPage,
+    MetricsQuery,
+    StepsQuery,
+)
 from tiercel_service.jobs.attempts import read_logs
 from tiercel_service.jobs.lifecycle import Conflict
-from tiercel_service.store.curves import metrics_after, thinned
+from tiercel_service.store.curves import marks, metrics_after, thinned, validations
 from tiercel_service.store.queries import get_job
 
-_PAGE = 1000
+_PAGE, _HISTORY = 1000, 500
 _MOST_TOKENS_SHOWN = 2**24
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
@@ -48,6 +56,15 @@ def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery
     return _page((record for _, record in rows[:limit]), str(rows[limit - 1][0]) if len(rows) > limit else None)
 
 
+@router.get("/history", response_model=History)
+def read_history(service: ServiceDep, job_id: str) -> Response:
+    """What a thinned curve leaves out: up to 500 validated steps, and the newest checkpoints, restarts and spikes."""
+    with service.database.reading() as session:
+        get_job(session, job_id)
+        records, found = ",".join(validations(session, job_id, _HISTORY)), marks(session, job_id, _HISTORY)
+    return Response(f'{{"validations":[{records}],"marks":{json.dumps(found)}}}', media_type="application/json")
+
+
 @router.get("/checkpoints")
 def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
     """Those on disk, oldest first."""
@@ -66,14 +83,14 @@ def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
 @router.get("/capacity")
 def read_capacity(service: ServiceDep, job_id: str, query: Annotated[StepsQuery, Query()]) -> CapacityAdvice:
     """What other capacity factors would have dropped and wasted in each MoE layer. 409 without such steps."""
-    with _started_run(service, job_id) as folder:
+    with started_run(service, job_id) as folder:
         return advise(folder, query.from_step, query.to_step)
 
 
 @router.get("/steps/{step}/samples")
 def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
     """The text, source and document of each sample of any step, past or future, once the job has started."""
-    with _started_run(service, job_id) as folder:
+    with started_run(service, job_id) as folder:
         spec, data, *_ = folder.read_manifest()
         if not 1 <= step <= spec.total_steps:
             raise HTTPException(404, f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
@@ -86,7 +103,7 @@ def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
 
 
 @contextmanager
-def _started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
+def started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
     with service.database.reading() as session:
         folder = RunFolder(service.settings.run_dir(get_job(session, job_id).id))
     if not folder.exists():
@@ -98,11 +115,11 @@ def _started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
 
 
 @router.get("/logs", response_class=PlainTextResponse)
-def read_job_logs(service: ServiceDep, job_id: str) -> StreamingResponse:
-    """What the job's driver and workers have printed, attempt after attempt."""
+def read_job_logs(service: ServiceDep, job_id: str, query: Annotated[LogsQuery, Query()]) -> StreamingResponse:
+    """What the job's driver and workers have printed, attempt after attempt; with `tail`, its last bytes."""
     with service.database.reading() as session:
         job = get_job(session, job_id)
-    logs = read_logs(RunFolder(service.settings.run_dir(job.id)), job.attempt)
+    logs = read_logs(RunFolder(service.settings.run_dir(job.id)), job.attempt, query.tail)
     return StreamingResponse(logs, media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})
 
 

@@ -1,7 +1,7 @@
 """The shapes of queries and answers. A query parameter that no route knows is refused."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -77,6 +77,24 @@ class MetricsQuery(BaseModel, extra="forbid"):
 class StepsQuery(BaseModel, extra="forbid"):
     from_step: Annotated[int, Field(ge=1)] = 1
     to_step: Annotated[int, Field(ge=1)] | None = None
+
+
+class LogsQuery(BaseModel, extra="forbid"):
+    tail: Annotated[int, Field(ge=1)] | None = None
+
+
+class ExportQuery(BaseModel, extra="forbid"):
+    step: Annotated[int, Field(ge=1)] | None = None
+
+
+class Mark(BaseModel):
+    kind: Literal["checkpoint", "restart", "spike"]
+    step: int
+
+
+class History(BaseModel):
+    validations: list[dict[str, Any]]
+    marks: list[Mark]
 
 
 class PlanQuery(BaseModel, extra="forbid"):

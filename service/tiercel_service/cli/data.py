@@ -62,7 +62,7 @@ def prepare(
     from tiercel.data.preparation import text_encoding
     from tiercel.data.tokenizer import load_tokenizer
     from tiercel.data.tokenizing import tokenize_to
-    from tiercel.spec.documents import anchor_tokenizer
+    from tiercel.spec.documents import anchor_name
     from tiercel.spec.sources import is_tokenized, source_files
     from tiercel_service.cli.progress import byte_progress
 
@@ -76,7 +76,7 @@ def prepare(
         raise InputError(f"--set needs a spec, and {source} is a source; use --tokenizer and the other options")
     if is_tokenized(files := source_files(str(source))):
         raise InputError(f"{source} is already tokenized; name it in data.sources")
-    loaded = load_tokenizer(anchor_tokenizer(tokenizer or "bytes", Path.cwd()))
+    loaded = load_tokenizer(anchor_name(tokenizer or "bytes", Path.cwd()))
     encoding = text_encoding(
         loaded, loaded.end_of_document if eod_token_id is None else eod_token_id, text_key or "text"
     )

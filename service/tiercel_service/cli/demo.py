@@ -15,6 +15,8 @@ from typing import Any
 
 from tiercel_service.cli.common import CommandFailed
 from tiercel_service.cli.jobs import connected, follow
+from tiercel_service.cli.models import generate
+from tiercel_service.shapes import Metrics
 
 
 def _spec() -> dict[str, Any]:
@@ -77,6 +79,12 @@ def demo() -> None:
             if job["state"] != "succeeded":
                 raise CommandFailed(f"the job ended as {job['state']}. Its log:\n{client.logs(job['id'])}")
             first, *_, last = client.metrics(job["id"])
+        _summarise(first, last)
+        print("A sample of what it has learnt:\n")
+        generate(Path(scratch, "home", "runs", job["id"]), prompt="def __init__(self", max_tokens=300, temperature=0.6)
+
+
+def _summarise(first: Metrics, last: Metrics) -> None:
     print(
         f"The loss fell from {first['loss']:.2f} to {last['loss']:.2f} (validation: {last['val_loss']:.2f}) "
         f"in {last['step']} steps and {last['consumed_samples']:,} samples."

@@ -6,7 +6,21 @@ import sys
 import typer
 
 from tiercel.spec.errors import InputError
-from tiercel_service.cli import capacity, data, demo, doctor, drain, jobs, metrics, plan, serve, tokens, train
+from tiercel_service.cli import (
+    capacity,
+    data,
+    demo,
+    doctor,
+    drain,
+    jobs,
+    metrics,
+    models,
+    nemo,
+    plan,
+    serve,
+    tokens,
+    train,
+)
 from tiercel_service.cli.common import BAD_INPUT, CommandFailed
 
 app = typer.Typer(
@@ -31,6 +45,7 @@ for panel, commands in {
         jobs.delete,
         jobs.cluster,
     ),
+    "With a model": (models.export, models.evaluate, models.generate, nemo.import_nemo),
     "On a job or a run folder": (metrics.metrics, capacity.capacity),
 }.items():
     for command in commands:

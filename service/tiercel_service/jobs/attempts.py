@@ -49,12 +49,15 @@ def submit(ray: EmbeddedRay | ExternalRay, job: JobRow, settings: Settings) -> N
     ray.jobs.submit(submission_name(job), f"{command} >>{shlex.quote(str(log))} 2>&1", environment)
 
 
-def read_logs(folder: RunFolder, attempts: int) -> Iterator[bytes]:
-    for attempt in range(1, attempts + 1):
-        if _log(folder, attempt).exists():
-            with _log(folder, attempt).open("rb") as log:
-                while chunk := log.read(2**16):
-                    yield chunk
+def read_logs(folder: RunFolder, attempts: int, tail: int | None) -> Iterator[bytes]:
+    sizes = {log: log.stat().st_size for n in range(1, attempts + 1) if (log := _log(folder, n)).exists()}
+    skipped = max(0, sum(sizes.values()) - tail) if tail else 0
+    for path, size in sizes.items():
+        with path.open("rb") as content:
+            content.seek(min(skipped, size))
+            while chunk := content.read(2**16):
+                yield chunk
+        skipped = max(0, skipped - size)
 
 
 def ending(job: JobRow, folder: RunFolder, submission: Submission) -> tuple[Outcome, str | None]:

@@ -73,3 +73,18 @@ def validations(session: Session, job_id: str, count: int) -> list[str]:
     chosen = steps[:: -(-len(steps) // count) or 1]
     query = select(_AS_STORED).where(*validated, ~EventRow.abandoned, EventRow.step.in_(chosen))
     return list(session.scalars(query.order_by(EventRow.step)))
+
+
+def marks(session: Session, job_id: str, count: int) -> list[dict[str, Any]]:
+    """The newest `count` of each kind. A restart is at the last step before it."""
+
+    def newest(kind: str) -> Sequence[EventRow]:
+        query = select(EventRow).filter_by(job_id=job_id, kind=kind).order_by(EventRow.step.desc())
+        return session.scalars(query.limit(count)).all()
+
+    steps = {
+        "checkpoint": {row.step for row in newest("checkpoint")},
+        "restart": {row.step for row in newest("state") if row.step and row.data["state"] == "starting"},
+        "spike": {row.data["from_step"] for row in newest("spike")},
+    }
+    return [{"kind": kind, "step": step} for kind, found in steps.items() for step in sorted(found)]

@@ -52,7 +52,9 @@ class TokenStream:
                 yield self.documents_before[part] + document, max(0, self._tokens_before[part] + begins - start)
 
     def sample(self, index: int, seq_length: int, *, reset_at_documents: bool) -> Sample:
-        start = index * seq_length
+        return self.stretch(index * seq_length, seq_length, reset_at_documents=reset_at_documents)
+
+    def stretch(self, start: int, seq_length: int, *, reset_at_documents: bool) -> Sample:
         tokens, opened_at = self.read(start, start + seq_length + 1), np.zeros(seq_length, np.int64)
         if reset_at_documents:
             begins = [begins for _, begins in self.documents(start, start + seq_length)]

@@ -17,6 +17,7 @@ from tiercel.spec.errors import InputError
 from tiercel.spec.sources import tokenizer_file
 from tiercel.spec.text import read_text
 
+_BYTE_END = "<eod>"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<eod>", "[EOS]", "[SEP]")
 
 
@@ -36,6 +37,20 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         pieces = (bytes([token]) if token < 256 else b"<eod>" if token == 256 else b"<%d>" % token for token in tokens)
         return b"".join(pieces).decode(errors="replace")
+
+    def token(self, number: int) -> str | None:
+        return _BYTE_END if number == BYTE_END_OF_DOCUMENT else None
+
+
+def byte_tokenizer_json() -> str:
+    """The byte tokenizer for other programs: with no merges, every character falls back to its bytes."""
+    from tokenizers import Tokenizer as Built
+    from tokenizers import decoders, models
+
+    built = Built(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    built.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    built.add_special_tokens([_BYTE_END])
+    return built.to_str()
 
 
 class JsonTokenizer(Tokenizer):
@@ -86,6 +101,9 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._inner.decode(list(tokens), skip_special_tokens=False)
+
+    def token(self, number: int) -> str | None:
+        return self._inner.id_to_token(number)
 
 
 def _setting(file: Path | None, key: str) -> Any:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tiercel.data.cache import Progress, no_progress
+from tiercel.data.cache import Progress, cache_folder, no_progress
 from tiercel.launch.inputs import gather_inputs
 from tiercel.launch.launcher import Launcher
 from tiercel.launch.signals import handling_stop_signals, set_on_signal
@@ -17,6 +17,7 @@ from tiercel.runs.events import Outcome, Record
 from tiercel.runs.folder import Manifest, Origin, RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
+from tiercel.spec.pretrained import local_folder
 
 Watch = Callable[[RunFolder, JobSpec], AbstractContextManager[object]]
 
@@ -151,7 +152,9 @@ class _Run:
         manifest = self._with_rollbacks()
         spec, train = manifest.spec, manifest.spec.train
         may_roll_back = train.on_spike == "rollback" and len(manifest.rollbacks) < train.max_rollbacks
-        attempt = Attempt(spec, self._folder, self._number, workers, self._step, self._stop_at, may_roll_back)
+        name = None if self._step else spec.model.init_from
+        weights = name and str(local_folder(name, cache_folder() / "hub"))
+        attempt = Attempt(spec, self._folder, self._number, workers, self._step, self._stop_at, may_roll_back, weights)
         attempt.open()
         for step, reason in self._damaged:
             attempt.record("damaged", step=step, reason=reason)

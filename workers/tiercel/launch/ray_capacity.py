@@ -29,5 +29,5 @@ if __name__ == "__main__":
 
     ray.init(logging_level=logging.WARNING)
     capacity = read_capacity()
-    autoscaled = capacity.at_most if capacity.at_most is not capacity.nodes else None
+    autoscaled = capacity.at_most if capacity.is_autoscaled else None
     print(MARKER + json.dumps({"at_most": autoscaled, "has_engine": engine_is_installed()}))

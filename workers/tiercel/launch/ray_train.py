@@ -60,9 +60,9 @@ class RayLauncher(Launcher):
 
     def check(self, spec: JobSpec) -> None:
         """Ray would wait for ever for resources that never come."""
-        if not (never := read_capacity().why_never(spec.demand)):
+        if not (never := (capacity := read_capacity()).why_never(spec.demand)):
             return
-        if not self._can_grow:
+        if not self._can_grow or capacity.is_autoscaled:  # Ray Train refuses what is beyond an autoscaler's limits
             cure = "lower workers.count or workers.cpus, which may be a fraction"
             raise SpecError([problem("workers.count", f"{never}; {cure}")])
         print(f"waiting for more nodes: {never}", file=sys.stderr)
@@ -80,9 +80,12 @@ class RayLauncher(Launcher):
             return demand.fewest
         free = self._room(spec, self._state.available_resources_per_node())
         count = demand.within(min(held + free, self._room(spec, self._state.total_resources_per_node())))
-        if held == count and (capacity := read_capacity()).at_most is not capacity.nodes:
-            self._wish_for(spec, demand.within(capacity.room(demand)) - count)
-        return count
+        if not (capacity := read_capacity()).is_autoscaled:
+            return count
+        ceiling = demand.within(capacity.room(demand))
+        if held == count:
+            self._wish_for(spec, ceiling - count)
+        return min(count, ceiling)
 
     def _wish_for(self, spec: JobSpec, workers: int) -> None:
         """Once the wish is granted it is given up, so that the next poll finds the room."""

@@ -49,6 +49,8 @@ def _require_shared_files(attempt: Attempt) -> None:
             time.sleep(0.2)
 
     require(attempt.scratch / "stop", f"the run folder {attempt.folder.path}", "put it")
+    if attempt.initial_weights:
+        require(Path(attempt.initial_weights), attempt.initial_weights, "put it")
     for sources in attempt.folder.read_manifest().data.values():
         for source in sources:
             for index in map(Path, source.indexes):

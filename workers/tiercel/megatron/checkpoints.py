@@ -110,9 +110,15 @@ def load_shards(path: Path, shards: list[ShardedTensor]) -> None:
         dist_checkpointing.load({"shards": dict(enumerate(shards))}, str(path), validate_access_integrity=False)
 
 
+def weight_shapes(path: Path) -> dict[str, torch.Size]:
+    stored: dict[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    return {
+        key.removeprefix(f"{WEIGHTS}."): stored[key].size for key in sorted(stored) if key.startswith(f"{WEIGHTS}.")
+    }
+
+
 def load_whole_weights(path: Path, weights: dict[str, torch.Tensor]) -> None:
     """Fill unsharded tensors in place. Needs no process group, and reads no optimizer state."""
-    require_whole(path)
     read_common_state(path)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it runs in one process
         dcp.load(

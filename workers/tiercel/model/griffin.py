@@ -29,7 +29,10 @@ class Layer(nn.Module):
         self.mlp = MoE(blueprint, moe) if moe and index in moe.layers(blueprint.model) else MLP(blueprint)
 
     def forward(self, x: Tensor, positions: Positions) -> tuple[Tensor, RouterReport | None]:
-        x = x + self.execution.run(self.mixer, self.mixer_norm(x), positions, recompute=self.recompute_mixer)
+        mixed = self.execution.run(self.mixer, self.mixer_norm(x), positions, recompute=self.recompute_mixer)
+        return self.feed_forward(x + mixed)
+
+    def feed_forward(self, x: Tensor) -> tuple[Tensor, RouterReport | None]:
         z = self.mlp_norm(x)
         update, report = self.mlp(z) if isinstance(self.mlp, MoE) else (self.mlp(z), None)
         return x + update, report
@@ -97,9 +100,9 @@ class Griffin(nn.Module):
         if not self.post_process:
             return x.to(self.config.pipeline_dtype)
         x = self.blueprint.enter_tensor_region(self.final_norm(x))
-        return self._logits(x) if labels is None else self._loss(x, labels, summed)
+        return self.logits(x) if labels is None else self._loss(x, labels, summed)
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         model, group = self.blueprint.model, self.blueprint.groups.tensor
         logits = capped_logits(x.transpose(0, 1), self.embedding.weight, model.logits_soft_cap)
         if group.size() == 1:

@@ -19,10 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from tiercel.kernels.products import at_least_fp32, grouped_linear, linear
 from tiercel.megatron.groups import Groups
 from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
-from tiercel.spec.model import ModelSpec
+from tiercel.spec.model import NORM_EPSILON, ModelSpec
 from tiercel.spec.moe import MoESpec
-
-NORM_EPSILON = 1e-6
 
 
 class Execution:

@@ -5,17 +5,19 @@ from pathlib import Path
 
 from torch import nn
 
-from tiercel.megatron.checkpoints import load_whole_weights
+from tiercel.megatron.checkpoints import load_whole_weights, require_whole
 from tiercel.megatron.configs import model_config
 from tiercel.megatron.groups import Groups
-from tiercel.model import huggingface
 from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Blueprint
+from tiercel.model.weights import read_weights
+from tiercel.runs.branches import require_checkpoint
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
+from tiercel.spec.pretrained import EXPORT_FILE, read_pretrained
 
 
 def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:
@@ -23,24 +25,27 @@ def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:
     return Griffin(Blueprint(model, moe, model_config(model, moe, ParallelSpec()), Groups()))
 
 
+def load_griffin(folder: Path, step: int | None = None) -> Griffin:
+    run = RunFolder(folder)
+    if run.exists():
+        spec, checkpoint = run.read_manifest().spec, run.checkpoint(require_checkpoint(run, step))
+        require_whole(checkpoint)
+        griffin = whole_griffin(spec.model, spec.moe)
+        load_whole_weights(checkpoint, {name: weight.data for name, weight in griffin.named_parameters()})
+    elif not any((folder / name).is_file() for name in ("config.json", EXPORT_FILE)):
+        raise InputError(f"{folder} is neither a run folder (run.json), an export nor a Hugging Face folder")
+    elif step:
+        raise InputError(f"{folder} is not a run folder, so it has no steps to choose from")
+    else:
+        griffin = whole_griffin(*read_pretrained(folder)[:2])
+        read_weights(folder, griffin)
+    return griffin.eval()
+
+
 def load(path: str | os.PathLike[str]) -> nn.Module:
-    """The model in a run folder (its newest checkpoint) or a Hugging Face RecurrentGemma folder.
+    """The model in a run folder (its newest checkpoint), an export, or a Hugging Face RecurrentGemma folder.
 
     It is in fp32, on the CPU and in evaluation mode. `model(input_ids, position_ids=None)` gives logits
     [batch, time, vocab_size]; position 0 opens a document.
     """
-    folder = Path(path)
-    run = RunFolder(folder)
-    if run.exists():
-        spec, steps = run.read_manifest().spec, run.checkpoint_steps()
-        if not steps:
-            raise InputError(f"{folder} has no checkpoint yet; wait for the run to save one")
-        griffin = whole_griffin(spec.model, spec.moe)
-        load_whole_weights(run.checkpoint(steps[-1]), {n: p.data for n, p in griffin.named_parameters()})
-    elif (folder / "config.json").is_file():
-        model = huggingface.read_model_spec(folder)
-        griffin = whole_griffin(model)
-        huggingface.read_weights(folder, model, dict(griffin.named_parameters()))
-    else:
-        raise InputError(f"{folder} is neither a run folder (run.json) nor a Hugging Face folder (config.json)")
-    return griffin.eval()
+    return load_griffin(Path(path))

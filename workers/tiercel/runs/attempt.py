@@ -34,6 +34,7 @@ class Attempt:
     from_step: int  # the checkpoint to resume; 0 at the start
     stop_at: int | None
     may_roll_back: bool = False
+    initial_weights: str | None = None  # the folder of `model.init_from`, while there is no checkpoint
 
     @property
     def scratch(self) -> Path:

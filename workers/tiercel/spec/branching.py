@@ -7,22 +7,11 @@ from tiercel.spec.data import Skips
 from tiercel.spec.documents import merge_overrides
 from tiercel.spec.errors import Problem, SpecError, problem
 from tiercel.spec.job import BUDGET_KEYS, JobSpec
+from tiercel.spec.moe import shape_of
 
 
 def _shape(spec: JobSpec) -> dict[str, Any]:
-    """What decides the weights' shapes and meaning, under the key that sets it."""
-    model, moe = spec.model, spec.moe
-    plain = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "vocab_size", "gated_linear_unit")
-    return {
-        **{f"model.{key}": getattr(model, key) for key in (*plain, "layernorm_zero_centered_gamma")},
-        "model.ffn_hidden_size": model.mlp_width,
-        "model.recurrent_width": model.lru_width,
-        "model.num_gate_blocks": model.gate_blocks,
-        "model.block_pattern": model.blocks,
-        "moe.num_experts": moe and moe.num_experts,
-        "moe.layer_freq": moe and moe.layers(model),
-        "moe.ffn_hidden_size": moe and moe.expert_width(model),
-    }
+    return shape_of(spec.model, spec.moe)
 
 
 def _order(spec: JobSpec) -> dict[str, Any]:
@@ -42,6 +31,8 @@ def _problems(parent: JobSpec, child: JobSpec, step: int) -> Iterator[Problem]:
         changed = [key for key in before if before[key] != after[key]]
         for key in changed if keys is _order else changed[:1]:  # the other sizes often just follow the first
             yield problem(key, f"a branch keeps {effect}; restore the parent's value, or start a new job")
+    if child.model.init_from != parent.model.init_from:
+        yield problem("model.init_from", "a branch starts from its parent's weights; restore the parent's value")
     consumed = parent.batch.batch_schedule().samples_after(step)
     if Skips(parent.data.skip_samples).within(consumed) != Skips(child.data.skip_samples).within(consumed):
         yield problem("data.skip_samples", f"a branch may change only what is skipped after step {step}")
@@ -73,5 +64,5 @@ def with_overrides(spec: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
     document = dict(spec)
     if isinstance(changes.get("train"), dict) and any(changes["train"].get(key) for key in BUDGET_KEYS):
         merge_overrides(document, {"train": dict.fromkeys(BUDGET_KEYS)})
-    merge_overrides(document, {"data": {}, **changes})  # copies `data`, whose paths are anchored next
+    merge_overrides(document, {"model": {}, "data": {}, **changes})  # copies the sections whose paths are anchored next
     return document

@@ -35,6 +35,10 @@ class Capacity(NamedTuple):
     nodes: list[dict[str, float]]  # alive now
     at_most: list[dict[str, float]]  # when an autoscaler has added all it may; without one, the same
 
+    @property
+    def is_autoscaled(self) -> bool:
+        return self.at_most is not self.nodes
+
     def total(self, resource: str, *, at_most: bool = True) -> float:
         return sum(node.get(resource, 0) for node in (self.at_most if at_most else self.nodes))
 

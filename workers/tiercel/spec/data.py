@@ -9,13 +9,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from tiercel.spec.errors import Problem, problem
-from tiercel.spec.section import Flag, NonNegative, Number, Positive, Section, Text, rule
+from tiercel.spec.section import Flag, NonNegative, Number, PathText, Positive, Section, Text, rule
 
 BYTE_END_OF_DOCUMENT = 256
 BYTE_VOCABULARY = 257
-
-
-PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
 
 def is_hub_name(name: str) -> bool:

@@ -143,7 +143,7 @@ def _subsection(section: dict[str, Any], name: str, key: str) -> dict[str, Any]:
     return section[name]
 
 
-def anchor_tokenizer(name: str, folder: Path) -> str:
+def anchor_name(name: str, folder: Path) -> str:
     """A name that could be a path or a model on the hub is the path, if that exists."""
     is_remote = is_hub_name(name) and not os.path.exists(folder / name)  # noqa: PTH110 - long names would raise
     return name if name == "bytes" or is_remote else _anchored(name, folder)
@@ -154,7 +154,7 @@ def _anchored(path: str, folder: Path) -> str:
 
 
 def anchor_paths(document: dict[str, Any], folder: Path) -> None:
-    """Make the data's relative paths start at `folder`. Malformed entries are left for validation."""
+    """Make relative paths start at `folder`. Malformed entries are left for validation."""
 
     def anchor(entry: Any) -> Any:
         match entry:
@@ -165,8 +165,9 @@ def anchor_paths(document: dict[str, Any], folder: Path) -> None:
         return entry
 
     data = document.get("data")
-    if isinstance(data, dict) and isinstance(data.get("tokenizer"), str) and data["tokenizer"]:
-        data["tokenizer"] = anchor_tokenizer(data["tokenizer"], folder)
+    for section, key in ((data, "tokenizer"), (document.get("model"), "init_from")):
+        if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:
+            section[key] = anchor_name(section[key], folder)
     for key in ("sources", "validation"):
         if isinstance(data, dict) and key in data:
             data[key] = list(map(anchor, data[key])) if isinstance(data[key], list) else anchor(data[key])

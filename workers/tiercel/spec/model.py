@@ -1,17 +1,18 @@
 """The `model` section, and the sizes that follow from it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 from pydantic_core import PydanticCustomError
 
 from tiercel.spec.errors import Problem, problem
 from tiercel.spec.presets import PRESETS
-from tiercel.spec.section import Count, Flag, NonNegative, Number, Positive, Section, Size, Unsupported, rule
+from tiercel.spec.section import Count, Flag, NonNegative, Number, PathText, Positive, Section, Size, rule
 
 BlockKind = Literal["recurrent", "attention"]
 CONVOLUTION_TAPS = 4
+NORM_EPSILON = 1e-6
 
 
 def _known_preset(name: str) -> str:
@@ -22,6 +23,7 @@ def _known_preset(name: str) -> str:
 
 class ModelSpec(Section):
     preset: Annotated[str, AfterValidator(_known_preset)] | None = None
+    init_from: PathText | None = None
     num_layers: Annotated[Count, Field(le=4096)]
     hidden_size: Size
     num_attention_heads: Size
@@ -45,8 +47,6 @@ class ModelSpec(Section):
     layernorm_zero_centered_gamma: Flag = True
     activations_checkpoint_recurrent: Flag = False
     recompute_granularity: Literal["full"] | None = None
-
-    unsupported: ClassVar = {"init_from": Unsupported("training from existing weights", (None,))}
 
     @classmethod
     def expand(cls, raw: Any) -> Any:

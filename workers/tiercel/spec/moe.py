@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -90,3 +90,18 @@ class MoESpec(Section):
     def _a_capacity_needs_alltoall(self) -> Iterator[Problem]:
         if self.drop_factor and self.dispatcher != "alltoall":
             yield problem("capacity_factor", f"needs dispatcher alltoall, not {self.dispatcher}")
+
+
+def shape_of(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any]:
+    """What decides the weights' shapes and meaning, under the key that sets it."""
+    plain = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "vocab_size", "gated_linear_unit")
+    return {
+        **{f"model.{key}": getattr(model, key) for key in (*plain, "layernorm_zero_centered_gamma")},
+        "model.ffn_hidden_size": model.mlp_width,
+        "model.recurrent_width": model.lru_width,
+        "model.num_gate_blocks": model.gate_blocks,
+        "model.block_pattern": model.blocks,
+        "moe.num_experts": moe and moe.num_experts,
+        "moe.layer_freq": moe and moe.layers(model),
+        "moe.ffn_hidden_size": moe and moe.expert_width(model),
+    }

@@ -12,6 +12,7 @@ from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
 from tiercel.spec.precision import engine_is_installed
+from tiercel.spec.pretrained import with_init_from
 from tiercel.spec.section import apply_rules, problems_in
 from tiercel.spec.sources import Roots, is_tokenized, source_files, tokenizer_file
 
@@ -60,7 +61,9 @@ class _FileRules:
         )
         if True in kinds and not (tokenizer or size):
             yield problem("model.vocab_size", "a .bin source does not tell its vocabulary; set this or data.tokenizer")
-        if size and size < BYTE_VOCABULARY and (tokenizer == "bytes" or (not tokenizer and False in kinds)):
+        if spec.model.init_from and not tokenizer and False in kinds:
+            yield problem("data.tokenizer", "model.init_from has no tokenizer.json; name the one it was trained with")
+        elif size and size < BYTE_VOCABULARY and (tokenizer == "bytes" or (not tokenizer and False in kinds)):
             yield problem("model.vocab_size", f"bytes need at least {BYTE_VOCABULARY}; raise it, or leave it null")
 
 
@@ -77,10 +80,15 @@ def validate_spec(document: Any, data_roots: Roots | None = None, *, has_engine:
     """Check the keys, the rules between them, and that the files exist. `has_engine` is of the workers' machines."""
     problems: list[Problem] = []
     try:
+        document = with_init_from(document, data_roots)
+    except SpecError as error:
+        problems, document = error.problems, {**document, "model": None}
+    try:
         spec = JobSpec.model_validate(document)
     except ValidationError as error:
-        problems = problems_in(error)
-        spec = JobSpec.salvage(document, (found.path for found in problems))
+        found = problems_in(error)
+        spec = JobSpec.salvage(document, (each.path for each in found))
+        problems += [each for each in found if not (problems and each.path[:1] == ("model",))]
     files = _FileRules(data_roots)
     rules = (
         files.sources_exist,

@@ -14,10 +14,12 @@ from tiercel.model.griffin import Griffin
 from tiercel.model.initialization import copy_weights, initialize
 from tiercel.model.layers import Blueprint
 from tiercel.model.loading import whole_griffin
+from tiercel.model.weights import read_weights
 from tiercel.spec.errors import SpecError
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.spec.pretrained import local_folder, with_init_from
 from tiercel.training.batches import StepBatch
 from tiercel.training.optimizer import MegatronAdamW, Update
 from tiercel.training.strategy import MegatronStrategy
@@ -36,8 +38,9 @@ class MegatronGriffinModel(pl.LightningModule):
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model_spec = ModelSpec.parse(model, "model")
-        self.moe_spec = None if moe is None else MoESpec.parse(moe, "moe")
+        sections = with_init_from({"model": model} | ({} if moe is None else {"moe": moe}))
+        self.model_spec = ModelSpec.parse(sections["model"], "model")
+        self.moe_spec = MoESpec.parse(sections["moe"], "moe") if "moe" in sections else None
         self._optimizer_spec = OptimizerSpec.parse(optimizer, "optimizer")
         self._seed = seed
         self.griffin: Griffin | None = None  # built once the layout is known, so no rank holds it whole
@@ -57,8 +60,14 @@ class MegatronGriffinModel(pl.LightningModule):
         """Outside a Trainer the model is built whole, on first use."""
         if self.griffin is None:
             self.griffin = whole_griffin(self.model_spec, self.moe_spec).to(self.device).train(self.training)
-            initialize(self.griffin, self._seed)
+            self._initialize(self.griffin)
         return self.griffin
+
+    def _initialize(self, griffin: Griffin) -> None:
+        if self.model_spec.init_from:
+            read_weights(local_folder(self.model_spec.init_from), griffin)
+        else:
+            initialize(griffin, self._seed)
 
     def configure_model(self) -> None:
         if self._trainer is None or self._fabric is not None:
@@ -74,7 +83,7 @@ class MegatronGriffinModel(pl.LightningModule):
             self.griffin = Griffin(Blueprint(self.model_spec, self.moe_spec, config, strategy.groups))
         self.to(strategy.root_device)
         if earlier is None:
-            initialize(self.griffin, self._seed)
+            self._initialize(self.griffin)
         else:
             copy_weights(earlier, self.griffin)
 

@@ -109,7 +109,12 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
     )
     cast(MegatronStrategy, trainer.strategy).trusts_checkpoints = True
     trainer.fit(
-        MegatronGriffinModel(spec.model, spec.optimizer, moe=moe, seed=spec.seed),
+        MegatronGriffinModel(
+            spec.model.model_copy(update={"init_from": attempt.initial_weights}),
+            spec.optimizer,
+            moe=moe,
+            seed=spec.seed,
+        ),
         _loader(corpus.train, device),
         _loader(corpus.validation, device),
         ckpt_path=attempt.folder.checkpoint(attempt.from_step) if attempt.from_step else None,

@@ -1,0 +1,62 @@
+// Plotly, in the dashboard's look.
+
+import { h } from "./dom.js";
+
+export const COLOURS = ["#2457c5", "#d9730d", "#17753f", "#a3399b", "#0e8a9a", "#b4232a", "#6b5bd2", "#5d6878"];
+export const AXES = { step: "Step", consumed_tokens: "Tokens" };
+
+const CONFIG = { responsive: true, displayModeBar: false };
+const GRID = { gridcolor: "#edf0f4", zeroline: false, automargin: true };
+
+// Plotly reads tags in names.
+export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+export class Chart {
+  constructor(name, { wide = false, onclick } = {}) {
+    this.plot = h(".plot");
+    this.element = h(wide ? "section.card.wide" : "section.card", { hidden: true }, h("h2", name), this.plot);
+    this.onclick = onclick;
+  }
+
+  // A chart with nothing to show is hidden.
+  draw(traces, { x = {}, y = {}, ...layout } = {}) {
+    this.element.hidden = !traces.some((trace) => trace.y.length);
+    if (this.element.hidden || !this.plot.isConnected) return;
+    const isNew = !this.plot.data;
+    Plotly.react(this.plot, traces, {
+      margin: { l: 44, r: 10, t: 6, b: 28 },
+      font: { family: "system-ui, sans-serif", size: 11, color: "#5d6878" },
+      xaxis: { ...GRID, ...x },
+      yaxis: { ...GRID, exponentformat: "SI", ...y },
+      showlegend: traces.length > 1,
+      legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+      hovermode: "x",
+      uirevision: x.uirevision ?? "kept",
+      ...layout,
+    }, CONFIG);
+    if (isNew && this.onclick) this.plot.on("plotly_click", ({ points }) => this.onclick(points[0].customdata));
+  }
+}
+
+export function line(records, axis, key, name, colour = COLOURS[0], extra = {}) {
+  const shown = records.filter((record) => key in record);
+  return {
+    x: shown.map((record) => record[axis]),
+    y: shown.map((record) => record[key]),
+    customdata: shown.map((record) => record.step),
+    name: plain(name),
+    mode: shown.length < 2 ? "markers" : "lines",
+    line: { color: colour, width: 1.6, shape: key === "global_batch_size" ? "vh" : "linear" },
+    hovertemplate: "%{y:.5~g}<extra></extra>",
+    ...extra,
+  };
+}
+
+export function axisChoice(onchange) {
+  const options = Object.entries(AXES).map(([value, name]) => h("option", { value }, `By ${name.toLowerCase()}`));
+  return h("select", { onchange, ariaLabel: "Horizontal axis" }, options);
+}
+
+export function forgetCharts(root) {
+  root.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
+}

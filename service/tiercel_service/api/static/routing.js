@@ -1,0 +1,43 @@
+// An MoE job's load on each expert, and the capacity advisor.
+
+import { call, jobPath } from "./api.js";
+import { Chart } from "./charts.js";
+import { fill, h, percent, table } from "./dom.js";
+
+const ADVISE_EVERY_MS = 30000;  // it reads the whole run
+
+export class Routing {
+  #load = new Chart("Load on each expert at the last validation, as a multiple of an even share");
+  #advice = h("section.card.wide.scrolls", { hidden: true });
+  #advisedAt = -Infinity;
+
+  constructor(id) {
+    this.id = id;
+    this.parts = [this.#load.element, this.#advice];
+  }
+
+  async update(job, validated) {
+    if (!job.spec.moe || !job.step) return;
+    const z = (validated?.moe_expert_load ?? []).map((shares) => shares.map((share) => share * shares.length));
+    const y = z.map((_, index) => `layer ${index * job.spec.moe.layer_freq}`);
+    const colorscale = [[0, "#2457c5"], [0.5, "#f5f6f8"], [1, "#d9730d"]];
+    const map = { type: "heatmap", z, y, zmin: 0, zmax: 2, colorscale, xgap: 2, ygap: 2, colorbar: { thickness: 8 } };
+    this.#load.draw([{ ...map, hovertemplate: "%{y}, expert %{x}: %{z:.2f}<extra></extra>" }], { x: { tickformat: "d", showgrid: false }, y: { autorange: "reversed", showgrid: false }, hovermode: "closest" });
+    if (job.state === "running" && performance.now() - this.#advisedAt < ADVISE_EVERY_MS) return;
+    this.#advisedAt = performance.now();
+    this.#show(await call(jobPath(this.id, `/capacity?from_step=${Math.ceil(job.step / 2)}`)).catch(() => null));
+  }
+
+  #show(advice) {
+    this.#advice.hidden = !advice;
+    if (!advice) return;
+    const { factors, layers, capacity_factor: own } = advice;
+    const cell = (cost) => [percent(cost.drop_rate), h(".soft", percent(cost.padding_waste))];
+    const rows = layers.map((layer, index) => [`Layer ${layer}`, ...factors.map((entry) => cell(entry.by_layer[index]))]);
+    fill(this.#advice,
+      h("h2", "Capacity advisor"),
+      h("p.soft", `What each factor would have dropped in steps ${advice.from_step} to ${advice.to_step}, and under it the padding that it would have wasted.`),
+      table(["Factor", ...factors.map(({ factor }) => (factor === own ? `${factor} (this run)` : `${factor}`))], [["All", ...factors.map(cell)], ...rows]),
+    );
+  }
+}

@@ -1,0 +1,34 @@
+"""`tiercel import-nemo`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tiercel.spec.errors import InputError, SpecError
+from tiercel_service.cli.common import printable
+
+
+def import_nemo(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A NeMo Griffin YAML.")]) -> None:
+    """Print a NeMo Griffin config as a spec, and list each key that could not be carried over."""
+    import yaml
+
+    from tiercel.spec.documents import parse_document
+    from tiercel.spec.job import JobSpec
+    from tiercel.spec.nemo import NemoConfig
+    from tiercel.spec.text import read_text
+
+    document = parse_document(read_text(config), str(config))
+    try:
+        nemo = NemoConfig(document)
+    except InputError as error:
+        raise InputError(f"{config}: {error}") from None
+    print(yaml.safe_dump(nemo.spec(), sort_keys=False, default_flow_style=None, allow_unicode=True), end="")
+    notes = [f"not carried over: {line}" for line in nemo.left_behind()]
+    try:
+        JobSpec.parse(nemo.spec())
+    except SpecError as error:
+        notes += [f"still to mend: {problem}" for problem in error.problems]
+    for note in notes:
+        print(printable(note), file=sys.stderr)

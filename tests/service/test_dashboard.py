@@ -1,0 +1,149 @@
+"""The dashboard in headless Chromium, on a service that really trains."""
+
+import json
+import re
+import shutil
+import tarfile
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from torch.testing import assert_close
+
+from tests.service.running import RunningService
+from tests.support import require, weights
+
+pytestmark = pytest.mark.ray
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+SPEC = f"""\
+name: {json.dumps(MARKUP)}
+model: {{num_layers: 3, hidden_size: 32, num_attention_heads: 2, window_size: 8}}
+moe: {{num_experts: 4, capacity_factor: 1.0}}
+precision: 16
+batch:
+  seq_length: 96
+  global_batch_sise: 16
+data: {{sources: [corpus.txt]}}
+train: {{max_steps: 100000, val_every: 10, val_samples: 4}}
+"""
+
+
+@pytest.fixture
+def service(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "corpus.txt").write_text(f"{MARKUP}\n" * 500)
+    with RunningService(tmp_path / "home", tmp_path / "data") as running:
+        yield running
+
+
+@pytest.fixture
+def page(service):
+    require(chromium := shutil.which("chromium"), "Chromium is not installed")
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright:
+        opened, faults, asked = playwright.chromium.launch(executable_path=chromium).new_page(), [], []
+        opened.on("pageerror", faults.append)
+        opened.on("request", lambda request: asked.append(request.url))
+        opened.goto(service.url)
+        yield opened
+    assert not faults
+    assert not [url for url in asked if not url.startswith(service.url) or service.token in url]
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def chart(page, name):
+    return page.locator("section", has=page.get_by_role("heading", name=name, exact=True)).locator(".plot")
+
+
+def drawn(page, name):
+    expect(chart(page, name).locator(".main-svg").first).to_be_visible()
+    return chart(page, name).evaluate("plot => plot.data.map(({name, x, y}) => ({name, x, y}))")
+
+
+def assert_shown_as_text(locator):
+    expect(locator).to_contain_text(MARKUP)
+    assert locator.page.locator("main img, main b").count() == 0
+
+
+def sign_in(page, token):
+    page.get_by_label("Token").fill("wrong")
+    press(page, "Sign in")
+    expect(page.get_by_text("That token is not valid.")).to_be_visible()
+    page.get_by_label("Token").fill(token)
+    press(page, "Sign in")
+    expect(page.get_by_text("No jobs yet.")).to_be_visible()
+
+
+def submit_from_the_editor(page):
+    page.get_by_role("link", name="New job").click()
+    (box := page.get_by_label("Spec")).fill(SPEC)
+    expect(error := page.locator(".beside", has_text="did you mean global_batch_size")).to_be_visible()
+    assert (error.bounding_box()["y"] - box.bounding_box()["y"]) // 22 == 6, "it is not beside its key"
+    box.fill(SPEC.replace("sise", "size"))
+    assert set(drawn(page, "Global batch size")[0]["y"]) == {16}
+    press(page, "Submit")
+    page.wait_for_url(re.compile("#/jobs/"))
+    return page.url.rpartition("/")[2]
+
+
+def watch(page):
+    steps = len(drawn(page, "Loss")[0]["x"])
+    while len(drawn(page, "Loss")[0]["x"]) < steps + 12:
+        page.wait_for_timeout(200)
+    for name in ("Consumed samples", "Learning rate", "Gradient norm", "Tokens per second", "Loss scale", "Drop rate"):
+        assert drawn(page, name)[0]["y"]
+    page.get_by_label("Horizontal axis").select_option("consumed_tokens")
+    assert drawn(page, "Loss")[0]["x"][:2] == [16 * 96, 32 * 96]
+    chart(page, "Loss").locator(".nsewdrag").first.click(force=True)
+    assert_shown_as_text(page.locator("dialog pre").first)
+    press(page, "Close")
+
+
+def test_a_job_from_the_editor_to_its_branch_and_its_download(page, service, tmp_path):
+    sign_in(page, service.token)
+    job, state = submit_from_the_editor(page), page.locator(".state")
+    assert_shown_as_text(page.locator("h1"))
+    watch(page)
+
+    press(page, "Pause")
+    expect(state).to_have_text("paused")
+    expect(page.get_by_role("heading", name="Capacity advisor")).to_be_visible()
+    expect(page.locator(".heatmaplayer image")).to_be_visible()
+    paused_at, run_dir = service.client.job(job)["step"], service.home / "runs" / job
+    with next((run_dir / "logs").iterdir()).open("a") as log:
+        log.write(MARKUP)
+    assert_shown_as_text(page.locator("section", has_text="Log").locator("pre").first)
+    service.client.export(job, tmp_path / "model.tar")
+    with tarfile.open(tmp_path / "model.tar") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert_close(weights(tmp_path / f"{job}-step-{paused_at}"), weights(run_dir), atol=0, rtol=0)
+
+    press(page, "Resume")
+    press(page, "Resume now")
+    expect(state).to_have_text("running")
+    expect(chart(page, "Loss").locator(".legend")).to_contain_text("checkpointrestart")
+    press(page, "Cancel")
+    press(page, "Cancel the job")
+    expect(state).to_have_text("cancelled")
+
+    press(page, "Branch")
+    page.get_by_label("From the checkpoint of").select_option(str(paused_at))
+    page.get_by_label("Overrides").fill("model.hidden_size: 64")
+    press(page, "Start the branch")
+    expect(page.locator("dialog .bad")).to_contain_text("model.hidden_size")
+    page.get_by_label("Overrides").fill(f"name: child\ntrain.max_steps: {paused_at + 2}\nmoe.capacity_factor: 2")
+    press(page, "Start the branch")
+    expect(state).to_have_text("succeeded")
+
+    page.get_by_role("link", name="Jobs").click()
+    assert_shown_as_text(page.locator("table"))
+    for box in page.get_by_role("checkbox").all():
+        box.check()
+    press(page, "Compare")
+    expect(page.locator("tbody tr td:first-child")).to_have_text(["moe.capacity_factor", "train.max_steps"])
+    child, parent = drawn(page, "Loss")
+    assert (child["y"][:paused_at], len(child["y"])) == (parent["y"][:paused_at], paused_at + 2)
+    assert_shown_as_text(chart(page, "Loss").locator(".legend"))

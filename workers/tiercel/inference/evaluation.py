@@ -1,0 +1,51 @@
+"""Loss and perplexity on any source."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch.utils.data import default_collate
+
+from tiercel.data.cache import Progress, cached_tokens
+from tiercel.data.preparation import text_encoding
+from tiercel.data.streams import TokenStream
+from tiercel.data.token_files import TokenFile
+from tiercel.inference.trained import Trained
+from tiercel.spec.errors import InputError
+from tiercel.spec.sources import is_tokenized, source_files
+
+_TOKENS_PER_BATCH = 8192
+
+
+class Evaluation(NamedTuple):
+    source: str
+    tokens: int
+    loss: float
+    perplexity: float
+
+
+@torch.no_grad()
+def evaluate(trained: Trained, source: str, text_key: str, max_tokens: int | None, progress: Progress) -> Evaluation:
+    """Cut into samples as training would, but with the last, short one: every token but the first is predicted."""
+    files, length = source_files(source), trained.seq_length
+    if not is_tokenized(files):
+        encoding = text_encoding(trained.require_tokenizer(), trained.end_of_document, text_key)
+        files = [cached_tokens(source, files, encoding, progress).index_file]
+    stream = TokenStream([TokenFile.open(file) for file in files], trained.griffin.blueprint.model.vocabulary)
+    if (tokens := min(stream.size - 1, max_tokens or stream.size)) < 1:
+        raise InputError(f"{source} has no token to predict; name a source with text")
+
+    starts, per_batch = range(0, tokens - tokens % length, length), max(1, _TOKENS_PER_BATCH // length)
+    batches = [(starts[at : at + per_batch], length) for at in range(0, len(starts), per_batch)]
+    batches += [(range(starts.stop, starts.stop + 1), tokens % length)] if tokens % length else []
+    total, width = 0.0, stream.files[0].dtype.itemsize
+    with progress(f"evaluating {source}", tokens * width) as advance:
+        for firsts, size in batches:
+            batch = default_collate(
+                [stream.stretch(first, size, reset_at_documents=trained.reset_at_documents) for first in firsts]
+            )
+            total += (
+                trained.griffin(**{key: value.to(trained.device) for key, value in batch.items()}).double().sum().item()
+            )
+            advance(len(firsts) * size * width)
+    return Evaluation(source, tokens, total / tokens, math.exp(min(total / tokens, 700)))

@@ -1,0 +1,161 @@
+"""A folder of weights, as a spec sees it: a Hugging Face RecurrentGemma, or a Tiercel export."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tiercel.spec.data import is_hub_name
+from tiercel.spec.errors import InputError, SpecError, problem
+from tiercel.spec.model import CONVOLUTION_TAPS, NORM_EPSILON, ModelSpec
+from tiercel.spec.moe import MoESpec, shape_of
+from tiercel.spec.sources import Roots, require_inside
+from tiercel.spec.text import read_text
+
+EXPORT_FORMAT = 1
+EXPORT_FILE = "tiercel.json"
+INDEX_FILE = "model.safetensors.index.json"
+
+# Settings of Hugging Face's that Griffin does not vary.
+FIXED_CONFIG = {
+    "model_type": "recurrent_gemma",
+    "attention_bias": False,
+    "conv1d_width": CONVOLUTION_TAPS,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": NORM_EPSILON,
+    "tie_word_embeddings": True,
+}
+_PLAIN_ROPE = {"rope_scaling": None, "rope_type": "default"}
+
+# What transformers assumes for a key that config.json leaves out.
+_DEFAULTS = {
+    "num_hidden_layers": 26,
+    "hidden_size": 2560,
+    "intermediate_size": 7680,
+    "num_attention_heads": 10,
+    "attention_window_size": 2048,
+    "vocab_size": 256_000,
+    "logits_soft_cap": 30.0,
+    "partial_rotary_factor": 0.5,
+    "rope_theta": 10000.0,
+    "_block_types": ["recurrent", "recurrent", "attention"],
+}
+
+
+class Pretrained(NamedTuple):
+    model: ModelSpec
+    moe: MoESpec | None
+    is_huggingface: bool  # and so has its tensor names
+    tokenizer: str | None  # as `data.tokenizer`
+    eod_token_id: int | None = None
+    seq_length: int | None = None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON; download it again") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected a JSON object; download it again")
+    return content
+
+
+def _from_config(path: Path) -> ModelSpec:
+    stored = read_json(path)
+    try:
+        config = {**_DEFAULTS, **stored, **(stored.get("rope_parameters") or {})}
+        for key, expected in (FIXED_CONFIG | _PLAIN_ROPE).items():
+            if config.get(key, expected) != expected:
+                raise InputError(f"{path}: {key} is {config[key]!r}; Tiercel reads only models with {expected!r}")
+        keys = {
+            "num_layers": config["num_hidden_layers"],
+            "hidden_size": config["hidden_size"],
+            "num_attention_heads": config["num_attention_heads"],
+            "num_query_groups": config.get("num_key_value_heads") or config["num_attention_heads"],
+            "ffn_hidden_size": config["intermediate_size"] // 2,
+            "recurrent_width": config.get("lru_width"),
+            "window_size": config["attention_window_size"] - 1,
+            "block_pattern": config.get("block_types") or config["_block_types"],
+            "vocab_size": config["vocab_size"],
+            "rotary_percentage": config["partial_rotary_factor"],
+            "rotary_base": config["rope_theta"],
+            "logits_soft_cap": config["logits_soft_cap"],
+        }
+        return ModelSpec.parse(keys, "model")
+    except (SpecError, TypeError) as error:
+        raise InputError(f"{path} does not describe a valid model: {error}") from None
+
+
+def read_pretrained(folder: Path) -> Pretrained:
+    config, export = folder / "config.json", folder / EXPORT_FILE
+    if not (config.is_file() or export.is_file()):
+        raise InputError(f"{folder} is neither an export ({EXPORT_FILE}) nor a Hugging Face folder (config.json)")
+    own = read_json(export) if export.is_file() else {}
+    if not isinstance(version := own.get("format", 1), int) or version > EXPORT_FORMAT:
+        raise InputError(
+            f"{folder} has format {version}, and this release reads up to {EXPORT_FORMAT}; upgrade Tiercel"
+        )
+    file = folder / "tokenizer.json"
+    tokenizer = "bytes" if own.get("tokenizer") == "bytes" else str(file) if file.is_file() else None
+    model = _from_config(config) if config.is_file() else ModelSpec.parse(own.get("model"), str(export), "model")
+    moe = MoESpec.parse(own["moe"], str(export), "moe") if own.get("moe") else None
+    return Pretrained(model, moe, config.is_file(), tokenizer, own.get("eod_token_id"), own.get("seq_length"))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / INDEX_FILE
+    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+    if any(not isinstance(name, str) or Path(name).name != name for name in names):
+        raise InputError(f"{index} names files outside its folder; download it again")
+    return sorted(folder / name for name in names)
+
+
+def local_folder(name: str, cache: Path | None = None, *, with_weights: bool = True) -> Path:
+    """`name` is a folder, or a model on the hub. Only JSON and safetensors files are ever fetched."""
+    if not is_hub_name(name) or Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        patterns = ["*.json", "*.safetensors"] if with_weights else ["config.json", "token*.json", EXPORT_FILE]
+        return Path(snapshot_download(name, allow_patterns=patterns, cache_dir=cache))
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(f"cannot get {name} from Hugging Face ({reason}); check the name and HF_TOKEN") from None
+
+
+def with_init_from(document: Any, roots: Roots | None = None) -> Any:
+    """The document with what it leaves out taken from `model.init_from`, as from a preset. Raises SpecError."""
+    model = document.get("model") if isinstance(document, Mapping) else None
+    if not (isinstance(model, Mapping) and isinstance(name := model.get("init_from"), str) and "\0" not in name):
+        return document
+    try:
+        if not is_hub_name(name):
+            require_inside(Path(name), roots)
+            for file in Path(name).iterdir() if Path(name).is_dir() else ():
+                require_inside(file, roots)
+        if model.keys() >= ModelSpec.model_fields.keys():  # a stored spec, whose folder may be long gone
+            return document
+        found = read_pretrained(local_folder(name, with_weights=False))
+    except (InputError, OSError) as error:
+        raise SpecError([problem("model.init_from", str(error))]) from None
+
+    merged = {**document, "model": {**found.model.model_dump(), **ModelSpec.expand(model)}}
+    if found.moe and isinstance(moe := document.get("moe", {}), Mapping):
+        merged["moe"] = {**found.moe.model_dump(), **moe}
+    if isinstance(data := document.get("data"), Mapping) and data.get("tokenizer") is None and found.tokenizer:
+        tokenizer = name if is_hub_name(name) and found.tokenizer != "bytes" else found.tokenizer
+        merged["data"] = {"eod_token_id": found.eod_token_id, **data, "tokenizer": tokenizer}
+    _require_same_shape(found, merged)
+    return merged
+
+
+def _require_same_shape(found: Pretrained, merged: Mapping[str, Any]) -> None:
+    try:
+        moe = None if merged.get("moe") is None else MoESpec.parse(merged["moe"])
+        wanted, stored = shape_of(ModelSpec.parse(merged["model"]), moe), shape_of(found.model, found.moe)
+    except SpecError:  # reported with the spec's other problems
+        return
+    if key := next((key for key in stored if stored[key] != wanted[key]), None):
+        raise SpecError([problem(key, "does not fit the weights of model.init_from; remove the key")])
