@@ -29,7 +29,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks
 
 wheel: $(VENV)/.installed-dev
 	$(BIN)/hatchling build --target wheel

@@ -1,29 +1,36 @@
-"""A training step with AdamW: Tiercel beside transformers' RecurrentGemma, in one run.
+"""Whole steps with AdamW.
 
-Tiercel's figure comes from the metrics of a real `tiercel train --no-ray`, so it pays for Lightning, Megatron,
-the data and the event log. transformers runs a bare loop. Both run in fresh processes, in alternating rounds.
+Tiercel's figures come from the metrics of a real `tiercel train --no-ray`, so it pays for Lightning, Megatron, the
+data and the event log. transformers runs a bare loop. What is compared runs in fresh processes, in alternating rounds.
 """
 
 import json
-import multiprocessing
-import os
-import platform
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import torch
 
+from benchmarks.machine import DEVICE, THREADS, heading, in_fresh_process, product_rate, row
+from tiercel import JobSpec
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.costs import flops_per_token
+from tiercel.spec.documents import apply_override
+from tiercel.training.recording import peak_memory_bytes
+
 WIDTH, LAYERS, HEADS, VOCABULARY = 256, 6, 4, 8192
 ROUNDS, WARMUP_STEPS, TIMED_STEPS = 3, 2, 5
-THREADS = len(os.sched_getaffinity(0))
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+EXPERTS = f"moe={{num_experts: 8, ffn_hidden_size: {3 * WIDTH // 2}}}"  # with top-2, the dense model's active FLOPs
+TIERCEL = [sys.executable, "-m", "tiercel_service"]
 
 
 class Shape(NamedTuple):
@@ -32,35 +39,53 @@ class Shape(NamedTuple):
     window: int
 
 
-SHAPES = [Shape(4, 512, 128), Shape(1, 2048, 256)]
+class Timing(NamedTuple):
+    rates: list[float]  # tokens per second, of each timed step
+    peak_bytes: int
+
+    @property
+    def rate(self) -> float:
+        return median(self.rates)
+
+    @property
+    def memory(self) -> str:
+        return f"{self.peak_bytes / 2**30:.1f} GiB"
 
 
-def tiercel_rates(shape: Shape) -> list[float]:
+SHORT, LONG = Shape(4, 512, 128), Shape(1, 2048, 256)
+
+
+def spec_for(shape: Shape, *overrides: str) -> dict:
+    model = {"num_layers": LAYERS, "hidden_size": WIDTH, "num_attention_heads": HEADS, "vocab_size": VOCABULARY}
     spec = {
-        "model": {
-            "num_layers": LAYERS,
-            "hidden_size": WIDTH,
-            "num_attention_heads": HEADS,
-            "vocab_size": VOCABULARY,
-            "window_size": shape.window,
-        },
-        "precision": 32,
+        "model": {**model, "window_size": shape.window},
+        "precision": {"mode": 32},
         "batch": {"seq_length": shape.time, "micro_batch_size": shape.batch, "global_batch_size": shape.batch},
         "data": {"sources": ["text.txt"]},
-        "train": {"max_steps": WARMUP_STEPS + TIMED_STEPS, "val_every": 0},
+        "train": {"max_steps": WARMUP_STEPS + TIMED_STEPS, "val_every": 0, "compile": False},
         "workers": {"cpus": THREADS},
     }
-    tiercel = [sys.executable, "-m", "tiercel_service"]
+    for override in overrides:
+        apply_override(spec, override)
+    return spec
+
+
+def write_text(folder: str) -> None:
+    Path(folder, "text.txt").write_text(random.Random(0).randbytes(200_000).hex())
+
+
+def time_tiercel(shape: Shape, *overrides: str) -> Timing:
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "text.txt").write_text(random.Random(0).randbytes(100_000).hex())
-        Path(scratch, "job.json").write_text(json.dumps(spec))
-        train = [*tiercel, "train", "job.json", "--run-dir", "run", "--no-ray"]
-        subprocess.run(train, cwd=scratch, check=True, capture_output=True)
-        curve = json.loads(subprocess.check_output([*tiercel, "metrics", "run"], cwd=scratch))
-    return [record["tokens_per_second"] for record in curve[WARMUP_STEPS:]]
+        write_text(scratch)
+        Path(scratch, "job.json").write_text(json.dumps(spec_for(shape, *overrides)))
+        command = [*TIERCEL, "train", "job.json", "--run-dir", "run", "--no-ray"]
+        if (run := subprocess.run(command, cwd=scratch, capture_output=True, text=True)).returncode:
+            raise SystemExit(run.stderr)
+        curve = RunFolder(Path(scratch, "run")).events.true_curve()
+    return Timing([record["tokens_per_second"] for record in curve[WARMUP_STEPS:]], curve[-1]["peak_memory_bytes"])
 
 
-def transformers_rates(shape: Shape) -> list[float]:
+def time_transformers(shape: Shape) -> Timing:
     from transformers import RecurrentGemmaConfig, RecurrentGemmaForCausalLM
 
     torch.set_num_threads(THREADS)
@@ -85,29 +110,80 @@ def transformers_rates(shape: Shape) -> list[float]:
         optimizer.zero_grad()
         loss.item()  # waits for a GPU
         rates.append(tokens.numel() / (time.perf_counter() - started))
-    return rates[WARMUP_STEPS:]
+    return Timing(rates[WARMUP_STEPS:], peak_memory_bytes(DEVICE))
 
 
-def hardware() -> str:
-    if DEVICE == "cuda":
-        return torch.cuda.get_device_name()
-    names = (line.partition(":")[2] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
-    return f"{next(names, platform.machine()).strip()}, {THREADS} threads"
+def in_rounds(runs: dict[str, Callable[[], Timing]], rounds: int = ROUNDS) -> dict[str, Timing]:
+    found = defaultdict(list)
+    for _ in range(rounds):
+        for name, run in runs.items():
+            found[name].append(run())
+    return {
+        name: Timing([rate for timing in timings for rate in timing.rates], timings[-1].peak_bytes)
+        for name, timings in found.items()
+    }
 
 
-def main() -> None:
-    print(f"{hardware()}; torch {torch.__version__}; fp32; median tokens/s of {ROUNDS * TIMED_STEPS} steps\n")
-    print("| Tokens | Window | transformers | Tiercel | Ratio |\n|---|---|---|---|---|")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
-        for shape in SHAPES:
-            their_rates, our_rates = [], []
-            for _ in range(ROUNDS):
-                their_rates += fresh.submit(transformers_rates, shape).result()
-                our_rates += tiercel_rates(shape)
-            theirs, ours = statistics.median(their_rates), statistics.median(our_rates)
-            tokens = f"{shape.batch} x {shape.time:,}"
-            print(f"| {tokens} | {shape.window} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} |", flush=True)
+def _flops(shape: Shape, *overrides: str) -> float:
+    spec = JobSpec.parse(spec_for(shape, *overrides))
+    return flops_per_token(spec.model, spec.moe, shape.time)
 
 
-if __name__ == "__main__":
-    main()
+def beside_transformers() -> None:
+    heading("Tokens, window", "Trainer", "Tokens/s", "Times transformers", "Of the product rate", "Peak memory")
+    for shape in (SHORT, LONG):
+        runs = (
+            {"transformers": partial(in_fresh_process, time_transformers, shape)} if find_spec("transformers") else {}
+        )
+        runs["Tiercel"] = partial(time_tiercel, shape)
+        runs["Tiercel, compiled"] = partial(time_tiercel, shape, "train.compile=true")
+        found = in_rounds({**runs, "limit": lambda shape=shape: Timing([product_rate() / _flops(shape)], 0)})
+        limit, theirs = found.pop("limit").rate, found.get("transformers")
+        for name, timing in found.items():
+            figures = (
+                f"{timing.rate:,.0f}",
+                theirs and f"{timing.rate / theirs.rate:.2f}",
+                f"{timing.rate / limit:.0%}",
+            )
+            row(f"{shape.batch} x {shape.time:,}, {shape.window}", name, *figures, timing.memory)
+
+
+def variants() -> None:
+    heading("4 x 512 tokens", "Dense, tokens/s", "8 experts, tokens/s", "Time of the MoE step", "Peak memory")
+    modes = {"fp32": "precision=32", "bf16": "precision=bf16", "FP8": "precision={fp8: hybrid}"}
+    for name, mode in modes.items():
+        runs = {"dense": partial(time_tiercel, SHORT, mode), "experts": partial(time_tiercel, SHORT, mode, EXPERTS)}
+        dense, experts = in_rounds(runs, ROUNDS if name == "fp32" else 1).values()
+        rates = (f"{dense.rate:,.0f}", f"{experts.rate:,.0f}", f"{dense.rate / experts.rate:.2f}")
+        row(name, *rates, f"{dense.memory}, {experts.memory}")
+
+
+def scaling() -> None:
+    heading("From", "To", "Tokens/s", "Ratio", "Peak memory")
+    pairs = [
+        {f"a context of {time:,}": partial(time_tiercel, LONG._replace(time=time)) for time in (2048, 20_480)},
+        {
+            "one worker with one core": partial(time_tiercel, SHORT, "workers.cpus=1"),
+            "two": partial(time_tiercel, SHORT, "workers={count: 2, cpus: 1}", "batch.global_batch_size=8"),
+        },
+    ]
+    for runs in pairs[: 1 if torch.cuda.device_count() == 1 else 2]:
+        first, second = in_rounds(runs, 2).values()
+        rates = (f"{first.rate:,.0f}, {second.rate:,.0f}", f"{second.rate / first.rate:.2f}")
+        row(*runs, *rates, f"{first.memory}, {second.memory}")
+
+
+def presets() -> None:
+    """On one GPU, compiled, with 16 samples of 4,096 tokens in a step."""
+    heading("Preset", "Precision", "Tokens/s", "Of the bf16 product rate", "Peak memory")
+    limit, shape = product_rate(torch.bfloat16), Shape(1, 4096, 0)
+    for preset in ("griffin-1.3b", "recurrentgemma-2b"):
+        for mode in ("bf16", "{fp8: hybrid}"):
+            keys = (
+                f"model={{preset: {preset}}}",
+                f"precision={mode}",
+                "train.compile=true",
+                "batch.global_batch_size=16",
+            )
+            timing = time_tiercel(shape, *keys)
+            row(preset, mode, f"{timing.rate:,.0f}", f"{timing.rate * _flops(shape, *keys) / limit:.0%}", timing.memory)

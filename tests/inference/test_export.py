@@ -85,14 +85,12 @@ def test_what_transformers_cannot_express_is_kept(text, tmp_path, key):
     assert torch.equal(load(tmp_path / "out")(tokens), load(tmp_path / "run")(tokens))
 
 
-def test_a_resume_no_longer_needs_the_folder_it_began_with(dense, text, tmp_path):
+def test_a_resume_no_longer_needs_the_weights_it_began_with(dense, text, tmp_path):
     export(RunFolder(dense), out := tmp_path / "out", check=False)
     expected = run_job(tmp_path / "whole", text, from_export(out))
     run_job(tmp_path / "run", text, from_export(out), stop_at=4)
-    (tmp_path / "stored.json").write_text(RunFolder(tmp_path / "run").read_manifest().spec.model_dump_json())
-    shutil.rmtree(out)
-    run = tiercel("train", tmp_path / "stored.json", "--run-dir", tmp_path / "run", "--no-ray")
-    assert results(curve(tmp_path / "run")) == results(expected), run.stderr
+    (out / "model.safetensors").unlink()
+    assert results(run_job(tmp_path / "run", text, from_export(out))) == results(expected)
     assert column(expected, "loss")[0] < curve(dense)[0]["loss"] - 0.5
 
 

@@ -7,11 +7,14 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tiercel.doctor.kernels import TOLERANCES, kernel_checks, packed_positions, worst_error
-from tiercel.kernels.attention import Band, attention_reference, local_attention
+from tiercel.kernels import checks
+from tiercel.kernels.attention import Band, attention_reference
+from tiercel.kernels.checks import TOLERANCES, kernel_checks, packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
+from tiercel.kernels.products import grouped_in_one_kernel, grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
+from tiercel.runs.attempt import RunFailed
 
 TOLERANCE = 2e-5
 times, batches = st.integers(1, 150), st.integers(1, 3)
@@ -40,7 +43,7 @@ def test_rglru(time, batch, width, recurrent_param, opens_first):
     opens = positions_for(time, batch) == 0
     opens[0] = opens_first
     inputs = [
-        *(2 * torch.randn(time, batch, width) for _ in range(3)),
+        *(2 * torch.randn(time, batch, width) for _ in range(4)),
         decay_rate(torch.randn(width) + recurrent_param),
     ]
     assert worst_error(partial(rglru, opens=opens), partial(rglru_reference, opens=opens), inputs) < TOLERANCE
@@ -49,15 +52,15 @@ def test_rglru(time, batch, width, recurrent_param, opens_first):
 def test_rglru_keeps_a_slow_decay_in_bf16():
     x, gate = torch.zeros(1001, 1, 1, dtype=torch.bfloat16), torch.full((1001, 1, 1), 30.0, dtype=torch.bfloat16)
     x[0] = 1
-    states = rglru(x, gate, gate, torch.tensor([0.999]).log(), torch.arange(1001)[:, None] == 0)
-    assert states[-1].item() == pytest.approx(0.999**1000, rel=2**-8)
+    states = rglru(x, gate, gate, gate, torch.tensor([0.999]).log(), torch.arange(1001)[:, None] == 0)
+    assert states[-1].item() == pytest.approx(30 * 0.999**1000, rel=2**-8)
 
 
 @pytest.mark.parametrize("poisoned", range(3))
 def test_rglru_does_not_hide_nan(poisoned):
     inputs = [torch.randn(4, 1, 32) for _ in range(3)]
     inputs[poisoned][1, 0, 5] = torch.nan
-    states = rglru(*inputs, -torch.ones(32), torch.arange(4)[:, None] == 0)
+    states = rglru(*inputs, torch.ones(4, 1, 32), -torch.ones(32), torch.arange(4)[:, None] == 0)
     assert states.isnan().nonzero().tolist() == [[1, 0, 5], [2, 0, 5], [3, 0, 5]]
 
 
@@ -72,7 +75,7 @@ def test_convolution(time, batch, width, first_position):
 @given(times, batches, st.integers(0, 70), st.sampled_from([1, 2, 4]), st.sampled_from([5, 500]), st.integers(0, 2))
 def test_local_attention(time, batch, window, groups, document, first_position):
     positions = positions_for(time, batch, document) + first_position
-    kernel = partial(local_attention, band=Band(positions, window, torch.float32))
+    kernel = Band(positions, window, torch.float32).attend
     reference = partial(attention_reference, positions=positions, window=window)
     assert worst_error(kernel, reference, [torch.randn(time, batch, n, 8) for n in (4, groups, groups)]) < 1e-4
 
@@ -91,6 +94,21 @@ def test_cross_entropy(tokens, vocabulary, soft_cap):
     for kernel, plain in cases:
         rounding = worst_error(plain, plain, inputs)  # what fp32 itself loses in a product over the vocabulary
         assert worst_error(kernel, plain, inputs) < TOLERANCE + rounding
+
+
+@given(
+    st.lists(st.integers(0, 20), min_size=1, max_size=5).filter(any),
+    st.sampled_from([grouped_linear, grouped_in_one_kernel]),
+)
+def test_grouped_products(rows, kernel):
+    inputs = [torch.randn(sum(rows), 8), torch.randn(len(rows), 16, 8)]
+    assert worst_error(partial(kernel, rows=rows), partial(grouped_linear_reference, rows=rows), inputs) < TOLERANCE
+
+
+def test_a_kernel_that_disagrees_is_named(monkeypatch):
+    monkeypatch.setattr(checks, "convolution", lambda *x, positions: convolution(*x, positions + 1))
+    with pytest.raises(RunFailed, match="the convolution kernel is off by"):
+        checks.require_sound_kernels(torch.device("cpu"), torch.float32, 8)
 
 
 class Footprint(TorchDispatchMode):
@@ -115,7 +133,7 @@ def footprint(kernel, *shapes):
 def test_rglru_runs_no_operation_per_time_step():
     def operations(time):
         opens = torch.zeros(time, 1, dtype=torch.bool)
-        return footprint(partial(rglru, opens=opens), *[(time, 1, 4)] * 3, (4,)).operations
+        return footprint(partial(rglru, opens=opens), *[(time, 1, 4)] * 4, (4,)).operations
 
     assert operations(500) == operations(5)
 
@@ -123,9 +141,7 @@ def test_rglru_runs_no_operation_per_time_step():
 def test_attention_grows_with_time_and_not_with_its_square():
     def largest(time):
         positions = torch.arange(time)[:, None]
-        return footprint(
-            lambda *x: local_attention(*x, Band(positions, 64, torch.float32)), *[(time, 1, 1, 8)] * 3
-        ).largest
+        return footprint(Band(positions, 64, torch.float32).attend, *[(time, 1, 1, 8)] * 3).largest
 
     assert largest(4096) == 4 * largest(1024) < 4096 * 128
 

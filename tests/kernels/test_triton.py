@@ -5,35 +5,44 @@ import sys
 from pathlib import Path
 
 import pytest
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+import torch
 
-from tiercel.kernels import rglru_triton
+from benchmarks.triton_builds import CASES, builds
 
 pytestmark = pytest.mark.slow
+
+SMALLEST_SHARED_MEMORY = 99 * 1024  # sm_86 and sm_89
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
 
 def test_the_interpreter_gives_the_references_numbers():
     script = Path(__file__).with_name("triton_interpreted.py")
-    output = subprocess.check_output([sys.executable, script], env={**os.environ, "TRITON_INTERPRET": "1"})
-    errors = json.loads(output)
-    assert max(errors["torch.float32"]) < 2e-5, errors
-    assert max(errors["torch.float16"]) < 4e-3, errors
+    errors = json.loads(subprocess.check_output([sys.executable, script], env={**os.environ, "TRITON_INTERPRET": "1"}))
+    assert len(errors) == 8
+    assert not {name: found for name, found in errors.items() if max(found) > (2e-5 if "32" in name else 4e-3)}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels_build_for_an_h100_without_spills(name):
+    found = builds(*CASES[name], torch.bfloat16, 90)
+    assert len(found) >= 2
+    assert not [build for build in found if build.spilled_bytes]
+
+
 @pytest.mark.parametrize(
-    "kernel", [rglru_triton.forward_kernel, rglru_triton.backward_kernel], ids=lambda k: k.__name__
+    ("dtype", "capability"), [(torch.float16, 80), pytest.param(torch.bfloat16, 89, marks=pytest.mark.thorough)]
 )
-@pytest.mark.parametrize("ones", [(), ("time", "batch", "width")], ids=["general", "sizes of one"])
-def test_the_kernels_compile(kernel, dtype, capability, ones, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels_fit_smaller_gpus(name, dtype, capability):
+    assert max(build.shared_bytes for build in builds(*CASES[name], dtype, capability)) <= SMALLEST_SHARED_MEMORY
+
+
+@pytest.mark.parametrize("name", list(CASES)[:4])
+def test_the_kernels_build_with_sizes_of_one(name):
     """Triton compiles an argument that equals 1 as a constant."""
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {**rglru_triton.TILE, **dict.fromkeys(ones, 1)}
-    types = {"rate": "*fp32", "d_rate": "*fp32", "opens": "*u8", "time": "i32", "batch": "i32", "width": "i32"}
-    signature = {name: "constexpr" if name in constants else types.get(name, f"*{dtype}") for name in kernel.arg_names}
-    compiled = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", capability, 32))
-    assert compiled.asm["cubin"].startswith(b"\x7fELF")
-    assert f".target sm_{capability}" in compiled.asm["ptx"]
+    run, shape = CASES[name]
+    assert len(builds(run, (1,) * len(shape), torch.float16 if "Attention" in name else torch.float32, 90)) >= 2

@@ -1,24 +1,61 @@
-"""Prints the Triton RG-LRU's error for several shapes. Triton chooses its interpreter at import, hence a script."""
+"""Prints each Triton kernel's errors. Triton chooses its interpreter at import, hence a script."""
 
 import json
+from collections import defaultdict
 from functools import partial
 
 import torch
 
-from tiercel.doctor.kernels import packed_positions, worst_error
+from tiercel.kernels.attention import Reach, attention_reference
+from tiercel.kernels.checks import packed_positions, worst_error
+from tiercel.kernels.convolution import convolution, convolution_reference
+from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, token_losses
+from tiercel.kernels.on_gpu import rglru as scan
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 
-# time, batch, width: one element, under a tile, exactly a tile, and just over tiles
-SHAPES = [(1, 1, 1), (7, 2, 5), (32, 1, 32), (33, 2, 33), (70, 1, 65)]
-
 torch.manual_seed(0)
-errors = {}
-for dtype in (torch.float32, torch.float16):  # the interpreter computes with NumPy, which has no bf16
-    for time, batch, width in SHAPES:
-        opens = packed_positions(time, batch, torch.default_generator, document=25) == 0
-        opens[0, 0] = time % 2
-        rate = decay_rate(torch.linspace(-18, 3, width))
-        inputs = [*(2 * torch.randn(time, batch, width).to(dtype) for _ in range(3)), rate]
-        kernel = partial(rglru, opens=opens, backend="triton")
-        errors.setdefault(str(dtype), []).append(worst_error(kernel, partial(rglru_reference, opens=opens), inputs))
+errors = defaultdict(list)
+
+
+def compare(name, kernel, reference, inputs, **shared):
+    errors[f"{name} in {inputs[0].dtype}"].append(
+        worst_error(partial(kernel, **shared), partial(reference, **shared), inputs)
+    )
+
+
+def normal_in(dtype):
+    return lambda *shape: torch.randn(shape).to(dtype)
+
+
+def positions_for(time, batch, document):
+    return packed_positions(time, batch, torch.default_generator, document) + time % 2
+
+
+for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter's NumPy has no bf16
+    # One element; under a tile; just over tiles, in one chunk; in chunks of one tile; in chunks of two.
+    for time, batch, width, programs in [(1, 1, 1, 1), (7, 2, 5, 1), (65, 1, 33, 1), (64, 2, 3, 9), (150, 1, 6, 3)]:
+        scan._PROGRAMS_WHEN_CUT, positions = programs, positions_for(time, batch, 90)
+        inputs = [*(2 * normal(time, batch, width) for _ in range(4)), decay_rate(torch.linspace(-18, 3, width))]
+        compare("RG-LRU", rglru, rglru_reference, inputs, opens=positions == 0)
+        inputs = [normal(time, batch, 2 * width), normal(2 * width, 4), normal(2 * width)]
+        compare("convolution", convolution, convolution_reference, inputs, positions=positions_for(time, batch, 4))
+
+    for time, batch, groups, size, window, document in [
+        (1, 1, 1, 8, 4, 9),
+        (300, 1, 1, 24, 70, 500),
+        (161, 2, 2, 128, 500, 50),
+        (90, 1, 1, 256, 20, 40),
+    ]:
+        positions = positions_for(time, batch, document)
+        reference = partial(attention_reference, positions=positions, window=window)
+        inputs = [normal(time, batch, heads, size) for heads in (2 * groups, groups, groups)]
+        compare("attention", Reach(positions, window).attend, reference, inputs)
+
+    for vocabulary, cap in [(3, None), (4097, 2.0), (9000, 30.0)]:
+        kernel, reference = (
+            partial(token_losses, head=Head(cap, vocabulary)),
+            partial(cross_entropy_reference, soft_cap=cap),
+        )
+        labels = torch.tensor([0, vocabulary - 1, -100, 1])
+        compare("cross-entropy", kernel, reference, [normal(4, 8), normal(vocabulary, 8) / 2], labels=labels)
 print(json.dumps(errors))

@@ -28,8 +28,8 @@ def plain_logits(spec, weights, tokens, positions):
             u @ torch.block_diag(*weights[f"{name}.{gate}.weight"]) + weights[f"{name}.{gate}.bias"].flatten()
             for gate in ("recurrence_gate", "input_gate")
         )
-        h = rglru_reference(u, r, i, -8 * softplus(weights[f"{name}.recurrent_param"]), positions == 0)
-        return h * activation(linear(f"{name}.linear_y", z))
+        rate = -8 * softplus(weights[f"{name}.recurrent_param"])
+        return rglru_reference(u, r, i, linear(f"{name}.linear_y", z), rate, positions == 0)
 
     def rotate(x):
         pairs = int(x.shape[-1] * spec.rotary_percentage) // 2 if spec.position_embedding_type == "rope" else 0

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import tiercel
 from tests.model.plain_griffin import plain_logits
 from tests.support import FIXTURES, TINY_MODEL
-from tiercel.doctor.kernels import packed_positions
+from tiercel.kernels.checks import packed_positions
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
 from tiercel.model.parameters import traits_of

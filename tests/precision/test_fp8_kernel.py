@@ -34,7 +34,7 @@ def test_products_and_gradients_are_those_of_the_rounded_operands(device, multip
 
 
 def test_a_delayed_scale_saturates_records_and_hides_no_overflow():
-    quantize = Quantizer(E5M2, delayed=True, amax=torch.tensor([2.0, 0, 0]))
+    quantize = Quantizer(E5M2, amax=torch.tensor([2.0, 0, 0]), seen=torch.zeros(3))
     values, factor = quantize(torch.tensor([1.0, -8.0]), INPUT)
     assert (values.float() * factor).tolist() == pytest.approx([1, -2])
     assert quantize(torch.tensor([torch.inf]), INPUT)[1].isnan()

@@ -114,21 +114,17 @@ def test_an_impossible_combination_names_its_keys(text, overrides, keys):
     assert keys.split()[-1] in found
 
 
-@pytest.mark.parametrize(
-    "override",
-    [
-        "train.profile_steps=[3]",
-        "train.compile=true",
-    ],
-)
-def test_keys_of_missing_features_are_refused(text, override):
+@pytest.mark.parametrize("override", ["train.profile_steps=[3, 11]", "train.compile=always"])
+def test_a_profile_past_the_end_and_an_unknown_compile_are_refused(text, override):
     (found,) = problems(document(text, override))
-    assert found.startswith(f"{override.partition('=')[0]}: this release")
+    assert found.startswith(f"{override.partition('=')[0]}: ")
 
 
-def test_such_keys_may_ask_for_what_happens_anyway(text):
-    harmless = document(text, "train.compile=false")
-    assert validate_spec(harmless) == validate_spec(document(text))
+def test_compile_is_on_for_gpus_and_a_resume_keeps_that(text):
+    spec = validate_spec(document(text, "workers.accelerator=auto"))
+    on_gpus, on_cpus = (spec.resolve(gpus_available=available) for available in (True, False))
+    resumed = spec.resolve(gpus_available=False, previous=on_gpus)
+    assert [each.train.compile for each in (on_gpus, on_cpus, resumed)] == [True, False, True]
 
 
 json_values = st.recursive(

@@ -45,7 +45,7 @@ def _copy_standard_library(folder: Path) -> int:
 
 
 @contextmanager
-def _service(scratch: Path, token: str) -> Iterator[str]:
+def throwaway_service(scratch: Path, token: str) -> Iterator[str]:
     """`tiercel serve` on a free port, apart from any service that the user has set up. Gives its URL."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TIERCEL_")}
     environment.update(
@@ -72,7 +72,7 @@ def demo() -> None:
     with tempfile.TemporaryDirectory(prefix="tiercel-demo-") as scratch:
         size = _copy_standard_library(Path(scratch, "data", "stdlib"))
         print(f"text: {size / 1e6:.1f} MB of this Python's standard library", file=sys.stderr)
-        with _service(Path(scratch), token) as url, connected(url, token) as client:
+        with throwaway_service(Path(scratch), token) as url, connected(url, token) as client:
             job = client.submit(_spec())
             print(f"POST {url}/jobs made {job['id']}: two workers, batch size 8 rising to 24", file=sys.stderr)
             job = follow(client, job)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from tiercel.doctor.kernels import TOLERANCES, kernel_checks
 from tiercel.doctor.training import Trial
-from tiercel.kernels.rglru import backend_for
+from tiercel.kernels.backends import uses_triton
+from tiercel.kernels.checks import TOLERANCES, kernel_checks
 from tiercel.precision.fp8 import FP8_CAPABILITY
 from tiercel.runs.attempt import as_failure
 from tiercel.spec.precision import engine_is_installed
@@ -46,7 +46,7 @@ def _describe(device: torch.device) -> str:
     else:
         gpu = torch.cuda.get_device_properties(device)
         hardware = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
-    return f"{hardware}; RG-LRU through {backend_for(device)}"
+    return f"{hardware}; kernels in {'Triton' if uses_triton(device) else 'Numba'}"
 
 
 def _fp8_choices(on_gpu: bool) -> list[tuple[str, str]]:
@@ -100,6 +100,10 @@ def _training_checks(accelerator: str, workers: int) -> Iterator[Finding]:
         trials[mode] = Trial(accelerator, workers, precision)
         limit = 0.0 if is_exact else TOLERANCES[dtype]
         yield _examine("train, save, resume", where, mode, trials[mode].resume_error, limit)
+    if accelerator == "gpu":  # where jobs compile unless they say otherwise
+        compiled = Trial(accelerator, workers, {"mode": "bf16-mixed"}, compiled=True)
+        limit, beside = TOLERANCES[torch.bfloat16], partial(compiled.distance_from, trials["bf16-mixed"])
+        yield _examine("compiled, beside plain", where, "bf16-mixed", beside, limit)
     for backend, recipe in _fp8_choices(on_gpu=accelerator == "gpu"):
         trial = Trial(accelerator, workers, {"fp8": "hybrid", "fp8_backend": backend, "fp8_recipe": recipe})
         name = f"FP8 {backend} {recipe}"

@@ -18,7 +18,8 @@ _STEPS = 8
 class Trial:
     """One precision on some workers."""
 
-    def __init__(self, accelerator: str, workers: int, precision: dict[str, Any]) -> None:
+    def __init__(self, accelerator: str, workers: int, precision: dict[str, Any], *, compiled: bool = False) -> None:
+        self._compiled = compiled
         self._workers, self._precision = {"count": workers, "accelerator": accelerator}, precision
         self._straight: list[Record] = []
 
@@ -47,7 +48,7 @@ class Trial:
                 "batch": {"seq_length": 64, "micro_batch_size": 2, "rampup_batch_size": [4, 4, 12]},
                 "data": {"sources": [text]},
                 "optimizer": {"lr": 3e-3},
-                "train": {"max_steps": _STEPS, "max_restarts": 0},
+                "train": {"max_steps": _STEPS, "max_restarts": 0, "compile": self._compiled},
                 "workers": self._workers,
             }
             for stop_at in stops:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiercel.kernels.geglu import gelu
 from tiercel.kernels.rglru import decay_rate
 from tiercel.model.attention import AttentionBlock
 from tiercel.model.griffin import Griffin
-from tiercel.model.layers import gelu
 from tiercel.model.positions import Positions
 from tiercel.model.recurrent import RecurrentBlock
 

@@ -3,11 +3,16 @@
 query: [time, batch, heads, size]. key, value: [time, batch, groups, size]. positions: [time, batch].
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from tiercel.kernels.backends import backend, uses_triton
 from tiercel.kernels.products import at_least_fp32, operand
+
+_LARGEST_FLASH_HEAD = 256
 
 
 def attention_reference(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, window: int) -> Tensor:
@@ -24,7 +29,7 @@ def attention_reference(query: Tensor, key: Tensor, value: Tensor, positions: Te
 class Band:
     """Cuts time into blocks of queries, each with the stretch of keys that it can reach.
 
-    Work and memory are time x (window + block). One band serves every attention layer of a forward pass.
+    Work and memory are time x (window + block).
     """
 
     def __init__(self, positions: Tensor, window: int, dtype: torch.dtype) -> None:
@@ -57,15 +62,60 @@ class Band:
         joined = blocks.unflatten(0, (-1, self.batch)).permute(0, 3, 1, 2, 4).flatten(0, 1)
         return joined[: self.time] if self.padding else joined
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        heads, groups = query.shape[2], key.shape[2]
 
-def local_attention(query: Tensor, key: Tensor, value: Tensor, band: Band) -> Tensor:
-    heads, groups = query.shape[2], key.shape[2]
+        def for_every_head(x: Tensor) -> Tensor:
+            blocks = self.blocks(operand(x), self.lookback).contiguous()
+            return blocks[:, :, None].expand(-1, -1, heads // groups, -1, -1).flatten(1, 2)
 
-    def for_every_head(x: Tensor) -> Tensor:
-        blocks = band.blocks(operand(x), band.lookback).contiguous()
-        return blocks[:, :, None].expand(-1, -1, heads // groups, -1, -1).flatten(1, 2)
+        blocks = scaled_dot_product_attention(
+            self.blocks(operand(query), 0), for_every_head(key), for_every_head(value), attn_mask=self.bias
+        )
+        return self.join(blocks).to(query.dtype)
 
-    blocks = scaled_dot_product_attention(
-        band.blocks(operand(query), 0), for_every_head(key), for_every_head(value), attn_mask=band.bias
-    )
-    return band.join(blocks).to(query.dtype)
+
+@torch.library.custom_op("tiercel::attention", mutates_args=())
+def _forward(query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor) -> tuple[Tensor, Tensor]:
+    return backend("attention", query.device).forward(*(x.contiguous() for x in (query, key, value, first_keys)))
+
+
+@torch.library.custom_op("tiercel::attention_backward", mutates_args=())
+def _backward(tensors: list[Tensor]) -> list[Tensor]:
+    return backend("attention", tensors[0].device).backward(*(tensor.contiguous() for tensor in tensors))
+
+
+_forward.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(*q.shape[1:3], len(q), dtype=torch.float32)))
+_backward.register_fake(lambda tensors: [x.new_empty(x.shape) for x in tensors[:3]])
+
+
+class _FlashAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, query_ends: Tensor) -> Tensor:
+        out, log_totals = _forward(query, key, value, first_keys)
+        ctx.save_for_backward(query, key, value, first_keys, query_ends, out, log_totals)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward([*ctx.saved_tensors, grad]), None, None
+
+
+class Reach:
+    """The bounds within which the flash kernel works. It holds no mask, and skips what a document's start hides."""
+
+    def __init__(self, positions: Tensor, window: int) -> None:
+        steps = torch.arange(len(positions), device=positions.device).repeat(positions.shape[1], 1)
+        first_keys = (steps - positions.T.clamp(max=window)).clamp(min=0)
+        ascending = first_keys.flip(1).cummin(1).values.flip(1).contiguous()
+        self.first_keys, self.query_ends = first_keys.int(), torch.searchsorted(ascending, steps, right=True).int()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _FlashAttention.apply(query, key, value, self.first_keys, self.query_ends)
+
+
+def local_window(positions: Tensor, window: int, dtype: torch.dtype, head_size: int) -> Band | Reach:
+    """One serves every attention layer of a forward pass."""
+    if uses_triton(positions.device) and dtype.itemsize == 2 and head_size <= _LARGEST_FLASH_HEAD:
+        return Reach(positions, window)
+    return Band(positions, window, dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiercel.kernels.backends import backend
 from tiercel.kernels.products import at_least_fp32
 
 
@@ -19,31 +20,33 @@ def convolution_reference(x: Tensor, weight: Tensor, bias: Tensor, positions: Te
     return out.to(x.dtype)
 
 
+@torch.library.custom_op("tiercel::convolution", mutates_args=())
+def _forward(x: Tensor, taps: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
+    """taps: [lag, width] in fp32."""
+    return backend("convolution", x.device).forward(*(tensor.contiguous() for tensor in (x, taps, bias, positions)))
+
+
+@torch.library.custom_op("tiercel::convolution_backward", mutates_args=())
+def _backward(x: Tensor, taps: Tensor, positions: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of x, and that of the taps with the bias's as one more row."""
+    return backend("convolution", x.device).backward(*(tensor.contiguous() for tensor in (x, taps, positions, grad)))
+
+
+_forward.register_fake(lambda x, *_: x.new_empty(x.shape))
+_backward.register_fake(lambda x, taps, *_: (x.new_empty(x.shape), taps.new_empty(len(taps) + 1, x.shape[2])))
+
+
 class _Convolution(torch.autograd.Function):
-    """Accumulates in place and saves only its input, where autograd would keep a copy per tap."""
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
+        ctx.save_for_backward(x, taps, positions)
+        return _forward(x, taps, bias, positions)
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight, positions)
-        taps = at_least_fp32(weight).flip(1).T.contiguous()  # [lag, width]
-        out = torch.addcmul(bias, x, taps[0])
-        for lag in range(1, min(len(taps), len(x))):
-            out[lag:].addcmul_(x[:-lag] * (positions[lag:, :, None] >= lag).to(x.dtype), taps[lag])
-        return out.to(x.dtype)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, positions = ctx.saved_tensors
-        taps, grad = at_least_fp32(weight).flip(1).T.contiguous(), at_least_fp32(grad)
-        d_x, d_taps = grad * taps[0], torch.zeros_like(taps)
-        d_taps[0] = (grad * x).sum((0, 1))
-        for lag in range(1, min(len(taps), len(x))):
-            reaching = grad[lag:] * (positions[lag:, :, None] >= lag).to(grad.dtype)
-            d_x[:-lag].addcmul_(reaching, taps[lag])
-            d_taps[lag] = reaching.mul_(x[:-lag]).sum((0, 1))
-        return d_x, d_taps.T.flip(1), grad.sum((0, 1)), None
+        d_x, d_taps = _backward(*ctx.saved_tensors, grad)
+        return d_x, d_taps[:-1], d_taps[-1], None
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
-    return _Convolution.apply(x, weight, bias, positions)
+    return _Convolution.apply(x, weight.float().flip(1).T, bias.float(), positions)

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tiercel.kernels.backends import backend
 from tiercel.kernels.products import at_least_fp32, linear, operand
 
 # Logits per chunk. A CPU wants them in its cache; a GPU wants few passes over the weight's gradient.
 _CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**28}
-_MIN_CHUNK_TOKENS = 64
+_MIN_CHUNK_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -39,48 +40,40 @@ def _chunked(
     hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, d_losses: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The losses and, given their gradient, those of `hidden` and `weight` (else empty tensors)."""
-    dtype, wide = hidden.dtype, torch.promote_types(hidden.dtype, torch.float32)
-    hidden, weight = operand(hidden), operand(weight)
-    losses = hidden.new_empty(len(hidden), dtype=wide)
+    dtype, kernels, cap = hidden.dtype, backend("cross_entropy", hidden.device), float(head.soft_cap or 0)
+    hidden, weight, own_labels = operand(hidden), operand(weight), (labels - head.first_token).contiguous()
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     d_hidden = hidden.new_empty(0 if d_losses is None else hidden.shape)
-    d_weight = weight.new_zeros(0 if d_losses is None else weight.shape, dtype=wide)
-    rows = labels[:, None] - head.first_token
-    is_here = ((rows >= 0) & (rows < len(weight))).to(wide)
-    rows = rows.clamp(0, len(weight) - 1)
-    counts = labels >= 0
+    d_weight = weight.new_zeros(0 if d_losses is None else weight.shape, dtype=torch.float32)
+    scales = None if d_losses is None else (d_losses * (labels >= 0)).float().contiguous()
 
     ranks = head.group.size() if head.group else 1
-    chunk_tokens = max(_MIN_CHUNK_TOKENS, _CHUNK_LOGITS[hidden.device.type] * ranks // head.vocabulary)
+    chunk_tokens = (
+        max(1, _CHUNK_LOGITS[hidden.device.type] * ranks // head.vocabulary // _MIN_CHUNK_TOKENS) * _MIN_CHUNK_TOKENS
+    )
     for start in range(0, len(hidden), chunk_tokens):
         chunk = slice(start, start + chunk_tokens)
-        logits = (hidden[chunk] @ weight.T).to(dtype).to(wide)
-        if head.soft_cap:
-            tanh = logits.div_(head.soft_cap).tanh_()
-            logits = tanh * head.soft_cap
-        peak = _combine(logits.amax(1, keepdim=True), dist.ReduceOp.MAX, head)
-        target = logits.sub_(peak).gather(1, rows[chunk]) * is_here[chunk]
-        total, target = _combine(torch.stack([logits.exp_().sum(1, keepdim=True), target]), dist.ReduceOp.SUM, head)
-        losses[chunk] = (total.log() - target)[:, 0] * counts[chunk]
-        if d_losses is None:
-            continue
-
-        scale = (d_losses[chunk] * counts[chunk])[:, None]
-        d_logits = logits.mul_(scale / total).scatter_add_(1, rows[chunk], -scale * is_here[chunk])
-        if head.soft_cap:
-            torch.ops.aten.tanh_backward.grad_input(d_logits, tanh, grad_input=d_logits)
-        d_logits = operand(d_logits.to(dtype))
-        torch.mm(d_logits, weight, out=d_hidden[chunk])
-        if d_logits.dtype == wide:
-            d_weight.addmm_(d_logits.T, hidden[chunk])
-        else:
-            d_weight += d_logits.T @ hidden[chunk]
-    return losses, d_hidden, d_weight
+        logits = operand((hidden[chunk] @ weight.T).to(dtype))
+        peak, total, target = _over_all_ranks(kernels.measure(logits, own_labels[chunk], cap), head.group)
+        losses[chunk] = total.log() + (peak - target)
+        if scales is not None:
+            kernels.differentiate(logits, own_labels[chunk], peak, total, scales[chunk], cap)
+            d_logits = operand(logits.to(dtype))
+            torch.mm(d_logits, weight, out=d_hidden[chunk])
+            widening: dict[str, Any] = {} if d_logits.dtype == torch.float32 else {"out_dtype": torch.float32}
+            torch.addmm(d_weight, d_logits.T, hidden[chunk], out=d_weight, **widening)
+    return losses * (labels >= 0), d_hidden, d_weight
 
 
-def _combine(values: Tensor, operation: Any, head: Head) -> Tensor:
-    if head.group is not None:
-        dist.all_reduce(values, operation, head.group)
-    return values
+def _over_all_ranks(found: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, ...]:
+    """found: [3, tokens]: the highest logit, the sum of exp(logit - highest), and the label's logit or else 0."""
+    if group is None:
+        return found.unbind()
+    everyones = found.new_empty(group.size() * 3, found.shape[1])
+    dist.all_gather_into_tensor(everyones, found, group)
+    peaks, totals, targets = everyones.unflatten(0, (-1, 3)).unbind(1)
+    peak = peaks.amax(0)
+    return peak, (totals * (peaks - peak).exp()).sum(0), targets.sum(0)
 
 
 class _TokenLosses(torch.autograd.Function):

@@ -19,26 +19,34 @@ _ALIGNMENT = 16  # of the sides of `_scaled_mm`'s operands
 Multiply = Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype], Tensor]
 
 
+@torch.library.custom_op("tiercel::note_amax", mutates_args=())
+def _note(seen: Tensor, role: int, amax: Tensor) -> Tensor:
+    """Raises `seen`, and gives `amax` back. torch.compile allows no declared write in a backward pass; this one is
+    safe to hide, because no graph reads `seen` and doing it twice changes nothing."""
+    seen.data[role].clamp_(min=amax.nan_to_num(0, posinf=0))
+    return amax.clone()
+
+
+_note.register_fake(lambda _seen, _role, amax: torch.empty_like(amax))
+
+
 @dataclass
 class Quantizer:
     """Scales one product's input, weight and output gradient, so that the largest magnitude (amax) just fits."""
 
     gradient_type: torch.dtype
     margin: int = 0
-    delayed: bool = False
-    amax: Tensor | None = None  # [3], from earlier steps; where there is none yet, a tensor's own counts
-    seen: Tensor | None = None  # [3], so far in this step
+    # Under delayed scaling, both [3]:
+    amax: Tensor | None = None  # from earlier steps; where it is still 0, a tensor's own counts
+    seen: Tensor | None = None  # so far in this step
 
     def __call__(self, tensor: Tensor, role: int) -> tuple[Tensor, Tensor]:
         """The FP8 values, and the factor that restores them."""
         dtype = self.gradient_type if role == GRADIENT else torch.float8_e4m3fn
         amax = own = tensor.abs().amax().float() if tensor.numel() else tensor.new_zeros((), dtype=torch.float32)
-        if self.delayed:
-            self.seen = own.new_zeros(3) if self.seen is None else self.seen
-            self.seen[role] = torch.maximum(self.seen[role], own.nan_to_num(0, posinf=0))
-            if self.amax is not None:
-                earlier = self.amax[role].to(own.device)
-                amax = torch.where(earlier > 0, earlier, own)
+        if self.amax is not None:
+            own, earlier = _note(self.seen, role, own), self.amax[role]
+            amax = torch.where(earlier > 0, earlier, own)
         largest = torch.finfo(dtype).max
         factor = (amax * (2**self.margin / largest)).clamp(min=torch.finfo(torch.float32).tiny)
         values = (tensor.float() / factor).clamp_(-largest, largest).to(dtype)

@@ -4,6 +4,9 @@ Many CPUs multiply half-precision matrices dozens of times slower than fp32. The
 multiplied in fp32 and the result is rounded, which is also what tensor cores do.
 """
 
+from itertools import accumulate
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,9 +32,46 @@ def block_diagonal_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return product.transpose(0, 1).to(x.dtype).reshape(x.shape)
 
 
-def grouped_linear(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
+def grouped_linear_reference(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
     """x: [rows, inputs], whose first rows[0] rows meet weight[0], and so on. weight: [groups, outputs, inputs]."""
+    return torch.cat([linear(part, matrix) for part, matrix in zip(x.split(rows), weight.unbind(), strict=True)])
+
+
+class _ProductPerGroup(torch.autograd.Function):
+    """Each product writes into its place, where autograd would join the parts by copying them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
+        ctx.rows = rows
+        ctx.save_for_backward(x, weight)
+        out = x.new_empty(len(x), weight.shape[1])
+        for part, matrix, place in zip(x.split(rows), weight, out.split(rows), strict=True):
+            torch.mm(part, matrix.T, out=place)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        d_x, d_weight = x.new_empty(x.shape), weight.new_empty(weight.shape)
+        for group, (part, d_part, d_out) in enumerate(zip(*(t.split(ctx.rows) for t in (x, d_x, grad)), strict=True)):
+            torch.mm(d_out, weight[group], out=d_part)
+            torch.mm(d_out.T, part, out=d_weight[group])
+        return d_x, d_weight, None
+
+
+def grouped_in_one_kernel(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
+    ends = torch.tensor(list(accumulate(rows)), dtype=torch.int32).to(x.device, non_blocking=True)
+    return torch.nn.functional.grouped_mm(x.contiguous(), weight.mT, offs=ends)
+
+
+def grouped_linear(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
     if len(set(rows)) == 1:
         by_group = operand(x).view(len(rows), rows[0], x.shape[1])
         return torch.bmm(by_group, operand(weight).mT).flatten(0, 1).to(x.dtype)
-    return torch.cat([linear(part, matrix) for part, matrix in zip(x.split(rows), weight.unbind(), strict=True)])
+    is_aligned = not (weight.shape[1] % 8 or weight.shape[2] % 8 or weight.data_ptr() % 16)
+    if x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and torch.cuda.get_device_capability(x.device)[0] >= 9:
+        return grouped_in_one_kernel(x, weight, rows)
+    if torch.is_autocast_enabled(x.device.type):  # which leaves products with `out` alone
+        return grouped_linear_reference(x, weight, rows)
+    return _ProductPerGroup.apply(operand(x), operand(weight), rows).to(x.dtype)

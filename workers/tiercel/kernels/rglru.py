@@ -2,20 +2,21 @@
 
     log a_t = rate * sigmoid(recurrence_gate_t)        rate = -8 softplus(Lambda)
     h_t = a_t h_(t-1) + sqrt(1 - a_t^2) sigmoid(input_gate_t) x_t
+    out_t = h_t gelu(output_gate_t)
 
 Where a document opens, h_t = sigmoid(input_gate_t) x_t. The decay and the state are fp32 in every mode:
 bf16 would round any a_t above 0.998 to 1.
 
-x and both gates (before their sigmoids): [time, batch, width]. rate: [width]. opens: [time, batch], bool.
+x and the three gates: [time, batch, width]. rate: [width]. opens: [time, batch], bool.
 """
 
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tiercel.kernels.backends import backend
+from tiercel.kernels.geglu import gelu
 from tiercel.kernels.products import at_least_fp32
 
 # The derivative of sqrt(q) is capped at 1 / (2 * this) = 1000; it is unbounded as a_t nears 1.
@@ -38,7 +39,9 @@ class _BoundedSqrt(torch.autograd.Function):
         return grad / (2 * ctx.saved_tensors[0].clamp(min=ROOT_FLOOR))
 
 
-def rglru_reference(x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, rate: Tensor, opens: Tensor) -> Tensor:
+def rglru_reference(
+    x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor, opens: Tensor
+) -> Tensor:
     log_decay = rate * at_least_fp32(recurrence_gate).sigmoid()
     decay = torch.where(opens[..., None], 0, log_decay.exp())
     scale = torch.where(opens[..., None], 1, _BoundedSqrt.apply(-torch.expm1(2 * log_decay)))
@@ -46,37 +49,46 @@ def rglru_reference(x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, rate
     states = [torch.zeros_like(inputs[0])]
     for decay_t, input_t in zip(decay, inputs, strict=True):
         states.append(decay_t * states[-1] + input_t)
-    return torch.stack(states[1:]).to(x.dtype)
+    return (torch.stack(states[1:]) * gelu(at_least_fp32(output_gate))).to(x.dtype)
+
+
+@torch.library.custom_op("tiercel::rglru", mutates_args=())
+def _forward(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The output, and the states that the backward pass starts from."""
+    return backend("rglru", inputs[0].device).forward(*(tensor.contiguous() for tensor in inputs))
+
+
+@torch.library.custom_op("tiercel::rglru_backward", mutates_args=())
+def _backward(tensors: list[Tensor]) -> list[Tensor]:
+    return backend("rglru", tensors[0].device).backward(*(tensor.contiguous() for tensor in tensors))
+
+
+@_forward.register_fake
+def _forward_shapes(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    x = inputs[0]
+    saved = -(-len(x) // backend("rglru", x.device).STEPS_PER_SAVED_STATE)
+    return x.new_empty(x.shape), x.new_empty(saved, *x.shape[1:], dtype=torch.float32)
+
+
+@_backward.register_fake
+def _backward_shapes(tensors: list[Tensor]) -> list[Tensor]:
+    x = tensors[0]
+    return [*(x.new_empty(x.shape) for _ in range(4)), x.new_empty(x.shape[2], dtype=torch.float32)]
 
 
 class _FusedRGLRU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: ModuleType, *inputs: Tensor) -> Tensor:
-        inputs = tuple(tensor.contiguous() for tensor in inputs)
-        states = backend.forward(*inputs)
-        ctx.backend = backend
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        out, states = _forward(list(inputs))
         ctx.save_for_backward(*inputs, states)
-        return states
+        return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.backend.backward(*ctx.saved_tensors, grad.contiguous()), None
-
-
-def backend_for(device: torch.device) -> str:
-    return "triton" if device.type == "cuda" else "numba"
+        return *_backward([*ctx.saved_tensors, grad]), None
 
 
 def rglru(
-    x: Tensor,
-    recurrence_gate: Tensor,
-    input_gate: Tensor,
-    rate: Tensor,
-    opens: Tensor,
-    *,
-    backend: str | None = None,
+    x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor, opens: Tensor
 ) -> Tensor:
-    # Imported on first use: a GPU worker never needs Numba, and a CPU build of torch has no Triton.
-    module = import_module(f"tiercel.kernels.rglru_{backend or backend_for(x.device)}")
-    return _FusedRGLRU.apply(module, x, recurrence_gate, input_gate, rate, opens)
+    return _FusedRGLRU.apply(x, recurrence_gate, input_gate, output_gate, rate, opens)

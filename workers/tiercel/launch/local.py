@@ -17,9 +17,8 @@ from tiercel.data.tokenizing import die_with_parent
 from tiercel.launch.launcher import Launcher, count_gpus, require_gpus
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
 from tiercel.launch.signals import STOP_SIGNALS
-from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
+from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure, is_unexplained
 from tiercel.runs.heartbeats import Heartbeat
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 
 
@@ -54,7 +53,7 @@ class LocalLauncher(Launcher):
         context: ForkServerContext | SpawnContext = multiprocessing.get_context("spawn")
         if attempt.spec.workers.accelerator == "cpu":  # import once for all attempts; CUDA would not survive the fork
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["tiercel.launch.preload", "tiercel.kernels.rglru_numba"])
+            context.set_forkserver_preload(["tiercel.launch.preload", "tiercel.kernels.on_cpu.rglru"])
         failures: SimpleQueue[RunFailed] = context.SimpleQueue()
         self._processes = [
             context.Process(target=_child, args=(attempt, rank, rendezvous, failures), name=f"worker {rank}")
@@ -121,8 +120,8 @@ def _child(attempt: Attempt, rank: int, rendezvous: Path, failures: "SimpleQueue
         _work(attempt, rank, rendezvous)
     except Exception as error:
         code = 1
-        failures.put(failure := as_failure(error))
-        if not isinstance(error, RunFailed | InputError) and not isinstance(failure, WorkersLost):
+        failures.put(as_failure(error))
+        if is_unexplained(error):
             traceback.print_exc()
     sys.stdout.flush()
     sys.stderr.flush()

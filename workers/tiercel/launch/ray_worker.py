@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
+from tiercel.runs.attempt import Attempt, RunFailed, as_failure, is_unexplained
 from tiercel.runs.heartbeats import Heartbeat
-from tiercel.spec.errors import InputError
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -31,10 +30,9 @@ def work(config: dict[str, Any]) -> None:
         with Heartbeat(attempt, rank, ray.get_runtime_context().get_node_id()) as heartbeat:
             _train(attempt, rank, heartbeat)
     except Exception as error:
-        failure = as_failure(error)
-        if not isinstance(error, RunFailed | InputError) and not isinstance(failure, WorkersLost):
+        if is_unexplained(error):
             traceback.print_exc()
-        raise failure from None
+        raise as_failure(error) from None
 
 
 def _require_shared_files(attempt: Attempt) -> None:

@@ -29,6 +29,7 @@ def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) 
         sequence_parallel=parallel.splits_sequence,
         pipeline_model_parallel_size=parallel.pipeline,
         pipeline_dtype=torch.float32,
+        batch_p2p_sync=False,  # it would wait for the device after every exchange
         expert_model_parallel_size=expert_ranks,
         expert_tensor_parallel_size=expert_slices,
         # Allocate on the default device and leave the values to model/initialization.py.
@@ -52,5 +53,9 @@ def optimizer_config(optimizer: OptimizerSpec, *, distributed: bool) -> Optimize
     )
 
 
-def ddp_config(*, distributed_optimizer: bool) -> DistributedDataParallelConfig:
-    return DistributedDataParallelConfig(use_distributed_optimizer=distributed_optimizer)
+def ddp_config(parallel: ParallelSpec, *, overlap_reduce: bool, overlap_gather: bool) -> DistributedDataParallelConfig:
+    return DistributedDataParallelConfig(
+        use_distributed_optimizer=parallel.distributed_optimizer,
+        overlap_grad_reduce=overlap_reduce,
+        overlap_param_gather=overlap_reduce and overlap_gather and parallel.distributed_optimizer,
+    )

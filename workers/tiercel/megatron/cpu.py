@@ -49,6 +49,11 @@ def _uneven_reduce_scatter(output: torch.Tensor, inputs: list[torch.Tensor], gro
     output.copy_(total.split([len(part) for part in inputs])[group.rank()])
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron's buffers are reduced and gathered in place. For a lone rank gloo would still copy them twice."""
+    return lambda *tensors, group, **options: collective(*tensors, group=group, **options) if group.size() > 1 else None
+
+
 _TORCH_ON_CPU = _view(
     torch,
     cuda=_view(torch.cuda, current_device=lambda: torch.device("cpu"), synchronize=lambda: None),
@@ -61,6 +66,11 @@ _TORCH_ON_CPU = _view(
 def direct_megatron_to(device: torch.device) -> None:
     for name in ADAPTED_MODULES:
         vars(import_module(f"megatron.core.{name}"))["torch"] = _TORCH_ON_CPU if device.type == "cpu" else torch
+    wrap = _unless_alone if device.type == "cpu" else lambda collective: collective
+    vars(import_module("megatron.core.distributed.param_and_grad_buffer")).update(
+        dist_all_gather_func=wrap(dist.all_gather_into_tensor),
+        dist_reduce_scatter_func=wrap(dist.reduce_scatter_tensor),
+    )
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
 
-from tiercel.kernels.attention import local_attention
 from tiercel.model.layers import Blueprint, ColumnLinear, Product, RowLinear
 from tiercel.model.parameters import Normal, Traits, new_parameter
 from tiercel.model.positions import Positions
@@ -35,7 +34,7 @@ def _key_or_value(blueprint: Blueprint) -> nn.Module:
 
 class LocalAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, positions: Positions) -> Tensor:
-        return local_attention(query, key, value, positions.band).flatten(2)
+        return positions.window.attend(query, key, value).flatten(2)
 
 
 class AttentionBlock(nn.Module):

@@ -29,8 +29,10 @@ class Layer(nn.Module):
         self.mlp = MoE(blueprint, moe) if moe and index in moe.layers(blueprint.model) else MLP(blueprint)
 
     def forward(self, x: Tensor, positions: Positions) -> tuple[Tensor, RouterReport | None]:
-        mixed = self.execution.run(self.mixer, self.mixer_norm(x), positions, recompute=self.recompute_mixer)
-        return self.feed_forward(x + mixed)
+        return self.feed_forward(self.mix(x, positions))
+
+    def mix(self, x: Tensor, positions: Positions) -> Tensor:
+        return x + self.execution.run(self.mixer, self.mixer_norm(x), positions, recompute=self.recompute_mixer)
 
     def feed_forward(self, x: Tensor) -> tuple[Tensor, RouterReport | None]:
         z = self.mlp_norm(x)

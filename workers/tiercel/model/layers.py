@@ -166,7 +166,3 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gain = at_least_fp32(self.weight) + self.offset
         return torch.rms_norm(at_least_fp32(x), gain.shape, gain, NORM_EPSILON).to(x.dtype)
-
-
-def gelu(x: Tensor) -> Tensor:
-    return nn.functional.gelu(x, approximate="tanh")

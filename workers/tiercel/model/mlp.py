@@ -2,7 +2,15 @@
 
 from torch import Tensor, nn
 
-from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, gelu
+from tiercel.kernels.geglu import geglu, gelu, weighted
+from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
+
+
+class Activation(nn.Module):
+    """GeGLU, or with no gate a plain GeLU. `weights` are the router's, one for each row."""
+
+    def forward(self, gate: Tensor | None, up: Tensor, weights: Tensor | None = None) -> Tensor:
+        return weighted(gelu(up), weights) if gate is None else geglu(gate, up, weights)
 
 
 class MLP(nn.Module):
@@ -12,8 +20,9 @@ class MLP(nn.Module):
         width = blueprint.model.mlp_width
         self.gate = ColumnLinear(blueprint, width) if blueprint.model.gated_linear_unit else None
         self.up = ColumnLinear(blueprint, width)
+        self.activation = Activation()
         self.down = RowLinear(blueprint, width)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.blueprint.enter_tensor_region(x)
-        return self.down(gelu(self.gate(x)) * self.up(x) if self.gate else gelu(self.up(x)))
+        return self.down(self.activation(self.gate and self.gate(x), self.up(x)))

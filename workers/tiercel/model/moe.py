@@ -9,7 +9,8 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 
 from tiercel.megatron.dispatcher import AllToAllDispatcher
-from tiercel.model.layers import Blueprint, Product, gelu
+from tiercel.model.layers import Blueprint, Product
+from tiercel.model.mlp import Activation
 from tiercel.model.parameters import Normal, Traits, new_parameter
 from tiercel.model.router import Router, RouterReport
 from tiercel.spec.moe import MoESpec
@@ -36,13 +37,13 @@ class Experts(nn.Module):
         super().__init__()
         self.gate = ExpertLinear(blueprint, moe, is_output=False) if blueprint.model.gated_linear_unit else None
         self.up = ExpertLinear(blueprint, moe, is_output=False)
+        self.activation = Activation()
         self.down = ExpertLinear(blueprint, moe, is_output=True)
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """x: [assignments, width], expert after expert. The None is the bias that Megatron asks for."""
         rows = tokens_per_expert.tolist()
-        inner = gelu(self.gate(x, rows)) * self.up(x, rows) if self.gate else gelu(self.up(x, rows))
-        return self.down((inner * weights[:, None]).to(x.dtype), rows), None
+        return self.down(self.activation(self.gate and self.gate(x, rows), self.up(x, rows), weights), rows), None
 
 
 class MoE(MoELayer):

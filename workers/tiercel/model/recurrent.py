@@ -8,7 +8,7 @@ from tiercel.kernels.convolution import convolution
 from tiercel.kernels.products import block_diagonal_linear
 from tiercel.kernels.rglru import decay_rate, rglru
 from tiercel.megatron.shards import Shape
-from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, gelu
+from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
 from tiercel.model.parameters import ZEROS, Normal, Traits, new_parameter
 from tiercel.model.positions import Positions
 from tiercel.spec.model import CONVOLUTION_TAPS
@@ -64,6 +64,5 @@ class RecurrentBlock(nn.Module):
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
         x = self.blueprint.enter_tensor_region(x)
         u = self.convolution(self.linear_x(x), positions)
-        rate = decay_rate(self.recurrent_param)
-        h = rglru(u, self.recurrence_gate(u), self.input_gate(u), rate, positions.opens)
-        return self.output(h * gelu(self.linear_y(x)))
+        gates = self.recurrence_gate(u), self.input_gate(u), self.linear_y(x)
+        return self.output(rglru(u, *gates, decay_rate(self.recurrent_param), positions.opens))

@@ -28,8 +28,10 @@ class _Stage:
         self._replicas = workers // (parallel.tensor * parallel.pipeline)
         self._is_mixed = spec.precision.mode != "32" and spec.precision.params_dtype != "float32"
         self._bytes = 2 if self._is_mixed else _FP32
+        self._on_cpus = spec.workers.accelerator == "cpu"
+        self._has_flash = self._is_mixed and not self._on_cpus
         # A CPU multiplies half precision as fp32, so each product keeps wide copies of its operands.
-        self._widens = self._is_mixed and spec.workers.accelerator == "cpu"
+        self._widens = self._is_mixed and self._on_cpus
         self._tokens = spec.batch.micro_batch_size * spec.batch.seq_length
         self._own_share = 1 / parallel.tensor if parallel.splits_sequence else 1
         self._embedding = spec.model.vocabulary * spec.model.hidden_size / parallel.tensor
@@ -81,7 +83,7 @@ class _Stage:
         return in_flight * (sum(kept) + self._mask()) + max(*redone, head * is_last)
 
     def _norm(self) -> float:
-        copies = 2 if self._spec.workers.accelerator == "cpu" else 1  # the GPU's kernel is fused
+        copies = 2 if self._on_cpus and not self._spec.train.compile else 1  # the other kernels are fused
         return self._tokens * self._model.hidden_size * self._own_share * _FP32 * copies
 
     def _inputs(self, width: float, readers: int, weights: float) -> float:
@@ -98,7 +100,12 @@ class _Stage:
 
     def _mask(self) -> float:
         has_attention = any(self._model.block_at(index) == "attention" for index in self._layers)
-        return has_attention * self._tokens * self._keys()[1] * (_FP32 if self._widens else self._bytes)
+        return (
+            (has_attention and not self._has_flash)
+            * self._tokens
+            * self._keys()[1]
+            * (_FP32 if self._widens else self._bytes)
+        )
 
     def _mixer(self, index: int) -> float:
         model, hidden = self._model, self._model.hidden_size
@@ -106,17 +113,24 @@ class _Stage:
             width = model.lru_width / self._tensor
             gates = self._inputs(width, 2, 2 * width * model.lru_width / model.gate_blocks)
             products = self._inputs(hidden, 2, 2 * hidden * width) + self._inputs(width, 1, hidden * width) + gates
-            return products + self._tokens * width * self._bytes * (6 + self._widens)
+            states = _FP32 if self._on_cpus else _FP32 / 32  # a GPU keeps one in 32
+            return products + self._tokens * width * (self._bytes * (4 + self._widens) + states)
         width, (block, keys) = hidden / self._tensor, self._keys()
         key_width = model.head_size * max(1, model.num_query_groups // self._tensor)
-        blocks = self._tokens * (2 * width + 2 * key_width * keys / block) * (_FP32 if self._widens else self._bytes)
+        copies = 1 if self._has_flash else keys / block
+        blocks = (
+            self._tokens
+            * (width * (2 - self._has_flash) + 2 * key_width * copies)
+            * (_FP32 if self._widens else self._bytes)
+        )
         return (
             blocks + self._inputs(hidden, 3, hidden * (width + 2 * key_width)) + self._inputs(width, 1, hidden * width)
         )
 
     def _mlp(self, index: int) -> float:
         model, moe, hidden = self._model, self._moe, self._model.hidden_size
-        inputs, inner_copies = (2, 3) if model.gated_linear_unit else (1, 1)
+        inputs, is_fused = 1 + model.gated_linear_unit, self._on_cpus or self._spec.train.compile
+        inner_copies = inputs + (model.gated_linear_unit and not is_fused)
         if not moe or index not in moe.layers(model):
             width = model.mlp_width / self._tensor
             products = self._inputs(hidden, inputs, inputs * hidden * width) + self._inputs(width, 1, hidden * width)
@@ -128,7 +142,7 @@ class _Stage:
         rows = load * slices / self._tensor  # for each token of the micro-batch
         products = self._inputs(rows * hidden, inputs, inputs * matrix) + self._inputs(rows * width, 1, matrix)
         router = self._tokens * self._own_share * (hidden + 4 * moe.num_experts) * _FP32
-        return router + products + self._tokens * rows * width * self._bytes * (inner_copies + 1)
+        return router + products + self._tokens * rows * width * self._bytes * (inner_copies + (not is_fused))
 
 
 def stage_memory(spec: JobSpec, workers: int, stage: int) -> Memory:

@@ -56,6 +56,8 @@ def _recipe(spec: PrecisionSpec) -> Any:
 
 
 class _EngineProduct(Product):
+    is_traceable = False
+
     def __init__(self, linear: Any, weight_names: list[str], alignment: int) -> None:
         super().__init__()
         self.linear, self.weight_names = linear, weight_names
@@ -161,7 +163,7 @@ class EngineFp8(TorchFp8):
         ]
 
     def hand_out(self) -> None:
-        for row, role, scale, history, fit in self._slots():
+        for row, role, scale, history, fit in self._slots() if self.amax.any() else ():
             if amax := self.amax[row, role].item():
                 scale.fill_(fit / amax)
                 history[1:] = self.history[row, 1:, role, None].to(history)  # its first row collects the next amax

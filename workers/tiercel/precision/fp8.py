@@ -31,7 +31,7 @@ class Fp8Product(Product):
 
     def __init__(self, spec: PrecisionSpec) -> None:
         super().__init__()
-        self.quantizer = Quantizer(gradient_type(spec), spec.fp8_margin, delayed=spec.fp8_recipe == "delayed")
+        self.quantizer = Quantizer(gradient_type(spec), spec.fp8_margin)
         self._wgrad = spec.fp8_wgrad
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
@@ -62,6 +62,7 @@ class TorchFp8:
             self.names = sorted(set().union(*everyone))
         self.amax = torch.zeros(len(self.names), 3)  # what decides the scales
         self.history = torch.zeros(len(self.names), spec.fp8_amax_history_len, 3)  # newest last
+        self.hand_out()
 
     @property
     def device(self) -> torch.device:
@@ -76,8 +77,7 @@ class TorchFp8:
         if not self.names:
             return
         nothing = torch.zeros(3, device=self.device)
-        own = {name: product.quantizer.seen for name, product in self.products.items()}
-        seen = torch.stack([nothing if own.get(name) is None else own[name] for name in self.names])
+        seen = torch.stack([self.products[n].quantizer.seen if n in self.products else nothing for n in self.names])
         if dist.is_initialized():
             dist.all_reduce(seen, dist.ReduceOp.MAX)
         self.history = torch.cat([self.history[:, 1:].to(seen), seen[:, None]], dim=1)
@@ -86,9 +86,11 @@ class TorchFp8:
         self.hand_out()
 
     def hand_out(self) -> None:
-        for name, amax in zip(self.names, self.amax, strict=True):
+        """Tensors of their own: torch.compile would copy a view that is not aligned, and `seen` would stay 0."""
+        for name, amax in zip(self.names, self.amax.to(self.device), strict=True):
             if name in self.products:
-                self.products[name].quantizer.amax, self.products[name].quantizer.seen = amax, None
+                quantizer = self.products[name].quantizer
+                quantizer.amax, quantizer.seen = amax.clone(), torch.zeros_like(amax)
 
     def state_dict(self) -> dict[str, Any]:
         """Called by every rank."""

@@ -78,8 +78,16 @@ def as_failure(error: BaseException) -> RunFailed:
             f"out of memory ({reason.splitlines()[0]}); resume with model.recompute_granularity: full, or with more "
             "parallel.tensor, parallel.pipeline or workers"
         )
+    if "InvalidCxxCompiler" in reason or "Failed to find C compiler" in reason:
+        return RunFailed("there is no compiler: install g++ on every node, or on CPUs resume with train.compile: false")
     is_transient = type(error).__name__.startswith("Dist") or any(word in reason.lower() for word in _TRANSIENT_WORDS)
     return WorkersLost(reason) if is_transient or (cause and cause.errno in _TRANSIENT_ERRNOS) else RunFailed(reason)
+
+
+def is_unexplained(error: BaseException) -> bool:
+    """Whether its traceback would tell more than `as_failure` does."""
+    failure = as_failure(error)
+    return not isinstance(failure, WorkersLost) and str(failure).startswith(f"{type(error).__name__}: ")
 
 
 def _os_error_behind(error: BaseException | None) -> OSError | None:

@@ -1,7 +1,7 @@
 """The job spec: the request body, the stored record and the worker's input."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 from pydantic_core import PydanticCustomError
@@ -17,9 +17,16 @@ from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.pretrained import with_init_from
-from tiercel.spec.section import Count, NonNegative, Positive, Section, Size, Text, Unsupported, rule
+from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
 
 BUDGET_KEYS = ("max_steps", "max_samples", "max_tokens")
+
+
+def _flag_or_auto(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return handler(value)
+    except ValidationError:
+        raise PydanticCustomError("flag", "expected true, false or auto") from None
 
 
 class TrainSpec(Section):
@@ -35,11 +42,8 @@ class TrainSpec(Section):
     stall_timeout_s: Annotated[Positive, Field(ge=1)] = 600.0
     on_spike: Literal["report", "rollback"] = "report"
     max_rollbacks: Count = 5
-
-    unsupported: ClassVar = {
-        "compile": Unsupported("torch.compile", (False,)),
-        "profile_steps": Unsupported("profiling", ([], None)),
-    }
+    compile: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
+    profile_steps: Annotated[tuple[Count, ...], Field(max_length=64)] = ()
 
     @property
     def budgets(self) -> list[str]:
@@ -141,6 +145,8 @@ class JobSpec(Section):
             gpus_available = previous.workers.accelerator == "gpu"
         on_gpus = self.uses_gpus(available=gpus_available)
         raw["workers"]["accelerator"] = "gpu" if on_gpus else "cpu"
+        if self.train.compile == "auto":
+            raw["train"]["compile"] = previous.train.compile if previous else on_gpus
         raw["precision"] = self.precision.settled(on_gpus=on_gpus, previous=previous.precision if previous else None)
         return self.parse(raw)
 
@@ -154,6 +160,11 @@ class JobSpec(Section):
             )
         else:
             yield from self.optimizer.check_length(self.total_steps)
+
+    @rule
+    def _profiled_steps_exist(self) -> Iterator[Problem]:
+        if (step := max(self.train.profile_steps, default=0)) > self.total_steps:
+            yield problem("train.profile_steps", f"there is no step {step}; the job has {self.total_steps}")
 
     @rule
     def _vocabulary_holds_the_end_token(self) -> Iterator[Problem]:

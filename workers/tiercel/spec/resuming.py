@@ -12,7 +12,7 @@ _FREE = {
     "data.tokenizer",  # it may move: its content is compared by fingerprint
     *("model.activations_checkpoint_recurrent", "model.recompute_granularity"),
     *("train.val_every", "train.val_samples", "train.checkpoint_every", "train.keep_checkpoints"),
-    *("train.max_skipped_steps", "train.max_restarts", "train.stall_timeout_s"),
+    *("train.max_skipped_steps", "train.max_restarts", "train.stall_timeout_s", "train.compile", "train.profile_steps"),
 }
 
 

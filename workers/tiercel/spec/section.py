@@ -7,7 +7,7 @@ also run on what is left of a broken section; a rule that reads a broken key is 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar, get_args
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -42,13 +42,6 @@ Text = Annotated[str, Field(coerce_numbers_to_str=True, max_length=256, pattern=
 PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
 
-class Unsupported(NamedTuple):
-    """A key that is reserved for a feature this release lacks."""
-
-    feature: str
-    harmless: tuple[Any, ...] = ()  # values that ask for what happens anyway
-
-
 def rule(method: RuleT) -> RuleT:
     """Mark a method that yields the problems between a section's keys."""
     method.__dict__["is_rule"] = True
@@ -69,8 +62,6 @@ def problems_in(error: ValidationError) -> list[Problem]:
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
-
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
     @classmethod
     def parse(cls, raw: Any, *key: str) -> Self:
@@ -120,14 +111,7 @@ class Section(BaseModel):
 
     @classmethod
     def _normalise(cls, raw: Any) -> Any:
-        raw = cls.expand({} if raw is None else raw)  # a YAML key with nothing under it is null
-        if not isinstance(raw, Mapping):
-            return raw
-        return {
-            key: value
-            for key, value in raw.items()
-            if not (key in cls.unsupported and value in cls.unsupported[key].harmless)
-        }
+        return cls.expand({} if raw is None else raw)  # a YAML key with nothing under it is null
 
     @classmethod
     def _rules(cls) -> Iterator[Rule]:
@@ -147,9 +131,6 @@ class Section(BaseModel):
                 return found._replace(message=f"expected a mapping with keys from: {keys}")
             case (_,), "missing":
                 return found._replace(message="this key is required")
-            case (str(key),), "extra_forbidden" if key in cls.unsupported:
-                feature = cls.unsupported[key].feature
-                return Problem((key,), f"this release does not have {feature}; remove the key", "unsupported")
             case (str(key),), "extra_forbidden":
                 nearest = get_close_matches(key, cls.model_fields, n=1)
                 hint = f"did you mean {nearest[0]}?" if nearest else f"the keys here are: {keys}"

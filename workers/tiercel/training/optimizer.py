@@ -121,18 +121,18 @@ class MegatronAdamW:
             torch._foreach_mul_(self._gradients(self._pieces), factor)
         for optimizer in self._optimizers:
             optimizer.optimizer.step()
-        self._publish_weights()
+        self._publish_weights(gather=not self._ddp.ddp_config.overlap_param_gather)
         self._updates += 1
         return update
 
-    def _publish_weights(self) -> None:
+    def _publish_weights(self, *, gather: bool) -> None:
         """From the masters to the model on every rank. Megatron's own step gathers once for each optimizer."""
         for optimizer in self._optimizers:
             if self.config.reuse_grad_buf_for_mxfp8_param_ag:
                 optimizer._copy_main_params_to_param_buffer()
             elif hasattr(optimizer, "_copy_main_params_to_model_params"):  # in plain fp32 they are one tensor
                 optimizer._copy_main_params_to_model_params()
-        if self.config.use_distributed_optimizer:
+        if gather and self.config.use_distributed_optimizer:
             self._ddp.start_param_sync(force_sync=True)
 
     @staticmethod
@@ -168,4 +168,4 @@ class MegatronAdamW:
         self._updates = state_dict["updates"]
         for piece in self._pieces:
             piece.state["step"].fill_(self._updates)
-        self._publish_weights()
+        self._publish_weights(gather=True)

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from tiercel.megatron.checkpoints import WEIGHTS
 from tiercel.megatron.configs import ddp_config
+from tiercel.megatron.overlap import wait_by_module
 from tiercel.megatron.shards import sharded_tensors
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
 from tiercel.model.router import RouterReport
 from tiercel.precision.plugin import MegatronMixedPrecision
+from tiercel.spec.layout import ParallelSpec
 from tiercel.training.batches import MicroBatch, StepBatch
 from tiercel.training.routing import RoutingTally, with_router_losses
 
@@ -33,14 +35,29 @@ def _reduce_gradients(model: list[nn.Module], _tokens: Tensor, **options: Any) -
     finalize_model_grads(model, None, **options)
 
 
+def _readers(griffin: Griffin) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """The module that first needs each part's weights, and that part. The head never calls the embedding."""
+    for name, part in griffin.named_children():
+        for each in part.children() if name == "layers" else [part]:
+            yield griffin if name == "embedding" else each, each
+
+
 class Replica:
-    def __init__(self, griffin: Griffin, precision: MegatronMixedPrecision, distributed_optimizer: bool) -> None:
+    def __init__(
+        self, griffin: Griffin, precision: MegatronMixedPrecision, parallel: ParallelSpec, *, gathers_late: bool
+    ) -> None:
+        """With `gathers_late`, an update reaches the other ranks' weights only during the next forward pass."""
         self.griffin, self.groups = griffin, griffin.blueprint.groups
-        self.ddp = DistributedDataParallel(
-            griffin.config,
-            precision.convert_config(ddp_config(distributed_optimizer=distributed_optimizer)),
-            precision.convert_module(griffin),
+        config = ddp_config(
+            parallel,
+            overlap_reduce=self.groups.data.size() > 1,
+            overlap_gather=gathers_late and not precision.spec.fp8_param_gather,
         )
+        self.ddp = DistributedDataParallel(
+            griffin.config, precision.convert_config(config), precision.convert_module(griffin)
+        )
+        if config.overlap_param_gather:
+            wait_by_module(self.ddp, _readers(griffin))
         self._precision = precision
         griffin.config.enable_autocast = False  # Megatron's knows only CUDA; `run` enters the plugin's
         griffin.config.no_sync_func = self.ddp.no_sync

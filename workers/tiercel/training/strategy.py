@@ -30,7 +30,8 @@ class MegatronStrategy(DDPStrategy):
     """Runs a `MegatronGriffinModel`. Checkpoints are folders, and load on any layout."""
 
     strategy_name = "megatron"
-    trusts_checkpoints = False  # a job's driver has already read its checkpoint through
+    # Then the driver has already read the checkpoint through, and no callback looks at the weights between steps.
+    runs_a_job = False
 
     def __init__(
         self,
@@ -121,7 +122,7 @@ class MegatronStrategy(DDPStrategy):
             self.accelerator.setup(trainer)
         griffin = cast(Any, self.lightning_module).griffin
         if self._replica is None or self._replica.griffin is not griffin:
-            self._replica = Replica(griffin, self.mixed_precision, self.parallel.distributed_optimizer)
+            self._replica = Replica(griffin, self.mixed_precision, self.parallel, gathers_late=self.runs_a_job)
         if trainer.state.fn == TrainerFn.FITTING:
             if not self.optimizers:  # a second `fit` goes on with the same moments
                 self.setup_optimizers(trainer)
@@ -180,7 +181,7 @@ class MegatronStrategy(DDPStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         path = Path(checkpoint_path)
-        if self.is_global_zero and not self.trusts_checkpoints:
+        if self.is_global_zero and not self.runs_a_job:
             require_whole(path)
         common = read_common_state(path)
         if self._trainer.state.fn != TrainerFn.FITTING:

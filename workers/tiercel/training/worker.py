@@ -14,10 +14,15 @@ from torch.utils.data import DataLoader
 
 from tiercel.data.corpus import Corpus, Samples
 from tiercel.data.sampler import MegatronDataSampler
+from tiercel.kernels.backends import uses_triton
+from tiercel.kernels.checks import require_sound_kernels
 from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.runs.attempt import Attempt, WorkersLost, as_failure
 from tiercel.runs.heartbeats import Heartbeat
+from tiercel.training.allocator import keep_freed_memory
+from tiercel.training.compiling import CompileLayers
 from tiercel.training.module import MegatronGriffinModel
+from tiercel.training.profiling import StepProfiler
 from tiercel.training.strategy import MegatronStrategy
 from tiercel.training.supervisor import Supervisor
 from tiercel.training.token_drop import MegatronTokenDropCallback
@@ -64,10 +69,14 @@ def run_worker(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> 
 def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
     spec = attempt.spec
     torch.set_num_threads(max(1, int(spec.workers.cpus)))
+    if device.type == "cpu":
+        keep_freed_memory()
     # Lightning's banners and tips are about a Trainer that the job's owner cannot configure.
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    if uses_triton(device):
+        require_sound_kernels(device, getattr(torch, spec.precision.compute_dtype), spec.model.head_size)
 
     corpus = Corpus(spec, attempt.folder.read_manifest().data)
     sampler = MegatronDataSampler(
@@ -79,7 +88,9 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
         schedule=spec.batch.schedule,
     )
     sampler.whole_shares = True
-    callbacks: list[pl.Callback] = [Supervisor(attempt, device, heartbeat)]
+    callbacks: list[pl.Callback] = [StepProfiler(attempt), Supervisor(attempt, device, heartbeat)]
+    if spec.train.compile:
+        callbacks.append(CompileLayers())
     moe = spec.moe and spec.moe.model_copy(update={"capacity_factor": None, "pad_to_capacity": None})
     if spec.moe:
         callbacks.append(MegatronTokenDropCallback(spec.moe.capacity_factor, spec.moe.pads))
@@ -107,7 +118,7 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
         enable_model_summary=False,
         default_root_dir=attempt.folder.path,
     )
-    cast(MegatronStrategy, trainer.strategy).trusts_checkpoints = True
+    cast(MegatronStrategy, trainer.strategy).runs_a_job = True
     trainer.fit(
         MegatronGriffinModel(
             spec.model.model_copy(update={"init_from": attempt.initial_weights}),

@@ -1,0 +1,92 @@
+"""What the service, Ray, Lightning and the event log cost: before a job's first step, and in each step."""
+
+import subprocess
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from benchmarks.machine import DEVICE, heading, in_fresh_process, row, seconds
+from benchmarks.training_step import ROUNDS, TIERCEL, Shape, spec_for, write_text
+from tiercel import JobSpec, MegatronMixedPrecision
+from tiercel.data.steps import Step
+from tiercel.megatron.configs import model_config, optimizer_config
+from tiercel.megatron.groups import create_groups
+from tiercel.model.griffin import Griffin
+from tiercel.model.initialization import initialize
+from tiercel.model.layers import Blueprint
+from tiercel.training.allocator import keep_freed_memory
+from tiercel.training.batches import StepBatch
+from tiercel.training.optimizer import MegatronAdamW
+from tiercel.training.replica import Replica
+from tiercel.training.worker import join_process_group
+from tiercel_service import Client
+from tiercel_service.cli.demo import throwaway_service
+
+USUAL = spec_for(Shape(1, 256, 128), "workers.cpus=1", "train.max_steps=40")
+# So little work that the difference stands out from a shared machine's noise.
+LEAST = spec_for(
+    Shape(1, 8, 8),
+    "workers.cpus=1",
+    "train.max_steps=600",
+    "model={num_layers: 1, hidden_size: 8, num_attention_heads: 1, vocab_size: 257}",
+)
+
+
+def _bare_step(document: dict) -> float:
+    """The same model, passes and optimizer in a plain loop."""
+    spec, precision = JobSpec.parse(document), MegatronMixedPrecision(32)
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    join_process_group(dist.HashStore(), 0, 1, DEVICE)
+    config = precision.convert_config(model_config(spec.model, None, spec.parallel))
+    with DEVICE:
+        griffin = Griffin(Blueprint(spec.model, None, config, create_groups(DEVICE, spec.parallel, None)))
+    initialize(griffin, spec.seed)
+    replica = Replica(griffin, precision, spec.parallel, gathers_late=False)
+    optimizer = MegatronAdamW(
+        optimizer_config(spec.optimizer, distributed=True), replica.ddp, replica.placements, precision
+    )
+
+    def step() -> None:
+        tokens = torch.randint(256, (1, spec.batch.seq_length), device=DEVICE)
+        optimizer.zero_grad()
+        batch = StepBatch(Step(0, 1, 1), [{"input_ids": tokens, "labels": tokens}], 1, tokens.shape[1])
+        replica.run(batch, None, backward=True)
+        optimizer.step()
+
+    return seconds(step, spec.total_steps)
+
+
+def _served(client: Client, document: dict) -> tuple[float, float]:
+    """Seconds to the first step, and between steps, with a subscriber listening."""
+    posted_at, job = time.time(), client.submit(document)
+    times = [event.data["time"] for event in client.events(job["id"]) if event.kind == "metrics"]
+    return times[0] - posted_at, np.median(np.diff(times))
+
+
+def main() -> None:
+    heading("A step on one core", "In a bare loop", "Through the service", "Added")
+    with tempfile.TemporaryDirectory() as scratch:
+        (data := Path(scratch, "data")).mkdir()
+        write_text(str(data))
+        with throwaway_service(Path(scratch), "benchmark") as url, Client(url, "benchmark") as client:
+            while client.cluster()["reason"]:  # Ray is starting
+                time.sleep(0.5)
+            waits = []
+            for name, document in (("Of about 200 ms", USUAL), ("With almost no work", LEAST)):
+                runs = [(in_fresh_process(_bare_step, document), *_served(client, document)) for _ in range(ROUNDS)]
+                bare, _, served = (1e3 * median(column) for column in zip(*runs, strict=True))
+                waits += [wait for _, wait, _ in runs]
+                row(name, f"{bare:.1f} ms", f"{served:.1f} ms", f"{served - bare:.1f} ms")
+            heading("Start", "Seconds")
+            row("From `POST /jobs` to the end of the first step", f"{median(waits):.1f}")
+            env = {"TIERCEL_URL": url, "TIERCEL_TOKEN": "benchmark"}
+            for command in ("--help", "jobs"):
+                run = partial(subprocess.run, [*TIERCEL, command], env=env, check=True, capture_output=True)
+                row(f"`tiercel {command}`", f"{seconds(run):.2f}")

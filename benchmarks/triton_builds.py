@@ -1,0 +1,146 @@
+"""What can be known of the Triton kernels without a GPU: how they build, and how many bytes they move."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.jit import create_function_from_signature
+
+from tiercel.kernels.on_gpu import attention, convolution, cross_entropy, rglru
+
+MODULES = (rglru, convolution, cross_entropy, attention)
+
+
+class Build(NamedTuple):
+    name: str
+    registers: int  # of a thread
+    spilled_bytes: int
+    shared_bytes: int
+
+
+def run_rglru(x: torch.Tensor) -> None:
+    inputs = (x, *(x.clone() for _ in range(3)), -x[0, 0].float(), x[..., 0] == 0)
+    rglru.backward(*inputs, *rglru.forward(*inputs)[::-1])
+
+
+def run_convolution(x: torch.Tensor) -> None:
+    taps, positions = x.new_ones(4, x.shape[2]).float(), x.new_full(x.shape[:2], 9).long()
+    convolution.backward(x, taps, positions, convolution.forward(x, taps, taps[0], positions))
+
+
+def run_cross_entropy(logits: torch.Tensor) -> None:
+    labels = logits.new_zeros(len(logits)).long()
+    cross_entropy.differentiate(logits, labels, *cross_entropy.measure(logits, labels, 30.0), 30.0)
+
+
+def run_attention(query: torch.Tensor) -> None:
+    key, bounds = query[:, :, :1].contiguous(), query.new_zeros(query.shape[1], len(query)).int()
+    out, log_totals = attention.forward(query, key, key, bounds)
+    attention.backward(query, key, key, bounds, bounds, out, log_totals, out)
+
+
+def _intercepted(run: Callable[[], None], launch: Callable[..., None]) -> None:
+    with ExitStack() as stack:
+        for module in MODULES:
+            stack.enter_context(mock.patch.object(module, "launch", launch))
+        run()
+
+
+def _build(kernel: Any, arguments: tuple, options: dict, capability: int) -> Build:
+    """Specialised on its arguments as a launch would be."""
+    backend = make_backend(target := GPUTarget("cuda", capability, 32))
+    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **options)
+    settings, *source = kernel._pack_args(backend, options, *bound)
+    compiled = triton.compile(ASTSource(kernel, *source), target=target, options=vars(settings))
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, spilled = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
+    name = kernel.__name__.removesuffix("_kernel") + ", summary" * options.get("SUMMARY", False)
+    return Build(name, registers, spilled, compiled.metadata.shared)
+
+
+def builds(run: Callable[[torch.Tensor], None], shape: tuple, dtype: torch.dtype, capability: int) -> list[Build]:
+    found = []
+
+    def build(kernel: Any, _grid: tuple, *arguments: Any, **options: Any) -> None:
+        found.append(_build(kernel, arguments, options, capability))
+
+    _intercepted(lambda: run(torch.empty(shape, dtype=dtype, device="meta")), build)
+    return found
+
+
+def bytes_per_element(run: Callable[[torch.Tensor], None], shape: tuple) -> float:
+    """In the interpreter. What one launch reads twice counts once, as the cache serves it."""
+    touched: dict[tuple[str, int], list[np.ndarray]] = {}
+    total = 0
+
+    def recording(method: str, mask_at: int) -> Any:
+        original = getattr(InterpreterBuilder, method)
+
+        def record(builder: Any, *arguments: Any, **options: Any) -> Any:
+            pointers, mask = arguments[0], arguments[mask_at].data
+            size = pointers.get_element_ty().primitive_bitwidth // 8
+            touched.setdefault((method, size), []).append(pointers.data[np.broadcast_to(mask, pointers.data.shape)])
+            return original(builder, *arguments, **options)
+
+        return mock.patch.object(InterpreterBuilder, method, record)
+
+    def launch(kernel: Any, grid: tuple, *arguments: Any, **options: Any) -> None:
+        nonlocal total
+        touched.clear()
+        kernel[grid](*arguments, **options)
+        total += sum(size * len(np.unique(np.concatenate(found))) for (_, size), found in touched.items())
+
+    with recording("create_masked_load", 1), recording("create_masked_store", 2):
+        _intercepted(lambda: run(torch.ones(shape, dtype=torch.float16)), launch)
+    return total / np.prod(shape)
+
+
+def _traffic() -> Iterator[tuple[str, float, int]]:
+    with mock.patch.object(rglru, "_ENOUGH_PROGRAMS", 1):
+        yield "RG-LRU with its output gate", bytes_per_element(run_rglru, (512, 1, 32)), 28
+    with mock.patch.object(rglru, "_PROGRAMS_WHEN_CUT", 2):
+        yield "The same, cut in time", bytes_per_element(run_rglru, (512, 1, 32)), 28
+    yield "Convolution", bytes_per_element(run_convolution, (1024, 1, 256)), 10
+    yield "Cross-entropy, per logit", bytes_per_element(run_cross_entropy, (4, 32768)), 4
+
+
+CASES = {
+    "RG-LRU": (run_rglru, (4096, 1, 2560)),
+    "Convolution": (run_convolution, (4096, 1, 2560)),
+    "Cross-entropy": (run_cross_entropy, (1024, 256_000)),
+    **{f"Attention, heads of {size}": (run_attention, (4096, 1, 10, size)) for size in (64, 128, 256)},
+}
+
+
+def main() -> None:
+    if os.environ.get("TRITON_INTERPRET"):
+        print("\n| Forward and backward | Bytes for each bf16 element | Floor |\n|---|---|---|")
+        for name, moved, floor in _traffic():
+            print(f"| {name} | {moved:.1f} | {floor} |")
+        return
+    print("| bf16 on sm_90 | Kernels | Registers | Spilled bytes | Shared KiB |\n|---|---|---|---|---|")
+    for name, case in CASES.items():
+        names, registers, spilled, shared = zip(*builds(*case, torch.bfloat16, 90), strict=True)
+        columns = (names, registers, spilled, [round(size / 1024) for size in shared])
+        print(f"| {name} |", *(f"{' / '.join(map(str, column))} |" for column in columns), flush=True)
+    # Triton chooses its interpreter at import.
+    subprocess.run([sys.executable, "-m", __spec__.name], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
+
+
+if __name__ == "__main__":
+    main()

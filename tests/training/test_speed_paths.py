@@ -1,0 +1,123 @@
+"""What speed rests on: compiled layers, overlapped communication, and a step that does not wait for its device."""
+
+import gzip
+import json
+from collections import Counter
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support import assert_same_run, column, results, run_job, spec_file, tiercel
+from tiercel.training import compiling
+
+pytestmark = pytest.mark.slow
+
+EXPERTS = ("moe.num_experts=4", "moe.layer_freq=2")
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Traces both passes as a real build does, and leaves out only the code generation."""
+    torch._dynamo.reset()
+    counters.clear()
+    monkeypatch.setattr(compiling, "_INDUCTOR", {"backend": (counter := CompileCounterWithBackend("aot_eager"))})
+    return counter
+
+
+@pytest.mark.parametrize(
+    ("keys", "builds"),
+    [
+        (("precision=bf16", "model.recompute_granularity=full"), 2),
+        (("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true"), 2),
+        ((*EXPERTS, "moe.capacity_factor=1"), 5),
+        (EXPERTS, 5),
+    ],
+)
+def test_each_kind_of_block_is_one_graph_built_once_through_a_ramp(graphs, tmp_path, text, keys, builds):
+    keys = (*keys, "model.num_layers=4")
+    compiled = run_job(tmp_path / "compiled", text, *keys, "train.compile=true")
+    assert (graphs.frame_count, dict(counters["graph_break"])) == (builds, {})
+    assert_same_run(compiled, run_job(tmp_path / "plain", text, *keys), 1e-2 if "precision" in keys[0] else 1e-4)
+
+
+def test_compiled_layers_give_the_plain_run_and_resume_bit_for_bit(tmp_path, text):
+    torch._dynamo.reset()
+    keys = ("model.num_layers=2", "model.block_pattern=[recurrent, attention]")
+    compiled = run_job(tmp_path / "compiled", text, *keys, "train.compile=true")
+    assert_same_run(compiled, plain := run_job(tmp_path / "plain", text, *keys), 1e-5)
+    assert column(compiled, "grad_norm") != column(plain, "grad_norm"), "nothing was compiled"
+    run_job(tmp_path / "resumed", text, *keys, "train.compile=true", stop_at=5)
+    assert results(run_job(tmp_path / "resumed", text, *keys, "train.compile=true")) == results(compiled)
+
+
+@pytest.mark.thorough
+def test_tensor_ranks_compile_without_a_graph_break(tmp_path, text):
+    keys = ("workers.count=4", "parallel.tensor=2", "train.compile=true")
+    command = ("train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir", tmp_path / "run")
+    run = tiercel(*command, env={"TORCH_LOGS": "graph_breaks"})
+    assert (run.returncode, "Graph break" in run.stderr) == (0, False), run.stderr
+    assert_same_run(run_job(tmp_path / "run", text, *keys), run_job(tmp_path / "plain", text), 1e-4)
+
+
+def test_a_missing_compiler_is_explained(tmp_path, text):
+    command = ("train", spec_file(tmp_path, text, "train.compile=true"), "--no-ray", "--run-dir", tmp_path / "run")
+    run = tiercel(*command, env={"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
+    assert (run.returncode, "train.compile: false" in run.stderr, "Traceback" in run.stderr) == (1, True, False)
+
+
+class HostReads(TorchDispatchMode):
+    """Counts the operations for which a GPU's host would have to wait."""
+
+    WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero", "_unique2", "bincount")
+
+    def __init__(self):
+        super().__init__()
+        self.found = Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if (name := operation.overloadpacket.__name__) in self.WAITING:
+            self.found[name] += 1
+        return operation(*args, **kwargs or {})
+
+
+class HostCopies(TorchFunctionMode):
+    """These are no operations on a CPU. The compiled CPU kernels, which read their arrays, are not seen here."""
+
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.Tensor.tolist, torch.Tensor.cpu):
+            self.found[function.__name__] += 1
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("keys", [("precision=bf16",), ("precision.fp8=hybrid",), EXPERTS], ids=str)
+def test_only_dropless_experts_wait_for_the_device_in_each_micro_batch(tmp_path, text, keys):
+    def waits(size):
+        with HostReads() as reads, HostCopies(reads.found):
+            batch = f"batch={{seq_length: 32, micro_batch_size: 1, global_batch_size: {size}}}"
+            run_job(tmp_path / str(size), text, *keys, batch, "train={max_steps: 2, val_every: 0}")
+        return reads.found
+
+    assert (waits(2) == waits(5)) == (keys != EXPERTS)
+
+
+def test_a_profile_shows_communication_beside_the_layers(tmp_path, text):
+    run_job(tmp_path, text, "workers.count=2", "train.profile_steps=[3, 9]")
+    names = [f"step-{step:08}-rank-{rank}.json.gz" for step in (3, 9) for rank in (0, 1)]
+    assert sorted(file.name for file in (tmp_path / "profiles").iterdir()) == names
+    events = json.loads(gzip.decompress((tmp_path / "profiles" / names[2]).read_bytes()))["traceEvents"]
+
+    def times(name):
+        return [event["ts"] for event in events if name in event["name"]]
+
+    assert len(times("tiercel::rglru_backward")) == 4 * 2  # micro-batches, recurrent layers
+    assert max(times("allgather_into_tensor_coalesced")) < min(times("tiercel::rglru")), "it gathered after the update"
+    last_gradient = [e for e in events if "evaluate_function: torch::autograd::AccumulateGrad" in e["name"]]
+    assert max(times("c10d::reduce_scatter")) < max(event["ts"] + event["dur"] for event in last_gradient)

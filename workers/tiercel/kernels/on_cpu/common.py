@@ -1,0 +1,88 @@
+"""How the CPU kernels are compiled and called, and their elementary functions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+f32 = np.float32  # a bare literal would widen the arithmetic to fp64
+
+# Of fast math only fused multiply-add: NaN and infinity must reach the gradient check.
+_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
+inline = numba.njit(inline="always", **_OPTIONS)
+serial = numba.njit(**_OPTIONS)
+parallel = numba.njit(cache=True, nogil=True, parallel=True, **_OPTIONS)
+
+
+def threads() -> int:
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+def launch(kernel: Callable[..., None], *arguments: Tensor | int | float) -> None:
+    """Tensors are contiguous, and those that the kernel writes are fp32."""
+    wanted = torch.get_num_threads()
+    numba.set_num_threads(threads())
+    if torch.get_num_threads() != wanted:  # the two share OpenMP, whose count Numba sets as it starts
+        torch.set_num_threads(wanted)
+    kernel(*(_as_array(value) if isinstance(value, Tensor) else value for value in arguments))
+
+
+def _as_array(tensor: Tensor) -> Array:
+    return (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
+
+
+@inline
+def share(part: Any, parts: Any, width: Any) -> tuple[Any, Any]:
+    """One thread's channels, in whole cache lines. Unsigned, so that indexing needs no test for negative values."""
+    size = -(-width // (16 * parts)) * 16
+    return np.uint64(min(np.int64(part) * size, width)), np.uint64(min((np.int64(part) + 1) * size, width))
+
+
+@intrinsic
+def _float_from_bits(_context: Any, _bits: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], ir.FloatType())
+
+    return numba.float32(numba.int32), generate
+
+
+@numba.njit(forceinline=True, **_OPTIONS)
+def exp_and_expm1(x: Any) -> tuple[Any, Any]:
+    """Both to a few ulp. A call into libm would keep the loops from vectorising."""
+    x = f32(-60) if x < f32(-60) else x  # far above the denormal numbers, on which products crawl
+    x = f32(60) if x > f32(60) else x
+    k = np.floor(x * f32(1 / math.log(2)) + f32(0.5))
+    r = x - k * f32(0.693359375) - k * f32(math.log(2) - 0.693359375)  # ln 2 in two parts; |r| <= 0.35
+    tail = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
+    series = r + r * r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail))
+    power = _float_from_bits(np.int32((np.int32(k if k == k else f32(0)) + 127) << 23))
+    return power + power * series, (power - f32(1)) + power * series
+
+
+@inline
+def sigmoid(x: Any) -> Any:
+    return f32(1) / (f32(1) + exp_and_expm1(-x)[0])
+
+
+@inline
+def gelu_and_slope(x: Any) -> tuple[Any, Any]:
+    """The tanh form, which is x sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3))."""
+    linear, cubic = f32(math.sqrt(8 / math.pi)), f32(0.044715 * math.sqrt(8 / math.pi))
+    opened = sigmoid(x * (linear + cubic * x * x))
+    return x * opened, opened + x * opened * (f32(1) - opened) * (linear + f32(3) * cubic * x * x)
+
+
+@numba.njit(fastmath={"reassoc"})  # a sum from left to right would not vectorise
+def vector_sum(values: Array) -> Any:
+    total = f32(0)
+    for index in range(len(values)):
+        total += values[index]
+    return total

@@ -1,0 +1,114 @@
+"""The RG-LRU with its gates: one pass each way. Threads divide the width."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from tiercel.kernels.on_cpu.common import (
+    Array,
+    exp_and_expm1,
+    f32,
+    gelu_and_slope,
+    inline,
+    launch,
+    parallel,
+    serial,
+    share,
+    sigmoid,
+    threads,
+)
+from tiercel.kernels.rglru import ROOT_FLOOR
+
+STEPS_PER_SAVED_STATE = 1
+
+
+@inline
+def _decay_and_root(log_decay: Any) -> tuple[Any, Any]:
+    """a and sqrt(1 - a^2), the latter without cancellation as a nears 1."""
+    decay, less_one = exp_and_expm1(log_decay)
+    return decay, np.sqrt(-less_one * (less_one + f32(2)))
+
+
+@serial
+def _forward_channels(
+    low: int, high: int, x: Array, recurrence_gate: Array, input_gate: Array, output_gate: Array, rate: Array,
+    opens: Array, h: Array, out: Array,
+) -> None:  # fmt: skip
+    time, batch, width = x.shape
+    state = np.zeros((batch, width), f32)
+    for t in range(time):
+        for b in range(batch):
+            opening = opens[t, b]
+            for w in range(low, high):
+                decay, root = _decay_and_root(rate[w] * sigmoid(recurrence_gate[t, b, w]))
+                gated = sigmoid(input_gate[t, b, w]) * x[t, b, w]
+                state[b, w] = h[t, b, w] = gated if opening else decay * state[b, w] + root * gated
+            for w in range(low, high):
+                out[t, b, w] = state[b, w] * gelu_and_slope(output_gate[t, b, w])[0]
+
+
+@serial
+def _backward_channels(
+    low: int, high: int, x: Array, recurrence_gate: Array, input_gate: Array, output_gate: Array, rate: Array,
+    opens: Array, h: Array, d_out: Array, d_x: Array, d_recurrence_gate: Array, d_input_gate: Array,
+    d_output_gate: Array, d_rate: Array,
+) -> None:  # fmt: skip
+    time, batch, width = x.shape
+    d_state, d_rates, no_state = np.zeros((batch, width), f32), np.zeros((batch, width), f32), np.zeros(width, f32)
+    for t in range(time - 1, -1, -1):
+        for b in range(batch):
+            for w in range(low, high):
+                gelu, slope = gelu_and_slope(output_gate[t, b, w])
+                d_state[b, w] += d_out[t, b, w] * gelu
+                d_output_gate[t, b, w] = d_out[t, b, w] * h[t, b, w] * slope
+            going_on = f32(0) if opens[t, b] else f32(1)
+            previous = h[t - 1, b] if t else no_state
+            for w in range(low, high):
+                r, i = sigmoid(recurrence_gate[t, b, w]), sigmoid(input_gate[t, b, w])
+                decay, root = _decay_and_root(rate[w] * r)
+                gated = i * x[t, b, w]
+                d_gated = d_state[b, w] * (going_on * root + (f32(1) - going_on))
+                slope = decay / (f32(ROOT_FLOOR) if root < f32(ROOT_FLOOR) else root)
+                d_state[b, w] = d_previous = going_on * decay * d_state[b, w]
+                d_log_decay = d_previous * (previous[w] - gated * slope)
+                d_x[t, b, w] = d_gated * i
+                d_recurrence_gate[t, b, w] = d_log_decay * rate[w] * r * (f32(1) - r)
+                d_input_gate[t, b, w] = d_gated * gated * (f32(1) - i)
+                d_rates[b, w] += d_log_decay * r
+    for b in range(batch):
+        for w in range(low, high):
+            d_rate[w] += d_rates[b, w]
+
+
+@parallel
+def _forward(
+    parts: int, x: Array, r: Array, i: Array, y: Array, rate: Array, opens: Array, h: Array, out: Array
+) -> None:
+    for part in prange(parts):
+        low, high = share(part, parts, len(rate))
+        _forward_channels(low, high, x, r, i, y, rate, opens, h, out)
+
+
+@parallel
+def _backward(
+    parts: int, x: Array, r: Array, i: Array, y: Array, rate: Array, opens: Array, h: Array, d_out: Array,
+    d_x: Array, d_r: Array, d_i: Array, d_y: Array, d_rate: Array,
+) -> None:  # fmt: skip
+    for part in prange(parts):
+        low, high = share(part, parts, len(rate))
+        _backward_channels(low, high, x, r, i, y, rate, opens, h, d_out, d_x, d_r, d_i, d_y, d_rate)
+
+
+def forward(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    h, out = (torch.empty_like(x, dtype=torch.float32) for _ in range(2))
+    launch(_forward, threads(), x, *others, h, out)
+    return out.to(x.dtype), h
+
+
+def backward(x: Tensor, *others: Tensor) -> list[Tensor]:
+    d_inputs = [torch.empty_like(x, dtype=torch.float32) for _ in range(4)]
+    launch(_backward, threads(), x, *others, *d_inputs, d_rate := x.new_zeros(x.shape[2], dtype=torch.float32))
+    return [*(gradient.to(x.dtype) for gradient in d_inputs), d_rate]

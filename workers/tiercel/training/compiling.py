@@ -1,0 +1,44 @@
+"""torch.compile, a layer at a time: equal layers share one build, and gradients still arrive layer by layer."""
+
+from typing import Any, cast
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+
+from tiercel.model.griffin import Griffin
+from tiercel.model.layers import RMSNorm
+from tiercel.model.mlp import Activation
+from tiercel.model.moe import MoE
+
+# Choosing among reductions by timing them would let a resumed run round differently.
+_INDUCTOR: dict[str, Any] = {"options": {"deterministic": True}}
+_MOST_VARIANTS = 64  # of one function; the kinds of layer all share `Layer.forward`
+
+
+def _compile(module: nn.Module, method: str = "forward", *, dynamic: bool = False) -> None:
+    """For training only, so validation builds nothing and gives the loss of the exported model."""
+    plain = getattr(module, method)
+    compiled = torch.compile(plain, dynamic=dynamic, **_INDUCTOR)
+    setattr(module, method, lambda *inputs: (compiled if module.training else plain)(*inputs))
+
+
+def compile_layers(griffin: Griffin) -> None:
+    """What is left out has shapes that follow the routing, or is Transformer Engine's own."""
+    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+    for layer in cast(Any, griffin.layers.values()):
+        if not all(getattr(part, "is_traceable", True) for part in layer.modules()):
+            for part in layer.modules():
+                if isinstance(part, RMSNorm | Activation):
+                    _compile(part, dynamic=isinstance(part, Activation))
+        elif isinstance(layer.mlp, MoE):
+            _compile(layer, "mix")
+            _compile(layer.mlp_norm)
+            _compile(layer.mlp.experts.activation, dynamic=not layer.mlp.moe.pads)
+        else:
+            _compile(layer)
+
+
+class CompileLayers(pl.Callback):
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        compile_layers(cast(Griffin, pl_module.griffin))
