@@ -46,6 +46,7 @@ class Client:
         self._http = httpx.Client(
             base_url=base,
             headers={"Authorization": f"Bearer {token}"} if token else {},
+            verify=base.scheme == "https",  # loading certificates is slow, and plain HTTP has none to check
             timeout=60,  # the event stream sends a keep-alive every 15 s
             trust_env=base.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy reaches our loopback
         )

@@ -4,29 +4,31 @@ import os
 import secrets
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from pydantic import SecretStr, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from typing import Any
 
 from tiercel.spec.errors import InputError
 from tiercel.spec.sources import Roots
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TIERCEL_", env_ignore_empty=True, frozen=True)
+def _variable(name: str, default: str | None = None, *, is_secret: bool = False) -> Any:
+    return field(default_factory=lambda: os.environ.get(f"TIERCEL_{name}") or default, repr=not is_secret)
 
-    home: Path = Path("~/.tiercel")
-    url: str = "http://127.0.0.1:8000"
-    token: SecretStr | None = None
-    data_roots: str = "."
-    database_url: SecretStr | None = None
-    ray_address: str | None = None
 
-    @field_validator("home")
-    @classmethod
-    def _absolute(cls, home: Path) -> Path:
-        return home.expanduser().absolute()
+@dataclass
+class Settings:
+    """No pydantic here: importing it would be a third of a client command's time."""
+
+    home: Path = _variable("HOME", "~/.tiercel")  # noqa: RUF009
+    url: str = _variable("URL", "http://127.0.0.1:8000")
+    token: str | None = _variable("TOKEN", is_secret=True)
+    data_roots: str = _variable("DATA_ROOTS", ".")
+    database_url: str | None = _variable("DATABASE_URL", is_secret=True)
+    ray_address: str | None = _variable("RAY_ADDRESS")
+
+    def __post_init__(self) -> None:
+        self.home = Path(self.home).expanduser().absolute()
 
     @property
     def token_file(self) -> Path:
@@ -46,7 +48,7 @@ class Settings(BaseSettings):
     def resolve_database_url(self) -> str:
         if not self.database_url:
             return f"sqlite:///{self.home / 'tiercel.db'}"
-        scheme, _, rest = self.database_url.get_secret_value().strip().partition("://")
+        scheme, _, rest = self.database_url.strip().partition("://")
         if scheme.partition("+")[0] in ("postgres", "postgresql") and rest:
             return f"postgresql+psycopg://{rest}"
         if scheme != "sqlite" or not rest.startswith("/") or rest.endswith(("/", ":memory:")):
@@ -64,7 +66,7 @@ class Settings(BaseSettings):
 
     def find_token(self) -> str | None:
         if self.token:
-            token = self.token.get_secret_value().strip()
+            token = self.token.strip()
         else:
             token = self.token_file.read_text("utf-8-sig").strip() if self.token_file.exists() else ""
         if not (token.isascii() and token.isprintable()):

@@ -1,6 +1,7 @@
 """The commands that are clients of the API."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def connected(url: str | None = None, token: str | None = None) -> Iterator["Client"]:
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # its own command, half of its import time
     from tiercel_service.client import Client
 
     try:

@@ -130,20 +130,23 @@ class MegatronGriffinModel(pl.LightningModule):
         totals = self._strategy.replica.run(batch, routing, backward=True)
         update: Update = optimizer.step()
 
-        loss = totals.loss / totals.tokens
-        self.log("loss", loss, prog_bar=True, batch_size=batch.step.size)
         if routing:
             routing.finish()
-            self.log_dict(routing.metrics(), batch_size=batch.step.size)
-        counts = {
-            "global_batch_size": batch.step.size,
-            "consumed_samples": batch.step.first + batch.step.size,
-        }
+        outputs = {"loss": totals.loss / totals.tokens, "lr": lr, "routing": routing, **update._asdict()}
+        outputs.update(global_batch_size=batch.step.size, consumed_samples=batch.step.first + batch.step.size)
+        if not self._strategy.runs_a_job:  # a job has its event log, and Lightning's logging takes milliseconds
+            self._log_step(outputs)
+        return outputs
+
+    def _log_step(self, outputs: dict[str, Any]) -> None:
+        size = outputs["global_batch_size"]
+        self.log("loss", outputs["loss"], prog_bar=True, batch_size=size)
+        if outputs["routing"]:
+            self.log_dict(outputs["routing"].metrics(), batch_size=size)
         if self._strategy.data_sampler.output_log:
             # Host tensors need no device synchronisation, and fp64 counts exactly past 2^24.
-            as_tensors = {key: torch.tensor(count, dtype=torch.float64) for key, count in counts.items()}
-            self.log_dict(as_tensors, prog_bar=True, batch_size=batch.step.size)
-        return {"loss": loss, "lr": lr, "routing": routing, **update._asdict(), **counts}
+            for key in ("global_batch_size", "consumed_samples"):
+                self.log(key, torch.tensor(outputs[key], dtype=torch.float64), prog_bar=True, batch_size=size)
 
     def on_train_epoch_end(self) -> None:
         loader = self.trainer.train_dataloader

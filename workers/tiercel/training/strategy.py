@@ -30,7 +30,7 @@ class MegatronStrategy(DDPStrategy):
     """Runs a `MegatronGriffinModel`. Checkpoints are folders, and load on any layout."""
 
     strategy_name = "megatron"
-    # Then the driver has already read the checkpoint through, and no callback looks at the weights between steps.
+    # Then the driver has read the checkpoint through, and no callback reads the weights or what is logged.
     runs_a_job = False
 
     def __init__(
