@@ -2,18 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick test-thorough test-image lint benchmark wheel
+.PHONY: demo test test-quick test-thorough test-image lint docs benchmark wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/tiercel demo
 
 # Tests with Ray go one at a time: each keeps two cores busy.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -m "not thorough and not ray" --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q workers service
+	$(BIN)/pytest -m "not thorough and not ray" --numprocesses 2 --dist worksteal
 	$(BIN)/pytest -m "not thorough and ray"
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/pytest -m "not thorough and not ray and not slow" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not thorough and not ray and not slow" --numprocesses 2 --dist worksteal
 
 test-thorough: $(VENV)/.installed-dev
 	$(BIN)/pytest -m thorough
@@ -27,6 +28,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/spec_tables.py
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+from playwright.sync_api import sync_playwright
 
 from tiercel import JobSpec
 from tiercel.runs.folder import RunFolder
@@ -113,7 +115,6 @@ def measure(url: str, long: str, live: RunFolder) -> None:
     arguments = (int(url.rpartition(":")[2]), live.path.name, stop, results)
     multiprocessing.Process(target=subscribe, args=arguments, daemon=True).start()
     time.sleep(5)
-    print("| | Median | 99th percentile |\n|---|---|---|")
     with httpx.Client(base_url=url, headers=HEADERS, trust_env=False) as api:
         timed("Submit", lambda: api.post("/jobs", json=SPEC))
         timed("Get", lambda: api.get(f"/jobs/{long}"))
@@ -127,6 +128,18 @@ def measure(url: str, long: str, live: RunFolder) -> None:
         raise SystemExit("a spike or a step was lost")
 
 
+def open_in_dashboard(url: str, job: str) -> float:
+    """Seconds until the charts are drawn, in a browser with an empty cache."""
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.add_init_script(f"sessionStorage.setItem('token', '{TOKEN}')")
+        page.goto(f"{url}/healthz")  # the browser's own start is not the dashboard's
+        started = time.perf_counter()
+        page.goto(f"{url}/#/jobs/{job}")
+        page.locator(".plot .main-svg").nth(15).wait_for(state="attached")  # three for each of six charts
+        return time.perf_counter() - started
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "text.txt").write_text("text")
@@ -138,6 +151,8 @@ def main() -> None:
         with subprocess.Popen(command, cwd=scratch, env=os.environ | env, stderr=subprocess.PIPE, text=True) as server:
             try:
                 url = re.search(r"serving at (\S+)", server.stderr.readline())[1]
+                print("| | Median | 99th percentile |\n|---|---|---|")
+                report("Open the long run in the dashboard", [open_in_dashboard(url, long) for _ in range(5)])
                 measure(url, long, RunFolder(settings.run_dir(live)))
             finally:
                 server.terminate()

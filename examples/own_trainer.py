@@ -1,4 +1,4 @@
-"""Tiercel's strategy, sampler and precision plugin in a Lightning Trainer of your own. It learns this file."""
+"""Tiercel's strategy, sampler, precision plugin and token drop in a Trainer of your own. It learns this file."""
 
 from pathlib import Path
 
@@ -20,12 +20,14 @@ if __name__ == "__main__":
     model = tiercel.MegatronGriffinModel(
         {"num_layers": 3, "hidden_size": 64, "num_attention_heads": 2, "vocab_size": 256},
         optimizer={"lr": 3e-3, "warmup_steps": 5},
+        moe={"num_experts": 4, "ffn_hidden_size": 96},
     )
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=2,
         strategy=tiercel.MegatronStrategy(data_sampler=sampler),
         plugins=tiercel.MegatronMixedPrecision("bf16-mixed"),
+        callbacks=[tiercel.MegatronTokenDropCallback(moe_expert_capacity_factor=1.25)],
         max_steps=40,
         logger=False,
         enable_checkpointing=False,

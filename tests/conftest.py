@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,15 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("TIERCEL_", "RAY_"))]:
     del os.environ[name]
+
+
+# Tests run side by side, and threads that spin while they wait would slow each other down. Jobs set their own count.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -117,6 +117,15 @@ def tiercel(*arguments, env=None, prefix=(), **options):
     return subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, **options)
 
 
+def tiercel_here(*arguments):
+    """In this process, which has already imported torch."""
+    from typer.testing import CliRunner
+
+    from tiercel_service.cli.main import app
+
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
 def wait_for(condition, what, seconds=180):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support import FIXTURES, column, curve, document, results, run_job, spec_file, tiercel, weights
+from tests.support import FIXTURES, column, curve, document, results, run_job, spec_file, tiercel, tiercel_here, weights
 from tiercel import load
 from tiercel.inference import export as exporting
 from tiercel.inference.export import export
@@ -34,7 +34,7 @@ def from_export(folder):
 def test_transformers_gives_the_same_logits_on_both_sides_of_the_window(dense, tmp_path, tokenizer):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    run = tiercel("export", dense, tmp_path / "out")
+    run = tiercel_here("export", dense, tmp_path / "out")
     assert "step 10" in run.stdout, run.stderr
     assert "transformers' logits differ by" in run.stdout
     ours, theirs = load(dense), AutoModelForCausalLM.from_pretrained(tmp_path / "out")
@@ -57,7 +57,7 @@ def test_a_dense_export_in_several_files_goes_on_with_the_same_loss_on_any_layou
 def test_sharded_experts_are_exported_in_tiercels_format_and_go_on_with_the_same_loss(text, tmp_path):
     experts = ("moe.num_experts=4", "moe.capacity_factor=1", "workers.count=2")
     last = run_job(tmp_path / "first", text, *experts, "parallel.expert=2")[-1]
-    run = tiercel("export", tmp_path / "first", out := tmp_path / "out")
+    run = tiercel_here("export", tmp_path / "first", out := tmp_path / "out")
     assert "own format, because Hugging Face's RecurrentGemma cannot express experts" in run.stdout
     assert_close(weights(out), weights(tmp_path / "first"), atol=0, rtol=0)
     sliced = ("workers.count=2", "parallel.tensor=2")
@@ -107,13 +107,16 @@ def test_init_from_refuses_another_shape_no_tokenizer_and_a_newer_format(text, t
     tiny = shutil.copytree(FIXTURES / "griffin-tiny", tmp_path / "tiny")
     with pytest.raises(SpecError, match=r"model\.num_layers: does not fit the weights"):
         validate_spec(document(text, from_export(tiny), "model.num_layers=5", "data.tokenizer=bytes"))
-    run = tiercel("train", spec_file(tmp_path, text, "model={init_from: ./tiny}"), "--run-dir", tmp_path / "run")
+    run = tiercel(
+        "train", spec_file(tmp_path, text, "model={init_from: ./tiny}"), "--no-ray", "--run-dir", tmp_path / "run"
+    )
     assert (run.returncode, "data.tokenizer" in run.stderr) == (2, True), run.stderr
     (tiny / "tiercel.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(SpecError, match="upgrade Tiercel"):
         validate_spec(document(text, from_export(tiny)))
 
 
+@pytest.mark.thorough
 def test_init_from_takes_a_hub_name(dense, text, tmp_path):
     """The hub's client finds the model in its caches, as it does on a machine without a network."""
     export(RunFolder(dense), tmp_path / "out", check=False)

@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support import FIXTURES, TINY_MODEL, tiercel
+from tests.support import FIXTURES, TINY_MODEL, tiercel_here
 from tiercel import MegatronGriffinModel, load
 from tiercel.inference.generation import Decoder, generate
+from tiercel.spec.errors import InputError
 
 TINY = FIXTURES / "griffin-tiny"
 
@@ -53,8 +54,11 @@ def test_sampling_follows_its_seed_and_settings():
 
 @pytest.mark.slow
 def test_generate_prints_the_prompt_and_goes_on():
-    assert "--tokenizer" in tiercel("generate", TINY).stderr
-    run = tiercel("generate", TINY, "--tokenizer", "bytes", "--prompt", "Once", "--max-tokens", 5, "--temperature", 5)
+    with pytest.raises(InputError, match="--tokenizer"):
+        tiercel_here("generate", TINY)
+    run = tiercel_here(
+        "generate", TINY, "--tokenizer", "bytes", "--prompt", "Once", "--max-tokens", 5, "--temperature", 5
+    )
     assert (run.stdout[:4], len(run.stdout) > 5, run.stderr) == ("Once", True, "")
 
 
@@ -62,7 +66,7 @@ def test_generate_prints_the_prompt_and_goes_on():
 def test_evaluate_predicts_every_token_but_the_first(tmp_path):
     (tmp_path / "notes.jsonl").write_text(json.dumps({"body": (text := "A tiercel is a male falcon. " * 3)}))
     options = ("--tokenizer", "bytes", "--text-key", "body", "--seq-length", 50, "--json")
-    (found,) = json.loads(tiercel("evaluate", TINY, tmp_path / "notes.jsonl", *options).stdout)
+    (found,) = json.loads(tiercel_here("evaluate", TINY, tmp_path / "notes.jsonl", *options).stdout)
     tokens, model = torch.tensor([*text.encode(), 256]), load(TINY)
     logits = torch.cat([model(part[None])[0] for part in tokens[:-1].split(50)])
     loss = torch.nn.functional.cross_entropy(logits, tokens[1:]).item()

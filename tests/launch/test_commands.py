@@ -151,7 +151,7 @@ def test_bad_input_exits_with_2_and_leaves_nothing(tmp_path):
     assert "is not a run folder" in tiercel("metrics", tmp_path).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_doctor(without_ray_or_server):
     run = tiercel("doctor", "--json", env=without_ray_or_server)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -162,9 +162,9 @@ def test_the_doctor(without_ray_or_server):
 
 def test_the_doctor_fails_on_a_wrong_kernel(monkeypatch):
     from tiercel.doctor.checkup import run_checks
-    from tiercel.kernels import rglru_numba
+    from tiercel.kernels.on_cpu import rglru
 
-    right = rglru_numba.forward
-    monkeypatch.setattr(rglru_numba, "forward", lambda *inputs: right(*inputs) * 1.001)
+    right = rglru.forward
+    monkeypatch.setattr(rglru, "forward", lambda *inputs: tuple(found * 1.001 for found in right(*inputs)))
     finding = next(finding for finding in run_checks() if finding.device == "cpu")
     assert (finding.check, finding.passed) == ("RG-LRU", False)

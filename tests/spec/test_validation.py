@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from tests.support import ROOT, document
+from tests.support import document
 from tiercel import JobSpec
 from tiercel.spec.costs import count_parameters
-from tiercel.spec.documents import read_document
 from tiercel.spec.errors import SpecError
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.presets import PRESETS
@@ -217,11 +216,6 @@ def test_other_formats_are_not_mistaken_for_text(tmp_path, names, message):
 def test_validation_files_inside_a_training_folder_are_refused(text):
     (found,) = problems(document(text, "data.validation_fraction=null", f"data.validation={text}/table-02.txt"))
     assert "table-02.txt is also in data.sources" in found
-
-
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_examples_are_valid(example):
-    assert JobSpec.model_validate(read_document(example)).total_steps > 0
 
 
 def test_the_spec_and_the_server_import_no_torch():

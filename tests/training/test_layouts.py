@@ -138,6 +138,7 @@ _model = st.fixed_dictionaries(
 _layouts = st.sampled_from([(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (3, 1, 1), (2, 2, 1), (1, 2, 2), (2, 1, 2)])
 
 
+@pytest.mark.thorough
 @settings(max_examples=40)
 @given(_model, _often(True, False), _moe, _layouts, _often(None, False), _often(6, 1, 2), st.sampled_from([32, "bf16"]))
 def test_a_small_spec_is_refused_or_takes_a_step(text, model, is_moe, moe, layout, sequence, seq_length, precision):

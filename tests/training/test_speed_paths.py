@@ -16,6 +16,7 @@ from tiercel.training import compiling
 
 pytestmark = pytest.mark.slow
 
+THOROUGH = pytest.mark.thorough
 EXPERTS = ("moe.num_experts=4", "moe.layer_freq=2")
 
 
@@ -32,8 +33,8 @@ def graphs(monkeypatch):
     ("keys", "builds"),
     [
         (("precision=bf16", "model.recompute_granularity=full"), 2),
-        (("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true"), 2),
-        ((*EXPERTS, "moe.capacity_factor=1"), 5),
+        pytest.param(("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true"), 2, marks=THOROUGH),
+        pytest.param((*EXPERTS, "moe.capacity_factor=1"), 5, marks=THOROUGH),
         (EXPERTS, 5),
     ],
 )
@@ -54,7 +55,7 @@ def test_compiled_layers_give_the_plain_run_and_resume_bit_for_bit(tmp_path, tex
     assert results(run_job(tmp_path / "resumed", text, *keys, "train.compile=true")) == results(compiled)
 
 
-@pytest.mark.thorough
+@THOROUGH
 def test_tensor_ranks_compile_without_a_graph_break(tmp_path, text):
     keys = ("workers.count=4", "parallel.tensor=2", "train.compile=true")
     command = ("train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir", tmp_path / "run")
@@ -63,6 +64,7 @@ def test_tensor_ranks_compile_without_a_graph_break(tmp_path, text):
     assert_same_run(run_job(tmp_path / "run", text, *keys), run_job(tmp_path / "plain", text), 1e-4)
 
 
+@THOROUGH
 def test_a_missing_compiler_is_explained(tmp_path, text):
     command = ("train", spec_file(tmp_path, text, "train.compile=true"), "--no-ray", "--run-dir", tmp_path / "run")
     run = tiercel(*command, env={"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
@@ -109,8 +111,8 @@ def test_only_dropless_experts_wait_for_the_device_in_each_micro_batch(tmp_path,
 
 
 def test_a_profile_shows_communication_beside_the_layers(tmp_path, text):
-    run_job(tmp_path, text, "workers.count=2", "train.profile_steps=[3, 9]")
-    names = [f"step-{step:08}-rank-{rank}.json.gz" for step in (3, 9) for rank in (0, 1)]
+    run_job(tmp_path, text, "workers.count=2", "train.profile_steps=[3, 10]")
+    names = [f"step-{step:08}-rank-{rank}.json.gz" for step in (3, 10) for rank in (0, 1)]
     assert sorted(file.name for file in (tmp_path / "profiles").iterdir()) == names
     events = json.loads(gzip.decompress((tmp_path / "profiles" / names[2]).read_bytes()))["traceEvents"]
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tiercel.megatron.engine_mask import mask_unusable_engine
+from tiercel.megatron.importing import mask_unusable_engine
 from tiercel.megatron.noise import silence_noise
 
 if TYPE_CHECKING:

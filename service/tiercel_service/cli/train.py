@@ -1,5 +1,6 @@
 """`tiercel train`."""
 
+import gc
 import json
 import threading
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ def train(
     handover_file: Annotated[Path | None, typer.Option("--handover", hidden=True)] = None,  # from the service
 ) -> None:
     """Run a job, or resume it. Ctrl-C and SIGTERM save at the next step and exit with 75."""
+    gc.set_threshold(100_000)  # collections would be a fifth of the time that Ray's import takes
     from tiercel.launch import driver
     from tiercel.launch.local import LocalLauncher
     from tiercel.launch.ray_train import ray_launcher

@@ -53,7 +53,7 @@ class LocalLauncher(Launcher):
         context: ForkServerContext | SpawnContext = multiprocessing.get_context("spawn")
         if attempt.spec.workers.accelerator == "cpu":  # import once for all attempts; CUDA would not survive the fork
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["tiercel.launch.preload", "tiercel.kernels.on_cpu.rglru"])
+            context.set_forkserver_preload(["tiercel.launch.preload", "tiercel.launch.preload_cpu"])
         failures: SimpleQueue[RunFailed] = context.SimpleQueue()
         self._processes = [
             context.Process(target=_child, args=(attempt, rank, rendezvous, failures), name=f"worker {rank}")
@@ -115,6 +115,7 @@ def _child(attempt: Attempt, rank: int, rendezvous: Path, failures: "SimpleQueue
     signal.signal(signal.SIGTERM, lambda *_: attempt.request_stop())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=die_with_parent, daemon=True).start()
+    multiprocessing.set_start_method("fork", force=True)  # or the lock that Numba makes would be reported as leaked
     code = 0
     try:
         _work(attempt, rank, rendezvous)

@@ -57,13 +57,19 @@ class BatchSchedule:
 
 class BatchSpec(Section):
     seq_length: Size
+    """Tokens in a sample. Elsewhere: NeMo `encoder_seq_length`."""
     micro_batch_size: Size = 4
+    """Samples in one forward pass."""
     global_batch_size: Size = 8
+    """Samples in a step, after any ramp."""
     rampup_batch_size: tuple[Size, Size, NonNegative] | None = None
+    """`[start, increment, samples]`."""
     schedule: (
         Annotated[tuple[tuple[NonNegative, Size], ...], Field(min_length=1, max_length=MAX_BATCH_SIZES)] | None
     ) = None
+    """Or `[[from_sample, size], ...]`, from sample 0 up to `global_batch_size`."""
     dataloader_type: Literal["cyclic", "single", "batch"] = "cyclic"
+    """`single` refuses a job in which any source would repeat. `batch` gives the samples of `cyclic`."""
 
     def batch_schedule(self) -> BatchSchedule:
         if self.schedule:

@@ -66,14 +66,24 @@ Sources = Annotated[tuple[Source, ...], Field(max_length=1000), BeforeValidator(
 
 class DataSpec(Section):
     sources: Sources
+    """Each a path, or `{path, weight}`. Elsewhere: `--data-path`, NeMo `data_prefix`."""
     tokenizer: PathText | None = None
+    """`bytes`, a hub name or a tokenizer.json. Null: `init_from`'s, else bytes for text.
+    Elsewhere: `--tokenizer-model`."""
     eod_token_id: Annotated[NonNegative, Field(lt=2**24)] | None = None
+    """Ends each document of text. Null: the tokenizer's. Elsewhere: `--append-eod`."""
     text_key: Annotated[Text, Field(min_length=1)] = "text"
+    """The JSON key or Parquet column. Elsewhere: `--json-keys`."""
     shuffle: Flag = True
+    """False: file order."""
     reset_at_documents: Flag = True
+    """Nothing crosses a document's start. Elsewhere: `--reset-position-ids` and `--reset-attention-mask`."""
     validation_fraction: Annotated[Number, Field(lt=1)] | None = None
+    """Held out at the end of each source. Null: 0.01, unless there is `validation`. Elsewhere: `--split`."""
     validation: Sources | None = None
+    """Separate sources to validate on. Elsewhere: `--valid-data-path`."""
     skip_samples: Annotated[tuple[tuple[NonNegative, NonNegative], ...], Field(max_length=10_000)] = ()
+    """Ranges `[from, to)` of the order to pass over. Elsewhere: `--iterations-to-skip`, in samples."""
 
     @property
     def held_out_fraction(self) -> float:

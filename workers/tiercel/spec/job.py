@@ -31,19 +31,33 @@ def _flag_or_auto(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 class TrainSpec(Section):
     max_steps: Count | None = None
+    """One of these three is required. Elsewhere: `--train-iters`."""
     max_samples: Count | None = None
+    """The job ends at the last whole batch that fits. Elsewhere: `--train-samples`."""
     max_tokens: Count | None = None
+    """The same, in tokens."""
     val_every: NonNegative = 100
+    """In steps, and always after the last; 0: never. Elsewhere: `--eval-interval`."""
     val_samples: Count | None = 256
+    """At most this many; null: all. Elsewhere: `--eval-iters`, in samples."""
     checkpoint_every: Count = 500
+    """In steps, and always after the last. Elsewhere: `--save-interval`."""
     keep_checkpoints: Count = 3
+    """Older ones are removed."""
     max_restarts: NonNegative = 3
+    """Failures in a row with no new checkpoint."""
     max_skipped_steps: Count = 50
+    """So many non-finite steps in a row fail the job, counted once the loss scale can fall no further."""
     stall_timeout_s: Annotated[Positive, Field(ge=1)] = 600.0
+    """Seconds without progress before the workers are replaced."""
     on_spike: Literal["report", "rollback"] = "report"
+    """Or `rollback`, which returns to before a loss spike and skips its samples."""
     max_rollbacks: Count = 5
+    """After so many, spikes are only reported."""
     compile: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
+    """torch.compile for the layers. `auto` is true on GPUs, and false on CPUs."""
     profile_steps: Annotated[tuple[Count, ...], Field(max_length=64)] = ()
+    """Steps of which each worker writes a trace. Elsewhere: `--profile-step-start`."""
 
     @property
     def budgets(self) -> list[str]:
@@ -66,8 +80,11 @@ def _count_or_range(count: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 class WorkersSpec(Section):
     count: Annotated[Size | tuple[Size, Size], WrapValidator(_count_or_range)] = 1
+    """Processes, each with one GPU if any; or an elastic `[min, max]`. Elsewhere: NeMo `devices` times `num_nodes`."""
     accelerator: Literal["auto", "gpu", "cpu"] = "auto"
+    """Or `gpu` (NCCL), `cpu` (gloo)."""
     cpus: Positive = 1.0
+    """Threads per worker, and what Ray reserves. A fraction below 1 runs one thread."""
 
     @property
     def fewest(self) -> int:
@@ -92,9 +109,13 @@ class JobSpec(Section):
     """Everything that decides a job's result. docs/spec.md describes the keys."""
 
     name: Text | None = None
+    """Your own text."""
     seed: NonNegative = 1234
+    """Decides the initial weights and the order of samples."""
     priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] = 0
+    """In the service's queue, higher ones go first and preempt lower ones."""
     labels: dict[Text, Text] = Field(default_factory=dict, max_length=64)
+    """A mapping of text, to filter jobs by."""
     model: ModelSpec
     moe: MoESpec | None = None
     precision: PrecisionSpec = PrecisionSpec()

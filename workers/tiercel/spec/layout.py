@@ -10,10 +10,15 @@ from tiercel.spec.section import Flag, Section, Size
 
 class ParallelSpec(Section):
     tensor: Size = 1
+    """Workers that divide each layer's weights. Elsewhere: `--tensor-model-parallel-size`."""
     pipeline: Size = 1
+    """Stages that divide the layers. Elsewhere: `--pipeline-model-parallel-size`."""
     expert: Size = 1
+    """Workers that divide the experts. Elsewhere: `--expert-model-parallel-size`."""
     sequence: Flag | None = None
+    """Tensor ranks also divide time. Null: true where `tensor` is above 1. Elsewhere: `--sequence-parallel`."""
     distributed_optimizer: Flag = True
+    """Shard the master weights and Adam's state. Elsewhere: `--use-distributed-optimizer`."""
 
     @property
     def splits_sequence(self) -> bool:

@@ -23,30 +23,52 @@ def _known_preset(name: str) -> str:
 
 class ModelSpec(Section):
     preset: Annotated[str, AfterValidator(_known_preset)] | None = None
+    """Gives the keys that are left out."""
     init_from: PathText | None = None
+    """The same, with weights: a RecurrentGemma folder or hub name, or an export.
+    Elsewhere: `--pretrained-checkpoint`."""
     num_layers: Annotated[Count, Field(le=4096)]
+    """The depth."""
     hidden_size: Size
+    """The width."""
     num_attention_heads: Size
+    """Query heads."""
     ffn_hidden_size: Size | None = None
+    """The MLP's inner width. Null: 3 times `hidden_size`."""
     recurrent_width: Size | None = None
+    """The RG-LRU's width. Null: `hidden_size`."""
     num_gate_blocks: Size | None = None
+    """Blocks of the RG-LRU's block-diagonal gates. Null: `num_attention_heads`."""
     num_query_groups: Size = 1
+    """Key-value heads."""
     window_size: NonNegative = 1024
+    """Earlier keys that a query sees, besides itself. Elsewhere: NeMo `window_size[0]`."""
     block_pattern: Annotated[tuple[BlockKind, ...], Field(min_length=1)] = (
         "recurrent",
         "recurrent",
         "attention",
     )
+    """Repeats through the layers; `[recurrent]` is Hawk."""
     vocab_size: Size | None = None
+    """Null: the tokenizer's."""
     position_embedding_type: Literal["rope", "none"] = "rope"
+    """Or `none`."""
     rotary_percentage: Annotated[Positive, Field(le=1)] = 0.5
+    """The share of a head that rotates. Elsewhere: `--rotary-percent`."""
     rotary_base: Positive = 10000.0
+    """Of the rotation's wavelengths."""
     logits_soft_cap: Number | None = 30.0
+    """Null or 0: no cap."""
     scale_embeddings: Flag = True
+    """Multiply by the root of `hidden_size`, rounded to bf16 as in RecurrentGemma."""
     gated_linear_unit: Flag = True
+    """GeGLU; false is a plain GeLU MLP."""
     layernorm_zero_centered_gamma: Flag = True
+    """A norm's gain is 1 plus its weight. Elsewhere: `--apply-layernorm-1p`."""
     activations_checkpoint_recurrent: Flag = False
+    """Recompute the recurrent blocks in the backward pass."""
     recompute_granularity: Literal["full"] | None = None
+    """`full` recomputes every layer; not with the key above. Elsewhere: NeMo `activations_checkpoint_granularity`."""
 
     @classmethod
     def expand(cls, raw: Any) -> Any:

@@ -16,19 +16,33 @@ _BALANCED_BY_LOSS = ("aux_loss", "seq_aux_loss")
 
 class MoESpec(Section):
     num_experts: Annotated[Size, Field(le=4096)]
+    """In each layer that has any. Elsewhere: `--num-experts`."""
     router_topk: Size = 2
+    """Experts for each token."""
     layer_freq: Size = 1
+    """Layer i, from 0, has experts where i mod this is 0."""
     ffn_hidden_size: Size | None = None
+    """An expert's inner width. Null: the model's."""
     load_balancing: Literal["aux_loss", "seq_aux_loss", "sinkhorn", "none"] = "aux_loss"
+    """Or `seq_aux_loss`, `sinkhorn`, `none`. Elsewhere: `--moe-router-load-balancing-type`."""
     aux_loss_coeff: Number | None = None
+    """Null: 0.01, but 0 under `sinkhorn` and `none`."""
     z_loss_coeff: Number = 0.0
+    """Weighs the router's z-loss."""
     capacity_factor: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
+    """Null or negative: dropless. Not with `sinkhorn` or `allgather`. Elsewhere: `--moe-expert-capacity-factor`."""
     pad_to_capacity: Flag | None = None
+    """Null: true where there is a capacity. Elsewhere: `--moe-pad-expert-input-to-capacity`."""
     drop_policy: Literal["probs", "position"] = "probs"
+    """Or `position`. Elsewhere: `--moe-token-drop-policy`."""
     pre_softmax: Flag | None = None
+    """Softmax before the choice. Null: only for top-1, which needs it. Elsewhere: `--moe-router-pre-softmax`."""
     topk_scaling_factor: Positive | None = None
+    """Multiplies the weights. Elsewhere: `--moe-router-topk-scaling-factor`."""
     dispatcher: Literal["alltoall", "allgather"] = "alltoall"
+    """Or `allgather`. Elsewhere: `--moe-token-dispatcher-type`."""
     tp_extend_ep: Flag = False
+    """Tensor ranks hold whole experts. Elsewhere: `--expert-tensor-parallel-size 1`, MindSpeed `--moe-tp-extend-ep`."""
 
     @property
     def aux_weight(self) -> float:

@@ -14,15 +14,25 @@ Beta = Annotated[Number, Field(lt=1)]
 
 class OptimizerSpec(Section):
     lr: Positive = 3e-4
+    """The peak."""
     min_lr: Number | None = None
+    """The floor. Null: `lr` / 10."""
     warmup_steps: NonNegative = 0
+    """Step s uses s / `warmup_steps` of `lr`. Elsewhere: `--lr-warmup-iters`."""
     decay: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
+    """Or `linear`, `wsd`, `constant`. Elsewhere: `--lr-decay-style`."""
     lr_decay_steps: Count | None = None
+    """The step that reaches `min_lr`; not under `constant`. Null: the last. Elsewhere: `--lr-decay-iters`."""
     wsd_decay_steps: Count | None = None
+    """Required under `wsd`: how many steps before that one decay, linearly. Elsewhere: `--lr-wsd-decay-iters`."""
     weight_decay: Number = 0.1
+    """Of dense projections (routers and experts too) and convolution taps only."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """Adam's. Elsewhere: `--adam-beta1`, `--adam-beta2`."""
     eps: Positive = 1e-8
+    """Adam's. Elsewhere: `--adam-eps`."""
     clip_grad: Number | None = 1.0
+    """The largest gradient norm; null or 0: no clipping. Elsewhere: NeMo `gradient_clip_val`."""
 
     def learning_rate(self, step: int, total_steps: int) -> float:
         """The rate that `step`, counted from 1, uses."""

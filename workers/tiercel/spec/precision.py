@@ -47,33 +47,59 @@ def engine_is_installed() -> bool:
 
 class PrecisionSpec(Section):
     mode: Annotated[Literal["auto", "32", "bf16-mixed", "16-mixed"], _spelt(_MODES)] = "auto"
+    """`32`, `bf16-mixed` or `16-mixed`. `auto` is bf16 on GPUs or with FP8, and otherwise 32."""
     params_dtype: _Type | None = None
+    """The mode's, or `float32` together with `autocast_enabled`."""
     pipeline_dtype: _Type | None = None
+    """The parameters', or `float32`."""
     autocast_dtype: _Type | None = None
+    """The mode's; no other type is accepted."""
     autocast_enabled: Flag = False
+    """Run forward passes under `torch.autocast`."""
     grad_reduce_in_fp32: Flag = True
+    """Accumulate and reduce gradients in fp32."""
 
     fp16_loss_scale: _Scale | None = None
+    """A fixed scale; null is dynamic."""
     fp16_initial_loss_scale: _Scale = 2.0**32
+    """Where the dynamic scale starts."""
     fp16_min_loss_scale: _Scale = 1.0
+    """Its floor."""
     fp16_loss_scale_window: Count = 1000
+    """Good steps before it doubles."""
     fp16_hysteresis: Count = 2
+    """Overflows before it starts to halve."""
 
     fp8: Literal["e4m3", "hybrid"] | None = None
+    """`e4m3`, or `hybrid` with e5m2 gradients."""
     fp8_backend: Literal["auto", "transformer_engine", "torch"] = "auto"
+    """`auto` is `transformer_engine` where that is installed and there are GPUs, else `torch`."""
     fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
+    """Or `tensorwise`, `blockwise`, `mxfp8`."""
     fp8_margin: Annotated[NonNegative, Field(le=16)] = 0
+    """Powers of two of headroom."""
     fp8_amax_history_len: Annotated[Count, Field(le=65536)] = 1
+    """Under `delayed`."""
     fp8_amax_compute_algo: Literal["most_recent", "max"] = "most_recent"
+    """Or `max` over that history."""
     fp8_wgrad: Flag = True
+    """False: weight gradients in half precision."""
     first_last_layers_bf16: Flag = False
+    """Keep the next two keys' layers out of FP8; not under `delayed`."""
     num_layers_at_start_in_bf16: NonNegative = 0
+    """With `first_last_layers_bf16`."""
     num_layers_at_end_in_bf16: NonNegative = 0
+    """With `first_last_layers_bf16`."""
     fp8_dot_product_attention: Flag = False
+    """Attention in FP8."""
     fp8_multi_head_attention: Flag = False
+    """The same, and its output stays in FP8."""
     fp8_param_gather: Flag = False
+    """Keep and gather dense weights in FP8."""
     reuse_grad_buf_for_mxfp8_param_ag: Flag = False
+    """Required for the key above under `mxfp8`."""
     fp8_params: Annotated[Flag | None, Field(exclude=True)] = None  # kept only where it contradicts its new name
+    """The old name of `fp8_param_gather`; it warns."""
 
     @classmethod
     def expand(cls, raw: Any) -> Any:

@@ -61,7 +61,7 @@ def problems_in(error: ValidationError) -> list[Problem]:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, raw: Any, *key: str) -> Self:

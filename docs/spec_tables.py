@@ -1,0 +1,49 @@
+"""Rewrites the tables of spec.md from the spec's schema: `make docs`."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from tiercel import JobSpec
+from tiercel.spec.presets import PRESETS
+
+PAGE = Path(__file__).with_name("spec.md")
+_SHAPE = ("hidden_size", "recurrent_width", "num_layers", "num_attention_heads", "num_gate_blocks", "window_size")
+
+
+def _table(rows: list[list[str]]) -> str:
+    header, *body = ("| " + " | ".join(row) + " |\n" for row in rows)
+    return header + "|---" * len(rows[0]) + "|\n" + "".join(body)
+
+
+def _keys(section: str) -> str:
+    schema = JobSpec.model_json_schema()
+    schema = schema if section == "JobSpec" else schema["$defs"][section]
+    rows = [["Key", "Default", "Meaning", "Elsewhere"]]
+    for name, key in schema["properties"].items():
+        if "description" in key:  # the others are sections
+            meaning, _, elsewhere = " ".join(key["description"].split()).partition(" Elsewhere: ")
+            default = yaml.safe_dump([key.get("default")], default_flow_style=True).strip()[1:-1]
+            default = "required" if name in schema.get("required", ()) else f"`{default}`"
+            rows.append([f"`{name}`", default, meaning.rstrip("."), elsewhere.rstrip(".")])
+    return _table(rows if any(row[3] for row in rows[1:]) else [row[:3] for row in rows])
+
+
+def _presets() -> str:
+    shown = {name: preset for name, preset in PRESETS.items() if not name.startswith("hawk")}
+    rows = [[f"`{name}`", *(str(preset[key]) for key in _SHAPE)] for name, preset in shown.items()]
+    return _table([["Preset", "Width", "Recurrent width", "Layers", "Heads", "Gate blocks", "Window"], *rows])
+
+
+def current_page() -> str:
+    """Each table follows a comment that names it."""
+    return re.sub(
+        r"(<!-- make docs: (\w+) -->\n\n)(\|.*\n)+",
+        lambda found: found[1] + (_presets() if found[2] == "presets" else _keys(found[2])),
+        PAGE.read_text(encoding="utf-8"),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), encoding="utf-8")

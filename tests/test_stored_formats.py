@@ -1,0 +1,60 @@
+"""What each release stored must open, and go on, in this one. See tests/fixtures/store_a_home.py."""
+
+import tarfile
+
+import pytest
+from fastapi.testclient import TestClient
+from torch.testing import assert_close
+
+from tests.support import FIXTURES, assert_same_run, column, curve, run_job, weights
+from tiercel.runs.folder import RunFolder
+from tiercel_service.api.app import create_app
+from tiercel_service.api.context import Service
+from tiercel_service.settings import Settings
+
+
+@pytest.fixture(params=sorted((FIXTURES / "stored").iterdir()), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def run_named(stored, name):
+    return next(run for run in (stored / "home" / "runs").iterdir() if RunFolder(run).read_manifest().spec.name == name)
+
+
+def test_the_database_has_its_tokens_jobs_and_curves_and_takes_a_branch(stored):
+    service = Service.open(Settings(home=stored / "home", data_roots=str(stored / "data")))
+    viewer = {"Authorization": f"Bearer {(stored / 'viewer-token').read_text()}"}
+    with TestClient(create_app(service), headers=viewer) as api:
+        jobs = api.get("/jobs").json()["jobs"]
+        assert [(job["name"], job["state"]) for job in jobs] == [("experts", "succeeded"), ("dense", "succeeded")]
+        for job in jobs:
+            assert api.get(f"/jobs/{job['id']}/metrics").json()["metrics"] == curve(run_named(stored, job["name"]))
+        body, admin = {"overrides": {"data.sources": ["squares.txt"]}}, {"Authorization": f"Bearer {service.token}"}
+        assert api.post(f"/jobs/{jobs[0]['id']}/branch", json=body, headers=admin).json()["parent_step"] == 3
+    service.database.close()
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("dense", 1e-4), ("experts", 2e-2)])  # FP8 magnifies any rounding
+def test_a_run_resumes_into_the_steps_that_it_had(stored, name, tolerance):
+    expected, spec = curve(run_dir := run_named(stored, name)), RunFolder(run_dir).read_manifest().spec
+    sections = [
+        f"{key}={getattr(spec, key).model_dump_json()}"
+        for key in ("model", "moe", "precision", "train")
+        if getattr(spec, key)
+    ]
+    replayed = run_job(run_dir, stored / "data" / "squares.txt", *sections)
+    assert column(replayed, "attempt") == [1, 1, 1, 2, 2, 2]
+    assert column(replayed, "loss_scale") == column(expected, "loss_scale")
+    assert_same_run(replayed, expected, tolerance)
+
+
+@pytest.mark.parametrize("name", ["dense", "experts"])
+def test_an_export_holds_its_checkpoints_weights_and_trains_on(stored, name):
+    export, run_dir = stored / "exports" / name, run_named(stored, name)
+    assert_close(weights(export), weights(run_dir), atol=0, rtol=0)
+    keys = (f"model={{init_from: {export}}}", "optimizer.lr=1e-30", "train={max_steps: 1, val_samples: 4}")
+    (record,) = run_job(stored / "new", stored / "data" / "squares.txt", *keys)
+    assert record["val_loss"] == pytest.approx(curve(run_dir)[2]["val_loss"], rel=1e-3)
