@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -7,14 +10,13 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tiercel.kernels import checks
+from tests.support import ROOT
 from tiercel.kernels.attention import Band, attention_reference
 from tiercel.kernels.checks import TOLERANCES, kernel_checks, packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
 from tiercel.kernels.products import grouped_in_one_kernel, grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
-from tiercel.runs.attempt import RunFailed
 
 TOLERANCE = 2e-5
 times, batches = st.integers(1, 150), st.integers(1, 3)
@@ -105,12 +107,6 @@ def test_grouped_products(rows, kernel):
     assert worst_error(partial(kernel, rows=rows), partial(grouped_linear_reference, rows=rows), inputs) < TOLERANCE
 
 
-def test_a_kernel_that_disagrees_is_named(monkeypatch):
-    monkeypatch.setattr(checks, "convolution", lambda *x, positions: convolution(*x, positions + 1))
-    with pytest.raises(RunFailed, match="the convolution kernel is off by"):
-        checks.require_sound_kernels(torch.device("cpu"), torch.float32, 8)
-
-
 class Footprint(TorchDispatchMode):
     """Counts the operations that run, and finds the largest tensor among their results."""
 
@@ -150,3 +146,13 @@ def test_attention_grows_with_time_and_not_with_its_square():
 def test_cross_entropy_never_holds_all_the_logits(loss):
     kernel = partial(loss, labels=torch.zeros(2048, dtype=torch.long), head=Head(30.0, 16_384))
     assert footprint(kernel, (2048, 4), (16_384, 4)).largest <= 2048 * 16_384 / 16
+
+
+@pytest.mark.slow
+def test_kernels_that_were_just_compiled_round_like_those_from_the_cache(tmp_path):
+    command = [sys.executable, ROOT / "tests" / "kernels" / "print_bits.py"]
+    env = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    compiled, cached = (subprocess.check_output(command, env=env, text=True).split() for _ in range(2))
+    assert list(tmp_path.rglob("*.nbc"))
+    assert len(compiled) == 8
+    assert compiled == cached

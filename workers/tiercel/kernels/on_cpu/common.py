@@ -15,8 +15,9 @@ from torch import Tensor
 Array = NDArray[Any]
 f32 = np.float32  # a bare literal would widen the arithmetic to fp64
 
-# Of fast math only fused multiply-add: NaN and infinity must reach the gradient check.
-_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
+# No fast math. With it the rounding is the optimiser's choice, and a process that compiles a kernel runs other code
+# than one that loads it from the cache, so a resumed job would drift from an undisturbed one.
+_OPTIONS = {"error_model": "numpy"}
 inline = numba.njit(inline="always", **_OPTIONS)
 serial = numba.njit(**_OPTIONS)
 parallel = numba.njit(cache=True, nogil=True, parallel=True, **_OPTIONS)
@@ -54,17 +55,27 @@ def _float_from_bits(_context: Any, _bits: Any) -> Any:
     return numba.float32(numba.int32), generate
 
 
+@intrinsic
+def _fma(_context: Any, _a: Any, _b: Any, _c: Any) -> Any:
+    """a b + c, rounded once."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.fma(*args)
+
+    return numba.float32(numba.float32, numba.float32, numba.float32), generate
+
+
 @numba.njit(forceinline=True, **_OPTIONS)
 def exp_and_expm1(x: Any) -> tuple[Any, Any]:
     """Both to a few ulp. A call into libm would keep the loops from vectorising."""
     x = f32(-60) if x < f32(-60) else x  # far above the denormal numbers, on which products crawl
     x = f32(60) if x > f32(60) else x
-    k = np.floor(x * f32(1 / math.log(2)) + f32(0.5))
-    r = x - k * f32(0.693359375) - k * f32(math.log(2) - 0.693359375)  # ln 2 in two parts; |r| <= 0.35
-    tail = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
-    series = r + r * r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail))
+    k = np.floor(_fma(x, f32(1 / math.log(2)), f32(0.5)))
+    r = _fma(k, f32(0.693359375 - math.log(2)), _fma(k, f32(-0.693359375), x))  # ln 2 in two parts; |r| <= 0.35
+    tail = _fma(r, _fma(r, _fma(r, f32(1 / 5040), f32(1 / 720)), f32(1 / 120)), f32(1 / 24))
+    series = _fma(r * r, _fma(r, _fma(r, tail, f32(1 / 6)), f32(1 / 2)), r)
     power = _float_from_bits(np.int32((np.int32(k if k == k else f32(0)) + 127) << 23))
-    return power + power * series, (power - f32(1)) + power * series
+    return _fma(power, series, power), _fma(power, series, power - f32(1))
 
 
 @inline
@@ -80,9 +91,14 @@ def gelu_and_slope(x: Any) -> tuple[Any, Any]:
     return x * opened, opened + x * opened * (f32(1) - opened) * (linear + f32(3) * cubic * x * x)
 
 
-@numba.njit(fastmath={"reassoc"})  # a sum from left to right would not vectorise
+@serial
 def vector_sum(values: Array) -> Any:
-    total = f32(0)
-    for index in range(len(values)):
-        total += values[index]
-    return total
+    """Folds `values` in half until one is left. From left to right it would not vectorise."""
+    count = len(values)
+    while count > 1:
+        half = count // 2
+        count -= half
+        lower, upper = values[:half], values[count : count + half]
+        for index in range(half):
+            lower[index] += upper[index]
+    return values[0] if count else f32(0)
