@@ -58,4 +58,13 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
         )
         labels = torch.tensor([0, vocabulary - 1, -100, 1])
         compare("cross-entropy", kernel, reference, [normal(4, 8), normal(vocabulary, 8) / 2], labels=labels)
+
+# torch.compile takes the operators' shapes on trust.
+x, positions = normal(33, 2, 1, 16), positions_for(33, 2, 9)
+reach, checked = Reach(positions, 4), partial(torch.library.opcheck, test_utils="test_faketensor")
+inputs = [*[x[:, :, 0, :2]] * 4, -torch.ones(2), positions == 0]
+checked(torch.ops.tiercel.rglru, (inputs,))
+checked(torch.ops.tiercel.rglru_backward, ([*inputs, *torch.ops.tiercel.rglru(inputs)[::-1]],))
+checked(torch.ops.tiercel.attention, inputs := (x, x, x, reach.first_keys))
+checked(torch.ops.tiercel.attention_backward, ([*inputs, reach.query_ends, *torch.ops.tiercel.attention(*inputs), x],))
 print(json.dumps(errors))

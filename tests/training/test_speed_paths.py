@@ -11,8 +11,11 @@ from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support import assert_same_run, column, results, run_job, spec_file, tiercel
-from tiercel.training import compiling
+from tests.support import assert_same_run, column, curve, results, run_job, spec_file, tiercel
+from tiercel.kernels import checks
+from tiercel.kernels.convolution import convolution
+from tiercel.runs.attempt import RunFailed
+from tiercel.training import compiling, worker
 
 pytestmark = pytest.mark.slow
 
@@ -123,3 +126,11 @@ def test_a_profile_shows_communication_beside_the_layers(tmp_path, text):
     assert max(times("allgather_into_tensor_coalesced")) < min(times("tiercel::rglru")), "it gathered after the update"
     last_gradient = [e for e in events if "evaluate_function: torch::autograd::AccumulateGrad" in e["name"]]
     assert max(times("c10d::reduce_scatter")) < max(event["ts"] + event["dur"] for event in last_gradient)
+
+
+def test_a_worker_with_triton_kernels_checks_them_before_its_first_step(tmp_path, text, monkeypatch):
+    monkeypatch.setattr(worker, "uses_triton", lambda _: True)
+    monkeypatch.setattr(checks, "convolution", lambda *x, positions: convolution(*x, positions + 1))
+    with pytest.raises(RunFailed, match="the convolution kernel is off by"):
+        run_job(tmp_path, text)
+    assert not curve(tmp_path)

@@ -30,7 +30,8 @@ def _tar(scratch: "tempfile.TemporaryDirectory[str]", name: str) -> Iterator[byt
             entry.size, entry.mtime = file.stat().st_size, int(file.stat().st_mtime)
             yield entry.tobuf()
             with file.open("rb") as content:
-                yield from iter(lambda content=content: content.read(2**20), b"")  # type: ignore[misc]
+                while chunk := content.read(2**20):
+                    yield chunk
             yield bytes(-entry.size % tarfile.BLOCKSIZE)
         yield bytes(2 * tarfile.BLOCKSIZE)
 
@@ -41,17 +42,9 @@ def download_export(service: ServiceDep, job_id: str, query: Annotated[ExportQue
     with started_run(service, job_id) as folder, _one_at_a_time:
         step = require_checkpoint(folder, query.step)
         scratch, name = tempfile.TemporaryDirectory(prefix=".export-", dir=folder.path), f"{job_id}-step-{step}"
-        command = [
-            "-m",
-            "tiercel_service",
-            "export",
-            folder.path,
-            Path(scratch.name, name),
-            "--step",
-            step,
-            "--no-check",
-        ]
-        run = subprocess.run([sys.executable, "-P", *map(str, command)], capture_output=True, text=True)
+        arguments = map(str, (folder.path, Path(scratch.name, name), "--step", step, "--no-check"))
+        command = [sys.executable, "-P", "-m", "tiercel_service", "export", *arguments]
+        run = subprocess.run(command, capture_output=True, text=True)
         if run.returncode:
             scratch.cleanup()
             raise InputError(run.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or "the export was killed")

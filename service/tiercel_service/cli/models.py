@@ -41,17 +41,12 @@ def export(
         done = exporting.export(RunFolder(run_dir), out, step, check=check)
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
-    if done.obstacles:
-        form = (
-            f"in Tiercel's own format, because Hugging Face's RecurrentGemma cannot express {', '.join(done.obstacles)}"
-        )
+    if lacks := ", ".join(done.obstacles):
+        form = f"in Tiercel's own format, because Hugging Face's RecurrentGemma cannot express {lacks}"
+    elif done.difference is None:
+        form = "as a Hugging Face RecurrentGemma folder (not checked against transformers)"
     else:
-        checked = (
-            "not checked against transformers"
-            if done.difference is None
-            else f"transformers' logits differ by {done.difference:.0e}"
-        )
-        form = f"as a Hugging Face RecurrentGemma folder ({checked})"
+        form = f"as a Hugging Face RecurrentGemma folder (transformers' logits differ by {done.difference:.0e})"
     print(f"exported step {done.step} to {out} {form}")
 
 

@@ -30,11 +30,8 @@ def _log(folder: RunFolder, attempt: int) -> Path:
 def submit(ray: EmbeddedRay | ExternalRay, job: JobRow, settings: Settings) -> None:
     """Nothing that the user wrote is part of the command: the spec travels as a file."""
     folder = RunFolder(settings.run_dir(job.id))
-    spec_file, handover, log = (
-        folder.path / "submitted.json",
-        folder.path / "handover.json",
-        _log(folder, job.submission),
-    )
+    spec_file, handover = folder.path / "submitted.json", folder.path / "handover.json"
+    log = _log(folder, job.submission)
     log.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(spec_file, json.dumps(job.spec))
     history = {"attempt": job.submission, "failures": job.failures, "wait_for_lock_s": SAVE_GRACE_S}

@@ -41,11 +41,8 @@ def evaluate(trained: Trained, source: str, text_key: str, max_tokens: int | Non
     total, width = 0.0, stream.files[0].dtype.itemsize
     with progress(f"evaluating {source}", tokens * width) as advance:
         for firsts, size in batches:
-            batch = default_collate(
-                [stream.stretch(first, size, reset_at_documents=trained.reset_at_documents) for first in firsts]
-            )
-            total += (
-                trained.griffin(**{key: value.to(trained.device) for key, value in batch.items()}).double().sum().item()
-            )
+            samples = [stream.stretch(first, size, reset_at_documents=trained.reset_at_documents) for first in firsts]
+            batch = {key: tensor.to(trained.device) for key, tensor in default_collate(samples).items()}
+            total += trained.griffin(**batch).double().sum().item()
             advance(len(firsts) * size * width)
     return Evaluation(source, tokens, total / tokens, math.exp(min(total / tokens, 700)))

@@ -54,11 +54,8 @@ class _FileRules:
                 yield Problem(("data", "tokenizer"), str(error), "source")
 
     def vocabulary_is_known(self, spec: JobSpec) -> Iterator[Problem]:
-        kinds, tokenizer, size = (
-            set(map(is_tokenized, self._files.values())),
-            spec.data.tokenizer,
-            spec.model.vocab_size,
-        )
+        kinds = set(map(is_tokenized, self._files.values()))
+        tokenizer, size = spec.data.tokenizer, spec.model.vocab_size
         if True in kinds and not (tokenizer or size):
             yield problem("model.vocab_size", "a .bin source does not tell its vocabulary; set this or data.tokenizer")
         if spec.model.init_from and not tokenizer and False in kinds:

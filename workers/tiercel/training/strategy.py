@@ -134,9 +134,8 @@ class MegatronStrategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: object) -> StepLoader:
         loader = cast(DataLoader[Any], dataloader)
-        if hasattr(
-            batch_sampler := getattr(loader, "batch_sampler", None), "_batch_sampler"
-        ):  # Lightning's, to predict
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        if hasattr(batch_sampler, "_batch_sampler"):  # Lightning's wrapper, to predict
             loader = copy(loader)
             vars(loader)["batch_sampler"] = batch_sampler = cast(Any, batch_sampler)._batch_sampler
         if not isinstance(batch_sampler, RankBatchSampler):
