@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_the_readmes_commands(tmp_path):
     (tmp_path / "examples").mkdir()
     example = (ROOT / "examples" / "tiny.yaml").read_text()
     (tmp_path / "examples" / "tiny.yaml").write_text(example.replace("max_steps: 100", "max_steps: 12"))
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
     (tmp_path / ".venv" / "bin").mkdir(parents=True)
     (tmp_path / ".venv" / "bin" / "activate").write_text(f"PATH={Path(sys.executable).parent}:$PATH")
     script, env = (

@@ -161,6 +161,7 @@ def test_prepare_writes_the_same_megatron_files_on_any_number_of_processes(tmp_p
     assert "out/4.idx exists" in tiercel("data", "prepare", "a.jsonl", "--output", "out/4", cwd=tmp_path).stderr
 
 
+@pytest.mark.slow
 def test_a_job_uses_what_prepare_made_and_show_gives_its_samples(tmp_path, text, tokenizer):
     keys = (f"data.tokenizer={tokenizer}", "data.skip_samples=[[5, 9]]", "train.max_steps=2")
     spec = spec_file(tmp_path, text, *keys)

@@ -49,6 +49,7 @@ def test_public_pairs_read_as_megatron_reads_them(name):
     assert documents_of(TokenFile.open(index)) == [theirs[n].tolist() for n in range(len(theirs))]
 
 
+@pytest.mark.slow
 def test_a_public_pair_trains(tmp_path):
     losses = column(
         run_job(

@@ -99,6 +99,7 @@ def test_ray_job_stop_saves_and_submitting_again_resumes_across_two_nodes(ray_jo
     assert "Job 'second' succeeded" in output
 
 
+@pytest.mark.thorough
 def test_two_replicas_on_postgresql_share_that_cluster(cluster, here, ray_job, tmp_path):
     """Its jobs outlive a replica, make way for a higher priority, and give the RayJob's metrics."""
     spec, expected, _ = ray_job
@@ -174,6 +175,7 @@ def answers(url):
         return False
 
 
+@pytest.mark.thorough
 def test_an_elastic_job_follows_its_nodes(cluster, tmp_path, text, record_property):
     keys = (
         "batch={seq_length: 128, micro_batch_size: 2, global_batch_size: 96, rampup_batch_size: [16, 8, 40000]}",
@@ -231,7 +233,8 @@ def test_the_pre_stop_hook_drains_its_node_and_loses_no_step(cluster, tmp_path, 
     assert not [event for event in RunFolder(run_dir).events.read() if event.kind == "rewind"]
 
 
-@pytest.mark.parametrize("hidden", ["run", pytest.param("home", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("hidden", ["run", "home"])
 def test_tiercel_travels_with_a_job_to_a_node_that_cannot_see_its_files(cluster, tmp_path, text, hidden):
     """That the node is named shows that Tiercel ran there, though it is not installed."""
     (tmp_path / hidden).mkdir()

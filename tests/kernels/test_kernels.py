@@ -148,6 +148,7 @@ def test_cross_entropy_never_holds_all_the_logits(loss):
     assert footprint(kernel, (2048, 4), (16_384, 4)).largest <= 2048 * 16_384 / 16
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_kernels_that_were_just_compiled_round_like_those_from_the_cache(tmp_path):
     command = [sys.executable, ROOT / "tests" / "kernels" / "print_bits.py"]

@@ -84,6 +84,7 @@ def test_no_ray_needs_neither_ray_nor_the_server(tmp_path, text, expected, witho
     assert [float(row["val_loss"]) if row["val_loss"] else None for row in rows] == column(expected, "val_loss")
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_torchrun(tmp_path, text, expected):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -93,6 +94,7 @@ def test_torchrun(tmp_path, text, expected):
         assert results(curve(tmp_path / "run")) == results(expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.ray
 def test_on_its_own_ray_a_job_stays_on_loopback_and_saves_at_ctrl_c(tmp_path, text, start):
     tracer = start(prefix=traced(tmp_path / "trace"))

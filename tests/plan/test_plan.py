@@ -22,6 +22,7 @@ def plan(source, *overrides, capacity=None, memory=None):
     return make_plan(JobSpec.parse(document(source, *overrides)), capacity, memory)
 
 
+@pytest.mark.slow
 def test_the_plans_counts_are_the_runs(tmp_path, text):
     keys = ("moe={num_experts: 4, layer_freq: 2}", "train={max_tokens: 3000}", "optimizer.warmup_steps=3")
     made, records = plan(text, *keys), run_job(tmp_path, text, *keys)
@@ -38,6 +39,7 @@ def test_the_plans_counts_are_the_runs(tmp_path, text):
     assert made.checkpoint_bytes == pytest.approx(on_disk, rel=0.35)  # a tiny model's files are a quarter headers
 
 
+@pytest.mark.slow
 def test_a_source_is_estimated_until_it_is_tokenized(tmp_path, text, tokenizer):
     lines = "".join(json.dumps({"text": f"{n} times {n % 97} is {n * (n % 97)}. " * 9}) + "\n" for n in range(20_000))
     (source := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode(), 1))

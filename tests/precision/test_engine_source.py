@@ -86,6 +86,7 @@ def test_internals_that_are_relied_on(source, module, name, relied_on):
     assert relied_on in ast.unparse(definition(source, module, name))
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["2.11.0"], indirect=True)
 def test_an_engine_that_cannot_load_does_not_break_megatron(source):

@@ -60,6 +60,7 @@ def test_a_loop_resumes_bit_for_bit(tmp_path):
     assert_close(second.steps(3), first.steps(3), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_example_learns(capsys):
     runpy.run_path(str(ROOT / "examples" / "fabric_loop.py"), run_name="__main__")
     first, _, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())

@@ -64,6 +64,7 @@ def test_every_setting_has_an_effect_and_follows_fp32(straight):
     assert not torch.equal(master, master.bfloat16().float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["fp32", "bf16", "autocast", "dynamic", "history", "tensorwise", "fp16 and FP8"])
 def test_twenty_steps_equal_ten_and_ten(tmp_path, text, straight, mode):
     run_job(tmp_path, text, *keys(mode), stop_at=10)
@@ -72,6 +73,7 @@ def test_twenty_steps_equal_ten_and_ten(tmp_path, text, straight, mode):
     assert_close(weights(tmp_path), weights(straight(mode)), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_scale_falls_from_2_to_the_32_and_skipped_steps_move_no_weight(tmp_path, text):
     overrides = ("precision=16", "train.max_steps=26", "train.max_skipped_steps=2", "train.val_every=0")
     run_job(tmp_path, text, *overrides, stop_at=1)

@@ -97,6 +97,9 @@ def watch(page):
         assert drawn(page, name)[0]["y"]
     page.get_by_label("Horizontal axis").select_option("consumed_tokens")
     assert drawn(page, "Loss")[0]["x"][:2] == [16 * 96, 32 * 96]
+    chart(page, "Learning rate").locator(".nsewdrag").click(force=True, position={"x": 1, "y": 50})
+    expect(page.get_by_role("heading", name=re.compile("The samples of step [123]$"))).to_be_visible()
+    press(page, "Close")
     chart(page, "Loss").locator(".nsewdrag").first.click(force=True)
     assert_shown_as_text(page.locator("dialog pre").first)
     press(page, "Close")

@@ -66,6 +66,7 @@ def test_two_workers_stream_the_ramp_live_on_loopback_alone(traced_service, text
     assert_same_run(streamed, run_job(tmp_path / "one worker", text), 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_job_outlives_the_death_of_every_part(tmp_path, text, undisturbed):
     """Each dies at step 14 of 20, in a ramp, until the service itself is killed and then stopped."""
 

@@ -140,6 +140,7 @@ def all_keys(section=JobSpec, prefix=()):
             yield from all_keys(subsection, (*prefix, name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(all_keys()), ids=".".join)
 @settings(max_examples=20)
 @given(value=json_values)

@@ -26,6 +26,7 @@ def parent(tmp_path_factory, text):
     return run_dir
 
 
+@pytest.mark.slow
 def test_a_branch_at_a_tenth_of_the_rate_makes_a_tenth_of_the_update(tmp_path, text, parent):
     doomed = shutil.copytree(parent, tmp_path / "parent")
     keys, origin = (*CONSTANT, "optimizer.lr=3e-5"), Origin(str(doomed), 10)
@@ -43,6 +44,7 @@ def test_a_branch_at_a_tenth_of_the_rate_makes_a_tenth_of_the_update(tmp_path, t
     assert_close(ours, {name: update / 10 for name, update in theirs.items()}, atol=6e-7, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_branch_with_another_batch_size_goes_on_in_the_same_samples(tmp_path, text, parent):
     keys = (*CONSTANT, "batch={seq_length: 32, micro_batch_size: 4, global_batch_size: 32}", "train.max_steps=8")
     run_job(tmp_path, text, *keys, origin=Origin(str(parent), 6), stop_at=7)
@@ -124,12 +126,14 @@ def spikes(run_dir):
     ]
 
 
+@pytest.mark.slow
 def test_a_spike_is_reported_with_its_samples_also_across_a_resume(tmp_path, spiky):
     run_job(tmp_path / "run", spiky, *SPIKY, stop_at=36)
     assert max(column(run_job(tmp_path / "run", spiky, *SPIKY)[30:], "loss")) > 4
     assert spikes(tmp_path / "run") == [(36, 37, [140, 148])]
 
 
+@pytest.mark.slow
 def test_a_rollback_skips_the_spike_for_good_and_the_spec_repeats_the_run(tmp_path, spiky):
     keys = (*SPIKY, "train.on_spike=rollback")
     run_job(tmp_path / "run", spiky, *keys, stop_at=42)
@@ -143,6 +147,7 @@ def test_a_rollback_skips_the_spike_for_good_and_the_spec_repeats_the_run(tmp_pa
     assert tensorboard_losses(tmp_path / "run") == pytest.approx(column(records, "loss"))
 
 
+@pytest.mark.slow
 def test_rollbacks_are_bounded(tmp_path, spiky):
     spiky.write_text(spiky.read_text()[: 150 * 32] * 3)
     run_job(tmp_path / "run", spiky, *SPIKY, "train.on_spike=rollback", "train.max_rollbacks=1", "train.max_steps=74")

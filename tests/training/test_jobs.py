@@ -86,6 +86,7 @@ def test_a_job_is_plain_adamw_on_the_plain_model(tmp_path, text, optimizer):
     assert_close(weights(tmp_path), dict(model.named_parameters()), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_learning_rate_counts_steps_under_a_ramp(tmp_path, text):
     batch = "batch={seq_length: 8, micro_batch_size: 8, global_batch_size: 16, rampup_batch_size: [8, 8, 160]}"
     optimizer = "optimizer={lr: 1e-3, min_lr: 1e-5, warmup_steps: 10, decay: wsd, wsd_decay_steps: 20}"
@@ -124,9 +125,14 @@ def test_a_batch_that_does_not_divide_runs_with_weightless_fillers(tmp_path, tex
         assert_same_run(run_job(tmp_path / layout, text, *keys, *layout.split()), expected, 1e-5)
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("distributed", ["true", "false"])
-@pytest.mark.parametrize("precision", ["32", "bf16"])
+@pytest.mark.parametrize(
+    ("workers", "distributed", "precision"),
+    [
+        (1, "true", "32"),
+        *(pytest.param(2, *case, marks=pytest.mark.slow) for case in (("true", "bf16"), ("false", "32"))),
+        *(pytest.param(2, *case, marks=pytest.mark.thorough) for case in (("true", "32"), ("false", "bf16"))),
+    ],
+)
 def test_a_resume_in_the_middle_of_the_ramp_is_bit_for_bit(tmp_path, text, workers, distributed, precision):
     keys = (f"workers.count={workers}", f"parallel.distributed_optimizer={distributed}", f"precision={precision}")
     straight = run_job(tmp_path / "straight", text, *keys)
@@ -154,6 +160,7 @@ def test_gpus_give_the_cpus_run(tmp_path, text, finished, precision, tolerance):
     assert_same_run(run_job(tmp_path, text, *keys), curve(finished), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "validated", "kept"),
     [
@@ -206,6 +213,7 @@ def test_a_resume_refuses_whatever_would_change_the_result(text, finished):
     assert "in a branch" in str(caught.value)
 
 
+@pytest.mark.slow
 def test_data_may_move_but_not_change(tmp_path, text, finished):
     run_job(tmp_path / "run", text, stop_at=9)
     moved = shutil.copytree(text, tmp_path / "moved")

@@ -43,23 +43,27 @@ LAYOUTS = {
     "EP2 DP4 unsharded": "workers.count=4 parallel.expert=2 parallel.distributed_optimizer=false",
 }
 _EVERY_MOE = ("DP2", "TP2", "PP2", "EP2", "TP2 extended", "TP2 EP2", "TP2 PP2")
+_TRIED = {
+    "dense": ("TP2", "PP2", "TP2 PP2", "PP2 DP2", "TP2 whole sequence"),
+    **dict.fromkeys(("dropless", "capacity", "sinkhorn"), _EVERY_MOE),
+    "position": ("TP2", "PP3", "EP2 DP4 unsharded"),
+    "allgather": ("TP2 EP2", "PP2 DP2"),
+    "hawk": ("TP2",),
+    "groups": ("TP2", "TP4"),
+}
 _ALWAYS = {
-    "dropless": ("TP2 EP2", "TP2 extended", "PP2"),
-    "capacity": ("TP2", "EP2", "TP2 PP2"),
-    "sinkhorn": ("DP2", "TP2 extended"),
+    "dense": ("PP2", "TP2 PP2"),
+    "dropless": ("TP2 EP2", "TP2 extended"),
+    "capacity": ("EP2",),
+    "sinkhorn": ("DP2",),
+    "position": ("PP3", "EP2 DP4 unsharded"),
+    "allgather": ("PP2 DP2",),
+    "groups": ("TP2",),
 }
 CASES = [
-    *(("dense", layout) for layout in ("TP2", "PP2", "TP2 PP2", "PP2 DP2", "TP2 whole sequence")),
-    *(
-        pytest.param(model, layout, marks=() if layout in always else pytest.mark.thorough)
-        for model, always in _ALWAYS.items()
-        for layout in _EVERY_MOE
-    ),
-    *(("position", layout) for layout in ("TP2", "PP3", "EP2 DP4 unsharded")),
-    *(("allgather", layout) for layout in ("TP2 EP2", "PP2 DP2")),
-    ("hawk", "TP2"),
-    ("groups", "TP2"),
-    ("groups", "TP4"),
+    pytest.param(model, layout, marks=() if layout in _ALWAYS.get(model, ()) else pytest.mark.thorough)
+    for model, layouts in _TRIED.items()
+    for layout in layouts
 ]
 
 

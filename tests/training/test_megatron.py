@@ -3,6 +3,7 @@
 import inspect
 import math
 import pkgutil
+import weakref
 from functools import partial
 
 import pytest
@@ -14,7 +15,9 @@ from tests.support import run_job
 from tiercel.launch import local
 from tiercel.megatron import cpu
 from tiercel.megatron.shards import Placement, sharded_tensors
+from tiercel.model.parameters import placements
 from tiercel.runs.attempt import RunFailed
+from tiercel.training import replica
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.data())
@@ -36,6 +39,15 @@ def test_the_cpu_adapter_leaves_torch_itself_alone(tmp_path, text):
     assert (torch.zeros, torch.tensor, torch.cuda.current_device, torch.nn.Parameter.type) == before
 
 
+def test_a_finished_run_leaves_no_model_behind(tmp_path, text, monkeypatch):
+    built = []
+    monkeypatch.setattr(
+        replica, "placements", lambda model, groups: built.append(weakref.ref(model)) or placements(model, groups)
+    )
+    run_job(tmp_path, text, "train.max_steps=1")
+    assert [model() for model in built] == [None]
+
+
 def _child_without(module, *arguments):
     cpu.ADAPTED_MODULES = set(cpu.ADAPTED_MODULES) - {module}
     local._child(*arguments)
@@ -54,7 +66,8 @@ def test_every_adapted_module_still_needs_it(tmp_path, text, monkeypatch, module
 @pytest.mark.parametrize(
     ("remedy", "target", "cause"),
     [
-        ("repairs.py", "optimizer", "USING_PYTORCH_OPTIMIZER = False"),
+        ("repairs.CollectableDDP", "distributed.distributed_data_parallel", "grad_acc.register_hook(self._make_"),
+        ("repairs.apply_repairs", "optimizer", "USING_PYTORCH_OPTIMIZER = False"),
         ("cpu.cuda_type_names", "optimizer.optimizer", "param.type() == 'torch.cuda.FloatTensor'"),
         ("dispatcher.__init__", "transformer.moe.token_dispatcher", "cuda_dtoh_stream = torch.cuda.Stream()"),
         ("dispatcher.pad_to", "transformer.moe.token_dispatcher", "self.drop_and_pad = self.config.moe_pad_expert"),

@@ -1,5 +1,6 @@
 """The strategy, sampler, plugin and module in a user's own Trainer."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -35,6 +36,7 @@ def _own_process_group(monkeypatch, tmp_path):
         yield
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+    gc.collect()
 
 
 class Logged(pl.Callback):
@@ -188,6 +190,7 @@ def test_the_token_drop_callback_needs_a_capacity_and_the_megatron_strategy():
         MegatronTokenDropCallback().setup(pl.Trainer(accelerator="cpu"), MegatronGriffinModel(MODEL), "fit")
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_example_script_trains_on_two_processes():
     run = subprocess.run([sys.executable, ROOT / "examples" / "own_trainer.py"], capture_output=True, text=True)

@@ -29,12 +29,14 @@ def at_factor(advice, factor):
     return next(entry for entry in advice.factors if entry.factor == factor)
 
 
+@pytest.mark.slow
 def test_half_a_capacity_drops_half_and_a_large_one_is_dropless(runs):
     assert min(column(curve(runs[0.5]), "moe_drop_rate")) >= 0.5
     assert column(curve(runs[4]), "moe_drop_rate") == [0] * 5
     assert_same_run(curve(runs[4]), curve(runs["null"]), 1e-6)
 
 
+@pytest.mark.slow
 def test_the_statistics_have_no_coefficients(runs):
     first, *_, last = curve(runs["null"])
     assert 1 <= first["moe_aux_loss"] < 2

@@ -68,7 +68,7 @@ def _print(made: "Plan") -> None:
     rows = [
         ["parameters", f"{made.parameters:,}{active}"],
         ["length", f"{made.total_steps:,} steps, {made.total_samples:,} samples, {made.total_tokens:,} tokens"],
-        ["compute", f"{made.flops:.3g} FLOPs on the {made.accelerator}, in {made.precision}"],
+        ["compute", f"{made.flops:.3g} FLOPs on {made.accelerator.upper()}s, in {made.precision}"],
         [
             "batch size",
             _some([f"{stage.global_batch_size} from step {stage.from_step:,}" for stage in made.batch_stages]),

@@ -1,5 +1,6 @@
 """Workers as processes on this machine."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -96,6 +97,7 @@ def _work_inline(attempt: Attempt, rendezvous: Path) -> None:
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+        gc.collect()  # the Trainer is a cycle that holds the device's memory and the groups' threads
 
 
 def _wait(running: list[BaseProcess], failures: "SimpleQueue[RunFailed]") -> None:

@@ -137,10 +137,11 @@ class PrecisionSpec(Section):
         return keys
 
     def describe(self, *, on_gpus: bool) -> str:
+        name = "fp32" if self.mode == "32" else self.mode
         if not self.fp8:
-            return self.mode
+            return name
         through = self.fp8_backend if on_gpus else "torch, emulated on the CPU"
-        return f"{self.mode} with FP8 ({self.fp8}, {self.fp8_recipe}) through {through}"
+        return f"{name} with FP8 ({self.fp8}, {self.fp8_recipe}) through {through}"
 
     def _changed(self, *keys: str) -> list[str]:
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]

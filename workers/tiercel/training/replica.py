@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from tiercel.megatron.checkpoints import WEIGHTS
 from tiercel.megatron.configs import ddp_config
 from tiercel.megatron.overlap import wait_by_module
+from tiercel.megatron.repairs import CollectableDDP
 from tiercel.megatron.shards import sharded_tensors
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
@@ -53,9 +54,7 @@ class Replica:
             overlap_reduce=self.groups.data.size() > 1,
             overlap_gather=gathers_late and not precision.spec.fp8_param_gather,
         )
-        self.ddp = DistributedDataParallel(
-            griffin.config, precision.convert_config(config), precision.convert_module(griffin)
-        )
+        self.ddp = CollectableDDP(griffin.config, precision.convert_config(config), precision.convert_module(griffin))
         if config.overlap_param_gather:
             wait_by_module(self.ddp, _readers(griffin))
         self._precision = precision

@@ -15,14 +15,21 @@ export class Chart {
   constructor(name, { wide = false, onclick } = {}) {
     this.plot = h(".plot");
     this.element = h(wide ? "section.card.wide" : "section.card", { hidden: true }, h("h2", name), this.plot);
-    this.onclick = onclick;
+    // Plotly's own click needs a hover before it, which each redraw of a live chart forgets.
+    this.plot.onclick = ({ target, clientX }) => target.matches(".nsewdrag") && onclick?.(this.#stepAt(clientX, target));
+  }
+
+  #stepAt(pixel, area) {
+    const [{ left, width }, [from, to]] = [area.getBoundingClientRect(), this.plot.layout.xaxis.range];
+    const [{ x, customdata }, wanted] = [this.plot.data[0], from + ((to - from) * (pixel - left)) / width];
+    const distances = x.map((value) => Math.abs(value - wanted));
+    return customdata[distances.indexOf(Math.min(...distances))];
   }
 
   // A chart with nothing to show is hidden.
   draw(traces, { x = {}, y = {}, ...layout } = {}) {
     this.element.hidden = !traces.some((trace) => trace.y.length);
     if (this.element.hidden || !this.plot.isConnected) return;
-    const isNew = !this.plot.data;
     Plotly.react(this.plot, traces, {
       margin: { l: 44, r: 10, t: 6, b: 28 },
       font: { family: "system-ui, sans-serif", size: 11, color: "#5d6878" },
@@ -34,7 +41,6 @@ export class Chart {
       uirevision: x.uirevision ?? "kept",
       ...layout,
     }, CONFIG);
-    if (isNew && this.onclick) this.plot.on("plotly_click", ({ points }) => this.onclick(points[0].customdata));
   }
 }
 
