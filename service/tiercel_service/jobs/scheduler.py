@@ -181,4 +181,4 @@ class Scheduler:
             job.failures += outcome == "lost" and not job.outcome  # else the log has counted it
             may_restart = job.failures <= job.spec["train"]["max_restarts"]
             set_status(session, job, after_driver(status_of(job), outcome, failure, may_restart=may_restart))
-        log.info("%s is %s%s", job.id, job.state, f": {job.reason!a}" if job.reason else "")
+        log.info("%s %s%s", job.id, job.state, f": {job.reason!a}" if job.reason else "")

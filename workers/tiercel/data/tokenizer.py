@@ -114,9 +114,14 @@ def _setting(file: Path | None, key: str) -> Any:
 
 
 def _from_hub(name: str, file: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    """The hub is asked only for what its cache lacks, as a cluster often cannot reach it."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
+        if isinstance(cached := try_to_load_from_cache(name, file), str):
+            return Path(cached)
+        if cached and file != "tokenizer.json":  # known not to exist
+            return None
         return Path(hf_hub_download(name, file))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
         if file != "tokenizer.json":

@@ -4,9 +4,10 @@ import { h } from "./dom.js";
 
 export const COLOURS = ["#2457c5", "#d9730d", "#17753f", "#a3399b", "#0e8a9a", "#b4232a", "#6b5bd2", "#5d6878"];
 export const AXES = { step: "Step", consumed_tokens: "Tokens" };
+export const SCALES = { loss_scale: { type: "log" }, moe_drop_rate: { tickformat: ".0%", rangemode: "tozero" }, lr: { exponentformat: "e" } };
 
 const CONFIG = { responsive: true, displayModeBar: false };
-const GRID = { gridcolor: "#edf0f4", zeroline: false, automargin: true };
+const GRID = { gridcolor: "#edf0f4", zeroline: false, automargin: true, ticklabelstandoff: 4 };
 
 // Plotly reads tags in names.
 export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");

@@ -1,7 +1,7 @@
 // Several jobs' curves, and where their specs differ.
 
 import { call, jobPath } from "./api.js";
-import { Chart, COLOURS, axisChoice, line } from "./charts.js";
+import { Chart, COLOURS, SCALES, axisChoice, line } from "./charts.js";
 import { Curve } from "./curve.js";
 import { card, fill, h, jobLink, table, title } from "./dom.js";
 
@@ -36,7 +36,7 @@ export function comparePage(ids) {
     const names = jobs.map((job) => (jobs.filter((other) => title(other) === title(job)).length > 1 ? job.id : title(job)));
     for (const [key, chart] of charts) {
       const traces = curves.map((curve, index) => line(key === "val_loss" ? curve.validations : curve.records, axis.value, key, names[index], COLOURS[index % COLOURS.length]));
-      chart.draw(traces, { x: { uirevision: axis.value }, y: key === "lr" ? { exponentformat: "e" } : {}, showlegend: key === "loss" });
+      chart.draw(traces, { x: { uirevision: axis.value }, y: SCALES[key], showlegend: key === "loss" });
     }
   }
 

@@ -2,7 +2,7 @@
 
 import { actions, showSamples } from "./actions.js";
 import { call, jobPath } from "./api.js";
-import { Chart, COLOURS, axisChoice, line } from "./charts.js";
+import { Chart, COLOURS, SCALES, axisChoice, line } from "./charts.js";
 import { Curve } from "./curve.js";
 import { badge, card, decimal, figure, fill, h, jobLink, short, title, when, whole } from "./dom.js";
 import { Routing } from "./routing.js";
@@ -17,7 +17,6 @@ const SERIES = {
   loss_scale: "Loss scale",
   moe_drop_rate: "Drop rate",
 };
-const SCALES = { loss_scale: { type: "log" }, moe_drop_rate: { tickformat: ".0%", rangemode: "tozero" }, lr: { exponentformat: "e" } };
 const MARKS = {
   checkpoint: { name: "checkpoint", symbol: "line-ns-open", color: "#5d6878" },
   restart: { name: "restart", symbol: "triangle-up", color: "#a3399b" },

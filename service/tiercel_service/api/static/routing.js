@@ -7,7 +7,7 @@ import { fill, h, percent, table } from "./dom.js";
 const ADVISE_EVERY_MS = 30000;  // it reads the whole run
 
 export class Routing {
-  #load = new Chart("Load on each expert at the last validation, as a multiple of an even share");
+  #load = new Chart("Load on each expert at the last validation, as a multiple of an even share", { wide: true });
   #advice = h("section.card.wide.scrolls", { hidden: true });
   #advisedAt = -Infinity;
 
