@@ -1,11 +1,10 @@
 """A job's curve: in pages, or thinned so that its spikes remain."""
 
 import sys
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Text, cast, delete, insert, select
+from sqlalchemy import Select, Text, cast, delete, func, insert, select, union_all
 from sqlalchemy.orm import Session
 
 from tiercel_service.store.tables import EventRow, PeakRow
@@ -13,7 +12,6 @@ from tiercel_service.store.tables import EventRow, PeakRow
 _STRETCH = 64  # steps for each row of the peaks table
 NOT_FINITE = sys.float_info.max
 
-Point = tuple[int, float]  # step, height
 _AS_STORED = cast(EventRow.data, Text)  # parsing a page only to write it again would be most of its cost
 
 
@@ -27,24 +25,26 @@ def metrics_after(
 ) -> Sequence[tuple[int, str]]:
     """Steps with their records as JSON: the true curve, or with `attempt` everything that it recorded."""
     query = select(EventRow.step, _AS_STORED).where(*_metrics(job_id, attempt), EventRow.step > step)
-    return session.execute(query.order_by(EventRow.step).limit(limit)).tuples().all()
+    return session.execute(query.order_by(EventRow.step).limit(limit)).all()
 
 
-def _points(session: Session, which: tuple[Any, ...], after: int, until: int = 2**62) -> Sequence[Any]:
-    query = select(EventRow.step, EventRow.height).where(*which, EventRow.step > after, EventRow.step <= until)
-    return session.connection().execute(query.order_by(EventRow.step)).all()
+def _points(which: tuple[Any, ...], after: int, until: int = 2**62) -> Select[Any, Any]:
+    return select(EventRow.step, EventRow.height).where(*which, EventRow.step > after, EventRow.step <= until)
 
 
-def _highest(points: Iterable[Point], width: int, after: int = 0) -> list[Point]:
-    groups = groupby(points, key=lambda point: (point[0] - after - 1) // width)
-    return [max(group, key=lambda point: point[1]) for _, group in groups]
+def _highest(points: Select[Any, Any], width: int, after: int = 0) -> Select[Any, Any]:
+    """The step and height of each stretch's peak. In SQL, as each fetched row would wait for the GIL."""
+    step, height = points.subquery().c
+    rank = func.row_number().over(partition_by=(step - after - 1) // width, order_by=(height.desc(), step))
+    ranked = select(step, height, rank.label("rank")).subquery()
+    return select(ranked.c.step, ranked.c.height).where(ranked.c.rank == 1)
 
 
 def refresh_peaks(session: Session, job_id: str, after_step: int) -> None:
     """After the true curve has changed beyond that step."""
     after = after_step - after_step % _STRETCH
     session.execute(delete(PeakRow).where(PeakRow.job_id == job_id, PeakRow.step > after))
-    if peaks := _highest(_points(session, _metrics(job_id), after), _STRETCH):
+    if peaks := session.execute(_highest(_points(_metrics(job_id), after), _STRETCH)).all():
         session.execute(insert(PeakRow), [{"job_id": job_id, "step": step, "height": height} for step, height in peaks])
 
 
@@ -58,11 +58,12 @@ def thinned(session: Session, job_id: str, after: int, count: int, attempt: int 
     chosen = {last, first} if count > 1 else {last}
     if count > 2:
         width, edge = -(-(last - first - 1) // (count - 2)), first + -first % _STRETCH
-        points = list(_points(session, which, first, last if width < _STRETCH or attempt else edge))
-        if width >= _STRETCH and not attempt:
-            peaks = select(PeakRow.step, PeakRow.height).where(PeakRow.job_id == job_id, PeakRow.step > edge)
-            points += session.connection().execute(peaks.order_by(PeakRow.step)).all()
-        chosen.update(step for step, _ in _highest((point for point in points if point[0] < last), width, first))
+        has_peaks = width >= _STRETCH and not attempt
+        sources = [_points(which, first, edge if has_peaks else last)]
+        if has_peaks:
+            sources.append(select(PeakRow.step, PeakRow.height).where(PeakRow.job_id == job_id, PeakRow.step > edge))
+        points = union_all(*sources).subquery()
+        chosen.update(session.scalars(_highest(select(points).where(points.c.step < last), width, first)))
     return list(session.scalars(select(_AS_STORED).where(*which, EventRow.step.in_(chosen)).order_by(EventRow.step)))
 
 

@@ -39,7 +39,7 @@ def jobs_in_turn(session: Session, states: Iterable[str], limit: int | None = No
 
 
 def count_by_state(session: Session) -> dict[str, int]:
-    return dict(session.execute(select(JobRow.state, func.count()).group_by(JobRow.state)).tuples().all())
+    return dict(session.execute(select(JobRow.state, func.count()).group_by(JobRow.state)).all())
 
 
 def newest_event(session: Session) -> int:

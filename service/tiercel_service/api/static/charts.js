@@ -9,11 +9,20 @@ export const SCALES = { loss_scale: { type: "log" }, moe_drop_rate: { tickformat
 const CONFIG = { responsive: true, displayModeBar: false };
 const GRID = { gridcolor: "#edf0f4", zeroline: false, automargin: true, ticklabelstandoff: 4 };
 
+// Its megabytes load while a page fetches its data, and only once a page has a chart.
+let library;
+function loadPlotly() {
+  library ??= new Promise((onload, onerror) => document.head.append(h("script", { src: "static/plotly.min.js", onload, onerror })));
+  library.catch(() => (library = undefined));
+  return library;
+}
+
 // Plotly reads tags in names.
 export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 export class Chart {
   constructor(name, { wide = false, onclick } = {}) {
+    loadPlotly();
     this.plot = h(".plot");
     this.element = h(wide ? "section.card.wide" : "section.card", { hidden: true }, h("h2", name), this.plot);
     // Plotly's own click needs a hover before it, which each redraw of a live chart forgets.
@@ -28,8 +37,9 @@ export class Chart {
   }
 
   // A chart with nothing to show is hidden.
-  draw(traces, { x = {}, y = {}, ...layout } = {}) {
+  async draw(traces, { x = {}, y = {}, ...layout } = {}) {
     this.element.hidden = !traces.some((trace) => trace.y.length);
+    await loadPlotly();
     if (this.element.hidden || !this.plot.isConnected) return;
     Plotly.react(this.plot, traces, {
       margin: { l: 44, r: 10, t: 6, b: 28 },
