@@ -22,14 +22,14 @@ import tiercel
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.heartbeats import Beat
 
-KILLS, SEED, LONGEST_WAIT_S = 100, 0, 0.8
+KILLS, STEPS, SEED, LONGEST_WAIT_S = 100, 1000, 0, 0.4
 SPEC = {
     "model": {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 2, "window_size": 16},
     "moe": {"num_experts": 4, "layer_freq": 2, "capacity_factor": 1.0},
     "precision": {"mode": 16, "fp16_initial_loss_scale": 2**16, "fp16_loss_scale_window": 50},
     "batch": {"seq_length": 64, "micro_batch_size": 2, "global_batch_size": 16, "rampup_batch_size": [4, 4, 4000]},
     "data": {"sources": [f"{sysconfig.get_path('stdlib')}/*.py"]},
-    "train": {"max_steps": 1000, "checkpoint_every": 5, "val_samples": 8, "max_restarts": KILLS},
+    "train": {"max_steps": STEPS, "checkpoint_every": 5, "val_samples": 8, "max_restarts": KILLS},
     "workers": {"count": 2, "accelerator": "cpu"},
     "parallel": {"expert": 2},
 }
@@ -42,20 +42,22 @@ def start(run: RunFolder) -> subprocess.Popen:
     return subprocess.Popen(command, cwd=run.path.parent, start_new_session=True, **quiet)
 
 
-def next_step(run: RunFolder, driver: subprocess.Popen, after_attempt: int, cursor: int) -> dict:
+def next_step(run: RunFolder, driver: subprocess.Popen, after_attempt: int, cursor: int, least: int = 1) -> dict:
     while driver.poll() is None:
         for kind, data, _ in run.events.read(cursor):
-            if kind == "metrics" and data["attempt"] > after_attempt:
+            if kind == "metrics" and data["attempt"] > after_attempt and data["step"] >= least:
                 return data
-        time.sleep(0.02)
+        time.sleep(0.05)
     raise SystemExit(f"the driver exited with {driver.returncode} before the last kill")
 
 
 def disturb(run: RunFolder) -> dict[str, list[float]]:
     """Gives the seconds from each kill to the next finished step."""
     chance, recoveries, driver = random.Random(SEED), defaultdict(list), start(run)
-    attempt = next_step(run, driver, 0, 0)["attempt"]
-    for _ in range(KILLS):
+    attempt, cursor = 1, 0
+    # By step and not by the clock, so that the kills cover the whole run on a machine of any speed.
+    for moment in sorted(chance.sample(range(1, STEPS - 30), KILLS)):
+        next_step(run, driver, attempt - 1, cursor, moment)
         time.sleep(chance.uniform(0, LONGEST_WAIT_S))
         victim, cursor, killed_at = "worker" if chance.random() < 0.8 else "driver", run.events.end(), time.time()
         if victim == "worker":
