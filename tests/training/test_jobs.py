@@ -129,6 +129,8 @@ def test_a_batch_that_does_not_divide_runs_with_weightless_fillers(tmp_path, tex
     ("workers", "distributed", "precision"),
     [
         (1, "true", "32"),
+        *(pytest.param(1, *case, marks=pytest.mark.thorough) for case in (("true", "bf16"), ("false", "bf16"))),
+        pytest.param(1, "false", "32", marks=pytest.mark.thorough),
         *(pytest.param(2, *case, marks=pytest.mark.slow) for case in (("true", "bf16"), ("false", "32"))),
         *(pytest.param(2, *case, marks=pytest.mark.thorough) for case in (("true", "32"), ("false", "bf16"))),
     ],

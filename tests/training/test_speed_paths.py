@@ -48,7 +48,7 @@ def test_each_kind_of_block_is_one_graph_built_once_through_a_ramp(graphs, tmp_p
     assert_same_run(compiled, run_job(tmp_path / "plain", text, *keys), 1e-2 if "precision" in keys[0] else 1e-4)
 
 
-@pytest.mark.thorough
+@THOROUGH
 def test_compiled_layers_give_the_plain_run_and_resume_bit_for_bit(tmp_path, text):
     torch._dynamo.reset()
     keys = ("model.num_layers=2", "model.block_pattern=[recurrent, attention]")
