@@ -38,6 +38,13 @@ SPEC = {
     "data": {"sources": ["text.txt"]},
     "train": {"max_steps": STEPS},
 }
+# Timed in the page, as Playwright's own waiting looks only twice a second. Each of six charts has three such elements.
+UNTIL_DRAWN = """async () => {
+    const frame = () => new Promise(requestAnimationFrame);
+    while (document.querySelectorAll(".plot .main-svg").length < 18) await frame();
+    await frame();
+    return performance.now() / 1000;
+}"""
 
 
 def record(step: int) -> dict:
@@ -133,11 +140,10 @@ def open_in_dashboard(url: str, job: str) -> float:
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.add_init_script(f"sessionStorage.setItem('token', '{TOKEN}')")
-        page.goto(f"{url}/healthz")  # the browser's own start is not the dashboard's
-        started = time.perf_counter()
+        page.goto(f"{url}/healthz")
+        time.sleep(2)  # the browser's own start is not the dashboard's
         page.goto(f"{url}/#/jobs/{job}")
-        page.locator(".plot .main-svg").nth(15).wait_for(state="attached")  # three for each of six charts
-        return time.perf_counter() - started
+        return page.evaluate(UNTIL_DRAWN)
 
 
 def main() -> None:

@@ -83,6 +83,7 @@ def test_listing_pages_and_filters(api):
     first, cursor = listed(limit=3)
     assert (first, listed(limit=2, after=cursor)) == (ids[:3], (ids[3:], None))
     assert (listed(state="cancelled")[0], listed(name="n0")[0]) == ([ids[1]], ids[::2])
+    assert api.get("/jobs").json()["jobs"] == [api.get(f"/jobs/{job}").json() for job in ids]
     assert api.get("/jobs", params={"stat": "queued"}).status_code == 422
 
 

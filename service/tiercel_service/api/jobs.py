@@ -1,10 +1,12 @@
 """Routes that make, list, change and delete jobs."""
 
+import json
 import shutil
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response, status
+from sqlalchemy import Row
 
 from tiercel.data.preparation import stored_tokenizer, with_tokenizer
 from tiercel.runs.branches import create_branch, require_checkpoint
@@ -14,7 +16,7 @@ from tiercel.spec.errors import InputError, SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.resuming import forbidden_changes
 from tiercel_service.api.context import Caller, Document, Service, ServiceDep, Writer, described_body
-from tiercel_service.api.schemas import SPEC_EXAMPLE, Branch, Job, JobPage, JobsQuery, Resume
+from tiercel_service.api.schemas import SPEC_EXAMPLE, Branch, Job, JobPage, JobsQuery, Resume, page_of
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, Status, after_cancel, after_pause, after_resume
 from tiercel_service.jobs.records import enqueue, erase, made_before, new_job, resume_job, set_status, status_of
@@ -48,8 +50,14 @@ def submit_job(
     return _created(job, response)
 
 
-@router.get("")
-def list_jobs(service: ServiceDep, query: Annotated[JobsQuery, Query()]) -> JobPage:
+def _listed(job: Row[Any]) -> str:
+    """Parsing the specs only to write them again would be most of a page's cost."""
+    others = json.dumps({key: getattr(job, key) for key in Job.model_fields if key != "spec"})
+    return f'{others[:-1]}, "spec": {job.spec}}}'
+
+
+@router.get("", response_model=JobPage)
+def list_jobs(service: ServiceDep, query: Annotated[JobsQuery, Query()]) -> Response:
     """Newest first. Pass `next` as `after` for the following page. A `label` is key=value, and may be repeated."""
     columns = query.model_dump(include={"state", "name", "owner", "parent"}, exclude_none=True)
     labels = [(key, value) for key, _, value in (label.partition("=") for label in query.label)]
@@ -57,7 +65,7 @@ def list_jobs(service: ServiceDep, query: Annotated[JobsQuery, Query()]) -> JobP
         rows = newest_jobs(session, query.limit + 1, query.after, columns, labels)
     page = rows[: query.limit]
     cursor = str(page[-1].number) if len(rows) > query.limit else None
-    return JobPage(jobs=[Job.model_validate(row) for row in page], next=cursor)
+    return page_of("jobs", map(_listed, page), cursor)
 
 
 @router.get("/{job_id}")

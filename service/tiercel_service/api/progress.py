@@ -1,7 +1,7 @@
 """Routes that show how a job is doing: metrics, events, logs, samples and capacity advice."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated
 
@@ -24,6 +24,7 @@ from tiercel_service.api.schemas import (
     MetricsPage,
     MetricsQuery,
     StepsQuery,
+    page_of,
 )
 from tiercel_service.jobs.attempts import read_logs
 from tiercel_service.jobs.lifecycle import Conflict
@@ -36,10 +37,6 @@ _MOST_TOKENS_SHOWN = 2**24
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 
 
-def _page(records: Iterable[str], cursor: str | None = None) -> Response:
-    return Response(f'{{"metrics":[{",".join(records)}],"next":{json.dumps(cursor)}}}', media_type="application/json")
-
-
 @router.get("/metrics", response_model=MetricsPage)
 def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery, Query()]) -> Response:
     """The true curve after step `after`: each step once. With `attempt`, all that one attempt recorded.
@@ -49,11 +46,11 @@ def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery
     with service.database.reading() as session:
         get_job(session, job_id)
         if query.max_points:
-            return _page(
-                thinned(session, job_id, query.after, min(query.max_points, query.limit or 10**9), query.attempt)
-            )
+            count = min(query.max_points, query.limit or query.max_points)
+            return page_of("metrics", thinned(session, job_id, query.after, count, query.attempt))
         rows = metrics_after(session, job_id, query.after, (limit := query.limit or _PAGE) + 1, query.attempt)
-    return _page((record for _, record in rows[:limit]), str(rows[limit - 1][0]) if len(rows) > limit else None)
+    cursor = str(rows[limit - 1][0]) if len(rows) > limit else None
+    return page_of("metrics", (record for _, record in rows[:limit]), cursor)
 
 
 @router.get("/history", response_model=History)

@@ -1,8 +1,11 @@
 """The shapes of queries and answers. A query parameter that no route knows is refused."""
 
+import json
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
+from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from tiercel.spec.section import Count, Section
@@ -55,6 +58,11 @@ class JobPage(BaseModel):
 class MetricsPage(BaseModel):
     metrics: list[dict[str, Any]]
     next: str | None
+
+
+def page_of(name: str, items: Iterable[str], cursor: str | None = None) -> Response:
+    """Either of those pages, from items that are JSON already."""
+    return Response(f'{{"{name}":[{",".join(items)}],"next":{json.dumps(cursor)}}}', media_type="application/json")
 
 
 class JobsQuery(BaseModel, extra="forbid"):

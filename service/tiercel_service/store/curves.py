@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Select, Text, cast, delete, func, insert, select, union_all
+from sqlalchemy import Select, SelectBase, Text, cast, delete, func, insert, select, union_all
 from sqlalchemy.orm import Session
 
 from tiercel_service.store.tables import EventRow, PeakRow
@@ -32,7 +32,7 @@ def _points(which: tuple[Any, ...], after: int, until: int = 2**62) -> Select[An
     return select(EventRow.step, EventRow.height).where(*which, EventRow.step > after, EventRow.step <= until)
 
 
-def _highest(points: Select[Any, Any], width: int, after: int = 0) -> Select[Any, Any]:
+def _highest(points: SelectBase, width: int, after: int = 0) -> Select[Any, Any]:
     """The step and height of each stretch's peak. In SQL, as each fetched row would wait for the GIL."""
     step, height = points.subquery().c
     rank = func.row_number().over(partition_by=(step - after - 1) // width, order_by=(height.desc(), step))
@@ -59,11 +59,11 @@ def thinned(session: Session, job_id: str, after: int, count: int, attempt: int 
     if count > 2:
         width, edge = -(-(last - first - 1) // (count - 2)), first + -first % _STRETCH
         has_peaks = width >= _STRETCH and not attempt
-        sources = [_points(which, first, edge if has_peaks else last)]
+        sources = [_points(which, first, edge if has_peaks else last - 1)]
         if has_peaks:
-            sources.append(select(PeakRow.step, PeakRow.height).where(PeakRow.job_id == job_id, PeakRow.step > edge))
-        points = union_all(*sources).subquery()
-        chosen.update(session.scalars(_highest(select(points).where(points.c.step < last), width, first)))
+            peaks = select(PeakRow.step, PeakRow.height).filter_by(job_id=job_id)
+            sources.append(peaks.where(PeakRow.step > edge, PeakRow.step < last))
+        chosen.update(session.scalars(_highest(union_all(*sources), width, first)))
     return list(session.scalars(select(_AS_STORED).where(*which, EventRow.step.in_(chosen)).order_by(EventRow.step)))
 
 

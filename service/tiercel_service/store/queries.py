@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Row, Text, cast, func, select
 from sqlalchemy.orm import Session
 
 from tiercel_service.store.tables import EventRow, FactRow, JobRow, LabelRow
@@ -22,14 +22,15 @@ def get_job(session: Session, job_id: str) -> JobRow:
 
 def newest_jobs(
     session: Session, limit: int, before: int | None, columns: Mapping[str, object], labels: Iterable[tuple[str, str]]
-) -> Sequence[JobRow]:
-    """Those whose `columns` have these values, and that carry all these labels."""
-    query = select(JobRow).filter_by(**columns).order_by(JobRow.number.desc()).limit(limit)
+) -> Sequence[Row[Any]]:
+    """Those whose `columns` have these values, and that carry all these labels. Each `spec` is left as JSON."""
+    as_stored = (cast(column, Text) if column.key == "spec" else column for column in JobRow.__table__.c)
+    query = select(*as_stored).filter_by(**columns).order_by(JobRow.number.desc()).limit(limit)
     if before is not None:
         query = query.where(JobRow.number < before)
     for key, value in labels:
         query = query.where(JobRow.id.in_(select(LabelRow.job_id).filter_by(key=key, value=value)))
-    return session.scalars(query).all()
+    return session.execute(query).all()
 
 
 def jobs_in_turn(session: Session, states: Iterable[str], limit: int | None = None) -> Sequence[JobRow]:

@@ -42,7 +42,7 @@ export class Chart {
     await loadPlotly();
     if (this.element.hidden || !this.plot.isConnected) return;
     Plotly.react(this.plot, traces, {
-      margin: { l: 44, r: 10, t: 6, b: 28 },
+      margin: { l: 56, r: 10, t: traces.length > 1 ? 42 : 6, b: 28 },  // one that has to grow draws the chart again
       font: { family: "system-ui, sans-serif", size: 11, color: "#5d6878" },
       xaxis: { ...GRID, ...x },
       yaxis: { ...GRID, exponentformat: "SI", ...y },
