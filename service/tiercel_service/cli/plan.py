@@ -1,5 +1,6 @@
 """`tiercel plan`."""
 
+import gc
 import json
 import os
 import shutil
@@ -42,6 +43,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show what a job would do and need, without running it."""
+    gc.disable()  # collections during the imports would be a tenth of this short command's time
     from tiercel.plan.plan import make_plan
     from tiercel.spec.documents import read_document
     from tiercel.spec.validation import validate_spec
