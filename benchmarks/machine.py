@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from tiercel.kernels.products import linear
+
 THREADS = len(os.sched_getaffinity(0))
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -37,10 +39,11 @@ def seconds(work: Callable[[], object], repeats: int = 9) -> float:
 
 
 def product_rate(dtype: torch.dtype = torch.float32) -> float:
-    """FLOP/s."""
+    """FLOP/s, by torch's own product or by Tiercel's, whichever is faster here."""
     side = 8192 if ON_GPU else 2048
     matrix, out = torch.randn(2, side, side, device=DEVICE, dtype=dtype)
-    return 2 * side**3 / seconds(lambda: torch.mm(matrix, matrix, out=out))
+    ways = (lambda: torch.mm(matrix, matrix, out=out), lambda: linear(matrix, matrix))
+    return 2 * side**3 / min(map(seconds, ways))
 
 
 def copy_rate() -> float:

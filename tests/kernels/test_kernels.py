@@ -11,10 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support import ROOT
+from tiercel.kernels import onednn
 from tiercel.kernels.attention import Band, attention_reference
 from tiercel.kernels.checks import TOLERANCES, kernel_checks, packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
+from tiercel.kernels.onednn import onednn_linear
 from tiercel.kernels.products import grouped_in_one_kernel, grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 
@@ -37,6 +39,29 @@ def test_the_doctors_checks_pass(device, dtype):
 @pytest.mark.parametrize("wrong", [lambda x: x * 1.01, lambda x: x + 0.01 * (x - x.detach()), lambda x: x * torch.nan])
 def test_the_comparison_notices_a_wrong_output_or_gradient(wrong):
     assert worst_error(wrong, lambda x: x, [torch.randn(9)]) > 1e-3
+
+
+@given(times, batches, st.integers(1, 70), st.integers(1, 70), st.booleans(), st.booleans())
+def test_onednn_linear(time, batch, inputs, outputs, has_bias, is_transposed):
+    def through(multiply):
+        def run(x, weight, bias=None):
+            return multiply(x.transpose(0, 1) if is_transposed else x, weight.T if is_transposed else weight, bias)
+
+        return run
+
+    torch.manual_seed(time)
+    weight = torch.randn((inputs, outputs) if is_transposed else (outputs, inputs))
+    tensors = [torch.randn(time, batch, inputs), weight, torch.randn(outputs)][: 2 + has_bias]
+    assert worst_error(through(onednn_linear), through(torch.nn.functional.linear), tensors) <= TOLERANCE
+
+
+def test_the_widest_head_that_goes_through_onednn(monkeypatch):
+    monkeypatch.setattr(onednn, "_IS_FASTER", True)
+    torch.manual_seed(0)
+    labels, inputs = torch.randint(8192, (300,)), [torch.randn(300, 64), torch.randn(8192, 64) / 8]
+    kernel = partial(token_losses, labels=labels, head=Head(30.0, 8192))
+    assert onednn.suits_onednn(*inputs)
+    assert worst_error(kernel, partial(cross_entropy_reference, labels=labels, soft_cap=30.0), inputs) <= TOLERANCE
 
 
 @given(times, batches, st.integers(1, 40), st.sampled_from([-18, -7, 0, 3]), st.booleans())

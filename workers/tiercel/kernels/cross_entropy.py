@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tiercel.kernels.backends import backend
-from tiercel.kernels.products import at_least_fp32, linear, operand
+from tiercel.kernels.products import at_least_fp32, linear, linear_into, operand
 
 # Logits per chunk. A CPU wants them in its cache; a GPU wants few passes over the weight's gradient.
 _CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**28}
@@ -53,13 +53,13 @@ def _chunked(
     )
     for start in range(0, len(hidden), chunk_tokens):
         chunk = slice(start, start + chunk_tokens)
-        logits = operand((hidden[chunk] @ weight.T).to(dtype))
+        logits = operand(linear(hidden[chunk], weight).to(dtype))
         peak, total, target = _over_all_ranks(kernels.measure(logits, own_labels[chunk], cap), head.group)
         losses[chunk] = total.log() + (peak - target)
         if scales is not None:
             kernels.differentiate(logits, own_labels[chunk], peak, total, scales[chunk], cap)
             d_logits = operand(logits.to(dtype))
-            torch.mm(d_logits, weight, out=d_hidden[chunk])
+            linear_into(d_hidden[chunk], d_logits, weight.T)
             widening: dict[str, Any] = {} if d_logits.dtype == torch.float32 else {"out_dtype": torch.float32}
             torch.addmm(d_weight, d_logits.T, hidden[chunk], out=d_weight, **widening)
     return losses * (labels >= 0), d_hidden, d_weight

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiercel.kernels.onednn import onednn_linear, suits_onednn
+
 
 def operand(tensor: Tensor) -> Tensor:
     """`tensor` in the type that its device multiplies in."""
@@ -21,8 +23,17 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    wide_bias = None if bias is None else operand(bias)
-    return torch.nn.functional.linear(operand(x), operand(weight), wide_bias).to(x.dtype)
+    operands = operand(x), operand(weight)
+    multiply = onednn_linear if suits_onednn(*operands) else torch.nn.functional.linear
+    return multiply(*operands, None if bias is None else operand(bias)).to(x.dtype)
+
+
+def linear_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    """In the operands' own type, even under autocast, and with no gradient."""
+    if suits_onednn(x, weight):
+        out.copy_(onednn_linear(x, weight, None))
+    else:
+        torch.mm(x, weight.T, out=out)
 
 
 def block_diagonal_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
