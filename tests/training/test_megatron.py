@@ -3,6 +3,7 @@
 import inspect
 import math
 import pkgutil
+import warnings
 import weakref
 from functools import partial
 
@@ -11,9 +12,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import run_job
+from tests.support import document, run_job
+from tiercel import JobSpec
 from tiercel.launch import local
 from tiercel.megatron import cpu
+from tiercel.megatron.configs import model_config
+from tiercel.megatron.noise import silence_noise
 from tiercel.megatron.shards import Placement, sharded_tensors
 from tiercel.model.parameters import placements
 from tiercel.runs.attempt import RunFailed
@@ -31,6 +35,14 @@ def test_the_shards_of_any_cut_rebuild_the_whole_tensor_without_its_padding(shap
         for shard in sharded_tensors("p", placement, padded.view(-1)[start:stop], start, is_copy=False):
             rebuilt[shard.global_slice()] += shard.data
     assert torch.equal(rebuilt, whole)
+
+
+def test_megatron_has_no_advice_on_a_model_with_many_experts():
+    spec = JobSpec.parse(document("text.txt", "moe.num_experts=64"))
+    with warnings.catch_warnings(record=True, action="always") as given_advice:
+        silence_noise()
+        model_config(spec.model, spec.moe, spec.parallel)
+    assert not given_advice
 
 
 def test_the_cpu_adapter_leaves_torch_itself_alone(tmp_path, text):

@@ -24,6 +24,7 @@ def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) 
         moe_ffn_hidden_size=moe and moe.expert_width(model),
         moe_router_topk=moe.router_topk if moe else 2,
         moe_router_pre_softmax=bool(moe and moe.softmax_first),
+        moe_router_dtype="fp32",  # as Tiercel's router is; without it Megatron warns about 32 experts or more
         add_bias_linear=False,  # of the experts
         tensor_model_parallel_size=parallel.tensor,
         sequence_parallel=parallel.splits_sequence,
