@@ -118,7 +118,8 @@ def timed(name: str, request: Callable[[], httpx.Response], count: int = REQUEST
 
 def measure(url: str, long: str, live: RunFolder) -> None:
     stop, results = multiprocessing.Event(), multiprocessing.Queue()
-    multiprocessing.Process(target=step_for_ever, args=(live,), daemon=True).start()
+    stepper = multiprocessing.Process(target=step_for_ever, args=(live,), daemon=True)
+    stepper.start()
     arguments = (int(url.rpartition(":")[2]), live.path.name, stop, results)
     multiprocessing.Process(target=subscribe, args=arguments, daemon=True).start()
     time.sleep(5)
@@ -130,6 +131,7 @@ def measure(url: str, long: str, live: RunFolder) -> None:
         kept = {point["step"] for point in api.get(f"/jobs/{long}/metrics?max_points=1000").json()["metrics"]}
     stop.set()
     streams = results.get()
+    stepper.terminate()
     report("From a step's end to a subscriber", [delay for _, delays in streams[1:] for delay in delays])
     if not kept.issuperset(SPIKES) or any(steps != list(range(1, len(steps) + 1)) for steps, _ in streams):
         raise SystemExit("a spike or a step was lost")

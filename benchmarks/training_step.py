@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +21,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.machine import DEVICE, THREADS, heading, in_fresh_process, product_rate, row
+from benchmarks.machine import DEVICE, ON_GPU, THREADS, heading, in_fresh_process, product_rate, row
 from tiercel import JobSpec
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.costs import flops_per_token
@@ -28,7 +29,7 @@ from tiercel.spec.documents import apply_override
 from tiercel.training.recording import peak_memory_bytes
 
 WIDTH, LAYERS, HEADS, VOCABULARY = 256, 6, 4, 8192
-ROUNDS, WARMUP_STEPS, TIMED_STEPS = 3, 2, 5
+ROUNDS, WARMUP_STEPS, TIMED_STEPS = 3, 2, 10
 EXPERTS = f"moe={{num_experts: 8, ffn_hidden_size: {3 * WIDTH // 2}}}"  # with top-2, the dense model's active FLOPs
 TIERCEL = [sys.executable, "-m", "tiercel_service"]
 
@@ -153,24 +154,33 @@ def variants() -> None:
     modes = {"fp32": "precision=32", "bf16": "precision=bf16", "FP8": "precision={fp8: hybrid}"}
     for name, mode in modes.items():
         runs = {"dense": partial(time_tiercel, SHORT, mode), "experts": partial(time_tiercel, SHORT, mode, EXPERTS)}
-        dense, experts = in_rounds(runs, ROUNDS if name == "fp32" else 1).values()
+        dense, experts = in_rounds(runs).values()
         rates = (f"{dense.rate:,.0f}", f"{experts.rate:,.0f}", f"{dense.rate / experts.rate:.2f}")
         row(name, *rates, f"{dense.memory}, {experts.memory}")
 
 
+def _time_two_jobs() -> Timing:
+    """What two workers could reach if they exchanged nothing, and neither waited for the other."""
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(partial(time_tiercel, SHORT), ["workers.cpus=1"] * 2)
+    return Timing([sum(pair) for pair in zip(first.rates, second.rates, strict=True)], first.peak_bytes)
+
+
 def scaling() -> None:
-    heading("From", "To", "Tokens/s", "Ratio", "Peak memory")
-    pairs = [
-        {f"a context of {time:,}": partial(time_tiercel, LONG._replace(time=time)) for time in (2048, 20_480)},
-        {
-            "one worker with one core": partial(time_tiercel, SHORT, "workers.cpus=1"),
-            "two": partial(time_tiercel, SHORT, "workers={count: 2, cpus: 1}", "batch.global_batch_size=8"),
-        },
-    ]
-    for runs in pairs[: 1 if torch.cuda.device_count() == 1 else 2]:
-        first, second = in_rounds(runs, 2).values()
-        rates = (f"{first.rate:,.0f}, {second.rate:,.0f}", f"{second.rate / first.rate:.2f}")
-        row(*runs, *rates, f"{first.memory}, {second.memory}")
+    heading("Run", "Tokens/s", "Ratio", "Peak memory")
+    contexts = {f"A context of {time:,}": partial(time_tiercel, LONG._replace(time=time)) for time in (2048, 20_480)}
+    workers = {
+        "One worker with one core": partial(time_tiercel, SHORT, "workers.cpus=1"),
+        "Two workers": partial(time_tiercel, SHORT, "workers={count: 2, cpus: 1}", "batch.global_batch_size=8"),
+    }
+    if not ON_GPU:
+        workers["Two separate jobs at once"] = _time_two_jobs
+    groups = [(contexts, 2), (workers, ROUNDS)]
+    for runs, rounds in groups[: 1 if torch.cuda.device_count() == 1 else 2]:
+        found = in_rounds(runs, rounds)
+        first, *_ = found.values()
+        for name, timing in found.items():
+            row(name, f"{timing.rate:,.0f}", f"{timing.rate / first.rate:.2f}", timing.memory)
 
 
 def presets() -> None:
