@@ -57,6 +57,7 @@ def test_older_configs_load(folder):
     [
         ({"model_type": "llama"}, "model_type is 'llama'"),
         ({"rms_norm_eps": 1e-5}, "rms_norm_eps"),
+        ({"intermediate_size": "96"}, "intermediate_size is '96'; write a whole number"),
         ({"vocab_size": 100}, "embed_tokens.weight of shape"),
         ({"num_hidden_layers": 5}, "lacks tensors .* such as model.layers.4"),
         ({"num_attention_heads": 7}, "does not describe a valid model"),

@@ -61,6 +61,17 @@ def test_what_is_missing_is_still_to_mend(tmp_path):
     assert "still to mend: data.sources" in tiercel("import-nemo", tmp_path / "nemo.yaml").stderr
 
 
+def test_a_quoted_count_is_named_and_not_repeated_as_text():
+    with pytest.raises(InputError, match=r"trainer\.num_nodes is '2'"):
+        NemoConfig({"model": {"hidden_size": 8}, "trainer": {"devices": 4, "num_nodes": "2"}})
+
+
+def test_a_name_survives_output_in_ascii(tmp_path, monkeypatch):
+    (tmp_path / "nemo.yaml").write_text(CONFIG.replace("-layers", " Blöcke"), encoding="utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert yaml.safe_load(tiercel("import-nemo", tmp_path / "nemo.yaml").stdout)["name"] == "26 Blöcke"
+
+
 @pytest.mark.parametrize("model", [{}, {"hidden_size": "${model.hidden_size}"}, {"hidden_size": 8, "window_size": 4}])
 def test_other_files_are_refused(model):
     with pytest.raises(InputError, match="config"):

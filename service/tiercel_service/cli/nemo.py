@@ -24,7 +24,8 @@ def import_nemo(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A
         nemo = NemoConfig(document)
     except InputError as error:
         raise InputError(f"{config}: {error}") from None
-    print(yaml.safe_dump(nemo.spec(), sort_keys=False, default_flow_style=None, allow_unicode=True), end="")
+    is_utf8 = sys.stdout.encoding == "utf-8"  # otherwise YAML's own escapes keep the text whole
+    print(yaml.safe_dump(nemo.spec(), sort_keys=False, default_flow_style=None, allow_unicode=is_utf8), end="")
     notes = [f"not carried over: {line}" for line in nemo.left_behind()]
     try:
         JobSpec.parse(nemo.spec())

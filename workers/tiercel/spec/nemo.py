@@ -42,6 +42,11 @@ _IMPLIED = {
     "model.optim.sched.name": ("CosineAnnealing",),
     "trainer.accumulate_grad_batches": (1,),
 }
+# The conversion computes with these.
+_COUNTS = (
+    *("model.hidden_size", "model.num_attention_heads", "model.global_batch_size", "trainer.max_steps"),
+    *("trainer.num_nodes", "model.optim.sched.warmup_steps", "model.optim.sched.constant_steps"),
+)
 _WHY = {
     "model.init_method_std": "Tiercel initialises as the Griffin paper does",
     "model.make_vocab_size_divisible_by": "Tiercel pads the vocabulary itself, and padding never affects the loss",
@@ -92,6 +97,9 @@ class NemoConfig:
         self._all, self._keys = dict(self._left), dict[str, Any]()
         if "model.hidden_size" not in self._left:
             raise InputError("this is not a NeMo Griffin config: it has no model.hidden_size")
+        for key in _COUNTS:
+            if not isinstance(value := self._left.get(key, 0), int | float):
+                raise InputError(f"{key} is {value!r} in this config; write a number, without quotes")
         self._keys.update({ours: self._left.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in self._left})
         try:
             self._convert_model()

@@ -68,6 +68,9 @@ def _from_config(path: Path) -> ModelSpec:
         for key, expected in (FIXED_CONFIG | _PLAIN_ROPE).items():
             if config.get(key, expected) != expected:
                 raise InputError(f"{path}: {key} is {config[key]!r}; Tiercel reads only models with {expected!r}")
+        for key in ("intermediate_size", "attention_window_size"):
+            if not isinstance(config[key], int):
+                raise InputError(f"{path}: {key} is {config[key]!r}; write a whole number, without quotes")
         keys = {
             "num_layers": config["num_hidden_layers"],
             "hidden_size": config["hidden_size"],
