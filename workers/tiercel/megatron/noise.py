@@ -1,5 +1,6 @@
 """Warnings that the pinned dependencies give about each other, and that a user can do nothing about."""
 
+import logging
 import warnings
 
 # Message, and the module that gives it.
@@ -15,3 +16,5 @@ _NOISE = (
 def silence_noise() -> None:
     for message, module in _NOISE:
         warnings.filterwarnings("ignore", message=message, module=module)
+    # Megatron imports that module, and it complains wherever nvcc is installed without a GPU.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
