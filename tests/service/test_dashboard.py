@@ -114,7 +114,8 @@ def test_a_job_from_the_editor_to_its_branch_and_its_download(page, service, tmp
     press(page, "Pause")
     expect(state).to_have_text("paused")
     expect(page.get_by_role("heading", name="Capacity advisor")).to_be_visible()
-    expect(page.locator(".heatmaplayer image")).to_be_visible()
+    expect(load_map := page.locator(".heatmaplayer image")).to_be_visible()
+    expect(page.locator(".plot", has=load_map).locator(".xtick text")).to_have_text(["0", "1", "2", "3"])
     paused_at, run_dir = service.client.job(job)["step"], service.home / "runs" / job
     with next((run_dir / "logs").iterdir()).open("a") as log:
         log.write(MARKUP)

@@ -22,7 +22,7 @@ export class Routing {
     const y = z.map((_, index) => `layer ${index * job.spec.moe.layer_freq}`);
     const colorscale = [[0, "#2457c5"], [0.5, "#f5f6f8"], [1, "#d9730d"]];
     const map = { type: "heatmap", z, y, zmin: 0, zmax: 2, colorscale, xgap: 2, ygap: 2, colorbar: { thickness: 8 } };
-    this.#load.draw([{ ...map, hovertemplate: "%{y}, expert %{x}: %{z:.2f}<extra></extra>" }], { x: { tickformat: "d", showgrid: false }, y: { autorange: "reversed", showgrid: false }, hovermode: "closest" });
+    this.#load.draw([{ ...map, hovertemplate: "%{y}, expert %{x}: %{z:.2f}<extra></extra>" }], { x: { dtick: Math.ceil(job.spec.moe.num_experts / 8), showgrid: false }, y: { autorange: "reversed", showgrid: false }, hovermode: "closest" });
     if (job.state === "running" && performance.now() - this.#advisedAt < ADVISE_EVERY_MS) return;
     this.#advisedAt = performance.now();
     this.#show(await call(jobPath(this.id, `/capacity?from_step=${Math.ceil(job.step / 2)}`)).catch(() => null));
