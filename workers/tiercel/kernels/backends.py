@@ -10,7 +10,8 @@ _IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs 
 
 
 def uses_triton(device: torch.device) -> bool:
-    return device.type == "cuda" or _IS_INTERPRETED
+    """The `meta` device takes a GPU's branches, here and throughout a step, so that tests can run them."""
+    return device.type != "cpu" or _IS_INTERPRETED
 
 
 def backend(name: str, device: torch.device) -> ModuleType:

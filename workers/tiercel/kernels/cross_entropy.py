@@ -14,7 +14,7 @@ from tiercel.kernels.backends import backend
 from tiercel.kernels.products import at_least_fp32, linear, linear_into, operand
 
 # Logits per chunk. A CPU wants them in its cache; a GPU wants few passes over the weight's gradient.
-_CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**28}
+_CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 2**21, 2**28
 _MIN_CHUNK_TOKENS = 128
 
 
@@ -48,9 +48,8 @@ def _chunked(
     scales = None if d_losses is None else (d_losses * (labels >= 0)).float().contiguous()
 
     ranks = head.group.size() if head.group else 1
-    chunk_tokens = (
-        max(1, _CHUNK_LOGITS[hidden.device.type] * ranks // head.vocabulary // _MIN_CHUNK_TOKENS) * _MIN_CHUNK_TOKENS
-    )
+    chunk_logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
+    chunk_tokens = max(1, chunk_logits * ranks // head.vocabulary // _MIN_CHUNK_TOKENS) * _MIN_CHUNK_TOKENS
     for start in range(0, len(hidden), chunk_tokens):
         chunk = slice(start, start + chunk_tokens)
         logits = operand(linear(hidden[chunk], weight).to(dtype))

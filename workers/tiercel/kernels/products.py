@@ -81,7 +81,8 @@ def grouped_linear(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
         by_group = operand(x).view(len(rows), rows[0], x.shape[1])
         return torch.bmm(by_group, operand(weight).mT).flatten(0, 1).to(x.dtype)
     is_aligned = not (weight.shape[1] % 8 or weight.shape[2] % 8 or weight.data_ptr() % 16)
-    if x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and torch.cuda.get_device_capability(x.device)[0] >= 9:
+    is_recent_gpu = not x.is_cpu and torch.cuda.get_device_capability(x.device)[0] >= 9
+    if is_recent_gpu and x.dtype == torch.bfloat16 and is_aligned:
         return grouped_in_one_kernel(x, weight, rows)
     if torch.is_autocast_enabled(x.device.type):  # which leaves products with `out` alone
         return grouped_linear_reference(x, weight, rows)

@@ -53,7 +53,8 @@ class RoutingTally:
         rows[:, :3] += torch.stack([aux_loss.double(), z_loss.double(), dropped.double()], dim=1)
         if self._speaks_for_demand:
             if tokens not in self._capacities:
-                self._capacities[tokens] = demand.new_tensor([self._moe.capacity(tokens, f) for f in self._factors])
+                capacities = torch.tensor([self._moe.capacity(tokens, factor) for factor in self._factors])
+                self._capacities[tokens] = capacities.to(demand.device, non_blocking=True)  # or the host would wait
             overflow = (demand[:, None] - self._capacities[tokens][:, None]).clamp(min=0).sum(2)
             rows[:, 3:] += torch.cat([torch.ones_like(demand[:, :1]), overflow, demand], dim=1)
 

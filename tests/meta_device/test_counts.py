@@ -1,0 +1,127 @@
+"""The counts are right where arithmetic can tell, and counting leaves the process as it was."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import triton
+from lightning.pytorch.utilities import rank_zero_only
+
+from benchmarks import device_counts
+from benchmarks.meta_device.ledger import Entry
+from benchmarks.meta_device.stand_ins import META, meta_as_gpu
+from benchmarks.meta_device.watch import WouldFailOnGpu
+from tests.meta_device.jobs import GRIFFIN, MICRO_BATCHES, MOE_FP8, run, spec_of
+from tests.support import ROOT
+from tiercel.megatron.cpu import ADAPTED_MODULES
+
+
+def total(entries, **wanted):
+    return sum(entry.bytes for entry in entries if wanted.items() <= entry._asdict().items())
+
+
+def test_an_operator_counts_what_it_reads_and_writes():
+    with meta_as_gpu(0, 8) as ledger:
+        x, row = torch.empty(8, 16, device=META), torch.empty(16, dtype=torch.bfloat16, device=META)
+        for _ in range(2):  # the second time, shapes come from a cache
+            assert (x.T @ x.view(8, 16)).shape == (16, 16)
+            assert x.add_(row.expand(8, 16)) is x
+            x.copy_(row)
+            dist.reduce_scatter_tensor(x[0], x.flatten())
+    expected = [
+        ("product", "mm", 512 + 512 + 1024),
+        ("other", "add_.Tensor", 512 + 32 + 512),
+        ("other", "copy_", 32 + 512),
+        ("collective", "reduce_scatter_base", 512),
+    ]
+    assert [(entry.kind, entry.name, entry.bytes) for entry in ledger.entries] == expected * 2
+
+
+def test_autocast_narrows_products_and_widens_sums():
+    with meta_as_gpu(0, 1), torch.autocast("cpu", torch.float16):
+        x = torch.empty(8, 8, device=META)
+        assert ((x @ x).dtype, (x @ x).sum().dtype) == (torch.float16, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            assert (x @ x).dtype == torch.float32
+
+
+@pytest.mark.slow
+def test_a_steps_bytes_follow_from_the_models_sizes():
+    sizes, spec = [], spec_of(*GRIFFIN)
+    step = run(spec, prepare=lambda griffin: sizes.extend(map(torch.numel, griffin.parameters()))).step
+    # Each parameter's gradient is exchanged in fp32 and its value in bf16. No bucket of this model is padded.
+    assert total(step, name="reduce_scatter_tensor_coalesced") == 4 * sum(sizes)
+    assert total(step, name="allgather_into_tensor_coalesced") == 2 * sum(sizes)
+    assert total(step, part="Gradient accumulation", name="add_.Tensor") == MICRO_BATCHES * (2 + 4 + 4) * sum(sizes)
+    # An MLP has three projections, each with three products, of which the forward one also reads a bias.
+    tokens, width, inner = 2 * 4096, 2048, 6144
+    one_mlp = 9 * (tokens * width + tokens * inner + width * inner) + 2 * inner + width
+    assert total(step, part="MLPs", kind="product") == 2 * one_mlp * spec.model.num_layers * MICRO_BATCHES
+
+
+@pytest.mark.slow
+def test_both_passes_of_an_fp8_product_belong_to_its_layer():
+    step = run(spec_of(*MOE_FP8, "model.num_layers=1")).step
+    parts = [entry.part for entry in step if entry.name == "_scaled_mm"]
+    assert set(parts) == {"Recurrent blocks", "Experts"}
+    assert parts.count("Experts") == MICRO_BATCHES * 2 * 3 * 3  # experts here, projections, products
+
+
+@pytest.mark.slow
+def test_nothing_outlasts_a_run_even_if_it_fails():
+    def state():
+        modules = [torch, torch.cuda, torch.autograd, dist, triton.JITFunction]
+        modules += [sys.modules[f"megatron.core.{name}"] for name in ADAPTED_MODULES]
+        modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+        functions = [{key: value for key, value in vars(each).items() if callable(value)} for each in modules]
+        views = [vars(each).get("torch") for each in modules]
+        return functions, views, modes, dict(os.environ), rank_zero_only.rank, dist.is_initialized()
+
+    spec, before = spec_of(*GRIFFIN, "model.num_layers=1"), state()
+    run(spec, rank=3)
+    assert state() == before
+    with pytest.raises(WouldFailOnGpu):
+        run(spec, rank=3, prepare=lambda _: dist.all_reduce(torch.zeros(1)))
+    assert state() == before
+
+
+def test_the_tables_sum_launches_and_bytes():
+    step = [
+        *[Entry("product", "mm", "MLPs", 10**9)] * 2,
+        Entry("other", "add", "Norms", 3 * 10**9),
+        Entry("collective", "allreduce", "Optimizer", 4 * 10**9),
+        Entry("wait", "step_record", "The rest", 0),
+    ]
+    rows = device_counts.comparison({"both": step, "one": step[:1]}).splitlines()
+    assert [row for row in rows if row and "---" not in row and "both" not in row] == [
+        "| **All** | 3 / 5.0 | 1 / 1.0 |",
+        "| Matrix products | 2 / 2.0 | 1 / 1.0 |",
+        "| Other operators | 1 / 3.0 |  |",
+        "| Norms | 1 / 3.0 |  |",
+        "| MLPs | 2 / 2.0 | 1 / 1.0 |",
+        "| `allreduce` | 1 / 4.0 |  |",
+        "| `step_record` | 1 |  |",
+    ]
+    heaviest = device_counts.heaviest_operators(step).splitlines()[2:]
+    assert heaviest == ["| Norms | `add` | 1 | 3.0 |", "| MLPs | `mm` | 2 | 2.0 |"]
+
+
+@pytest.mark.thorough
+def test_the_command_goes_into_a_job_with_neither_ray_nor_the_server():
+    script = (
+        "import runpy, sys; sys.modules.update(dict.fromkeys(['ray', 'fastapi', 'sqlalchemy', 'tiercel_service']));"
+        "runpy.run_module('benchmarks.device_counts', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", script, "examples/moe-fp8.yaml", "model.num_layers=1", "--micro-batches", "3"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "| `MegatronAdamW._gradient_norm` | 1 |  |" in done.stdout
+    assert "| `alltoall_base` | 18 / " in done.stdout  # tokens and weights out, results back, and their gradients
+
+
+@pytest.mark.thorough
+def test_the_manual_has_the_current_counts():
+    assert device_counts.real_models() in (ROOT / "docs" / "performance.md").read_text()

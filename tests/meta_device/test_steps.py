@@ -1,0 +1,147 @@
+"""A GPU's branches of training and validation run, keep every tensor on the device, and wait only where they must."""
+
+import ast
+from importlib import import_module
+
+import pytest
+
+from tests.meta_device.jobs import (
+    DROPLESS,
+    GEMMA,
+    GRIFFIN,
+    MICRO_BATCHES,
+    MOE,
+    MOE_FP8,
+    assert_only_known_waits,
+    names,
+    run,
+    spec_of,
+)
+from tests.support import ROOT
+
+PACKAGE = ROOT / "workers" / "tiercel"
+AUTOCAST = "precision={mode: bf16-mixed, autocast_enabled: true, params_dtype: float32}"
+FP8 = "precision={fp8: hybrid, fp8_recipe: delayed}"
+FULL = "model.recompute_granularity=full"
+THREE_STAGES = ("parallel.pipeline=3", "workers.count=24")
+EFFICIENT_ATTENTION = "_scaled_dot_product_efficient_attention"
+
+
+def case(name, job, *shows, rank=0, thorough=False):
+    """`shows` are operators, kernels and collectives by which to know that the case took its branches."""
+    return pytest.param(job, rank, set(shows), id=name, marks=[pytest.mark.thorough] * thorough)
+
+
+CASES = [
+    case("griffin-1.3b", GRIFFIN, "addmm.dtype_out", "_foreach_norm.Scalar", "_foreach_mul_.Scalar", "_fused_adamw_"),
+    case("recurrentgemma-2b", GEMMA, "reduce_scatter_tensor_coalesced", "allgather_into_tensor_coalesced"),
+    case("one GPU", (*GRIFFIN, "workers.count=1"), "attention.key_kernel"),
+    case("fp32", (*GEMMA, "precision=32"), f"{EFFICIENT_ATTENTION}_backward", "addmm.out"),
+    case("fp16", (*GEMMA, "precision=16-mixed"), "attention.key_kernel", "addmm.dtype_out"),
+    case("autocast", (*GEMMA, AUTOCAST), EFFICIENT_ATTENTION),
+    case("autocast, half weights", (*GRIFFIN, "precision={mode: 16-mixed, autocast_enabled: true}"), "addmm.dtype_out"),
+    case("FP8, delayed", (*GRIFFIN, FP8), "_scaled_mm", "nan_to_num"),
+    case("FP8, half weight gradients", (*GRIFFIN, "precision={fp8: e4m3, fp8_wgrad: false}"), "_scaled_mm"),
+    case("whole optimizer", (*GRIFFIN, "parallel.distributed_optimizer=false"), "allreduce_coalesced"),
+    case("tensor", (*GEMMA, "parallel={tensor: 2, sequence: false}"), "allreduce", "allgather_base", rank=1),
+    case("sequence", (*GRIFFIN, "parallel.tensor=4"), "reduce_scatter_base", "allgather_base"),
+    case("first stage", (*GRIFFIN, *THREE_STAGES), "send", "recv", "embedding"),
+    case("middle stage", (*GRIFFIN, *THREE_STAGES), "send", "recv", rank=9),
+    case("last stage", (*GRIFFIN, *THREE_STAGES), "send", "recv", "cross_entropy.measure_kernel", rank=23),
+    case("recomputed layers", (*GEMMA, FULL), "attention.key_kernel"),
+    case("recomputed recurrence", (*GRIFFIN, "model.activations_checkpoint_recurrent=true"), "rglru.backward_kernel"),
+    case("moe-fp8", MOE_FP8, "_scaled_mm", "alltoall_base"),
+    case("padded experts", MOE, "bmm", "alltoall_base"),
+    case("dropless experts", DROPLESS, "_grouped_mm", "alltoall_base"),
+    case("all-gather dispatcher", (*DROPLESS, "moe.dispatcher=allgather"), "_grouped_mm", "reduce_scatter_base"),
+    case("sliced experts", (*MOE, "parallel={tensor: 2, expert: 4}"), "cumsum", "alltoall_base", rank=3),
+    case("dropless, fp16", (*DROPLESS, "precision=16-mixed", "parallel.distributed_optimizer=false"), "mm.out"),
+    case("dropless, autocast, recomputed", (*DROPLESS, AUTOCAST, FULL), "alltoall_base"),
+    case(
+        "everything at once",
+        (*MOE_FP8, FP8, FULL, "parallel={tensor: 2, pipeline: 2, expert: 4}", "workers.count=32"),
+        *("_scaled_mm", "alltoall_base", "recv"),
+        rank=21,
+    ),
+    *(
+        case(name, job, shows, rank=rank, thorough=True)
+        for name, job, shows, rank in [
+            ("a whole Hawk", (*GEMMA, "model={preset: hawk-7b}"), "rglru.backward_kernel", 0),
+            ("uneven vocabulary", (*GRIFFIN, "model.vocab_size=50257", "parallel.tensor=8"), "addmm.dtype_out", 7),
+            ("bf16 gradients", (*GRIFFIN, "precision={mode: bf16, grad_reduce_in_fp32: false}"), "_fused_adamw_", 0),
+            ("fp32 between stages", (*GEMMA, *THREE_STAGES, "precision={mode: bf16, pipeline_dtype: 32}"), "recv", 9),
+            ("fp32, whole optimizer", (*MOE, "precision=32", "parallel.distributed_optimizer=false"), "bmm", 0),
+            ("dropless FP8", (*MOE_FP8, "moe.capacity_factor=null"), "_scaled_mm", 0),
+            ("a capacity, not padded", (*MOE, "moe.pad_to_capacity=false"), "_grouped_mm", 0),
+            ("every expert here", (*DROPLESS, "parallel.expert=1"), "_grouped_mm", 0),
+            ("one expert here", (*DROPLESS, "parallel.expert=16", "workers.count=16"), "bmm", 5),
+            ("dropless, sliced", (*DROPLESS, "parallel={tensor: 2, expert: 4}"), "_grouped_mm", 1),
+            ("whole experts", (*MOE, "parallel={tensor: 2, expert: 4}", "moe.tp_extend_ep=true"), "bmm", 1),
+            ("Sinkhorn", (*DROPLESS, "moe.load_balancing=sinkhorn", "parallel={tensor: 2, expert: 2}"), "mv", 0),
+            ("top-1", (*MOE, "moe.router_topk=1", "moe.load_balancing=seq_aux_loss", "moe.layer_freq=2"), "bmm", 0),
+            ("a stage of no experts", (*MOE, *THREE_STAGES, "moe.layer_freq=2"), "recv", 9),
+        ]
+    ),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("job", "rank", "shows"), CASES)
+def test_a_job_stays_on_the_device_and_waits_only_where_it_must(job, rank, shows):
+    found = run(spec := spec_of(*job), rank=rank)
+    assert_only_known_waits(found, spec, rank)
+    assert not shows - {entry.name for entry in found.step}
+
+
+@pytest.mark.slow
+def test_every_triton_kernel_is_launched():
+    files = (PACKAGE / "kernels" / "on_gpu").glob("[a-z]*.py")
+    modules = {file.stem: import_module(f"tiercel.kernels.on_gpu.{file.stem}") for file in files}
+    kernels = {
+        f"{stem}.{name}" for stem, module in modules.items() for name in vars(module) if name.endswith("_kernel")
+    }
+    assert set(names(run(spec_of(*GRIFFIN)).step, "triton")) == kernels
+
+
+@pytest.mark.slow
+def test_recomputation_runs_the_forward_pass_again():
+    launched = names(run(spec_of(*GRIFFIN, FULL)).step, "triton")
+    assert (launched["attention.forward_kernel"], launched["attention.key_kernel"]) == (
+        2 * MICRO_BATCHES,
+        MICRO_BATCHES,
+    )
+
+
+# The functions that ask for CUDA by name, and so do on `meta` what they do on a CPU.
+BRANCHES_NOT_TAKEN = {
+    "precision/fp8.py: require_fp8_hardware": "a refusal before the first step",
+    "precision/policy.py: _use_fp8": "chooses Transformer Engine, which cannot run here",
+    "precision/policy.py: forward_context": "CUDA's autocast, which has a stand-in",
+    "training/batches.py: _one_ahead": "sets the device of the thread that pins batches",
+    "training/recording.py: peak_flops": "asks for the GPU's name",
+    "training/recording.py: peak_memory_bytes": "asks CUDA's allocator",
+}
+
+
+def test_no_other_branch_of_a_step_is_for_cuda_alone():
+    """Ask `is_cpu`, or compare with "cpu": then the tests above take the GPU's side."""
+    files = [file for folder in ("kernels", "model", "precision") for file in (PACKAGE / folder).rglob("*.py")]
+    files += [PACKAGE / "megatron" / f"{name}.py" for name in ("configs", "dispatcher", "overlap", "repairs")]
+    training = ("batches", "module", "optimizer", "recording", "replica", "routing")
+    files += [PACKAGE / "training" / f"{name}.py" for name in training]
+
+    def asking(node, function):
+        if getattr(node, "attr", None) == "is_cuda" or (isinstance(node, ast.Constant) and node.value == "cuda"):
+            yield function
+        if isinstance(node, ast.Attribute) and ast.unparse(node).endswith("cuda.is_available"):
+            yield function
+        for child in ast.iter_child_nodes(node):
+            yield from asking(child, node.name if isinstance(node, ast.FunctionDef) else function)
+
+    found = {
+        f"{file.relative_to(PACKAGE)}: {function}"
+        for file in files
+        if file.name != "checks.py"  # which runs before training
+        for function in asking(ast.parse(file.read_text()), "the module")
+    }
+    assert found == set(BRANCHES_NOT_TAKEN)
