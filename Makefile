@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick test-thorough test-image lint docs benchmark wheel
+.PHONY: demo test test-quick test-thorough test-image lint docs benchmark gpu-wheels gpu-check wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/tiercel demo
@@ -34,6 +34,13 @@ docs: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks
+
+# These two use no virtual environment: the second runs on a borrowed machine, with that machine's own Python.
+gpu-wheels:
+	$(PYTHON) -m gpu_check.wheels
+
+gpu-check:
+	$(PYTHON) -m gpu_check $(PARTS) $(if $(MINUTES),--minutes $(MINUTES)) $(if $(OUT),--out "$(OUT)")
 
 wheel: $(VENV)/.installed-dev
 	$(BIN)/hatchling build --target wheel

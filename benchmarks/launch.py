@@ -1,6 +1,7 @@
 """What the service, Ray, Lightning and the event log cost: before a job's first step, and in each step."""
 
 import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -12,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.machine import DEVICE, heading, in_fresh_process, row, seconds
-from benchmarks.training_step import ROUNDS, TIERCEL, Shape, spec_for, write_text
+from benchmarks.timed_job import write_text
+from benchmarks.training_step import ROUNDS, Shape, spec_for
 from tiercel import JobSpec, MegatronMixedPrecision
 from tiercel.data.steps import Step
 from tiercel.megatron.configs import model_config, optimizer_config
@@ -28,6 +30,7 @@ from tiercel.training.worker import join_process_group
 from tiercel_service import Client
 from tiercel_service.cli.demo import throwaway_service
 
+TIERCEL = [sys.executable, "-m", "tiercel_service"]
 USUAL = spec_for(Shape(1, 256, 128), "workers.cpus=1", "train.max_steps=40")
 # So little work that the difference stands out from a shared machine's noise.
 LEAST = spec_for(
@@ -74,7 +77,7 @@ def main() -> None:
     heading("A step on one core", "In a bare loop", "Through the service", "Added")
     with tempfile.TemporaryDirectory() as scratch:
         (data := Path(scratch, "data")).mkdir()
-        write_text(str(data))
+        write_text(data)
         with throwaway_service(Path(scratch), "benchmark") as url, Client(url, "benchmark") as client:
             while client.cluster()["reason"]:  # Ray is starting
                 time.sleep(0.5)

@@ -1,20 +1,16 @@
 """Whole steps with AdamW.
 
-Tiercel's figures come from the metrics of a real `tiercel train --no-ray`, so it pays for Lightning, Megatron, the
-data and the event log. transformers runs a bare loop. What is compared runs in fresh processes, in alternating rounds.
+Tiercel's figures come from the metrics of a real job, so it pays for Lightning, Megatron, the data and the event
+log. transformers runs a bare loop. What is compared runs in fresh processes, in alternating rounds.
 """
 
-import json
-import random
-import subprocess
-import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -22,16 +18,16 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.machine import DEVICE, ON_GPU, THREADS, heading, in_fresh_process, product_rate, row
+from benchmarks.peer import transformers_rates
+from benchmarks.timed_job import first_steps
 from tiercel import JobSpec
-from tiercel.runs.folder import RunFolder
 from tiercel.spec.costs import flops_per_token
 from tiercel.spec.documents import apply_override
 from tiercel.training.recording import peak_memory_bytes
 
-WIDTH, LAYERS, HEADS, VOCABULARY = 256, 6, 4, 8192
+WIDTH, LAYERS, HEADS, VOCABULARY = (2048, 6, 16, 32_768) if ON_GPU else (256, 6, 4, 8192)
 ROUNDS, WARMUP_STEPS, TIMED_STEPS = 3, 2, 10
 EXPERTS = f"moe={{num_experts: 8, ffn_hidden_size: {3 * WIDTH // 2}}}"  # with top-2, the dense model's active FLOPs
-TIERCEL = [sys.executable, "-m", "tiercel_service"]
 
 
 class Shape(NamedTuple):
@@ -71,47 +67,15 @@ def spec_for(shape: Shape, *overrides: str) -> dict:
     return spec
 
 
-def write_text(folder: str) -> None:
-    Path(folder, "text.txt").write_text(random.Random(0).randbytes(200_000).hex())
-
-
 def time_tiercel(shape: Shape, *overrides: str) -> Timing:
-    with tempfile.TemporaryDirectory() as scratch:
-        write_text(scratch)
-        Path(scratch, "job.json").write_text(json.dumps(spec_for(shape, *overrides)))
-        command = [*TIERCEL, "train", "job.json", "--run-dir", "run", "--no-ray"]
-        if (run := subprocess.run(command, cwd=scratch, capture_output=True, text=True)).returncode:
-            raise SystemExit(run.stderr)
-        curve = RunFolder(Path(scratch, "run")).events.true_curve()
+    with tempfile.TemporaryDirectory() as run_dir:
+        curve = list(first_steps(spec_for(shape, *overrides), WARMUP_STEPS + TIMED_STEPS, Path(run_dir)))
     return Timing([record["tokens_per_second"] for record in curve[WARMUP_STEPS:]], curve[-1]["peak_memory_bytes"])
 
 
 def time_transformers(shape: Shape) -> Timing:
-    from transformers import RecurrentGemmaConfig, RecurrentGemmaForCausalLM
-
-    torch.set_num_threads(THREADS)
-    config = RecurrentGemmaConfig(
-        num_hidden_layers=LAYERS,
-        hidden_size=WIDTH,
-        intermediate_size=2 * 3 * WIDTH,
-        num_attention_heads=HEADS,
-        num_key_value_heads=1,
-        vocab_size=VOCABULARY,
-        attention_window_size=shape.window + 1,
-    )
-    model = RecurrentGemmaForCausalLM(config).to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    rates = []
-    for _ in range(WARMUP_STEPS + TIMED_STEPS):
-        tokens = torch.randint(VOCABULARY, (shape.batch, shape.time), device=DEVICE)
-        started = time.perf_counter()
-        loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()  # waits for a GPU
-        rates.append(tokens.numel() / (time.perf_counter() - started))
-    return Timing(rates[WARMUP_STEPS:], peak_memory_bytes(DEVICE))
+    rates = transformers_rates(JobSpec.parse(spec_for(shape)).model, shape.batch, shape.time)
+    return Timing(list(islice(rates, WARMUP_STEPS, WARMUP_STEPS + TIMED_STEPS)), peak_memory_bytes(DEVICE))
 
 
 def in_rounds(runs: dict[str, Callable[[], Timing]], rounds: int = ROUNDS) -> dict[str, Timing]:

@@ -1,15 +1,23 @@
 import gc
 import os
+import re
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import settings
 
+from gpu_check.wheels import make_importable
 from tests.sealed_network import seal_network
 
 SEALED = seal_network()
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+# A borrowed GPU machine has neither.
+if not find_spec("tiercel"):
+    make_importable()
+if find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("TIERCEL_", "RAY_"))]:
     del os.environ[name]
@@ -18,6 +26,15 @@ for name in [name for name in os.environ if name.startswith(("TIERCEL_", "RAY_")
 # Tests run side by side, and threads that spin while they wait would slow each other down. Jobs set their own count.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
 gc.set_threshold(50_000)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that have such a test: the rest need packages that a GPU machine may lack."""
+    if re.fullmatch(r"gpu( and (not )?\w+)*", config.option.markexpr.strip()):
+        files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+        if not any(b"pytest.mark.gpu" in file.read_bytes() for file in files):
+            return True
+    return None
 
 
 def pytest_collection_finish():

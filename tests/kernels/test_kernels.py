@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support import ROOT
 from tiercel.kernels import onednn
 from tiercel.kernels.attention import Band, attention_reference
-from tiercel.kernels.checks import TOLERANCES, kernel_checks, packed_positions, worst_error
+from tiercel.kernels.checks import packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
 from tiercel.kernels.onednn import onednn_linear
@@ -27,18 +27,6 @@ times, batches = st.integers(1, 150), st.integers(1, 3)
 def positions_for(time, batch, document=20):
     torch.manual_seed(time)
     return packed_positions(time, batch, torch.default_generator, document)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-def test_the_doctors_checks_pass(device, dtype):
-    errors = {name: measure() for name, measure in kernel_checks(torch.device(device), dtype).items()}
-    assert max(errors.values()) <= TOLERANCES[dtype], errors
-
-
-@pytest.mark.parametrize("wrong", [lambda x: x * 1.01, lambda x: x + 0.01 * (x - x.detach()), lambda x: x * torch.nan])
-def test_the_comparison_notices_a_wrong_output_or_gradient(wrong):
-    assert worst_error(wrong, lambda x: x, [torch.randn(9)]) > 1e-3
 
 
 @given(times, batches, st.integers(1, 70), st.integers(1, 70), st.booleans(), st.booleans())

@@ -1,32 +1,22 @@
 """What the doctor finds, and the checks that it runs on it."""
 
 import platform
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, NamedTuple
+from itertools import product
 
 import torch
 import torch.distributed as dist
 
-from tiercel.doctor.training import Trial
+from tiercel.doctor.findings import Check, Finding
+from tiercel.doctor.training import TrainingChecks
 from tiercel.kernels.backends import uses_triton
-from tiercel.kernels.checks import TOLERANCES, kernel_checks
+from tiercel.kernels.checks import TOLERANCES, Sizes, kernel_checks
 from tiercel.precision.fp8 import FP8_CAPABILITY
-from tiercel.runs.attempt import as_failure
 from tiercel.spec.precision import engine_is_installed
 
 _PACKAGES = ("tiercel", "torch", "megatron-core", "lightning", "numba", "triton", "transformer-engine", "ray")
-_MODES = {torch.float32: "32", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
-_FP8_DISTANCE = 5e-2  # of each loss from bf16's
-
-
-class Finding(NamedTuple):
-    check: str
-    device: str
-    precision: str
-    passed: bool
-    detail: str
+MODES = {torch.float32: "32", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 
 
 def _version(package: str) -> str:
@@ -36,8 +26,8 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _devices() -> list[torch.device]:
-    return [*(torch.device("cuda", index) for index in range(torch.cuda.device_count())), torch.device("cpu")]
+def _gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 def _describe(device: torch.device) -> str:
@@ -49,8 +39,9 @@ def _describe(device: torch.device) -> str:
     return f"{hardware}; kernels in {'Triton' if uses_triton(device) else 'Numba'}"
 
 
-def _fp8_choices(on_gpu: bool) -> list[tuple[str, str]]:
+def fp8_choices() -> list[tuple[str, str]]:
     """The back ends and recipes that this machine should be able to run."""
+    on_gpu = bool(_gpus())
     if on_gpu and torch.cuda.get_device_capability() < FP8_CAPABILITY:
         return []
     choices = [("torch", "delayed"), ("torch", "tensorwise")]
@@ -69,43 +60,27 @@ def inventory() -> dict[str, str]:
         "python": platform.python_version(),
         **{package: _version(package) for package in _PACKAGES},
         "collectives": ", ".join(name for name, available in collectives.items() if available),
-        "FP8": ", ".join(f"{backend} {recipe}" for backend, recipe in _fp8_choices(_devices()[0].type == "cuda")),
-        **{str(device): _describe(device) for device in _devices()},
+        "FP8": ", ".join(f"{backend} {recipe}" for backend, recipe in fp8_choices()),
+        **{str(device): _describe(device) for device in (*_gpus(), torch.device("cpu"))},
     }
 
 
-def _examine(name: str, device: str, mode: str, measure: Callable[[], float], limit: float) -> Finding:
-    try:
-        error = measure()
-    except Exception as failure:  # a check that crashes is a finding, and the others still run
-        return Finding(name, device, mode, False, str(as_failure(failure)))
-    return Finding(name, device, mode, error <= limit, f"error {error:.1e}, limit {limit:.0e}")
+def checks_of_kernels(
+    device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False
+) -> Iterator[Check]:
+    for name, measure in kernel_checks(device, dtype, sizes, fp8=fp8).items():
+        yield Check(name, str(device), MODES[dtype], measure, TOLERANCES[dtype])
 
 
 def run_checks() -> Iterator[Finding]:
-    for device in _devices():
-        for dtype, mode in _MODES.items():
-            for name, measure in kernel_checks(device, dtype).items():
-                yield _examine(name, str(device), mode, measure, TOLERANCES[dtype])
-    gpus = torch.cuda.device_count()
-    for accelerator, workers in ([("gpu", min(gpus, 2))] if gpus else []) + [("cpu", 1)]:
-        yield from _training_checks(accelerator, workers)
-
-
-def _training_checks(accelerator: str, workers: int) -> Iterator[Finding]:
-    where, is_exact = f"{workers} x {accelerator}", accelerator == "cpu"
-    trials = {}
-    for dtype, mode in _MODES.items():
-        precision: dict[str, Any] = {"mode": mode, "fp16_loss_scale": 256 if dtype == torch.float16 else None}
-        trials[mode] = Trial(accelerator, workers, precision)
-        limit = 0.0 if is_exact else TOLERANCES[dtype]
-        yield _examine("train, save, resume", where, mode, trials[mode].resume_error, limit)
-    if accelerator == "gpu":  # where jobs compile unless they say otherwise
-        compiled = Trial(accelerator, workers, {"mode": "bf16-mixed"}, compiled=True)
-        limit, beside = TOLERANCES[torch.bfloat16], partial(compiled.distance_from, trials["bf16-mixed"])
-        yield _examine("compiled, beside plain", where, "bf16-mixed", beside, limit)
-    for backend, recipe in _fp8_choices(on_gpu=accelerator == "gpu"):
-        trial = Trial(accelerator, workers, {"fp8": "hybrid", "fp8_backend": backend, "fp8_recipe": recipe})
-        name = f"FP8 {backend} {recipe}"
-        yield _examine("beside bf16", where, name, partial(trial.distance_from, trials["bf16-mixed"]), _FP8_DISTANCE)
-        yield _examine("train, save, resume", where, name, trial.resume_error, 0.0 if is_exact else _FP8_DISTANCE)
+    """On the GPUs if there are any, and otherwise on the CPU."""
+    gpus = _gpus()
+    for device, dtype in product(gpus or [torch.device("cpu")], MODES):
+        yield from map(Check.examine, checks_of_kernels(device, dtype))
+    training = TrainingChecks("gpu" if gpus else "cpu", workers=2 if len(gpus) > 1 else 1)
+    checks = [training.resume(mode) for mode in MODES.values()]
+    if gpus:  # where jobs compile unless they say otherwise
+        checks += training.compiled()
+    for backend, recipe in fp8_choices():
+        checks += training.fp8(backend, recipe)
+    yield from map(Check.examine, checks)

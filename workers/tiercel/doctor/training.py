@@ -1,63 +1,68 @@
-"""A few steps of a real job: straight through, and again with a stop and a resume."""
+"""Which trials are compared, and how far apart they may be."""
 
-import tempfile
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-from tiercel.launch.driver import train
-from tiercel.launch.local import LocalLauncher
-from tiercel.runs.attempt import RunFailed
-from tiercel.runs.events import Record
-from tiercel.runs.folder import RunFolder
-from tiercel.spec.validation import validate_spec
+import torch
 
-_STEPS = 8
+from tiercel.doctor.findings import Check
+from tiercel.doctor.trial import Trial
+from tiercel.kernels.checks import TOLERANCES
 
-
-class Trial:
-    """One precision on some workers."""
-
-    def __init__(self, accelerator: str, workers: int, precision: dict[str, Any], *, compiled: bool = False) -> None:
-        self._compiled = compiled
-        self._workers, self._precision = {"count": workers, "accelerator": accelerator}, precision
-        self._straight: list[Record] = []
-
-    def resume_error(self) -> float:
-        return _difference(self.straight(), self._curve(_STEPS // 2, None))
-
-    def distance_from(self, other: "Trial") -> float:
-        if not (distance := _difference(other.straight(), self.straight())):
-            raise RunFailed("the losses are identical, so this precision was not applied")
-        return distance
-
-    def straight(self) -> list[Record]:
-        curve = self._straight = self._straight or self._curve(None)
-        if any(record["skipped"] for record in curve) or not curve[-1]["loss"] < curve[0]["loss"]:
-            raise RunFailed(f"the model does not learn: losses {[record['loss'] for record in curve]}")
-        return curve
-
-    def _curve(self, *stops: int | None) -> list[Record]:
-        with tempfile.TemporaryDirectory(prefix="tiercel-doctor-") as scratch:
-            text, run_dir = Path(scratch, "text.txt"), Path(scratch, "run")
-            text.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(500)))
-            document = {
-                "model": {"num_layers": 3, "hidden_size": 64, "num_attention_heads": 2, "window_size": 16},
-                "moe": {"num_experts": 4, "layer_freq": 3, "ffn_hidden_size": 64},
-                "precision": self._precision,
-                "batch": {"seq_length": 64, "micro_batch_size": 2, "rampup_batch_size": [4, 4, 12]},
-                "data": {"sources": [text]},
-                "optimizer": {"lr": 3e-3},
-                "train": {"max_steps": _STEPS, "max_restarts": 0, "compile": self._compiled},
-                "workers": self._workers,
-            }
-            for stop_at in stops:
-                train(validate_spec(document), run_dir, nullcontext(LocalLauncher(inline=True)), stop_at=stop_at)
-            return RunFolder(run_dir).events.true_curve()
+_FP8_DISTANCE = 5e-2  # of each loss from bf16's
+# A resume is exact, but for these two.
+_RESUME_WITH_ATOMICS = 1e-5  # in fp32, a GPU runs torch's attention, whose backward pass sums in no fixed order
+_RESUME_WITH_MERGED_SCALES = 5e-3  # of Transformer Engine's delayed scales, a checkpoint keeps one for all experts
+_LAYOUTS = {
+    "data": {},
+    "tensor": {"parallel.tensor": 2},
+    "pipeline": {"parallel.pipeline": 2},
+    "expert": {"parallel.expert": 2},
+}
 
 
-def _difference(first: list[Record], second: list[Record]) -> float:
-    """The largest relative difference between two runs' losses."""
-    if [record["data_hash"] for record in first] != [record["data_hash"] for record in second]:
-        raise RunFailed("the two runs saw different samples")
-    return max(abs(b["loss"] / a["loss"] - 1) for a, b in zip(first, second, strict=True))
+class TrainingChecks:
+    """The checks share their runs, and none trains before it is examined."""
+
+    def __init__(self, accelerator: str, workers: int = 1) -> None:
+        self._accelerator, self._where = accelerator, f"{workers} x {accelerator}"
+        self._workers = {"workers.count": workers, "workers.accelerator": accelerator}
+        self._plain = {
+            "32": self._trial(mode="32"),
+            "bf16-mixed": self._trial(mode="bf16-mixed"),
+            "16-mixed": self._trial(mode="16-mixed", fp16_loss_scale=256),
+        }
+
+    def _trial(self, *, compiled: bool = False, **precision: object) -> Trial:
+        return Trial({**self._workers, "precision": precision, "train.compile": compiled})
+
+    def _resume(self, trial: Trial, precision: str, limit: float = 0.0) -> Check:
+        return Check("train, save, resume", self._where, precision, partial(trial.resume_error, limit), limit)
+
+    def resume(self, mode: str) -> Check:
+        has_atomics = self._accelerator == "gpu" and mode == "32"
+        return self._resume(self._plain[mode], mode, _RESUME_WITH_ATOMICS if has_atomics else 0.0)
+
+    def compiled(self) -> list[Check]:
+        trial = self._trial(mode="bf16-mixed", compiled=True)
+        distance = partial(trial.distance_from, self._plain["bf16-mixed"])
+        return [
+            Check("compiled, beside plain", self._where, "bf16-mixed", distance, TOLERANCES[torch.bfloat16]),
+            self._resume(trial, "bf16-mixed, compiled"),
+        ]
+
+    def fp8(self, backend: str, recipe: str) -> list[Check]:
+        trial, name = self._trial(fp8="hybrid", fp8_backend=backend, fp8_recipe=recipe), f"FP8 {backend} {recipe}"
+        distance = partial(trial.distance_from, self._plain["bf16-mixed"])
+        merges_scales = (backend, recipe) == ("transformer_engine", "delayed")
+        return [
+            Check("beside bf16", self._where, name, distance, _FP8_DISTANCE),
+            self._resume(trial, name, _RESUME_WITH_MERGED_SCALES if merges_scales else 0.0),
+        ]
+
+    def layouts(self) -> list[Check]:
+        """Each kind of parallelism on two workers, in fp32."""
+        where, limit, error = f"2 x {self._accelerator}", TOLERANCES[torch.float32], self._plain["32"].layout_error
+        return [
+            Check(f"{name} parallelism", where, "32", partial(error, {"workers.count": 2, **layout}), limit)
+            for name, layout in _LAYOUTS.items()
+        ]

@@ -1,6 +1,8 @@
 """Each kernel beside its reference, outputs and gradients."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
+from tiercel.kernels.fp8 import Quantizer, fp8_linear, multiply_reference, multiply_scaled
 from tiercel.kernels.geglu import geglu, geglu_reference
 from tiercel.kernels.products import grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
@@ -16,8 +19,17 @@ from tiercel.runs.attempt import RunFailed
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+_MOST_DRAWN_ON_THE_HOST = 2**22  # elements
 
 Kernel = Callable[..., Tensor]
+Case = tuple[Kernel, Kernel, list[Tensor]]  # a kernel, its reference and their inputs
+
+
+def _standard_normal(shape: Sequence[int], device: torch.device, generator: torch.Generator) -> Tensor:
+    """Small tensors are the same on every device. A large one would take the host seconds, so its device draws it."""
+    if math.prod(shape) > _MOST_DRAWN_ON_THE_HOST:
+        generator = torch.Generator(device).manual_seed(int(torch.randint(2**31, (), generator=generator)))
+    return torch.randn(shape, generator=generator, device=generator.device).to(device)
 
 
 def _size(reference: Tensor) -> Tensor | float:
@@ -30,8 +42,8 @@ def worst_error(kernel: Kernel, reference: Kernel, inputs: Sequence[Tensor]) -> 
     ours = [tensor.detach().requires_grad_() for tensor in inputs]
     theirs = [tensor.detach().double().requires_grad_() for tensor in inputs]
     output, expected = kernel(*ours), reference(*theirs)
-    generator = torch.Generator().manual_seed(0)
-    upstream = torch.randn(output.shape, generator=generator).to(output)
+    # The inputs have seed 0, and a gradient that equalled one of them could hide a mix-up of the two.
+    upstream = _standard_normal(output.shape, output.device, torch.Generator().manual_seed(1)).to(output.dtype)
     got = (output, *torch.autograd.grad(output, ours, upstream))
     wanted = (expected, *torch.autograd.grad(expected, theirs, upstream.double()))
     errors = [(a - b).abs().max() / _size(b) for a, b in zip(got, wanted, strict=True)]
@@ -45,57 +57,114 @@ def packed_positions(time: int, batch: int, generator: torch.Generator, document
     return steps - (steps * opens).cummax(0).values
 
 
-def kernel_checks(device: torch.device, dtype: torch.dtype, head_size: int = 32) -> dict[str, Callable[[], float]]:
-    """The sizes fit no tile or block, so that every edge is met."""
-    time, batch, width, window, vocabulary = 203, 3, 72, 40, 5003
-    generator = torch.Generator().manual_seed(0)
+@dataclass(frozen=True)
+class Sizes:
+    """These fit no tile or block, so that every edge is met."""
 
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
+    time: int = 203
+    batch: int = 3
+    document: float = 60  # the mean length
+    width: int = 72
+    lru_width: int = 72
+    mlp_width: int = 72
+    heads: int = 4
+    head_size: int = 32
+    window: int = 40
+    expert_width: int = 40
+    expert_rows: tuple[int, ...] = (131, 0, 1, 71)
+    vocabulary: int = 5003
+    soft_cap: float | None = 30.0
+    head_tokens: int = 609
 
-    positions = packed_positions(time, batch, generator).to(device)
-    labels = torch.randint(vocabulary, (time * batch,), generator=generator).to(device)
-    head, rows = Head(30.0, vocabulary), [131, 0, 1, 71]
-    head_inputs = [normal(time * batch, width), normal(vocabulary, width) / 4]
-    head_reference = partial(cross_entropy_reference, labels=labels, soft_cap=head.soft_cap)
-    cases: dict[str, tuple[Kernel, Kernel, list[Tensor]]] = {
-        "RG-LRU": (
-            partial(rglru, opens=positions == 0),
-            partial(rglru_reference, opens=positions == 0),
-            [*(normal(time, batch, width) for _ in range(4)), decay_rate(2 * normal(width) - 4)],
-        ),
-        "GeGLU": (geglu, geglu_reference, [normal(time, width), normal(time, width), normal(time)]),
-        "grouped products": (
-            partial(grouped_linear, rows=rows),
-            partial(grouped_linear_reference, rows=rows),
-            [normal(sum(rows), width), normal(len(rows), 40, width)],
-        ),
-        "convolution": (
-            partial(convolution, positions=positions),
-            partial(convolution_reference, positions=positions),
-            [normal(time, batch, width), normal(width, 4), normal(width)],
-        ),
-        "local attention": (
-            local_window(positions, window, dtype, head_size).attend,
-            partial(attention_reference, positions=positions, window=window),
-            [normal(time, batch, heads, head_size) for heads in (4, 1, 1)],
-        ),
-        "cross-entropy per token": (
-            partial(token_losses, labels=labels, head=head),
-            head_reference,
-            head_inputs,
-        ),
-        "cross-entropy summed": (
-            partial(summed_loss, labels=labels, head=head),
-            lambda hidden, weight: head_reference(hidden, weight).sum(),
-            head_inputs,
-        ),
+
+class _Cases:
+    """Each method draws its inputs when it is called, so only one case is in memory at a time."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, sizes: Sizes) -> None:
+        self._device, self._dtype, self._sizes = device, dtype, sizes
+        self._generator = torch.Generator().manual_seed(0)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return _standard_normal(shape, self._device, self._generator).to(self._dtype)
+
+    def _sequences(self, *shape: int) -> Tensor:
+        return self._normal(self._sizes.time, self._sizes.batch, *shape)
+
+    def _positions(self) -> Tensor:
+        sizes = self._sizes
+        return packed_positions(sizes.time, sizes.batch, self._generator, sizes.document).to(self._device)
+
+    def rglru(self) -> Case:
+        opens, width = self._positions() == 0, self._sizes.lru_width
+        inputs = [*(self._sequences(width) for _ in range(4)), decay_rate(2 * self._normal(width) - 4)]
+        return partial(rglru, opens=opens), partial(rglru_reference, opens=opens), inputs
+
+    def geglu(self) -> Case:
+        rows, width = self._sizes.time, self._sizes.mlp_width
+        return geglu, geglu_reference, [self._normal(rows, width), self._normal(rows, width), self._normal(rows)]
+
+    def grouped_products(self) -> Case:
+        rows, width = list(self._sizes.expert_rows), self._sizes.width
+        inputs = [self._normal(sum(rows), width), self._normal(len(rows), self._sizes.expert_width, width)]
+        return partial(grouped_linear, rows=rows), partial(grouped_linear_reference, rows=rows), inputs
+
+    def fp8_products(self) -> Case:
+        """Both sides round their operands to FP8 in the same way, so only the products differ."""
+        product = partial(fp8_linear, quantize=Quantizer(torch.float8_e5m2), rows=list(self._sizes.expert_rows))
+        inputs = self.grouped_products()[2]
+        return partial(product, multiply=multiply_scaled), partial(product, multiply=multiply_reference), inputs
+
+    def convolution(self) -> Case:
+        positions, width = self._positions(), self._sizes.lru_width
+        inputs = [self._sequences(width), self._normal(width, 4), self._normal(width)]
+        return partial(convolution, positions=positions), partial(convolution_reference, positions=positions), inputs
+
+    def attention(self) -> Case:
+        positions, sizes = self._positions(), self._sizes
+        return (
+            local_window(positions, sizes.window, self._dtype, sizes.head_size).attend,
+            partial(attention_reference, positions=positions, window=sizes.window),
+            [self._sequences(heads, sizes.head_size) for heads in (sizes.heads, 1, 1)],
+        )
+
+    def token_losses(self, kernel: Kernel = token_losses) -> Case:
+        sizes = self._sizes
+        labels = torch.randint(sizes.vocabulary, (sizes.head_tokens,), generator=self._generator).to(self._device)
+        weight = self._normal(sizes.vocabulary, sizes.width) * (2 / sizes.width**0.5)  # logits with a spread of 2
+        return (
+            partial(kernel, labels=labels, head=Head(sizes.soft_cap, sizes.vocabulary)),
+            partial(cross_entropy_reference, labels=labels, soft_cap=sizes.soft_cap),
+            [self._normal(sizes.head_tokens, sizes.width), weight],
+        )
+
+    def summed_loss(self) -> Case:
+        kernel, per_token, inputs = self.token_losses(summed_loss)
+        return kernel, lambda hidden, weight: per_token(hidden, weight).sum(), inputs
+
+
+def kernel_checks(
+    device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False
+) -> dict[str, Callable[[], float]]:
+    """Each gives its kernel's worst error."""
+    cases: dict[str, Callable[[_Cases], Case]] = {
+        "RG-LRU": _Cases.rglru,
+        "GeGLU": _Cases.geglu,
+        "grouped products": _Cases.grouped_products,
+        "convolution": _Cases.convolution,
+        "local attention": _Cases.attention,
+        "cross-entropy per token": _Cases.token_losses,
+        "cross-entropy summed": _Cases.summed_loss,
+        **({"FP8 products": _Cases.fp8_products} if fp8 else {}),
     }
-    return {name: partial(worst_error, *case) for name, case in cases.items()}
+
+    def measure(case: Callable[[_Cases], Case]) -> float:
+        return worst_error(*case(_Cases(device, dtype, sizes or Sizes())))
+
+    return {name: partial(measure, case) for name, case in cases.items()}
 
 
 def require_sound_kernels(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
-    for name, measure in kernel_checks(device, dtype, head_size).items():
+    for name, measure in kernel_checks(device, dtype, Sizes(head_size=head_size)).items():
         if (error := measure()) > TOLERANCES[dtype]:
             raise RunFailed(
                 f"the {name} kernel is off by {error:.1e} on {device} in {dtype}, where {TOLERANCES[dtype]:.0e} is "

@@ -1,0 +1,1 @@
+"""`make gpu-check`: what can be learnt from a GPU that is borrowed for minutes. docs/gpu.md describes it."""

@@ -1,0 +1,51 @@
+"""`python -m gpu_check [PART ...]`, which `make gpu-check` runs. It imports no torch, so no GPU can hang it."""
+
+import argparse
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpu_check.parts import MACHINE, PARTS, Part
+from gpu_check.report import Report
+from gpu_check.wheels import make_importable
+
+
+def _parse(parts: Sequence[Part]) -> argparse.Namespace:
+    names = [part.name for part in parts]
+    parser = argparse.ArgumentParser("python -m gpu_check", description="Check and measure Tiercel on this machine.")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(names)}; by default all")
+    parser.add_argument("--minutes", type=float, default=9, help="the time limit (default: %(default)s)")
+    parser.add_argument("--out", type=Path, default="gpu-report", help="the report's folder (default: %(default)s)")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(names):
+        parser.error(f"there is no part {min(unknown)}; choose among {', '.join(names)}")
+    if not 0 < options.minutes < math.inf:
+        parser.error(f"--minutes {options.minutes:g}: give a number above 0")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out {options.out}: {error.strerror}; choose another folder")
+    return options
+
+
+def main(parts: Sequence[Part] = PARTS) -> int:
+    started, options = time.monotonic(), _parse(parts)
+    make_importable()
+    from gpu_check.schedule import in_rounds, run_rounds  # which needs the wheels
+
+    stopping, out = threading.Event(), options.out.absolute()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopping.set())
+    chosen = [part for part in parts if part.name in options.parts or part == MACHINE or not options.parts]
+    report = Report(out, [part.name for part in chosen], [part.name for part in parts if part not in chosen])
+    rounds = in_rounds(chosen, at_once=len(os.sched_getaffinity(0)) - 1)
+    run_rounds(rounds, started + 60 * options.minutes, report, out, stopping)
+    return 0 if report.conclude(on_gpu="cuda:0" in report.figures(MACHINE.name, "found")) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

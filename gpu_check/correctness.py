@@ -1,0 +1,76 @@
+"""The parts that run the doctor's checks."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks.machine import DEVICE, ON_GPU
+from gpu_check.entries import Checked, Entry, Measured, Planned, Skipped
+from gpu_check.shapes import kernel_sizes
+from tiercel.doctor.checkup import checks_of_kernels, fp8_choices, inventory
+from tiercel.doctor.findings import Check
+from tiercel.doctor.training import TrainingChecks
+
+_TRAINING = TrainingChecks("gpu" if ON_GPU else "cpu")
+_NO_FP8 = "this GPU has no FP8"
+
+
+def _examined(checks: Iterable[Check]) -> Iterator[Entry]:
+    labelled = {f"{check.name} ({check.precision})": check for check in checks}
+    yield Planned(list(labelled))
+    for label, check in labelled.items():
+        finding = check.examine()
+        yield Checked(label, finding.passed, finding.detail)
+        torch.cuda.empty_cache()  # other parts share the GPU
+
+
+def machine(_: Path) -> Iterator[Entry]:
+    yield Measured("found", inventory())
+    if not ON_GPU and Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        cure = 'check the driver and torch\'s build, or rehearse with CUDA_VISIBLE_DEVICES=""'
+        yield Checked("torch sees the GPU", False, f"this machine has one, and torch cannot use it; {cure}")
+
+
+def kernels(_: Path) -> Iterator[Entry]:
+    return _examined(
+        check._replace(name=f"{check.name}, {preset if ON_GPU else f'{preset} made small'}")
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+        for preset, sizes in kernel_sizes(on_gpu=ON_GPU).items()
+        for check in checks_of_kernels(DEVICE, dtype, sizes, fp8=dtype == torch.bfloat16 and bool(fp8_choices()))
+    )
+
+
+def bf16(_: Path) -> Iterator[Entry]:
+    return _examined([_TRAINING.resume("bf16-mixed")])
+
+
+def compiled(_: Path) -> Iterable[Entry]:
+    return _examined(_TRAINING.compiled()) if ON_GPU else [Skipped("jobs compile by default only on a GPU")]
+
+
+def fp32(_: Path) -> Iterator[Entry]:
+    return _examined([_TRAINING.resume("32")])
+
+
+def fp16(_: Path) -> Iterator[Entry]:
+    return _examined([_TRAINING.resume("16-mixed")])
+
+
+def _through(backend: str, otherwise: str) -> Iterable[Entry]:
+    checks = [check for choice in fp8_choices() if choice[0] == backend for check in _TRAINING.fp8(*choice)]
+    return _examined(checks) if checks else [Skipped(otherwise if fp8_choices() else _NO_FP8)]
+
+
+def fp8(_: Path) -> Iterable[Entry]:
+    return _through("torch", _NO_FP8)
+
+
+def engine(_: Path) -> Iterable[Entry]:
+    return _through("transformer_engine", "it needs Transformer Engine and a GPU")
+
+
+def layouts(_: Path) -> Iterable[Entry]:
+    """A rehearsal has two CPU workers."""
+    return [Skipped("it needs two GPUs")] if torch.cuda.device_count() == 1 else _examined(_TRAINING.layouts())

@@ -1,0 +1,110 @@
+"""The parts that are timed."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.machine import DEVICE, ON_GPU
+from benchmarks.peer import transformers_rates
+from benchmarks.timed_job import first_steps
+from gpu_check.entries import Checked, Entry, Measured, Planned
+from gpu_check.shapes import Document, dense_job, moe_job, resolved
+from gpu_check.traces import summarize
+from tiercel.plan.memory import worker_memory
+from tiercel.runs.events import Record
+from tiercel.spec.costs import count_parameters, flops_per_token
+from tiercel.spec.job import JobSpec
+
+_WARMUP_STEPS, _TIMED_STEPS = 2, 5
+_PEER_TIMED_STEPS = 2  # after one to warm up; its recurrence is a loop in Python, so a step takes seconds
+
+
+def dense(out: Path) -> Iterator[Entry]:
+    return _timed(dense_job(on_gpu=ON_GPU), out / "dense-trace.json.gz")
+
+
+def moe(out: Path) -> Iterator[Entry]:
+    memory = torch.cuda.get_device_properties(DEVICE).total_memory if ON_GPU else 0
+    document, differences = moe_job(torch.cuda.device_count(), memory)
+    return _timed(document, out / "moe-trace.json.gz", unlike_the_example=differences)
+
+
+def _timed(document: Document, trace: Path, **remarks: str) -> Iterator[Entry]:
+    """The profiled step comes last, so that the figures survive a profiler that fails."""
+    spec, started, steps = resolved(document), time.time(), _WARMUP_STEPS + _TIMED_STEPS
+    trace.unlink(missing_ok=True)
+    yield Planned(["speed", "the loss falls", "profile"])
+    yield Measured("job", {**_describe(spec), **remarks})
+    with tempfile.TemporaryDirectory() as run_dir:
+        profiled = {**document, "train": {**document["train"], "profile_steps": [steps + 1]}}
+        curve = []
+        for record in first_steps(profiled, steps + 1, Path(run_dir)):
+            print(f"step {record['step']}: loss {record['loss']}, {record['tokens_per_second']:.0f} tokens/s")
+            curve.append(record)
+            if len(curve) == steps:
+                wait = round(curve[0]["time"] - started)
+                yield Measured("speed", {**_speed(spec, curve), "first_step_after_s": wait})
+                yield _loss_falls(curve)
+        shutil.copy(next(Path(run_dir, "profiles").glob("*-rank-0.json.gz")), trace)
+    yield Measured("profile", summarize(trace, on_gpu=ON_GPU))
+
+
+def _describe(spec: JobSpec) -> dict[str, Any]:
+    return {
+        "model": spec.model.preset if ON_GPU else f"{spec.model.preset} made small",
+        "layers": spec.model.num_layers,
+        "parameters": count_parameters(spec.model, spec.moe),
+        "precision": spec.precision.describe(on_gpus=ON_GPU),
+        "compiled": spec.train.compile,
+        "workers": spec.workers.count,
+        "micro_batch": f"{spec.batch.micro_batch_size} x {spec.batch.seq_length}",
+        "tokens_per_step": spec.batch.global_batch_size * spec.batch.seq_length,
+    }
+
+
+def _figures(spec: JobSpec, rates: list[float], mfu: float | None, peak_bytes: int) -> dict[str, Any]:
+    """MFU is None where the device's peak is not known. A rehearsal's memory is that of the whole process."""
+    flops = flops_per_token(spec.model, spec.moe, spec.batch.seq_length)
+    return {
+        "tokens_per_second": round(median(rates)),
+        "of_each_step": [round(rate) for rate in rates],
+        "tflops_per_worker": round(median(rates) * flops / spec.workers.fewest / 1e12, 4),
+        "mfu": mfu and round(mfu, 4),
+        "peak_memory_gib": round(peak_bytes / 2**30, 3),
+    }
+
+
+def _speed(spec: JobSpec, curve: list[Record]) -> dict[str, Any]:
+    timed = curve[_WARMUP_STEPS:]
+    rates, mfu = [r["tokens_per_second"] for r in timed], timed[0]["mfu"] and median(r["mfu"] for r in timed)
+    planned = worker_memory(spec, spec.workers.fewest).total
+    return {**_figures(spec, rates, mfu, curve[-1]["peak_memory_bytes"]), "plan_memory_gib": round(planned / 2**30, 3)}
+
+
+def _loss_falls(curve: list[Record]) -> Checked:
+    losses = [record["loss"] and round(record["loss"], 3) for record in curve]
+    skipped = sum(record["skipped"] for record in curve)
+    falls = None not in losses and not skipped and min(losses[_WARMUP_STEPS:]) < losses[0]
+    return Checked("the loss falls", falls, f"losses {losses}; {skipped} steps skipped")
+
+
+def transformers(_: Path) -> Iterator[Entry]:
+    """The dense job's model and length, one sample at a time: with all its logits held, two would not fit 80 GB."""
+    from tiercel.training.recording import peak_flops, peak_memory_bytes  # the other parts need not wait for Megatron
+
+    spec, rates = resolved(dense_job(on_gpu=ON_GPU)), []
+    length, peak = spec.batch.seq_length, peak_flops(DEVICE, spec.precision.mode)
+    yield Planned(["speed"])
+    unlike = {"compiled": False, "micro_batch": f"1 x {length}", "tokens_per_step": length}
+    yield Measured("job", {**_describe(spec), **unlike, "precision": "bf16 autocast" if ON_GPU else "fp32"})
+    for rate in islice(transformers_rates(spec.model, 1, length, bf16=ON_GPU), 1, 1 + _PEER_TIMED_STEPS):
+        rates.append(rate)
+        mfu = peak and median(rates) * flops_per_token(spec.model, None, length) / peak
+        yield Measured("speed", _figures(spec, rates, mfu, peak_memory_bytes(DEVICE)))

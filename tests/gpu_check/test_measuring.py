@@ -1,0 +1,66 @@
+"""What the check would run on a GPU, as far as that can be known without one."""
+
+import gzip
+import json
+
+import pytest
+
+from benchmarks.timed_job import first_steps, write_text
+from gpu_check.shapes import dense_job, kernel_sizes, moe_job, resolved
+from gpu_check.traces import summarize
+from tests.support import column
+from tiercel.plan.advice import USABLE_SHARE
+from tiercel.plan.memory import worker_memory
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.presets import PRESETS
+from tiercel.spec.validation import validate_spec
+
+H100 = 79 * 2**30
+
+
+def fits(document, tmp_path):
+    validate_spec({**document, "data": {"sources": [str(write_text(tmp_path))]}})
+    spec = resolved(document)
+    return worker_memory(spec, spec.workers.count).total <= USABLE_SHARE * H100
+
+
+def test_the_dense_job_is_the_whole_preset_and_fits(tmp_path):
+    spec = resolved(document := dense_job(on_gpu=True))
+    assert spec.model.model_dump().items() >= PRESETS["griffin-1.3b"].items()
+    assert (spec.moe, spec.precision.fp8, spec.train.compile) == (None, None, True)
+    assert fits(document, tmp_path)
+
+
+@pytest.mark.parametrize(("gpus", "workers"), [(1, 1), (3, 2), (8, 8)])
+def test_the_moe_job_fits_and_says_what_it_leaves_out(tmp_path, gpus, workers):
+    document, differences = moe_job(gpus, H100)
+    spec = resolved(document)
+    assert fits(document, tmp_path)
+    assert (spec.workers.count, spec.parallel.expert, spec.moe.num_experts) == (workers, workers, 16)
+    assert (f"{spec.model.num_layers} of the example's 24 layers" in differences) == (gpus < 8)
+    assert ("no all-to-all" in differences) == (gpus == 1)
+
+
+def test_kernels_are_checked_at_both_head_sizes_and_with_both_kinds_of_experts():
+    griffin, gemma = kernel_sizes(on_gpu=True).values()
+    assert (griffin.head_size, gemma.head_size, griffin.vocabulary, griffin.time) == (128, 256, 256_000, 4096)
+    assert (set(griffin.expert_rows), 0 in gemma.expert_rows) == ({1280}, True)
+
+
+def test_the_summary_of_a_trace(tmp_path):
+    spans = [("kernel", "a", 0, 2), ("kernel", "b", 1, 2), ("gpu_memcpy", "a", 8, 2), ("cpu_op", "c", 0, 50)]
+    events = [{"cat": cat, "name": name, "ts": 1e3 * at, "dur": 1e3 * ms} for cat, name, at, ms in spans]
+    (trace := tmp_path / "trace.gz").write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode()))
+    found = summarize(trace, on_gpu=True)
+    assert (found["step_ms"], found["busy_ms"], found["calls"]) == (10, 5, 3)
+    assert found["longest"] == ["4.0 ms in 2 calls: a", "2.0 ms in 1 calls: b"]
+    trace.write_bytes(gzip.compress(json.dumps({"traceEvents": events[3:]}).encode()))
+    with pytest.raises(RuntimeError, match="holds no kernel"):
+        summarize(trace, on_gpu=True)
+
+
+@pytest.mark.thorough
+@pytest.mark.slow
+def test_a_timed_job_writes_no_checkpoint(tmp_path):
+    assert column(first_steps(dense_job(on_gpu=False), 3, tmp_path), "step") == [1, 2, 3]
+    assert not RunFolder(tmp_path).checkpoint_steps()
