@@ -22,6 +22,7 @@ services:
     environment:
       <<: *ray-token
       TIERCEL_TOKEN: ${TIERCEL_TOKEN:?set the administrator's token}
+      HF_TOKEN:  # passed on if it is set
       TIERCEL_DATA_ROOTS: /data
       TIERCEL_RAY_ADDRESS: http://head:8265
       TIERCEL_DATABASE_URL: postgresql://tiercel@postgres/tiercel
@@ -33,7 +34,9 @@ services:
   head:
     <<: *tiercel
     command: [ray, start, --block, --head, --num-cpus=0, --dashboard-host=0.0.0.0, --object-store-memory=268435456]
-    environment: *ray-token
+    environment:
+      <<: *ray-token
+      HF_TOKEN:
 
   worker:
     <<: *tiercel

@@ -4,9 +4,9 @@
 ARG BASE=debian:bookworm-slim
 FROM ${BASE}
 
-# KubeRay starts Ray through bash and probes it with wget. torch.compile needs a C++ compiler and Python's headers.
+# KubeRay starts Ray through bash. torch.compile needs a C++ compiler and Python's headers.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends bash ca-certificates g++ procps python3-dev python3-venv wget \
+ && apt-get install --yes --no-install-recommends bash ca-certificates g++ procps python3-dev python3-venv \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 1000 --create-home tiercel \
  && install --directory --owner tiercel /tiercel \

@@ -4,11 +4,15 @@
 ARG BASE=nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04
 FROM ${BASE}
 
-# KubeRay starts Ray through bash and probes it with wget. Triton compiles its launchers with gcc and Python's headers.
+# KubeRay starts Ray through bash. Triton compiles its launchers with gcc and Python's headers.
+# Without the verbs libraries NCCL falls back to TCP. The RDMA overlay's probes and hooks read the home folder as a
+# root with no privileges.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends bash ca-certificates g++ procps python3-dev python3-venv wget \
+ && apt-get install --yes --no-install-recommends \
+      bash ca-certificates g++ ibverbs-providers ibverbs-utils libibverbs1 librdmacm1 procps python3-dev python3-venv \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 1000 --non-unique --create-home tiercel \
+ && chmod 755 /home/tiercel \
  && install --directory --owner tiercel /tiercel \
  && python3 -m venv /opt/tiercel \
  && echo 'export PATH=/opt/tiercel/bin:$PATH' > /etc/profile.d/tiercel.sh

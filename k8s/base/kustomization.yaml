@@ -7,5 +7,6 @@ resources:
   - volume.yaml
   - postgres.yaml
   - ray-cluster.yaml
+  - head-protection.yaml
   - service.yaml
   - network-policy.yaml

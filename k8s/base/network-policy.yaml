@@ -20,6 +20,11 @@ spec:
             matchLabels: {app.kubernetes.io/name: kuberay-operator}
       ports:
         - port: 8265
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports:
+        - port: 8080  # Ray's metrics
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -5,6 +5,7 @@ metadata:
 spec:
   rayVersion: 2.61.0
   authOptions: {mode: token, secretName: tiercel}
+  upgradeStrategy: {type: Recreate}  # a changed template replaces the pods
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
@@ -13,12 +14,23 @@ spec:
   headGroupSpec:
     rayStartParams: {num-cpus: "0", dashboard-host: 0.0.0.0}
     template:
+      metadata:
+        labels: {tiercel/head-of: service}
+        annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false", karpenter.sh/do-not-disrupt: "true"}
       spec:
+        priorityClassName: tiercel-head
+        terminationGracePeriodSeconds: 600  # for a step and a save
         securityContext:
           {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch, seccompProfile: {type: RuntimeDefault}}
         containers:
           - name: head  # drivers run here, and tokenize here
             image: tiercel
+            env:
+              - name: HF_TOKEN  # for gated models and tokenizers
+                valueFrom: {secretKeyRef: {name: tiercel, key: hf_token, optional: true}}
+            lifecycle:
+              preStop:  # has every job save, since their drivers go with it
+                exec: {command: [tiercel, drain]}
             ports:
               - {name: gcs, containerPort: 6379}
               - {name: dashboard, containerPort: 8265}

@@ -28,7 +28,14 @@ spec:
       initContainers:
         - name: make-data-root
           image: tiercel
-          command: [mkdir, -p, /tiercel/data]
+          command:  # Kubernetes applies fsGroup to few ReadWriteMany volumes
+            - sh
+            - -c
+            - >-
+              mkdir -p /tiercel/data /tiercel/home && test -w /tiercel/home || {
+              echo "user 1000 cannot write to the volume tiercel-shared; give its root to that user,
+              in the storage class's parameters or with chown on the file server"; exit 1; }
+          terminationMessagePolicy: FallbackToLogsOnError
           resources:
             limits: {cpu: 100m, memory: 64Mi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
@@ -49,6 +56,8 @@ spec:
               valueFrom: {secretKeyRef: {name: tiercel, key: admin_token}}
             - name: RAY_AUTH_TOKEN
               valueFrom: {secretKeyRef: {name: tiercel, key: auth_token}}
+            - name: HF_TOKEN  # for gated models and tokenizers
+              valueFrom: {secretKeyRef: {name: tiercel, key: hf_token, optional: true}}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:  # a migration may take minutes

@@ -14,15 +14,31 @@ spec:
   rayClusterSpec:
     rayVersion: 2.61.0
     authOptions: {mode: token, secretName: tiercel}
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 600  # longer than a restart, so that the job finds its nodes again
+      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", dashboard-host: 0.0.0.0}
       template:
+        metadata:
+          labels: {tiercel/head-of: rayjob}
+          annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false", karpenter.sh/do-not-disrupt: "true"}
         spec:
+          priorityClassName: tiercel-head
+          terminationGracePeriodSeconds: 600  # for a step and a save
           securityContext:
             {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch, seccompProfile: {type: RuntimeDefault}}
           containers:
             - name: head
               image: tiercel
+              env:
+                - name: HF_TOKEN  # for gated models and tokenizers
+                  valueFrom: {secretKeyRef: {name: tiercel, key: hf_token, optional: true}}
+              lifecycle:
+                preStop:  # has every job save, since their drivers go with it
+                  exec: {command: [tiercel, drain]}
               ports:
                 - {name: gcs, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -42,8 +58,7 @@ spec:
               emptyDir: {medium: Memory, sizeLimit: 4Gi}
     workerGroupSpecs:
       - groupName: workers
-        replicas: 2
-        minReplicas: 2
+        minReplicas: 0
         maxReplicas: 2
         rayStartParams: {object-store-memory: "1073741824"}
         template:

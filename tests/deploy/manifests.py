@@ -7,7 +7,7 @@ import yaml
 
 from tests.support import ROOT, require
 
-TARGETS = ["overlays/cpu", "overlays/gpu", "rayjob"]
+TARGETS = ["overlays/cpu", "overlays/gpu", "overlays/rdma", "overlays/spot", "rayjob"]
 
 
 def rendered(target):
@@ -17,6 +17,27 @@ def rendered(target):
 
 def find(objects, kind, name=None):
     return next(item for item in objects if item["kind"] == kind and name in (None, item["metadata"]["name"]))
+
+
+def ray_cluster_of(objects):
+    ray = next(item for item in objects if item["kind"] in ("RayCluster", "RayJob"))["spec"]
+    return ray.get("rayClusterSpec", ray)
+
+
+def container_of(group):
+    (container,) = group["template"]["spec"]["containers"]
+    return container
+
+
+def shrunk(target="overlays/cpu", most=3):
+    """The manifest, with nodes that fit this machine and leave within seconds."""
+    ray = ray_cluster_of(rendered(target))
+    (group,) = ray["workerGroupSpecs"]
+    assert (group["minReplicas"], group.get("replicas", 0)) == (0, 0)
+    limits = container_of(group)["resources"]["limits"]
+    limits.update({name: "1" for name in limits if name != "memory"})
+    group["maxReplicas"], ray["autoscalerOptions"]["idleTimeoutSeconds"] = most, 15
+    return ray
 
 
 def pod_specs(value):

@@ -1,0 +1,35 @@
+# The notice is 30 s on Google Cloud and Azure. On AWS it is 120 s, so raise both times by 90 there.
+- op: replace
+  path: /spec/workerGroupSpecs/0/template/spec/terminationGracePeriodSeconds
+  value: 30
+- op: replace
+  path: /spec/workerGroupSpecs/0/template/spec/containers/0/lifecycle/preStop/exec/command
+  value: [tiercel, drain, --seconds, "25"]
+
+- op: add
+  path: /spec/workerGroupSpecs/0/template/spec/tolerations
+  value:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
+    - {key: kubernetes.azure.com/scalesetpriority, operator: Exists, effect: NoSchedule}
+- op: add
+  path: /spec/workerGroupSpecs/0/template/spec/affinity
+  value:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          - matchExpressions: [{key: cloud.google.com/gke-spot, operator: In, values: ["true"]}]
+          - matchExpressions: [{key: eks.amazonaws.com/capacityType, operator: In, values: [SPOT]}]
+          - matchExpressions: [{key: karpenter.sh/capacity-type, operator: In, values: [spot]}]
+          - matchExpressions: [{key: kubernetes.azure.com/scalesetpriority, operator: In, values: [spot]}]
+- op: add
+  path: /spec/headGroupSpec/template/spec/affinity
+  value:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          - matchExpressions:
+              - {key: cloud.google.com/gke-spot, operator: NotIn, values: ["true"]}
+              - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
+              - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+              - {key: kubernetes.azure.com/scalesetpriority, operator: NotIn, values: [spot]}
