@@ -2,20 +2,24 @@
 
 import json
 import os
+import tarfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel_service.settings import Settings
-from tiercel_service.shapes import Checkpoint, Event, Job, JobState, Metrics, Record, RoleName, Token
+from tiercel_service.shapes import EXPORT_FAILED, Checkpoint, Event, Job, JobState, Metrics, Record, RoleName, Token
 
-_RECONNECT_FOR_S = 60
+_RECONNECT_FOR_S, _RECONNECT_EVERY_S = 300, 0.5
+_WHILE_RESTARTING = (502, 503, 504)  # as a proxy answers
+_FINISHED = ("succeeded", "failed", "cancelled")
+_Result = TypeVar("_Result")
 _SLOW = httpx.Timeout(60, read=3600)
 
 
@@ -122,6 +126,8 @@ class Client:
         options: Record = {"params": {"step": step} if step else {}, "timeout": _SLOW}
         with self._request("GET", _job_path(job_id, "/export"), **options) as response, Path(file).open("wb") as tar:
             tar.writelines(response.iter_bytes())
+        if Path(file).is_file():  # and not a pipe
+            _require_whole_tar(Path(file))
 
     def cluster(self) -> Record:
         return self._json("GET", "/cluster")
@@ -150,22 +156,29 @@ class Client:
 
     def events(self, job_id: str, *, after: str | None = None) -> Iterator[Event]:
         """Every event from the start, or after the one with that id, until the job ends. Outlasts a restart."""
-        give_up_at = 0.0  # a service that was never reached gets no second try
+        lost_at: float | None = None
+        was_reached = had_finished = False
         while True:
-            headers = {"Last-Event-ID": after} if after else {}
+            began_after, headers = after, {"Last-Event-ID": after} if after else {}
             try:
                 with self._request("GET", _job_path(job_id, "/events"), headers=headers) as response:
-                    try:
-                        for event in _parse_events(response.iter_lines()):
-                            after = event.id
-                            yield event
-                    finally:
-                        give_up_at = time.monotonic() + _RECONNECT_FOR_S
-                return
+                    was_reached, lost_at = True, None
+                    for event in _parse_events(response.iter_lines()):
+                        after = event.id
+                        yield event
+                # Through a proxy, a stream whose server was killed can end as cleanly as a finished one.
+                if had_finished and after == began_after:
+                    return
+                if had_finished := self.job(job_id)["state"] in _FINISHED:
+                    continue
             except ServiceError as error:
-                if error.status or time.monotonic() > give_up_at:
+                if was_reached and error.status == httpx.codes.NOT_FOUND:  # the job has been deleted
+                    return
+                may_pass = error.status in _WHILE_RESTARTING or (was_reached and not error.status)
+                lost_at = lost_at or time.monotonic()
+                if not may_pass or time.monotonic() > lost_at + _RECONNECT_FOR_S:
                     raise
-            time.sleep(0.5)
+            time.sleep(_RECONNECT_EVERY_S)
 
     def _pages(self, path: str, key: str, **filters: Any) -> Iterator[Any]:
         query = {name: value for name, value in filters.items() if value is not None}
@@ -198,6 +211,31 @@ class Client:
             raise ServiceError(
                 f"cannot reach the service at {self._url} ({error}); start `tiercel serve`, or set TIERCEL_URL"
             ) from None
+
+
+def despite_restarts(call: Callable[[], _Result]) -> _Result:
+    """Repeats a call for as long as `Client.events` would, while a proxy finds no service behind it."""
+    give_up_at = time.monotonic() + _RECONNECT_FOR_S
+    while True:
+        try:
+            return call()
+        except ServiceError as error:
+            if error.status not in _WHILE_RESTARTING or time.monotonic() > give_up_at:
+                raise
+        time.sleep(_RECONNECT_EVERY_S)
+
+
+def _require_whole_tar(file: Path) -> None:
+    """The reply has no length, so a proxy can pass one on that was cut short as if it were whole."""
+    with suppress(tarfile.TarError), tarfile.open(file, "r:") as tar:
+        if tar.getmembers() and file.stat().st_size >= tar.offset + 2 * tarfile.BLOCKSIZE:
+            return
+    with file.open("rb") as content:
+        _, failed, reason = content.read(2**14).partition(EXPORT_FAILED)
+    file.unlink()
+    if failed:
+        raise ServiceError(reason.decode(errors="replace"), httpx.codes.CONFLICT)
+    raise ServiceError("the export was cut short; download it again")
 
 
 def _document(spec: Any) -> Record:

@@ -6,6 +6,8 @@ Record = dict[str, Any]
 JobState = Literal["queued", "starting", "running", "stopping", "paused", "succeeded", "failed", "cancelled"]
 RoleName = Literal["admin", "user", "viewer"]
 
+EXPORT_FAILED = b"the export has failed: "  # with the reason, it ends a download that had already begun
+
 
 class Job(TypedDict):
     id: str

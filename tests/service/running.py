@@ -47,9 +47,9 @@ class RunningService:
         if self._started.poll() is None:
             family = [self._started, *self._started.children(recursive=True)]
             self.process.send_signal(number)
-            self._status = self._started.wait(120)
+            self._started.wait(120)
             assert_all_end(family, 60)
-        return self._status
+        return self._started.wait()
 
     def __enter__(self):
         return self

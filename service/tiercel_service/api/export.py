@@ -1,11 +1,12 @@
 """A job's model as a download. `tiercel export` makes it, because the server itself imports no torch."""
 
+import logging
 import subprocess
 import sys
 import tarfile
 import tempfile
-import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Annotated
 
@@ -17,13 +18,54 @@ from tiercel.spec.errors import InputError
 from tiercel_service.api.context import ServiceDep
 from tiercel_service.api.progress import started_run
 from tiercel_service.api.schemas import ExportQuery
+from tiercel_service.shapes import EXPORT_FAILED
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 
-_one_at_a_time = threading.Lock()  # each takes gigabytes of memory
+_Scratch = tempfile.TemporaryDirectory[str]
+
+_one_at_a_time = ThreadPoolExecutor(1, "export")  # each takes gigabytes of memory
+_QUIET_S = 15  # proxies cut a reply that sends nothing for a minute, and some for half of one
+_COMMENT_BYTES, _REASON_BYTES = 8192, 1024  # a byte for each quiet spell lasts more than a day
 
 
-def _tar(scratch: "tempfile.TemporaryDirectory[str]", name: str) -> Iterator[bytes]:
+def _export(run_dir: Path, step: int, name: str) -> _Scratch:
+    scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=run_dir)
+    arguments = map(str, (run_dir, Path(scratch.name, name), "--step", step, "--no-check"))
+    command = [sys.executable, "-P", "-m", "tiercel_service", "export", *arguments]
+    run = subprocess.run(command, capture_output=True, text=True)
+    if run.returncode:
+        scratch.cleanup()
+        raise InputError(run.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or "the export was killed")
+    return scratch
+
+
+def _tar_when_ready(exporting: Future[_Scratch], name: str) -> Iterator[bytes]:
+    """Meanwhile it sends a comment byte by byte, which tar skips. A failure ends the archive inside that comment."""
+    comment = tarfile.TarInfo.create_pax_global_header({"comment": " " * _COMMENT_BYTES})
+    sent = comment.index(b"comment=") + len(b"comment=")
+    try:
+        yield comment[:sent]
+        while not wait([exporting], _QUIET_S).done:
+            if sent < _COMMENT_BYTES - _REASON_BYTES:
+                yield comment[sent : (sent := sent + 1)]
+        if error := exporting.exception():
+            logging.getLogger("tiercel").warning("the export %s has failed: %a", name, str(error))
+            yield EXPORT_FAILED + str(error).encode()[:_REASON_BYTES]
+            return
+        yield comment[sent:]
+        yield from _tar(exporting.result(), name)
+    finally:
+        if not exporting.cancel():  # its client may have gone
+            exporting.add_done_callback(_discard)
+
+
+def _discard(exported: Future[_Scratch]) -> None:
+    if not exported.exception():
+        exported.result().cleanup()
+
+
+def _tar(scratch: _Scratch, name: str) -> Iterator[bytes]:
     with scratch:
         for file in sorted(Path(scratch.name, name).iterdir()):
             entry = tarfile.TarInfo(f"{name}/{file.name}")
@@ -39,14 +81,10 @@ def _tar(scratch: "tempfile.TemporaryDirectory[str]", name: str) -> Iterator[byt
 @router.get("/export", response_class=StreamingResponse, responses={200: {"content": {"application/x-tar": {}}}})
 def download_export(service: ServiceDep, job_id: str, query: Annotated[ExportQuery, Query()]) -> StreamingResponse:
     """A tar of the folder that `tiercel export` writes, for `step` or the newest checkpoint."""
-    with started_run(service, job_id) as folder, _one_at_a_time:
+    with started_run(service, job_id) as folder:
         step = require_checkpoint(folder, query.step)
-        scratch, name = tempfile.TemporaryDirectory(prefix=".export-", dir=folder.path), f"{job_id}-step-{step}"
-        arguments = map(str, (folder.path, Path(scratch.name, name), "--step", step, "--no-check"))
-        command = [sys.executable, "-P", "-m", "tiercel_service", "export", *arguments]
-        run = subprocess.run(command, capture_output=True, text=True)
-        if run.returncode:
-            scratch.cleanup()
-            raise InputError(run.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or "the export was killed")
-    headers = {"Content-Disposition": f'attachment; filename="{name}.tar"'}
-    return StreamingResponse(_tar(scratch, name), media_type="application/x-tar", headers=headers)
+        exporting = _one_at_a_time.submit(_export, folder.path, step, name := f"{job_id}-step-{step}")
+        is_ready = wait([exporting], _QUIET_S).done
+        tar = _tar(exporting.result(), name) if is_ready else _tar_when_ready(exporting, name)
+    headers = {"Content-Disposition": f'attachment; filename="{name}.tar"', "X-Accel-Buffering": "no"}
+    return StreamingResponse(tar, media_type="application/x-tar", headers=headers)

@@ -41,11 +41,12 @@ def connected(url: str | None = None, token: str | None = None) -> Iterator["Cli
 def follow(client: "Client", job: Job) -> Job:
     """Show the job's progress until it ends."""
     from tiercel_service.cli.progress import ProgressView
+    from tiercel_service.client import despite_restarts
 
     with ProgressView(job["total_steps"]) as view:
         for event in client.events(job["id"]):
             view.show(event.kind, event.data)
-    return client.job(job["id"])
+    return despite_restarts(lambda: client.job(job["id"]))
 
 
 def _exit_as(job: Job) -> None:
@@ -154,7 +155,9 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job's progress until it ends. Ctrl-C leaves the job running."""
     with connected() as client:
-        job = follow(client, client.job(job_id))
+        from tiercel_service.client import despite_restarts
+
+        job = follow(client, despite_restarts(lambda: client.job(job_id)))
     _print_job(job, as_json)
     _exit_as(job)
 
@@ -209,9 +212,12 @@ def cluster(as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(found))
         return
-    rows = [
-        [name, f"{r['used']:g} used of {r['total']:g}, at most {r['at_most']:g}"]
-        for name, r in found["resources"].items()
-    ]
+    rows = [[name, _use(resource)] for name, resource in found["resources"].items()]
     rows += [["queued", f"{job['id']} (priority {job['priority']}): {job['reason']}"] for job in found["queue"]]
-    print_rows([["nodes", found["reason"] or found["nodes"]], *rows])
+    nodes = f"{found['nodes']}{', and an autoscaler that may add more' * found['autoscaled']}"
+    print_rows([["nodes", found["reason"] or nodes], *rows])
+
+
+def _use(resource: dict[str, float]) -> str:
+    others = f", and {resource['used_by_others']:g} by other people's jobs" * bool(resource["used_by_others"])
+    return f"{resource['used']:g} used of {resource['total']:g}{others}"
