@@ -18,7 +18,7 @@ from benchmarks.training_step import ROUNDS, Shape, spec_for
 from tiercel import JobSpec, MegatronMixedPrecision
 from tiercel.data.steps import Step
 from tiercel.megatron.configs import model_config, optimizer_config
-from tiercel.megatron.groups import create_groups
+from tiercel.megatron.groups import DEFAULT_TIMEOUT, create_groups
 from tiercel.model.griffin import Griffin
 from tiercel.model.initialization import initialize
 from tiercel.model.layers import Blueprint
@@ -46,7 +46,7 @@ def _bare_step(document: dict) -> float:
     spec, precision = JobSpec.parse(document), MegatronMixedPrecision(32)
     torch.set_num_threads(1)
     keep_freed_memory()
-    join_process_group(dist.HashStore(), 0, 1, DEVICE)
+    join_process_group(dist.HashStore(), 0, 1, DEVICE, DEFAULT_TIMEOUT)
     config = precision.convert_config(model_config(spec.model, None, spec.parallel))
     with DEVICE:
         griffin = Griffin(Blueprint(spec.model, None, config, create_groups(DEVICE, spec.parallel, None)))

@@ -35,7 +35,7 @@ class _Tail:
 
 
 def _build_caches() -> dict[str, str]:
-    """torch's would follow TMPDIR and take Triton's along, so neither another part nor a second run could reuse them."""
+    """torch's would follow TMPDIR and take Triton's along, so no other part or later run could reuse them."""
     folder = Path(tempfile.gettempdir(), f"gpu-check-builds-{os.getuid()}")
     return {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder / "triton")}
 

@@ -6,16 +6,31 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
 
 from tests.support import require
 
+FAR_ADDRESS = "127.0.0.2"  # the same server, by a link that can be cut
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+@contextmanager
+def link_cut():
+    """Every packet to or from that address vanishes, as when a node loses power: neither end gets a reset."""
+    require(shutil.which("nft"), "nftables is not installed")
+    chain = f"type filter hook input priority 0; ip saddr {FAR_ADDRESS} drop; ip daddr {FAR_ADDRESS} drop;"
+    subprocess.run(["nft", f"table ip cut {{ chain input {{ {chain} }}; }}"], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["nft", "delete table ip cut"], check=True)
 
 
 class Postgres:
@@ -31,7 +46,9 @@ class Postgres:
         self._run(
             "initdb", "--username=tiercel", "--auth=scram-sha-256", "--pwfile=password", "--no-sync", "--encoding=UTF8"
         )
-        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' -c fsync=off"
+        options = (
+            f"-p {self.port} -c listen_addresses=127.0.0.1,{FAR_ADDRESS} -c unix_socket_directories='' -c fsync=off"
+        )
         self._run("pg_ctl", "start", "--wait", "--log=log", f"--options={options}")
 
     def _run(self, program, *arguments):

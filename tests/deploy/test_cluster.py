@@ -5,7 +5,6 @@ The commands, ports and environment come out of the rendered manifests, with the
 
 import json
 import shutil
-import subprocess
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,20 +15,24 @@ import pytest
 import yaml
 
 from tests.deploy.manifests import find, rendered
-from tests.postgres import Postgres
+from tests.postgres import FAR_ADDRESS, Postgres, link_cut
 from tests.ray_cluster import HEAD, Cluster
+from tests.service.running import RunningService
 from tests.support import (
+    DRILL,
     ROOT,
     TIERCEL,
     assert_same_run,
     column,
     curve,
+    document,
     reached,
     results,
     run_job,
     spec_file,
     tiercel,
     wait_for,
+    worker,
 )
 from tiercel.runs.folder import RunFolder
 from tiercel_service import Client
@@ -69,11 +72,6 @@ def here(tmp_path_factory, text):
     return move
 
 
-def submit_with_ray(cluster, name, entrypoint, runtime_env):
-    options = [f"--address={cluster.url}", f"--submission-id={name}", f"--runtime-env-json={json.dumps(runtime_env)}"]
-    return cluster.start_ray("job", "submit", *options, "--", *entrypoint.split())
-
-
 @pytest.fixture(scope="module")
 def ray_job(cluster, here):
     """The RayJob, stopped once on its way. Gives its spec, its curve and the second submission's output."""
@@ -81,14 +79,12 @@ def ray_job(cluster, here):
     job, text = find(objects, "RayJob")["spec"], find(objects, "ConfigMap")["data"]["job.yaml"]
     _, _, spec_path, _, run_dir = job["entrypoint"].split()
     Path(spec_path).write_text(text)
-    first = submit_with_ray(cluster, "first", job["entrypoint"], yaml.safe_load(job["runtimeEnvYAML"]))
+    first = cluster.submit("first", job["entrypoint"], yaml.safe_load(job["runtimeEnvYAML"]))
     wait_for(lambda: list(RunFolder(Path(run_dir)).scratch.glob("1/rank-1")) or first.poll() is not None, "the workers")
-    assert cluster.start_ray("job", "stop", f"--address={cluster.url}", "first").wait() == 0
+    cluster.stop_job("first")
     saved = RunFolder(Path(run_dir)).checkpoint_steps()
     assert saved[-1] == len(curve(Path(run_dir))) < 40, first.communicate()[0]
-    output = submit_with_ray(cluster, "second", job["entrypoint"], yaml.safe_load(job["runtimeEnvYAML"])).communicate()[
-        0
-    ]
+    output = cluster.submit("second", job["entrypoint"], yaml.safe_load(job["runtimeEnvYAML"])).communicate()[0]
     return yaml.safe_load(text), curve(Path(run_dir)), output
 
 
@@ -105,13 +101,12 @@ def test_two_replicas_on_postgresql_share_that_cluster(cluster, here, ray_job, t
     spec, expected, _ = ray_job
     (container,) = here(find(rendered("overlays/cpu"), "Deployment")["spec"]["template"]["spec"]["containers"])
     port, log = container["ports"][0]["containerPort"], (tmp_path / "log").open("w")
-    cluster.claim_an_autoscaler(({"CPU": 1}, 2), ({"memory": 1}, 5))
     with Postgres(5432) as postgres, ExitStack() as stack:
-        stack.callback(cluster.claim_an_autoscaler)
         postgres.new_database("tiercel")
         secret = {
             "postgres_password": postgres.password,
             "admin_token": "admin-secret",
+            "hf_token": "hub-secret",
             "auth_token": cluster.auth["RAY_AUTH_TOKEN"],
         }
         env = {e["name"]: e.get("value") or secret[e["valueFrom"]["secretKeyRef"]["key"]] for e in container["env"]}
@@ -223,14 +218,87 @@ def test_the_pre_stop_hook_drains_its_node_and_loses_no_step(cluster, tmp_path, 
     with psutil.Popen([*TIERCEL, "train", spec_file(tmp_path, text, *keys), "--run-dir", run_dir], env=env) as driver:
         try:
             reached(run_dir, 3)
-            subprocess.run(
-                ["nsenter", f"--net=/proc/{cluster.nodes[third][0].pid}/ns/net", *hook], env=env, check=True, timeout=90
-            )
+            assert hook[:2] == ["tiercel", "drain"]
+            assert cluster.drain(third, *hook[2:]).returncode == 0
             cluster.kill_node(third)
             assert reached(run_dir, 3, attempt=2)["workers"] == 2
         finally:
             driver.terminate()
     assert not [event for event in RunFolder(run_dir).events.read() if event.kind == "rewind"]
+
+
+@pytest.mark.thorough
+def test_a_node_that_outstays_its_drain_repeats_no_step(cluster, tmp_path, text, undisturbed):
+    """Its worker is frozen, so it cannot save. Left to itself, Ray Train would then run the old attempt again."""
+    run_dir, env = tmp_path / "run", {**cluster.env, "RAY_ADDRESS": cluster.address}
+    spec = spec_file(tmp_path, text, *DRILL, "workers.cpus=1", "train.max_restarts=0")
+    with psutil.Popen([*TIERCEL, "train", spec, "--run-dir", run_dir], env=env) as driver:
+        try:
+            reached(run_dir, 7)
+            (frozen := worker(run_dir, 1)).suspend()
+            doomed = next(address for address, (node, _) in cluster.nodes.items() if node in frozen.parents())
+            assert cluster.drain(doomed, "--seconds", "3").returncode == 1
+            time.sleep(10)
+            cluster.kill_node(doomed)
+            cluster.add_node()
+            assert driver.wait(240) == 0
+        finally:
+            driver.poll() is None and driver.kill()
+    log = list(RunFolder(run_dir).events.read())
+    written = [(e.data["attempt"], e.data["step"]) for e in log if e.kind == "metrics"]
+    assert len(written) == len(set(written))
+    assert results(curve(run_dir)) == results(curve(undisturbed))
+    assert "went before the job had saved" in next(e.data["reason"] for e in log if e.kind == "end")
+
+
+@pytest.mark.thorough
+def test_another_replica_schedules_within_a_minute_of_a_cut_link(cluster, tmp_path, text, record_property):
+    with Postgres() as postgres, ExitStack() as stack:
+        url = postgres.new_database()
+
+        def replica(url):
+            env = {**cluster.service_env, "TIERCEL_DATABASE_URL": url}
+            return stack.enter_context(RunningService(tmp_path / "home", text, env=env))
+
+        first = replica(url.replace("127.0.0.1", FAR_ADDRESS))
+        wait_for(lambda: "Ray is ready" in first.log, "the first replica to lead")
+        second = replica(url)
+        with link_cut():
+            cut_at, job = time.monotonic(), second.client.submit(document(text))
+            wait_for(lambda: second.client.job(job["id"])["state"] != "queued", "the takeover", 60)
+            record_property("seconds to take over", round(time.monotonic() - cut_at))
+        assert second.wait_until(job, lambda job: job["state"] == "succeeded")["attempt"] == 1
+        assert column(first.client.metrics(job["id"]), "step") == list(range(1, 11))
+        assert job["id"] not in first.log
+
+
+@pytest.mark.thorough
+def test_jobs_save_when_the_head_is_evicted_and_go_on_under_the_next(cluster, tmp_path, text):
+    with RunningService(tmp_path / "home", text, env=cluster.service_env) as service:
+        job = service.client.submit(document(text, "train={max_steps: 100000, val_every: 0, max_restarts: 0}"))
+        run_dir = service.home / "runs" / job["id"]
+        reached(run_dir, 3)
+        assert cluster.drain(HEAD, "--seconds", "90").returncode == 0
+        assert RunFolder(run_dir).checkpoint_steps() == [len(curve(run_dir))]
+
+        cluster.kill_head()
+        wait_for(lambda: "Ray does not answer" in service.http.get("/readyz").json().get("cluster", ""), "the news")
+        cluster.start_head()
+        cluster.add_node()
+        cluster.add_node()
+        reached(run_dir, 3, attempt=2)
+        service.client.cancel(job["id"])
+        service.wait_until(job, lambda job: job["state"] == "cancelled")
+    assert "rewind" not in [event.kind for event in RunFolder(run_dir).events.read()]
+
+
+@pytest.mark.thorough
+def test_a_head_that_really_lacks_the_volume_is_told_to_mount_it(cluster, tmp_path, text):
+    home, env = tmp_path / "home", {**cluster.service_env, "TIERCEL_TOKEN": "secret"}
+    private = ["unshare", "--mount", "--fork", "sh", "-c", f'mount -t tmpfs none {home} && exec "$@"', "-"]
+    with RunningService(home, text, private, env=env) as service:
+        job = service.wait_until(service.client.submit(document(text)), lambda job: job["state"] == "failed")
+    assert (job["attempt"], "mount TIERCEL_HOME on every node" in job["reason"]) == (1, True), job["reason"]
 
 
 @pytest.mark.thorough
@@ -247,7 +315,7 @@ def test_tiercel_travels_with_a_job_to_a_node_that_cannot_see_its_files(cluster,
             f"python -m tiercel_service train {spec_file(tmp_path, text, 'workers.count=3')} --run-dir {tmp_path}/run"
         )
         runtime_env = {"py_modules": packages, "env_vars": {"TIERCEL_HOME": str(tmp_path / "home")}}
-        output = submit_with_ray(cluster, f"blind-{hidden}", entrypoint, runtime_env).communicate()[0]
+        output = cluster.submit(f"blind-{hidden}", entrypoint, runtime_env).communicate()[0]
     finally:
         cluster.kill_node(blind)
     assert f"({blind}) cannot see the {'run folder' if hidden == 'run' else 'token cache'}" in output

@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torch.distributed import distributed_c10d
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch.utils.data import default_collate
@@ -235,3 +236,17 @@ def test_a_newer_format_is_refused(tmp_path, finished):
     (tmp_path / "run.json").write_text(json.dumps({**json.loads((finished / "run.json").read_text()), "format": 99}))
     with pytest.raises(InputError, match=r"format 99.*upgrade Tiercel"):
         tiercel.load(tmp_path)
+
+
+def test_no_collective_gives_up_before_the_stall_timeout(tmp_path, text, monkeypatch):
+    """NCCL's own limit is ten minutes, and that of megatron-core's groups thirty."""
+    timeouts, create = [], distributed_c10d._new_process_group_helper
+
+    def recording(*arguments, timeout, **options):
+        timeouts.append(timeout.total_seconds())
+        return create(*arguments, timeout=timeout, **options)
+
+    monkeypatch.setattr(distributed_c10d, "_new_process_group_helper", recording)
+    run_job(tmp_path, text, "train={max_steps: 1, stall_timeout_s: 7200}")
+    assert len(timeouts) > 10
+    assert min(timeouts) > 7200

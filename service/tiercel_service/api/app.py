@@ -15,7 +15,8 @@ from tiercel_service.api.context import Service, authenticate
 from tiercel_service.api.dashboard import add_dashboard
 from tiercel_service.api.schemas import REFUSALS, Branch, NewToken, Resume
 from tiercel_service.jobs.lifecycle import Conflict
-from tiercel_service.store.queries import NotFound, newest_event
+from tiercel_service.jobs.queue import published
+from tiercel_service.store.queries import NotFound
 
 
 class _Api(FastAPI):
@@ -59,12 +60,15 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/readyz", tags=["probes"])
     def is_ready() -> dict[str, str]:
-        """503 without the database, and until an embedded Ray is up. Jobs are accepted and queued before that."""
+        """503 without the database, and until an embedded Ray is up. Jobs are accepted and queued before that.
+
+        While any other Ray cannot be used, the answer is 200, and `cluster` says why.
+        """
         with service.database.reading() as session:
-            newest_event(session)
-        if not service.scheduler.is_ready:
-            raise HTTPException(503, "Ray is starting")
-        return {"status": "ok"}
+            _, fault = published(session)
+        if reason := service.scheduler.why_not_ready:
+            raise HTTPException(503, reason)
+        return {"status": "ok"} | ({"cluster": fault} if fault else {})
 
     add_dashboard(app)
     return app

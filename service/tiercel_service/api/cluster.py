@@ -54,10 +54,12 @@ def read_cluster(service: ServiceDep) -> Cluster:
         }
         for name, amount in used.items():
             now, at_most = (survey.capacity.total(name, at_most=flag) for flag in (False, True))
-            resources[name] = Resource(total=now, at_most=at_most, used=amount)
+            others = sum(node[name] for node in survey.capacity.taken)
+            resources[name] = Resource(total=now, at_most=at_most, used=amount, used_by_others=others)
     return Cluster(
         reason=fault,
         nodes=len(survey.capacity.nodes) if survey else 0,
+        autoscaled=bool(survey and survey.capacity.growth == "autoscaler"),
         resources=resources,
         jobs={state: counts.get(state, 0) for state in State},
         queue=[QueuedJob.model_validate(job) for job in queue],

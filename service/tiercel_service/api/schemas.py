@@ -154,8 +154,9 @@ class Tokens(BaseModel):
 
 class Resource(BaseModel):
     total: float  # on the nodes that are up
-    at_most: float  # with all that an autoscaler may add
+    at_most: float  # under an autoscaler, the most that the scheduling replica has seen; else the same
     used: float  # by this service's jobs
+    used_by_others: float
 
 
 class QueuedJob(BaseModel):
@@ -171,6 +172,7 @@ class QueuedJob(BaseModel):
 class Cluster(BaseModel):
     reason: str | None  # why it cannot be used
     nodes: int
+    autoscaled: bool
     resources: dict[str, Resource]
     jobs: dict[State, int]
     queue: list[QueuedJob]

@@ -54,7 +54,7 @@ def prepare(
     tokenizer: Annotated[str | None, typer.Option(help="A Hugging Face name, a tokenizer.json, or bytes.")] = None,
     eod_token_id: Annotated[int | None, typer.Option(min=0, max=2**24, help="By default the tokenizer's.")] = None,
     text_key: Annotated[str | None, typer.Option(help="The JSON key or Parquet column; by default text.")] = None,
-    processes: Annotated[int | None, typer.Option(min=1, help="By default one for each core.")] = None,
+    processes: Annotated[int | None, typer.Option(min=1, help="By default one for each core and GiB.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Tokenize into the cache that jobs use, or into --output. Prints each .bin/.idx prefix."""

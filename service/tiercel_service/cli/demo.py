@@ -20,7 +20,9 @@ from tiercel_service.shapes import Metrics
 
 
 def _spec() -> dict[str, Any]:
-    cpus_each = min(1, (len(os.sched_getaffinity(0))) / 2)
+    from tiercel.runs.allowance import usable_cpus
+
+    cpus_each = min(1, usable_cpus() / 2)
     return {
         "name": "demo",
         "model": {"num_layers": 3, "hidden_size": 96, "num_attention_heads": 2, "window_size": 64},

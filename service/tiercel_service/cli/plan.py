@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import shutil
 import subprocess
 from dataclasses import asdict
@@ -20,11 +19,10 @@ _SHOWN = 8  # entries of a list
 
 
 def _this_machine() -> "Capacity":
-    import psutil
-
+    from tiercel.runs.allowance import usable_cpus, usable_memory
     from tiercel.spec.capacity import Capacity
 
-    node = {"CPU": float(len(os.sched_getaffinity(0))), "memory": float(psutil.virtual_memory().total)}
+    node = {"CPU": float(usable_cpus()), "memory": float(usable_memory())}
     if shutil.which("nvidia-smi"):  # torch would take seconds to import
         query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
         sizes = [

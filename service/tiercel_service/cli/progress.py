@@ -89,6 +89,8 @@ class ProgressView:
                     f"attempt {data['attempt']} from step {data['step']}: {data['workers']} x "
                     f"{data['accelerator']}, precision {data['precision']}"
                 )
+            case "waiting":
+                self._say(data["reason"])
             case "checkpoint":
                 self._say(f"saved step {data['step']}")
             case "spike":

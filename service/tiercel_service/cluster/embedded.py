@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from tiercel.launch.private_ray import PrivateRay
-from tiercel.spec.capacity import Capacity
+from tiercel.spec.capacity import Capacity, Gang
 from tiercel.spec.precision import engine_is_installed
-from tiercel_service.cluster.external import Survey
-from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs
+from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs, last_line
+from tiercel_service.cluster.survey import STARTING, ClusterUnusable, Survey
 
 
 class EmbeddedRay:
@@ -22,6 +23,7 @@ class EmbeddedRay:
         # Jobs inherit the head's environment, and have no use for the service's secrets.
         hidden = ("TIERCEL_TOKEN", "TIERCEL_DATABASE_URL", "PGPASSWORD")
         with log.open("ab") as errors:
+            self._log, self._log_begins_at = log, errors.tell()
             self._head = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tiercel_service.cluster.head"],
                 stdin=subprocess.PIPE,
@@ -33,14 +35,22 @@ class EmbeddedRay:
         report = self._head.stdout.readline() if self._head.stdout else b""
         if not report:
             self._head.communicate()
-            raise RuntimeError(f"the embedded Ray did not start; see {log}")
+            raise ClusterUnusable(self.why_ended("cannot start"))
         ray = PrivateRay(**json.loads(report))
         self.jobs = RayJobs(ray.jobs_url, ray.token)
         self._nodes: list[dict[str, float]] = []
 
-    def survey(self) -> Survey | None:
+    def survey(self, gangs: Mapping[Gang, int]) -> Survey:
         self._nodes = self._nodes or self.jobs.nodes()
-        return Survey(Capacity(self._nodes, self._nodes), engine_is_installed()) if self._nodes else None
+        if not self._nodes:
+            raise ClusterUnusable(STARTING)
+        return Survey(Capacity(self._nodes, self._nodes), engine_is_installed())
+
+    def why_ended(self, how: str = "has died") -> str:
+        with self._log.open("rb") as log:
+            log.seek(self._log_begins_at)
+            said = last_line(log.read().decode(errors="replace")) or f"exit status {self._head.returncode}"
+        return f"the embedded Ray {how} ({said}); see {self._log}. The service keeps trying"
 
     def is_alive(self) -> bool:
         return self._head.poll() is None

@@ -1,35 +1,20 @@
 """A Ray cluster that someone else runs. Its jobs outlive the service."""
 
-import json
 import os
-import secrets
-import shlex
-import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from tiercel.launch.ray_capacity import MARKER
-from tiercel.spec.capacity import Capacity
+from tiercel.launch.node_requests import Reply
+from tiercel.launch.scout import Report
+from tiercel.spec.capacity import ANY_GPU, ASKED, Answer, Capacity, Gang
 from tiercel.spec.errors import InputError
-from tiercel_service.cluster.ray_jobs import RayJobs, Submission
+from tiercel_service.cluster.ray_jobs import RayJobs
+from tiercel_service.cluster.scouting import Scouting
+from tiercel_service.cluster.survey import Survey
 
-_SURVEY_EVERY_S, _RETRY_AFTER_S = 600, 30
-
-
-class ClusterUnusable(RuntimeError):
-    """The message says what an operator should do."""
-
-
-class Survey(NamedTuple):
-    capacity: Capacity
-    has_engine: bool
-
-
-def python_command(*arguments: object) -> str:
-    """With this Python where the cluster has it, and else with the one on the cluster's PATH."""
-    choice = f'python={shlex.quote(sys.executable)}; [ -x "$python" ] || python=python'
-    return f'{choice}; exec "$python" -P {shlex.join(map(str, arguments))}'
+PATIENCE_S = 300  # with no new node; after it a job still asks, but no longer keeps room from others
+_GPU_ANSWER_LASTS_S = 600
 
 
 def find_ray_token() -> str | None:
@@ -45,45 +30,70 @@ def find_ray_token() -> str | None:
         return None
 
 
+def _room(gang: Gang, nodes: list[dict[str, float]]) -> int:
+    return sum(map(gang.fitting, nodes))
+
+
+def _size(nodes: list[dict[str, float]]) -> list[float]:
+    return [sum(node.get(name, 0) for node in nodes) for name in ("GPU", "CPU")]
+
+
+class Growth:
+    """What an autoscaler's replies, over time, say about how far its cluster can grow."""
+
+    def __init__(self) -> None:
+        self._replies: dict[Gang, Reply] = {}
+        self._hoping_since: dict[Gang, float] = {}
+        self._nodes = 0
+        self._largest: list[dict[str, float]] = []
+        self._gpus_may_come, self._gpus_known_until = False, 0.0
+
+    def survey(self, report: Report, gangs: Mapping[Gang, int], now: float) -> Survey:
+        answers = self._answers(report, gangs, now)
+        if reply := self._replies.get(ANY_GPU):
+            self._gpus_may_come, self._gpus_known_until = reply.answer.kind != "refused", now + _GPU_ANSWER_LASTS_S
+        is_idle = _size(report.free) == _size(report.nodes)
+        refused = (gang for gang, answer in answers.items() if answer.kind == "refused")
+        has_shrunk = is_idle and any(_room(gang, self._largest) >= gang.workers for gang in refused)  # its limits have
+        if has_shrunk or _size(report.nodes) >= _size(self._largest):
+            self._largest = report.nodes
+        gpus_may_come = self._gpus_may_come if now < self._gpus_known_until else None
+        capacity = Capacity(report.nodes, self._largest, "autoscaler", gpus_may_come, report.taken)
+        return Survey(capacity, report.has_engine, answers)
+
+    def _answers(self, report: Report, gangs: Mapping[Gang, int], now: float) -> dict[Gang, Answer]:
+        replies = {**self._replies, **report.replies}  # a new scout takes seconds to get its own
+        self._replies = {
+            gang: reply for gang, reply in replies.items() if gang in gangs and reply.holds(_room(gang, report.free))
+        }
+        answers = {gang: self._replies[gang].answer if gang in self._replies else ASKED for gang in gangs}
+        since = self._hoping_since if len(report.nodes) <= self._nodes else {}
+        self._hoping_since = {gang: since.get(gang, now) for gang in gangs if answers[gang].kind != "refused"}
+        self._nodes = len(report.nodes)
+        for gang, answer in answers.items():
+            if answer.is_promising and now - self._hoping_since[gang] > PATIENCE_S:
+                answers[gang] = Answer(
+                    "failing", f"{answer.detail}, and no node has come in {PATIENCE_S // 60} minutes"
+                )
+        return answers
+
+
 class ExternalRay:
     ends_with_service = False
 
-    def __init__(self, url: str, token: str | None) -> None:
-        self.jobs = RayJobs(url, token)
-        self._found: dict[str, Any] | None = None
-        self._fault: str | None = None
-        self._probe: str | None = None
-        self._next_probe_at = 0.0
+    def __init__(self, jobs: RayJobs) -> None:
+        self.jobs = jobs
+        self._scouting, self._growth = Scouting(jobs), Growth()
 
-    def survey(self) -> Survey | None:
-        """None until the first probe is back. Only a job on the cluster can read its autoscaler's limits."""
-        nodes = self.jobs.nodes()
-        if self._probe:
-            self._collect(self._probe)
-        elif time.monotonic() > self._next_probe_at:
-            name = f"tiercel-survey-{secrets.token_hex(4)}"
-            self.jobs.submit(name, python_command("-m", "tiercel.launch.ray_capacity"), {})
-            self._probe = name
-        if self._found is None and self._fault:
-            raise ClusterUnusable(self._fault)
-        return (
-            Survey(Capacity(nodes, self._found["at_most"] or nodes), self._found["has_engine"]) if self._found else None
-        )
-
-    def _collect(self, probe: str) -> None:
-        if (status := self.jobs.status(probe)) is Submission.ALIVE:
-            return
-        output = "" if status is Submission.UNKNOWN else self.jobs.output(probe).strip()
-        if MARKER in output:
-            self._found = json.loads(output.partition(MARKER)[2].splitlines()[0])
-        else:
-            last = output.rpartition("\n")[2]
-            self._fault = f"the cluster's head cannot run Tiercel ({last}); install the service's version on every node"
-        self._probe, self._next_probe_at = None, time.monotonic() + (_SURVEY_EVERY_S if self._found else _RETRY_AFTER_S)
-        self.jobs.forget(probe)
+    def survey(self, gangs: Mapping[Gang, int]) -> Survey:
+        report = self._scouting.report(gangs)
+        if report.has_autoscaler:
+            return self._growth.survey(report, gangs, time.monotonic())
+        return Survey(Capacity(report.nodes, report.nodes, "by_hand", taken=report.taken), report.has_engine)
 
     def is_alive(self) -> bool:
         return True
 
     def stop(self) -> None:
+        self._scouting.close()
         self.jobs.close()

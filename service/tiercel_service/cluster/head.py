@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import httpx
 
-from tiercel.launch.private_ray import is_whole, private_ray
+from tiercel.launch.private_ray import dead_parts, private_ray
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs
 
 
@@ -18,8 +18,8 @@ def _let_jobs_save(jobs: RayJobs) -> None:
     """Only a service that was killed leaves any running."""
     deadline = time.monotonic() + SAVE_GRACE_S
     with suppress(httpx.HTTPError):
-        while (alive := jobs.alive()) and time.monotonic() < deadline:
-            for name in alive:
+        while any((found := jobs.submissions()).values()) and time.monotonic() < deadline:
+            for name in filter(found.get, found):
                 jobs.stop(name)
             time.sleep(0.5)
 
@@ -30,6 +30,7 @@ if __name__ == "__main__":
         with private_ray(log_to_driver=False) as ray:
             print(json.dumps(ray._asdict()), file=report, flush=True)
             while not select.select([sys.stdin], [], [], 0.5)[0]:
-                if not is_whole():
+                if dead := dead_parts():
+                    print(f"lost its {', '.join(dead)}", file=sys.stderr, flush=True)
                     os._exit(1)  # shutting down would wait for the dead part; the janitor ends the rest
             _let_jobs_save(RayJobs(ray.jobs_url, ray.token))

@@ -10,13 +10,13 @@ from pathlib import Path
 from tiercel.runs.events import Outcome
 from tiercel.runs.files import write_atomically
 from tiercel.runs.folder import RunFolder
-from tiercel_service.cluster.embedded import EmbeddedRay
-from tiercel_service.cluster.external import ExternalRay, python_command
-from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Submission
+from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Phase, Submission, last_line, python_command
+from tiercel_service.cluster.survey import Ray
 from tiercel_service.settings import Settings
 from tiercel_service.store.tables import JobRow
 
 _FULL_BELOW_BYTES = 2**20
+_PATIENCE_S = 30  # of a driver whose workers find no place
 
 
 def submission_name(job: JobRow) -> str:
@@ -27,7 +27,7 @@ def _log(folder: RunFolder, attempt: int) -> Path:
     return folder.path / "logs" / f"attempt-{attempt}.log"
 
 
-def submit(ray: EmbeddedRay | ExternalRay, job: JobRow, settings: Settings) -> None:
+def submit(ray: Ray, job: JobRow, settings: Settings, *, has_gpus: bool | None) -> None:
     """Nothing that the user wrote is part of the command: the spec travels as a file."""
     folder = RunFolder(settings.run_dir(job.id))
     spec_file, handover = folder.path / "submitted.json", folder.path / "handover.json"
@@ -35,7 +35,8 @@ def submit(ray: EmbeddedRay | ExternalRay, job: JobRow, settings: Settings) -> N
     log.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(spec_file, json.dumps(job.spec))
     history = {"attempt": job.submission, "failures": job.failures, "wait_for_lock_s": SAVE_GRACE_S}
-    write_atomically(handover, json.dumps({**history, "roots": settings.resolve_data_roots()}, default=str))
+    cluster = {"patience_s": _PATIENCE_S, "has_gpus": has_gpus, "roots": settings.resolve_data_roots()}
+    write_atomically(handover, json.dumps(history | cluster, default=str))
     command = python_command(
         "-m", "tiercel_service", "train", spec_file, "--run-dir", folder.path, "--handover", handover
     )
@@ -61,17 +62,27 @@ def ending(job: JobRow, folder: RunFolder, submission: Submission) -> tuple[Outc
     """Of a driver that is gone, once its events are ingested."""
     if job.outcome:
         return job.outcome, job.failure
-    if submission is Submission.SUCCEEDED:  # it found nothing left to do
+    if submission.phase is Phase.SUCCEEDED:  # it found nothing left to do
         return "succeeded", None
+    output = ""
     if (log := _log(folder, job.submission)).exists():
         with log.open(errors="replace") as lines:
-            _, marker, message = ("\n" + "".join(deque(lines, 50))).rpartition("\nerror: ")
+            output = "".join(deque(lines, 50))
+        _, marker, message = f"\n{output}".rpartition("\nerror: ")
         if marker:  # it refused the job
             return "failed", message.strip().replace("\0", "")
         if shutil.disk_usage(log).free < _FULL_BELOW_BYTES:
             return "failed", f"the disk of {folder.path} is full; make room, then resume"
-    elif submission is Submission.FAILED:
-        return "failed", f"Ray's head cannot write to {folder.path}; mount TIERCEL_HOME there, on every node"
-    if submission is Submission.STOPPED:  # while it was starting
+    if submission.phase is Phase.STOPPED:  # while it was starting
         return "stopped", None
-    return "lost", "the job's driver died" if submission is Submission.FAILED else "the job's Ray head was lost"
+    if submission.phase is Phase.UNKNOWN:
+        return "lost", "the job's Ray head was lost"
+    if submission.ray_error:
+        return "lost", f"Ray {'lost' if log.exists() else 'could not start'} the job's driver ({submission.ray_error})"
+    if str(log) in submission.message and not log.exists():  # the shell could not open it
+        cure = "mount TIERCEL_HOME on every node, writable for Ray's user"
+        return "failed", f"Ray's head cannot write to the run folder ({last_line(submission.message)}); {cure}"
+    return (
+        "lost",
+        f"the job's driver died (exit status {submission.exit_code}; last words: {last_line(output) or 'none'})",
+    )

@@ -52,6 +52,8 @@ class _Batch:
             elif kind == "start" and is_current:
                 self._job.outcome, self._job.failure, self._job.workers = None, None, data["workers"]
                 set_spec(self._session, self._job, self._folder.read_manifest().spec)
+            elif kind == "waiting" and is_current and self._job.state == State.STARTING:
+                self._set_status(Status(State.STARTING, data["reason"]))
             elif kind == "end" and is_current:
                 self._end(data)
             if kind in _STREAMED:

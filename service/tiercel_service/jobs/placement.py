@@ -1,11 +1,18 @@
-"""Which jobs start, wait or make way. Ray would accept them all, and let the ones that do not fit wait unseen."""
+"""Which jobs start, wait or make way, and which nodes to ask for. Ray would accept all, and let them wait unseen."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import zip_longest
+from types import MappingProxyType
 from typing import NamedTuple
 
-from tiercel.spec.capacity import Capacity, Demand
+from tiercel.spec.capacity import ANY_GPU, ASKED, Answer, Capacity, Demand, Gang, Resources
 from tiercel_service.jobs.lifecycle import State
+
+_MOST_GANGS = 64  # different ones that the autoscaler is asked for at a time
+_BEHIND = "waiting behind a job with a higher priority or an earlier submission"
 
 
 class Claim(NamedTuple):
@@ -16,70 +23,154 @@ class Claim(NamedTuple):
     held: int  # workers
 
 
-class Decisions(NamedTuple):
-    start: list[str]
-    wait: dict[str, str]  # why
-    preempt: dict[str, str]  # for which job
-    workers: dict[str, int]  # that each job which has a place may use
+@dataclass
+class Decisions:
+    start: list[str] = field(default_factory=list)
+    wait: dict[str, str] = field(default_factory=dict)  # why
+    preempt: dict[str, str] = field(default_factory=dict)  # for which job
+    workers: dict[str, int] = field(default_factory=dict)  # that each job which has a place may use
+    ask: Counter[Gang] = field(default_factory=Counter)  # of the autoscaler
 
 
 class _Pool:
-    def __init__(self, capacity: Capacity) -> None:
-        # Nodes without GPUs first, so that CPU jobs leave the others' CPUs alone.
-        self._nodes = sorted((dict(node) for node in capacity.at_most), key=lambda node: node.get("GPU", 0))
+    """What other people's jobs leave of the living nodes, and then the given claims."""
+
+    def __init__(self, capacity: Capacity, claims: Iterable[tuple[Demand, int]] = ()) -> None:
+        pairs: Iterable[tuple[Resources, Resources]] = zip_longest(capacity.nodes, capacity.taken, fillvalue={})
+        nodes = [{name: node.get(name, 0) - taken.get(name, 0) for name in ("CPU", "GPU")} for node, taken in pairs]
+        self._nodes = sorted(nodes, key=lambda node: node["GPU"])  # so that CPU jobs leave the GPUs' CPUs alone
+        for demand, count in claims:
+            self.take(demand, count)
 
     def room(self, demand: Demand) -> int:
         return sum(map(demand.fitting, self._nodes))
 
+    def holds(self, demand: Demand) -> bool:
+        return self.room(demand) >= demand.fewest
+
     def take(self, demand: Demand, count: int) -> None:
         for node in self._nodes:
-            if taken := min(count, demand.fitting(node)):
-                node["CPU"] -= taken * demand.cpus
-                node["GPU"] = node.get("GPU", 0) - taken * (demand.accelerator == "gpu")
-                count -= taken
+            taken = min(count, demand.fitting(node))
+            for name, amount in demand.gang(1).each.items():
+                node[name] -= taken * amount
+            count -= taken
 
 
-def place(claims: Sequence[Claim], capacity: Capacity) -> Decisions:
-    """`claims` come by priority, then age.
+def place(
+    claims: Sequence[Claim], capacity: Capacity, answers: Mapping[Gang, Answer] = MappingProxyType({})
+) -> Decisions:
+    """`claims` come by priority, then age. `answers` are the autoscaler's, to what earlier decisions asked.
 
-    Places go down that order, each job with its fewest workers, and no queued job overtakes one that waits. A running
-    job whose place has gone to a higher priority makes way. What is left goes to the elastic jobs.
+    Places on the living nodes go down that order, each job with its fewest workers. A job that finds none asks for
+    nodes. If it gets none, lower priorities make way, and no queued job overtakes it while this service's own jobs are
+    all that is in its way. What is left goes to the elastic jobs, which ask for the rest.
     """
-    settle, why_never = cache(capacity.settle), cache(capacity.why_never)
-    planned, free = _Pool(capacity), _Pool(capacity)
-    for claim in claims:
-        if claim.state is not State.QUEUED:
-            free.take(settle(claim.demand), claim.held)
+    return _Round(claims, capacity, answers).decide()
 
-    decisions = Decisions([], {}, {}, {})
-    is_blocked, entitled = False, None  # the latter has a place that is still in use
-    for job, _, demand, state, _ in sorted(claims, key=lambda claim: (-claim.priority, claim.state is State.QUEUED)):
-        demand = settle(demand)
-        if state is State.STOPPING:
-            continue
-        if state is not State.QUEUED:
-            if entitled and planned.room(demand) < demand.fewest:
-                decisions.preempt[job] = entitled
-                continue
-        elif never := why_never(demand):
-            decisions.wait[job] = f"{never}; cancel it, or pause it and resume it with other `workers`"
-            continue
-        elif is_blocked:
-            decisions.wait[job] = "waiting behind a job with a higher priority or an earlier submission"
-            continue
-        elif planned.room(demand) < demand.fewest:
-            decisions.wait[job], is_blocked = f"waiting for room for {demand.describe(demand.fewest)}", True
-            continue
-        elif free.room(demand) < demand.fewest:
-            decisions.wait[job], is_blocked, entitled = "waiting for other jobs to save and make way", True, job
+
+class _Round:
+    def __init__(self, claims: Sequence[Claim], capacity: Capacity, answers: Mapping[Gang, Answer]) -> None:
+        self._claims, self._capacity, self._answers = claims, capacity, answers
+        self._settle, self._why_too_small = cache(capacity.settle), cache(capacity.why_too_small)
+        self._can_grow = capacity.growth == "autoscaler"
+        on_cluster = [(self._settle(claim.demand), claim) for claim in claims if claim.state is not State.QUEUED]
+        self._is_in_use = bool(on_cluster)
+        self._whole = _Pool(capacity)
+        self._free = _Pool(capacity, ((demand, claim.held) for demand, claim in on_cluster))
+        # Once the stopping jobs have gone, and the elastic ones have shrunk.
+        self._spare = _Pool(capacity, ((d, d.fewest) for d, claim in on_cluster if claim.state is not State.STOPPING))
+        self._planned = _Pool(capacity)  # after the claims that come before the one at hand
+        self._decisions = Decisions()
+        self._is_blocked = False
+        self._entitled: str | None = None  # has a place that is still in use
+        self._expected: dict[str, int] = {}  # workers of each queued job whose nodes are coming
+
+    def decide(self) -> Decisions:
+        for claim in sorted(self._claims, key=lambda claim: (-claim.priority, claim.state is State.QUEUED)):
+            if claim.state is State.QUEUED:
+                if reason := self._admit(claim.job, claim.demand):
+                    self._decisions.wait[claim.job] = reason
+            elif claim.state is not State.STOPPING:
+                self._keep_or_preempt(claim.job, self._settle(claim.demand))
+        for claim in self._claims:
+            if claim.job in self._decisions.workers or claim.job in self._expected:
+                self._stretch(claim.job, self._settle(claim.demand))
+        return self._decisions
+
+    def _grant(self, job: str, demand: Demand) -> None:
+        self._planned.take(demand, demand.fewest)
+        self._decisions.workers[job] = demand.fewest
+
+    def _keep_or_preempt(self, job: str, demand: Demand) -> None:
+        if self._entitled and not self._planned.holds(demand):
+            self._decisions.preempt[job] = self._entitled
         else:
-            decisions.start.append(job)
-            free.take(demand, demand.fewest)
-        planned.take(demand, demand.fewest)
-        decisions.workers[job] = demand.fewest
+            self._grant(job, demand)
 
-    for claim in (claim for claim in claims if claim.job in decisions.workers):
-        demand = settle(claim.demand)
-        decisions.workers[claim.job] = demand.within(demand.fewest + planned.room(demand))
-        planned.take(demand, decisions.workers[claim.job] - demand.fewest)
-    return decisions
+    def _ask(self, gang: Gang, copies: int = 1) -> Answer:
+        if gang not in self._decisions.ask and len(self._decisions.ask) >= _MOST_GANGS:
+            return Answer("failing", "the autoscaler is being asked for earlier jobs")
+        self._decisions.ask[gang] += copies
+        return self._answers.get(gang, ASKED)
+
+    def _admit(self, job: str, wanted: Demand) -> str | None:
+        """Start a queued job, or say why it waits."""
+        demand = self._settle(wanted)
+        if not self._can_grow and (too_small := self._why_too_small(demand)):
+            if self._capacity.growth == "none":
+                return f"{too_small}; cancel it, or pause it and resume it with other `workers`"
+            return f"{too_small}; it starts once nodes have been added"
+        if self._is_blocked:
+            return _BEHIND
+        if wanted.accelerator == "auto" and self._capacity.has_gpus is None:
+            self._decisions.ask[ANY_GPU] = 1
+            of_gpus = self._answers.get(ANY_GPU, ASKED)
+            self._is_blocked = of_gpus.is_promising
+            return f"waiting to learn whether the cluster can have GPUs (workers.accelerator): {of_gpus.detail}"
+
+        answer = None
+        if self._can_grow and not (self._spare.holds(demand) and self._planned.holds(demand)):
+            answer = self._ask_for_nodes(job, demand)
+        if (answer and answer.is_promising) or not self._planned.holds(demand):
+            return self._wait_for_room(demand, answer)
+        has_room_now = self._free.holds(demand)
+        self._grant(job, demand)
+        self._spare.take(demand, demand.fewest)
+        if not has_room_now:
+            self._is_blocked, self._entitled = True, job
+            return "waiting for other jobs to save and make way"
+        self._free.take(demand, demand.fewest)
+        self._decisions.start.append(job)
+        return None
+
+    def _ask_for_nodes(self, job: str, demand: Demand) -> Answer:
+        answer = self._ask(demand.gang(demand.fewest))
+        if answer.kind == "coming":
+            self._expected[job] = demand.fewest
+        idle = min(self._free.room(demand), self._planned.room(demand), demand.fewest)
+        yielded = self._planned.room(demand) - idle  # by the jobs that would have to make way
+        if answer.kind == "refused" and 0 < yielded < demand.fewest - idle:
+            answer = self._ask(demand.gang(demand.fewest - yielded))
+        if answer.is_promising:  # the autoscaler counts on the idle room
+            for pool in (self._planned, self._spare, self._free):
+                pool.take(demand, idle)
+        return answer
+
+    def _wait_for_room(self, demand: Demand, answer: Answer | None) -> str:
+        waiting = f"waiting for room for {demand.gang(demand.fewest)}"
+        if answer and answer.is_promising:
+            return f"{waiting}: {answer.detail}"
+        of_others = sum(map(demand.fitting, self._capacity.nodes)) - self._whole.room(demand)
+        has_fitted = self._capacity.room(demand) - of_others >= demand.fewest  # when the cluster was at its largest
+        if self._whole.holds(demand) or (self._is_in_use and has_fitted and answer and answer.kind == "refused"):
+            self._is_blocked = True
+            return waiting
+        causes = ["jobs from outside this service hold some"] * bool(of_others) + ([answer.detail] if answer else [])
+        return f"{waiting}: {', and '.join(causes)}; later jobs go first"
+
+    def _stretch(self, job: str, demand: Demand) -> None:
+        if not (count := self._expected.get(job)):
+            count = self._decisions.workers[job] = demand.within(demand.fewest + self._planned.room(demand))
+            self._planned.take(demand, count - demand.fewest)
+        if self._can_grow and (groups := (demand.most - count) // demand.group):
+            self._ask(demand.gang(demand.group), groups)

@@ -1,7 +1,7 @@
 """Carries out the placement's decisions, and keeps what the other replicas should know of the cluster."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -10,8 +10,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.capacity import Capacity, Demand
-from tiercel_service.cluster.external import Survey
+from tiercel.spec.capacity import Capacity, Demand, Gang
+from tiercel_service.cluster.survey import STARTING, Survey
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status
 from tiercel_service.jobs.placement import Claim, Decisions, place
 from tiercel_service.jobs.records import set_status
@@ -27,8 +27,10 @@ def demand_of(stored: str) -> Demand:
     return Demand(*json.loads(stored))
 
 
-def publish(database: Database, survey: Survey | None, fault: str | None) -> None:
-    value = {"survey": survey and [list(survey.capacity), survey.has_engine], "fault": fault}
+def publish(database: Database, survey: Survey | str) -> None:
+    """Instead of a survey, the reason why there is none."""
+    found, fault = (None, survey) if isinstance(survey, str) else ([survey.capacity, survey.has_engine], None)
+    value = json.loads(json.dumps({"survey": found, "fault": fault}))
     with database.reading() as session:
         is_news = get_fact(session, "cluster") != value
     if is_news:
@@ -38,7 +40,7 @@ def publish(database: Database, survey: Survey | None, fault: str | None) -> Non
 
 def published(session: Session) -> tuple[Survey | None, str | None]:
     """The cluster as last seen, or why it cannot be used."""
-    value = get_fact(session, "cluster") or {"survey": None, "fault": "Ray is starting"}
+    value = get_fact(session, "cluster") or {"survey": None, "fault": STARTING}
     return value["survey"] and Survey(Capacity(*value["survey"][0]), value["survey"][1]), value["fault"]
 
 
@@ -48,18 +50,22 @@ def _rows(session: Session) -> list[Any]:
     return list(session.connection().execute(query.order_by(JobRow.priority.desc(), JobRow.number)))
 
 
-def advance_queue(database: Database, capacity: Capacity | str, folder_of: Callable[[str], RunFolder]) -> None:
-    """Instead of a capacity, the reason why there is none."""
+def advance_queue(
+    database: Database, survey: Survey | str, folder_of: Callable[[str], RunFolder]
+) -> Mapping[Gang, int]:
+    """Gives the gangs to ask the autoscaler for."""
     with database.reading() as session:
         rows = _rows(session)
-    if isinstance(capacity, str):
-        decisions = Decisions([], {row.id: capacity for row in rows if row.state == State.QUEUED}, {}, {})
+    if isinstance(survey, str):
+        decisions = Decisions(wait={row.id: survey for row in rows if row.state == State.QUEUED})
     else:
-        decisions = place(
-            [Claim(job, rank, demand_of(need), State(state), held) for job, rank, need, state, held, _ in rows],
-            capacity,
-        )
+        claims = [Claim(job, rank, demand_of(need), State(state), held) for job, rank, need, state, held, _ in rows]
+        decisions = place(claims, survey.capacity, survey.answers)
+    _apply(database, decisions, rows, folder_of)
+    return decisions.ask
 
+
+def _apply(database: Database, decisions: Decisions, rows: list[Any], folder_of: Callable[[str], RunFolder]) -> None:
     changes = {job: Status(State.STARTING) for job in decisions.start}
     for job, winner in decisions.preempt.items():
         changes[job] = Status(State.STOPPING, f"preempted by {winner}, which has a higher priority", State.QUEUED)

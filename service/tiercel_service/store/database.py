@@ -14,8 +14,13 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from tiercel.spec.errors import InputError
+from tiercel_service.store.leadership import SILENCE_S, Leadership
 
-_WRITER_LOCK, _LEADER_LOCK = 0x7469657201, 0x7469657202  # PostgreSQL's advisory locks are named by numbers
+_WRITER_LOCK = 0x7469657201  # PostgreSQL's advisory locks are named by numbers
+# By default either end takes over two hours to notice that the other has vanished.
+_KEEPALIVES = {"keepalives_idle": 5, "keepalives_interval": 5, "keepalives_count": 3}
+_CONNECTION = {"connect_timeout": 10, "tcp_user_timeout": SILENCE_S * 1000, **_KEEPALIVES}
+_SESSION = {"tcp_user_timeout": SILENCE_S * 1000, **{f"tcp_{name}": value for name, value in _KEEPALIVES.items()}}
 
 
 def _configure_sqlite(connection: Any, _: Any) -> None:
@@ -28,10 +33,16 @@ def _begin_sqlite(connection: Connection) -> None:
     connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
 
 
+def _configure_postgresql(connection: Any, _: Any) -> None:
+    connection.execute("; ".join(f"SET {name} = {value}" for name, value in _SESSION.items()))
+    connection.commit()
+
+
 def _begin_postgresql(connection: Connection) -> None:
     """Writers take turns as in SQLite, so events also commit in the order of their ids."""
     if connection.get_execution_options().get("writes"):
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITER_LOCK})")
+        limit = f"SET LOCAL idle_in_transaction_session_timeout = '{SILENCE_S}s'"  # for a writer that has vanished
+        connection.exec_driver_sql(f"{limit}; SELECT pg_advisory_xact_lock({_WRITER_LOCK})")
 
 
 class Database:
@@ -40,7 +51,8 @@ class Database:
     def __init__(self, url: str) -> None:
         self.is_shared = not url.startswith("sqlite")  # by any number of replicas
         if self.is_shared:
-            self.engine = create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 10})
+            self.engine = create_engine(url, pool_pre_ping=True, connect_args=_CONNECTION)
+            event.listen(self.engine, "connect", _configure_postgresql)
             event.listen(self.engine, "begin", _begin_postgresql)
             self._reader: Engine = self.engine.execution_options(isolation_level="REPEATABLE READ")
         else:
@@ -49,7 +61,7 @@ class Database:
             event.listen(self.engine, "begin", _begin_sqlite)
         self._writer = self.engine.execution_options(writes=True)
         self._turn = threading.Lock()  # SQLite's own waiting is by sleeping, and starves some writers
-        self._leading: Connection | None = None
+        self._leadership: Leadership | None = None
         self._migrate()
 
     @contextmanager
@@ -66,25 +78,15 @@ class Database:
             yield session
 
     def leads(self) -> bool:
-        """Whether this replica is the one that schedules. The server frees the place when its holder dies."""
+        """Whether this replica is the one that schedules. The server frees the place when its holder falls silent."""
         if not self.is_shared:
             return True
-        connection, was_leading = self._leading, self._leading is not None
-        self._leading = None
-        try:
-            connection = connection or self.engine.execution_options(isolation_level="AUTOCOMMIT").connect()
-            if connection.exec_driver_sql(
-                "SELECT true" if was_leading else f"SELECT pg_try_advisory_lock({_LEADER_LOCK})"
-            ).scalar():
-                self._leading = connection
-        finally:
-            if connection and not self._leading:
-                connection.close()
-        return self._leading is not None
+        self._leadership = self._leadership or Leadership(self.engine)
+        return self._leadership.is_held
 
     def close(self) -> None:
-        if self._leading:
-            self._leading.invalidate()
+        if self._leadership:
+            self._leadership.close()
         self.engine.dispose()
 
     def _migrate(self) -> None:

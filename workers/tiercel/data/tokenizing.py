@@ -18,11 +18,13 @@ from numpy.typing import NDArray
 from tiercel.data.readers import CHUNK_CHARACTERS, Chunk, read_chunks
 from tiercel.data.token_files import TokenWriter, type_for
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.runs.allowance import usable_cpus, usable_memory
 from tiercel.runs.files import sync
 from tiercel.spec.errors import InputError
 
 _TASK_CHARACTERS = 8 * CHUNK_CHARACTERS
 _BYTES_PER_PROCESS = 2**22  # less is done before a process has started
+_MEMORY_PER_PROCESS = 2**30  # one takes 433 MiB, and Ray's head or a server has the rest
 
 
 class _Tokens(NamedTuple):
@@ -56,12 +58,18 @@ class Tokenized(NamedTuple):
     documents: list[int]  # in each file
 
 
+def default_processes(text_bytes: int) -> int:
+    if (worth_starting := text_bytes // _BYTES_PER_PROCESS) < 2:
+        return 1
+    return max(1, min(worth_starting, usable_cpus(), usable_memory() // _MEMORY_PER_PROCESS))
+
+
 def tokenize(
     files: Sequence[Path], index: Path, encoding: Encoding, advance: Callable[[int], None], processes: int | None = None
 ) -> Tokenized:
     """`advance` is told how many more bytes have been read."""
     if processes is None:
-        processes = min(len(os.sched_getaffinity(0)), sum(file.stat().st_size for file in files) // _BYTES_PER_PROCESS)
+        processes = default_processes(sum(file.stat().st_size for file in files))
     chunks = (chunk for file in files for chunk in read_chunks(file, encoding.text_key, encoding.tokenizer, advance))
     documents = dict.fromkeys(files, 0)
     with TokenWriter(index, encoding.dtype) as writer:

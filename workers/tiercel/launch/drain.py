@@ -7,12 +7,15 @@ import psutil
 
 from tiercel.spec.errors import InputError
 
+_HEAD_ANSWERS_WITHIN_S = 20
+
 
 def drain_this_node(seconds: int) -> bool:
     """Gives whether the node was empty in time. Ray ends a draining node as soon as nothing runs on it."""
     from ray._raylet import GcsClient
     from ray.core.generated.autoscaler_pb2 import DrainNodeReason
     from ray.core.generated.gcs_pb2 import GcsNodeInfo
+    from ray.exceptions import RpcError
 
     if not (address := os.environ.get("RAY_ADDRESS")):
         raise InputError("RAY_ADDRESS: set it to the head's HOST:6379, as KubeRay does")
@@ -20,7 +23,10 @@ def drain_this_node(seconds: int) -> bool:
     own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
 
     def living() -> list[bytes]:
-        nodes = gcs.get_all_node_info().values()
+        try:
+            nodes = gcs.get_all_node_info(timeout=_HEAD_ANSWERS_WITHIN_S).values()
+        except RpcError:  # the head has gone, and its jobs with it
+            return []
         return [node.node_id for node in nodes if node.node_manager_address in own and node.state == GcsNodeInfo.ALIVE]
 
     deadline = time.time() + seconds

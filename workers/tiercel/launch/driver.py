@@ -30,11 +30,13 @@ class Result(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """What a service knows of a job's earlier drivers."""
+    """What a service knows of a job's earlier drivers, and of the cluster."""
 
     attempt: int = 1  # the lowest number that is free
     failures: int = 0  # since the last checkpoint
     wait_for_lock_s: float = 0  # the last one may still be saving
+    patience_s: float | None = None  # for a place on the cluster; the job waits longer in the service's queue
+    has_gpus: bool | None = None  # by which the queue has settled `auto`
 
 
 def train(
@@ -61,20 +63,22 @@ def train(
             run = _Run(folder, stop_at, handover)
             if done := run.nothing_to_do(inputs.spec):
                 return done
-            with launcher as workers, handling_stop_signals(set_on_signal(run.stopping)):
-                has_gpus = spec.workers.accelerator == "auto" and not stored and workers.has_gpus()
+            with launcher as workers:
+                is_open = spec.workers.accelerator == "auto" and not stored
+                has_gpus = workers.has_gpus() if is_open and handover.has_gpus is None else bool(handover.has_gpus)
                 spec = inputs.spec.resolve(gpus_available=has_gpus, previous=stored.spec if stored else None)
                 workers.check(spec)
-                inputs.store(spec, folder)
-                with watch(folder, spec):
-                    return run.attempt_until_the_end(spec, workers)
+                with handling_stop_signals(set_on_signal(run.stopping)):
+                    inputs.store(spec, folder)
+                    with watch(folder, spec):
+                        return run.attempt_until_the_end(spec, workers)
         except OSError as error:
             raise as_failure(error) from error
 
 
 class _Run:
     def __init__(self, folder: RunFolder, stop_at: int | None, handover: Handover) -> None:
-        self._folder, self._stop_at = folder, stop_at
+        self._folder, self._stop_at, self._patience_s = folder, stop_at, handover.patience_s
         self._number, self._failures = handover.attempt, handover.failures
         self.stopping = threading.Event()
         self._cursor = self._reached = self._step = 0
@@ -168,7 +172,7 @@ class _Run:
         return attempt
 
     def _launch(self, attempt: Attempt, launcher: Launcher) -> tuple[Outcome, str | None]:
-        watchdog = Watchdog(attempt, launcher, self.stopping)
+        watchdog = Watchdog(attempt, launcher, self.stopping, self._patience_s)
         try:
             with watchdog:
                 launcher.run(attempt)
@@ -178,6 +182,12 @@ class _Run:
             if watchdog.stall:
                 return "lost", watchdog.stall
             if not watchdog.has_aborted:
-                failure = as_failure(error)
-                return "lost" if isinstance(failure, WorkersLost) else "failed", str(failure)
-        return ("resized", watchdog.resize) if watchdog.resize else ("stopped", None)
+                if not isinstance(failure := as_failure(error), WorkersLost):
+                    return "failed", str(failure)
+                if not watchdog.drain:
+                    return "lost", str(failure)
+                # A spot node's notice may be shorter than a step and a save. That is no failure of the job's.
+                return "resized", f"{watchdog.drain}, and went before the job had saved"
+        if reason := watchdog.drain or watchdog.resize:
+            return "resized", reason
+        return "stopped", watchdog.stop

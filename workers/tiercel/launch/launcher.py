@@ -24,6 +24,13 @@ class Launcher(ABC):
     def is_draining(self, node: str | None) -> bool:
         return False
 
+    def driver_must_leave(self) -> bool:
+        return False
+
+    def why_waiting(self, attempt: Attempt) -> str | None:
+        """While its workers have no place on the cluster."""
+        return None
+
     @abstractmethod
     def run(self, attempt: Attempt) -> None:
         """Return when all workers have ended; raise RunFailed if one failed."""

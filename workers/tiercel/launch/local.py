@@ -19,7 +19,7 @@ from tiercel.launch.launcher import Launcher, count_gpus, require_gpus
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
 from tiercel.launch.signals import STOP_SIGNALS
 from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure, is_unexplained
-from tiercel.runs.heartbeats import Heartbeat
+from tiercel.runs.heartbeats import Heartbeat, peer_timeout
 from tiercel.spec.job import JobSpec
 
 
@@ -85,7 +85,8 @@ def _work(attempt: Attempt, rank: int, rendezvous: Path) -> None:
 
         os.environ.update(LOOPBACK_INTERFACES)
         device = torch.device("cuda", rank) if attempt.spec.workers.accelerator == "gpu" else torch.device("cpu")
-        join_process_group(dist.FileStore(str(rendezvous), attempt.workers), rank, attempt.workers, device)
+        store = dist.FileStore(str(rendezvous), attempt.workers)
+        join_process_group(store, rank, attempt.workers, device, peer_timeout(attempt))
         run_worker(attempt, device, heartbeat)
 
 

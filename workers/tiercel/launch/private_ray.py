@@ -71,10 +71,9 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
         sweeper.communicate()
 
 
-def is_whole() -> bool:
-    """Whether the parts of this process's private Ray that a job needs still run."""
+def dead_parts() -> list[str]:
+    """Of this process's private Ray, among those that a job needs."""
     from ray._private.worker import global_worker
 
     node: Any = global_worker.node
-    dead = {kind for kind, _ in node.dead_processes()}
-    return not dead & {"gcs_server", "raylet", "dashboard"}
+    return sorted({kind for kind, _ in node.dead_processes()} & {"gcs_server", "raylet", "dashboard"})

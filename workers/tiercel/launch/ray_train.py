@@ -4,15 +4,17 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tiercel.launch.launcher import Launcher
+from tiercel.launch.node_requests import NodeRequests
 from tiercel.launch.private_ray import private_ray
-from tiercel.launch.ray_capacity import read_capacity
+from tiercel.launch.ray_view import Observer, View
 from tiercel.launch.ray_worker import work
 from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
+from tiercel.spec.capacity import ANY_GPU, Answer, Capacity
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 
@@ -25,8 +27,11 @@ _RAY_SETTINGS = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",  # it holds lines back, and advertises itself
     "RAY_COLOR_PREFIX": "0",  # the output is often a file
+    "RAY_SCHEDULER_EVENTS": "0",  # the autoscaler's remarks on everyone's requests
 }
-_RELEASE_WAIT_S = 10  # for Ray to count the last attempt's resources as free
+_VIEW_LASTS_S = 0.25
+_SILENCE_IS_NEWS_AFTER_S = 20
+_RELEASE_WAIT_S = 5  # for Ray to count the last attempt's resources as free; a killed node never reports that
 
 
 @contextmanager
@@ -36,100 +41,121 @@ def ray_launcher() -> Iterator["RayLauncher"]:
         os.environ.setdefault(name, value)
     if not os.environ.get("RAY_ADDRESS"):
         with private_ray(log_to_driver=True):
-            yield RayLauncher(can_grow=False)
+            yield RayLauncher(is_private=True)
         return
     import ray
 
     ray.init(logging_level=logging.WARNING)
     try:
-        yield RayLauncher(can_grow=True)
+        yield RayLauncher(is_private=False)
     finally:
         ray.shutdown()
 
 
 class RayLauncher(Launcher):
-    def __init__(self, *, can_grow: bool) -> None:
-        import ray._private.state
+    """An attempt's own placement group asks for its nodes, and keeps its place in Ray's line until they come."""
 
-        self._can_grow, self._state = can_grow, ray._private.state.state
-        self._trainer: AttemptTrainer | None = None
-        self._wish: Any = None  # a placement group that only shows an autoscaler what the job could use
-
-    def has_gpus(self) -> bool:
-        return read_capacity().total("GPU") > 0
-
-    def check(self, spec: JobSpec) -> None:
-        """Ray would wait for ever for resources that never come."""
-        if not (never := (capacity := read_capacity()).why_never(spec.demand)):
-            return
-        if not self._can_grow or capacity.is_autoscaled:  # Ray Train refuses what is beyond an autoscaler's limits
-            cure = "lower workers.count or workers.cpus, which may be a fraction"
-            raise SpecError([problem("workers.count", f"{never}; {cure}")])
-        print(f"waiting for more nodes: {never}", file=sys.stderr)
-
-    def is_draining(self, node: str | None) -> bool:
-        return node in self._state.get_draining_nodes()
-
-    def _room(self, spec: JobSpec, by_node: Mapping[str, Mapping[str, float]]) -> int:
-        draining = self._state.get_draining_nodes()
-        return sum(spec.demand.fitting(resources) for node, resources in by_node.items() if node not in draining)
-
-    def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
-        demand = spec.demand._replace(most=min(spec.workers.most, (self._can_grow and limit) or spec.workers.most))
-        if demand.fewest >= demand.most:
-            return demand.fewest
-        free = self._room(spec, self._state.available_resources_per_node())
-        count = demand.within(min(held + free, self._room(spec, self._state.total_resources_per_node())))
-        if not (capacity := read_capacity()).is_autoscaled:
-            return count
-        ceiling = demand.within(capacity.room(demand))
-        if held == count:
-            self._wish_for(spec, ceiling - count)
-        return min(count, ceiling)
-
-    def _wish_for(self, spec: JobSpec, workers: int) -> None:
-        """Once the wish is granted it is given up, so that the next poll finds the room."""
+    def __init__(self, *, is_private: bool) -> None:
         import ray
 
-        if self._wish and (workers <= 0 or self._wish.wait(0.05)):
-            ray.util.remove_placement_group(self._wish)
-            self._wish = None
-        elif not self._wish and workers > 0:
-            bundle = {"CPU": spec.workers.cpus} | ({"GPU": 1} if spec.workers.accelerator == "gpu" else {})
-            self._wish = ray.util.placement_group([bundle] * spec.parallel.smallest_group)
+        self._is_private, self._own_node = is_private, ray.get_runtime_context().get_node_id()
+        self._observer, self._requests = Observer(), NodeRequests()
+        self._view, self._looked_at = self._observer.look(), time.monotonic()
+        self._trainer: AttemptTrainer | None = None
+
+    def _look(self) -> View:
+        if time.monotonic() - self._looked_at > _VIEW_LASTS_S:
+            self._view, self._looked_at = self._observer.look(), time.monotonic()
+        return self._view
+
+    def has_gpus(self) -> bool:
+        """Or can have: an autoscaler is asked for one."""
+        complain_at = time.monotonic() + _SILENCE_IS_NEWS_AFTER_S
+        try:
+            while not (view := self._look()).total_room(ANY_GPU) and view.has_autoscaler:
+                if reply := self._requests.update({ANY_GPU: 1}, view).get(ANY_GPU):
+                    return reply.answer.kind != "refused"
+                if time.monotonic() > complain_at:
+                    complain_at = float("inf")
+                    print(
+                        "waiting for the autoscaler to say whether it has GPUs; or set workers.accelerator",
+                        file=sys.stderr,
+                    )
+                time.sleep(_VIEW_LASTS_S)
+            return any(node.total.get("GPU") for node in view.nodes)
+        finally:
+            self._requests.update({}, self._view)
+
+    def check(self, spec: JobSpec) -> None:
+        """Any other cluster may yet get nodes."""
+        nodes = [node.total for node in self._look().nodes]
+        if self._is_private and (too_small := Capacity(nodes, nodes).why_too_small(spec.demand)):
+            cure = "lower workers.count or workers.cpus, which may be a fraction"
+            raise SpecError([problem("workers.count", f"{too_small}; {cure}")])
+
+    def is_draining(self, node: str | None) -> bool:
+        return any(each.id == node and each.is_draining for each in self._look().nodes)
+
+    def driver_must_leave(self) -> bool:
+        return self.is_draining(self._own_node)
+
+    def _answer_to_attempt(self, view: View) -> Answer | None:
+        """While its workers have no place."""
+        return next((answer for group, answer in view.waiting.items() if not self._requests.is_request(group)), None)
+
+    def why_waiting(self, attempt: Attempt) -> str | None:
+        view, gang = self._look(), attempt.spec.demand.gang(attempt.workers)
+        if not (answer := self._answer_to_attempt(view)):
+            return None
+        if self._requests.free_room(gang, view) >= gang.workers:
+            return f"waiting for Ray to place {gang}"
+        cause = f"the cluster has only room for {(room := view.total_room(gang))}"
+        causes = ["other jobs hold it" if room >= gang.workers else cause, *[answer.detail] * view.has_autoscaler]
+        return f"waiting for room for {gang}: {', and '.join(causes)}"
+
+    def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
+        demand = spec.demand._replace(
+            most=min(spec.workers.most, (not self._is_private and limit) or spec.workers.most)
+        )
+        if spec.workers.fewest == spec.workers.most:
+            return demand.fewest
+        view, group = self._look(), demand.gang(demand.group)
+        count = demand.within(min(held + self._requests.free_room(group, view), view.total_room(group)))
+        # Nodes beyond the fewest are of no use until those are sure to come.
+        answer = self._answer_to_attempt(view)
+        is_sure = answer.kind == "coming" if answer else view.total_room(group) >= demand.fewest
+        extras = max(0, demand.most - count) // demand.group
+        self._requests.update({group: extras} if view.has_autoscaler and is_sure else {}, view)
+        return count
 
     def run(self, attempt: Attempt) -> None:
         from ray.exceptions import RayError
-        from ray.train import WorkerGroupError
+        from ray.train import ControllerError, WorkerGroupError
 
         from tiercel.launch.ray_trainer import AttemptTrainer
 
-        free_before = self._state.available_resources_per_node()
         try:
             self._trainer = AttemptTrainer(work, attempt)
             self._trainer.fit()
         except WorkerGroupError as error:
             raise _first_cause(error.worker_failures) from None
+        except ControllerError as error:
+            raise WorkersLost(f"Ray Train could not run the workers ({_gist(error.controller_failure)})") from None
         except RayError as error:
-            raise WorkersLost(f"Ray Train's controller was lost ({str(error).strip().splitlines()[0]})") from None
+            raise WorkersLost(f"Ray Train's controller was lost ({_gist(error)})") from None
         finally:
             self.abort(None)
-            self._trainer = self._wish = None
-            _remove_placement_groups()
+            self._trainer = None
+            self._requests.update({}, self._view)
+            removed = _remove_placement_groups()
             if attempt.spec.workers.fewest < attempt.spec.workers.most:
-                self._wait_for_release(attempt.spec, free_before)
+                self._wait_for_release(removed)
 
-    def _wait_for_release(self, spec: JobSpec, free_before: dict[str, dict[str, float]]) -> None:
-        """A node that was killed never reports again, so this ends once any node is as free as before."""
+    def _wait_for_release(self, groups: set[str]) -> None:
         deadline = time.monotonic() + _RELEASE_WAIT_S
         while time.monotonic() < deadline:
-            time.sleep(0.5)
-            free = self._state.available_resources_per_node()
-            if any(
-                spec.demand.fitting(free.get(node, {})) >= spec.demand.fitting(before) > 0
-                for node, before in free_before.items()
-            ):
-                time.sleep(0.5)
+            time.sleep(_VIEW_LASTS_S)
+            if not any(groups.intersection(node.held) for node in self._look().nodes):
                 return
 
     def abort(self, reason: str | None) -> None:
@@ -139,15 +165,20 @@ class RayLauncher(Launcher):
             ray.kill(trainer.controller)  # its workers go with it
 
 
-def _remove_placement_groups() -> None:
+def _remove_placement_groups() -> set[str]:
     """All of this Ray job's. A killed controller leaves its own behind, and the next attempt would find no room."""
     import ray
     from ray.util.placement_group import PlacementGroup
 
     job = ray.get_runtime_context().get_job_id()
-    for group, facts in ray.util.placement_group_table().items():
-        if group.endswith(job) and facts["state"] != "REMOVED":
-            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    ours = {group: facts for group, facts in ray.util.placement_group_table().items() if group.endswith(job)}
+    for group in (group for group, facts in ours.items() if facts["state"] != "REMOVED"):
+        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    return set(ours)
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _first_cause(failures: dict[int, Exception]) -> RunFailed:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from tiercel.runs.attempt import Attempt, RunFailed, as_failure, is_unexplained
-from tiercel.runs.heartbeats import Heartbeat
+from tiercel.runs.heartbeats import Heartbeat, peer_timeout
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -67,7 +67,7 @@ def _train(attempt: Attempt, rank: int, heartbeat: Heartbeat) -> None:
         from ray.train.torch import get_device
 
         device = get_device()
-    join_process_group(_meet(attempt, rank), rank, attempt.workers, device)
+    join_process_group(_meet(attempt, rank), rank, attempt.workers, device, peer_timeout(attempt))
     run_worker(attempt, device, heartbeat)
     torch.distributed.destroy_process_group()
 
@@ -86,8 +86,10 @@ def _meet(attempt: Attempt, rank: int) -> "dist.Store":
         return dist.FileStore(str(attempt.scratch / "rendezvous"), attempt.workers)
     if rank:
         host, port = broadcast_from_rank_zero(None)
-        return dist.TCPStore(host, port, attempt.workers)
+        return dist.TCPStore(host, port, attempt.workers, timeout=peer_timeout(attempt))
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     broadcast_from_rank_zero((host, port))
-    return dist.TCPStore(host, port, attempt.workers, is_master=True, master_listen_fd=listener.detach())
+    return dist.TCPStore(
+        host, port, attempt.workers, is_master=True, timeout=peer_timeout(attempt), master_listen_fd=listener.detach()
+    )

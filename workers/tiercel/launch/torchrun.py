@@ -12,7 +12,7 @@ from tiercel.launch.launcher import Launcher, count_gpus, require_gpus
 from tiercel.launch.signals import handling_stop_signals
 from tiercel.launch.watchdog import Watchdog
 from tiercel.runs.attempt import Attempt
-from tiercel.runs.heartbeats import Heartbeat
+from tiercel.runs.heartbeats import Heartbeat, peer_timeout
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 
@@ -85,7 +85,7 @@ class TorchrunLauncher(Launcher):
         on_gpu = attempt.spec.workers.accelerator == "gpu"
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
         with Heartbeat(attempt, self.rank) as heartbeat:
-            join_process_group(self._store, self.rank, self._workers, device)
+            join_process_group(self._store, self.rank, self._workers, device, peer_timeout(attempt))
             run_worker(attempt, device, heartbeat)
         dist.barrier()  # rank 0's driver goes on to revoke the attempt
         dist.destroy_process_group()

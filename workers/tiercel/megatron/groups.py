@@ -1,6 +1,7 @@
 """The one place that creates process groups. Modules receive theirs as arguments."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.moe import MoESpec
 
 Group = Any  # a torch.distributed.ProcessGroup, or Alone
+DEFAULT_TIMEOUT = timedelta(minutes=30)  # of a collective
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Groups:
         )
 
 
-def create_groups(device: torch.device, parallel: ParallelSpec, moe: MoESpec | None) -> Groups:
+def create_groups(
+    device: torch.device, parallel: ParallelSpec, moe: MoESpec | None, timeout: timedelta = DEFAULT_TIMEOUT
+) -> Groups:
     """Divide the default process group, and make megatron-core ready to run on `device`."""
     apply_repairs()
     direct_megatron_to(device)
@@ -56,6 +60,7 @@ def create_groups(device: torch.device, parallel: ParallelSpec, moe: MoESpec | N
         expert_model_parallel_size=expert_ranks,
         expert_tensor_parallel_size=expert_slices,
         create_gloo_process_groups=False,
+        distributed_timeout_minutes=timeout / timedelta(minutes=1),
     )
     return Groups(
         tensor=parallel_state.get_tensor_model_parallel_group(),

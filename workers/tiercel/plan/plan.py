@@ -20,6 +20,7 @@ from tiercel.spec.job import JobSpec
 
 _CURVE_POINTS = 100
 _MANY_EPOCHS = 4  # beyond this, repeated text is worth little (Muennighoff et al., arXiv 2305.16264)
+_GPUS_UNKNOWN = "This plan is for CPUs, but the job will use GPUs if the autoscaler has any; set workers.accelerator."
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class SourcePlan:
 
 @dataclass(frozen=True)
 class Fit:
-    fits: bool | None  # None where the cluster is not known
+    fits: bool | None  # None where the cluster is not known, or only its autoscaler could tell
     reason: str | None
     memory_per_worker: int | None
     overrides: dict[str, Any] | None  # with which the job would fit that memory
@@ -77,7 +78,8 @@ class Plan:
 def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int | None = None) -> Plan:
     """`memory_per_worker` overrides what `capacity` says, and makes `auto` mean a GPU."""
     tokenizer = find_tokenizer(spec)
-    has_gpus = bool(memory_per_worker or (capacity and capacity.total("GPU")))
+    has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
+    is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus)
     tokens, stages = spec.total_samples * spec.batch.seq_length, spec.stages
     sources, memory = _sources(spec, tokenizer), worker_memory(spec, spec.workers.fewest)
@@ -100,7 +102,7 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
         efficient_worker_counts=efficient_worker_counts(spec),
         idle_share=idle_share(spec, spec.workers.most),
         cluster=fit,
-        warnings=list(_warnings(spec, sources, fit)),
+        warnings=[*_warnings(spec, sources, fit), *([_GPUS_UNKNOWN] if is_a_guess else [])],
     )
 
 
@@ -144,8 +146,10 @@ def _fit(spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | 
             f"{available / 2**30:.1f}; " + (f"it would fit with {cure}" if cure else "no usual layout would fit")
         )
         return Fit(False, reason, available, overrides)
-    never = capacity.why_never(spec.demand) if capacity and not given else None
-    return Fit(not never if capacity or given else None, never, available, None)
+    too_small = capacity.why_too_small(spec.demand) if capacity and not given else None
+    if too_small and capacity and capacity.growth == "autoscaler":
+        return Fit(None, None, available, None)
+    return Fit(not too_small if capacity or given else None, too_small, available, None)
 
 
 def _warnings(spec: JobSpec, sources: list[SourcePlan], fit: Fit) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from tiercel.runs.files import sync
 from tiercel.spec.errors import InputError
 
-EventKind = Literal["start", "rewind", "metrics", "routing", "checkpoint", "damaged", "spike", "end"]
+EventKind = Literal["start", "waiting", "rewind", "metrics", "routing", "checkpoint", "damaged", "spike", "end"]
 Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized", "rolled_back"]
 GOES_ON = ("lost", "resized", "rolled_back")  # the outcomes that another attempt follows
 Record = dict[str, Any]

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 from typing import NamedTuple, Self
 
 from tiercel.runs.attempt import Attempt
@@ -13,6 +14,7 @@ from tiercel.runs.attempt import Attempt
 # Importing, building, loading and compiling are slow and silent.
 _START_ALLOWANCE_S = 1800
 _SILENT_START_ALLOWANCE_S = 60
+_LONGEST_TIMEOUT_S = 20 * 86_400  # gloo counts milliseconds in 31 bits
 _RECORD_BYTES = 512  # always the same, so that it is rewritten in place, also on a full disk
 
 
@@ -27,6 +29,11 @@ class Beat(NamedTuple):
 
 def _interval(attempt: Attempt) -> float:
     return min(2.0, attempt.spec.train.stall_timeout_s / 10)
+
+
+def peer_timeout(attempt: Attempt) -> timedelta:
+    """For whatever waits for a worker. It is longer than the driver waits, which can name the one that hangs."""
+    return timedelta(seconds=min(attempt.spec.train.stall_timeout_s, _LONGEST_TIMEOUT_S) + _START_ALLOWANCE_S)
 
 
 class Heartbeat:

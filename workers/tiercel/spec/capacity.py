@@ -1,12 +1,49 @@
 """What a cluster has to offer, and how many workers fit into it."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 Resources = Mapping[str, float]  # as Ray names them: CPU, GPU, memory (bytes), accelerator_type:NAME; and gpu_memory
 
 # GiB of the GPUs that Ray tells apart by name. A plain A100 may have 40 or 80, so it is not listed.
 _GPU_MEMORY = {"A100-80G": 79, "A100-40G": 39, "A10G": 22, "B200": 179, "H100": 79, "H200": 139, "L40S": 44, "L4": 22}
+
+
+class Gang(NamedTuple):
+    """Workers that are of use only together, and so are asked for together."""
+
+    workers: int
+    cpus: float
+    accelerator: str
+
+    @property
+    def each(self) -> dict[str, float]:
+        return {"CPU": self.cpus} | ({"GPU": 1} if self.accelerator == "gpu" else {})
+
+    def fitting(self, node: Resources) -> int:
+        return min(int(node.get(name, 0) / amount + 1e-6) for name, amount in self.each.items())
+
+    def __str__(self) -> str:
+        each = f"{'a GPU and ' * (self.accelerator == 'gpu')}{self.cpus:g} CPU{'s' * (self.cpus != 1)}"
+        return f"1 worker with {each}" if self.workers == 1 else f"{self.workers} workers with {each} each"
+
+
+ANY_GPU = Gang(1, 0.001, "gpu")
+
+
+class Answer(NamedTuple):
+    """What an autoscaler does about a gang. Ray publishes none of its limits, so asking is the only way to know."""
+
+    kind: Literal["asked", "coming", "failing", "refused"]
+    detail: str
+
+    @property
+    def is_promising(self) -> bool:
+        return self.kind in ("asked", "coming")
+
+
+ASKED = Answer("asked", "the autoscaler has not answered yet")
+REFUSED = Answer("refused", "the autoscaler's limits do not allow enough nodes")
 
 
 class Demand(NamedTuple):
@@ -22,39 +59,40 @@ class Demand(NamedTuple):
         """The largest count that the job allows in that much room, or else its smallest."""
         return max(self.fewest, min(self.most, room - room % self.group))
 
-    def fitting(self, node: Resources) -> int:
-        by_cpus = int(node.get("CPU", 0) / self.cpus + 1e-6)
-        return min(by_cpus, int(node.get("GPU", 0))) if self.accelerator == "gpu" else by_cpus
+    def gang(self, workers: int) -> Gang:
+        return Gang(workers, self.cpus, self.accelerator)
 
-    def describe(self, count: int) -> str:
-        each = f"{'a GPU and ' * (self.accelerator == 'gpu')}{self.cpus:g} CPU{'s' * (self.cpus != 1)}"
-        return f"1 worker with {each}" if count == 1 else f"{count} workers with {each} each"
+    def fitting(self, node: Resources) -> int:
+        return self.gang(1).fitting(node)
 
 
 class Capacity(NamedTuple):
     nodes: list[dict[str, float]]  # alive now
-    at_most: list[dict[str, float]]  # when an autoscaler has added all it may; without one, the same
-
-    @property
-    def is_autoscaled(self) -> bool:
-        return self.at_most is not self.nodes
+    at_most: list[dict[str, float]]  # under an autoscaler, the largest that the cluster has been; else the same
+    growth: Literal["none", "by_hand", "autoscaler"] = "none"
+    gpus_may_come: bool | None = False  # None until the autoscaler has been asked
+    taken: Sequence[dict[str, float]] = ()  # of each of `nodes`, by other people's jobs
 
     def total(self, resource: str, *, at_most: bool = True) -> float:
         return sum(node.get(resource, 0) for node in (self.at_most if at_most else self.nodes))
+
+    @property
+    def has_gpus(self) -> bool | None:
+        return bool(self.total("GPU")) or self.gpus_may_come
 
     def settle(self, demand: Demand) -> Demand:
         """With `auto` decided as the job's first start will."""
         if demand.accelerator != "auto":
             return demand
-        return demand._replace(accelerator="gpu" if self.total("GPU") else "cpu")
+        return demand._replace(accelerator="gpu" if self.has_gpus else "cpu")
 
     def room(self, demand: Demand) -> int:
         return sum(map(self.settle(demand).fitting, self.at_most))
 
-    def why_never(self, demand: Demand) -> str | None:
+    def why_too_small(self, demand: Demand) -> str | None:
         if (room := self.room(demand)) >= demand.fewest:
             return None
-        return f"it needs {self.settle(demand).describe(demand.fewest)}, and the cluster has only room for {room}"
+        return f"it needs {self.settle(demand).gang(demand.fewest)}, and the cluster has only room for {room}"
 
     def memory_per_worker(self, demand: Demand) -> int | None:
         """Bytes on the smallest kind of node that would be used; None where that is not known."""

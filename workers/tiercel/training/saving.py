@@ -12,6 +12,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 
 from tiercel.megatron.checkpoints import write_checkpoint
 from tiercel.runs.attempt import Attempt, as_failure
+from tiercel.runs.heartbeats import peer_timeout
 
 
 class BackgroundSaver:
@@ -19,7 +20,8 @@ class BackgroundSaver:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._group = dist.new_group(backend="gloo")  # its own, because training's collectives go on meanwhile
+        # Its own group, because training's collectives go on meanwhile.
+        self._group = dist.new_group(backend="gloo", timeout=peer_timeout(attempt))
         self._saving: Future[None] | None = None
         self.keeps_all = False
 

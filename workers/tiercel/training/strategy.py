@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import copy
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from tiercel.data.sampler import MegatronDataSampler, RankBatchSampler
 from tiercel.megatron.checkpoints import load_shards, read_common_state, require_whole, write_checkpoint
-from tiercel.megatron.groups import Groups, create_groups
+from tiercel.megatron.groups import DEFAULT_TIMEOUT, Groups, create_groups
 from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.runs.files import hidden_sibling
 from tiercel.spec.errors import SpecError
@@ -43,8 +44,10 @@ class MegatronStrategy(DDPStrategy):
         data_sampler: MegatronDataSampler,
         distributed_optimizer: bool = True,
         cluster_environment: ClusterEnvironment | None = None,
+        timeout: timedelta = DEFAULT_TIMEOUT,
     ) -> None:
-        super().__init__(cluster_environment=cluster_environment)
+        super().__init__(cluster_environment=cluster_environment, timeout=timeout)
+        self._group_timeout = timeout
         self.data_sampler = data_sampler
         parallel = {
             "tensor": tensor_model_parallel_size,
@@ -112,7 +115,9 @@ class MegatronStrategy(DDPStrategy):
             *check_fp8(self.mixed_precision.spec, module.model_spec, module.moe_spec, self.parallel),
         ]:
             raise SpecError(problems)
-        self._groups = self._groups or create_groups(self.root_device, self.parallel, module.moe_spec)
+        self._groups = self._groups or create_groups(
+            self.root_device, self.parallel, module.moe_spec, self._group_timeout
+        )
         self._trainer._accelerator_connector.use_distributed_sampler = False  # the data sampler divides
         self.data_sampler.connect(self._trainer)
         self.data_sampler.setup(self.global_rank)

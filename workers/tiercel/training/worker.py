@@ -1,8 +1,11 @@
 """The function that every worker runs, whichever launcher started it."""
 
 import logging
+import socket
+import sys
 import time
 import warnings
+from datetime import timedelta
 from typing import Any, cast
 
 import lightning.pytorch as pl
@@ -18,10 +21,11 @@ from tiercel.kernels.backends import uses_triton
 from tiercel.kernels.checks import require_sound_kernels
 from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.runs.attempt import Attempt, WorkersLost, as_failure
-from tiercel.runs.heartbeats import Heartbeat
+from tiercel.runs.heartbeats import Heartbeat, peer_timeout
 from tiercel.training.allocator import keep_freed_memory
 from tiercel.training.compiling import CompileLayers
 from tiercel.training.module import MegatronGriffinModel
+from tiercel.training.nccl import DebugLog, Link, describe_links
 from tiercel.training.profiling import StepProfiler
 from tiercel.training.strategy import MegatronStrategy
 from tiercel.training.supervisor import Supervisor
@@ -48,12 +52,19 @@ def _loader(samples: Samples, device: torch.device) -> DataLoader[Any]:
     return DataLoader(samples, pin_memory=device.type == "cuda")  # type: ignore[arg-type]
 
 
-def join_process_group(store: dist.Store, rank: int, workers: int, device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=workers, device_id=device)
-    else:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=workers)
+def join_process_group(store: dist.Store, rank: int, workers: int, device: torch.device, timeout: timedelta) -> None:
+    store.set_timeout(timeout)
+    if device.type != "cuda":
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=workers, timeout=timeout)
+        return
+    torch.cuda.set_device(device)
+    with (log := DebugLog()).during_setup():  # given a device, torch sets the communicator up at once
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=workers, timeout=timeout, device_id=device)
+    if workers > 1:
+        links: list[Any] = [None] * workers
+        dist.all_gather_object(links, Link(socket.gethostname(), log.network))
+        if not rank:
+            print(describe_links(links), file=sys.stderr, flush=True)
 
 
 def run_worker(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
@@ -105,6 +116,7 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
             data_sampler=sampler,
             distributed_optimizer=spec.parallel.distributed_optimizer,
             cluster_environment=_JoinedGroup(),
+            timeout=peer_timeout(attempt),
         ),
         plugins=MegatronMixedPrecision(spec.precision.mode, **spec.precision.model_dump(exclude={"mode"})),
         callbacks=callbacks,

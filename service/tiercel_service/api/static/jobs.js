@@ -7,12 +7,12 @@ const PAGE = 50;
 const STATES = ["queued", "starting", "running", "stopping", "paused", "succeeded", "failed", "cancelled"];
 
 function clusterFigures({ jobs, nodes, resources }) {
-  const used = Object.entries(resources).filter(([, resource]) => resource.at_most);
+  const used = Object.entries(resources).filter(([, resource]) => resource.total);
   return [
     figure("Running", whole(jobs.starting + jobs.running + jobs.stopping)),
     figure("Queued", whole(jobs.queued)),
     figure("Nodes", whole(nodes)),
-    used.map(([name, { used, at_most }]) => figure(`${name}s in use`, `${short(used)} of ${short(at_most)}`)),
+    used.map(([name, { used, total }]) => figure(`${name}s in use`, `${short(used)} of ${short(total)}`)),
   ];
 }
 
