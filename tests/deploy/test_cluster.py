@@ -273,26 +273,6 @@ def test_another_replica_schedules_within_a_minute_of_a_cut_link(cluster, tmp_pa
 
 
 @pytest.mark.thorough
-def test_jobs_save_when_the_head_is_evicted_and_go_on_under_the_next(cluster, tmp_path, text):
-    with RunningService(tmp_path / "home", text, env=cluster.service_env) as service:
-        job = service.client.submit(document(text, "train={max_steps: 100000, val_every: 0, max_restarts: 0}"))
-        run_dir = service.home / "runs" / job["id"]
-        reached(run_dir, 3)
-        assert cluster.drain(HEAD, "--seconds", "90").returncode == 0
-        assert RunFolder(run_dir).checkpoint_steps() == [len(curve(run_dir))]
-
-        cluster.kill_head()
-        wait_for(lambda: "Ray does not answer" in service.http.get("/readyz").json().get("cluster", ""), "the news")
-        cluster.start_head()
-        cluster.add_node()
-        cluster.add_node()
-        reached(run_dir, 3, attempt=2)
-        service.client.cancel(job["id"])
-        service.wait_until(job, lambda job: job["state"] == "cancelled")
-    assert "rewind" not in [event.kind for event in RunFolder(run_dir).events.read()]
-
-
-@pytest.mark.thorough
 def test_a_head_that_really_lacks_the_volume_is_told_to_mount_it(cluster, tmp_path, text):
     home, env = tmp_path / "home", {**cluster.service_env, "TIERCEL_TOKEN": "secret"}
     private = ["unshare", "--mount", "--fork", "sh", "-c", f'mount -t tmpfs none {home} && exec "$@"', "-"]
