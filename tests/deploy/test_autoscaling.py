@@ -128,6 +128,30 @@ def test_auto_finds_gpus_that_do_not_exist_yet(cluster, service, text):
 
 
 @pytest.mark.thorough
+def test_without_the_service_auto_finds_them_too_beside_a_job_that_can_never_start(cluster, tmp_path, text):
+    cluster.configure(shrunk("overlays/gpu"))
+
+    def submit(name, count):
+        spec = spec_file(tmp_path, text, f"workers={{count: {count}}}").rename(tmp_path / f"{name}.json")
+        return cluster.submit(name, f"tiercel train {spec} --run-dir {tmp_path / name}")
+
+    def logged(name, kind):
+        return [event.data for event in RunFolder(tmp_path / name).events.read() if event.kind == kind]
+
+    submissions = {"too-big": submit("too-big", 4)}
+    try:
+        wait_for(lambda: any("limits do not allow" in e["reason"] for e in logged("too-big", "waiting")), "a refusal")
+        submissions["fits"] = submit("fits", 1)
+        wait_for(lambda: list(RunFolder(tmp_path / "fits").scratch.glob("*/rank-0")), "a worker on a new node")
+        assert [logged(name, "start")[0]["accelerator"] for name in submissions] == ["gpu", "gpu"]
+        assert not logged("too-big", "end")
+    finally:
+        for name, submission in submissions.items():
+            cluster.stop_job(name)
+            submission.communicate()
+
+
+@pytest.mark.thorough
 def test_other_peoples_jobs_count(cluster, service, text, tmp_path):
     (tmp_path / "theirs.py").write_text(
         "import ray, time\nray.init()\nray.get(ray.util.placement_group([{'CPU': 1}] * 2).ready())\ntime.sleep(900)"

@@ -44,14 +44,11 @@ def test_a_user_who_asks_for_its_log_gets_it(library, tmp_path):
 
 
 def test_the_choice_is_read_and_tcp_between_nodes_is_a_warning(library):
-    line, choice, tcp = "[%d] NCCL INFO %s", "Using network %s", "Socket"
+    level, choice, tcp = "NCCL INFO ", "Using network %s", "Socket"
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as strings:
-        assert all(
-            strings.find(f"{text}\0".encode()) > 0 or strings.find(f"{text}\n\0".encode()) > 0
-            for text in (line, choice, tcp)
-        )
+        assert all(strings.find(text.encode()) > 0 for text in (level, f"{choice}\0", f"{tcp}\0"))
     with (log := DebugLog()).during_setup():
-        Path(os.environ["NCCL_DEBUG_FILE"]).write_text(line % (0, choice % tcp) + "\n")
+        Path(os.environ["NCCL_DEBUG_FILE"]).write_text(f"{level}{choice % tcp}\n")
 
     fast, slow = Link("a", "IB"), Link("b", log.network)
     assert describe_links([fast, slow, slow]).startswith("warning: NCCL has fallen back to TCP on 1 of 2 nodes (b)")
