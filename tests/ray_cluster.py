@@ -19,6 +19,7 @@ import psutil
 
 from tests.support import ROOT, wait_for
 from tiercel.launch import janitor
+from tiercel.launch.loopback import LOOPBACK_INTERFACES
 from tiercel.runs.files import write_atomically
 
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -38,6 +39,8 @@ class Cluster:
         self.address, self.url = f"{HEAD}:6379", f"http://{HEAD}:8265"
         self.auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.env = {**os.environ, **self.auth, "HOME": self.scratch, "RAY_USAGE_STATS_ENABLED": "0"}
+        for name in LOOPBACK_INTERFACES:  # which a job that ran in this process has set
+            self.env.pop(name, None)
         self.env["PATH"] = f"{Path(RAY).parent}:{os.environ['PATH']}"
         self.nodes, self._added = {}, 0
         ip(f"address add {HEAD}/32 dev lo")

@@ -149,6 +149,7 @@ def test_bad_arguments(arguments, cure):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_wrong_kernel_fails_it(check, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     part = check("wrong_kernel").finish(1)["wrong_kernel"]

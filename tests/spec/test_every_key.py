@@ -31,7 +31,7 @@ CHANGES = {
 # The other keys, by the file that tests them.
 ELSEWHERE = {
     "service/test_team.py": "name labels",
-    "service/test_queue.py": "priority workers.cpus workers.accelerator",
+    "service/test_placement.py": "priority workers.cpus workers.accelerator",
     "spec/test_validation.py": "model.preset",
     "spec/test_schedules.py": "train.max_samples train.max_tokens",
     "inference/test_export.py": "model.init_from",
