@@ -232,7 +232,7 @@ def _require_whole_tar(file: Path) -> None:
             return
     with file.open("rb") as content:
         _, failed, reason = content.read(2**14).partition(EXPORT_FAILED)
-    file.unlink()
+    file.resolve().unlink()
     if failed:
         raise ServiceError(reason.decode(errors="replace"), httpx.codes.CONFLICT)
     raise ServiceError("the export was cut short; download it again")

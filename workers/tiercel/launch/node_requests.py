@@ -82,10 +82,8 @@ def _follow(request: _Request, gang: Gang, copies: int, view: View, room: int) -
             request.paused_until = now + _AFTER_A_GRANT_S
         elif answer and answer.kind == "refused":
             if now >= request.paused_until:
-                request.paused_until, request.pause_s = (
-                    now + request.pause_s,
-                    min(2 * request.pause_s, _LONGEST_PAUSE_S),
-                )
+                request.paused_until = now + request.pause_s
+                request.pause_s = min(2 * request.pause_s, _LONGEST_PAUSE_S)
         elif len(standing) < copies:
             standing.append(group)
             continue
