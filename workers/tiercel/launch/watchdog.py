@@ -52,7 +52,7 @@ class Watchdog:
             should_end = self._stopping.is_set() or self.drain or self.resize
             if should_end:
                 self._attempt.request_stop()
-            if self.stall or (should_end and not self.pulse.beats):  # workers that have not begun have nothing to save
+            if self.stall or (should_end and not self.pulse.has_begun()):  # and so has nothing to save
                 self.has_aborted = True
                 self._launcher.abort(self.stall)
 

@@ -85,10 +85,18 @@ class Pulse:
     def is_stepping(self) -> bool:
         return any(beat.has_stepped for beat in self.beats.values())
 
+    def has_begun(self) -> bool:
+        """As of now, since a worker can take several steps between two listens."""
+        if not self.beats:
+            self._read()
+        return bool(self.beats)
+
     def listen(self) -> None:
-        if (now := time.monotonic()) - self._read_at < _interval(self._attempt) / 2:
-            return
-        self._read_at = now
+        if time.monotonic() - self._read_at >= _interval(self._attempt) / 2:
+            self._read()
+
+    def _read(self) -> None:
+        self._read_at = now = time.monotonic()
         for rank in range(self._attempt.workers):
             with suppress(OSError, ValueError, TypeError):  # not there yet, or being written
                 beat, before = (
