@@ -59,7 +59,7 @@ def _bare_step(document: dict) -> float:
     def step() -> None:
         tokens = torch.randint(256, (1, spec.batch.seq_length), device=DEVICE)
         optimizer.zero_grad()
-        batch = StepBatch(Step(0, 1, 1), [{"input_ids": tokens, "labels": tokens}], 1, tokens.shape[1])
+        batch = StepBatch(Step(0, 1, 1), [{"input_ids": tokens, "labels": tokens}], 1, tokens.shape[1], list)
         replica.run(batch, None, backward=True)
         optimizer.step()
 

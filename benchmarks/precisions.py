@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tiercel.launch.driver import train
 from tiercel.launch.local import LocalLauncher
+from tiercel.resolving.paths import read_document
+from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.documents import read_document
-from tiercel.spec.validation import validate_spec
 
 PRECISIONS = ["32", "bf16", "16", "{fp8: hybrid}", "{fp8: e4m3}", "{fp8: hybrid, fp8_recipe: tensorwise}"]
 

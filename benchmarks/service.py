@@ -65,11 +65,10 @@ def fill(settings: Settings) -> tuple[str, str]:
             job.state = "succeeded"
         long, live = jobs[-2:]
         live.state, live.submission = "running", 1
-    for job in (long, live):
-        settings.run_dir(job.id).mkdir(parents=True)
     folder, started = RunFolder(settings.run_dir(long.id)), time.perf_counter()
-    with folder.events.path.open("w") as log:
-        log.writelines(json.dumps({"event": "metrics", **record(step)}) + "\n" for step in range(1, STEPS + 1))
+    with folder.writing() as events:
+        for step in range(1, STEPS + 1):
+            events.append("metrics", **record(step))
     ingest(database, long, folder)
     print(f"wrote and ingested {STEPS:,} steps in {time.perf_counter() - started:.0f} s")
     database.close()
@@ -77,9 +76,10 @@ def fill(settings: Settings) -> tuple[str, str]:
 
 
 def step_for_ever(folder: RunFolder) -> None:
-    for step in range(1, STEPS):
-        folder.events.append("metrics", **record(step))
-        time.sleep(STEP_S)
+    with folder.writing() as events:
+        for step in range(1, STEPS):
+            events.append("metrics", **record(step))
+            time.sleep(STEP_S)
 
 
 def subscribe(port: int, job: str, stop: "multiprocessing.Event", results: "multiprocessing.Queue") -> None:
@@ -120,7 +120,7 @@ def measure(url: str, long: str, live: RunFolder) -> None:
     stop, results = multiprocessing.Event(), multiprocessing.Queue()
     stepper = multiprocessing.Process(target=step_for_ever, args=(live,), daemon=True)
     stepper.start()
-    arguments = (int(url.rpartition(":")[2]), live.path.name, stop, results)
+    arguments = (int(url.rpartition(":")[2]), live.place.name, stop, results)
     multiprocessing.Process(target=subscribe, args=arguments, daemon=True).start()
     time.sleep(5)
     with httpx.Client(base_url=url, headers=HEADERS, trust_env=False) as api:

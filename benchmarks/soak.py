@@ -1,6 +1,7 @@
 """Kills a job at 100 seeded random moments, and compares its end with a run that nothing disturbed.
 
-Four kills in five hit a worker, and the rest the driver with all its processes.
+Four kills in five hit a worker, and the rest the driver with all its processes. The runs go into a folder, or under
+the URL that is given: `python -m benchmarks.soak [URL]`.
 """
 
 import json
@@ -20,7 +21,7 @@ import torch
 
 import tiercel
 from tiercel.runs.folder import RunFolder
-from tiercel.runs.heartbeats import Beat
+from tiercel.stores import locate
 
 KILLS, STEPS, SEED, LONGEST_WAIT_S = 100, 1000, 0, 0.4
 SPEC = {
@@ -37,9 +38,9 @@ RESULTS = ("step", "data_hash", "loss", "grad_norm", "loss_scale", "val_loss")
 
 
 def start(run: RunFolder) -> subprocess.Popen:
-    command = [sys.executable, "-m", "tiercel_service", "train", "job.json", "--no-ray", "--run-dir", run.path]
+    command = [sys.executable, "-m", "tiercel_service", "train", os.environ["TIERCEL_HOME"] + "/job.json", "--no-ray"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, cwd=run.path.parent, start_new_session=True, **quiet)
+    return subprocess.Popen([*command, "--run-dir", str(run)], start_new_session=True, **quiet)
 
 
 def next_step(run: RunFolder, driver: subprocess.Popen, after_attempt: int, cursor: int, least: int = 1) -> dict:
@@ -59,10 +60,14 @@ def disturb(run: RunFolder) -> dict[str, list[float]]:
     for moment in sorted(chance.sample(range(1, STEPS - 30), KILLS)):
         next_step(run, driver, attempt - 1, cursor, moment)
         time.sleep(chance.uniform(0, LONGEST_WAIT_S))
-        victim, cursor, killed_at = "worker" if chance.random() < 0.8 else "driver", run.events.end(), time.time()
+        victim, cursor, killed_at = (
+            "worker" if chance.random() < 0.8 else "driver",
+            run.events.summary().cursor,
+            time.time(),
+        )
         if victim == "worker":
-            beat = Beat(*json.loads((run.scratch / str(attempt) / f"rank-{chance.randrange(2)}").read_bytes()))
-            os.kill(beat.pid, signal.SIGKILL)
+            processes = [data["processes"] for kind, data, _ in run.events.read() if kind == "joined"][-1]
+            os.kill(processes[chance.randrange(2)][1], signal.SIGKILL)
         else:
             os.killpg(driver.pid, signal.SIGKILL)
             driver.wait()
@@ -79,13 +84,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TIERCEL_HOME"] = scratch
         Path(scratch, "job.json").write_text(json.dumps(SPEC))
-        runs = calm, disturbed = RunFolder(Path(scratch, "calm")), RunFolder(Path(scratch, "disturbed"))
+        store = locate(sys.argv[1] if sys.argv[1:] else scratch)
+        os.environ["TIERCEL_STORE"] = str(store)
+        runs = calm, disturbed = RunFolder(store / "calm"), RunFolder(store / "disturbed")
         start(calm).wait()
         for victim, seconds in disturb(disturbed).items():
             usual, longest = statistics.median(seconds), max(seconds)
             print(f"{victim}: {len(seconds)} kills; recovery in {usual:.1f} s, at most {longest:.1f}")
         curves = [[[record.get(key) for key in RESULTS] for record in run.events.true_curve()] for run in runs]
-        torch.testing.assert_close(*(dict(tiercel.load(run.path).named_parameters()) for run in runs), atol=0, rtol=0)
+        torch.testing.assert_close(*(dict(tiercel.load(str(run)).named_parameters()) for run in runs), atol=0, rtol=0)
         if curves[0] != curves[1]:
             raise SystemExit("the curves differ")
         print(f"all {len(curves[0])} steps and the final weights are bit for bit the same")

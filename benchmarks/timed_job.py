@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tiercel.launch.driver import train
 from tiercel.launch.local import LocalLauncher
+from tiercel.resolving.validation import validate_spec
 from tiercel.runs.events import Record
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.documents import merge_overrides
-from tiercel.spec.validation import validate_spec
 
 _POLL_S = 0.25
 _NEVER = 10**6  # steps

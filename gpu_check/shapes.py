@@ -6,7 +6,8 @@ from gpu_check.wheels import ROOT
 from tiercel.kernels.checks import Sizes
 from tiercel.plan.advice import USABLE_SHARE
 from tiercel.plan.memory import worker_memory
-from tiercel.spec.documents import merge_overrides, read_document
+from tiercel.resolving.paths import read_document
+from tiercel.spec.documents import merge_overrides
 from tiercel.spec.job import JobSpec
 
 Document = dict[str, Any]

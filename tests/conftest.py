@@ -1,6 +1,8 @@
 import gc
 import os
+import random
 import re
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 import pytest
@@ -19,7 +21,7 @@ if find_spec("hypothesis"):
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
     settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith(("TIERCEL_", "RAY_"))]:
+for name in [name for name in os.environ if name.startswith(("TIERCEL_", "RAY_", "AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[name]
 
 
@@ -97,3 +99,77 @@ def undisturbed(tmp_path_factory, text):
 
     run_job(run_dir := tmp_path_factory.mktemp("undisturbed"), text, *DRILL)
     return run_dir
+
+
+@pytest.fixture(scope="session")
+def minio():
+    from tests.stores import Minio
+    from tests.support import require
+
+    require(SEALED, "storage clients run only in a sealed network, which needs root or user namespaces")
+    with Minio() as server:
+        yield server
+
+
+@pytest.fixture
+def use_env(monkeypatch):
+    """A process keeps one client for each bucket, so other variables need another bucket."""
+    return lambda env: [monkeypatch.setenv(*item) for item in env.items()]
+
+
+@pytest.fixture
+def bucket(minio, use_env):
+    from tiercel.stores import locate
+
+    use_env(minio.env)
+    return locate(minio.new_bucket())
+
+
+@pytest.fixture
+def container(use_env):
+    from tests.stores import Azurite
+    from tiercel.stores import locate
+
+    with Azurite() as server:
+        use_env(server.env)
+        yield locate(server.bucket)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 16 MB."""
+    from tests.stores import mounted
+
+    with mounted(tmp_path, 'mount -t tmpfs -o size=16m none "$0"') as seen_from_outside:
+        yield seen_from_outside
+
+
+@pytest.fixture
+def cached_view(tmp_path):
+    """Gives views of one folder, each with the caches of an NFS client."""
+    from tests.stores import cached
+
+    (tmp_path / "server").mkdir()
+    with ExitStack() as mounts:
+        yield lambda: mounts.enter_context(cached(tmp_path / "server"))
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path):
+    """An empty one of each kind."""
+    from tiercel.stores import locate
+
+    if request.param in ("folder", "cached"):
+        return locate((tmp_path if request.param == "folder" else request.getfixturevalue("cached_view")()) / "store")
+    return request.getfixturevalue({"s3": "bucket", "az": "container"}[request.param]) / "store"
+
+
+@pytest.fixture
+def spiky(tmp_path):
+    """Samples 140 to 148, which are steps 36 and 37, are noise."""
+    calm, noise = (
+        "the quick brown fox jumps over. " * 140,
+        "".join(random.Random(0).choices("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", k=255)),
+    )
+    (source := tmp_path / "spiky.txt").write_text(f"{calm}t{noise}{calm}")
+    return source

@@ -20,7 +20,7 @@ import psutil
 from tests.support import ROOT, wait_for
 from tiercel.launch import janitor
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
-from tiercel.runs.files import write_atomically
+from tiercel.stores import locate
 
 RAY = str(Path(sys.executable).with_name("ray"))
 HEAD = "10.77.0.1"
@@ -33,12 +33,14 @@ def ip(*commands, inside=None):
 
 
 class Cluster:
-    def __init__(self, **head_env):
+    def __init__(self, env=None, head_setup="true", **head_env):
+        """`env` is of every node. `head_setup` is as `add_node`'s."""
+        self._head_setup = head_setup
         self.scratch = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
         Path(self.scratch, "ray_bootstrap_config.yaml").write_text("{}\n")  # or Ray asks the cloud who it is
         self.address, self.url = f"{HEAD}:6379", f"http://{HEAD}:8265"
         self.auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        self.env = {**os.environ, **self.auth, "HOME": self.scratch, "RAY_USAGE_STATS_ENABLED": "0"}
+        self.env = {**os.environ, **self.auth, **(env or {}), "HOME": self.scratch, "RAY_USAGE_STATS_ENABLED": "0"}
         for name in LOOPBACK_INTERFACES:  # which a job that ran in this process has set
             self.env.pop(name, None)
         self.env["PATH"] = f"{Path(RAY).parent}:{os.environ['PATH']}"
@@ -49,7 +51,8 @@ class Cluster:
 
     def start_head(self, *options, **env):
         options = ["--head", "--num-cpus=0", f"--dashboard-host={HEAD}", f"--temp-dir={self.scratch}", *options]
-        self.head = self._start([], HEAD, *options, env=env)
+        prefix = ["unshare", "--mount", "sh", "-c", f'{self._head_setup} && exec "$@"', "-"]
+        self.head = self._start(prefix, HEAD, *options, env=env)
         wait_for(lambda: self._alive(HEAD), "the head")
 
     def kill_head(self):
@@ -165,10 +168,10 @@ class AutoscaledCluster(Cluster):
         config["provider"].update(head_node_id=_HEAD_ID, use_node_id_as_ip=True)
         kinds = config["available_node_types"]  # the local provider has its own name for the head's
         kinds["ray.head.default"], config["head_node_type"] = kinds.pop(config["head_node_type"]), "ray.head.default"
-        write_atomically(Path(self.scratch, "autoscaler.json"), json.dumps({**config, "docker": {}}))
+        locate(Path(self.scratch, "autoscaler.json")).write(json.dumps({**config, "docker": {}}).encode())
 
     def set_quota(self, nodes):
-        write_atomically(Path(self.scratch, "quota"), str(nodes))
+        locate(Path(self.scratch, "quota")).write(str(nodes).encode())
 
     def wait_until_empty(self):
         wait_for(lambda: time.sleep(1) or not self.workers(), "the nodes to leave", 90)

@@ -10,19 +10,23 @@ from pathlib import Path
 
 import psutil
 import pytest
+from torch.testing import assert_close
 
 from tiercel import load
 from tiercel.data.corpus import Corpus
 from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
 from tiercel.launch.driver import train
+from tiercel.launch.inputs import begun_spec
 from tiercel.launch.local import LocalLauncher
+from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
-from tiercel.runs.heartbeats import Beat
+from tiercel.runs.writer import EventWriter
 from tiercel.spec.documents import apply_override
-from tiercel.spec.validation import validate_spec
+from tiercel.stores import locate
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
+FIRST_RELEASE = "0767438f112d8c463d0eeba5b39f4aca6fe082a0"
 TIERCEL = [sys.executable, "-m", "tiercel_service"]
 
 # What the ramp [4, 4, 48] up to 16 must give in its first ten steps.
@@ -34,6 +38,13 @@ DRILL = (
     "batch={seq_length: 128, micro_batch_size: 2, global_batch_size: 32, rampup_batch_size: [16, 8, 580]}",
     "train={max_steps: 20, checkpoint_every: 5, val_samples: 2}",
     "workers={count: 2, cpus: 0.5, accelerator: cpu}",
+)
+
+SPIKY = (
+    "batch={seq_length: 32, micro_batch_size: 4, global_batch_size: 4}",
+    "data.shuffle=false",
+    "optimizer={lr: 1e-2, decay: constant}",
+    "train={max_steps: 50, val_every: 0, checkpoint_every: 6, keep_checkpoints: 1}",
 )
 
 TINY_MODEL = {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 4, "window_size": 8}
@@ -51,6 +62,15 @@ def shared_file(name):
     if not path.exists():
         pytest.skip(f"{path} is absent")
     return path
+
+
+def first_release(folder):
+    """Unpacks its source from the history. Gives the PYTHONPATH that runs it."""
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "workers", "service"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this clone lacks the first release's commit")
+    subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
+    return f"{folder}/workers:{folder}/service"
 
 
 def document(source, *overrides):
@@ -75,7 +95,8 @@ def spec_file(folder, source, *overrides):
 
 def run_job(run_dir, source, *overrides, **options):
     """Train with local workers, and return the true curve."""
-    train(validate_spec(document(source, *overrides)), run_dir, nullcontext(LocalLauncher(inline=True)), **options)
+    spec = validate_spec(document(source, *overrides), begun=begun_spec(run_dir, options.get("origin")))
+    train(spec, run_dir, nullcontext(LocalLauncher(inline=True)), **options)
     return curve(run_dir)
 
 
@@ -83,8 +104,30 @@ def curve(run_dir):
     return RunFolder(run_dir).events.true_curve()
 
 
+def events(run_dir, kind):
+    return [event.data for event in RunFolder(run_dir).events.read() if event.kind == kind]
+
+
+def record(run_dir, *happenings):
+    """As a driver would. Each is an event's kind and its data."""
+    with EventWriter(RunFolder(run_dir).events) as writer:
+        for kind, data in happenings:
+            writer.append(kind, **data)
+
+
 def weights(run_dir):
-    return dict(load(run_dir).named_parameters())
+    return dict(load(str(run_dir)).named_parameters())
+
+
+def assert_undisturbed(run_dir, undisturbed):
+    assert results(curve(run_dir)) == results(curve(undisturbed))
+    assert_close(weights(run_dir), weights(undisturbed), atol=0, rtol=0)
+
+
+def copy_run(source, target):
+    for file in (source := locate(source)).files():
+        (locate(target) / file.place.address.removeprefix(f"{source}/")).write(file.place.read_bytes())
+    return RunFolder(target)
 
 
 def corpus_of(spec):
@@ -95,14 +138,14 @@ def corpus_of(spec):
 
 
 def column(records, key):
-    return [record.get(key) for record in records]
+    return [each.get(key) for each in records]
 
 
 def results(records):
     """What a spec decides, without what depends on the clock or the attempt."""
     keys = ("step", "global_batch_size", "consumed_samples", "data_hash", "lr", "loss", "grad_norm", "val_loss")
     keys += ("skipped", "loss_scale")
-    return [{key: record.get(key) for key in keys} for record in records]
+    return [{key: each.get(key) for key in keys} for each in records]
 
 
 def assert_same_run(got, expected, tolerance):
@@ -136,8 +179,7 @@ def wait_for(condition, what, seconds=180):
 
 def worker(run_dir, rank):
     """The process of the attempt that is under way."""
-    (file,) = RunFolder(run_dir).scratch.glob(f"*/rank-{rank}")
-    return psutil.Process(Beat(*json.loads(file.read_bytes())).pid)
+    return psutil.Process(events(run_dir, "joined")[-1]["processes"][rank][1])
 
 
 def reached(run_dir, step, attempt=1):

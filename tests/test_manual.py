@@ -27,7 +27,9 @@ def test_the_spec_page_is_what_the_schema_gives():
 def test_every_command_and_route_is_described():
     commands, routes = ((ROOT / "docs" / name).read_text() for name in ("running.md", "api.md"))
     assert not [
-        name for name in typer.main.get_command(app).commands if not re.search(rf"`(tiercel )?{name}\b", commands)
+        name
+        for name, command in typer.main.get_command(app).commands.items()
+        if not command.hidden and not re.search(rf"`(tiercel )?{name}\b", commands)
     ]
     paths = create_app(None).openapi()["paths"]
     assert not [

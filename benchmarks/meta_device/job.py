@@ -16,8 +16,8 @@ from benchmarks.meta_device.ledger import Entry, Ledger
 from benchmarks.meta_device.stand_ins import MetaAccelerator, meta_as_gpu
 from tiercel import JobSpec, MegatronDataSampler, MegatronGriffinModel, MegatronMixedPrecision, MegatronStrategy
 from tiercel.model.griffin import Griffin
-from tiercel.spec.documents import read_document
-from tiercel.training.recording import hash_samples, step_record
+from tiercel.resolving.paths import read_document
+from tiercel.training.recording import step_record
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -61,7 +61,6 @@ class _Bookkeeper(pl.Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         step_record(trainer.global_step, 1, outputs, self._spec)
-        hash_samples(batch, trainer.strategy.groups)
         self.pages.append(self._ledger.take())
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -23,7 +23,7 @@ spec:
         securityContext:
           {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch, seccompProfile: {type: RuntimeDefault}}
         containers:
-          - name: head  # drivers run here, and tokenize here
+          - name: head  # drivers run here
             image: tiercel
             env:
               - name: HF_TOKEN  # for gated models and tokenizers

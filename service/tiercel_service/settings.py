@@ -1,6 +1,7 @@
 """The TIERCEL_* environment variables."""
 
 import os
+import re
 import secrets
 import tempfile
 from contextlib import suppress
@@ -8,8 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tiercel.resolving.sources import Roots
 from tiercel.spec.errors import InputError
-from tiercel.spec.sources import Roots
+from tiercel.spec.urls import is_url
+from tiercel.stores import Place, locate
+
+_DATA_ROOT = re.compile(r"[a-z0-9]+://[^/:]*(?::\d+(?=[/:]|$))?[^:]*|[^:]+")
+
+
+def _located(variable: str, name: str) -> Place:
+    try:
+        return locate(name if is_url(name) else Path(name).expanduser())
+    except InputError as error:
+        raise InputError(f"{variable}: {error}") from None
 
 
 def _variable(name: str, default: str | None = None, *, is_secret: bool = False) -> Any:
@@ -21,6 +33,7 @@ class Settings:
     """No pydantic here: importing it would be a third of a client command's time."""
 
     home: Path = _variable("HOME", "~/.tiercel")  # noqa: RUF009
+    store: str | None = _variable("STORE")
     url: str = _variable("URL", "http://127.0.0.1:8000")
     token: str | None = _variable("TOKEN", is_secret=True)
     data_roots: str = _variable("DATA_ROOTS", ".")
@@ -34,16 +47,26 @@ class Settings:
     def token_file(self) -> Path:
         return self.home / "token"
 
-    def run_dir(self, job_id: str) -> Path:
-        return self.home / "runs" / job_id
+    def resolve_store(self) -> Place:
+        return _located("TIERCEL_STORE", self.store or str(self.home))
+
+    def run_dir(self, job_id: str) -> Place:
+        """A job from before TIERCEL_STORE was set stays where it is."""
+        at_home = self.home / "runs" / job_id
+        return locate(at_home) if not self.store or at_home.is_dir() else self.resolve_store() / "runs" / job_id
 
     def resolve_data_roots(self) -> Roots:
-        roots = [Path(root).expanduser().resolve() for root in self.data_roots.split(":") if root]
-        if not roots or not all(root.is_dir() for root in roots):
-            raise InputError(f"TIERCEL_DATA_ROOTS={self.data_roots}: list existing folders, separated by colons")
+        if re.search(r"://[^/]*@", self.data_roots):
+            raise InputError("TIERCEL_DATA_ROOTS: a URL cannot hold credentials; set the provider's variables")
+        places = [_located("TIERCEL_DATA_ROOTS", root) for root in _DATA_ROOT.findall(self.data_roots)]
+        roots = [str(root) if root.is_remote else os.path.realpath(str(root)) for root in places]
+        if not roots or not all(is_url(root) or Path(root).is_dir() for root in roots):
+            raise InputError(
+                f"TIERCEL_DATA_ROOTS={self.data_roots}: list existing folders or URLs, separated by colons"
+            )
         url, ray_token = self.resolve_database_url(), os.environ.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
         files = [str(self.token_file), ray_token, *([url.removeprefix("sqlite:///")] * url.startswith("sqlite"))]
-        return Roots(roots, [Path(file).expanduser().resolve() for file in files])
+        return Roots(roots, [str(Path(file).expanduser().resolve()) for file in files])
 
     def resolve_database_url(self) -> str:
         if not self.database_url:

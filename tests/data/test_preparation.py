@@ -16,11 +16,11 @@ import tokenizers
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from tests.support import column, run_job, spec_file, tiercel
-from tiercel.data import cache, readers
+from tiercel.data import cache, fingerprints, readers
 from tiercel.data.cache import cached_tokens, no_progress
-from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import load_tokenizer
 from tiercel.data.tokenizing import Encoding
+from tiercel.resolving.sources import source_files
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 
@@ -37,11 +37,13 @@ def cache_dir(tmp_path, monkeypatch):
 
 def prepared(file, tokenizer="bytes", text_key="text"):
     loaded = load_tokenizer(str(tokenizer))
-    return cached_tokens(str(file), [file], Encoding(loaded, loaded.end_of_document, text_key), no_progress)
+    return cached_tokens(
+        str(file), source_files(str(file)), Encoding(loaded, loaded.end_of_document, text_key), no_progress
+    )
 
 
 def tokens(file, **options):
-    pair = TokenFile.open(prepared(file, **options).index_file)
+    (pair,) = prepared(file, **options).opened
     return pair.read(0, pair.size).tolist()
 
 
@@ -100,10 +102,10 @@ def test_a_fault_names_its_file_and_place_and_leaves_no_entry(tmp_path, cache_di
     (tmp_path / name).write_bytes(BROKEN[name][0])
     with pytest.raises(InputError, match=BROKEN[name][1]):
         prepared(tmp_path / name)
-    assert [path.suffix for path in cache_dir.iterdir()] == [".lock"]
+    assert [path for path in cache_dir.rglob("*") if path.is_file()] == []
 
 
-def test_an_entry_is_made_once_by_content_and_encoding(tmp_path, tokenizer, monkeypatch):
+def test_an_entry_is_made_once_by_content_and_encoding(tmp_path, cache_dir, tokenizer, monkeypatch):
     made, tokenize = [], cache.tokenize
     monkeypatch.setattr(cache, "tokenize", lambda *arguments: made.append(1) or tokenize(*arguments))
     monkeypatch.setattr(cache, "_SETTLED_AFTER_S", -1)
@@ -111,7 +113,9 @@ def test_an_entry_is_made_once_by_content_and_encoding(tmp_path, tokenizer, monk
     for file in files:
         file.write_text('{"text": "abc", "title": "x"}\n' * 5000)
     with ThreadPoolExecutor(6) as pool:
-        assert (len({entry.index_file for entry in pool.map(prepared, files)}), len(made)) == (1, 1)
+        assert len({entry.indexes[0] for entry in pool.map(prepared, files)}) == 1
+    assert len(list((cache_dir / "tokens").iterdir())) == 2
+    made.clear()
     times = files[0].stat()
     files[0].write_text('{"text": "abd", "title": "x"}\n' * 5000)
     os.utime(files[0], ns=(times.st_atime_ns, times.st_mtime_ns))
@@ -121,7 +125,7 @@ def test_an_entry_is_made_once_by_content_and_encoding(tmp_path, tokenizer, monk
         prepared(files[1], tokenizer),
         prepared(files[1], text_key="title"),
     ]
-    assert len({entry.fingerprint for entry in variants}) == len(made) == 4
+    assert (len({entry.fingerprint for entry in variants}), len(made)) == (4, 3)
 
 
 @pytest.mark.parametrize("style", ["byte level", "space first"])
@@ -206,3 +210,44 @@ def test_a_hub_name_is_fetched_once_and_a_resume_needs_no_hub(tmp_path, text, to
     assert len(run_job(tmp_path / "run", text, "data.tokenizer=someone/tiny", stop_at=2)) == 2
     with pytest.raises(InputError, match=r"cannot get the tokenizer\.json of someone/tiny"):
         run_job(tmp_path / "other", text, "data.tokenizer=someone/tiny")
+
+
+def test_tokenizing_goes_on_from_the_files_that_were_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_SMALLEST_ENTRY", 1)
+    made, tokenize = [], cache.tokenize
+    monkeypatch.setattr(
+        cache, "tokenize", lambda files, *rest: made.append(files[0].place.name) or tokenize(files, *rest)
+    )
+    (tmp_path / "text").mkdir()
+    for name, content in {"a": '{"text": "a"}', "b": '{"text": "b"}', "c": "cut"}.items():
+        (tmp_path / "text" / f"{name}.jsonl").write_text(content)
+    with pytest.raises(InputError, match="not valid JSON"):
+        prepared(tmp_path / "text")
+    (tmp_path / "text" / "c.jsonl").write_text('{"text": "c"}')
+    assert [file.read(0, 2).tolist() for file in prepared(tmp_path / "text").opened] == [
+        [97, 256],
+        [98, 256],
+        [99, 256],
+    ]
+    assert made == ["a.jsonl", "b.jsonl", "c.jsonl", "c.jsonl"]
+
+
+def test_text_that_is_cut_into_other_files_has_the_same_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_SMALLEST_ENTRY", 1)
+    monkeypatch.setattr(fingerprints, "_TOKENS_AT_ONCE", 4)
+    (tmp_path / "lines").mkdir()
+    for number, line in enumerate(LINES.split("\n")):
+        (tmp_path / "lines" / f"{number}.jsonl").write_text(line)
+    (tmp_path / "whole.jsonl").write_text(LINES)
+    (tmp_path / "other.jsonl").write_text(LINES.replace("two", "tw0"))
+    lines, whole, other = (prepared(tmp_path / name) for name in ("lines", "whole.jsonl", "other.jsonl"))
+    assert [fingerprints.has_same_tokens(lines, now) for now in (whole, other)] == [True, False]
+
+
+def test_damaged_tokens_in_the_cache_have_a_cure(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES)
+    os.truncate(prepared(tmp_path / "a.jsonl").indexes[0], 40)
+    with pytest.raises(InputError, match="cached tokens are damaged") as caught:
+        prepared(tmp_path / "a.jsonl")
+    Path(str(caught.value).rpartition("delete ")[2]).unlink()
+    assert tokens(tmp_path / "a.jsonl") == CLEAN

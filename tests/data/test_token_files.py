@@ -1,18 +1,25 @@
 """Megatron's .bin/.idx pairs, against megatron-core's own reader and writer."""
 
 import os
+import pickle
 import shutil
+from bisect import bisect_right
+from itertools import accumulate, product
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
-from tests.support import column, corpus_of, document, run_job, shared_file
-from tiercel.data import streams, token_files
+from tests.support import column, corpus_of, document, run_job, shared_file, spec_file, tiercel
+from tiercel.data import fingerprints, token_files
 from tiercel.data.streams import TokenStream
 from tiercel.data.token_files import TokenFile, TokenWriter, type_for
+from tiercel.resolving.validation import validate_spec
 from tiercel.spec.errors import InputError
-from tiercel.spec.validation import validate_spec
+from tiercel.stores import locate
 
 OPENWEBTEXT, AG_NEWS = "meg-gpt2-openwebtext_text_document", "ag_news_prompt_targets_document"
 
@@ -46,7 +53,7 @@ def samples(source, *overrides):
 def test_public_pairs_read_as_megatron_reads_them(name):
     index = shared_file(f"data/megatron/{name}.idx")
     theirs = IndexedDataset(str(index.with_suffix("")))
-    assert documents_of(TokenFile.open(index)) == [theirs[n].tolist() for n in range(len(theirs))]
+    assert documents_of(TokenFile.open(locate(index))) == [theirs[n].tolist() for n in range(len(theirs))]
 
 
 @pytest.mark.slow
@@ -81,7 +88,7 @@ def test_large_ids_and_documents_longer_than_a_sequence_read_back(tmp_path, monk
         writer.write(np.arange(5), np.array([], np.int64))
         writer.write(np.array([5, 255_999, 7]), np.array([1, 3]))
         writer.finish()
-    assert documents_of(TokenFile.open(tmp_path / "a.idx")) == [[0, 1, 2, 3, 4, 5], [255_999, 7]]
+    assert documents_of(TokenFile.open(locate(tmp_path / "a.idx"))) == [[0, 1, 2, 3, 4, 5], [255_999, 7]]
     theirs = IndexedDataset(str(tmp_path / "a"))
     assert (theirs.sequence_lengths.tolist(), theirs.document_indices.tolist()) == ([4, 2, 2], [0, 2, 3])
 
@@ -92,7 +99,7 @@ def test_offsets_beyond_32_bits_read_back(tmp_path):
         writer._size = 5_000_000_000
         writer.write(np.array([1, 255_999, 3, 4, 5]), np.array([2, 5]))
         writer.finish()
-    sample = TokenStream([TokenFile.open(tmp_path / "a.idx")], 256_000).sample(
+    sample = TokenStream([TokenFile.open(locate(tmp_path / "a.idx"))], 256_000).sample(
         1_250_000_000, 4, reset_at_documents=True
     )
     assert (sample["input_ids"].tolist(), sample["position_ids"].tolist()) == ([1, 255_999, 3, 4], [0, 1, 0, 1])
@@ -121,7 +128,7 @@ def test_an_id_beyond_the_vocabulary_is_found_at_the_start_or_else_when_it_is_re
     with pytest.raises(InputError, match=message):
         samples(tmp_path / "a")
     for name, value in {"_READ_WHOLE_UP_TO": 0, "_PROBES": 4, "_PROBE_BYTES": 8}.items():
-        monkeypatch.setattr(streams, name, value)
+        monkeypatch.setattr(fingerprints, name, value)
     train = samples(tmp_path / "a")
     with pytest.raises(InputError, match=message):
         train[2]
@@ -137,3 +144,56 @@ def test_a_pair_may_move_but_not_change(tmp_path):
         tokens.write(b"\1")
     with pytest.raises(InputError, match=r"data.sources\[0\]: .*new has changed"):
         run_job(tmp_path / "run", moved, "model.vocab_size=99")
+
+
+def upload(prefix, target):
+    for suffix in (".bin", ".idx"):
+        (target / f"a{suffix}").write(prefix.with_suffix(suffix).read_bytes())
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_file_that_is_replaced_under_a_job_is_refused_and_one_that_is_touched_is_not(
+    store, tmp_path, monkeypatch, is_large
+):
+    for name, value in {"_READ_WHOLE_UP_TO": 0, "_PROBES": 4, "_PROBE_BYTES": 8}.items() if is_large else ():
+        monkeypatch.setattr(fingerprints, name, value)
+    upload(build(tmp_path / "old", [list(range(90))]), store)
+    own_copy = pickle.loads(pickle.dumps(train := samples(store / "a")))
+    if not store.is_remote:
+        os.chmod(f"{store}/a.bin", 0o600)  # noqa: PTH101
+    assert train[3]["input_ids"].tolist() == [12, 13, 14, 15]
+    upload(build(tmp_path / "new", [list(range(90))[::-1]]), store)
+    for reader in (train, own_copy):
+        with pytest.raises(InputError, match=r"a.bin has changed since the run began; restore it"):
+            reader[4]
+    (store / "a.bin").delete()
+    with pytest.raises(InputError, match=r"a.bin has gone"):
+        train[4]
+
+
+def test_a_nodes_own_copy_of_a_file_is_the_same_file(tmp_path):
+    build(tmp_path / "a", [list(range(90))])
+    train = samples(tmp_path / "a")
+    for file in train.spans[0].stream.files:
+        file._trusted.clear()  # as in a process that has read nothing yet
+    Path(shutil.copyfile(tmp_path / "a.bin", tmp_path / "copy")).replace(tmp_path / "a.bin")
+    assert train[3]["input_ids"].tolist() == [12, 13, 14, 15]
+
+
+@given(st.lists(st.sampled_from([0, 1, 2, 3, 500]), min_size=1, max_size=60).filter(any))
+def test_the_search_for_a_document_is_plain_bisection(tmp_path_factory, lengths):
+    file = TokenFile.open(locate(build(tmp_path_factory.getbasetemp() / "searched", *([[1] * n] for n in lengths))))
+    starts = [0, *accumulate(lengths)][:-1]
+    tokens = [token for start in starts for token in (start - 1, start) if 0 <= token < file.size]
+    assert [file.document_at(token) for token in tokens] == [bisect_right(starts, token) - 1 for token in tokens]
+
+
+@pytest.mark.slow
+def test_five_thousand_files_train_under_a_low_limit_of_open_files(tmp_path):
+    (tmp_path / "many").mkdir()
+    build(tmp_path / "one", [list(range(40))])
+    for number, suffix in product(range(5000), (".bin", ".idx")):
+        os.link(tmp_path / f"one{suffix}", tmp_path / "many" / f"{number}{suffix}")
+    spec = spec_file(tmp_path, tmp_path / "many", "model.vocab_size=99", "train.max_steps=30")
+    run = tiercel("train", spec, "--no-ray", "--run-dir", tmp_path / "run", prefix=["prlimit", "--nofile=128:128"])
+    assert run.returncode == 0, run.stderr

@@ -7,7 +7,7 @@ import yaml
 
 from tests.support import ROOT, require
 
-TARGETS = ["overlays/cpu", "overlays/gpu", "overlays/rdma", "overlays/spot", "rayjob"]
+TARGETS = ["overlays/bucket", "overlays/cpu", "overlays/gpu", "overlays/rdma", "overlays/spot", "rayjob"]
 
 
 def rendered(target):

@@ -142,7 +142,7 @@ def test_without_the_service_auto_finds_them_too_beside_a_job_that_can_never_sta
     try:
         wait_for(lambda: any("limits do not allow" in e["reason"] for e in logged("too-big", "waiting")), "a refusal")
         submissions["fits"] = submit("fits", 1)
-        wait_for(lambda: list(RunFolder(tmp_path / "fits").scratch.glob("*/rank-0")), "a worker on a new node")
+        wait_for(lambda: logged("fits", "joined"), "a worker on a new node")
         assert [logged(name, "start")[0]["accelerator"] for name in submissions] == ["gpu", "gpu"]
         assert not logged("too-big", "end")
     finally:

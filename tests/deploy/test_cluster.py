@@ -26,6 +26,7 @@ from tests.support import (
     column,
     curve,
     document,
+    events,
     reached,
     results,
     run_job,
@@ -80,7 +81,7 @@ def ray_job(cluster, here):
     _, _, spec_path, _, run_dir = job["entrypoint"].split()
     Path(spec_path).write_text(text)
     first = cluster.submit("first", job["entrypoint"], yaml.safe_load(job["runtimeEnvYAML"]))
-    wait_for(lambda: list(RunFolder(Path(run_dir)).scratch.glob("1/rank-1")) or first.poll() is not None, "the workers")
+    wait_for(lambda: events(run_dir, "joined") or first.poll() is not None, "the workers")
     cluster.stop_job("first")
     saved = RunFolder(Path(run_dir)).checkpoint_steps()
     assert saved[-1] == len(curve(Path(run_dir))) < 40, first.communicate()[0]
@@ -278,7 +279,9 @@ def test_a_head_that_really_lacks_the_volume_is_told_to_mount_it(cluster, tmp_pa
     private = ["unshare", "--mount", "--fork", "sh", "-c", f'mount -t tmpfs none {home} && exec "$@"', "-"]
     with RunningService(home, text, private, env=env) as service:
         job = service.wait_until(service.client.submit(document(text)), lambda job: job["state"] == "failed")
-    assert (job["attempt"], "mount TIERCEL_HOME on every node" in job["reason"]) == (1, True), job["reason"]
+    assert (job["attempt"], "mount TIERCEL_STORE or TIERCEL_HOME on every node" in job["reason"]) == (1, True), job[
+        "reason"
+    ]
 
 
 @pytest.mark.thorough

@@ -32,9 +32,9 @@ def test_an_evicted_head_has_its_jobs_save_first(tmp_path, text):
         cluster.add_node()
         job = service.client.submit(document(text, ENDLESS, "train.max_restarts=0"))
         folder = RunFolder(service.home / "runs" / job["id"])
-        reached(folder.path, 9)
+        reached(folder.place, 9)
         assert cluster.drain(HEAD, "--seconds", "90").returncode == 0
-        assert folder.checkpoint_steps()[-1] == len(curve(folder.path))
+        assert folder.checkpoint_steps()[-1] == len(curve(folder.place))
         replace_head(cluster, service, job)
     assert "rewind" not in [event.kind for event in folder.events.read()]
 

@@ -216,3 +216,10 @@ def test_the_compose_file_sets_what_the_manifests_set():
     (container,) = find(rendered("overlays/cpu"), "Deployment")["spec"]["template"]["spec"]["containers"]
     assert {entry["name"] for entry in container["env"]} - {"TIERCEL_HOME"} <= compose["environment"].keys()
     assert compose["command"] == container["command"][:4]
+
+
+def test_the_bucket_overlay_shares_no_volume_and_gives_each_pod_of_ours_the_keys():
+    objects = rendered("overlays/bucket")
+    assert not re.search("ReadWriteMany|persistentVolumeClaim", json.dumps(objects))
+    ours = [each for spec in pod_specs(objects) for each in spec["containers"] if each["image"].startswith("tiercel")]
+    assert [each["envFrom"][0]["secretRef"]["name"] for each in ours] == ["tiercel-store"] * 3

@@ -11,9 +11,9 @@ from gpu_check.traces import summarize
 from tests.support import column
 from tiercel.plan.advice import USABLE_SHARE
 from tiercel.plan.memory import worker_memory
+from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.presets import PRESETS
-from tiercel.spec.validation import validate_spec
 
 H100 = 79 * 2**30
 

@@ -10,15 +10,19 @@ from torch.testing import assert_close
 from tests.support import FIXTURES, column, curve, document, results, run_job, spec_file, tiercel, tiercel_here, weights
 from tiercel import load
 from tiercel.inference import export as exporting
-from tiercel.inference.export import export
+from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError, SpecError
-from tiercel.spec.validation import validate_spec
+from tiercel.stores import locate
 
 pytestmark = pytest.mark.slow
 
 STANDING_STILL = ("optimizer.lr=1e-30", "train.max_steps=1")
 SHARDED = ("workers.count=4", "parallel.tensor=2", "parallel.pipeline=2")
+
+
+def export(run_dir, out, *step, **options):
+    return exporting.export(RunFolder(run_dir), locate(out), *step, **options)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +52,7 @@ def test_transformers_gives_the_same_logits_on_both_sides_of_the_window(dense, t
 
 def test_a_dense_export_in_several_files_goes_on_with_the_same_loss_on_any_layout(dense, text, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "_FILE_BYTES", 50_000)
-    export(RunFolder(dense), out := tmp_path / "out", 8, check=False)
+    export(dense, out := tmp_path / "out", 8, check=False)
     assert len(list(out.glob("model-*.safetensors"))) > 2
     (record,) = run_job(tmp_path / "run", text, from_export(out), *STANDING_STILL, *SHARDED)
     assert record["val_loss"] == pytest.approx(curve(dense)[7]["val_loss"], rel=1e-6)
@@ -70,7 +74,7 @@ def test_the_exported_byte_tokenizer_gives_bytes(text, tmp_path):
     from tokenizers import Tokenizer
 
     run_job(tmp_path / "run", text, "train.max_steps=1")
-    export(RunFolder(tmp_path / "run"), tmp_path / "out", check=False)
+    export(tmp_path / "run", tmp_path / "out", check=False)
     sentence = "naïve 鷹\n\t\x00 end"
     assert Tokenizer.from_file(str(tmp_path / "out" / "tokenizer.json")).encode(sentence).ids == [*sentence.encode()]
 
@@ -80,13 +84,13 @@ def test_the_exported_byte_tokenizer_gives_bytes(text, tmp_path):
 )
 def test_what_transformers_cannot_express_is_kept(text, tmp_path, key):
     run_job(tmp_path / "run", text, f"model.{key}", "train={max_steps: 1, val_every: 0}")
-    assert export(RunFolder(tmp_path / "run"), tmp_path / "out").obstacles
+    assert export(tmp_path / "run", tmp_path / "out").obstacles
     tokens = torch.arange(20)[None]
     assert torch.equal(load(tmp_path / "out")(tokens), load(tmp_path / "run")(tokens))
 
 
 def test_a_resume_no_longer_needs_the_weights_it_began_with(dense, text, tmp_path):
-    export(RunFolder(dense), out := tmp_path / "out", check=False)
+    export(dense, out := tmp_path / "out", check=False)
     expected = run_job(tmp_path / "whole", text, from_export(out))
     run_job(tmp_path / "run", text, from_export(out), stop_at=4)
     (out / "model.safetensors").unlink()
@@ -97,9 +101,9 @@ def test_a_resume_no_longer_needs_the_weights_it_began_with(dense, text, tmp_pat
 def test_an_export_overwrites_nothing_and_names_the_steps_it_has(dense, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="already exists"):
-        export(RunFolder(dense), tmp_path)
+        export(dense, tmp_path)
     with pytest.raises(InputError, match="6, 8, 10"):
-        export(RunFolder(dense), tmp_path / "out", 7)
+        export(dense, tmp_path / "out", 7)
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
@@ -119,7 +123,7 @@ def test_init_from_refuses_another_shape_no_tokenizer_and_a_newer_format(text, t
 @pytest.mark.thorough
 def test_init_from_takes_a_hub_name(dense, text, tmp_path):
     """The hub's client finds the model in its caches, as it does on a machine without a network."""
-    export(RunFolder(dense), tmp_path / "out", check=False)
+    export(dense, tmp_path / "out", check=False)
     cached = tmp_path / "home" / "cache" / "hub" / "models--team--griffin"
     shutil.copytree(tmp_path / "out", cached / "snapshots" / (commit := "0" * 40))
     (cached / "refs").mkdir()

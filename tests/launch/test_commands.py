@@ -6,16 +6,20 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import (
+    SPIKY,
     TIERCEL,
     assert_all_end,
     assert_same_run,
     column,
     curve,
+    events,
     results,
     run_job,
     spec_file,
@@ -95,6 +99,21 @@ def test_torchrun(tmp_path, text, expected):
 
 
 @pytest.mark.thorough
+def test_torchrun_rolls_a_spike_back_and_passes_over_a_damaged_checkpoint(tmp_path, spiky):
+    keys = (*SPIKY, *TWO, "batch.micro_batch_size=2", "train.on_spike=rollback", "train.keep_checkpoints=2")
+    expected, run_dir = run_job(tmp_path / "local", spiky, *keys), tmp_path / "run"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    train = [*torchrun, *TIERCEL[1:], "train", spec_file(tmp_path, spiky, *keys), "--no-ray", "--run-dir", run_dir]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*train, "--stop-at=45"], check=True, env=env, timeout=200)
+    file = next(file for file in RunFolder(run_dir).checkpoint(45).files if "rank-00001" in file.place.name)
+    file.place.write(bytes(file.size))
+    subprocess.run(train, check=True, env=env, timeout=200)
+    assert column(events(run_dir, "end"), "outcome") == ["rolled_back", "stopped", "damaged", "succeeded"]
+    assert results(curve(run_dir)) == results(expected)
+
+
+@pytest.mark.thorough
 @pytest.mark.ray
 def test_on_its_own_ray_a_job_stays_on_loopback_and_saves_at_ctrl_c(tmp_path, text, start):
     tracer = start(prefix=traced(tmp_path / "trace"))
@@ -131,10 +150,15 @@ def test_a_signal_saves_and_loses_no_step(tmp_path, text, start, number):
 
 
 @pytest.mark.slow
-def test_workers_die_with_their_driver(tmp_path, text, start):
-    driver = start("--no-ray")
-    driver.kill()
-    driver.communicate()  # returns when the workers, which share its standard error, are gone too
+def test_workers_die_with_their_driver_and_leave_no_folder(tmp_path, text, start, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # short enough for a socket's name
+        monkeypatch.setenv("TMPDIR", scratch)
+        driver = start("--no-ray")
+        assert {folder.name[:5] for folder in Path(scratch).iterdir()} >= {"pymp-", "tierc"}
+        driver.kill()
+        driver.communicate()  # returns when the workers, which share its standard error, are gone too
+        wait_for(lambda: not [*Path(scratch).glob("pymp-*"), *Path(scratch).glob("tiercel-*")], "the sweep", 10)
+        monkeypatch.delenv("TMPDIR")
     step = len(curve(tmp_path / "run")) + 1
     assert column(run_job(tmp_path / "run", text, *LONG, stop_at=step), "step") == list(range(1, step + 1))
 

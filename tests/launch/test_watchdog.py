@@ -1,26 +1,85 @@
+"""The control channel, and what a driver concludes from it."""
+
+import re
+import socket
 import threading
 import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import pytest
 
+from benchmarks.storage.channel import many_ranks
 from tests.support import document, wait_for
+from tiercel.control.attempt import Attempt
+from tiercel.control.channel import Hub, Link
+from tiercel.control.pulse import Member, Pulse
 from tiercel.launch.local import LocalLauncher
-from tiercel.launch.watchdog import Watchdog
-from tiercel.runs.attempt import Attempt
+from tiercel.launch.recorder import Recorder
+from tiercel.launch.watchdog import Oversight, Watchdog
+from tiercel.runs.failures import WorkersLost
 from tiercel.runs.folder import RunFolder
-from tiercel.runs.heartbeats import Heartbeat
-from tiercel.spec.validation import validate_spec
+from tiercel.spec.job import JobSpec
+
+
+@contextmanager
+def watched(run_dir, workers, *overrides):
+    spec, folder, stopping = JobSpec.parse(document("text", *overrides)), RunFolder(run_dir), threading.Event()
+    pulse = Pulse(workers, spec.train.stall_timeout_s)
+    with (
+        folder.writing() as events,
+        Recorder(spec, folder, events, pulse, None) as recorder,
+        Hub("127.0.0.1", pulse, recorder.hear) as hub,
+    ):
+        attempt = Attempt(spec, {}, folder, 1, workers, hub.address)
+        with Watchdog(attempt, hub, recorder, Oversight(LocalLauncher(), stopping, lambda: None)) as watchdog:
+            yield attempt, watchdog, stopping
 
 
 @pytest.mark.parametrize("has_begun", [True, False])
-def test_a_stop_kills_only_workers_that_have_not_begun_however_recently_they_did(tmp_path, text, has_begun):
-    attempt, stopping = Attempt(validate_spec(document(text)), RunFolder(tmp_path), 1, 1, 0, None), threading.Event()
-    attempt.open()
-    with Watchdog(attempt, LocalLauncher(), stopping) as watchdog:
-        time.sleep(0.2)  # it has listened once, and will not again for a second
-        if has_begun:
-            with Heartbeat(attempt, 0):
-                wait_for((attempt.scratch / "rank-0").exists, "a beat")
+def test_a_stop_kills_only_workers_that_have_not_begun_however_recently_they_did(tmp_path, has_begun):
+    with watched(tmp_path, 1) as (attempt, watchdog, stopping), ExitStack() as workers:
+        link = has_begun and workers.enter_context(Link(attempt, 0))
+        wait_for(lambda: bool(watchdog.pulse.members) == has_begun, "its greeting")
         stopping.set()
-        wait_for(attempt.stop_is_requested, "the request")
+        wait_for(lambda: link.must_stop if link else watchdog.has_aborted, "the request")
     assert watchdog.has_aborted != has_begun
+
+
+def test_a_worker_that_lives_but_hangs_is_named(tmp_path):
+    with (
+        watched(tmp_path, 2, "train.stall_timeout_s=1") as (attempt, watchdog, _),
+        Link(attempt, 0) as ahead,
+        Link(attempt, 1),
+    ):
+        ahead.advance(stepped=True)
+        assert "furthest behind: worker 1 (pid" in str(wait_for(lambda: watchdog.failure, "the stall"))
+
+
+def test_a_driver_that_was_frozen_does_not_blame_its_workers(monkeypatch):
+    pulse, now = Pulse(1, 10), time.monotonic()
+    pulse.join(Member(0, "host", 1, None))
+    pulse.beat(0, 1, True)
+    monkeypatch.setattr(time, "monotonic", lambda: now + 3600)
+    pulse.tick()
+    assert pulse.stall() is None
+
+
+def test_only_the_attempts_secret_opens_the_channel_and_strangers_hold_nobody_up(tmp_path):
+    with watched(tmp_path, 1) as (attempt, watchdog, _), ExitStack() as strangers:
+        for said in (b"", b"GET / HTTP/1.1\r\n\r\n"):
+            strangers.enter_context(socket.create_connection(attempt.driver[:2])).sendall(said)
+        impostor = replace(attempt, driver=attempt.driver._replace(secret=b"guess"))
+        with pytest.raises(WorkersLost, match="cannot reach its driver"), Link(impostor, 0):
+            pass
+        assert not watchdog.pulse.members
+        with Link(attempt, 0) as link:
+            link.record("waiting", reason="heard")
+    assert [event.data["reason"] for event in attempt.folder.events.read() if event.kind == "waiting"] == ["heard"]
+    assert repr(attempt.driver.secret) not in repr(attempt)
+
+
+@pytest.mark.thorough
+def test_a_silent_rank_is_named_among_1024(tmp_path):
+    _, said = many_ranks(tmp_path, 1024, silent=777, measured_s=0.1, timeout_s=10)
+    assert re.search(r"; frozen: worker 777 \(pid \d+ on [^)]*\)$", said)

@@ -35,7 +35,7 @@ def test_the_plans_counts_are_the_runs(tmp_path, text):
         column(records, "global_batch_size"),
         column(records, "lr"),
     )
-    on_disk = sum(file.stat().st_size for file in RunFolder(tmp_path).checkpoint(10).iterdir())
+    on_disk = sum(file.size for file in RunFolder(tmp_path).checkpoint(10).files)
     assert made.checkpoint_bytes == pytest.approx(on_disk, rel=0.35)  # a tiny model's files are a quarter headers
 
 
@@ -113,7 +113,7 @@ def _measuring_child(attempt, rank, *arguments):
     def measured_step(optimizer, *inputs, **options):
         tensors = [tensor for master, state in optimizer.state.items() for tensor in (master, *state.values())]
         measured["optimizer"] = sum(t.nbytes for t in tensors if t.untyped_storage().data_ptr() not in held)
-        (attempt.folder.path / f"measured-{rank}.json").write_text(json.dumps(measured))
+        (attempt.folder.place.path / f"measured-{rank}.json").write_text(json.dumps(measured))
         return step(optimizer, *inputs, **options)
 
     Replica.run, MegatronAdamW.step = measured_run, measured_step

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from tests.support import RAMP_SAMPLES, column, curve, results, run_job, weights
+from tiercel.checkpoints.reading import open_checkpoint
 from tiercel.kernels.fp8 import WEIGHT
-from tiercel.megatron.checkpoints import read_common_state
-from tiercel.runs.attempt import RunFailed
+from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.precision import engine_is_installed
 
@@ -51,7 +51,7 @@ def straight(tmp_path_factory, text):
 
 
 def amax_state(run_dir, step):
-    return read_common_state(RunFolder(run_dir).checkpoint(step))["precision"]["fp8"]
+    return open_checkpoint(RunFolder(run_dir).checkpoint(step)).state()["precision"]["fp8"]
 
 
 @pytest.mark.slow
@@ -99,7 +99,7 @@ def test_skips_count_once_the_scale_can_fall_no_further(tmp_path, text, scale, s
 def test_the_job_reports_its_precision_and_back_end(straight):
     folder = RunFolder(straight("history"))
     assert folder.read_manifest().spec.precision.fp8_backend == "torch"
-    reported = folder.events.standing("start")[0]["precision"]
+    reported = next(folder.events.standing("start"))["precision"]
     assert reported == "bf16-mixed with FP8 (hybrid, delayed) through torch, emulated on the CPU"
 
 

@@ -13,9 +13,9 @@ from tests.support import TINY_MODEL, document
 from tiercel import FabricMegatronMixedPrecision, JobSpec, MegatronGriffinModel, MegatronMixedPrecision, to_fabric
 from tiercel.megatron import cpu
 from tiercel.precision.loss_scale import LossScale
+from tiercel.resolving.validation import validate_spec
 from tiercel.spec.errors import SpecError
 from tiercel.spec.precision import PrecisionSpec
-from tiercel.spec.validation import validate_spec
 
 PLUGINS = pytest.mark.parametrize("plugin_class", [MegatronMixedPrecision, FabricMegatronMixedPrecision])
 ENGINE = "fp8: hybrid, fp8_backend: transformer_engine"

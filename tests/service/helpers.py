@@ -1,4 +1,4 @@
-from tests.support import document
+from tests.support import document, record
 from tiercel.runs.folder import RunFolder
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.store.queries import get_job
@@ -16,9 +16,7 @@ def catch_up(service, job_id):
 
 def record_steps(service, job_id, losses, attempt=1):
     """As a worker would; `losses` is by step."""
-    folder = RunFolder(service.settings.run_dir(job_id))
-    folder.path.mkdir(parents=True, exist_ok=True)
-    for step, loss in losses.items():
-        counts = {"consumed_samples": 4 * step, "global_batch_size": 4, "tokens_per_second": 1.0}
-        folder.events.append("metrics", step=step, attempt=attempt, loss=loss, **counts)
+    counts = {"attempt": attempt, "global_batch_size": 4, "tokens_per_second": 1.0}
+    steps = [{"step": step, "loss": loss, "consumed_samples": 4 * step, **counts} for step, loss in losses.items()]
+    record(service.settings.run_dir(job_id), *(("metrics", step) for step in steps))
     catch_up(service, job_id)

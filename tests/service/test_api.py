@@ -9,8 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tests.service.helpers import record_steps, submit
-from tests.support import column, document, run_job, tiercel
-from tiercel.runs.folder import RunFolder
+from tests.support import column, document, record, run_job, tiercel
 from tiercel.spec.errors import InputError
 from tiercel_service.store.database import Database
 from tiercel_service.store.tables import Base
@@ -108,10 +107,10 @@ def test_ingest_gives_the_true_curve_and_keeps_abandoned_steps(api, service):
 
     def read(**query):
         page = api.get(f"/jobs/{job_id}/metrics", params=query).json()
-        return [(record["attempt"], record["step"]) for record in page["metrics"]], page["next"]
+        return [(each["attempt"], each["step"]) for each in page["metrics"]], page["next"]
 
     log(1, [1, 2, 3, 4])
-    RunFolder(service.settings.run_dir(job_id)).events.append("rewind", attempt=2, step=2, from_step=4)
+    record(service.settings.run_dir(job_id), ("rewind", {"attempt": 2, "step": 2, "from_step": 4}))
     log(2, [])
     assert [api.get(f"/jobs/{job_id}").json()[key] for key in ("step", "consumed_samples")] == [2, 8]
     log(2, [3])
@@ -175,9 +174,9 @@ def test_capacity_advice_needs_steps_of_a_model_with_experts(api, service, text)
 def test_the_samples_of_any_step(api, service, text):
     job = submit(api).json()
     assert api.get(f"/jobs/{job['id']}/steps/1/samples").status_code == 409
-    (record,) = run_job(service.settings.run_dir(job["id"]), text, stop_at=1)
+    (step,) = run_job(service.settings.run_dir(job["id"]), text, stop_at=1)
     first, last, beyond = (api.get(f"/jobs/{job['id']}/steps/{step}/samples") for step in (1, 10, 11))
-    assert first.json()["data_hash"] == record["data_hash"]
+    assert first.json()["data_hash"] == step["data_hash"]
     assert (column(last.json()["samples"], "position"), beyond.status_code) == (list(range(72, 88)), 404)
 
 

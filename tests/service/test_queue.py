@@ -7,7 +7,6 @@ from sqlalchemy.exc import DBAPIError
 from tests.postgres import FAR_ADDRESS, link_cut
 from tests.service.helpers import submit
 from tests.support import column, wait_for
-from tiercel.runs.folder import RunFolder
 from tiercel.spec.capacity import Capacity
 from tiercel_service.cluster.survey import Survey
 from tiercel_service.jobs.queue import advance_queue, publish, published
@@ -21,11 +20,10 @@ def test_decisions_reach_the_jobs_the_cluster_route_and_prometheus(api, service)
 
     def advance():
         publish(service.database, survey)
-        advance_queue(service.database, survey, lambda job: RunFolder(service.settings.run_dir(job)))
+        return advance_queue(service.database, survey)
 
     first, second = (submit(api, f"workers.count={count}").json()["id"] for count in ("[3, 8]", 2))
-    advance()
-    assert RunFolder(service.settings.run_dir(first)).worker_limit() == 4
+    assert advance().limits == {first: 4}
     urgent = submit(api, "workers.count=2", "priority=1").json()["id"]
     advance()
     assert api.get(f"/jobs/{first}").json()["reason"] == f"preempted by {urgent}, which has a higher priority"

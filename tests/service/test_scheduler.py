@@ -8,12 +8,15 @@ import httpx
 import pytest
 
 from tests.service.helpers import submit
-from tiercel.runs.folder import Manifest, RunFolder
+from tests.support import record
+from tiercel.runs.drivers import DriverFiles, Verdict
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import Manifest
 from tiercel.spec.capacity import REFUSED, Answer, Capacity
 from tiercel.spec.job import JobSpec
 from tiercel_service.cluster.ray_jobs import Phase, Submission
 from tiercel_service.cluster.survey import ClusterUnusable, Survey
-from tiercel_service.jobs import scheduler
+from tiercel_service.jobs import following, scheduler
 from tiercel_service.jobs.lifecycle import ON_CLUSTER
 
 NODE, MOST_NODES = {"CPU": 2.0, "GPU": 0.0}, 4
@@ -22,18 +25,22 @@ NODE, MOST_NODES = {"CPU": 2.0, "GPU": 0.0}, 4
 class Driver:
     def __init__(self, name, folder):
         self.job, _, attempt = name.rpartition("-")
-        self.folder, self.attempt = folder, int(attempt)
+        self.folder, self.attempt, self.files = folder, int(attempt), DriverFiles(folder.place, int(attempt))
         self.submission, self.has_begun, self.must_stop = Submission(Phase.ALIVE), False, False
 
     def begin(self):
-        spec = JobSpec.model_validate_json((self.folder.path / "submitted.json").read_text())
-        self.folder.write_manifest(Manifest(spec, {}, None))
-        workers = self.folder.worker_limit() or spec.workers.fewest
-        self.folder.events.append("start", attempt=self.attempt, step=0, workers=workers)
+        spec = JobSpec.parse(self.files.read_order().spec)
+        with self.folder.writing() as events:
+            self.folder.write_manifest(Manifest(spec, {}, None), events, self.attempt)
+            self.folder.mark()
+            events.append(
+                "start", attempt=self.attempt, step=0, workers=self.files.worker_limit() or spec.workers.fewest
+            )
         self.has_begun = True
 
     def end(self, outcome, phase):
-        self.folder.events.append("end", attempt=self.attempt, step=0, outcome=outcome, reason=None)
+        record(self.folder.place, ("end", {"step": 0, "outcome": outcome, "reason": None}))
+        self.files.write_verdict(Verdict(outcome))
         self.submission = Submission(phase)
 
 
@@ -115,6 +122,7 @@ class History:
 
     def restart(self):
         self.scheduler = scheduler.Scheduler(self.service.settings, self.service.database, self.world)
+        self.scheduler.errands.start = lambda _, errand: errand()  # threads would not repeat a seed's history
 
     def jobs(self):
         return {job["id"]: job for job in self.api.get("/jobs", params={"limit": 200}).json()["jobs"]}
@@ -132,7 +140,7 @@ class History:
 
     def promised(self, job):
         count = job["spec"]["workers"]["count"]
-        return count if isinstance(count, int) else RunFolder(self.service.settings.run_dir(job["id"])).worker_limit()
+        return count if isinstance(count, int) else self.scheduler._wishes.limits[job["id"]]
 
     def tick(self):
         before = self.jobs()
@@ -172,7 +180,7 @@ def fewest(job):
     indirect=["service"],
 )
 def test_no_job_is_lost_or_started_twice_and_the_cluster_is_never_overfilled(api, service, seed, monkeypatch):
-    monkeypatch.setattr(scheduler, "FIRST_RETRY_S", 0)
+    monkeypatch.setattr(following, "FIRST_RETRY_S", 0)
     history = History(seed, api, service)
     world, moves = history.world, [history.post, history.request, history.world.mishap, history.restart, lambda: None]
     history.post()

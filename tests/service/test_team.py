@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
 from tests.service.helpers import catch_up, record_steps, submit
-from tests.support import column, document, run_job
-from tiercel.runs.folder import RunFolder
+from tests.support import column, document, record, run_job
 from tiercel_service.api.app import create_app
 from tiercel_service.api.schemas import Job
 from tiercel_service.shapes import Job as JobShape
@@ -67,7 +66,7 @@ def test_filters(api):
 def test_a_thinned_curve_keeps_its_ends_and_its_spikes(api, service, points):
     job = submit(api).json()["id"]
     record_steps(service, job, {step: 99 if step == 1500 else 1 / step for step in range(1, 2001)})
-    RunFolder(service.settings.run_dir(job)).events.append("rewind", attempt=2, step=1490, from_step=2000)
+    record(service.settings.run_dir(job), ("rewind", {"attempt": 2, "step": 1490, "from_step": 2000}))
     record_steps(service, job, {step: {1777: 5, 2500: None}.get(step, 1 / step) for step in range(1491, 3001)}, 2)
     steps = column(api.get(f"/jobs/{job}/metrics", params={"max_points": points}).json()["metrics"], "step")
     assert steps == sorted(set(steps))

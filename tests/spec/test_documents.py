@@ -1,6 +1,7 @@
 import pytest
 
-from tiercel.spec.documents import parse_document, read_document
+from tiercel.resolving.paths import read_document
+from tiercel.spec.documents import parse_document
 from tiercel.spec.errors import InputError
 
 YAML = "name: café\noptimizer:\n  lr: 1e-3\nlabels: {day: 2025-01-31}\n"

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from tests.support import document
-from tiercel import JobSpec
+from tiercel.resolving.sources import Roots
+from tiercel.resolving.validation import validate_spec
 from tiercel.spec.costs import count_parameters
 from tiercel.spec.errors import SpecError
+from tiercel.spec.job import JobSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.presets import PRESETS
 from tiercel.spec.section import Section
-from tiercel.spec.sources import Roots
-from tiercel.spec.validation import validate_spec
 
 
 def problems(spec, roots=None):
@@ -190,10 +190,10 @@ def test_paths_must_resolve_inside_the_data_roots(tmp_path, text):
     root = tmp_path / "root"
     root.mkdir()
     (root / "own.txt").write_text("text")
-    assert validate_spec(document(root / "*.txt"), Roots([root])).total_steps == 10
+    assert validate_spec(document(root / "*.txt"), Roots([str(root)])).total_steps == 10
     (root / "link.txt").symlink_to(text / "table-02.txt")
     for source in (text, text / "absent.txt", root / "link.txt", root, root / "*.txt", root / ".." / "*"):
-        (found,) = problems(document(source), Roots([root]))
+        (found,) = problems(document(source), Roots([str(root)]))
         assert "outside the data roots" in found
 
 

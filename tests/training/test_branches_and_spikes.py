@@ -7,8 +7,9 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 from torch.testing import assert_close
 
-from tests.support import column, curve, results, run_job, spec_file, tiercel, weights
-from tiercel.runs.folder import Origin, RunFolder
+from tests.support import SPIKY, column, curve, results, run_job, spec_file, tiercel, weights
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import Origin
 from tiercel.spec.errors import InputError
 from tiercel.training.spikes import SpikeDetector
 
@@ -97,25 +98,6 @@ def test_the_from_option_and_tensorboard(tmp_path, text, parent):
     assert run.returncode == 0, run.stderr
     assert results(curve(tmp_path / "run")) == results(curve(parent))
     assert tensorboard_losses(tmp_path / "run") == pytest.approx(column(curve(parent), "loss"))
-
-
-SPIKY = (
-    "batch={seq_length: 32, micro_batch_size: 4, global_batch_size: 4}",
-    "data.shuffle=false",
-    "optimizer={lr: 1e-2, decay: constant}",
-    "train={max_steps: 50, val_every: 0, checkpoint_every: 6, keep_checkpoints: 1}",
-)
-
-
-@pytest.fixture
-def spiky(tmp_path):
-    """Samples 140 to 148, which are steps 36 and 37, are noise."""
-    calm, noise = (
-        "the quick brown fox jumps over. " * 140,
-        "".join(random.Random(0).choices("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", k=255)),
-    )
-    (source := tmp_path / "spiky.txt").write_text(f"{calm}t{noise}{calm}")
-    return source
 
 
 def spikes(run_dir):

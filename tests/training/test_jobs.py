@@ -23,6 +23,7 @@ from tests.support import (
     corpus_of,
     curve,
     document,
+    events,
     results,
     run_job,
     weights,
@@ -30,9 +31,10 @@ from tests.support import (
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
 from tiercel.model.parameters import traits_of
-from tiercel.runs.attempt import RunFailed
+from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
+from tiercel.stores import locate
 
 
 @pytest.fixture(scope="module")
@@ -187,15 +189,13 @@ def test_gradients_that_stay_infinite_fail_the_job(tmp_path, text):
     with pytest.raises(RunFailed, match="not finite in 2 steps in a row, up to step 3"):
         run_job(tmp_path, text, "optimizer.lr=1e30", "train.max_skipped_steps=2")
     assert [(r["skipped"], r["grad_norm"] is None) for r in curve(tmp_path)] == [(False, False), *[(True, True)] * 2]
-    assert list(RunFolder(tmp_path).events.read())[-1].data["outcome"] == "failed"
+    assert column(events(tmp_path, "end"), "outcome") == ["failed"]
 
 
 def test_steps_after_the_last_checkpoint_are_replayed_and_stand_once(tmp_path, text, finished):
     folder = RunFolder(shutil.copytree(finished, tmp_path / "run"))
-    shutil.rmtree(folder.checkpoint(10))
-    with folder.events.path.open("a") as log:
-        log.write('\0\0\0"step": 9}\n{"event": "metr')
-    records = run_job(folder.path, text)
+    folder.checkpoint(10).remove()
+    records = run_job(folder.place, text)
     assert results(records) == results(curve(finished))
     assert column(records, "attempt") == [1] * 8 + [2] * 2
     assert [e.data for e in folder.events.read() if e.kind == "rewind"] == [
@@ -204,9 +204,9 @@ def test_steps_after_the_last_checkpoint_are_replayed_and_stand_once(tmp_path, t
 
 
 def test_a_finished_run_is_left_as_it_is(text, finished):
-    before = RunFolder(finished).events.path.read_bytes()
+    before = sorted(locate(finished).files(), key=str)
     run_job(finished, text)
-    assert RunFolder(finished).events.path.read_bytes() == before
+    assert sorted(locate(finished).files(), key=str) == before
 
 
 def test_a_resume_refuses_whatever_would_change_the_result(text, finished):
@@ -225,11 +225,6 @@ def test_data_may_move_but_not_change(tmp_path, text, finished):
         run_job(tmp_path / "run", moved)
     (moved / "more.txt").unlink()
     assert results(run_job(tmp_path / "run", moved)) == results(curve(finished))
-
-
-def test_a_run_folder_has_one_writer(tmp_path, text):
-    with RunFolder(tmp_path).lock(), pytest.raises(InputError, match="another process is training"):
-        run_job(tmp_path, text)
 
 
 def test_a_newer_format_is_refused(tmp_path, finished):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tests.support import assert_same_run, column, document, results, run_job, weights
+from tiercel.resolving.validation import validate_spec
 from tiercel.spec.errors import SpecError
-from tiercel.spec.validation import validate_spec
 
 pytestmark = pytest.mark.slow
 

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 
 from tests.support import document, run_job
 from tiercel import JobSpec
+from tiercel.checkpoints.shards import Placement, cut, shards_of
 from tiercel.launch import local
 from tiercel.megatron import cpu
 from tiercel.megatron.configs import model_config
 from tiercel.megatron.noise import silence_noise
-from tiercel.megatron.shards import Placement, sharded_tensors
 from tiercel.model.parameters import placements
-from tiercel.runs.attempt import RunFailed
+from tiercel.runs.failures import RunFailed
 from tiercel.training import replica
 
 
@@ -32,8 +32,14 @@ def test_the_shards_of_any_cut_rebuild_the_whole_tensor_without_its_padding(shap
     cuts = sorted(data.draw(st.lists(st.integers(0, padded.numel()), max_size=3)))
     rebuilt = torch.zeros_like(whole)
     for start, stop in zip([0, *cuts], [*cuts, padded.numel()], strict=True):
-        for shard in sharded_tensors("p", placement, padded.view(-1)[start:stop], start, is_copy=False):
-            rebuilt[shard.global_slice()] += shard.data
+        for shard in (
+            box
+            for own in shards_of("p", placement, padded.view(-1)[start:stop], start, is_copy=False)
+            for box in cut(own, 5)
+        ):
+            rebuilt[tuple(slice(at, at + n) for at, n in zip(shard.offset, shard.data.shape, strict=True))] += (
+                shard.data
+            )
     assert torch.equal(rebuilt, whole)
 
 
@@ -84,7 +90,6 @@ def test_every_adapted_module_still_needs_it(tmp_path, text, monkeypatch, module
         ("dispatcher.__init__", "transformer.moe.token_dispatcher", "cuda_dtoh_stream = torch.cuda.Stream()"),
         ("dispatcher.pad_to", "transformer.moe.token_dispatcher", "self.drop_and_pad = self.config.moe_pad_expert"),
         ("overlap.py", "distributed.distributed_data_parallel", "module.parameters(recurse=False)"),
-        ("checkpoints.write_checkpoint", "dist_checkpointing.strategies.filesystem_async", "ctx.Manager()"),
         ("importing.import_megatron_quickly", "jit", "jit_fuser = torch.compile"),
     ],
 )

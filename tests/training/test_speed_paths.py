@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import assert_same_run, column, curve, results, run_job, spec_file, tiercel
 from tiercel.kernels import checks
 from tiercel.kernels.convolution import convolution
-from tiercel.runs.attempt import RunFailed
+from tiercel.runs.failures import RunFailed
 from tiercel.training import compiling, worker
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tiercel.model.loading import load
     from tiercel.precision.fabric import FabricMegatronMixedPrecision, to_fabric
     from tiercel.precision.plugin import MegatronMixedPrecision
-    from tiercel.spec.job import JobSpec
+    from tiercel.resolving.public import JobSpec
     from tiercel.training.module import MegatronGriffinModel
     from tiercel.training.strategy import MegatronStrategy
     from tiercel.training.token_drop import MegatronTokenDropCallback
@@ -30,7 +30,7 @@ __all__ = [
 
 _HOMES = {
     "FabricMegatronMixedPrecision": "precision.fabric",
-    "JobSpec": "spec.job",
+    "JobSpec": "resolving.public",
     "MegatronDataSampler": "data.sampler",
     "MegatronGriffinModel": "training.module",
     "MegatronMixedPrecision": "precision.plugin",

@@ -1,15 +1,17 @@
 """The FastAPI application."""
 
 import json
+import time
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import InternalError, OperationalError
 
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
+from tiercel.stores.patience import is_full
 from tiercel_service.api import cluster, export, jobs, progress, tokens
 from tiercel_service.api.context import Service, authenticate
 from tiercel_service.api.dashboard import add_dashboard
@@ -17,6 +19,7 @@ from tiercel_service.api.schemas import REFUSALS, Branch, NewToken, Resume
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.queue import published
 from tiercel_service.store.queries import NotFound
+from tiercel_service.store.tables import FactRow
 
 
 class _Api(FastAPI):
@@ -43,6 +46,12 @@ def _bad_input(_: Request, error: Exception) -> Response:
     )
 
 
+def _store_failed(_: Request, error: Exception) -> Response:
+    if is_full(error):
+        return _refusal(507, "the store's disk is full; make room, then try again")
+    return _refusal(503, f"the store cannot be used ({error}); try again")
+
+
 def create_app(service: Service) -> FastAPI:
     app = _Api(title="Tiercel", version=version("tiercel"), summary="Pre-train Griffin language models.")
     app.state.service = service
@@ -52,7 +61,9 @@ def create_app(service: Service) -> FastAPI:
     app.add_exception_handler(RequestValidationError, _bad_input)
     app.add_exception_handler(NotFound, lambda _, error: _refusal(404, str(error)))
     app.add_exception_handler(Conflict, lambda _, error: _refusal(409, str(error)))
-    app.add_exception_handler(OperationalError, lambda *_: _refusal(503, "the database does not answer; try again"))
+    app.add_exception_handler(OSError, _store_failed)
+    for kind in (OperationalError, InternalError):  # PostgreSQL gives the second when it is read-only
+        app.add_exception_handler(kind, lambda *_: _refusal(503, "the database cannot be read or written; try again"))
 
     @app.get("/healthz", tags=["probes"])
     async def is_alive() -> dict[str, str]:
@@ -60,11 +71,12 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/readyz", tags=["probes"])
     def is_ready() -> dict[str, str]:
-        """503 without the database, and until an embedded Ray is up. Jobs are accepted and queued before that.
+        """503 while the database cannot be written, and until an embedded Ray is up.
 
-        While any other Ray cannot be used, the answer is 200, and `cluster` says why.
+        Jobs are queued before that. While any other Ray cannot be used, the answer is 200, and `cluster` says why.
         """
-        with service.database.reading() as session:
+        with service.database.writing() as session:
+            session.merge(FactRow(name="probed_at", value=time.time()))
             _, fault = published(session)
         if reason := service.scheduler.why_not_ready:
             raise HTTPException(503, reason)

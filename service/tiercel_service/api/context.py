@@ -1,5 +1,6 @@
 """What routes depend on: the running service, who is asking, and the request's body."""
 
+import logging
 import secrets
 import threading
 from dataclasses import dataclass, field
@@ -9,11 +10,15 @@ from fastapi import Depends, HTTPException, Request, status
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from tiercel.spec.documents import anchor_paths, parse_document
+from tiercel.resolving.paths import anchor_paths
+from tiercel.resolving.sources import Roots
+from tiercel.resolving.validation import validate_spec
+from tiercel.spec.documents import parse_document
+from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.spec.sources import Roots
 from tiercel.spec.text import decode_text
-from tiercel.spec.validation import validate_spec
+from tiercel.stores import Place
+from tiercel.stores.patience import is_full, may_pass
 from tiercel_service.api.feed import Feed
 from tiercel_service.api.schemas import ADMINISTRATOR, Role
 from tiercel_service.jobs.queue import published
@@ -24,6 +29,15 @@ from tiercel_service.store.tables import JobRow
 from tiercel_service.store.tokens import find_token
 
 MAX_BODY_BYTES = 10**6
+
+
+def _require_usable(store: Place) -> None:
+    try:
+        store.require_put_if_absent()
+    except OSError as error:
+        if not (is_full(error) or may_pass(error)):  # with those, jobs can still be read, queued and deleted
+            raise InputError(f"TIERCEL_STORE: cannot write to {store} ({error.strerror})") from None
+        logging.getLogger("tiercel").warning("cannot write to %s for now (%s)", store, error.strerror)
 
 
 @dataclass(frozen=True)
@@ -38,19 +52,20 @@ class Service:
 
     @classmethod
     def open(cls, settings: Settings) -> "Service":
+        _require_usable(settings.resolve_store())
         roots, database = settings.resolve_data_roots(), Database(settings.resolve_database_url())
         return cls(
             settings, database, Scheduler(settings, database), Feed(database), roots, settings.find_or_create_token()
         )
 
-    def validate(self, document: dict[str, Any]) -> JobSpec:
+    def validate(self, document: dict[str, Any], begun: JobSpec | None = None) -> JobSpec:
         anchor_paths(document, self.data_roots.folders[0])
         has_engine = None
         if self.settings.ray_address:  # until the cluster has been seen, its driver is left to judge
             with self.database.reading() as session:
                 survey, _ = published(session)
             has_engine = not survey or survey.has_engine
-        return validate_spec(document, self.data_roots, has_engine=has_engine)
+        return validate_spec(document, self.data_roots, has_engine=has_engine, begun=begun)
 
 
 async def _service(request: Request) -> Service:

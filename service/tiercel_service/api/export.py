@@ -4,17 +4,18 @@ import logging
 import subprocess
 import sys
 import tarfile
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from tiercel.runs.branches import require_checkpoint
 from tiercel.spec.errors import InputError
+from tiercel.stores import Place
+from tiercel.stores.scratch import scratch_folder
 from tiercel_service.api.context import ServiceDep
 from tiercel_service.api.progress import started_run
 from tiercel_service.api.schemas import ExportQuery
@@ -22,22 +23,24 @@ from tiercel_service.shapes import EXPORT_FAILED
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 
-_Scratch = tempfile.TemporaryDirectory[str]
-
 _one_at_a_time = ThreadPoolExecutor(1, "export")  # each takes gigabytes of memory
 _QUIET_S = 15  # proxies cut a reply that sends nothing for a minute, and some for half of one
 _COMMENT_BYTES, _REASON_BYTES = 8192, 1024  # a byte for each quiet spell lasts more than a day
 
 
-def _export(run_dir: Path, step: int, name: str) -> _Scratch:
-    scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=run_dir)
-    arguments = map(str, (run_dir, Path(scratch.name, name), "--step", step, "--no-check"))
-    command = [sys.executable, "-P", "-m", "tiercel_service", "export", *arguments]
-    run = subprocess.run(command, capture_output=True, text=True)
-    if run.returncode:
-        scratch.cleanup()
-        raise InputError(run.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or "the export was killed")
-    return scratch
+class _Scratch(NamedTuple):
+    model: Path
+    cleanup: ExitStack
+
+
+def _export(run: Place, step: int, name: str, home: Path) -> _Scratch:
+    with ExitStack() as cleanup:
+        model = cleanup.enter_context(scratch_folder(home)) / name
+        arguments = map(str, (run, model, "--step", step, "--no-check"))
+        command = [sys.executable, "-P", "-m", "tiercel_service", "export", *arguments]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise InputError(done.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or "the export was killed")
+        return _Scratch(model, cleanup.pop_all())
 
 
 def _tar_when_ready(exporting: Future[_Scratch], name: str) -> Iterator[bytes]:
@@ -62,12 +65,12 @@ def _tar_when_ready(exporting: Future[_Scratch], name: str) -> Iterator[bytes]:
 
 def _discard(exported: Future[_Scratch]) -> None:
     if not exported.exception():
-        exported.result().cleanup()
+        exported.result().cleanup.close()
 
 
 def _tar(scratch: _Scratch, name: str) -> Iterator[bytes]:
-    with scratch:
-        for file in sorted(Path(scratch.name, name).iterdir()):
+    with scratch.cleanup:
+        for file in sorted(scratch.model.iterdir()):
             entry = tarfile.TarInfo(f"{name}/{file.name}")
             entry.size, entry.mtime = file.stat().st_size, int(file.stat().st_mtime)
             yield entry.tobuf()
@@ -82,8 +85,8 @@ def _tar(scratch: _Scratch, name: str) -> Iterator[bytes]:
 def download_export(service: ServiceDep, job_id: str, query: Annotated[ExportQuery, Query()]) -> StreamingResponse:
     """A tar of the folder that `tiercel export` writes, for `step` or the newest checkpoint."""
     with started_run(service, job_id) as folder:
-        step = require_checkpoint(folder, query.step)
-        exporting = _one_at_a_time.submit(_export, folder.path, step, name := f"{job_id}-step-{step}")
+        name = f"{job_id}-step-{(step := folder.checkpoint(query.step).step)}"
+        exporting = _one_at_a_time.submit(_export, folder.place, step, name, service.settings.home)
         is_ready = wait([exporting], _QUIET_S).done
         tar = _tar(exporting.result(), name) if is_ready else _tar_when_ready(exporting, name)
     headers = {"Content-Disposition": f'attachment; filename="{name}.tar"', "X-Accel-Buffering": "no"}

@@ -1,15 +1,15 @@
 """Routes that make, list, change and delete jobs."""
 
 import json
-import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response, status
 from sqlalchemy import Row
 
 from tiercel.data.preparation import stored_tokenizer, with_tokenizer
-from tiercel.runs.branches import create_branch, require_checkpoint
+from tiercel.runs.branches import create_branch
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.branching import branch_spec, with_overrides
 from tiercel.spec.errors import InputError, SpecError
@@ -26,6 +26,8 @@ from tiercel_service.store.tables import JobRow
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 _Key = Annotated[str | None, Header(min_length=1, max_length=256, pattern=r"^[ -~]+$")]
+
+_INGEST_WHILE_ASKED_S = 1  # the scheduler brings in the rest of a long inherited curve
 
 
 def _created(job: JobRow, response: Response) -> Job:
@@ -99,8 +101,11 @@ def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document)
     """Queue a paused or failed job again. The overrides may change only what leaves its result alone."""
     caller.require_owner_of(job := _read(service, job_id))
     after_resume(status_of(job))
-    spec = service.validate(with_overrides(job.spec, Resume.parse(document).overrides))
-    if problems := list(forbidden_changes(JobSpec.parse(job.spec), spec)):
+    if job.step and not (folder := RunFolder(service.settings.run_dir(job.id))).exists():
+        raise Conflict(f"the run folder {folder} has been deleted; restore it, or submit a new job")
+    stored = JobSpec.restore(job.spec)
+    spec = service.validate(with_overrides(job.spec, Resume.parse(document).overrides), stored if job.step else None)
+    if problems := list(forbidden_changes(stored, spec)):
         raise SpecError(problems)
     with service.database.writing() as session:
         resume_job(session, job := get_job(session, job_id), spec)
@@ -128,21 +133,25 @@ def branch_job(
             return _created(earlier, response)
     origin, folder = (RunFolder(service.settings.run_dir(row.id)) for row in (parent, job))
     try:
-        step = require_checkpoint(origin, request.step)
+        step = origin.checkpoint(request.step).step
     except InputError as error:
-        raise Conflict(str(error).replace(str(origin.path), "the job")) from None
+        raise Conflict(str(error).replace(str(origin), "the job")) from None
     stored = origin.read_manifest().spec
-    spec = with_tokenizer(service.validate(with_overrides(parent.spec, request.overrides)), stored_tokenizer(origin))
+    spec = service.validate(with_overrides(parent.spec, request.overrides), stored)
+    spec = with_tokenizer(spec, stored_tokenizer(origin))
     spec = branch_spec(stored, spec, step).resolve(gpus_available=False, previous=stored)
     queued = None
     try:
         job.parent, job.parent_step, job.attempt = parent.id, step, create_branch(origin, step, folder, spec)
+        job.step, job.consumed_samples = step, spec.batch.batch_schedule().samples_after(step)
         with service.database.writing() as session:
             queued = enqueue(session, job, spec)
     finally:
         if queued is not job:
-            shutil.rmtree(folder.path, ignore_errors=True)
-    ingest(service.database, queued, RunFolder(service.settings.run_dir(queued.id)))
+            with suppress(OSError):
+                folder.place.delete_all()
+    with suppress(OSError):
+        ingest(service.database, queued, RunFolder(service.settings.run_dir(queued.id)), for_s=_INGEST_WHILE_ASKED_S)
     return _created(_read(service, queued.id), response)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException, Query, Response
@@ -12,6 +12,7 @@ from fastapi.sse import EventSourceResponse
 from tiercel.data.inspection import ShownStep, show_step
 from tiercel.data.preparation import stored_tokenizer
 from tiercel.runs.capacity import CapacityAdvice, advise
+from tiercel.runs.drivers import read_output
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.batch import BatchSpec
 from tiercel.spec.errors import InputError
@@ -26,7 +27,6 @@ from tiercel_service.api.schemas import (
     StepsQuery,
     page_of,
 )
-from tiercel_service.jobs.attempts import read_logs
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.store.curves import marks, metrics_after, thinned, validations
 from tiercel_service.store.queries import get_job
@@ -64,16 +64,23 @@ def read_history(service: ServiceDep, job_id: str) -> Response:
 
 @router.get("/checkpoints")
 def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
-    """Those on disk, oldest first."""
+    """Those in the store, oldest first."""
     with service.database.reading() as session:
         job = get_job(session, job_id)
-    folder, schedule = RunFolder(service.settings.run_dir(job.id)), BatchSpec(**job.spec["batch"]).batch_schedule()
-    found = []
-    for step in folder.checkpoint_steps():
-        with suppress(FileNotFoundError):  # it has just been pruned
-            path, samples = folder.checkpoint(step), schedule.samples_after(step)
-            size, saved_at = sum(file.stat().st_size for file in path.iterdir()), path.stat().st_mtime
-            found.append(Checkpoint(step=step, consumed_samples=samples, bytes=size, time=saved_at, path=str(path)))
+    folder, schedule = (
+        RunFolder(service.settings.run_dir(job.id)),
+        BatchSpec.restore(job.spec["batch"]).batch_schedule(),
+    )
+    found = [
+        Checkpoint(
+            step=saved.step,
+            consumed_samples=schedule.samples_after(saved.step),
+            bytes=sum(file.size for file in saved.files),
+            time=max(file.time for file in saved.files),
+            path=str(saved.folder),
+        )
+        for saved in folder.checkpoints()
+    ]
     return Checkpoints(checkpoints=found)
 
 
@@ -102,9 +109,13 @@ def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
 @contextmanager
 def started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
     with service.database.reading() as session:
-        folder = RunFolder(service.settings.run_dir(get_job(session, job_id).id))
-    if not folder.exists():
-        raise Conflict("the job has not started; ask again once it has")
+        job = get_job(session, job_id)
+    if not (folder := RunFolder(service.settings.run_dir(job.id))).exists():
+        raise Conflict(
+            f"the run folder {folder} has been deleted"
+            if job.step
+            else "the job has not started; ask again once it has"
+        )
     try:
         yield folder
     except InputError as error:
@@ -116,7 +127,7 @@ def read_job_logs(service: ServiceDep, job_id: str, query: Annotated[LogsQuery, 
     """What the job's driver and workers have printed, attempt after attempt; with `tail`, its last bytes."""
     with service.database.reading() as session:
         job = get_job(session, job_id)
-    logs = read_logs(RunFolder(service.settings.run_dir(job.id)), job.attempt, query.tail)
+    logs = read_output(service.settings.run_dir(job.id), query.tail)
     return StreamingResponse(logs, media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})
 
 

@@ -1,14 +1,16 @@
 """`tiercel serve`: the API on uvicorn, beside the scheduler."""
 
+import fcntl
 import gc
 import logging
 import socket
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
-from tiercel.runs.files import exclusive_use
 from tiercel.spec.errors import InputError
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
@@ -39,18 +41,33 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+@contextmanager
+def _alone_in(home: Path) -> Iterator[None]:
+    """SQLite needs a local disk with locks anyway. The kernel lets go when the holder dies."""
+    try:
+        lock = (home / ".lock").open("a")
+    except OSError as error:
+        raise InputError(f"cannot write to {home}: {error.strerror}; set another TIERCEL_HOME") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another service is using {home}; stop it, or set another TIERCEL_HOME") from None
+        yield
+
+
 def serve(settings: Settings, host: str, port: int) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
-    busy = f"another service is using {settings.home}; stop it, or set another TIERCEL_HOME"
     with suppress(OSError):  # what needs the folder says so
         settings.home.mkdir(parents=True, exist_ok=True)
     is_alone = settings.resolve_database_url().startswith("sqlite")  # replicas share a PostgreSQL
-    with exclusive_use(settings.home, busy) if is_alone else nullcontext(), _listen(host, port) as listener:
+    with _alone_in(settings.home) if is_alone else nullcontext(), _listen(host, port) as listener:
         service = Service.open(settings)
         log.info("serving at http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         log.info("token: %s", "TIERCEL_TOKEN" if settings.token else f"in {settings.token_file}")
-        log.info("data roots: %s", ", ".join(map(str, service.data_roots.folders)))
+        log.info("store: %s", settings.resolve_store())
+        log.info("data roots: %s", ", ".join(service.data_roots.folders))
         gc.freeze()  # or each full collection walks every module, and stalls all requests
         service.scheduler.start()
         try:

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,7 +23,7 @@ def capacity(
         from tiercel.runs.capacity import advise
         from tiercel.runs.folder import RunFolder
 
-        advice = asdict(advise(RunFolder(Path(source)), from_step, to_step))
+        advice = asdict(advise(RunFolder(source), from_step, to_step))
     else:
         with connected() as client:
             advice = client.capacity(source, from_step=from_step, to_step=to_step)

@@ -1,28 +1,29 @@
 """`tiercel data prepare` and `tiercel data show`."""
 
 import json
-import os
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tiercel.spec.errors import InputError
+from tiercel.stores import locate
 from tiercel_service.cli.common import AsJson, Overrides, is_run_folder, printable
 from tiercel_service.cli.jobs import connected
 
 if TYPE_CHECKING:
     from tiercel.data.tokenizer import Tokenizer
-    from tiercel.runs.folder import PreparedData
+    from tiercel.runs.manifest import PreparedData
     from tiercel.spec.job import JobSpec
 
 app = typer.Typer(help="Tokenize text ahead of time, and read the samples of a step.", no_args_is_help=True)
 
 
 def _is_spec(path: Path) -> bool:
-    from tiercel.spec.documents import read_document
+    from tiercel.resolving.paths import read_document
 
     if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < 2**20:  # JSONL has that name too
         with suppress(InputError):
@@ -33,24 +34,25 @@ def _is_spec(path: Path) -> bool:
 def _prepared(
     spec_file: Path, overrides: list[str] | None, processes: int | None = None
 ) -> tuple["JobSpec", "PreparedData", "Tokenizer | None"]:
+    from tiercel.data.cache import on_this_machine
     from tiercel.data.corpus import Corpus
     from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
-    from tiercel.spec.documents import read_document
-    from tiercel.spec.validation import validate_spec
+    from tiercel.resolving.paths import read_document
+    from tiercel.resolving.validation import validate_spec
     from tiercel_service.cli.progress import byte_progress
 
     spec = validate_spec(read_document(spec_file, overrides or ()))
     tokenizer = find_tokenizer(spec)
     spec = with_tokenizer(spec, tokenizer)
-    data = prepare_data(spec, tokenizer, byte_progress, processes)
+    data = prepare_data(spec, tokenizer, byte_progress, partial(on_this_machine, processes=processes))
     Corpus(spec, data)  # refuses too little data
     return spec, data, tokenizer
 
 
 @app.command()
 def prepare(
-    source: Annotated[Path, typer.Argument(metavar="SPEC_OR_SOURCE", help="A spec; or a file, folder or quoted glob.")],
-    output: Annotated[Path | None, typer.Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")] = None,
+    source: Annotated[str, typer.Argument(metavar="SPEC_OR_SOURCE", help="A spec; or a file, folder or quoted glob.")],
+    output: Annotated[str | None, typer.Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="A Hugging Face name, a tokenizer.json, or bytes.")] = None,
     eod_token_id: Annotated[int | None, typer.Option(min=0, max=2**24, help="By default the tokenizer's.")] = None,
     text_key: Annotated[str | None, typer.Option(help="The JSON key or Parquet column; by default text.")] = None,
@@ -58,34 +60,37 @@ def prepare(
     overrides: Overrides = None,
 ) -> None:
     """Tokenize into the cache that jobs use, or into --output. Prints each .bin/.idx prefix."""
-    from tiercel.data.cache import cached_tokens
+    from tiercel.data.cache import cached_tokens, on_this_machine
     from tiercel.data.preparation import text_encoding
     from tiercel.data.tokenizer import load_tokenizer
     from tiercel.data.tokenizing import tokenize_to
-    from tiercel.spec.documents import anchor_name
-    from tiercel.spec.sources import is_tokenized, source_files
+    from tiercel.resolving.paths import anchor_name
+    from tiercel.resolving.sources import is_tokenized, source_files
     from tiercel_service.cli.progress import byte_progress
 
-    if _is_spec(source):
+    if _is_spec(Path(source)):
         if output or tokenizer or text_key or eod_token_id is not None:
             raise InputError("with a spec, the tokens go to the cache and the settings are its keys; use --set")
-        data = _prepared(source, overrides, processes)[1]
+        data = _prepared(Path(source), overrides, processes)[1]
         print(*(index.removesuffix(".idx") for found in data.values() for s in found for index in s.indexes), sep="\n")
         return
     if overrides:
         raise InputError(f"--set needs a spec, and {source} is a source; use --tokenizer and the other options")
-    if is_tokenized(files := source_files(str(source))):
+    if is_tokenized(files := source_files(source)):
         raise InputError(f"{source} is already tokenized; name it in data.sources")
     loaded = load_tokenizer(anchor_name(tokenizer or "bytes", Path.cwd()))
     encoding = text_encoding(
         loaded, loaded.end_of_document if eod_token_id is None else eod_token_id, text_key or "text"
     )
     if output:
-        with byte_progress(f"tokenizing {source}", sum(map(os.path.getsize, files))) as advance:
-            index = tokenize_to(output, files, encoding, advance, processes)
+        with byte_progress(f"tokenizing {source}", sum(file.size for file in files)) as advance:
+            index = tokenize_to(locate(output), files, encoding, advance, processes)
+        indexes = [str(index) if index.is_remote else str(Path(output).with_name(index.name))]
     else:
-        index = cached_tokens(str(source), files, encoding, byte_progress, processes).index_file
-    print(index.with_suffix(""))
+        indexes = cached_tokens(
+            source, files, encoding, byte_progress, partial(on_this_machine, processes=processes)
+        ).indexes
+    print(*(index.removesuffix(".idx") for index in indexes), sep="\n")
 
 
 @app.command()
@@ -107,7 +112,7 @@ def show(
     elif overrides:
         raise InputError(f"--set needs a spec, and {source} is not a file")
     elif is_run_folder(source):
-        manifest = (folder := RunFolder(Path(source))).read_manifest()
+        manifest = (folder := RunFolder(source)).read_manifest()
         shown = asdict(show_step(manifest.spec, manifest.data, stored_tokenizer(folder), step))
     else:
         with connected() as client:

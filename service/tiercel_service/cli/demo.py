@@ -83,7 +83,9 @@ def demo() -> None:
             first, *_, last = client.metrics(job["id"])
         _summarise(first, last)
         print("A sample of what it has learnt:\n")
-        generate(Path(scratch, "home", "runs", job["id"]), prompt="def __init__(self", max_tokens=300, temperature=0.6)
+        generate(
+            str(Path(scratch, "home", "runs", job["id"])), prompt="def __init__(self", max_tokens=300, temperature=0.6
+        )
 
 
 def _summarise(first: Metrics, last: Metrics) -> None:

@@ -95,7 +95,7 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Submit a job, and print its id."""
-    from tiercel.spec.documents import read_document
+    from tiercel.resolving.paths import read_document
 
     with connected() as client:
         job = client.submit(read_document(spec_file, overrides or ()), idempotency_key=idempotency_key)
@@ -183,7 +183,8 @@ def resume(job_id: JobId, overrides: Overrides = None, as_json: AsJson = False) 
 
 def _anchored(overrides: list[str] | None) -> dict[str, Any]:
     """With no spec file to start from, relative paths start here."""
-    from tiercel.spec.documents import anchor_paths, apply_override
+    from tiercel.resolving.paths import anchor_paths
+    from tiercel.spec.documents import apply_override
 
     document: dict[str, Any] = {}
     for override in overrides or ():

@@ -12,6 +12,7 @@ from tiercel_service.cli import (
     demo,
     doctor,
     drain,
+    drive,
     jobs,
     metrics,
     models,
@@ -21,7 +22,7 @@ from tiercel_service.cli import (
     tokens,
     train,
 )
-from tiercel_service.cli.common import BAD_INPUT, CommandFailed
+from tiercel_service.cli.common import BAD_INPUT, FAILED, CommandFailed
 
 app = typer.Typer(
     help="Pre-train Griffin language models. A job is a function of its spec.",
@@ -50,6 +51,7 @@ for panel, commands in {
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+app.command(hidden=True)(drive.drive)
 app.add_typer(data.app, name="data", rich_help_panel="On this machine")
 app.add_typer(tokens.app, name="token", rich_help_panel="Through a service")
 
@@ -62,3 +64,8 @@ def main() -> None:
     except (InputError, CommandFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.status if isinstance(error, CommandFailed) else BAD_INPUT)
+    except OSError as error:
+        if not error.filename:
+            raise
+        print(f"error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
+        sys.exit(FAILED)

@@ -3,9 +3,10 @@
 import csv
 import json
 import sys
+import tempfile
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,18 +27,31 @@ def metrics(
     if is_run_folder(source):
         from tiercel.runs.folder import RunFolder
 
-        folder = RunFolder(Path(source))
+        folder = RunFolder(source)
         folder.read_manifest()  # refuses what is no run folder, or is of a newer format
-        curve = folder.events.true_curve()
+        _print(folder.events.standing("metrics"), output)
     else:
         with connected() as client:
-            curve = [dict(record) for record in client.metrics(source)]
+            _print(client.metrics(source), output)
+
+
+def _print(curve: Iterable[Mapping[str, Any]], output: Format) -> None:
+    """With one record in memory at a time."""
     if output is Format.JSON:
-        print("[" + ",\n ".join(map(json.dumps, curve)) + "]")
-    elif curve:
-        columns = dict.fromkeys(key for record in curve for key in record)
+        opening = "["
+        for record in curve:
+            sys.stdout.write(opening + json.dumps(record))
+            opening = ",\n "
+        print("[]" if opening == "[" else "]")
+        return
+    columns: dict[str, Any] = {}
+    with tempfile.TemporaryFile("w+") as spool:  # the header needs the keys of all
+        for record in curve:
+            columns.update(record)
+            print(json.dumps(record), file=spool)
+        spool.seek(0)
         writer = csv.DictWriter(sys.stdout, columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(
-            {k: json.dumps(v) if isinstance(v, bool | list | dict) else v for k, v in r.items()} for r in curve
-        )
+        if columns:
+            writer.writeheader()
+        for record in map(json.loads, spool):
+            writer.writerow({k: json.dumps(v) if isinstance(v, bool | list | dict) else v for k, v in record.items()})

@@ -9,36 +9,39 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tiercel.spec.errors import InputError
+from tiercel.stores import locate
 from tiercel_service.cli.common import AsJson, CommandFailed, print_rows, printable
 
 if TYPE_CHECKING:
     from tiercel.inference.trained import Trained
 
-_Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder, an export or a Hugging Face folder.")]
+_Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, an export or a Hugging Face folder.")]
 _Step = Annotated[int | None, typer.Option(min=1, help="Which of a run's checkpoints; by default the newest.")]
 _Tokenizer = Annotated[str | None, typer.Option(help="For a model that came without one.")]
 
 
-def _open(model: Path, step: int | None, tokenizer: str | None) -> "Trained":
+def _open(model: str, step: int | None, tokenizer: str | None) -> "Trained":
     from tiercel.inference.trained import open_trained
-    from tiercel.spec.documents import anchor_name
+    from tiercel.resolving.paths import anchor_name
 
-    return open_trained(model.absolute(), step, tokenizer and anchor_name(tokenizer, Path.cwd()))
+    return open_trained(locate(model), step, tokenizer and anchor_name(tokenizer, Path.cwd()))
 
 
 def export(
-    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
+    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, or its URL.")],
     step: _Step = None,
     check: Annotated[bool, typer.Option(help="Compare with transformers, which holds the whole model.")] = True,
 ) -> None:
     """Write a checkpoint as safetensors with its tokenizer: a Hugging Face folder, where that can express it."""
     from tiercel.inference import export as exporting
-    from tiercel.runs.attempt import RunFailed
+    from tiercel.runs.failures import RunFailed
     from tiercel.runs.folder import RunFolder
 
     try:
-        done = exporting.export(RunFolder(run_dir), out, step, check=check)
+        done = exporting.export(RunFolder(run_dir), locate(out), step, check=check)
+    except InputError:
+        raise
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
     if lacks := ", ".join(done.obstacles):
@@ -62,7 +65,7 @@ def evaluate(
 ) -> None:
     """Print a model's loss and perplexity on each source."""
     from tiercel.inference import evaluation
-    from tiercel.spec.sources import source_files
+    from tiercel.resolving.sources import source_files
     from tiercel_service.cli.progress import byte_progress
 
     for source in sources:  # before a large model is loaded

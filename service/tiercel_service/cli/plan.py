@@ -43,8 +43,8 @@ def plan(
     """Show what a job would do and need, without running it."""
     gc.disable()  # collections during the imports would be a tenth of this short command's time
     from tiercel.plan.plan import make_plan
-    from tiercel.spec.documents import read_document
-    from tiercel.spec.validation import validate_spec
+    from tiercel.resolving.paths import read_document
+    from tiercel.resolving.validation import validate_spec
 
     spec = validate_spec(read_document(spec_file, overrides or ()), has_engine=True if gpu_memory_gib else None)
     made = make_plan(spec, _this_machine(), int(gpu_memory_gib * 2**30) if gpu_memory_gib else None)

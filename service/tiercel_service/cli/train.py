@@ -1,45 +1,44 @@
 """`tiercel train`."""
 
 import gc
-import json
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tiercel.spec.errors import InputError
+from tiercel.stores import locate
 from tiercel_service.cli.common import STOPPED_BY_SIGNAL, CommandFailed, Overrides, SpecFile
 
 if TYPE_CHECKING:
     from tiercel.launch.launcher import Launcher
-    from tiercel.runs.folder import Origin, RunFolder
+    from tiercel.runs.manifest import Origin
+    from tiercel.runs.writer import Listener
     from tiercel.spec.job import JobSpec
 
 
 def train(
     spec_file: SpecFile,
-    run_dir: Annotated[Path, typer.Option(metavar="DIR", help="The run folder. The same one resumes the run.")],
+    run_dir: Annotated[str, typer.Option(metavar="DIR", help="The run folder, or its URL. The same one resumes it.")],
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Use local processes, or torchrun's.")] = False,
     stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after it.")] = None,
     overrides: Overrides = None,
     branch_from: Annotated[
         str | None, typer.Option("--from", metavar="RUN_DIR@STEP", help="Start as a branch.")
     ] = None,
-    handover_file: Annotated[Path | None, typer.Option("--handover", hidden=True)] = None,  # from the service
 ) -> None:
     """Run a job, or resume it. Ctrl-C and SIGTERM save at the next step and exit with 75."""
     gc.set_threshold(100_000)  # collections would be a fifth of the time that Ray's import takes
     from tiercel.launch import driver
+    from tiercel.launch.inputs import begun_spec
     from tiercel.launch.local import LocalLauncher
     from tiercel.launch.ray_train import ray_launcher
     from tiercel.launch.torchrun import TorchrunLauncher, started_by_torchrun
-    from tiercel.runs.attempt import RunFailed
-    from tiercel.spec.documents import read_document
-    from tiercel.spec.sources import Roots
-    from tiercel.spec.validation import validate_spec
+    from tiercel.resolving.paths import read_document
+    from tiercel.resolving.validation import validate_spec
+    from tiercel.runs.failures import RunFailed
     from tiercel_service.cli.progress import byte_progress
 
     launcher: AbstractContextManager[Launcher] = nullcontext(LocalLauncher()) if no_ray else ray_launcher()
@@ -54,18 +53,10 @@ def train(
                     return
                 stack.enter_context(torchrun.leading())
                 launcher = nullcontext(torchrun)
-            handover = json.loads(handover_file.read_bytes()) if handover_file else {}
-            roots = Roots(*([*map(Path, paths)] for paths in handover.pop("roots"))) if handover else None
-            spec = validate_spec(read_document(spec_file, overrides or ()), roots)
+            origin, document = _origin(branch_from), read_document(spec_file, overrides or ())
+            spec = validate_spec(document, begun=begun_spec(_lasting(run_dir), origin))
             result = driver.train(
-                spec,
-                _lasting(run_dir),
-                launcher,
-                stop_at=stop_at,
-                origin=_origin(branch_from),
-                handover=driver.Handover(**handover),
-                progress=byte_progress,
-                watch=_watch,
+                spec, run_dir, launcher, stop_at=stop_at, origin=origin, progress=byte_progress, watch=watch
             )
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
@@ -74,43 +65,31 @@ def train(
         raise typer.Exit(STOPPED_BY_SIGNAL)
 
 
-def _lasting(run_dir: Path) -> Path:
-    if "working_dir_files" in run_dir.absolute().parts:
+def _lasting(run_dir: str) -> str:
+    if "working_dir_files" in locate(run_dir).parts:
         raise InputError(f"--run-dir {run_dir} is in Ray's passing copy of the working folder; give an absolute path")
     return run_dir
 
 
 def _origin(text: str | None) -> "Origin | None":
-    from tiercel.runs.folder import Origin
+    from tiercel.runs.manifest import Origin
 
     if text is None:
         return None
     run_dir, _, step = text.rpartition("@")
     if not (run_dir and step.isdecimal() and int(step)):
-        raise InputError(f"--from {text}: write it as RUN_DIR@STEP, with a step that has a checkpoint")
-    return Origin(str(Path(run_dir).absolute()), int(step))
+        raise InputError("--from: write it as RUN_DIR@STEP, with a step that has a checkpoint")
+    return Origin(str(locate(run_dir)), int(step))
 
 
 @contextmanager
-def _watch(folder: "RunFolder", spec: "JobSpec") -> Iterator[None]:
-    """Show the run's events as they are appended."""
+def watch(spec: "JobSpec") -> Iterator["Listener"]:
+    """Show the run's events as they happen. A reader that falls behind holds nothing up."""
     from tiercel_service.cli.progress import ProgressView
 
-    done, first = threading.Event(), folder.events.end()
+    with ProgressView(spec.total_steps) as view, ThreadPoolExecutor(1, "progress") as printer:
 
-    def follow() -> None:
-        cursor, is_last_pass = first, False
-        with ProgressView(spec.total_steps) as view:
-            while not is_last_pass:
-                is_last_pass = done.wait(0.25)
-                for event in folder.events.read(cursor):
-                    view.show(event.kind, event.data)
-                    cursor = event.cursor
+        def show(kind: str, data: dict[str, Any]) -> None:
+            printer.submit(view.show, kind, data)
 
-    follower = threading.Thread(target=follow, daemon=True)
-    follower.start()
-    try:
-        yield
-    finally:
-        done.set()
-        follower.join()
+        yield show

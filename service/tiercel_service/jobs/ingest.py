@@ -1,14 +1,16 @@
 """From a run folder's event log into the database. Events and cursor commit together, so each lands once."""
 
+import time
 from itertools import islice
 from typing import Any
 
 from sqlalchemy import insert, update
 from sqlalchemy.orm import Session
 
-from tiercel.runs.events import GOES_ON, Event, Record
+from tiercel.runs.events import GOES_ON, Event, Record, failures_after
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.batch import BatchSpec
+from tiercel.spec.job import JobSpec
 from tiercel_service.jobs.lifecycle import State, Status
 from tiercel_service.jobs.records import set_spec, set_status
 from tiercel_service.store.curves import NOT_FINITE, refresh_peaks
@@ -20,46 +22,59 @@ _EVENTS_PER_TRANSACTION = 500
 _STREAMED = ("metrics", "checkpoint", "damaged", "rewind", "spike")
 
 
-def ingest(database: Database, job: JobRow, folder: RunFolder) -> None:
+def ingest(database: Database, job: JobRow, folder: RunFolder, *, for_s: float = float("inf")) -> None:
     """Catch up with the log, from where `job` says that the database stands."""
-    cursor, events = job.log_cursor, folder.events.read(job.log_cursor, job.log_attempt)
-    while batch := list(islice(events, _EVENTS_PER_TRANSACTION)):
+    cursor, events, deadline = job.log_cursor, folder.events.read(job.log_cursor), time.monotonic() + for_s
+    while time.monotonic() < deadline and (batch := list(islice(events, _EVENTS_PER_TRANSACTION))):
+        # The store is never asked inside a transaction, where it would keep every writer waiting.
+        has_started = any(kind == "start" and data["attempt"] >= job.submission > 0 for kind, data, _ in batch)
+        spec = folder.read_manifest().spec if has_started else None
         with database.writing() as session:
-            job = get_job(session, job.id)
-            if job.log_cursor != cursor:  # someone else has read on
+            submission, job = job.submission, get_job(session, job.id)
+            if (job.log_cursor, job.submission) != (cursor, submission):  # someone else has read on, or restarted it
                 return
-            _Batch(session, job, folder).apply(batch)
-            job.log_cursor, job.log_attempt = cursor, _ = batch[-1].cursor, batch[-1].data["attempt"]
+            _Batch(session, job, spec).apply(batch)
+            job.log_cursor = cursor = batch[-1].cursor
 
 
 class _Batch:
-    def __init__(self, session: Session, job: JobRow, folder: RunFolder) -> None:
-        self._session, self._job, self._folder = session, job, folder
+    def __init__(self, session: Session, job: JobRow, spec: JobSpec | None) -> None:
+        self._session, self._job, self._spec = session, job, spec
         self._rows: list[dict[str, Any]] = []
-        self._unchanged_until = job.step
+        self._unchanged_until: int | None = None
 
     def apply(self, events: list[Event]) -> None:
         for kind, data, _ in events:
-            self._job.attempt = max(self._job.attempt, data["attempt"])
-            # An earlier driver may have written after it was given up, and a branch begins with its parent's steps.
+            if data["attempt"] < self._job.log_attempt:  # format 1 let a replaced attempt append
+                continue
+            self._job.log_attempt, self._job.attempt = data["attempt"], max(self._job.attempt, data["attempt"])
+            # An earlier driver may have written after it was given up, and a branch begins with its parent's events.
             is_current = data["attempt"] >= self._job.submission > 0
+            if is_current or (kind == "checkpoint" and not self._is_inherited(data["step"] - 1)):
+                self._job.failures = failures_after(self._job.failures, kind, data)
             if kind == "metrics":
                 self._step(data, is_current)
-            elif kind == "checkpoint":
-                self._job.failures = 0
             elif kind == "rewind":
                 self._rewind(data["step"])
-            elif kind == "start" and is_current:
+            elif kind == "start" and is_current and self._spec:
                 self._job.outcome, self._job.failure, self._job.workers = None, None, data["workers"]
-                set_spec(self._session, self._job, self._folder.read_manifest().spec)
+                set_spec(self._session, self._job, self._spec)
             elif kind == "waiting" and is_current and self._job.state == State.STARTING:
                 self._set_status(Status(State.STARTING, data["reason"]))
             elif kind == "end" and is_current:
                 self._end(data)
-            if kind in _STREAMED:
+            if kind in _STREAMED and not (kind in ("checkpoint", "damaged") and self._is_inherited(data["step"])):
                 self._add_row(kind, data)
         self._flush()
-        refresh_peaks(self._session, self._job.id, self._unchanged_until)
+        if self._unchanged_until is not None:
+            refresh_peaks(self._session, self._job.id, self._unchanged_until)
+
+    def _is_inherited(self, step: int) -> bool:
+        """A branch stands at its parent's step from the first, however long the curve before that takes to arrive."""
+        return step < (self._job.parent_step or 0)
+
+    def _changes_after(self, step: int) -> None:
+        self._unchanged_until = step if self._unchanged_until is None else min(self._unchanged_until, step)
 
     def _add_row(self, kind: str, data: Record) -> None:
         height = (NOT_FINITE if data["loss"] is None else data["loss"]) if kind == "metrics" else None
@@ -80,22 +95,27 @@ class _Batch:
         job = self._job
         if job.state == State.STARTING and is_current:
             self._set_status(Status(State.RUNNING))
+        self._changes_after(record["step"] - 1)
+        if self._is_inherited(record["step"]):
+            return
         job.step, job.consumed_samples = record["step"], record["consumed_samples"]
         job.global_batch_size, job.loss = record["global_batch_size"], record["loss"]
         job.tokens_per_second = record["tokens_per_second"]
 
     def _end(self, end: Record) -> None:
         job = self._job
-        job.failures += end["outcome"] == "lost"
         job.outcome, job.failure = end["outcome"], end["reason"] and end["reason"].replace("\0", "")
         if job.outcome in GOES_ON and job.state in (State.STARTING, State.RUNNING):
             self._set_status(Status(State.STARTING, f"restarting: {job.failure}"))
 
     def _rewind(self, step: int) -> None:
         self._flush()
-        job, schedule = self._job, BatchSpec(**self._job.spec["batch"]).batch_schedule()
+        job, schedule = self._job, BatchSpec.restore(self._job.spec["batch"]).batch_schedule()
         replayed = (EventRow.job_id == job.id, EventRow.kind == "metrics", EventRow.step > step)
         self._session.connection().execute(update(EventRow).where(*replayed).values(abandoned=True))
+        self._changes_after(step)
+        if self._is_inherited(step):
+            job.step, job.global_batch_size = job.parent_step or 0, None
+            return
         job.step, job.consumed_samples, job.loss = step, schedule.samples_after(step), None
         job.global_batch_size = job.consumed_samples - schedule.samples_after(step - 1) if step else None
-        self._unchanged_until = min(self._unchanged_until, step)

@@ -1,15 +1,14 @@
 """Carries out the placement's decisions, and keeps what the other replicas should know of the cluster."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from tiercel.runs.folder import RunFolder
 from tiercel.spec.capacity import Capacity, Demand, Gang
 from tiercel_service.cluster.survey import STARTING, Survey
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status
@@ -50,10 +49,12 @@ def _rows(session: Session) -> list[Any]:
     return list(session.connection().execute(query.order_by(JobRow.priority.desc(), JobRow.number)))
 
 
-def advance_queue(
-    database: Database, survey: Survey | str, folder_of: Callable[[str], RunFolder]
-) -> Mapping[Gang, int]:
-    """Gives the gangs to ask the autoscaler for."""
+class Wishes(NamedTuple):
+    gangs: Mapping[Gang, int] = {}  # to ask the autoscaler for
+    limits: Mapping[str, int] = {}  # of each elastic job's workers
+
+
+def advance_queue(database: Database, survey: Survey | str) -> Wishes:
     with database.reading() as session:
         rows = _rows(session)
     if isinstance(survey, str):
@@ -61,20 +62,18 @@ def advance_queue(
     else:
         claims = [Claim(job, rank, demand_of(need), State(state), held) for job, rank, need, state, held, _ in rows]
         decisions = place(claims, survey.capacity, survey.answers)
-    _apply(database, decisions, rows, folder_of)
-    return decisions.ask
+    _apply(database, decisions, rows)
+    elastic = {row.id for row in rows if (demand := demand_of(row.demand)).most > demand.fewest}
+    return Wishes(decisions.ask, {job: count for job, count in decisions.workers.items() if job in elastic})
 
 
-def _apply(database: Database, decisions: Decisions, rows: list[Any], folder_of: Callable[[str], RunFolder]) -> None:
+def _apply(database: Database, decisions: Decisions, rows: list[Any]) -> None:
     changes = {job: Status(State.STARTING) for job in decisions.start}
     for job, winner in decisions.preempt.items():
         changes[job] = Status(State.STOPPING, f"preempted by {winner}, which has a higher priority", State.QUEUED)
     reworded = (row.id for row in rows if decisions.wait.get(row.id, row.reason) != row.reason)
     changes.update({job: Status(State.QUEUED, decisions.wait[job]) for job in islice(reworded, _REASONS_PER_PASS)})
-    seen = {row.id: row for row in rows if row.id in changes or row.id in decisions.workers}
-    for job, count in decisions.workers.items():
-        if demand_of(seen[job].demand).most > demand_of(seen[job].demand).fewest:
-            folder_of(job).limit_workers(count)
+    seen = {row.id: row for row in rows if row.id in changes}
     if not changes:
         return
     with database.writing() as session:

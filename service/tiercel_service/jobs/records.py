@@ -3,14 +3,13 @@
 import hashlib
 import json
 import secrets
-import shutil
 import time
-from pathlib import Path
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from tiercel.spec.job import JobSpec
+from tiercel.stores import Place
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status, after_resume
 from tiercel_service.store.database import Database
 from tiercel_service.store.tables import EventRow, JobRow, LabelRow
@@ -87,11 +86,11 @@ def enqueue(session: Session, job: JobRow, spec: JobSpec) -> JobRow:
     return job
 
 
-def erase(database: Database, job_id: str, run_dir: Path) -> None:
+def erase(database: Database, job_id: str, run_dir: Place) -> None:
     """What remains of a job whose row is gone."""
     some = select(EventRow.id).filter_by(job_id=job_id).limit(_EVENTS_PER_DELETE)
     while True:
         with database.writing() as session:
             if not session.connection().execute(delete(EventRow).where(EventRow.id.in_(some))).rowcount:
                 break
-    shutil.rmtree(run_dir, ignore_errors=True)
+    run_dir.delete_all()

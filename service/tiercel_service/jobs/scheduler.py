@@ -3,28 +3,28 @@
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import httpx
 
-from tiercel.runs.events import Outcome
+from tiercel.runs.drivers import Verdict
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.capacity import Gang
 from tiercel.spec.errors import InputError
 from tiercel_service.cluster.embedded import EmbeddedRay
 from tiercel_service.cluster.external import ExternalRay, find_ray_token
-from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Phase, RayJobs, Submission, describe_error
+from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Phase, RayJobs, describe_error
 from tiercel_service.cluster.survey import STARTING, ClusterUnusable, Ray, Survey
 from tiercel_service.jobs import attempts
+from tiercel_service.jobs.following import Follower, backoff_s
 from tiercel_service.jobs.ingest import ingest
-from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status, after_driver
-from tiercel_service.jobs.queue import advance_queue, publish
-from tiercel_service.jobs.records import set_status, status_of
+from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
+from tiercel_service.jobs.queue import Wishes, advance_queue, publish
 from tiercel_service.settings import Settings
 from tiercel_service.store.database import Database
-from tiercel_service.store.queries import get_job, jobs_in_turn
+from tiercel_service.store.queries import NotFound, branches_without_their_curve, jobs_in_turn
 from tiercel_service.store.tables import JobRow
 
 log = logging.getLogger("tiercel")
@@ -32,11 +32,30 @@ log = logging.getLogger("tiercel")
 _TICK_S = 0.05
 _TICKS_PER_RAY_POLL = 10
 _PAUSE_AFTER_ERROR_S = 2
-FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 60.0  # after a failure of Ray's; the pause doubles with each
+_CURVES = "inherited curves"
 
 
-def _backoff_s(failures: int) -> float:
-    return min(FIRST_RETRY_S * 2 ** min(failures, 10), _LONGEST_RETRY_S)
+class _Errands:
+    """At most one at a time under each name, on a thread that nothing waits for."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, threading.Thread] = {}
+
+    def is_busy(self, name: str) -> bool:
+        return name in self._running
+
+    def start(self, name: str, errand: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                errand()
+            except Exception:
+                log.exception("the scheduler will try %s again", name)
+                time.sleep(_PAUSE_AFTER_ERROR_S)
+            finally:
+                del self._running[name]
+
+        self._running[name] = thread = threading.Thread(target=run, name=name, daemon=True)
+        thread.start()
 
 
 class Scheduler:
@@ -48,9 +67,10 @@ class Scheduler:
             self._ray = ExternalRay(RayJobs(url, find_ray_token(), owner=str(settings.home)))
         self._leads: bool | None = None
         self._survey: Survey | str = STARTING  # or why there is none
-        self._gangs: Mapping[Gang, int] = {}
+        self._wishes, self.errands = Wishes(), _Errands()
         self._failed_starts = 0  # of an embedded Ray, in a row
-        self._retry_at: dict[str, float] = {}  # by job
+        self._followers: dict[str, Follower] = {}
+        self._due: set[str] = set()  # jobs about which Ray is to be asked
         self._news = ""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
@@ -78,7 +98,7 @@ class Scheduler:
                 if self._leads:
                     self.tick(self._running_ray(), ask_ray=ask_ray)
             except ClusterUnusable:
-                self._closing.wait(_backoff_s(self._failed_starts))
+                self._closing.wait(backoff_s(self._failed_starts))
                 self._failed_starts += 1
             except Exception:
                 log.exception("the scheduler will try again")
@@ -106,9 +126,10 @@ class Scheduler:
         elif not self._failed_starts:
             self._learn(STARTING)
             for job in self._jobs(*ON_CLUSTER):  # the last service was killed, and its Ray went with it
+                follower = self._follower(job)
                 with suppress(InputError, OSError):
-                    ingest(self._database, job, self._folder(job.id))
-                self._record_end(job, "stopped", None)
+                    ingest(self._database, job, follower.folder, for_s=_PAUSE_AFTER_ERROR_S)
+                follower.record_end(Verdict("stopped"))
         try:
             self._ray = EmbeddedRay(self._settings.home / "ray.log")
         except (ClusterUnusable, OSError) as error:
@@ -120,19 +141,24 @@ class Scheduler:
 
     def tick(self, ray: Ray, *, ask_ray: bool = True) -> None:
         """One pass over the queue and the jobs. Steps are ingested even while Ray does not answer."""
+        if (is_round := ask_ray) and not self.errands.is_busy(_CURVES):
+            self.errands.start(_CURVES, self._ingest_inherited_curves)
         if ask_ray and not self._closing.is_set():
             ask_ray = self._place(ray)
-        for job in self._jobs(*ON_CLUSTER):
+        jobs = self._jobs(*ON_CLUSTER)
+        self._followers = {job.id: self._follower(job) for job in jobs}
+        self._due = set(self._followers) if ask_ray else self._due
+        for job in jobs:
             try:
-                self._follow(ray, job, ask_ray=ask_ray)
+                self._follow(ray, job, may_ask=ask_ray, is_round=is_round)
             except httpx.HTTPError as error:
                 self._tell(reason := describe_error(error))
-                self._explain_delay(job, reason)
+                self._followers[job.id].explain_delay(reason)
 
     def _place(self, ray: Ray) -> bool:
         """Gives whether Ray answers."""
         try:
-            self._learn(ray.survey(self._gangs))
+            self._learn(ray.survey(self._wishes.gangs))
         except ClusterUnusable as error:
             self._learn(str(error))
         except httpx.HTTPError as error:
@@ -148,7 +174,7 @@ class Scheduler:
             cpus, gpus = (survey.capacity.total(name, at_most=False) for name in ("CPU", "GPU"))
             self._tell(f"Ray is ready, with {cpus:g} CPUs and {gpus:g} GPUs")
         publish(self._database, survey)
-        self._gangs = advance_queue(self._database, survey, self._folder)
+        self._wishes = advance_queue(self._database, survey)
 
     def _tell(self, news: str) -> None:
         if news != self._news:
@@ -167,62 +193,29 @@ class Scheduler:
         with self._database.reading() as session:
             return list(jobs_in_turn(session, states))
 
-    def _folder(self, job_id: str) -> RunFolder:
-        return RunFolder(self._settings.run_dir(job_id))
+    def _follower(self, job: JobRow) -> Follower:
+        known = self._followers.get(job.id)
+        return known if known and known.submission == job.submission else Follower(job, self._settings, self._database)
 
-    def _fresh(self, job: JobRow) -> JobRow:
-        with self._database.reading() as session:
-            return get_job(session, job.id)
-
-    def _follow(self, ray: Ray, job: JobRow, *, ask_ray: bool) -> None:
-        name, folder = attempts.submission_name(job), self._folder(job.id)
-        # Ray is asked first, so that the log is complete for a driver that has ended.
-        submission = ray.jobs.status(name) if ask_ray else None
-        try:
-            ingest(self._database, job, folder)
-            if submission:
-                self._reconcile(ray, self._fresh(job), submission)
-        except (InputError, OSError) as error:  # one job's damaged folder must not hold up the others
-            if ray.jobs.status(name).phase is Phase.ALIVE:
+    def _follow(self, ray: Ray, job: JobRow, *, may_ask: bool, is_round: bool) -> None:
+        name, follower = attempts.submission_name(job), self._followers[job.id]
+        closing = self._closing.is_set() and ray.ends_with_service
+        should_stop = closing or job.state == State.STOPPING
+        # Before Ray is asked: what it said while an errand was submitting would be out of date.
+        is_free = not self.errands.is_busy(job.id)
+        seen = None
+        if (job.id in self._due and is_free) or (may_ask and should_stop):
+            self._due.discard(job.id)
+            if (seen := ray.jobs.status(name)).phase is Phase.ALIVE and should_stop:
                 ray.jobs.stop(name)
-            self._record_end(job, "failed", f"cannot use the run folder: {error}")
-
-    def _reconcile(self, ray: Ray, job: JobRow, submission: Submission) -> None:
-        should_stop = job.state == State.STOPPING or (self._closing.is_set() and ray.ends_with_service)
-        if submission.phase is Phase.ALIVE:
-            if should_stop:
-                ray.jobs.stop(attempts.submission_name(job))
-        elif submission.phase is not Phase.UNKNOWN or job.log_attempt >= job.submission:
-            outcome, failure = attempts.ending(job, self._folder(job.id), submission)
-            if outcome == "lost" and submission.ray_error and not should_stop and self._should_pause(job):
-                self._explain_delay(job, f"{failure}; trying again")
-            else:
-                self._record_end(job, outcome, failure)
-        elif should_stop:
-            self._record_end(job, "stopped", None)
-        else:
+        if is_free and (seen or is_round or not follower.folder.place.is_remote):  # a bucket charges for each look
             has_gpus = None if isinstance(self._survey, str) else self._survey.capacity.has_gpus
-            attempts.submit(ray, job, self._settings, has_gpus=has_gpus)
+            limit = self._wishes.limits.get(job.id)
+            self.errands.start(job.id, partial(follower.follow, ray, seen, limit, has_gpus, closing=closing))
 
-    def _should_pause(self, job: JobRow) -> bool:
-        """Or a fault of a few seconds would use up all of a job's restarts."""
-        if job.state != State.STARTING or job.failures >= job.spec["train"]["max_restarts"]:
-            return False
-        return time.monotonic() < self._retry_at.setdefault(job.id, time.monotonic() + _backoff_s(job.failures))
-
-    def _explain_delay(self, job: JobRow, reason: str) -> None:
-        if job.state == State.STARTING and job.reason != reason:
-            with self._database.writing() as session:
-                if (job := get_job(session, job.id)).state == State.STARTING:
-                    set_status(session, job, Status(State.STARTING, reason))
-
-    def _record_end(self, job: JobRow, outcome: Outcome, failure: str | None) -> None:
-        self._retry_at.pop(job.id, None)
-        with self._database.writing() as session:
-            submission, job = job.submission, get_job(session, job.id)
-            if job.submission != submission or job.state not in ON_CLUSTER:  # another replica has taken over
-                return
-            job.failures += outcome == "lost" and not job.outcome  # else the log has counted it
-            may_restart = job.failures <= job.spec["train"]["max_restarts"]
-            set_status(session, job, after_driver(status_of(job), outcome, failure, may_restart=may_restart))
-        log.info("%s %s%s", job.id, job.state, f": {job.reason!a}" if job.reason else "")
+    def _ingest_inherited_curves(self) -> None:
+        with self._database.reading() as session:
+            waiting = [job for job in branches_without_their_curve(session) if job.state not in ON_CLUSTER]
+        for job in waiting:
+            with suppress(InputError, OSError, NotFound):
+                ingest(self._database, job, RunFolder(self._settings.run_dir(job.id)), for_s=1)

@@ -33,6 +33,11 @@ def newest_jobs(
     return session.execute(query).all()
 
 
+def branches_without_their_curve(session: Session) -> Sequence[JobRow]:
+    """The step at which a branch begins is the first to give it a batch size."""
+    return session.scalars(select(JobRow).where(JobRow.parent.is_not(None), JobRow.global_batch_size.is_(None))).all()
+
+
 def jobs_in_turn(session: Session, states: Iterable[str], limit: int | None = None) -> Sequence[JobRow]:
     """By priority, then age."""
     query = select(JobRow).where(JobRow.state.in_(states)).order_by(JobRow.priority.desc(), JobRow.number)

@@ -1,23 +1,36 @@
-"""The token cache under TIERCEL_HOME. An entry's name follows from the text's content and its encoding."""
+"""The token cache. An entry holds the tokens of one text file, or of a few small ones, and its name follows from
+their content and encoding.
 
-import fcntl
+    digests/STAMP       the digest of files with these names, sizes and versions
+    entries/KEY.json    written last, by whoever is first
+    tokens/RANDOM.bin   and .idx
+"""
+
 import hashlib
 import json
 import os
-import shutil
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from tiercel.data.tokenizing import Encoding, tokenize
-from tiercel.runs.files import hidden_sibling, sync, write_atomically
+from tiercel.data import fingerprints
+from tiercel.data.token_files import Probes, TokenFile
+from tiercel.data.tokenizing import Encoder, Encoding, Tokenized, default_processes, encoder, tokenize
+from tiercel.resolving.sources import file_format
+from tiercel.runs.manifest import PreparedSource
 from tiercel.spec.errors import InputError
-from tiercel.spec.sources import file_format
+from tiercel.stores import File, Place, locate
+from tiercel.stores.parallel import in_order
+from tiercel.stores.patience import may_pass
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 _QUICK_BYTES = 2**25
+_SMALLEST_ENTRY, _MOST_SMALL_ENTRIES = 2**20, 4096  # bytes of text; entries into which small files are gathered
 _SETTLED_AFTER_S = 2  # a file that changes twice within a clock tick would keep its times
 
 # Given a title and a number of bytes, surrounds some work with a function that reports more bytes as done.
@@ -28,108 +41,191 @@ def no_progress(_title: str, _total: int) -> AbstractContextManager[Callable[[in
     return nullcontext(lambda _: None)
 
 
-class Entry(NamedTuple):
-    index_file: Path
-    fingerprint: str
-    documents: list[int]  # in each of the source's files
-
-    @classmethod
-    def beside(cls, index: Path) -> "Entry":
-        return cls(index, **json.loads(index.with_name("entry.json").read_bytes()))
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("TIERCEL_HOME") or "~/.tiercel").expanduser().absolute() / "cache"
+def cache_folder() -> Place:
+    name = os.environ.get("TIERCEL_STORE") or os.environ.get("TIERCEL_HOME") or "~/.tiercel"
+    return locate(os.path.expanduser(name)) / "cache"  # noqa: PTH111 - it may be a URL
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
 
 
-def _stamp(files: Sequence[Path]) -> tuple[str, float]:
-    """What changes whenever a file does, and when that last happened."""
-    stats = [file.stat() for file in files]
-    marks = [(str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in zip(files, stats, strict=True)]
-    return _digest(marks), max(stat.st_ctime for stat in stats)
+class Entry(NamedTuple):
+    pair: str  # its name under tokens/
+    tokens: int
+    probes: Probes
+    files: list[Tokenized]
+
+    @classmethod
+    def read(cls, place: Place) -> Self | None:
+        try:
+            pair, tokens, probes, files = json.loads(place.read_bytes())
+            return cls(pair, tokens, Probes(*probes), [Tokenized(*file) for file in files])
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):
+            raise InputError(f"its cached tokens are damaged; delete {place}") from None
 
 
-def _content_digest(source: str, files: Sequence[Path], progress: Progress) -> str:
-    """Remembered for as long as the files keep their stamp, so that a start does not read the corpus again."""
-    stamp, changed_at = _stamp(files)
-    memo = cache_folder() / "digests" / stamp
-    if memo.exists():
-        return memo.read_text()
-    is_settled, digest = time.time() - changed_at > _SETTLED_AFTER_S, hashlib.sha256()
-    with progress(f"reading {source}", sum(file.stat().st_size for file in files)) as advance:
-        for file in files:
-            digest.update(f"{file_format(file)} {file.stat().st_size}\n".encode())
-            with file.open("rb") as content:
+class Task(NamedTuple):
+    """The making of one entry. Any machine that sees the files and the cache can do it."""
+
+    files: Sequence[File]
+    encoding: Encoding
+    cache: Place
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def _memo(self) -> Place:
+        marks = [
+            (str(place), size, *(int(mark) if mark.isdecimal() else mark for mark in (written, touched)))
+            for place, (size, written, touched), _ in self.files
+        ]
+        return self.cache / "digests" / _digest(marks)
+
+    def _known_digest(self) -> str | None:
+        try:
+            return self._memo.read_bytes().decode()
+        except FileNotFoundError:
+            return None
+
+    def _read_digest(self) -> str:
+        """Remembered for as long as the files keep their versions, so that a start does not read the corpus again."""
+        changed_at = max(int(file.version.touched or 0) for file in self.files) / 1e9
+        is_settled, digest = time.time() - changed_at > _SETTLED_AFTER_S, hashlib.sha256()
+        for file in self.files:
+            digest.update(f"{file_format(file.place)} {file.size}\n".encode())
+            with file.open() as content:
                 while block := content.read(2**22):
                     digest.update(block)
-                    advance(len(block))
-    if is_settled:
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(memo, digest.hexdigest())
-    return digest.hexdigest()
+        if is_settled:
+            self._memo.write(digest.hexdigest().encode())
+        return digest.hexdigest()
+
+    def _key(self, content_digest: str, version: int = CACHE_FORMAT) -> str:
+        tokenizer, end, text_key = self.encoding.tokenizer, self.encoding.end_of_document, self.encoding.text_key
+        return _digest((version, tokenizer.fingerprint, end, text_key), content_digest)
+
+    def _entry_file(self, content_digest: str) -> Place:
+        return self.cache / "entries" / f"{self._key(content_digest)}.json"
+
+    def find(self, *, may_read: bool = False) -> Entry | None:
+        digest = self._known_digest() or (may_read and self._read_digest())
+        return Entry.read(self._entry_file(digest)) if digest else None
+
+    def find_in_format_1(self) -> Place | None:
+        """The .idx. That format had one pair for a whole source."""
+        digest = self._known_digest()
+        return index if digest and (index := self.cache / self._key(digest, 1) / "tokens.idx").exists() else None
+
+    def make(self, encode: Encoder, advance: Callable[[int], None]) -> Entry:
+        place = self._entry_file(self._known_digest() or self._read_digest())
+        if entry := Entry.read(place):
+            advance(self.size)
+            return entry
+        index = self.cache / "tokens" / f"{(pair := secrets.token_hex(16))}.idx"
+        with index.scratch() as draft:
+            files = tokenize(self.files, draft / "tokens.idx", self.encoding, encode, advance)
+            (made,) = _probed(locate(draft / "tokens.idx"))
+            for suffix in (".bin", ".idx"):
+                index.with_suffix(suffix).take(Path(draft, f"tokens{suffix}"))
+        entry = Entry(pair, made.size, made.probes or Probes(0, 0), files)
+        if place.create(json.dumps(entry).encode()):
+            return entry
+        for suffix in (".bin", ".idx"):  # another job was first
+            index.with_suffix(suffix).delete()
+        return self.make(encode, lambda _: None)
+
+    def open(self, entry: Entry) -> TokenFile:
+        try:
+            return replace(TokenFile.open(self.cache / "tokens" / f"{entry.pair}.idx"), probes=entry.probes)
+        except InputError as error:
+            place = self._entry_file(self._known_digest() or self._read_digest())
+            if not place.has_appeared():
+                cure = "set TIERCEL_STORE to a bucket, or to a volume that every node mounts there"
+                raise InputError(f"the nodes do not share the token cache {self.cache}; {cure}") from None
+            raise InputError(f"its cached tokens are damaged ({error}); delete {place}") from None
 
 
-@contextmanager
-def _turn(entry: Path) -> Iterator[None]:
-    """Wait for any other job that is making this entry."""
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with hidden_sibling(entry, "lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _probed(index: Place) -> list[TokenFile]:
+    return fingerprints.probe([TokenFile.open(index)], vocabulary=2**31)[1]
 
 
-def _entry_folder(content_digest: str, encoding: Encoding) -> Path:
-    settings = (CACHE_FORMAT, encoding.tokenizer.fingerprint, encoding.end_of_document, encoding.text_key)
-    return cache_folder() / _digest(settings, content_digest)
+# Does tasks of one encoding, tells its second argument how many more bytes are done, and gives the entries in order.
+Tokenizing = Callable[[Sequence[Task], Callable[[int], None]], list[Entry]]
 
 
-def find_cached(files: Sequence[Path], encoding: Encoding) -> Entry | None:
-    """Only where that takes no time."""
-    is_known = (cache_folder() / "digests" / _stamp(files)[0]).exists()
-    if not is_known and sum(file.stat().st_size for file in files) > _QUICK_BYTES:
-        return None
+def on_this_machine(tasks: Sequence[Task], advance: Callable[[int], None], processes: int | None = None) -> list[Entry]:
+    processes = processes or default_processes(sum(task.size for task in tasks))
+    with encoder(tasks[0].encoding, processes, threads := min(processes, len(tasks))) as encode:
+        if threads == 1:
+            return [task.make(encode, advance) for task in tasks]
+        return list(in_order(lambda task: task.make(encode, advance), tasks, threads))
+
+
+def _split(whole: Task) -> Iterator[Task]:
+    # A power of two, so that the same files are gathered when a few more are added.
+    least, files, size = max(_SMALLEST_ENTRY, 2 ** (whole.size // _MOST_SMALL_ENTRIES).bit_length()), [], 0
+    for file in whole.files:
+        files.append(file)
+        if (size := size + file.size) >= least:
+            yield whole._replace(files=files)
+            files, size = [], 0
+    if files:
+        yield whole._replace(files=files)
+
+
+def count_cached(files: Sequence[File], encoding: Encoding) -> int | None:
+    """The tokens, where they are cached and that takes no time to learn."""
+    whole = Task(files, encoding, cache_folder())
     with suppress(OSError):
-        return Entry.beside(_entry_folder(_content_digest("", files, no_progress), encoding) / "tokens.idx")
+        if index := whole.find_in_format_1():
+            return TokenFile.open(index).size
+        tasks, is_quick = list(_split(whole)), whole.size <= _QUICK_BYTES
+        found = list(takewhile(bool, whole.cache.each(lambda task: task.find(may_read=is_quick), tasks)))
+        if len(found) == len(tasks):
+            return sum(entry.tokens for entry in found if entry)
     return None
 
 
+def documents_in_format_1(index: Place) -> list[int]:
+    return json.loads((index.parent / "entry.json").read_bytes())["documents"]
+
+
+def _in_format_1(index: Place) -> PreparedSource:
+    stored, (file,) = json.loads((index.parent / "entry.json").read_bytes()), _probed(index)
+    return PreparedSource([str(index)], stored["fingerprint"], file.size, True, stored["documents"], [file])
+
+
 def cached_tokens(
-    source: str, files: Sequence[Path], encoding: Encoding, progress: Progress, processes: int | None = None
-) -> Entry:
-    """Tokenize the files, unless that has been done. An entry appears only when it is whole."""
+    source: str, files: Sequence[File], encoding: Encoding, progress: Progress, tokenizing: Tokenizing = on_this_machine
+) -> PreparedSource:
+    """Tokenize those of the files for which that has not been done."""
+    whole = Task(files, encoding, cache := cache_folder())
     try:
-        stamp, _ = _stamp(files)
-        entry = _entry_folder(_content_digest(source, files, progress), encoding)
-        with nullcontext() if entry.exists() else _turn(entry):
-            if not entry.exists():
-                with (
-                    _drafted(entry) as draft,
-                    progress(f"tokenizing {source}", sum(f.stat().st_size for f in files)) as advance,
-                ):
-                    result = tokenize(files, draft / "tokens.idx", encoding, advance, processes)
-                    (draft / "entry.json").write_text(json.dumps(result._asdict()))
-                    if _stamp(files)[0] != stamp:
-                        raise InputError(f"{source} changed while it was read; wait until it is complete")
-        return Entry.beside(entry / "tokens.idx")
+        if index := whole.find_in_format_1():
+            return _in_format_1(index)
+        found = list(cache.each(Task.find, tasks := list(_split(whole))))
+        made = []
+        if missing := [task for task, entry in zip(tasks, found, strict=True) if not entry]:
+            cache.require_put_if_absent()  # which also makes the folder, before NFS remembers that it is not there
+            with progress(f"tokenizing {source}", sum(task.size for task in missing)) as advance:
+                made = tokenizing(missing, advance)[::-1]
+        entries = [entry or made.pop() for entry in found]
+        opened = list(cache.each(lambda pair: Task.open(*pair), zip(tasks, entries, strict=True)))
     except OSError as error:
-        raise InputError(
-            f"cannot cache {source} in {cache_folder()} ({error}); make room, or set TIERCEL_HOME"
-        ) from None
-
-
-@contextmanager
-def _drafted(entry: Path) -> Iterator[Path]:
-    draft = hidden_sibling(entry, "partial")
-    shutil.rmtree(draft, ignore_errors=True)  # what a killed job left
-    draft.mkdir()
-    try:
-        yield draft
-        for file in draft.iterdir():
-            sync(file)
-        draft.rename(entry)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if may_pass(error):
+            raise
+        raise InputError(f"cannot cache {source} in {cache} ({error}); make room, or set TIERCEL_STORE") from None
+    texts = [file for entry in entries for file in entry.files]
+    return PreparedSource(
+        indexes=[str(file.index.place) for file in opened],
+        fingerprint=fingerprints.of_text(text.digest for text in texts if text.documents),
+        tokens=sum(file.size for file in opened),
+        cached=True,
+        documents=[text.documents for text in texts],
+        opened=opened,
+    )

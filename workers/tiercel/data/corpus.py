@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from tiercel.data.order import Blend, shuffled
 from tiercel.data.streams import Sample, TokenStream
 from tiercel.data.token_files import TokenFile
-from tiercel.runs.folder import PreparedData, PreparedSource
+from tiercel.runs.manifest import PreparedData, PreparedSource
 from tiercel.spec.data import Skips
 from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
+from tiercel.stores import locate
 
 
 class Span(NamedTuple):
@@ -28,6 +30,11 @@ class Origin(NamedTuple):
     source: int
     epoch: int
     sample: int  # in the source's own order
+
+
+@cache
+def _readers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(64, "samples")
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,13 @@ class Samples:
         source, _, index = self.origin(consumed)
         length, resets = self.spec.batch.seq_length, self.spec.data.reset_at_documents
         return self.spans[source].stream.sample(index, length, reset_at_documents=resets)
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(file.bin.place.is_remote for span in self.spans for file in span.stream.files)
+
+    def take(self, positions: Sequence[int]) -> list[Sample]:
+        return list((_readers().map if self.is_remote else map)(self.__getitem__, positions))
 
     def drawn_from(self, source: int) -> int:
         """How far into the source's epochs the last sample is, skipped ones included."""
@@ -89,7 +103,10 @@ class Corpus:
             raise SpecError(problems)
 
     def _open(self, source: PreparedSource) -> TokenStream:
-        stream = TokenStream([TokenFile.open(Path(index)) for index in source.indexes], self._spec.model.vocabulary)
+        indexes = list(map(locate, source.indexes))
+        stream = TokenStream(
+            source.opened or list(indexes[0].each(TokenFile.open, indexes)), self._spec.model.vocabulary
+        )
         if stream.size != source.tokens:
             raise InputError(f"{source.indexes[0]} has changed since the run began; restore it")
         return stream

@@ -5,20 +5,23 @@ from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.data.cache import Entry
+from tiercel.data.cache import documents_in_format_1
 from tiercel.data.corpus import Corpus
 from tiercel.data.streams import TokenStream
 from tiercel.data.tokenizer import Tokenizer
-from tiercel.runs.folder import PreparedData, PreparedSource
+from tiercel.resolving.sources import source_files
+from tiercel.runs.manifest import PreparedData, PreparedSource
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.spec.sources import source_files
+from tiercel.stores import locate
+from tiercel.stores.parallel import in_order
+
+HASH_DIGITS = 16
 
 
 @dataclass(frozen=True)
@@ -43,20 +46,20 @@ class ShownStep:
 
 def data_hash(samples: NDArray[Any]) -> str:
     """samples: [..., L + 1], in the step's order."""
-    return hashlib.sha256(samples.astype("<u4").tobytes()).hexdigest()[:16]
+    return hashlib.sha256(samples.astype("<u4").tobytes()).hexdigest()[:HASH_DIGITS]
 
 
 class _FileNames:
     def __init__(self, path: str, prepared: PreparedSource, stream: TokenStream) -> None:
         self._files, self._before = [file.bin for file in stream.files], stream.documents_before
         if prepared.cached:
-            counts, self._files = Entry.beside(Path(prepared.indexes[0])).documents, []
+            counts, self._files = prepared.documents or documents_in_format_1(locate(prepared.indexes[0])), []
             self._before = [0, *accumulate(counts)]
             with suppress(InputError):  # the text may be gone, and its tokens still there
                 self._files = files if len(files := source_files(path)) == len(counts) else []
 
     def holding(self, document: int) -> str | None:
-        return str(self._files[bisect_right(self._before, document) - 1]) if self._files else None
+        return str(self._files[bisect_right(self._before, document) - 1].place) if self._files else None
 
 
 def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, step: int) -> ShownStep:
@@ -65,8 +68,8 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
         raise InputError(f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
     train, schedule, length = Corpus(spec, data).train, spec.batch.batch_schedule(), spec.batch.seq_length
     names: dict[int, _FileNames] = {}
-    samples = []
-    for consumed in range(schedule.samples_after(step - 1), schedule.samples_after(step)):
+
+    def show(consumed: int) -> ShownSample:
         source, epoch, index = train.origin(consumed)
         path, stream = spec.data.sources[source].path, train.spans[source].stream
         if source not in names:
@@ -75,5 +78,8 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
         tokens, documents = stream.read(*bounds).tolist(), [number for number, _ in stream.documents(*bounds)]
         place = (epoch, index, documents[0], documents[-1], names[source].holding(documents[0]))
         text = tokenizer.decode(tokens) if tokenizer else None
-        samples.append(ShownSample(train.skips.position(consumed), path, *place, text, tokens))
+        return ShownSample(train.skips.position(consumed), path, *place, text, tokens)
+
+    positions = range(schedule.samples_after(step - 1), schedule.samples_after(step))
+    samples = [show(positions[0]), *in_order(show, positions[1:], 32 if train.is_remote else 1)]
     return ShownStep(step, data_hash(np.array([sample.tokens for sample in samples])), samples)

@@ -1,15 +1,16 @@
 """What a job does with its data before any worker starts: settle the tokenizer, and find or make the token files."""
 
-from tiercel.data.cache import Progress, cached_tokens, no_progress
-from tiercel.data.streams import TokenStream
+from tiercel.data.cache import Progress, Tokenizing, cached_tokens, no_progress, on_this_machine
+from tiercel.data.fingerprints import probe
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import JsonTokenizer, Tokenizer, load_tokenizer
 from tiercel.data.tokenizing import Encoding
-from tiercel.runs.folder import PreparedData, PreparedSource, RunFolder
+from tiercel.resolving.sources import is_tokenized, source_files, tokenizer_file
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import PreparedData, PreparedSource
 from tiercel.spec.data import is_hub_name
 from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
-from tiercel.spec.sources import is_tokenized, source_files
 
 
 def stored_tokenizer(folder: RunFolder) -> Tokenizer | None:
@@ -18,14 +19,22 @@ def stored_tokenizer(folder: RunFolder) -> Tokenizer | None:
     return None if name is None else Tokenizer() if name == "bytes" else JsonTokenizer(folder.tokenizer_file)
 
 
+def _needs_the_copy(name: str) -> bool:
+    """A file may have gone with its model's folder, and the hub's may have moved on or be out of reach."""
+    try:
+        return name != "bytes" and (is_hub_name(name) or not tokenizer_file(name))
+    except InputError:
+        return True
+
+
 def find_tokenizer(spec: JobSpec, resumed: RunFolder | None = None) -> Tokenizer | None:
     name = spec.data.tokenizer
     if name is None:
         sources = (*spec.data.sources, *(spec.data.validation or ()))
         return None if all(is_tokenized(source_files(source.path)) for source in sources) else Tokenizer()
     try:
-        if resumed and is_hub_name(name) and name == (stored := resumed.read_manifest().spec.data).tokenizer:
-            tokenizer = JsonTokenizer(resumed.tokenizer_file)  # the hub's may have moved on, or be out of reach
+        if resumed and name == (stored := resumed.read_manifest().spec.data).tokenizer and _needs_the_copy(name):
+            tokenizer = JsonTokenizer(resumed.tokenizer_file)
             tokenizer.end_of_document = stored.eod_token_id
             return tokenizer
         return load_tokenizer(name)
@@ -55,23 +64,22 @@ def text_encoding(tokenizer: Tokenizer | None, end_of_document: int | None, text
 
 
 def prepare_data(
-    spec: JobSpec, tokenizer: Tokenizer | None, progress: Progress = no_progress, processes: int | None = None
+    spec: JobSpec,
+    tokenizer: Tokenizer | None,
+    progress: Progress = no_progress,
+    tokenizing: Tokenizing = on_this_machine,
 ) -> PreparedData:
     """`spec` comes from `with_tokenizer`."""
 
     def prepare(source: str) -> PreparedSource:
         files = source_files(source)
         if is_tokenized(files):
-            stream = TokenStream([TokenFile.open(file) for file in files], spec.model.vocabulary)
-            return PreparedSource([str(file) for file in files], stream.fingerprint(), stream.size, cached=False)
+            indexes = [file.place for file in files]
+            fingerprint, opened = probe(list(indexes[0].each(TokenFile.open, indexes)), spec.model.vocabulary)
+            tokens = sum(file.size for file in opened)
+            return PreparedSource(list(map(str, indexes)), fingerprint, tokens, cached=False, opened=opened)
         encoding = text_encoding(tokenizer, spec.data.eod_token_id, spec.data.text_key)
-        entry = cached_tokens(source, files, encoding, progress, processes)
-        try:
-            return PreparedSource(
-                [str(entry.index_file)], entry.fingerprint, TokenFile.open(entry.index_file).size, cached=True
-            )
-        except InputError as error:
-            raise InputError(f"its cached tokens are damaged ({error}); delete {entry.index_file.parent}") from None
+        return cached_tokens(source, files, encoding, progress, tokenizing)
 
     prepared: PreparedData = {"sources": [], "validation": []}
     problems = []

@@ -7,13 +7,14 @@ import json
 import lzma
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.resolving.sources import file_format
 from tiercel.spec.errors import InputError
-from tiercel.spec.sources import file_format
 from tiercel.spec.text import encoding_of
+from tiercel.stores import File, Place
+from tiercel.stores.patience import may_pass
 
 CHUNK_CHARACTERS = 2**16
 _CONTEXT = 128  # characters on each side of a cut that are tokenized to try it
@@ -21,7 +22,7 @@ _CUTS_TO_TRY = 16
 
 
 class Chunk(NamedTuple):
-    file: Path
+    file: Place
     texts: list[str]
     first_line: int | None = None  # if the texts are JSON lines still
     is_open: bool = False  # its only text is a document that goes on in the next chunk
@@ -36,7 +37,7 @@ class Chunk(NamedTuple):
         return [_text_of(line, text_key, self.file, number) for number, line in lines if line]
 
 
-def _text_of(line: str, key: str, file: Path, number: int) -> str:
+def _text_of(line: str, key: str, file: Place, number: int) -> str:
     try:
         record = json.loads(line, strict=False)
         if isinstance(record, dict) and isinstance(text := record.get(key), str):
@@ -57,12 +58,12 @@ def _text_of(line: str, key: str, file: Path, number: int) -> str:
 
 
 def read_chunks(
-    file: Path, text_key: str, tokenizer: Tokenizer, advance: Callable[[int], None]
+    stored: File, text_key: str, tokenizer: Tokenizer, advance: Callable[[int], None]
 ) -> Generator[Chunk, None, None]:
     """`advance` is told how many more bytes of the file are done."""
-    kind, done = file_format(file), 0
+    file, kind, done = stored.place, file_format(stored.place), 0
     try:
-        with file.open("rb") as raw:
+        with stored.open() as raw:
             if kind == "parquet":
                 chunks = _parquet(file, raw, text_key)
             else:
@@ -74,11 +75,13 @@ def read_chunks(
                 advance(reached - done)
                 done = reached
     except (OSError, EOFError, lzma.LZMAError, zlib.error, UnicodeDecodeError) as error:
+        if may_pass(error):
+            raise
         raise InputError(f"{file} cannot be read beyond byte {done} ({error}); copy it again") from None
-    advance(file.stat().st_size - done)
+    advance(stored.size - done)
 
 
-def _as_text(file: Path, raw: IO[bytes]) -> io.TextIOWrapper:
+def _as_text(file: Place, raw: IO[bytes]) -> io.TextIOWrapper:
     suffix = file.suffix.lower()
     if suffix in (".zst", ".zstd"):
         import pyarrow
@@ -92,7 +95,7 @@ def _as_text(file: Path, raw: IO[bytes]) -> io.TextIOWrapper:
     return io.TextIOWrapper(buffered, encoding_of(buffered.peek(4), str(file)), errors="surrogateescape")
 
 
-def _check(file: Path, text: str, first_line: int) -> None:
+def _check(file: Place, text: str, first_line: int) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -100,7 +103,7 @@ def _check(file: Path, text: str, first_line: int) -> None:
         raise InputError(f"{file}, line {line}: not valid UTF-8; save it as UTF-8, or leave it out") from None
 
 
-def _lines(file: Path, text: io.TextIOWrapper) -> Iterator[Chunk]:
+def _lines(file: Place, text: io.TextIOWrapper) -> Iterator[Chunk]:
     line = 1
     while lines := text.readlines(CHUNK_CHARACTERS):
         _check(file, "".join(lines), line)
@@ -108,7 +111,7 @@ def _lines(file: Path, text: io.TextIOWrapper) -> Iterator[Chunk]:
         line += len(lines)
 
 
-def _pieces(file: Path, text: io.TextIOWrapper, tokenizer: Tokenizer) -> Iterator[Chunk]:
+def _pieces(file: Place, text: io.TextIOWrapper, tokenizer: Tokenizer) -> Iterator[Chunk]:
     """A text file is one document, of any size."""
     line, pending, continues = 1, "", False
     while block := text.read(CHUNK_CHARACTERS):
@@ -134,7 +137,7 @@ def _safe_cut(text: str, tokenizer: Tokenizer) -> tuple[int, int] | None:
     return (last, last) if len(text) >= 64 * CHUNK_CHARACTERS else None
 
 
-def _parquet(file: Path, raw: IO[bytes], key: str) -> Iterator[Chunk]:
+def _parquet(file: Place, raw: IO[bytes], key: str) -> Iterator[Chunk]:
     import pyarrow.parquet
 
     row = 1

@@ -1,11 +1,8 @@
 """A source as one stream of tokens, over one or more token files."""
 
-import hashlib
-import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +10,6 @@ from numpy.typing import NDArray
 from tiercel.data.token_files import TokenFile
 
 Sample = dict[str, NDArray[np.int64]]  # input_ids, labels and position_ids, each [time]
-
-# Part of the run folder's format, because fingerprints follow from them.
-_READ_WHOLE_UP_TO = 2**30  # bytes of a source
-_PROBES, _PROBE_BYTES = 4096, 2**14  # of a larger one
 
 
 class TokenStream:
@@ -61,26 +54,3 @@ class TokenStream:
             opened_at[begins] = begins
         positions = np.arange(seq_length) - np.maximum.accumulate(opened_at)
         return {"input_ids": tokens[:-1], "labels": tokens[1:], "position_ids": positions}
-
-    def fingerprint(self) -> str:
-        """Of the files' content, not their names: all of a small source, and evenly spread probes of a large one.
-
-        The ids that it reads are checked on the way.
-        """
-        total = sum(path.stat().st_size for file in self.files for path in (file.bin, file.index))
-        block, stride = (2**22, 2**22) if total <= _READ_WHOLE_UP_TO else (_PROBE_BYTES, total // _PROBES // 8 * 8)
-        digest = hashlib.sha256()
-        for file in self.files:
-            for offset, data in _blocks(file.bin, block, stride):
-                file.check_ids(np.frombuffer(data, file.dtype), offset // file.dtype.itemsize, self._vocabulary)
-                digest.update(data)
-            for _, data in _blocks(file.index, block, stride):
-                digest.update(data)
-        return digest.hexdigest()
-
-
-def _blocks(path: Path, block: int, stride: int) -> Iterator[tuple[int, bytes]]:
-    size = path.stat().st_size
-    last = [size - block] if block < min(stride, size) else []
-    with path.open("rb") as file:
-        yield from ((offset, os.pread(file.fileno(), block, offset)) for offset in [*range(0, size, stride), *last])

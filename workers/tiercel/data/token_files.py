@@ -5,13 +5,14 @@ and then the first sequence of each document (int64), closed by the number of se
 """
 
 import hashlib
-import mmap
+import os
 import shutil
 import struct
 import tempfile
-from bisect import bisect_right
+import threading
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,101 +21,145 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercel.spec.errors import InputError
+from tiercel.stores import File, Place
+from tiercel.stores.patience import may_pass
+from tiercel.stores.place import Version
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document entries
 _MAGIC = b"MMIDIDX\0\0"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LONGEST_SEQUENCE = 2**31 - 1
+_INDEX_BLOCK, _CACHED_BLOCKS = 2**15, 2**12  # bytes of an index, and so 128 MiB in a process
+_GUESSES = 12  # by the mean length of a document, before a search falls back to halving
+_verifying = threading.Lock()
 
 
-class _Arrays(NamedTuple):
-    tokens: NDArray[np.integer[Any]]
-    offsets: NDArray[np.int64]
-    first_sequences: NDArray[np.int64]
+class Probes(NamedTuple):
+    """A digest of `block` bytes at every `stride` of a pair's two files, and at their ends."""
+
+    block: int
+    stride: int
+    digest: str = ""
+
+    def spans(self, file: File) -> Iterator[tuple[int, int]]:
+        last = [file.size - self.block] if self.block < min(self.stride, file.size) else []
+        return ((offset, offset + self.block) for offset in (*range(0, file.size, self.stride), *last))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TokenFile:
-    """A checked pair. It is small to pickle, and is mapped into memory on first use."""
+    """A checked pair. It holds no file open, and gives only the tokens that it had when it was opened."""
 
-    index: Path
+    index: File
+    bin: File
     dtype: np.dtype[Any]
     size: int  # tokens
     sequences: int
     documents: int
     has_document_index: bool  # without a whole one, each sequence is a document
-    modified: int  # so that a pair that was replaced is mapped anew
+    probes: Probes | None = None
+    _trusted: dict[str, Version] = field(default_factory=dict, init=False)  # as last read, by address
 
     @classmethod
-    def open(cls, index: Path) -> "TokenFile":
-        tokens = index.with_suffix(".bin")
+    def open(cls, place: Place) -> "TokenFile":
         try:
-            with index.open("rb") as file:
-                header = file.read(_HEADER.size).ljust(_HEADER.size, b"\xff")
-                magic, version, code, sequences, entries = _HEADER.unpack(header)
-                if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
-                    raise InputError(f"{index} is not a Megatron index of integer tokens; write it again")
-                _require_size(index, _HEADER.size + 12 * sequences + 8 * entries, "its header", exactly=False)
+            header, version = place.read_range(0, _HEADER.size)
+            index, tokens = File(place, version), place.with_suffix(".bin").stat()
+            magic, edition, code, sequences, entries = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
+            if (magic, edition) != (_MAGIC, 1) or code not in _TYPES:
+                raise InputError(f"{place} is not a Megatron index of integer tokens; write it again")
+            _require_size(index, _HEADER.size + 12 * sequences + 8 * entries, "its header", exactly=False)
 
-                def number(at: int, width: int) -> int:
-                    file.seek(_HEADER.size + at - width)
-                    return int.from_bytes(file.read(width), "little", signed=True) if sequences else 0
+            def number(end: int, width: int) -> int:
+                content = place.read_range(_HEADER.size + end - width, _HEADER.size + end)[0] if sequences else b""
+                return int.from_bytes(content, "little", signed=True)
 
-                dtype = np.dtype(_TYPES[code])
-                end = number(12 * sequences, 8) + number(4 * sequences, 4) * dtype.itemsize
-                is_whole = entries > 1 and number(12 * sequences + 8 * entries, 8) == sequences
-            _require_size(tokens, end, index.name, exactly=True)
-            documents = entries - 1 if is_whole else sequences
-            return cls(index, dtype, end // dtype.itemsize, sequences, documents, is_whole, tokens.stat().st_mtime_ns)
+            dtype = np.dtype(_TYPES[code])
+            end = number(12 * sequences, 8) + number(4 * sequences, 4) * dtype.itemsize
+            is_whole = entries > 1 and number(12 * sequences + 8 * entries, 8) == sequences
         except OSError as error:
+            if may_pass(error):
+                raise
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-
-    @property
-    def bin(self) -> Path:
-        return self.index.with_suffix(".bin")
+        _require_size(tokens, end, place.name, exactly=True)
+        documents = entries - 1 if is_whole else sequences
+        return cls(index, tokens, dtype, end // dtype.itemsize, sequences, documents, is_whole)
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
-        return _mapped(self).tokens[start:stop].astype(np.int64)
+        width = self.dtype.itemsize
+        return np.frombuffer(self.read_bytes(self.bin, start * width, stop * width), self.dtype).astype(np.int64)
+
+    def read_bytes(self, file: File, start: int, stop: int) -> bytes:
+        try:
+            content, version = file.place.read_range(start, stop)
+        except FileNotFoundError:
+            raise InputError(f"{file.place} has gone since the run began; restore it, then resume") from None
+        if version != self._trusted.get(file.place.address):
+            with _verifying:
+                if not self._is_unchanged(file, version):
+                    raise InputError(f"{file.place} has changed since the run began; restore it, then resume")
+                self._trusted[file.place.address] = version
+        return content
+
+    def _is_unchanged(self, file: File, version: Version) -> bool:
+        """A file that was touched, or a node's own copy, has another version and yet the same content."""
+        trusted, probes = self._trusted.get(file.place.address), self.probes
+        if version in (file.version, trusted):
+            return True
+        if not probes or version.size != file.size:
+            return False
+        if trusted and trusted.written != version.written and probes.block < probes.stride:
+            return False  # it was written under our hands, perhaps between the probes
+        digest = hashlib.sha256()
+        requests = [(half.place, span) for half in (self.bin, self.index) for span in probes.spans(half)]
+        for content, _ in file.place.each(lambda request: request[0].read_range(*request[1]), requests):
+            digest.update(content)
+        return digest.hexdigest() == probes.digest
+
+    def _index_entry(self, first_byte: int, number: int) -> int:
+        block, at = divmod(number, _INDEX_BLOCK // 8)
+        return struct.unpack_from("<q", _index_block(self, first_byte + block * _INDEX_BLOCK), 8 * at)[0]
 
     def document_start(self, document: int) -> int:
-        arrays = _mapped(self)
-        sequence = arrays.first_sequences[document] if self.has_document_index else document
-        return int(arrays.offsets[sequence]) // self.dtype.itemsize if sequence < self.sequences else self.size
+        sequence = document
+        if self.has_document_index:
+            sequence = self._index_entry(_HEADER.size + 12 * self.sequences, document)
+        if sequence >= self.sequences:
+            return self.size
+        return self._index_entry(_HEADER.size + 4 * self.sequences, sequence) // self.dtype.itemsize
 
     def document_at(self, token: int) -> int:
-        # The index's arrays are not aligned, so numpy's own search would first copy all of them.
-        return bisect_right(range(self.documents), token, key=self.document_start) - 1
+        """Halving alone would fetch a new block of a large index at almost every turn."""
+        low, high, begins, ends, turns = 0, self.documents, 0, self.size, 0
+        while high - low > 1:
+            share = (token - begins) / max(1, ends - begins) if (turns := turns + 1) <= _GUESSES else 0.5
+            guess = min(max(low + int(share * (high - low)), low + 1), high - 1)
+            if (start := self.document_start(guess)) <= token:
+                low, begins = guess, start
+            else:
+                high, ends = guess, start
+        return low
 
     def check_ids(self, tokens: NDArray[Any], start: int, vocabulary: int) -> None:
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() < vocabulary:
             at = int(np.flatnonzero((tokens < 0) | (tokens >= vocabulary))[0])
             raise InputError(
-                f"{self.bin}, token {start + at} in document {self.document_at(start + at)}: id {tokens[at]} is "
+                f"{self.bin.place}, token {start + at} in document {self.document_at(start + at)}: id {tokens[at]} is "
                 f"outside the vocabulary of {vocabulary}; raise model.vocab_size, or name the tokenizer that wrote it"
             )
 
 
-def _require_size(file: Path, expected: int, witness: str, *, exactly: bool) -> None:
-    size = file.stat().st_size
-    if size < expected or (exactly and size > expected):
-        fault = "is truncated" if size < expected else "does not belong to its index"
-        raise InputError(f"{file} {fault}: it ends at byte {size}, and {witness} says {expected}; copy it again")
+def _require_size(file: File, expected: int, witness: str, *, exactly: bool) -> None:
+    if file.size < expected or (exactly and file.size > expected):
+        fault = "is truncated" if file.size < expected else "does not belong to its index"
+        raise InputError(
+            f"{file.place} {fault}: it ends at byte {file.size}, and {witness} says {expected}; copy it again"
+        )
 
 
-@lru_cache(maxsize=128)  # each map holds a file descriptor
-def _mapped(file: TokenFile) -> _Arrays:
-    def memory(path: Path) -> mmap.mmap:
-        with path.open("rb") as handle:
-            mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.madvise(mmap.MADV_RANDOM)
-        return mapped
-
-    index, entries = memory(file.index), file.documents * file.has_document_index
-    return _Arrays(
-        np.frombuffer(memory(file.bin), file.dtype, file.size),
-        np.frombuffer(index, "<i8", file.sequences, _HEADER.size + 4 * file.sequences),
-        np.frombuffer(index, "<i8", entries, _HEADER.size + 12 * file.sequences),
-    )
+@lru_cache(maxsize=_CACHED_BLOCKS)
+def _index_block(file: TokenFile, start: int) -> bytes:
+    return file.read_bytes(file.index, start, start + _INDEX_BLOCK)
 
 
 def type_for(vocabulary: int) -> np.dtype[Any]:
@@ -124,10 +169,10 @@ def type_for(vocabulary: int) -> np.dtype[Any]:
 class TokenWriter(ExitStack):
     """Writes a pair in constant memory: the index's three arrays wait in temporary files."""
 
-    def __init__(self, index: Path, dtype: np.dtype[Any]) -> None:
+    def __init__(self, index: Path, dtype: np.dtype[Any], *, keeps_tokens: bool = True) -> None:
         super().__init__()
         self._index, self._dtype = index, dtype
-        self._bin = self.enter_context(index.with_suffix(".bin").open("wb"))
+        self._bin = self.enter_context((index.with_suffix(".bin") if keeps_tokens else Path(os.devnull)).open("wb"))
         self._arrays = [self.enter_context(tempfile.TemporaryFile(dir=index.parent)) for _ in range(3)]  # noqa: SIM115
         self._digest = hashlib.sha256()
         self._size = self._indexed = self._sequences = self.documents = 0

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercel.resolving.sources import tokenizer_file
 from tiercel.spec.data import BYTE_END_OF_DOCUMENT, BYTE_VOCABULARY, is_hub_name
 from tiercel.spec.errors import InputError
-from tiercel.spec.sources import tokenizer_file
 from tiercel.spec.text import read_text
+from tiercel.stores import Place, locate
 
 _BYTE_END = "<eod>"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<eod>", "[EOS]", "[SEP]")
@@ -54,7 +54,7 @@ def byte_tokenizer_json() -> str:
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, file: Path, sibling: Callable[[str], Path | None] = lambda _: None) -> None:
+    def __init__(self, file: Place, sibling: Callable[[str], Place | None] = lambda _: None) -> None:
         self.definition = read_text(file)
         try:
             self.vocabulary = max(self._inner.get_vocab().values()) + 1
@@ -81,7 +81,7 @@ class JsonTokenizer(Tokenizer):
             inner.model.dropout = None
         return inner
 
-    def _find_end(self, sibling: Callable[[str], Path | None]) -> int | None:
+    def _find_end(self, sibling: Callable[[str], Place | None]) -> int | None:
         keys = {
             "tokenizer_config.json": "eos_token",
             "special_tokens_map.json": "eos_token",
@@ -106,23 +106,23 @@ class JsonTokenizer(Tokenizer):
         return self._inner.id_to_token(number)
 
 
-def _setting(file: Path | None, key: str) -> Any:
+def _setting(file: Place | None, key: str) -> Any:
     with suppress(ValueError, AttributeError, KeyError):
-        value = json.loads(read_text(file)).get(key) if file else None
+        value = json.loads(read_text(file)).get(key) if file and file.exists() else None
         return value["content"] if isinstance(value, dict) else value
     return None
 
 
-def _from_hub(name: str, file: str) -> Path | None:
+def _from_hub(name: str, file: str) -> Place | None:
     """The hub is asked only for what its cache lacks, as a cluster often cannot reach it."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
         if isinstance(cached := try_to_load_from_cache(name, file), str):
-            return Path(cached)
+            return locate(cached)
         if cached and file != "tokenizer.json":  # known not to exist
             return None
-        return Path(hf_hub_download(name, file))
+        return locate(hf_hub_download(name, file))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
         if file != "tokenizer.json":
             return None
@@ -140,4 +140,4 @@ def load_tokenizer(name: str) -> Tokenizer:
     if is_hub_name(name) and (file := _from_hub(name, "tokenizer.json")):
         return JsonTokenizer(file, partial(_from_hub, name))
     path = tokenizer_file(name)
-    return JsonTokenizer(path, path.with_name)
+    return JsonTokenizer(path, lambda sibling: path.parent / sibling)

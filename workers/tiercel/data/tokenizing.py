@@ -1,14 +1,16 @@
 """From text files to a .bin/.idx pair: streamed, on all cores, and the same on any number of them."""
 
+import hashlib
 import multiprocessing
 import os
 import signal
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +21,8 @@ from tiercel.data.readers import CHUNK_CHARACTERS, Chunk, read_chunks
 from tiercel.data.token_files import TokenWriter, type_for
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.runs.allowance import usable_cpus, usable_memory
-from tiercel.runs.files import sync
 from tiercel.spec.errors import InputError
+from tiercel.stores import File, Place, locate
 
 _TASK_CHARACTERS = 8 * CHUNK_CHARACTERS
 _BYTES_PER_PROCESS = 2**22  # less is done before a process has started
@@ -28,7 +30,7 @@ _MEMORY_PER_PROCESS = 2**30  # one takes 433 MiB, and Ray's head or a server has
 
 
 class _Tokens(NamedTuple):
-    file: Path
+    file: Place
     tokens: NDArray[Any]
     ends: NDArray[np.int64]  # of documents
 
@@ -54,8 +56,13 @@ class Encoding:
 
 
 class Tokenized(NamedTuple):
-    fingerprint: str
-    documents: list[int]  # in each file
+    """Of one file."""
+
+    documents: int
+    digest: str
+
+
+Encoder = Callable[[Iterable[Chunk]], Iterator[_Tokens]]
 
 
 def default_processes(text_bytes: int) -> int:
@@ -64,35 +71,44 @@ def default_processes(text_bytes: int) -> int:
     return max(1, min(worth_starting, usable_cpus(), usable_memory() // _MEMORY_PER_PROCESS))
 
 
+@contextmanager
+def encoder(encoding: Encoding, processes: int, threads: int = 1) -> Iterator[Encoder]:
+    """So many threads may use it at once."""
+    if processes == 1:
+        yield partial(map, encoding.encode)
+        return
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start, (encoding,)) as pool:
+        yield partial(_in_parallel, pool, max(2, 2 * processes // threads))
+
+
 def tokenize(
-    files: Sequence[Path], index: Path, encoding: Encoding, advance: Callable[[int], None], processes: int | None = None
-) -> Tokenized:
+    files: Sequence[File], index: Path, encoding: Encoding, encode: Encoder, advance: Callable[[int], None]
+) -> list[Tokenized]:
     """`advance` is told how many more bytes have been read."""
-    if processes is None:
-        processes = default_processes(sum(file.stat().st_size for file in files))
     chunks = (chunk for file in files for chunk in read_chunks(file, encoding.text_key, encoding.tokenizer, advance))
-    documents = dict.fromkeys(files, 0)
+    documents, digests = {file.place: 0 for file in files}, {file.place: hashlib.sha256() for file in files}
     with TokenWriter(index, encoding.dtype) as writer:
-        for part in _in_parallel(chunks, encoding, processes) if processes > 1 else map(encoding.encode, chunks):
+        for part in encode(chunks):
             writer.write(part.tokens, part.ends)
             documents[part.file] += len(part.ends)
-        return Tokenized(writer.finish(), list(documents.values()))
+            digests[part.file].update(part.tokens.tobytes())
+        writer.finish()
+    return [Tokenized(count, digests[file].hexdigest()[:32]) for file, count in documents.items()]
 
 
 def tokenize_to(
-    prefix: Path, files: Sequence[Path], encoding: Encoding, advance: Callable[[int], None], processes: int | None
-) -> Path:
+    prefix: Place, files: Sequence[File], encoding: Encoding, advance: Callable[[int], None], processes: int | None
+) -> Place:
     """Write a new pair, whole or not at all, and give its .idx."""
-    index = prefix.with_suffix(".idx") if prefix.suffix in (".bin", ".idx") else Path(f"{prefix}.idx")
-    if index.exists():
-        raise InputError(f"{index} exists, and a run may be using it; delete it, or choose another prefix")
+    index = prefix.with_suffix(".idx") if prefix.suffix in (".bin", ".idx") else locate(f"{prefix}.idx")
+    processes = processes or default_processes(sum(file.size for file in files))
     try:
-        index.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{index.name}.", dir=index.parent) as draft:
-            tokenize(files, Path(draft, "tokens.idx"), encoding, advance, processes)
+        if index.exists():
+            raise InputError(f"{index} exists, and a run may be using it; delete it, or choose another prefix")
+        with index.scratch() as draft, encoder(encoding, processes) as encode:
+            tokenize(files, draft / "tokens.idx", encoding, encode, advance)
             for suffix in (".bin", ".idx"):
-                sync(Path(draft, f"tokens{suffix}"))
-                Path(draft, f"tokens{suffix}").rename(index.with_suffix(suffix))
+                index.with_suffix(suffix).take(draft / f"tokens{suffix}")
     except OSError as error:
         raise InputError(f"cannot write {index}: {error.strerror}; choose another prefix") from None
     return index
@@ -108,16 +124,14 @@ def _tasks(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     yield task
 
 
-def _in_parallel(chunks: Iterable[Chunk], encoding: Encoding, processes: int) -> Iterator[_Tokens]:
-    """In order, reading only a little ahead."""
+def _in_parallel(pool: ProcessPoolExecutor, ahead: int, chunks: Iterable[Chunk]) -> Iterator[_Tokens]:
     pending: deque[Future[list[_Tokens]]] = deque()
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start, (encoding,)) as pool:
-        for task in _tasks(chunks):
-            pending.append(pool.submit(_encode, task))
-            if len(pending) > 2 * processes:
-                yield from pending.popleft().result()
-        for future in pending:
-            yield from future.result()
+    for task in _tasks(chunks):
+        pending.append(pool.submit(_encode, task))
+        if len(pending) > ahead:
+            yield from pending.popleft().result()
+    for future in pending:
+        yield from future.result()
 
 
 _encoding: Encoding  # of a process in the pool

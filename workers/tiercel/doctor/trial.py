@@ -7,13 +7,14 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from tiercel.control.attempt import Attempt
 from tiercel.launch.driver import train
 from tiercel.launch.local import LocalLauncher
-from tiercel.runs.attempt import Attempt, RunFailed, is_unexplained
+from tiercel.resolving.validation import validate_spec
 from tiercel.runs.events import Record
+from tiercel.runs.failures import RunFailed, is_unexplained
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.documents import merge_overrides
-from tiercel.spec.validation import validate_spec
 
 _STEPS = 8
 

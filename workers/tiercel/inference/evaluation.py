@@ -11,8 +11,8 @@ from tiercel.data.preparation import text_encoding
 from tiercel.data.streams import TokenStream
 from tiercel.data.token_files import TokenFile
 from tiercel.inference.trained import Trained
+from tiercel.resolving.sources import is_tokenized, source_files
 from tiercel.spec.errors import InputError
-from tiercel.spec.sources import is_tokenized, source_files
 
 _TOKENS_PER_BATCH = 8192
 
@@ -28,10 +28,12 @@ class Evaluation(NamedTuple):
 def evaluate(trained: Trained, source: str, text_key: str, max_tokens: int | None, progress: Progress) -> Evaluation:
     """Cut into samples as training would, but with the last, short one: every token but the first is predicted."""
     files, length = source_files(source), trained.seq_length
-    if not is_tokenized(files):
+    if is_tokenized(files):
+        opened = list(files[0].place.each(lambda file: TokenFile.open(file.place), files))
+    else:
         encoding = text_encoding(trained.require_tokenizer(), trained.end_of_document, text_key)
-        files = [cached_tokens(source, files, encoding, progress).index_file]
-    stream = TokenStream([TokenFile.open(file) for file in files], trained.griffin.blueprint.model.vocabulary)
+        opened = list(cached_tokens(source, files, encoding, progress).opened)
+    stream = TokenStream(opened, trained.griffin.blueprint.model.vocabulary)
     if (tokens := min(stream.size - 1, max_tokens or stream.size)) < 1:
         raise InputError(f"{source} has no token to predict; name a source with text")
 

@@ -1,7 +1,7 @@
 """A checkpoint as safetensors. One file's weights are in memory at a time, and never the optimizer's state."""
 
 import json
-import tempfile
+import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import save_file
 
+from tiercel.checkpoints.reading import Stored, open_checkpoint
+from tiercel.checkpoints.shards import Shape
 from tiercel.data.preparation import stored_tokenizer
 from tiercel.data.tokenizer import byte_tokenizer_json
-from tiercel.megatron.checkpoints import load_whole_weights, require_whole, weight_shapes
 from tiercel.model.loading import load_griffin
 from tiercel.model.weights import tensor_name
-from tiercel.runs.attempt import RunFailed
-from tiercel.runs.branches import require_checkpoint
+from tiercel.resolving.pretrained import EXPORT_FILE, EXPORT_FORMAT, FIXED_CONFIG, INDEX_FILE
+from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.spec.pretrained import EXPORT_FILE, EXPORT_FORMAT, FIXED_CONFIG, INDEX_FILE
+from tiercel.stores import OnDisk, Place, locate
 
 _FILE_BYTES = 2**32
 _CHECKED_TOKENS, _CHECK_TOLERANCE = 64, 1e-3  # of the largest logit
@@ -75,21 +76,21 @@ def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _in_files(shapes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:
-    file: dict[str, torch.Size] = {}
+def _in_files(shapes: dict[str, Shape]) -> Iterator[dict[str, Shape]]:
+    file: dict[str, Shape] = {}
     for name, shape in shapes.items():
-        if file and 4 * sum(size.numel() for size in (*file.values(), shape)) > _FILE_BYTES:
+        if file and 4 * sum(map(math.prod, (*file.values(), shape))) > _FILE_BYTES:
             yield file
             file = {}
         file[name] = shape
     yield file
 
 
-def _write_weights(checkpoint: Path, spec: JobSpec, folder: Path, *, is_huggingface: bool) -> None:
-    shapes = weight_shapes(checkpoint)
+def _write_weights(stored: Stored, spec: JobSpec, folder: Path, *, is_huggingface: bool) -> None:
+    shapes = stored.weight_shapes()
     files, weight_map = list(_in_files(shapes)), {}
     for number, file in enumerate(files, 1):
-        load_whole_weights(checkpoint, tensors := {name: torch.empty(shape) for name, shape in file.items()})
+        stored.fill_weights(tensors := {name: torch.empty(shape) for name, shape in file.items()})
         if is_huggingface:  # whose convolution has a dimension for its one input channel
             tensors = {
                 tensor_name(n, spec.model): t[:, None] if n.endswith("convolution.weight") else t
@@ -100,7 +101,7 @@ def _write_weights(checkpoint: Path, spec: JobSpec, folder: Path, *, is_huggingf
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
         weight_map.update(dict.fromkeys(tensors, name))
     if len(files) > 1:
-        total = 4 * sum(shape.numel() for shape in shapes.values())
+        total = 4 * sum(map(math.prod, shapes.values()))
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
@@ -117,7 +118,7 @@ def _difference_from_transformers(folder: Path, vocabulary: int) -> float:
 
     transformers.logging.disable_progress_bar()
     tokens = torch.randint(vocabulary, (1, _CHECKED_TOKENS), generator=torch.Generator().manual_seed(0))
-    ours = load_griffin(folder)(tokens)
+    ours = load_griffin(locate(folder))(tokens)
     theirs = transformers.RecurrentGemmaForCausalLM.from_pretrained(folder)(tokens, use_cache=False).logits
     difference = (ours - theirs).abs().max().item()
     if not difference <= _CHECK_TOLERANCE * ours.abs().max():
@@ -127,12 +128,25 @@ def _difference_from_transformers(folder: Path, vocabulary: int) -> float:
     return difference
 
 
-def export(run: RunFolder, out: Path, step: int | None = None, *, check: bool = True) -> Exported:
-    """`out` appears only when it is whole."""
-    spec, step = run.read_manifest().spec, require_checkpoint(run, step)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+def _is_taken(out: Place) -> bool:
+    return out.exists() or bool(out.files())
+
+
+def _publish(draft: Path, out: Place) -> None:
+    """In a bucket, the files that make it a model come last."""
+    if isinstance(out, OnDisk):
+        draft.rename(out.path)
+        return
+    for file in sorted(draft.iterdir(), key=lambda file: (file.name == "config.json", file.name == EXPORT_FILE)):
+        (out / file.name).take(file)
+
+
+def export(run: RunFolder, out: Place, step: int | None = None, *, check: bool = True) -> Exported:
+    """`out` is a model only once it is whole."""
+    spec, checkpoint = run.read_manifest().spec, run.checkpoint(step)
+    if _is_taken(out):
         raise InputError(f"{out} already exists; name a new or empty folder")
-    require_whole(run.checkpoint(step))
+    stored, step = open_checkpoint(checkpoint), checkpoint.step
     obstacles, difference = _obstacles(spec), None
     described: dict[str, Any] = {"format": EXPORT_FORMAT, "step": step, "seq_length": spec.batch.seq_length}
     described |= {
@@ -140,8 +154,7 @@ def export(run: RunFolder, out: Path, step: int | None = None, *, check: bool = 
         "tokenizer": "bytes" if spec.data.tokenizer == "bytes" else None,
     }
     try:
-        out.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.absolute().parent) as scratch:
+        with out.scratch() as scratch:
             (draft := Path(scratch, "draft")).mkdir()
             if obstacles:
                 model = spec.model.model_dump(
@@ -152,10 +165,10 @@ def export(run: RunFolder, out: Path, step: int | None = None, *, check: bool = 
                 _write_json(draft / "config.json", _config(spec))
             _write_json(draft / EXPORT_FILE, described)
             _write_tokenizer(run, spec.data.eod_token_id, draft)
-            _write_weights(run.checkpoint(step), spec, draft, is_huggingface=not obstacles)
+            _write_weights(stored, spec, draft, is_huggingface=not obstacles)
             if check and not obstacles and find_spec("transformers"):
                 difference = _difference_from_transformers(draft, spec.model.vocabulary)
-            draft.rename(out)
+            _publish(draft, out)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; choose another folder") from None
     return Exported(step, obstacles, difference)

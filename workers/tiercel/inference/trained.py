@@ -1,6 +1,5 @@
 """A trained model together with how it reads text."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -9,9 +8,10 @@ from tiercel.data.preparation import stored_tokenizer
 from tiercel.data.tokenizer import Tokenizer, load_tokenizer
 from tiercel.model.griffin import Griffin
 from tiercel.model.loading import load_griffin
+from tiercel.resolving.pretrained import read_pretrained
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
-from tiercel.spec.pretrained import read_pretrained
+from tiercel.stores import Place
 
 _USUAL_SEQ_LENGTH = 2048
 
@@ -33,7 +33,7 @@ class Trained(NamedTuple):
         return self.tokenizer
 
 
-def open_trained(folder: Path, step: int | None = None, tokenizer_name: str | None = None) -> Trained:
+def open_trained(folder: Place, step: int | None = None, tokenizer_name: str | None = None) -> Trained:
     """On a GPU, if there is one."""
     griffin, run = load_griffin(folder, step).to("cuda" if torch.cuda.is_available() else "cpu"), RunFolder(folder)
     if run.exists():

@@ -15,7 +15,7 @@ from tiercel.kernels.fp8 import Quantizer, fp8_linear, multiply_reference, multi
 from tiercel.kernels.geglu import geglu, geglu_reference
 from tiercel.kernels.products import grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
-from tiercel.runs.attempt import RunFailed
+from tiercel.runs.failures import RunFailed
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}

@@ -1,193 +1,84 @@
-"""The life of one `tiercel train`: check the inputs, then launch attempts until the job ends or stops."""
+"""The life of one `tiercel train`: check the inputs, take the run's lease, and hand over to its attempts."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache
 
-from tiercel.data.cache import Progress, cache_folder, no_progress
+from tiercel.data.cache import Entry, Progress, Task, no_progress, on_this_machine
+from tiercel.launch.attempts import Attempts, Result, Resumption
 from tiercel.launch.inputs import gather_inputs
 from tiercel.launch.launcher import Launcher
 from tiercel.launch.signals import handling_stop_signals, set_on_signal
-from tiercel.launch.watchdog import Watchdog
-from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
-from tiercel.runs.checkpoints import Damage, newest_whole
-from tiercel.runs.events import Outcome, Record
-from tiercel.runs.folder import Manifest, Origin, RunFolder
+from tiercel.launch.watchdog import Oversight
+from tiercel.runs.drivers import Handover
+from tiercel.runs.failures import as_failure
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import Origin
+from tiercel.runs.tensorboard import TensorBoard
+from tiercel.runs.writer import Listener
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.spec.pretrained import local_folder
+from tiercel.stores import Located
+from tiercel.stores.patience import outlast_outages
 
-Watch = Callable[[RunFolder, JobSpec], AbstractContextManager[object]]
+Watch = Callable[[JobSpec], AbstractContextManager[Listener]]
 
-
-class Result(NamedTuple):
-    outcome: Outcome
-    step: int  # of the newest checkpoint
-    total_steps: int
-    by_signal: bool = False
-
-
-class Handover(NamedTuple):
-    """What a service knows of a job's earlier drivers, and of the cluster."""
-
-    attempt: int = 1  # the lowest number that is free
-    failures: int = 0  # since the last checkpoint
-    wait_for_lock_s: float = 0  # the last one may still be saving
-    patience_s: float | None = None  # for a place on the cluster; the job waits longer in the service's queue
-    has_gpus: bool | None = None  # by which the queue has settled `auto`
+_WORTH_A_CLUSTER = 2**22  # bytes of text; less is done before a task has started
 
 
 def train(
     spec: JobSpec,
-    run_dir: Path,
+    run_dir: Located,
     launcher: AbstractContextManager[Launcher],
     *,
     stop_at: int | None = None,
     origin: Origin | None = None,
     handover: Handover = Handover(),  # noqa: B008 - immutable
+    worker_limit: Callable[[], int | None] = lambda: None,
     progress: Progress = no_progress,
-    watch: Watch = lambda *_: nullcontext(),
+    watch: Watch = lambda _: nullcontext(lambda *_: None),
 ) -> Result:
     """Run a job, or resume it from the folder's newest whole checkpoint. `watch` surrounds all attempts."""
-    folder = RunFolder(run_dir.absolute())
-    inputs = gather_inputs(spec, folder, origin, progress)
-    with folder.lock(handover.wait_for_lock_s):
-        if origin and not folder.exists():
-            inputs.branch_from(origin, folder)
-        stored = folder.read_manifest() if folder.exists() else None
-        if stored:
-            inputs.check_against(stored)
-        try:
-            run = _Run(folder, stop_at, handover)
-            if done := run.nothing_to_do(inputs.spec):
-                return done
-            with launcher as workers:
-                is_open = spec.workers.accelerator == "auto" and not stored
-                has_gpus = workers.has_gpus() if is_open and handover.has_gpus is None else bool(handover.has_gpus)
-                spec = inputs.spec.resolve(gpus_available=has_gpus, previous=stored.spec if stored else None)
-                workers.check(spec)
-                with handling_stop_signals(set_on_signal(run.stopping)):
-                    inputs.store(spec, folder)
-                    with watch(folder, spec):
-                        return run.attempt_until_the_end(spec, workers)
-        except OSError as error:
-            raise as_failure(error) from error
+    folder = RunFolder(run_dir)
+    try:
+        with ExitStack() as stack:
+            # Each is started when it is first needed, so that bad input is refused quickly and leaves nothing.
+            workers = cache(lambda: stack.enter_context(launcher))
+            events = cache(lambda: stack.enter_context(folder.writing(handover.wait_for_lease_s)))
 
+            def tokenize(tasks: Sequence[Task], advance: Callable[[int], None]) -> list[Entry]:
+                is_little = sum(task.size for task in tasks) < _WORTH_A_CLUSTER
+                return on_this_machine(tasks, advance) if is_little else workers().tokenize(spec, tasks, advance)
 
-class _Run:
-    def __init__(self, folder: RunFolder, stop_at: int | None, handover: Handover) -> None:
-        self._folder, self._stop_at, self._patience_s = folder, stop_at, handover.patience_s
-        self._number, self._failures = handover.attempt, handover.failures
-        self.stopping = threading.Event()
-        self._cursor = self._reached = self._step = 0
-        self._saved: list[int] = []  # the steps of all checkpoints that the log knows
-        self._spike: Record | None = None  # that has asked for a rollback, and not yet got it
-        self._damaged: list[Damage] = []
-        self._find_checkpoint()
+            if not folder.exists() and handover.has_begun:
+                raise InputError(f"the run folder {folder} has been deleted; restore it, or submit a new job")
+            outlast_outages()  # only now, as a store that has never answered is more likely misconfigured
+            inputs = gather_inputs(spec, folder, origin, progress, tokenize)
+            if origin and not folder.exists():
+                inputs.branch_from(origin, folder)
+            resumption = Resumption(folder, inputs.spec.total_steps, stop_at)
+            if folder.exists():
+                inputs.check_against(folder.read_manifest())
+                if done := resumption.is_over_already():
+                    return done
+                events()
+            previous = folder.read_manifest().spec if folder.exists() else None
+            is_open = spec.workers.accelerator == "auto" and not previous
+            has_gpus = workers().has_gpus() if is_open and handover.has_gpus is None else bool(handover.has_gpus)
+            resolved = inputs.spec.resolve(gpus_available=has_gpus, previous=previous)
+            workers().check(resolved)
+            if events() and folder.exists():  # another driver may have written it meanwhile
+                inputs.check_against(folder.read_manifest())
 
-    def _catch_up(self) -> None:
-        """With no worker left that may write."""
-        self._folder.revoke_attempts()
-        for kind, data, cursor in self._folder.events.read(self._cursor):
-            self._cursor, self._number = cursor, max(self._number, data["attempt"] + 1)
-            if kind == "checkpoint":
-                self._saved.append(data["step"])
-            elif kind == "spike" and data["rollback"]:
-                self._spike, self._saved = data, [step for step in self._saved if step < data["from_step"]]
-            elif kind == "start":
-                self._spike = None
-            if kind in ("metrics", "routing", "rewind"):
-                self._reached = data["step"]
-        self._folder.events.drop_torn_line()
-
-    def _find_checkpoint(self) -> None:
-        self._catch_up()
-        if self._spike:
-            self._folder.discard_checkpoints(self._spike["from_step"])
-        self._step, self._damaged = newest_whole(self._folder, has_saved=bool(self._saved))
-
-    def _with_rollbacks(self) -> Manifest:
-        """The run's manifest, in which a spike's samples are skipped from now on."""
-        manifest = self._folder.read_manifest()
-        if self._spike:
-            rollbacks = tuple(dict.fromkeys((*manifest.rollbacks, tuple(self._spike["samples"]))))
-            manifest = manifest._replace(spec=manifest.spec.also_skipping(rollbacks), rollbacks=rollbacks)
-            self._folder.write_manifest(manifest)
-        return manifest
-
-    def nothing_to_do(self, spec: JobSpec) -> Result | None:
-        if self._step == spec.total_steps:
-            return Result("succeeded", self._step, spec.total_steps)
-        if self._stop_at is not None and self._stop_at < self._step:
-            raise InputError(f"--stop-at {self._stop_at}: the run is already at step {self._step}; name a later step")
-        return Result("stopped", self._step, spec.total_steps) if self._stop_at == self._step else None
-
-    def attempt_until_the_end(self, spec: JobSpec, launcher: Launcher) -> Result:
-        while True:
-            attempt = self._begin(launcher.choose_count(spec, limit=self._folder.worker_limit()))
-            outcome, reason = self._launch(attempt, launcher)
-            self._catch_up()
-            step = max(self._folder.checkpoint_steps(), default=0)
-            self._failures = (0 if step > attempt.from_step else self._failures) + (outcome == "lost")
-            if self._spike and outcome != "failed":
-                outcome, reason = "rolled_back", f"the loss spiked at step {self._spike['from_step']}"
-            elif step == spec.total_steps:
-                outcome, reason = "succeeded", None
-            elif outcome == "lost" and (self._failures > spec.train.max_restarts or not launcher.can_restart):
-                times = f"; that is failure {self._failures} with no new checkpoint (train.max_restarts)"
-                outcome, reason = "failed", f"{reason}{times if launcher.can_restart else ''}"
-            elif outcome == "resized" and (self.stopping.is_set() or step == self._stop_at):
-                outcome, reason = "stopped", None
-            with suppress(OSError):  # a full disk must not hide the reason
-                self._folder.events.append("end", attempt=attempt.number, step=step, outcome=outcome, reason=reason)
-            if outcome == "failed" or (outcome == "lost" and self.stopping.is_set()):
-                raise RunFailed(reason)
-            if outcome in ("succeeded", "stopped"):
-                return Result(outcome, step, spec.total_steps, by_signal=outcome == "stopped" and step != self._stop_at)
-            self._find_checkpoint()
-            if self.stopping.is_set():
-                return Result("stopped", self._step, spec.total_steps, by_signal=True)
-            if done := self.nothing_to_do(spec):
-                return done
-
-    def _begin(self, workers: int) -> Attempt:
-        manifest = self._with_rollbacks()
-        spec, train = manifest.spec, manifest.spec.train
-        may_roll_back = train.on_spike == "rollback" and len(manifest.rollbacks) < train.max_rollbacks
-        name = None if self._step else spec.model.init_from
-        weights = name and str(local_folder(name, cache_folder() / "hub"))
-        attempt = Attempt(spec, self._folder, self._number, workers, self._step, self._stop_at, may_roll_back, weights)
-        attempt.open()
-        for step, reason in self._damaged:
-            attempt.record("damaged", step=step, reason=reason)
-            self._folder.set_aside(step)
-        if self._reached > self._step:
-            reason = "; ".join(f"checkpoint {step} is damaged: {why}" for step, why in self._damaged)
-            attempt.record("rewind", step=self._step, from_step=self._reached, reason=reason or None)
-        accelerator = spec.workers.accelerator
-        precision = spec.precision.describe(on_gpus=accelerator == "gpu")
-        attempt.record("start", step=self._step, workers=workers, accelerator=accelerator, precision=precision)
-        return attempt
-
-    def _launch(self, attempt: Attempt, launcher: Launcher) -> tuple[Outcome, str | None]:
-        watchdog = Watchdog(attempt, launcher, self.stopping, self._patience_s)
-        try:
-            with watchdog:
-                launcher.run(attempt)
-        except KeyboardInterrupt:
-            return "failed", "interrupted before saving"
-        except Exception as error:
-            if watchdog.stall:
-                return "lost", watchdog.stall
-            if not watchdog.has_aborted:
-                if not isinstance(failure := as_failure(error), WorkersLost):
-                    return "failed", str(failure)
-                if not watchdog.drain:
-                    return "lost", str(failure)
-                # A spot node's notice may be shorter than a step and a save. That is no failure of the job's.
-                return "resized", f"{watchdog.drain}, and went before the job had saved"
-        if reason := watchdog.drain or watchdog.resize:
-            return "resized", reason
-        return "stopped", watchdog.stop
+            oversight = Oversight(workers(), threading.Event(), worker_limit, handover.patience_s)
+            with handling_stop_signals(set_on_signal(oversight.stopping)):
+                manifest = inputs.store(resolved, folder, events())
+                with TensorBoard(folder), watch(resolved) as show:
+                    events().listeners.append(show)
+                    try:
+                        return Attempts(manifest, resumption, events(), oversight, handover).until_the_end()
+                    finally:
+                        events().listeners.remove(show)
+    except OSError as error:
+        raise as_failure(error) from error

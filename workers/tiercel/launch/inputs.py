@@ -1,20 +1,22 @@
 """A job's spec, tokenizer and data, and whether they are still those that its run began with."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from tiercel.data.cache import Progress
+from tiercel.data.cache import Progress, Tokenizing
 from tiercel.data.corpus import Corpus
+from tiercel.data.fingerprints import has_same_tokens
 from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
 from tiercel.data.tokenizer import Tokenizer
-from tiercel.runs.branches import create_branch, require_checkpoint
-from tiercel.runs.files import write_atomically
-from tiercel.runs.folder import Manifest, Origin, PreparedData, RunFolder
+from tiercel.runs.branches import create_branch
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import Manifest, Origin, PreparedData
+from tiercel.runs.writer import EventWriter
 from tiercel.spec.branching import branch_spec
 from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.resuming import forbidden_changes
+from tiercel.stores import Located
 
 _CHANGED = "has changed since the run began; restore it, or use a new run folder"
 
@@ -32,42 +34,59 @@ class Inputs(NamedTuple):
     def _changed_data(self, stored: Manifest, *keys: str) -> Iterator[Problem]:
         for key in keys:
             for index, (before, now) in enumerate(zip(stored.data[key], self.data[key], strict=False)):
-                if before.fingerprint != now.fingerprint:
+                if not has_same_tokens(before, now):
                     yield Problem(("data", key, index), f"{getattr(self.spec.data, key)[index].path} {_CHANGED}")
 
-    def store(self, resolved: JobSpec, folder: RunFolder) -> None:
-        if folder.exists():
-            folder.write_manifest(folder.read_manifest()._replace(spec=resolved, data=self.data))
-            return
-        if self.tokenizer and self.tokenizer.definition:
-            write_atomically(folder.tokenizer_file, self.tokenizer.definition)
-        folder.write_manifest(Manifest(resolved, self.data, self.tokenizer.fingerprint if self.tokenizer else None))
+    def store(self, resolved: JobSpec, folder: RunFolder, events: EventWriter) -> Manifest:
+        stored = folder.read_manifest() if folder.exists() else None
+        begun = stored or Manifest(resolved, self.data, self.tokenizer.fingerprint if self.tokenizer else None)
+        manifest = begun._replace(spec=resolved.also_skipping(begun.rollbacks), data=self.data)
+        if not stored and self.tokenizer and self.tokenizer.definition:
+            folder.tokenizer_file.write(self.tokenizer.definition.encode())
+        if not stored or stored.to_json() != manifest.to_json():
+            folder.write_manifest(manifest, events, events.attempt)
+            events.flush()
+        if not stored:
+            folder.mark()
+        return manifest
 
     def branch_from(self, origin: Origin, folder: RunFolder) -> None:
-        parent = RunFolder(Path(origin.run_dir))
+        parent = RunFolder(origin.run_dir)
         stored = parent.read_manifest()
         if problems := list(self._changed_data(stored, "sources")):
             raise SpecError(problems)
         spec = self.spec.resolve(gpus_available=False, previous=stored.spec)
-        create_branch(parent, require_checkpoint(parent, origin.step), folder, spec)
+        create_branch(parent, origin.step, folder, spec)
 
 
-def gather_inputs(spec: JobSpec, folder: RunFolder, origin: Origin | None, progress: Progress) -> Inputs:
+def _earlier_run(folder: RunFolder, origin: Origin | None) -> RunFolder | None:
+    """The one that a job in this folder resumes or branches."""
+    return folder if folder.exists() else RunFolder(origin.run_dir) if origin else None
+
+
+def begun_spec(run_dir: Located, origin: Origin | None = None) -> JobSpec | None:
+    earlier = _earlier_run(RunFolder(run_dir), origin)
+    return earlier.read_manifest().spec if earlier else None
+
+
+def gather_inputs(
+    spec: JobSpec, folder: RunFolder, origin: Origin | None, progress: Progress, tokenizing: Tokenizing
+) -> Inputs:
     """Writes nothing to the folder. With `origin`, it is a branch or is to become one."""
-    earlier = folder if folder.exists() else RunFolder(Path(origin.run_dir)) if origin else None
+    earlier = _earlier_run(folder, origin)
     tokenizer = find_tokenizer(spec, earlier)
     spec = with_tokenizer(spec, tokenizer)
     if earlier:  # before hours of tokenizing
         stored = earlier.read_manifest()
         _check_tokenizer(spec, tokenizer, stored)
         if earlier is folder and origin and (not stored.origin or stored.origin.step != origin.step):
-            raise InputError(f"--from: {folder.path} holds another run; use a new run folder")
+            raise InputError(f"--from: {folder} holds another run; use a new run folder")
         spec, origin = spec.also_skipping(stored.rollbacks), origin or stored.origin
         if origin:
             spec = branch_spec(stored.spec, spec, origin.step)
         if earlier is folder:
             _check_settings(spec, stored)
-    data = prepare_data(spec, tokenizer, progress)
+    data = prepare_data(spec, tokenizer, progress, tokenizing)
     Corpus(spec, data)  # refuses too little data
     return Inputs(spec, tokenizer, data)
 

@@ -1,14 +1,20 @@
 """What the driver needs from a way to start workers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
-from tiercel.runs.attempt import Attempt
+from tiercel.control.attempt import Attempt
+from tiercel.data.cache import Entry, Task, on_this_machine
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 
 
 class Launcher(ABC):
     can_restart = True
+    host = "127.0.0.1"  # at which the workers reach the driver
+
+    def tokenize(self, spec: JobSpec, tasks: Sequence[Task], advance: Callable[[int], None]) -> list[Entry]:
+        return on_this_machine(tasks, advance)
 
     def has_gpus(self) -> bool:
         return count_gpus() > 0
@@ -21,8 +27,8 @@ class Launcher(ABC):
     def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
         """How many workers the job should have now. It has `held` already, and a service allows it `limit`."""
 
-    def is_draining(self, node: str | None) -> bool:
-        return False
+    def draining_nodes(self) -> set[str]:
+        return set()
 
     def driver_must_leave(self) -> bool:
         return False

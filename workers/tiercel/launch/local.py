@@ -3,24 +3,28 @@
 import gc
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.util
 import os
 import signal
 import sys
-import tempfile
 import threading
 import traceback
+from contextlib import ExitStack
+from functools import cache
 from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
+from tiercel.control.attempt import Attempt
+from tiercel.control.channel import Link
 from tiercel.data.tokenizing import die_with_parent
 from tiercel.launch.launcher import Launcher, count_gpus, require_gpus
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
 from tiercel.launch.signals import STOP_SIGNALS
-from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure, is_unexplained
-from tiercel.runs.heartbeats import Heartbeat, peer_timeout
+from tiercel.runs.failures import RunFailed, WorkersLost, as_failure, is_unexplained
 from tiercel.spec.job import JobSpec
+from tiercel.stores.scratch import removed_afterwards, scratch_folder
 
 
 class LocalLauncher(Launcher):
@@ -38,7 +42,7 @@ class LocalLauncher(Launcher):
         return held or spec.demand.within(count_gpus() if spec.workers.accelerator == "gpu" else spec.workers.most)
 
     def run(self, attempt: Attempt) -> None:
-        with tempfile.TemporaryDirectory(prefix="tiercel-") as scratch:
+        with scratch_folder() as scratch:
             rendezvous = Path(scratch, "rendezvous")
             if self._inline and attempt.workers == 1:
                 _work_inline(attempt, rendezvous)
@@ -54,10 +58,13 @@ class LocalLauncher(Launcher):
         context: ForkServerContext | SpawnContext = multiprocessing.get_context("spawn")
         if attempt.spec.workers.accelerator == "cpu":  # import once for all attempts; CUDA would not survive the fork
             context = multiprocessing.get_context("forkserver")
+            _sweep_after_the_fork_server()
             context.set_forkserver_preload(["tiercel.launch.preload", "tiercel.launch.preload_cpu"])
         failures: SimpleQueue[RunFailed] = context.SimpleQueue()
         self._processes = [
-            context.Process(target=_child, args=(attempt, rank, rendezvous, failures), name=f"worker {rank}")
+            context.Process(
+                target=_child, args=(attempt, rank, rendezvous, dict(os.environ), failures), name=f"worker {rank}"
+            )
             for rank in range(attempt.workers)
         ]
         try:
@@ -76,8 +83,16 @@ class LocalLauncher(Launcher):
                     process.join()
 
 
-def _work(attempt: Attempt, rank: int, rendezvous: Path) -> None:
-    with Heartbeat(attempt, rank) as heartbeat:
+@cache
+def _sweep_after_the_fork_server() -> None:
+    """Its socket lies in a folder that multiprocessing removes only at a clean exit."""
+    folder = Path(multiprocessing.util.get_temp_dir())
+    (sweeper := ExitStack()).enter_context(removed_afterwards(folder))
+    multiprocessing.util.Finalize(None, sweeper.close, exitpriority=-101)  # after its own, which expects the folder
+
+
+def _work(attempt: Attempt, rank: int, rendezvous: Path, link: Link) -> None:
+    with link:
         import torch
         import torch.distributed as dist
 
@@ -86,15 +101,15 @@ def _work(attempt: Attempt, rank: int, rendezvous: Path) -> None:
         os.environ.update(LOOPBACK_INTERFACES)
         device = torch.device("cuda", rank) if attempt.spec.workers.accelerator == "gpu" else torch.device("cpu")
         store = dist.FileStore(str(rendezvous), attempt.workers)
-        join_process_group(store, rank, attempt.workers, device, peer_timeout(attempt))
-        run_worker(attempt, device, heartbeat)
+        join_process_group(store, rank, attempt.workers, device, attempt.peer_timeout)
+        run_worker(attempt, device, link)
 
 
 def _work_inline(attempt: Attempt, rendezvous: Path) -> None:
     import torch.distributed as dist
 
     try:
-        _work(attempt, 0, rendezvous)
+        _work(attempt, 0, rendezvous, Link(attempt, 0))
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -113,15 +128,18 @@ def _wait(running: list[BaseProcess], failures: "SimpleQueue[RunFailed]") -> Non
         running = [process for process, code in codes.items() if code is None]
 
 
-def _child(attempt: Attempt, rank: int, rendezvous: Path, failures: "SimpleQueue[RunFailed]") -> None:
+def _child(
+    attempt: Attempt, rank: int, rendezvous: Path, environment: dict[str, str], failures: "SimpleQueue[RunFailed]"
+) -> None:
+    os.environ.update(environment)  # the fork server's is that of the first attempt in this process
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: attempt.request_stop())
+    signal.signal(signal.SIGTERM, (link := Link(attempt, rank)).request_stop)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=die_with_parent, daemon=True).start()
     multiprocessing.set_start_method("fork", force=True)  # or the lock that Numba makes would be reported as leaked
     code = 0
     try:
-        _work(attempt, rank, rendezvous)
+        _work(attempt, rank, rendezvous, link)
     except Exception as error:
         code = 1
         failures.put(as_failure(error))

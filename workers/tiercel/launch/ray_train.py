@@ -4,19 +4,23 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from tiercel.control.attempt import Attempt
+from tiercel.data.cache import Entry, Task
 from tiercel.launch.launcher import Launcher
 from tiercel.launch.node_requests import NodeRequests
 from tiercel.launch.private_ray import private_ray
+from tiercel.launch.ray_tokenizing import on_the_cluster
 from tiercel.launch.ray_view import Observer, View
 from tiercel.launch.ray_worker import work
-from tiercel.runs.attempt import Attempt, RunFailed, WorkersLost, as_failure
+from tiercel.runs.failures import RunFailed, WorkersLost, as_failure
 from tiercel.spec.capacity import ANY_GPU, Answer, Capacity
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
+from tiercel.stores.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from tiercel.launch.ray_trainer import AttemptTrainer
@@ -59,6 +63,7 @@ class RayLauncher(Launcher):
         import ray
 
         self._is_private, self._own_node = is_private, ray.get_runtime_context().get_node_id()
+        self.host = ray.util.get_node_ip_address()
         self._observer, self._requests = Observer(), NodeRequests()
         self._view, self._looked_at = self._observer.look(), time.monotonic()
         self._trainer: AttemptTrainer | None = None
@@ -67,6 +72,12 @@ class RayLauncher(Launcher):
         if time.monotonic() - self._looked_at > _VIEW_LASTS_S:
             self._view, self._looked_at = self._observer.look(), time.monotonic()
         return self._view
+
+    def tokenize(self, spec: JobSpec, tasks: Sequence[Task], advance: Callable[[int], None]) -> list[Entry]:
+        if self._is_private:
+            return super().tokenize(spec, tasks, advance)
+        cpus = [node.total.get("CPU", 0) for node in self._look().staying]
+        return on_the_cluster(tasks, advance, cpus, least_cpus=min(1, spec.workers.cpus))
 
     def has_gpus(self) -> bool:
         """Or can have: an autoscaler is asked for one."""
@@ -93,11 +104,11 @@ class RayLauncher(Launcher):
             cure = "lower workers.count or workers.cpus, which may be a fraction"
             raise SpecError([problem("workers.count", f"{too_small}; {cure}")])
 
-    def is_draining(self, node: str | None) -> bool:
-        return any(each.id == node and each.is_draining for each in self._look().nodes)
+    def draining_nodes(self) -> set[str]:
+        return {node.id for node in self._look().nodes if node.is_draining}
 
     def driver_must_leave(self) -> bool:
-        return self.is_draining(self._own_node)
+        return self._own_node in self.draining_nodes()
 
     def _answer_to_attempt(self, view: View) -> Answer | None:
         """While its workers have no place."""
@@ -135,8 +146,9 @@ class RayLauncher(Launcher):
         from tiercel.launch.ray_trainer import AttemptTrainer
 
         try:
-            self._trainer = AttemptTrainer(work, attempt)
-            self._trainer.fit()
+            with scratch_folder() as scratch:
+                self._trainer = AttemptTrainer(work, attempt, scratch)
+                self._trainer.fit()
         except WorkerGroupError as error:
             raise _first_cause(error.worker_failures) from None
         except ControllerError as error:

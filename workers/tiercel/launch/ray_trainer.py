@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ray.train.backend import Backend, BackendConfig
@@ -12,8 +13,7 @@ from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.config import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from tiercel.runs.attempt import Attempt
-from tiercel.runs.heartbeats import peer_timeout
+from tiercel.control.attempt import Attempt
 
 _NO_RETRIES = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
 _FOR_EVER_S = 10**8
@@ -51,7 +51,8 @@ class AttemptTrainer(DataParallelTrainer):
     """One worker group, started once. Ray Train would start it again from the attempt's first checkpoint, and so
     repeat steps: restarts, resizes and time-outs are the driver's."""
 
-    def __init__(self, work: Callable[[dict[str, Any]], None], attempt: Attempt) -> None:
+    def __init__(self, work: Callable[[dict[str, Any]], None], attempt: Attempt, scratch: Path) -> None:
+        """`scratch` is on the driver's machine. Ray Train wants a folder, though it stores nothing of ours."""
         workers = attempt.spec.workers
         scaling: Any = ScalingConfig(
             num_workers=attempt.workers,
@@ -60,15 +61,15 @@ class AttemptTrainer(DataParallelTrainer):
         )
         run: Any = RunConfig(
             name="ray",
-            storage_path=str(attempt.scratch),
+            storage_path=str(scratch),
             failure_config=_NO_RETRIES,
             logging_config=LoggingConfig("CRITICAL"),
         )
         os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(_FOR_EVER_S)
-        os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(peer_timeout(attempt).total_seconds())
+        os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(attempt.peer_timeout.total_seconds())
         super().__init__(
             work,
-            train_loop_config={"attempt": attempt},
+            train_loop_config={"attempt": attempt, "scratch": scratch},
             backend_config=_BackendConfig(),
             scaling_config=scaling,
             run_config=run,

@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import time
 import traceback
 from importlib import import_module
 from pathlib import Path
@@ -11,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from tiercel.runs.attempt import Attempt, RunFailed, as_failure, is_unexplained
-from tiercel.runs.heartbeats import Heartbeat, peer_timeout
+from tiercel.control.attempt import Attempt
+from tiercel.control.channel import Link
+from tiercel.runs.failures import RunFailed, as_failure, is_unexplained
+from tiercel.stores import locate
+from tiercel.stores.patience import outlast_outages
 
 if TYPE_CHECKING:
     import torch.distributed as dist
 
-_FILE_SYSTEM_LAG_S = 5
+EVERYWHERE = "in a bucket, or on a volume that every node mounts there"
 
 
 def work(config: dict[str, Any]) -> None:
@@ -26,37 +28,34 @@ def work(config: dict[str, Any]) -> None:
     logging.getLogger().setLevel(logging.WARNING)  # Ray Train has lowered it, and megatron-core chats on import
     attempt, rank = config["attempt"], ray.train.get_context().get_world_rank()
     try:
-        _require_shared_files(attempt)
-        with Heartbeat(attempt, rank, ray.get_runtime_context().get_node_id()) as heartbeat:
-            _train(attempt, rank, heartbeat)
+        with Link(attempt, rank, ray.get_runtime_context().get_node_id()) as link:
+            _require_the_store(attempt)
+            _train(attempt, rank, link, config["scratch"])
     except Exception as error:
         if is_unexplained(error):
             traceback.print_exc()
         raise as_failure(error) from None
 
 
-def _require_shared_files(attempt: Attempt) -> None:
+def _require_the_store(attempt: Attempt) -> None:
     import ray
 
-    def require(path: Path, what: str, cure: str) -> None:
-        deadline = time.monotonic() + _FILE_SYSTEM_LAG_S
-        while not path.exists():
-            if time.monotonic() > deadline:
-                node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
-                raise RunFailed(f"the node {node} cannot see {what}; {cure} on a volume that every node mounts there")
-            time.sleep(0.2)
+    def require(is_there: bool, what: str, subject: str = "it") -> None:
+        if not is_there:
+            node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
+            raise RunFailed(f"the node {node} cannot see {what}; put {subject} {EVERYWHERE}")
 
-    require(attempt.scratch / "stop", f"the run folder {attempt.folder.path}", "put it")
+    outlast_outages()
+    require(attempt.folder.exists(), f"the run folder {attempt.folder}")
     if attempt.initial_weights:
-        require(Path(attempt.initial_weights), attempt.initial_weights, "put it")
-    for sources in attempt.folder.read_manifest().data.values():
-        for source in sources:
-            for index in map(Path, source.indexes):
-                what = f"the token cache {index.parents[1]}" if source.cached else str(index)
-                require(index, what, "put TIERCEL_HOME" if source.cached else "put it")
+        require(bool(locate(attempt.initial_weights).files()), attempt.initial_weights)
+    for source in (source for sources in attempt.data.values() for source in sources):
+        if not (index := locate(source.indexes[0])).is_remote:
+            what = (f"the token cache {index.parent.parent}", "TIERCEL_STORE") if source.cached else (str(index),)
+            require(index.exists(), *what)
 
 
-def _train(attempt: Attempt, rank: int, heartbeat: Heartbeat) -> None:
+def _train(attempt: Attempt, rank: int, link: Link, scratch: Path) -> None:
     import_module("tiercel.launch.preload")
     import torch
 
@@ -67,12 +66,12 @@ def _train(attempt: Attempt, rank: int, heartbeat: Heartbeat) -> None:
         from ray.train.torch import get_device
 
         device = get_device()
-    join_process_group(_meet(attempt, rank), rank, attempt.workers, device, peer_timeout(attempt))
-    run_worker(attempt, device, heartbeat)
+    join_process_group(_meet(attempt, rank, scratch), rank, attempt.workers, device, attempt.peer_timeout)
+    run_worker(attempt, device, link)
     torch.distributed.destroy_process_group()
 
 
-def _meet(attempt: Attempt, rank: int) -> "dist.Store":
+def _meet(attempt: Attempt, rank: int, scratch: Path) -> "dist.Store":
     """torch's store, listening on the node's Ray address only. Ray's TorchTrainer listens on all addresses."""
     import ray
     import torch.distributed as dist
@@ -83,13 +82,13 @@ def _meet(attempt: Attempt, rank: int) -> "dist.Store":
         if host in [entry.address for entry in addresses]:  # gloo would go by the host's name, which may be loopback
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if host == "127.0.0.1":  # one machine; the TCP store would ask the name server who its peers are
-        return dist.FileStore(str(attempt.scratch / "rendezvous"), attempt.workers)
+        return dist.FileStore(str(scratch / "rendezvous"), attempt.workers)
     if rank:
         host, port = broadcast_from_rank_zero(None)
-        return dist.TCPStore(host, port, attempt.workers, timeout=peer_timeout(attempt))
+        return dist.TCPStore(host, port, attempt.workers, timeout=attempt.peer_timeout)
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     broadcast_from_rank_zero((host, port))
     return dist.TCPStore(
-        host, port, attempt.workers, is_master=True, timeout=peer_timeout(attempt), master_listen_fd=listener.detach()
+        host, port, attempt.workers, is_master=True, timeout=attempt.peer_timeout, master_listen_fd=listener.detach()
     )

@@ -2,12 +2,15 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
 
+from tiercel.control.attempt import Attempt
+from tiercel.control.channel import Hub
 from tiercel.launch.launcher import Launcher
-from tiercel.runs.attempt import Attempt
-from tiercel.runs.heartbeats import Pulse
+from tiercel.launch.recorder import Recorder
+from tiercel.runs.failures import RunFailed, WorkersLost
 
 _POLL_S = 0.1
 _CLUSTER_POLL_S = 0.5
@@ -15,19 +18,24 @@ _GROW_AFTER_S = 2  # nodes tend to come in groups, and each resize costs a start
 _WAIT_IS_NEWS_AFTER_S = 2
 
 
-class Watchdog:
-    """With `patience_s`, it ends an attempt whose workers have had no place for so long."""
+class Oversight(NamedTuple):
+    """What lasts through all of a driver's attempts."""
 
-    def __init__(
-        self, attempt: Attempt, launcher: Launcher, stopping: threading.Event, patience_s: float | None = None
-    ) -> None:
-        self._attempt, self._launcher, self._stopping, self._patience_s = attempt, launcher, stopping, patience_s
+    launcher: Launcher
+    stopping: threading.Event
+    worker_limit: Callable[[], int | None]
+    patience_s: float | None = None  # after which an attempt whose workers have no place is ended
+
+
+class Watchdog:
+    def __init__(self, attempt: Attempt, hub: Hub, recorder: Recorder, oversight: Oversight) -> None:
+        self._attempt, self._hub, self._recorder, self.pulse = attempt, hub, recorder, hub.pulse
+        self._launcher, self._stopping, self._worker_limit, self._patience_s = oversight
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
         self._wanted, self._wanted_since, self._asked_at = attempt.workers, 0.0, 0.0
         self._waiting_since, self._told = time.monotonic(), ""
-        self.pulse = Pulse(attempt)
-        self.stall: str | None = None
+        self.failure: RunFailed | None = None  # for which it has ended the workers
         self.drain: str | None = None
         self.resize: str | None = None
         self.stop: str | None = None  # why it has set `stopping` itself
@@ -43,27 +51,29 @@ class Watchdog:
 
     def _run(self) -> None:
         while not self._ended.wait(_POLL_S):
-            self.pulse.listen()
-            self.stall = self.stall or self.pulse.stall()
+            self.pulse.tick()
+            stall = self.pulse.stall()
+            self.failure = self.failure or self._recorder.failure or (WorkersLost(stall) if stall else None)
             if (now := time.monotonic()) - self._asked_at >= _CLUSTER_POLL_S:
                 self._asked_at = now
                 with suppress(Exception):  # a cluster that does not answer fails the attempt by itself
                     self._follow_cluster(now)
             should_end = self._stopping.is_set() or self.drain or self.resize
-            if should_end:
-                self._attempt.request_stop()
-            if self.stall or (should_end and not self.pulse.has_begun()):  # and so has nothing to save
+            if should_end or self.failure:  # a worker in the driver's own process cannot be killed
+                self._hub.request_stop()
+            if self.failure or (should_end and not self.pulse.members):  # and so has nothing to save
                 self.has_aborted = True
-                self._launcher.abort(self.stall)
+                self._launcher.abort(str(self.failure) if self.failure else None)
 
     def _follow_cluster(self, now: float) -> None:
         if self._launcher.driver_must_leave():
             self._stop("the driver's node is being drained")
-        if leaving := [rank for rank, beat in self.pulse.beats.items() if self._launcher.is_draining(beat.node)]:
+        draining = self._launcher.draining_nodes()
+        if leaving := [rank for rank, member in self.pulse.members.items() if member.node in draining]:
             self.drain = self.drain or f"the node of {self.pulse.name(leaving[0])} is being drained"
         if self._stopping.is_set() or self.drain or self.resize:
             return
-        waiting = None if self.pulse.beats else self._launcher.why_waiting(self._attempt)
+        waiting = None if self.pulse.members else self._launcher.why_waiting(self._attempt)
         if not waiting:
             self._waiting_since = now
         elif now - self._waiting_since < _WAIT_IS_NEWS_AFTER_S:
@@ -71,7 +81,7 @@ class Watchdog:
         elif self._patience_s is not None and now - self._waiting_since > self._patience_s:
             self._stop(f"it gave up {waiting}")
         elif waiting != self._told:
-            self._attempt.record("waiting", reason=waiting)
+            self._recorder.hear("event", {"event": "waiting", "data": {"reason": waiting}})
             self._told = waiting
         self.resize = self._reason_to_resize(now, held=0 if waiting else self._attempt.workers)
 
@@ -81,7 +91,7 @@ class Watchdog:
 
     def _reason_to_resize(self, now: float, held: int) -> str | None:
         current = self._attempt.workers
-        wanted = self._launcher.choose_count(self._attempt.spec, held, self._attempt.folder.worker_limit())
+        wanted = self._launcher.choose_count(self._attempt.spec, held, self._worker_limit())
         if wanted != self._wanted:
             self._wanted, self._wanted_since = wanted, now
         may_grow = self.pulse.is_stepping and now - self._wanted_since > _GROW_AFTER_S

@@ -1,23 +1,22 @@
 """`tiercel.load`."""
 
 import os
-from pathlib import Path
 
 from torch import nn
 
-from tiercel.megatron.checkpoints import load_whole_weights, require_whole
+from tiercel.checkpoints.reading import open_checkpoint
 from tiercel.megatron.configs import model_config
 from tiercel.megatron.groups import Groups
 from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Blueprint
 from tiercel.model.weights import read_weights
-from tiercel.runs.branches import require_checkpoint
+from tiercel.resolving.pretrained import EXPORT_FILE, read_pretrained
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
-from tiercel.spec.pretrained import EXPORT_FILE, read_pretrained
+from tiercel.stores import Place, locate
 
 
 def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:
@@ -25,15 +24,14 @@ def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:
     return Griffin(Blueprint(model, moe, model_config(model, moe, ParallelSpec()), Groups()))
 
 
-def load_griffin(folder: Path, step: int | None = None) -> Griffin:
+def load_griffin(folder: Place, step: int | None = None) -> Griffin:
     run = RunFolder(folder)
     if run.exists():
-        spec, checkpoint = run.read_manifest().spec, run.checkpoint(require_checkpoint(run, step))
-        require_whole(checkpoint)
+        spec, stored = run.read_manifest().spec, open_checkpoint(run.checkpoint(step))
         griffin = whole_griffin(spec.model, spec.moe)
-        load_whole_weights(checkpoint, {name: weight.data for name, weight in griffin.named_parameters()})
-    elif not any((folder / name).is_file() for name in ("config.json", EXPORT_FILE)):
-        raise InputError(f"{folder} is neither a run folder (run.json), an export nor a Hugging Face folder")
+        stored.fill_weights({name: weight.data for name, weight in griffin.named_parameters()})
+    elif not any((folder / name).exists() for name in ("config.json", EXPORT_FILE)):
+        raise InputError(f"{folder} is neither a run folder, an export nor a Hugging Face folder")
     elif step:
         raise InputError(f"{folder} is not a run folder, so it has no steps to choose from")
     else:
@@ -43,9 +41,10 @@ def load_griffin(folder: Path, step: int | None = None) -> Griffin:
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
-    """The model in a run folder (its newest checkpoint), an export, or a Hugging Face RecurrentGemma folder.
+    """The model in a run folder (its newest checkpoint), an export, or a Hugging Face RecurrentGemma folder,
+    by its path or URL.
 
     It is in fp32, on the CPU and in evaluation mode. `model(input_ids, position_ids=None)` gives logits
     [batch, time, vocab_size]; position 0 opens a document.
     """
-    return load_griffin(Path(path))
+    return load_griffin(locate(path))

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from tiercel.checkpoints.shards import Placement, Shape
 from tiercel.megatron.groups import Group, Groups
-from tiercel.megatron.shards import Placement, Shape
 
 Draw = Callable[[np.random.Generator, Shape], NDArray[np.floating]]
 

@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from tiercel.checkpoints.shards import Shape
 from tiercel.kernels.convolution import convolution
 from tiercel.kernels.products import block_diagonal_linear
 from tiercel.kernels.rglru import decay_rate, rglru
-from tiercel.megatron.shards import Shape
 from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
 from tiercel.model.parameters import ZEROS, Normal, Traits, new_parameter
 from tiercel.model.positions import Positions

@@ -1,18 +1,25 @@
 """Safetensors folders: Hugging Face's tensor names, and reading each rank's part of the weights."""
 
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+import json
+import math
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from tiercel.megatron.shards import Placement
+from tiercel.checkpoints.shards import Placement, Shape
+from tiercel.checkpoints.state import from_bytes
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
+from tiercel.resolving.pretrained import read_pretrained, weight_files
 from tiercel.spec.errors import InputError
 from tiercel.spec.model import ModelSpec
-from tiercel.spec.pretrained import read_pretrained, weight_files
+from tiercel.stores import Place
+from tiercel.stores.parallel import in_order
+from tiercel.stores.patience import may_pass
+
+_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_LONGEST_HEADER = 10**8  # bytes, as the format has it
+_BYTES_AT_ONCE = 2**26
 
 # Applied in order to a Tiercel parameter's name.
 _RENAMES = {
@@ -43,33 +50,58 @@ def tensor_name(name: str, model: ModelSpec) -> str:
     return f"model.{name}"
 
 
-def _own_part(stored: Any, placement: Placement) -> torch.Tensor:
-    rows = slice(placement.offset[0], placement.offset[0] + placement.rows)
-    part = stored[rows]  # only these are read from the disk
-    return part.reshape(-1, *placement.whole_shape[1:])[(slice(None), *placement.slices[1:])]
+class _Stored(NamedTuple):
+    file: Place
+    dtype: str
+    shape: list[int]
+    start: int  # byte
+
+    def rows(self, first: int, count: int, shape: Shape) -> torch.Tensor:
+        """Only these are read. The library needs a local file for that."""
+        size = math.prod(shape[1:]) * getattr(torch, self.dtype).itemsize
+        start, stop = self.start + first * size, self.start + (first + count) * size
+        spans = ((at, min(at + _BYTES_AT_ONCE, stop)) for at in range(start, stop, _BYTES_AT_ONCE))
+        return from_bytes(b"".join(self.file.read_range(*span)[0] for span in spans), self.dtype, (count, *shape[1:]))
+
+
+def _contents(file: Place) -> dict[str, _Stored]:
+    try:
+        with (whole := file.stat()).open() as content:
+            if (length := int.from_bytes(content.read(8), "little")) > min(whole.size, _LONGEST_HEADER):
+                raise ValueError("it has no header")
+            header = json.loads(content.read(length))
+        header.pop("__metadata__", None)
+        if 8 + length + max(tensor["data_offsets"][1] for tensor in header.values()) != whole.size:
+            raise ValueError("its size is not what its header says")
+        return {
+            name: _Stored(file, _TYPES[tensor["dtype"]], tensor["shape"], 8 + length + tensor["data_offsets"][0])
+            for name, tensor in header.items()
+        }
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        if may_pass(error):
+            raise
+        raise InputError(f"cannot read {file} ({error}); Tiercel needs whole safetensors files of floats") from None
 
 
 @torch.no_grad()
-def read_weights(folder: Path, griffin: Griffin) -> None:
+def read_weights(folder: Place, griffin: Griffin) -> None:
     """On any layout."""
     model, is_huggingface = griffin.blueprint.model, read_pretrained(folder).is_huggingface
-    with ExitStack() as stack:
-        stored = {}
-        for file in weight_files(folder):
-            try:
-                tensors = stack.enter_context(safe_open(file, "pt"))
-            except (OSError, SafetensorError) as error:
-                raise InputError(f"cannot read {file} ({error}); Tiercel needs whole safetensors files") from None
-            stored.update({name: (file, tensors.get_slice(name)) for name in tensors.keys()})  # noqa: SIM118
-        for parameter, placement in placements(griffin, griffin.blueprint.groups):
-            name = tensor_name(placement.name, model) if is_huggingface else placement.name
-            if name not in stored:
-                raise InputError(f"{folder} lacks tensors that its model needs, such as {name}")
-            file, tensor = stored.pop(name)
-            if [n for n in tensor.get_shape() if n != 1] != [n for n in placement.whole_shape if n != 1]:
-                raise InputError(f"{file}: {name} of shape {tensor.get_shape()} does not fit the model's description")
-            parameter[placement.rows :] = 0
-            parameter[: placement.rows] = _own_part(tensor, placement)
+    stored = {name: tensor for file in weight_files(folder) for name, tensor in _contents(file).items()}
+
+    def own_part(placement: Placement) -> torch.Tensor:
+        name = tensor_name(placement.name, model) if is_huggingface else placement.name
+        if not (tensor := stored.pop(name, None)):
+            raise InputError(f"{folder} lacks tensors that its model needs, such as {name}")
+        if [n for n in tensor.shape if n != 1] != [n for n in placement.whole_shape if n != 1]:
+            raise InputError(f"{tensor.file}: {name} of shape {tensor.shape} does not fit the model's description")
+        rows = tensor.rows(placement.offset[0], placement.rows, placement.whole_shape)
+        return rows[(slice(None), *placement.slices[1:])]
+
+    wanted = dict(placements(griffin, griffin.blueprint.groups))
+    for parameter, part in zip(wanted, in_order(own_part, wanted.values(), 4), strict=True):
+        parameter[len(part) :] = 0
+        parameter[: len(part)] = part
     stored.pop("lm_head.weight", None)  # a copy of the tied embedding
     if stored and griffin.blueprint.groups.pipeline.size() == 1:
         raise InputError(f"{folder}: {min(stored)} does not fit the model's description")

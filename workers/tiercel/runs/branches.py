@@ -1,61 +1,68 @@
 """A new run folder that starts from another's checkpoint, and needs nothing of that folder afterwards."""
 
-import json
-import os
-import shutil
-from pathlib import Path
+from bisect import bisect_left
 
-from tiercel.runs.files import sync
-from tiercel.runs.folder import Origin, RunFolder
+from tiercel.runs import names
+from tiercel.runs.events import Summary
+from tiercel.runs.folder import RunFolder, identity
+from tiercel.runs.log import EventLog, parse
+from tiercel.runs.manifest import Origin
+from tiercel.runs.packing import Packer
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 
 
-def require_checkpoint(folder: RunFolder, step: int | None) -> int:
-    """That step, or with None the newest."""
-    steps = folder.checkpoint_steps()
-    if not steps or (step is not None and step not in steps):
-        wanted = (
-            "no checkpoint yet" if not steps else f"no checkpoint of step {step}; it has {', '.join(map(str, steps))}"
-        )
-        raise InputError(f"{folder.path} has {wanted}")
-    return step or steps[-1]
+def _inherit_log(parent: EventLog, summary: Summary, step: int, child: EventLog) -> Packer:
+    """Up to that step. Sealed packs are linked or copied within the store, and never read."""
+    since = max((attempt for attempt, kept in summary.rewinds if kept < step), default=0)
+
+    def has_the_step(so_far: Summary) -> bool:
+        return so_far.recorded[0] >= since and so_far.recorded[1] >= step
+
+    sealed = parent.sealed()
+    before = sealed[: bisect_left(sealed, True, key=lambda pack: has_the_step(parent.digest(pack)[0]))]
+    copies = [(pack.place, child.run / names.EVENTS / pack.place.name) for pack in before]
+    copies += [(parent.summary_file(p.start, p.end), child.summary_file(p.start, p.end)) for p in before]
+    list(child.run.each(lambda pair: pair[0].copy_to(pair[1]), copies))
+
+    packer = Packer(child, before[-1] if before else None)
+    for line in parent.lines(packer.start):
+        if has_the_step(packer.summary) and (line.isspace() or parse(line)[0] != "spike"):
+            break
+        packer.add(line)
+        if packer.is_full:
+            packer.write()
+    return packer
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)  # a checkpoint's files never change
-    except OSError:
-        sync(Path(shutil.copyfile(source, target)))
+def _clear_earlier_try(child: RunFolder, log: EventLog) -> None:
+    """A driver's first segment is never packed away, so a folder without one has never been a run."""
+    if any(not piece.is_pack for piece in log.pieces()):
+        raise InputError(f"{child} holds the remains of another run; delete it, or use a new run folder")
+    for name in (names.EVENTS, names.SUMMARIES):
+        (child.place / name).delete_all()
 
 
 def create_branch(parent: RunFolder, step: int, child: RunFolder, spec: JobSpec) -> int:
-    """Gives the attempt that the inherited curve ends with. The manifest comes last, so a crash leaves no run."""
-    shutil.rmtree(child.checkpoint(step), ignore_errors=True)
+    """Gives the attempt that the inherited curve ends with. It is marked last, so a crash leaves no run."""
+    checkpoint, summary, log = parent.checkpoint(step), parent.events.summary(), EventLog(child.place)
+    _clear_earlier_try(child, log)
+    target = child.checkpoint_folder(step)
     try:
-        shutil.copytree(parent.checkpoint(step), child.checkpoint(step), copy_function=_link_or_copy)
-    except (FileNotFoundError, shutil.Error) as error:
+        list(target.each(lambda file: file.place.copy_to(target / file.place.name), checkpoint.files))
+    except FileNotFoundError as error:
         raise InputError(f"cannot copy the checkpoint of step {step} ({error}); it may just have been pruned") from None
     if parent.tokenizer_file.exists():
-        shutil.copyfile(parent.tokenizer_file, child.tokenizer_file)
+        parent.tokenizer_file.copy_to(child.tokenizer_file)
 
-    inherited = [
-        event for event in parent.events.standing_events("metrics", "routing", "spike") if event.data["step"] <= step
-    ]
-    attempt = inherited[-1].data["attempt"] if inherited else 0
-    with child.events.path.open("w") as log:
-        log.writelines(
-            json.dumps({"event": kind, **data, **({"rollback": False} if kind == "spike" else {})}) + "\n"
-            for kind, data, _ in inherited
-        )
-    child.events.append(
-        "checkpoint", step=step, consumed_samples=spec.batch.batch_schedule().samples_after(step), attempt=attempt
-    )
-    child.events.flush()
-    manifest = parent.read_manifest()
+    packer, manifest = _inherit_log(parent.events, summary, step, log), parent.read_manifest()
+    attempt = max(packer.summary.attempt, 0 if checkpoint.attempt is None else identity(checkpoint, summary)[0])
+    packer.append("branch", step=step, attempt=attempt)
+    packer.append("checkpoint", step=step, consumed_samples=spec.batch.batch_schedule().samples_after(step))
     data = {**manifest.data, "validation": []}  # a branch may validate on other data; its first start fills this in
     rollbacks = tuple(skip for skip in manifest.rollbacks if skip in spec.data.skip_samples)
-    child.write_manifest(
-        manifest._replace(spec=spec, data=data, rollbacks=rollbacks, origin=Origin(str(parent.path), step))
-    )
+    own = manifest._replace(spec=spec, data=data, rollbacks=rollbacks, origin=Origin(str(parent), step))
+    child.write_manifest(own, packer, attempt)
+    packer.write()
+    child.mark()
     return attempt

@@ -1,9 +1,13 @@
 """The capacity advisor: what other capacity factors would have cost, from a run's own routing counts."""
 
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice, takewhile
 
 from tiercel.runs.folder import RunFolder
+from tiercel.runs.log import EventLog
+from tiercel.runs.routing import Stretch, stretches
 from tiercel.spec.errors import InputError
 from tiercel.spec.moe import MoESpec
 
@@ -42,29 +46,57 @@ def _cost(dropped: int, assignments: int, slots: int) -> Cost:
     return Cost(dropped / assignments, 1 - (assignments - dropped) / slots)
 
 
+def _counts(log: EventLog, from_step: int, to_step: float) -> Iterator[Stretch]:
+    """A sealed pack is read only if the range or a rewind divides one of its stretches."""
+    summary, cursor = log.summary(), 0
+
+    def counts(attempt: int, step: int) -> bool:
+        return from_step <= step <= to_step and summary.stands(attempt, step)
+
+    def is_divided(stretch: Stretch) -> bool:
+        is_whole = counts(stretch.attempt, stretch.first) and counts(stretch.attempt, stretch.last)
+        first_wanted = max(stretch.first, from_step)
+        return not is_whole and first_wanted <= stretch.last and counts(stretch.attempt, first_wanted)
+
+    def step_by_step(start: int, end: int) -> Iterator[Stretch]:
+        events = takewhile(lambda event: event.cursor <= end, log.read(start))
+        records = (data for kind, data, _ in events if kind == "routing" and counts(data["attempt"], data["step"]))
+        while some := list(islice(records, 1000)):
+            yield from stretches(some)
+
+    sealed = [pack for pack in log.sealed() if pack.end <= summary.cursor]
+    for pack, (_, summed) in zip(sealed, log.run.each(log.digest, sealed), strict=True):
+        if pack.start != cursor or any(map(is_divided, summed)):
+            yield from step_by_step(cursor, pack.end)
+        else:
+            yield from (stretch for stretch in summed if counts(stretch.attempt, stretch.first))
+        cursor = pack.end
+    yield from step_by_step(cursor, summary.cursor)
+
+
 def advise(folder: RunFolder, from_step: int = 1, to_step: int | None = None) -> CapacityAdvice:
     """Over the steps of the true curve in that range, both ends included."""
     spec = folder.read_manifest().spec
     if not (moe := spec.moe):
         raise InputError("this run's model is dense; only a model with a `moe` section has a capacity")
-    steps = [r for r in folder.events.standing("routing") if from_step <= r["step"] <= (to_step or r["step"])]
-    if not steps:
+    layers, tokens = list(moe.layers(spec.model)), spec.batch.micro_batch_size * spec.batch.seq_length
+    overflow: dict[float, list[int]] = {}  # by factor: [layers]
+    steps_at: Counter[float] = Counter()
+    first = last = micro_batches = 0
+    for stretch in _counts(folder.events, from_step, to_step or float("inf")):
+        first, last, micro_batches = first or stretch.first, stretch.last, micro_batches + stretch.micro_batches
+        for factor, by_layer in zip(stretch.factors, stretch.overflow, strict=True):
+            overflow[factor] = list(map(sum, zip(overflow.get(factor, [0] * len(layers)), by_layer, strict=True)))
+            steps_at[factor] += stretch.last - stretch.first + 1
+    if not first:
         raise InputError(f"the run has no step from {from_step} to {to_step or 'its end'}; wait, or widen the range")
 
-    layers = list(moe.layers(spec.model))
-    overflow: dict[float, list[list[int]]] = defaultdict(list)  # by factor: [steps][layers]
-    for record in steps:
-        for factor, by_layer in zip(record["factors"], record["overflow"], strict=True):
-            overflow[factor].append(by_layer)
-    tokens = spec.batch.micro_batch_size * spec.batch.seq_length
-    micro_batches = sum(record["micro_batches"] for record in steps)
-
     def advice(factor: float) -> FactorAdvice:
-        capacity, dropped = moe.capacity(tokens, factor), list(map(sum, zip(*overflow[factor], strict=True)))
+        capacity, dropped = moe.capacity(tokens, factor), overflow[factor]
         assignments, slots = micro_batches * tokens * moe.router_topk, micro_batches * capacity * moe.num_experts
         overall = _cost(sum(dropped), assignments * len(layers), slots * len(layers))
         by_layer = [_cost(count, assignments, slots) for count in dropped]
         return FactorAdvice(overall.drop_rate, overall.padding_waste, factor, capacity, by_layer)
 
-    factors = [advice(factor) for factor in sorted(overflow) if len(overflow[factor]) == len(steps)]
-    return CapacityAdvice(steps[0]["step"], steps[-1]["step"], moe.drop_factor, layers, factors)
+    factors = [advice(factor) for factor in sorted(overflow) if steps_at[factor] == max(steps_at.values())]
+    return CapacityAdvice(first, last, moe.drop_factor, layers, factors)

@@ -1,72 +1,176 @@
-"""A checkpoint folder's checksums, and the choice of the one to resume."""
+"""A checkpoint's files. Each rank writes its own, and the checkpoint exists once its index does."""
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from tiercel.runs.attempt import RunFailed
-from tiercel.runs.files import sync
-from tiercel.runs.folder import RunFolder
+from tiercel.runs import names
+from tiercel.runs.events import Record
+from tiercel.runs.failures import Damaged
+from tiercel.spec.errors import InputError
+from tiercel.stores import File, Place
+from tiercel.stores.parallel import in_order
 
-_CHECKSUMS = "checksums.json"
-
-Checksums = dict[str, tuple[int, str]]  # by file name: bytes, SHA-256
-
-
-class Damage(NamedTuple):
-    step: int
-    reason: str
+CHECKPOINT_FORMAT = 2
 
 
-def checksum(file: Path) -> tuple[int, str]:
-    with file.open("rb") as content:
-        return file.stat().st_size, hashlib.file_digest(content, "sha256").hexdigest()
+class Box(NamedTuple):
+    """A block of a whole tensor, as row-major bytes in a file."""
+
+    file: str
+    start: int
+    stop: int
+    checksum: str
+    offset: Sequence[int]
+    shape: Sequence[int]
 
 
-def seal(draft: Path, known: Checksums) -> None:
-    """List every file. Each rank has already summed what it wrote."""
-    for file in draft.iterdir():
-        if file.name not in known:
-            sync(file)
-            known[file.name] = checksum(file)
-    (draft / _CHECKSUMS).write_text(json.dumps(known, separators=(",", ":"), sort_keys=True))
-    sync(draft / _CHECKSUMS)
-    sync(draft)
+def checksum(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
-def find_damage(checkpoint: Path) -> str | None:
-    """Reads all of it. A disk that merely fails to answer raises instead."""
-
-    def fault(name: str) -> str | None:
-        (size, digest), file = expected[name], checkpoint / name
-        if not file.is_file():
-            return f"{name} is missing"
-        if file.stat().st_size != size:
-            return f"{name} has {file.stat().st_size} bytes instead of {size}"
-        return None if checksum(file)[1] == digest else f"{name} does not match its checksum"
-
-    try:
-        expected: Checksums = json.loads((checkpoint / _CHECKSUMS).read_bytes())
-        with ThreadPoolExecutor(16) as readers:
-            return next(filter(None, readers.map(fault, expected)), None)
-    except FileNotFoundError:
-        return f"{_CHECKSUMS} is missing"
-    except (ValueError, TypeError):
-        return f"{_CHECKSUMS} is not valid"
+def _canonical(index: Record) -> bytes:
+    return json.dumps(index, separators=(",", ":")).encode()
 
 
-def newest_whole(folder: RunFolder, *, has_saved: bool) -> tuple[int, list[Damage]]:
-    """The step to resume, and the newer checkpoints that are damaged. Never 0 for a run that `has_saved`."""
-    damaged: list[Damage] = []
-    for step in reversed(folder.checkpoint_steps()):
-        if not (reason := find_damage(folder.checkpoint(step))):
-            return step, damaged
-        damaged.append(Damage(step, reason))
-    if damaged or has_saved:
-        faults = "; ".join(f"step {step}: {reason}" for step, reason in damaged) or "none is left"
-        raise RunFailed(
-            f"every checkpoint in {folder.path} is damaged ({faults}); restore one, or use a new run folder"
-        )
-    return 0, []
+def shard_file(folder: Place, attempt: int, rank: int, number: int) -> Place:
+    return folder / names.shard(attempt, rank, number)
+
+
+def commit(folder: Place, attempt: int, parts: Iterable[Record]) -> None:
+    """Each rank's part has `files` (sizes) and `tensors` (dtype, shape and boxes), and one has the `state`."""
+    index: Record = {"files": {}, "tensors": {}}
+    for part in parts:
+        index["files"].update(part["files"])
+        index.update({"state": part["state"]} if "state" in part else {})
+        for name, tensor in part["tensors"].items():
+            index["tensors"].setdefault(name, {**tensor, "boxes": []})["boxes"] += tensor["boxes"]
+    head = f'{{"format":{CHECKPOINT_FORMAT},"checksum":"{checksum(body := _canonical(index))}","index":'
+    (folder / names.index(attempt)).write([head.encode(), body, b"}"])
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What one attempt wrote into a checkpoint's folder, as it was listed."""
+
+    folder: Place
+    attempt: int | None  # None in format 1
+    files: tuple[File, ...]
+
+    @property
+    def step(self) -> int:
+        return int(name[1]) if (name := names.STEP_FOLDER.fullmatch(self.folder.name)) else 0
+
+    @property
+    def index_file(self) -> Place:
+        return self.folder / (names.OLD_CHECKSUMS if self.attempt is None else names.index(self.attempt))
+
+    @property
+    def is_committed(self) -> bool:
+        return self.attempt is None or any(file.place == self.index_file for file in self.files)
+
+    @property
+    def old_pickles(self) -> tuple[Place, Place]:
+        """In format 1: torch's list of the tensors, and the rest of the state."""
+        return self.folder / names.OLD_TENSORS, self.folder / names.OLD_STATE
+
+    @classmethod
+    def all_among(cls, files: Iterable[File]) -> list["Checkpoint"]:
+        """By step, and then by attempt. Some may never have been committed."""
+        groups: dict[tuple[Place, int | None], list[File]] = defaultdict(list)
+        for file in files:
+            name = names.OF_AN_ATTEMPT.fullmatch(file.place.name)
+            groups[file.place.parent, int(name[1]) if name else None].append(file)
+        found = [cls(folder, attempt, tuple(own)) for (folder, attempt), own in groups.items()]
+        # Any other file without an attempt, such as a person's note, is none of ours.
+        old = (names.OLD_CHECKSUMS, names.OLD_TENSORS, names.OLD_STATE)
+        found = [c for c in found if c.attempt is not None or any(file.place.name in old for file in c.files)]
+        return sorted(found, key=lambda c: (c.step, -1 if c.attempt is None else c.attempt))
+
+    @classmethod
+    def at(cls, place: Place) -> "Checkpoint":
+        """By its index, or the newest in a folder."""
+        folder = place.parent if place.name.endswith((names.INDEX_SUFFIX, names.OLD_CHECKSUMS)) else place
+        found = cls.all_among(file for file in folder.files() if file.place.parent == folder)
+        if not (found := [c for c in found if c.is_committed and place in (folder, c.index_file)]):
+            raise InputError(f"{place} is not a checkpoint folder")
+        return found[-1]
+
+    def damaged(self, reason: str) -> Damaged:
+        return Damaged(str(self.folder), reason)
+
+    def read_index(self) -> Record:
+        """Raises Damaged, also if a file is missing or has another size. Only in format 1 are there `checksums`."""
+        listed, name = {file.place.name: file.size for file in self.files}, self.index_file.name
+        if name not in listed:
+            raise self.damaged(f"{name} is missing")
+        try:
+            stored = json.loads(self.index_file.read_bytes())
+            if self.attempt is None:
+                index = {"files": {file: size for file, (size, _) in stored.items()}, "checksums": stored}
+            elif checksum(_canonical(index := stored["index"])) != stored["checksum"]:
+                raise self.damaged(f"{name} does not match its checksum")
+            version = 1 if self.attempt is None else int(stored["format"])
+        except Damaged:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise self.damaged(f"{name} is not valid") from None
+        if version > CHECKPOINT_FORMAT:
+            raise InputError(
+                f"{self.folder} has format {version}, and this release reads up to {CHECKPOINT_FORMAT}; upgrade Tiercel"
+            )
+        for file, size in index["files"].items():
+            if file not in listed:
+                raise self.damaged(f"{file} is missing")
+            if listed[file] != size:
+                raise self.damaged(f"{file} has {listed[file]} bytes instead of {size}")
+        return index
+
+    def read_boxes(self, boxes: Iterable[Box]) -> Iterator[tuple[Box, memoryview]]:
+        """In the order of their files, each checked."""
+
+        def read(run: list[Box]) -> list[tuple[Box, memoryview]]:
+            file, first = run[0].file, run[0].start
+            content = memoryview((self.folder / file).read_range(first, run[-1].stop)[0])
+            found = [(box, content[box.start - first : box.stop - first]) for box in run]
+            if any(box.checksum and checksum(own) != box.checksum for box, own in found):
+                raise self.damaged(f"{file} does not match its checksum")
+            return found
+
+        return (pair for pairs in in_order(read, _neighbours(boxes), 8) for pair in pairs)
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Read all of it, or one rank's share."""
+        index = self.read_index()
+        if self.attempt is not None:
+            boxes = [Box(*box) for tensor in index["tensors"].values() for box in tensor["boxes"]]
+            for _ in self.read_boxes(boxes[rank::ranks]):
+                pass
+            return
+        own = {*sorted(index["files"])[rank::ranks], *(place.name for place in self.old_pickles)}
+        for name in sorted(own & index["files"].keys()):
+            with (self.folder / name).stat().open() as content:
+                if hashlib.file_digest(content, "sha256").hexdigest() != index["checksums"][name][1]:
+                    raise self.damaged(f"{name} does not match its checksum")
+
+    def remove(self) -> None:
+        self.index_file.delete()
+        list(self.folder.each(lambda file: file.place.delete(), self.files))
+        self.folder.remove_if_empty()
+
+
+def _neighbours(boxes: Iterable[Box], longest: int = 2**24, widest_gap: int = 2**16) -> Iterator[list[Box]]:
+    """Runs that are worth one request."""
+    run: list[Box] = []
+    for box in sorted(boxes):
+        if run and (
+            box.file != run[0].file or box.start - run[-1].stop > widest_gap or box.stop - run[0].start > longest
+        ):
+            yield run
+            run = []
+        run.append(box)
+    if run:
+        yield run

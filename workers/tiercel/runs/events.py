@@ -1,89 +1,99 @@
-"""The event log: one JSON object per line, only ever appended to, and read by byte cursor."""
+"""What happens in a run, one JSON object to a line, and what follows from all of it."""
 
 import json
 import math
-import mmap
-import os
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tiercel.runs.files import sync
-from tiercel.spec.errors import InputError
-
-EventKind = Literal["start", "waiting", "rewind", "metrics", "routing", "checkpoint", "damaged", "spike", "end"]
-Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized", "rolled_back"]
-GOES_ON = ("lost", "resized", "rolled_back")  # the outcomes that another attempt follows
+EventKind = Literal[
+    "driver",
+    "alive",
+    "released",
+    "manifest",
+    "branch",
+    "start",
+    "waiting",
+    "joined",
+    "rewind",
+    "metrics",
+    "routing",
+    "spike",
+    "checkpoint",
+    "damaged",
+    "pruning",
+    "pruned",
+    "end",
+]
+Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized", "rolled_back", "damaged"]
+GOES_ON = ("lost", "resized", "rolled_back", "damaged")  # the outcomes that another attempt follows
 Record = dict[str, Any]
 
 
 class Event(NamedTuple):
     kind: EventKind
     data: Record
-    cursor: int  # where the next event begins
+    cursor: int  # the byte at which the next event begins
 
 
-@dataclass(frozen=True)
-class EventLog:
-    path: Path
+def as_line(kind: EventKind, data: Record) -> bytes:
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in data.items()}
+    return json.dumps({"event": kind, **finite}).encode() + b"\n"
 
-    def append(self, kind: EventKind, **data: Any) -> None:
-        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in data.items()}
-        with self.path.open("ab") as log:
-            log.write(json.dumps({"event": kind, **finite}).encode() + b"\n")
 
-    def flush(self) -> None:
-        sync(self.path)
+def failures_after(failures: int, kind: EventKind, data: Record) -> int:
+    """The count that `train.max_restarts` limits."""
+    return 0 if kind == "checkpoint" else failures + (kind == "end" and data["outcome"] == "lost")
 
-    def read(self, cursor: int = 0, newest_attempt: int = 0) -> Iterator[Event]:
-        """The events from `cursor` on, without any that an attempt slipped in after a newer one had begun.
 
-        A last line without its newline is still being written, or torn.
-        """
-        if not self.path.exists():
-            return
-        with self.path.open("rb") as log:
-            log.seek(cursor)
-            for line in log:
-                if not line.endswith(b"\n"):
-                    return
-                try:
-                    data = json.loads(line)
-                    kind, is_current = data.pop("event"), data["attempt"] >= newest_attempt
-                except (ValueError, KeyError, AttributeError, TypeError):
-                    if b"\0" not in line:  # zeros are what a power cut leaves of lines that were never flushed
-                        raise InputError(f"{self.path}: the line at byte {cursor} is damaged; delete it") from None
-                    is_current = False
-                cursor += len(line)
-                if is_current:
-                    newest_attempt = data["attempt"]
-                    yield Event(kind, data, cursor)
+@dataclass
+class Summary:
+    """All that a resume needs of the events before `cursor`. Its lists are replaced, never changed."""
 
-    def end(self) -> int:
-        """The cursor after the last whole line."""
-        if not (self.path.exists() and self.path.stat().st_size):
-            return 0
-        with self.path.open("rb") as log, mmap.mmap(log.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.rfind(b"\n") + 1
+    cursor: int = 0
+    attempt: int = 0  # the newest
+    recorded: tuple[int, int] = (0, 0)  # the attempt and step of the newest metrics
+    reached: int = 0  # the end of the true curve
+    rewinds: tuple[tuple[int, int], ...] = ()  # attempt and step, both rising
+    first_saved: int = 0
+    spike: Record | None = None  # that has asked for a rollback, and not yet got it
+    damaged: tuple[tuple[int, int], ...] = ()  # the attempt and step of checkpoints
+    pruning: tuple[tuple[int, int], ...] = ()  # the same, of those that are as good as gone
+    manifest: str | None = None
+    holder: Record | None = None  # of the lease
+    old_attempt: int | None = None  # the last in format 1, once the log has gone on
 
-    def drop_torn_line(self) -> None:
-        """So that the next event does not join it."""
-        if self.path.exists():
-            os.truncate(self.path, self.end())
+    @classmethod
+    def restore(cls, stored: Record) -> "Summary":
+        pairs = {key: tuple(map(tuple, stored[key])) for key in ("rewinds", "damaged", "pruning")}
+        return cls(**{**stored, **pairs, "recorded": tuple(stored["recorded"])})
 
-    def standing_events(self, *kinds: EventKind) -> list[Event]:
-        """The events of these kinds, without those of steps that a later attempt replays."""
-        events: list[Event] = []
-        for event in self.read():
-            if event.kind in kinds:
-                events.append(event)
-            elif event.kind == "rewind":
-                events = [earlier for earlier in events if earlier.data["step"] <= event.data["step"]]
-        return events
+    def stands(self, attempt: int, step: int) -> bool:
+        """Whether that attempt's step is part of the true curve."""
+        return step <= next((kept for later, kept in self.rewinds if later > attempt), step)
 
-    def standing(self, kind: EventKind) -> list[Record]:
-        return [event.data for event in self.standing_events(kind)]
-
-    def true_curve(self) -> list[Record]:
-        return self.standing("metrics")
+    def add(self, kind: EventKind, data: Record) -> None:
+        match kind:
+            case "metrics":
+                self.recorded, self.reached = (data["attempt"], data["step"]), data["step"]
+            case "routing":
+                self.reached = data["step"]
+            case "rewind":
+                step = self.reached = data["step"]
+                self.rewinds = (*(pair for pair in self.rewinds if pair[1] < step), (data["attempt"], step))
+                self.spike, self.first_saved = None, self.first_saved * (self.first_saved <= step)
+            case "checkpoint":
+                self.first_saved = self.first_saved or data["step"]
+            case "spike" if data["rollback"]:
+                self.spike = data
+            case "damaged":
+                self.damaged = (*self.damaged, (data.get("saved_by", 0), data["step"]))
+            case "pruning" | "pruned":
+                self.pruning = tuple(map(tuple, data["checkpoints"])) if kind == "pruning" else ()
+            case "manifest":
+                self.manifest = data["name"]
+            case "branch":
+                self.spike, self.holder, self.pruning = None, None, ()
+            case "driver" | "released":
+                self.holder = data if kind == "driver" else None
+                self.old_attempt = self.attempt if self.old_attempt is None else self.old_attempt
+        self.attempt = max(self.attempt, data["attempt"])

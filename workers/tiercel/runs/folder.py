@@ -1,143 +1,127 @@
-"""A run folder: the truth about a run. docs/architecture.md describes its files."""
+"""A run folder: the truth about a run, in any store."""
 
+import hashlib
 import json
-import re
-import secrets
-import shutil
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from tiercel.runs.events import EventLog
-from tiercel.runs.files import exclusive_use, write_atomically
+from tiercel.runs import format1, names
+from tiercel.runs.checkpoints import Checkpoint
+from tiercel.runs.events import Summary
+from tiercel.runs.log import EventLog
+from tiercel.runs.manifest import Manifest
+from tiercel.runs.packing import Packer
+from tiercel.runs.writer import EventWriter
 from tiercel.spec.errors import InputError
-from tiercel.spec.job import JobSpec
+from tiercel.stores import Located, Place, locate
 
-RUN_FORMAT = 1
-
-
-class PreparedSource(NamedTuple):
-    indexes: list[str]  # the .idx of each of its token files
-    fingerprint: str
-    tokens: int
-    cached: bool
+RUN_FORMAT = 2
 
 
-PreparedData = dict[str, list[PreparedSource]]  # under the key that lists them: sources or validation
-
-
-class Origin(NamedTuple):
-    """Where a branch began."""
-
-    run_dir: str
-    step: int
-
-
-class Manifest(NamedTuple):
-    spec: JobSpec  # resolved
-    data: PreparedData
-    tokenizer: str | None  # its fingerprint
-    origin: Origin | None = None
-    rollbacks: tuple[tuple[int, int], ...] = ()  # those of the spec's skipped ranges that spikes put there
-
-
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """Reading leaves it in the format that it has. Writing first brings it up to date."""
+
+    def __init__(self, place: Located) -> None:
+        self.place = locate(place)
+        self._marker, self.tokenizer_file = self.place / names.MARKER, self.place / names.TOKENIZER
+        self._log, self._old_log = EventLog(self.place), format1.OldEventLog(self.place)
+        self._is_up_to_date = False
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    def exists(self) -> bool:
+        return self._marker.has_appeared()
+
+    def _has_format_1(self) -> bool:
+        if self._is_up_to_date or not self.exists():
+            return False
+        try:
+            version = json.loads(self._marker.read_bytes())["format"] + 0
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self._marker} is damaged ({error}); restore it from a backup") from None
+        if version > RUN_FORMAT:
+            raise InputError(f"{self} has format {version}, and this release reads up to {RUN_FORMAT}; upgrade Tiercel")
+        self._is_up_to_date = version == RUN_FORMAT
+        return not self._is_up_to_date
 
     @property
     def events(self) -> EventLog:
-        return EventLog(self.path / "events.jsonl")
-
-    @property
-    def _manifest(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def tokenizer_file(self) -> Path:
-        """The run's own copy, unless it uses bytes or none."""
-        return self.path / "tokenizer.json"
-
-    def exists(self) -> bool:
-        return self._manifest.is_file()
+        return self._old_log if self._has_format_1() else self._log
 
     def read_manifest(self) -> Manifest:
         if not self.exists():
-            raise InputError(f"{self.path} is not a run folder: it has no run.json")
+            raise InputError(f"{self} is not a run folder: it has no {names.MARKER}")
+        file = self._marker
+        if not self._has_format_1():
+            file = self.place / names.MANIFESTS / (self._log.summary().manifest or names.FIRST_MANIFEST)
         try:
-            stored = json.loads(self._manifest.read_bytes())
-            if stored["format"] <= RUN_FORMAT:
-                data = {key: [PreparedSource(**source) for source in found] for key, found in stored["data"].items()}
-                origin, rollbacks = (
-                    stored["origin"] and Origin(**stored["origin"]),
-                    tuple(map(tuple, stored["rollbacks"])),
-                )
-                return Manifest(JobSpec.model_validate(stored["spec"]), data, stored["tokenizer"], origin, rollbacks)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self._manifest} is damaged ({error}); restore it from a backup") from None
-        raise InputError(
-            f"{self.path} has format {stored['format']}, and this release reads up to {RUN_FORMAT}; upgrade Tiercel"
-        )
+            return Manifest.from_json(file.read_bytes())
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is damaged ({error}); restore it from a backup") from None
 
-    def write_manifest(self, manifest: Manifest) -> None:
-        spec = manifest.spec.model_dump(mode="json")
-        data = {key: [source._asdict() for source in found] for key, found in manifest.data.items()}
-        stored = {"format": RUN_FORMAT, "spec": spec, "data": data, "tokenizer": manifest.tokenizer}
-        stored.update(origin=manifest.origin and manifest.origin._asdict(), rollbacks=manifest.rollbacks)
-        write_atomically(self._manifest, json.dumps(stored, indent=2) + "\n")
+    @contextmanager
+    def writing(self, wait_s: float = 0) -> Iterator[EventWriter]:
+        """As its only driver. One that still lives after `wait_s` is an error."""
+        if self._has_format_1():
+            with format1.locked(self.place, wait_s):
+                if self._has_format_1():
+                    format1.copy_forward(self.place)
+                    self.mark()
+        format1.sweep(self.place)
+        if not self.exists() and self._log.summary().recorded != (0, 0):
+            raise InputError(f'{self} has lost its {names.MARKER}; write one that says {{"format": {RUN_FORMAT}}}')
+        with EventWriter(self._log, wait_s) as writer:
+            yield writer
 
-    def lock(self, wait_s: float = 0) -> AbstractContextManager[None]:
-        busy = f"another process is training in {self.path}; stop it, or use another run folder"
-        return exclusive_use(self.path, busy, wait_s)
+    def mark(self) -> None:
+        """From here on it is a run, of today's format."""
+        self._marker.write(json.dumps({"format": RUN_FORMAT}).encode() + b"\n")
 
-    @property
-    def scratch(self) -> Path:
-        """Holds the scratch folder of the one attempt that may write."""
-        return self.path / ".attempt"
+    def write_manifest(self, manifest: Manifest, events: EventWriter | Packer, attempt: int) -> None:
+        """It counts once the log names it."""
+        name = names.manifest(attempt, hashlib.sha256(content := manifest.to_json()).hexdigest())
+        (self.place / names.MANIFESTS / name).write(content)
+        events.append("manifest", name=name)
 
-    def revoke_attempts(self) -> None:
-        """Renaming is atomic, so from here on no earlier attempt can add or remove a checkpoint."""
-        if self.scratch.exists():
-            self.scratch.rename(self.path / f".revoked-{secrets.token_hex(4)}")
-        for revoked in self.path.glob(".revoked-*"):
-            shutil.rmtree(revoked, ignore_errors=True)
+    def checkpoint_folder(self, step: int) -> Place:
+        return self.place / names.CHECKPOINTS / names.step_folder(step)
 
-    @property
-    def _worker_limit(self) -> Path:
-        return self.path / "worker-limit"
+    def saves(self) -> list[Checkpoint]:
+        """Also those that were abandoned, or never finished."""
+        found = Checkpoint.all_among((self.place / names.CHECKPOINTS).files())
+        return [save for save in found if save.folder == self.checkpoint_folder(save.step)]
 
-    def limit_workers(self, count: int) -> None:
-        """How a service shares its cluster between an elastic job and others."""
-        if self.worker_limit() != count:
-            self.path.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._worker_limit, str(count))
-
-    def worker_limit(self) -> int | None:
-        with suppress(OSError, ValueError):
-            return int(self._worker_limit.read_text())
-        return None
-
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step:08d}"
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those of the true curve, oldest first."""
+        if self._has_format_1():
+            return self.saves()
+        saves, summary = self.saves(), self._log.summary()
+        return [save for save in saves if stands(save, summary)]
 
     def checkpoint_steps(self) -> list[int]:
-        """Oldest first. A checkpoint gets its name only once it is whole."""
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("checkpoints/*"))
-        return sorted(int(name[1]) for name in names if name)
+        return [checkpoint.step for checkpoint in self.checkpoints()]
 
-    def prune_checkpoints(self, keep: int, *, through: Path) -> None:
-        """Remove all but the newest `keep`, by way of an attempt's scratch folder."""
-        for step in self.checkpoint_steps()[:-keep]:
-            shutil.rmtree(self.checkpoint(step).rename(through / f"removed-{step}"))
+    def checkpoint(self, step: int | None = None) -> Checkpoint:
+        """With None, the newest."""
+        if not (found := {checkpoint.step: checkpoint for checkpoint in self.checkpoints()}):
+            raise InputError(f"{self} has no checkpoint yet")
+        if step is not None and step not in found:
+            raise InputError(f"{self} has no checkpoint of step {step}; it has {', '.join(map(str, found))}")
+        return found[step or max(found)]
 
-    def discard_checkpoints(self, first_step: int) -> None:
-        """That one and all later ones, while no attempt runs."""
-        for step in (step for step in self.checkpoint_steps() if step >= first_step):
-            shutil.rmtree(self.checkpoint(step).rename(self.path / f".revoked-step-{step}"))
+    def profile_file(self, step: int, rank: int) -> Place:
+        return self.place / names.PROFILES / names.profile(step, rank)
 
-    def set_aside(self, step: int) -> None:
-        """Keep a damaged checkpoint for its owner to look at, under a name that nothing reads."""
-        aside = self.checkpoint(step).with_suffix(".damaged")
-        shutil.rmtree(aside, ignore_errors=True)
-        self.checkpoint(step).rename(aside)
+
+def identity(save: Checkpoint, summary: Summary) -> tuple[int, int]:
+    """Its attempt and step. In format 1 all that were left belonged to the last attempt's curve."""
+    old_attempt = summary.attempt if summary.old_attempt is None else summary.old_attempt
+    return old_attempt if save.attempt is None else save.attempt, save.step
+
+
+def stands(save: Checkpoint, summary: Summary) -> bool:
+    """An index that a replaced driver writes late is of a step that its successor replays, and so does not."""
+    is_before_spike = not summary.spike or save.step < summary.spike["from_step"]
+    who = identity(save, summary)
+    return save.is_committed and is_before_spike and summary.stands(*who) and who not in summary.pruning

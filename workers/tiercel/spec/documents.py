@@ -1,19 +1,15 @@
 """A spec as people write it: YAML or JSON text, and `--set` overrides."""
 
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from tiercel.spec.data import is_hub_name
 from tiercel.spec.errors import InputError
-from tiercel.spec.text import read_text
 
 MAX_VALUES = 100_000  # after YAML aliases are expanded
 MAX_DEPTH = 32
@@ -141,42 +137,3 @@ def _subsection(section: dict[str, Any], name: str, key: str) -> dict[str, Any]:
         raise InputError(f"cannot override {key}: {name} has no keys; set it as a whole")
     section[name] = dict(child or {})
     return section[name]
-
-
-def anchor_name(name: str, folder: Path) -> str:
-    """A name that could be a path or a model on the hub is the path, if that exists."""
-    is_remote = is_hub_name(name) and not os.path.exists(folder / name)  # noqa: PTH110 - long names would raise
-    return name if name == "bytes" or is_remote else _anchored(name, folder)
-
-
-def _anchored(path: str, folder: Path) -> str:
-    return str(folder / os.path.expanduser(path))  # noqa: PTH111 - it raises for an unknown user
-
-
-def anchor_paths(document: dict[str, Any], folder: Path) -> None:
-    """Make relative paths start at `folder`. Malformed entries are left for validation."""
-
-    def anchor(entry: Any) -> Any:
-        match entry:
-            case str() if entry:
-                return _anchored(entry, folder)
-            case dict() if isinstance(entry.get("path"), str):
-                return {**entry, "path": anchor(entry["path"])}
-        return entry
-
-    data = document.get("data")
-    for section, key in ((data, "tokenizer"), (document.get("model"), "init_from")):
-        if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:
-            section[key] = anchor_name(section[key], folder)
-    for key in ("sources", "validation"):
-        if isinstance(data, dict) and key in data:
-            data[key] = list(map(anchor, data[key])) if isinstance(data[key], list) else anchor(data[key])
-
-
-def read_document(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """A spec file with its overrides applied and its paths absolute, not yet validated."""
-    document = parse_document(read_text(path), str(path))
-    for override in overrides:
-        apply_override(document, override)
-    anchor_paths(document, path.absolute().parent)
-    return document

@@ -16,7 +16,6 @@ from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.spec.precision import PrecisionSpec
-from tiercel.spec.pretrained import with_init_from
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
 
 BUDGET_KEYS = ("max_steps", "max_samples", "max_tokens")
@@ -125,10 +124,6 @@ class JobSpec(Section):
     train: TrainSpec
     workers: WorkersSpec = WorkersSpec()
     parallel: ParallelSpec = ParallelSpec()
-
-    @classmethod
-    def expand(cls, raw: Any) -> Any:
-        return with_init_from(raw)
 
     @property
     def total_steps(self) -> int:

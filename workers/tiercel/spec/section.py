@@ -7,9 +7,10 @@ also run on what is left of a broken section; a rule that reads a broken key is 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from difflib import get_close_matches
-from typing import Annotated, Any, Self, TypeVar, get_args
+from typing import Annotated, Any, Self, TypeVar, cast, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -22,6 +23,7 @@ from pydantic import (
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from tiercel.spec.errors import KeyPath, Problem, SpecError
+from tiercel.spec.urls import path_or_url
 
 Rule = Callable[[Any], Iterable[Problem]]
 RuleT = TypeVar("RuleT", bound=Rule)
@@ -39,7 +41,7 @@ Number = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 Flag = Annotated[bool, Field(strict=True)]
 Text = Annotated[str, Field(coerce_numbers_to_str=True, max_length=256, pattern=r"^[^\x00]*$")]
-PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"), AfterValidator(path_or_url)]
 
 
 def rule(method: RuleT) -> RuleT:
@@ -70,6 +72,12 @@ class Section(BaseModel):
             return cls.model_validate(raw)
         except ValidationError as error:
             raise SpecError(p._replace(path=(*key, *p.path)) for p in problems_in(error)) from None
+
+    @classmethod
+    def restore(cls, stored: Mapping[str, Any]) -> Self:
+        """From its own JSON, with no check: a limit that came later must not make a stored run unreadable."""
+        values = {key: _restored(cls.model_fields[key].annotation, stored[key]) for key in stored}
+        return cast(Self, cls.model_construct(**values))
 
     @classmethod
     def expand(cls, raw: Any) -> Any:
@@ -115,7 +123,8 @@ class Section(BaseModel):
 
     @classmethod
     def _rules(cls) -> Iterator[Rule]:
-        return (member for member in vars(cls).values() if getattr(member, "is_rule", False))
+        members = (member for kind in cls.__mro__ if issubclass(kind, Section) for member in vars(kind).values())
+        return (member for member in members if getattr(member, "is_rule", False))
 
     @classmethod
     def _subsection(cls, name: str) -> "type[Section] | None":
@@ -136,6 +145,20 @@ class Section(BaseModel):
                 hint = f"did you mean {nearest[0]}?" if nearest else f"the keys here are: {keys}"
                 return found._replace(message=f"unknown key; {hint}")
         return found
+
+
+def _restored(annotation: Any, value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_restored(annotation, item) for item in value)
+    section = next(_sections_in(annotation), None)
+    return section.restore(value) if section and value is not None else value
+
+
+def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _sections_in(inner)
 
 
 def _as_line(found: Problem) -> InitErrorDetails:

@@ -1,7 +1,7 @@
 """Users' text files, however their editor saved them."""
 
 import codecs
-from pathlib import Path
+from typing import Protocol
 
 from tiercel.spec.errors import InputError
 
@@ -34,7 +34,11 @@ def decode_text(content: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+class Readable(Protocol):
+    def read_bytes(self) -> bytes: ...
+
+
+def read_text(path: Readable) -> str:
     try:
         return decode_text(path.read_bytes(), str(path))
     except OSError as error:

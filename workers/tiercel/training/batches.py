@@ -1,19 +1,18 @@
 """One Lightning batch is one optimizer step: all of a rank's micro-batches."""
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from tiercel.data.corpus import Samples
 from tiercel.data.sampler import RankBatchSampler
 from tiercel.data.steps import Step
+from tiercel.stores.parallel import in_order
 
 MicroBatch = Mapping[str, Tensor]  # input_ids, labels and optionally position_ids, each [batch, time]
 
@@ -24,6 +23,7 @@ class StepBatch:
     micro_batches: list[MicroBatch]
     real: int  # the micro-batches after these are fillers
     seq_len: int  # a collated batch may be shorter, and its tokens weigh the same
+    on_host: Callable[[], list[MicroBatch]]  # the same micro-batches, behind a call that Lightning does not move
 
 
 class StepLoader:
@@ -35,10 +35,21 @@ class StepLoader:
         self._may_be_shorter = may_be_shorter and self._sampler.whole_shares
 
     def __iter__(self) -> Iterator[StepBatch]:
-        batches = map(self._checked, self._loader)
-        steps = (self._take(step, batches) for step in self._sampler.steps())
+        if isinstance(samples := self._loader.dataset, Samples):
+            # A sample in a bucket takes several requests in a row, which may last longer than a step.
+            shares = zip(self._sampler.steps(), self._sampler, strict=True)
+            return in_order(lambda share: self._read(samples, *share), shares, 5 if samples.is_remote else 2)
         # A user's dataset may not stand another thread, and can ask for worker processes instead.
-        return _one_ahead(steps, self._device) if isinstance(self._loader.dataset, Samples) else steps
+        batches = map(self._checked, self._loader)
+        return (self._take(step, batches) for step in self._sampler.steps())
+
+    def _read(self, samples: Samples, step: Step, positions: list[int]) -> StepBatch:
+        """A job's whole share of a step, while an earlier one runs."""
+        share = default_collate(samples.take(positions))
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # or pinning from this thread would open a context on GPU 0
+            share = {key: tensor.pin_memory() for key, tensor in share.items()}
+        return self._take(step, iter([share]))
 
     def _take(self, step: Step, batches: Iterator[MicroBatch]) -> StepBatch:
         rank, ranks = self._sampler.rank, self._sampler.ranks
@@ -46,7 +57,7 @@ class StepLoader:
         if self._sampler.whole_shares:
             parts = {key: tensor.split(step.micro_batch_size) for key, tensor in micro_batches[0].items()}
             micro_batches = [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)]
-        return StepBatch(step, micro_batches, step.real_rounds(rank, ranks), self._seq_len)
+        return StepBatch(step, micro_batches, step.real_rounds(rank, ranks), self._seq_len, lambda: micro_batches)
 
     def __len__(self) -> int:
         if self._sampler.count_steps is None:
@@ -64,14 +75,3 @@ class StepLoader:
             ):
                 raise ValueError(f"a sample's {key} has shape {list(tensor.shape[1:])}, not [{self._seq_len}]")
         return batch
-
-
-def _one_ahead(steps: Iterator[StepBatch], device: torch.device) -> Iterator[StepBatch]:
-    """Read, collate and pin the next step while this one runs."""
-    # Pinning from a thread with no device of its own would open a context on GPU 0.
-    choose_device = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
-    with ThreadPoolExecutor(1, "prefetch", choose_device) as reader:
-        coming = reader.submit(next, steps, None)
-        while step := coming.result():
-            coming = reader.submit(next, steps, None)
-            yield step

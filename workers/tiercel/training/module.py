@@ -15,11 +15,11 @@ from tiercel.model.initialization import copy_weights, initialize
 from tiercel.model.layers import Blueprint
 from tiercel.model.loading import whole_griffin
 from tiercel.model.weights import read_weights
+from tiercel.resolving.pretrained import model_folder, with_init_from
 from tiercel.spec.errors import SpecError
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
-from tiercel.spec.pretrained import local_folder, with_init_from
 from tiercel.training.batches import StepBatch
 from tiercel.training.optimizer import MegatronAdamW, Update
 from tiercel.training.strategy import MegatronStrategy
@@ -65,7 +65,7 @@ class MegatronGriffinModel(pl.LightningModule):
 
     def _initialize(self, griffin: Griffin) -> None:
         if self.model_spec.init_from:
-            read_weights(local_folder(self.model_spec.init_from), griffin)
+            read_weights(model_folder(self.model_spec.init_from), griffin)
         else:
             initialize(griffin, self._seed)
 

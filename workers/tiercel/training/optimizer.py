@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, ParamKey, get_megatron_optimizer
 from torch import Tensor, nn
 
-from tiercel.megatron.checkpoints import WEIGHTS
+from tiercel.checkpoints.shards import WEIGHTS, Placement, Shard, shards_of
 from tiercel.megatron.cpu import cuda_type_names
-from tiercel.megatron.shards import Placement, sharded_tensors
 from tiercel.precision.plugin import MegatronMixedPrecision
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -149,13 +147,13 @@ class MegatronAdamW:
         dist.all_reduce(squares)
         return squares.sqrt().item()
 
-    def shards(self, *, weights_only: bool = False) -> list[ShardedTensor]:
+    def shards(self, *, weights_only: bool = False) -> list[Shard]:
         """Views of the master weights and moments, to save or to fill."""
         return [
             shard
             for placement, start, master, state, is_copy in self._pieces
             for prefix in (WEIGHTS, *(() if weights_only else _MOMENTS))
-            for shard in sharded_tensors(prefix, placement, state.get(prefix, master).view(-1), start, is_copy=is_copy)
+            for shard in shards_of(prefix, placement, state.get(prefix, master).view(-1), start, is_copy=is_copy)
         ]
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from tiercel.runs.attempt import Attempt
+from tiercel.control.attempt import Attempt
 
 
 class StepProfiler(pl.Callback):
@@ -24,7 +24,7 @@ class StepProfiler(pl.Callback):
         profile, self._profile = self._profile, None
         if profile:
             profile.stop()
-            name = f"step-{trainer.global_step:08}-rank-{trainer.global_rank}.json.gz"
-            profile.export_chrome_trace(str(draft := self._attempt.scratch / name))
-            (folder := self._attempt.folder.path / "profiles").mkdir(exist_ok=True)
-            draft.rename(folder / name)
+            file = self._attempt.folder.profile_file(trainer.global_step, trainer.global_rank)
+            with file.scratch() as scratch:
+                profile.export_chrome_trace(str(scratch / file.name))
+                file.take(scratch / file.name)

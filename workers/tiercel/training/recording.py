@@ -7,12 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tiercel.data.inspection import data_hash
-from tiercel.megatron.groups import Groups
 from tiercel.runs.events import Record
 from tiercel.spec.costs import flops_per_token
 from tiercel.spec.job import JobSpec
-from tiercel.training.batches import StepBatch
 
 # Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that is part of the device's name counts.
 _BF16_PEAKS = {
@@ -36,21 +33,6 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def hash_samples(batch: StepBatch, groups: Groups) -> str | None:
-    """The hash of the tokens that the ranks really ran, in the step's order. Rank 0 gets it."""
-    if groups.tensor.rank() or groups.pipeline.rank():
-        return None
-    samples = [torch.cat([micro["input_ids"], micro["labels"][:, -1:]], dim=1) for micro in batch.micro_batches]
-    own = torch.stack(samples).int()  # [rounds, micro-batch size, time + 1]
-    if groups.data.rank():
-        dist.gather(own, group=groups.data, group_dst=0)
-        return None
-    shares = [torch.empty_like(own) for _ in range(groups.data.size())]
-    dist.gather(own, shares, group=groups.data, group_dst=0)
-    in_order = torch.stack(shares, dim=1).flatten(0, 1)[: batch.step.micro_batches]
-    return data_hash(in_order.cpu().numpy())
 
 
 class Stopwatch:

@@ -5,16 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from tiercel.megatron.checkpoints import WEIGHTS
+from tiercel.checkpoints.shards import WEIGHTS, Shard, shards_of
 from tiercel.megatron.configs import ddp_config
 from tiercel.megatron.overlap import wait_by_module
 from tiercel.megatron.repairs import CollectableDDP
-from tiercel.megatron.shards import sharded_tensors
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
 from tiercel.model.router import RouterReport
@@ -111,12 +109,12 @@ class Replica:
         dist.all_reduce(totals)
         return Totals(*totals)
 
-    def weight_shards(self) -> list[ShardedTensor]:
+    def weight_shards(self) -> list[Shard]:
         """Views of the model's own weights, for when there is no optimizer with masters."""
         if self._precision.spec.fp8_param_gather:
             raise ValueError("with fp8_param_gather, only `fit` saves and loads checkpoints; remove the key")
         return [
             shard
             for parameter, at in self.placements.items()
-            for shard in sharded_tensors(WEIGHTS, at, parameter.view(-1), is_copy=at.replica > 0 or at.is_copy)
+            for shard in shards_of(WEIGHTS, at, parameter.view(-1), is_copy=at.replica > 0 or at.is_copy)
         ]

@@ -2,35 +2,34 @@
 
 import threading
 from concurrent.futures import Future
-from copy import deepcopy
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core.dist_checkpointing import ShardedTensor
 
-from tiercel.megatron.checkpoints import write_checkpoint
-from tiercel.runs.attempt import Attempt, as_failure
-from tiercel.runs.heartbeats import peer_timeout
+from tiercel.checkpoints.shards import Shard
+from tiercel.checkpoints.state import encode
+from tiercel.checkpoints.writing import write_part
+from tiercel.control.attempt import Attempt
+from tiercel.control.channel import Link
+from tiercel.runs.events import Record
+from tiercel.runs.failures import as_failure
 
 
 class BackgroundSaver:
-    """One save is under way at a time. Every rank calls every method."""
+    """One save is under way at a time. Each rank reports its part to the driver, which commits them all."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        # Its own group, because training's collectives go on meanwhile.
-        self._group = dist.new_group(backend="gloo", timeout=peer_timeout(attempt))
+    def __init__(self, attempt: Attempt, link: Link) -> None:
+        self._attempt, self._link, self._rank = attempt, link, dist.get_rank()
         self._saving: Future[None] | None = None
         self.keeps_all = False
 
-    def start(self, path: Path, common: dict[str, Any], shards: list[ShardedTensor]) -> None:
+    def start(self, state: Record, shards: list[Shard]) -> None:
         self.wait()
-        copies = [replace(shard, data=shard.data.to("cpu", copy=True)) for shard in shards if not shard.replica_id]
+        copies = [shard._replace(data=shard.data.to("cpu", copy=True)) for shard in shards if not shard.is_copy]
         self._saving = Future()
+        arguments = (state["global_step"], None if self._rank else encode(state), copies, self._saving)
         # A daemon, so that a worker which has lost its peers can still exit.
-        threading.Thread(target=self._save, args=(path, deepcopy(common), copies, self._saving), daemon=True).start()
+        threading.Thread(target=self._save, args=arguments, daemon=True).start()
 
     def check(self) -> None:
         """Raise if the last save has failed."""
@@ -42,18 +41,13 @@ class BackgroundSaver:
         if saving:
             saving.result()
 
-    def _save(self, path: Path, common: dict[str, Any], shards: list[ShardedTensor], done: Future[None]) -> None:
-        attempt, is_first = self._attempt, dist.get_rank() == 0
+    def _save(self, step: int, state: Any, shards: list[Shard], done: Future[None]) -> None:
+        folder, keeps_all = self._attempt.folder.checkpoint_folder(step), self.keeps_all
         try:
-            if is_first:
-                attempt.folder.events.flush()  # no checkpoint may be ahead of the curve
-            write_checkpoint(path, attempt.scratch / path.name, common, shards, self._group)
-            if is_first:
-                attempt.record("checkpoint", step=common["global_step"], consumed_samples=common["consumed_samples"])
-            if is_first and not self.keeps_all:
-                attempt.folder.prune_checkpoints(attempt.spec.train.keep_checkpoints, through=attempt.scratch)
+            part = write_part(folder, self._attempt.number, self._rank, shards, state)
+            self._link.send("saved", step=step, rank=self._rank, part=part, keeps_all=keeps_all)
         except Exception as error:
             failure = as_failure(error)
-            done.set_exception(type(failure)(f"cannot save step {common['global_step']} to {path}: {failure}"))
+            done.set_exception(type(failure)(f"cannot save step {step} to {folder}: {failure}"))
         else:
             done.set_result(None)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from copy import copy
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, cast
 
 import lightning.pytorch as pl
@@ -14,14 +13,16 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 
+from tiercel.checkpoints.reading import damage_shared, open_checkpoint
+from tiercel.checkpoints.writing import write_together
 from tiercel.data.sampler import MegatronDataSampler, RankBatchSampler
-from tiercel.megatron.checkpoints import load_shards, read_common_state, require_whole, write_checkpoint
 from tiercel.megatron.groups import DEFAULT_TIMEOUT, Groups, create_groups
 from tiercel.precision.plugin import MegatronMixedPrecision
-from tiercel.runs.files import hidden_sibling
+from tiercel.runs.checkpoints import Checkpoint
 from tiercel.spec.errors import SpecError
 from tiercel.spec.fp8 import check_fp8
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
+from tiercel.stores import locate
 from tiercel.training.batches import StepLoader
 from tiercel.training.replica import Replica
 from tiercel.training.saving import BackgroundSaver
@@ -31,7 +32,7 @@ class MegatronStrategy(DDPStrategy):
     """Runs a `MegatronGriffinModel`. Checkpoints are folders, and load on any layout."""
 
     strategy_name = "megatron"
-    # Then the driver has read the checkpoint through, and no callback reads the weights or what is logged.
+    # Then no callback reads the weights or what is logged.
     runs_a_job = False
 
     def __init__(
@@ -178,24 +179,21 @@ class MegatronStrategy(DDPStrategy):
         else:
             shards = self.replica.weight_shards()
         if storage_options:
-            storage_options.start(Path(filepath), common, shards)
+            storage_options.start(common, shards)
         else:
-            (path := Path(filepath)).parent.mkdir(parents=True, exist_ok=True)
-            write_checkpoint(path, hidden_sibling(path, "partial"), common, shards)
+            write_together(locate(filepath), common, shards)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        path = Path(checkpoint_path)
-        if self.is_global_zero and not self.runs_a_job:
-            require_whole(path)
-        common = read_common_state(path)
-        if self._trainer.state.fn != TrainerFn.FITTING:
-            load_shards(path, self.replica.weight_shards())
+        with damage_shared():
+            stored = open_checkpoint(Checkpoint.at(locate(checkpoint_path)), self.global_rank, self.world_size)
+        common, is_fitting = stored.state(may_unpickle=not weights_only), self._trainer.state.fn == TrainerFn.FITTING
+        if is_fitting and not common.get("optimizer_states"):
+            raise ValueError(f"{checkpoint_path} holds only weights; resuming needs a checkpoint with the optimizer")
+        with damage_shared():
+            stored.fill(cast(Any, self.optimizers[0]).shards() if is_fitting else self.replica.weight_shards())
+        if not is_fitting:
             return common
-        if not common.get("optimizer_states"):
-            raise ValueError(f"{path} holds only weights; resuming needs a checkpoint with the optimizer")
-        optimizer = cast(Any, self.optimizers[0])
-        load_shards(path, optimizer.shards())
-        optimizer.load_state_dict(common["optimizer_states"][0])
+        self.optimizers[0].load_state_dict(common["optimizer_states"][0])
         self.mixed_precision.load_state_dict(common["precision"])
         self.data_sampler.init_consumed_samples = common["consumed_samples"]
         self.data_sampler.init_global_step = common["global_step"]

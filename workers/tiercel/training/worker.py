@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 import warnings
+from contextlib import closing
 from datetime import timedelta
 from typing import Any, cast
 
@@ -15,13 +16,15 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader
 
+from tiercel.control import channel
+from tiercel.control.attempt import Attempt
 from tiercel.data.corpus import Corpus, Samples
 from tiercel.data.sampler import MegatronDataSampler
 from tiercel.kernels.backends import uses_triton
 from tiercel.kernels.checks import require_sound_kernels
 from tiercel.precision.plugin import MegatronMixedPrecision
-from tiercel.runs.attempt import Attempt, WorkersLost, as_failure
-from tiercel.runs.heartbeats import Heartbeat, peer_timeout
+from tiercel.runs.failures import WorkersLost, as_failure
+from tiercel.stores.patience import outlast_outages
 from tiercel.training.allocator import keep_freed_memory
 from tiercel.training.compiling import CompileLayers
 from tiercel.training.module import MegatronGriffinModel
@@ -48,8 +51,8 @@ class _JoinedGroup(LightningEnvironment):
         return dist.get_rank()
 
 
-def _loader(samples: Samples, device: torch.device) -> DataLoader[Any]:
-    return DataLoader(samples, pin_memory=device.type == "cuda")  # type: ignore[arg-type]
+def _loader(samples: Samples) -> DataLoader[Any]:
+    return DataLoader(samples)  # type: ignore[arg-type]
 
 
 def join_process_group(store: dist.Store, rank: int, workers: int, device: torch.device, timeout: timedelta) -> None:
@@ -67,17 +70,19 @@ def join_process_group(store: dist.Store, rank: int, workers: int, device: torch
             print(describe_links(links), file=sys.stderr, flush=True)
 
 
-def run_worker(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
+def run_worker(attempt: Attempt, device: torch.device, link: channel.Link) -> None:
     """Train from the attempt's checkpoint until the job ends or stops. The process group must exist."""
+    outlast_outages()
     try:
-        _fit(attempt, device, heartbeat)
+        with closing(Supervisor(attempt, device, link)) as supervisor:
+            _fit(attempt, device, supervisor)
     except Exception as error:
         if isinstance(as_failure(error), WorkersLost):
             time.sleep(_CAUSE_FIRST_S)
         raise
 
 
-def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
+def _fit(attempt: Attempt, device: torch.device, supervisor: Supervisor) -> None:
     spec = attempt.spec
     torch.set_num_threads(max(1, int(spec.workers.cpus)))
     if device.type == "cpu":
@@ -89,7 +94,7 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
     if uses_triton(device):
         require_sound_kernels(device, getattr(torch, spec.precision.compute_dtype), spec.model.head_size)
 
-    corpus = Corpus(spec, attempt.folder.read_manifest().data)
+    corpus = Corpus(spec, attempt.data)
     sampler = MegatronDataSampler(
         spec.batch.seq_length,
         spec.batch.micro_batch_size,
@@ -99,7 +104,7 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
         schedule=spec.batch.schedule,
     )
     sampler.whole_shares = True
-    callbacks: list[pl.Callback] = [StepProfiler(attempt), Supervisor(attempt, device, heartbeat)]
+    callbacks: list[pl.Callback] = [StepProfiler(attempt), supervisor]
     if spec.train.compile:
         callbacks.append(CompileLayers())
     moe = spec.moe and spec.moe.model_copy(update={"capacity_factor": None, "pad_to_capacity": None})
@@ -116,7 +121,7 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
             data_sampler=sampler,
             distributed_optimizer=spec.parallel.distributed_optimizer,
             cluster_environment=_JoinedGroup(),
-            timeout=peer_timeout(attempt),
+            timeout=attempt.peer_timeout,
         ),
         plugins=MegatronMixedPrecision(spec.precision.mode, **spec.precision.model_dump(exclude={"mode"})),
         callbacks=callbacks,
@@ -128,7 +133,6 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        default_root_dir=attempt.folder.path,
     )
     cast(MegatronStrategy, trainer.strategy).runs_a_job = True
     trainer.fit(
@@ -138,7 +142,8 @@ def _fit(attempt: Attempt, device: torch.device, heartbeat: Heartbeat) -> None:
             moe=moe,
             seed=spec.seed,
         ),
-        _loader(corpus.train, device),
-        _loader(corpus.validation, device),
-        ckpt_path=attempt.folder.checkpoint(attempt.from_step) if attempt.from_step else None,
+        _loader(corpus.train),
+        _loader(corpus.validation),
+        ckpt_path=str(attempt.resumes.index_file) if attempt.resumes else None,
+        weights_only=True,
     )

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tiercel.resolving.sources import Roots, require_inside
 from tiercel.spec.data import is_hub_name
 from tiercel.spec.errors import InputError, SpecError, problem
+from tiercel.spec.job import JobSpec
 from tiercel.spec.model import CONVOLUTION_TAPS, NORM_EPSILON, ModelSpec
 from tiercel.spec.moe import MoESpec, shape_of
-from tiercel.spec.sources import Roots, require_inside
 from tiercel.spec.text import read_text
+from tiercel.stores import OnDisk, Place, locate
 
 EXPORT_FORMAT = 1
 EXPORT_FILE = "tiercel.json"
@@ -51,7 +53,7 @@ class Pretrained(NamedTuple):
     seq_length: int | None = None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Place) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -61,7 +63,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _from_config(path: Path) -> ModelSpec:
+def _from_config(path: Place) -> ModelSpec:
     stored = read_json(path)
     try:
         config = {**_DEFAULTS, **stored, **(stored.get("rope_parameters") or {})}
@@ -90,57 +92,78 @@ def _from_config(path: Path) -> ModelSpec:
         raise InputError(f"{path} does not describe a valid model: {error}") from None
 
 
-def read_pretrained(folder: Path) -> Pretrained:
+def read_pretrained(folder: Place) -> Pretrained:
     config, export = folder / "config.json", folder / EXPORT_FILE
-    if not (config.is_file() or export.is_file()):
+    if not ((is_huggingface := config.exists()) or export.exists()):
         raise InputError(f"{folder} is neither an export ({EXPORT_FILE}) nor a Hugging Face folder (config.json)")
-    own = read_json(export) if export.is_file() else {}
+    own = read_json(export) if export.exists() else {}
     if not isinstance(version := own.get("format", 1), int) or version > EXPORT_FORMAT:
         raise InputError(
             f"{folder} has format {version}, and this release reads up to {EXPORT_FORMAT}; upgrade Tiercel"
         )
     file = folder / "tokenizer.json"
-    tokenizer = "bytes" if own.get("tokenizer") == "bytes" else str(file) if file.is_file() else None
-    model = _from_config(config) if config.is_file() else ModelSpec.parse(own.get("model"), str(export), "model")
+    tokenizer = "bytes" if own.get("tokenizer") == "bytes" else str(file) if file.exists() else None
+    model = _from_config(config) if is_huggingface else ModelSpec.parse(own.get("model"), str(export), "model")
     moe = MoESpec.parse(own["moe"], str(export), "moe") if own.get("moe") else None
-    return Pretrained(model, moe, config.is_file(), tokenizer, own.get("eod_token_id"), own.get("seq_length"))
+    return Pretrained(model, moe, is_huggingface, tokenizer, own.get("eod_token_id"), own.get("seq_length"))
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Place) -> list[Place]:
     index = folder / INDEX_FILE
     names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
     if any(not isinstance(name, str) or Path(name).name != name for name in names):
         raise InputError(f"{index} names files outside its folder; download it again")
-    return sorted(folder / name for name in names)
+    return [folder / name for name in sorted(names)]
 
 
-def local_folder(name: str, cache: Path | None = None, *, with_weights: bool = True) -> Path:
-    """`name` is a folder, or a model on the hub. Only JSON and safetensors files are ever fetched."""
+def model_folder(name: str, cache: Place | None = None, *, with_weights: bool = True) -> Place:
+    """`name` is a folder, a URL, or a model on the hub. Only JSON and safetensors files are ever fetched."""
     if not is_hub_name(name) or Path(name).is_dir():
-        return Path(name)
+        return locate(name)
     from huggingface_hub import errors, snapshot_download
 
     try:
         patterns = ["*.json", "*.safetensors"] if with_weights else ["config.json", "token*.json", EXPORT_FILE]
-        return Path(snapshot_download(name, allow_patterns=patterns, cache_dir=cache))
+        local_cache = cache.path if isinstance(cache, OnDisk) else None
+        snapshot = locate(snapshot_download(name, allow_patterns=patterns, cache_dir=local_cache))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(f"cannot get {name} from Hugging Face ({reason}); check the name and HF_TOKEN") from None
+    if not (cache and cache.is_remote):
+        return snapshot
+    shared = cache / name / snapshot.name  # the commit
+    for file in snapshot.files():
+        if not (copy := shared / file.place.address.removeprefix(f"{snapshot}/")).exists():
+            file.place.copy_to(copy)
+    return shared
 
 
-def with_init_from(document: Any, roots: Roots | None = None) -> Any:
-    """The document with what it leaves out taken from `model.init_from`, as from a preset. Raises SpecError."""
+def _as_begun(spec: JobSpec) -> Pretrained:
+    recomputation = {"recompute_granularity": None, "activations_checkpoint_recurrent": False}
+    return Pretrained(
+        spec.model.model_copy(update=recomputation), spec.moe, False, spec.data.tokenizer, spec.data.eod_token_id
+    )
+
+
+def with_init_from(document: Any, roots: Roots | None = None, begun: JobSpec | None = None) -> Any:
+    """The document with what it leaves out taken from `model.init_from`, as from a preset. Raises SpecError.
+
+    A run that has `begun` from that folder knows all this itself, so the folder may be gone.
+    """
     model = document.get("model") if isinstance(document, Mapping) else None
     if not (isinstance(model, Mapping) and isinstance(name := model.get("init_from"), str) and "\0" not in name):
         return document
     try:
         if not is_hub_name(name):
-            require_inside(Path(name), roots)
-            for file in Path(name).iterdir() if Path(name).is_dir() else ():
+            require_inside(folder := locate(name), roots)
+            for file in folder.path.iterdir() if isinstance(folder, OnDisk) and folder.path.is_dir() else ():
                 require_inside(file, roots)
-        if model.keys() >= ModelSpec.model_fields.keys():  # a stored spec, whose folder may be long gone
+        if model.keys() >= ModelSpec.model_fields.keys():
             return document
-        found = read_pretrained(local_folder(name, with_weights=False))
+        if begun and begun.model.init_from == name.removesuffix("/"):
+            found = _as_begun(begun)
+        else:
+            found = read_pretrained(model_folder(name, with_weights=False))
     except (InputError, OSError) as error:
         raise SpecError([problem("model.init_from", str(error))]) from None
 

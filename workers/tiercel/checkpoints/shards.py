@@ -6,11 +6,23 @@ A checkpoint stores whole-model tensors as boxes, so it does not remember the la
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from megatron.core.dist_checkpointing import ShardedTensor
 
 Shape = tuple[int, ...]
+
+WEIGHTS = "weights"  # the prefix of the fp32 master weights' names
+
+
+class Shard(NamedTuple):
+    """A box of a whole tensor, as a view to save or to fill."""
+
+    name: str
+    data: torch.Tensor
+    whole_shape: Shape
+    offset: Shape
+    is_copy: bool = False  # another rank saves it
 
 
 @dataclass(frozen=True)
@@ -54,22 +66,29 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Shape, 
             start += end - within
 
 
-def sharded_tensors(
-    prefix: str, placement: Placement, flat: torch.Tensor, start: int = 0, *, is_copy: bool
-) -> Iterator[ShardedTensor]:
-    """Views of `flat`, which holds a parameter's elements from `start` on, for megatron-core to save or fill."""
-    stop = min(start + flat.numel(), placement.rows * math.prod(placement.shape[1:]))
+def _views(
+    flat: torch.Tensor, shape: Shape, offset: Shape, start: int, stop: int
+) -> Iterator[tuple[Shape, torch.Tensor]]:
+    """`flat` begins at element `start` of a box with that shape and offset."""
     position = 0
-    for offset, shape in boxes(placement.shape, start, stop):
-        size = math.prod(shape)
-        yield ShardedTensor(
-            key=f"{prefix}.{placement.name}",
-            data=flat.detach()[position : position + size].view(shape),
-            dtype=flat.dtype,
-            local_shape=shape,
-            global_shape=placement.whole_shape,
-            global_offset=tuple(map(sum, zip(placement.offset, offset, strict=True))),
-            axis_fragmentations=None,
-            replica_id=int(is_copy),
-        )
-        position += size
+    for inner, size in boxes(shape, start, stop):
+        view = flat.detach()[position : (position := position + math.prod(size))].view(size)
+        yield tuple(map(sum, zip(offset, inner, strict=True))), view
+
+
+def shards_of(
+    prefix: str, placement: Placement, flat: torch.Tensor, start: int = 0, *, is_copy: bool
+) -> Iterator[Shard]:
+    """`flat` holds a parameter's elements from `start` on."""
+    stop = min(start + flat.numel(), placement.rows * math.prod(placement.shape[1:]))
+    for offset, view in _views(flat, placement.shape, placement.offset, start, stop):
+        yield Shard(f"{prefix}.{placement.name}", view, placement.whole_shape, offset, is_copy)
+
+
+def cut(shard: Shard, elements: int) -> Iterator[Shard]:
+    """Into boxes of at most so many elements."""
+    flat = shard.data.view(-1)
+    for start in range(0, len(flat), elements):
+        stop = min(start + elements, len(flat))
+        for offset, view in _views(flat[start:], tuple(shard.data.shape), shard.offset, start, stop):
+            yield shard._replace(data=view, offset=offset)

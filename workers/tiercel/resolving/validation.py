@@ -2,27 +2,27 @@
 
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from tiercel.resolving.pretrained import with_init_from
+from tiercel.resolving.sources import Roots, file_format, source_files, tokenizer_file
 from tiercel.spec.data import BYTE_VOCABULARY, is_hub_name
 from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
 from tiercel.spec.precision import engine_is_installed
-from tiercel.spec.pretrained import with_init_from
 from tiercel.spec.section import apply_rules, problems_in
-from tiercel.spec.sources import Roots, is_tokenized, source_files, tokenizer_file
+from tiercel.stores import Place
 
 
 class _FileRules:
     """In this order: the first two find the files that the others look at."""
 
-    def __init__(self, roots: Roots | None) -> None:
-        self._roots = roots
-        self._files: dict[tuple[str, int], list[Path]] = {}
+    def __init__(self, roots: Roots | None, begun: JobSpec | None) -> None:
+        self._roots, self._kept_tokenizer = roots, begun and begun.data.tokenizer
+        self._files: dict[tuple[str, int], list[Place]] = {}
 
     def sources_exist(self, spec: JobSpec) -> Iterator[Problem]:
         return self._find(spec, "sources")
@@ -33,7 +33,7 @@ class _FileRules:
     def _find(self, spec: JobSpec, key: str) -> Iterator[Problem]:
         for index, source in enumerate(getattr(spec.data, key) or ()):
             try:
-                self._files[key, index] = source_files(source.path, self._roots)
+                self._files[key, index] = [file.place for file in source_files(source.path, self._roots)]
             except InputError as error:
                 yield Problem(("data", key, index), str(error), "source")
 
@@ -44,17 +44,19 @@ class _FileRules:
         }
         trained = {file for files in lists["sources"] if files not in lists["validation"] for file in files}
         if leaked := trained.intersection(file for files in lists["validation"] for file in files):
-            yield problem("data.validation", f"{min(leaked)} is also in data.sources; move it, or narrow the source")
+            yield problem(
+                "data.validation", f"{min(map(str, leaked))} is also in data.sources; move it, or narrow the source"
+            )
 
     def tokenizer_exists(self, spec: JobSpec) -> Iterator[Problem]:
-        if (name := spec.data.tokenizer) and name != "bytes" and not is_hub_name(name):
+        if (name := spec.data.tokenizer) and name not in ("bytes", self._kept_tokenizer) and not is_hub_name(name):
             try:
                 tokenizer_file(name, self._roots)
             except InputError as error:
                 yield Problem(("data", "tokenizer"), str(error), "source")
 
     def vocabulary_is_known(self, spec: JobSpec) -> Iterator[Problem]:
-        kinds = set(map(is_tokenized, self._files.values()))
+        kinds = {file_format(files[0]) == "tokens" for files in self._files.values()}
         tokenizer, size = spec.data.tokenizer, spec.model.vocab_size
         if True in kinds and not (tokenizer or size):
             yield problem("model.vocab_size", "a .bin source does not tell its vocabulary; set this or data.tokenizer")
@@ -73,11 +75,16 @@ def _missing_engine(has_engine: bool | None, spec: JobSpec) -> Iterator[Problem]
         yield from check_without_engine(spec.precision, "it is not installed (it is Tiercel's `gpu` extra)")
 
 
-def validate_spec(document: Any, data_roots: Roots | None = None, *, has_engine: bool | None = None) -> JobSpec:
-    """Check the keys, the rules between them, and that the files exist. `has_engine` is of the workers' machines."""
+def validate_spec(
+    document: Any, data_roots: Roots | None = None, *, has_engine: bool | None = None, begun: JobSpec | None = None
+) -> JobSpec:
+    """Check the keys, the rules between them, and that the files exist. `has_engine` is of the workers' machines.
+
+    `begun` is the stored spec of the run that this one resumes or branches.
+    """
     problems: list[Problem] = []
     try:
-        document = with_init_from(document, data_roots)
+        document = with_init_from(document, data_roots, begun)
     except SpecError as error:
         problems, document = error.problems, {**document, "model": None}
     try:
@@ -86,7 +93,7 @@ def validate_spec(document: Any, data_roots: Roots | None = None, *, has_engine:
         found = problems_in(error)
         spec = JobSpec.salvage(document, (each.path for each in found))
         problems += [each for each in found if not (problems and each.path[:1] == ("model",))]
-    files = _FileRules(data_roots)
+    files = _FileRules(data_roots, begun)
     rules = (
         files.sources_exist,
         files.validation_exists,

@@ -1,0 +1,111 @@
+"""One job on the cluster: submit its driver, read what it records, and note how it ends."""
+
+import logging
+import time
+
+import httpx
+
+from tiercel.runs.drivers import DriverFiles, Verdict
+from tiercel.runs.events import failures_after
+from tiercel.runs.failures import as_failure
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.errors import InputError
+from tiercel.stores.patience import is_full, may_pass
+from tiercel_service.cluster.ray_jobs import Phase, Submission, describe_error
+from tiercel_service.cluster.survey import Ray
+from tiercel_service.jobs import attempts
+from tiercel_service.jobs.ingest import ingest
+from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status, after_driver
+from tiercel_service.jobs.records import set_status, status_of
+from tiercel_service.settings import Settings
+from tiercel_service.store.database import Database
+from tiercel_service.store.queries import get_job
+from tiercel_service.store.tables import JobRow
+
+log = logging.getLogger("tiercel")
+
+FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 60.0  # after a failure of Ray's; the pause doubles with each
+
+
+def backoff_s(failures: int) -> float:
+    return min(FIRST_RETRY_S * 2 ** min(failures, 10), _LONGEST_RETRY_S)
+
+
+class Follower:
+    """For one submission. All of its requests to the store are made here, so that they delay no other job."""
+
+    def __init__(self, job: JobRow, settings: Settings, database: Database) -> None:
+        self.submission, self._id, self._settings, self._database = job.submission, job.id, settings, database
+        self.folder = RunFolder(settings.run_dir(job.id))
+        self._files = DriverFiles(self.folder.place, job.submission)
+        self._retry_at: float | None = None
+        self._complaint = ""
+
+    def _job(self) -> JobRow:
+        with self._database.reading() as session:
+            return get_job(session, self._id)
+
+    def follow(
+        self, ray: Ray, seen: Submission | None, limit: int | None, has_gpus: bool | None, *, closing: bool
+    ) -> None:
+        """Ray was asked first, so the log is complete for a driver that has ended. Without `seen` it was not asked."""
+        if (job := self._job()).submission != self.submission or job.state not in ON_CLUSTER:
+            return
+        try:
+            ingest(self._database, job, self.folder)
+            if limit and seen and seen.phase in (Phase.ALIVE, Phase.UNKNOWN):
+                self._files.limit_workers(limit)
+            if seen and seen.phase is not Phase.ALIVE:
+                self._without_a_driver(ray, self._job(), seen, has_gpus, closing=closing)
+        except httpx.HTTPError as error:
+            self.explain_delay(describe_error(error))
+        except (InputError, OSError) as error:
+            reason = str(as_failure(error)) if is_full(error) else f"cannot use the run folder: {error}"
+            if seen and seen.phase is not Phase.ALIVE and not may_pass(error):
+                self.record_end(Verdict("failed", reason))
+                return
+            # A driver that lives has its own way to the store, and says so itself if that fails.
+            self.explain_delay(f"{reason}; trying again")
+            if reason != self._complaint:
+                log.warning("%s: %a", self._id, reason)
+            self._complaint = reason
+
+    def _without_a_driver(
+        self, ray: Ray, job: JobRow, seen: Submission, has_gpus: bool | None, *, closing: bool
+    ) -> None:
+        should_stop = closing or job.state == State.STOPPING
+        if seen.phase is not Phase.UNKNOWN or job.log_attempt >= job.submission or self._files.read_verdict():
+            verdict = attempts.ending(job, self.folder.place, seen)
+            if verdict.outcome == "lost" and seen.ray_error and not should_stop and self._should_pause(job):
+                self.explain_delay(f"{verdict.reason}; trying again")
+            else:
+                self.record_end(verdict)
+        elif should_stop:
+            self.record_end(Verdict("stopped"))
+        else:
+            attempts.submit(ray, job, self.folder.place, self._settings, has_gpus=has_gpus)
+
+    def _should_pause(self, job: JobRow) -> bool:
+        """Or a fault of a few seconds would use up all of a job's restarts."""
+        if job.state != State.STARTING or job.failures >= job.spec["train"]["max_restarts"]:
+            return False
+        self._retry_at = self._retry_at or time.monotonic() + backoff_s(job.failures)
+        return time.monotonic() < self._retry_at
+
+    def explain_delay(self, reason: str) -> None:
+        if (job := self._job()).state == State.STARTING and job.reason != reason:
+            with self._database.writing() as session:
+                if (job := get_job(session, job.id)).state == State.STARTING:
+                    set_status(session, job, Status(State.STARTING, reason))
+
+    def record_end(self, verdict: Verdict) -> None:
+        outcome, reason = verdict.outcome, verdict.reason and verdict.reason.replace("\0", "")
+        with self._database.writing() as session:
+            job = get_job(session, self._id)
+            if job.submission != self.submission or job.state not in ON_CLUSTER:  # another replica has taken over
+                return
+            if job.outcome != "lost":  # else the log has counted it
+                job.failures = failures_after(job.failures, "end", {"outcome": outcome})
+            may_restart = job.failures <= job.spec["train"]["max_restarts"]
+            set_status(session, job, after_driver(status_of(job), outcome, reason, may_restart=may_restart))
+        log.info("%s %s%s", job.id, job.state, f": {job.reason!a}" if job.reason else "")

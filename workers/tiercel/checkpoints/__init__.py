@@ -1,0 +1,1 @@
+"""Tensors into and out of a checkpoint, on any layout."""

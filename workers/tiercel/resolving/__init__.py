@@ -1,0 +1,1 @@
+"""A spec against the world: its files, its stores and the hub. Parsing, in `tiercel.spec`, touches none of them."""

@@ -1,0 +1,60 @@
+"""Relative paths in a spec."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tiercel.spec.data import is_hub_name
+from tiercel.spec.documents import apply_override, parse_document
+from tiercel.spec.text import read_text
+from tiercel.spec.urls import is_url
+from tiercel.stores import Located, locate
+
+
+def anchor_name(name: str, folder: Located) -> str:
+    """A name that could be a path or a model on the hub is the path, if that exists."""
+    is_on_hub = is_hub_name(name) and not _is_taken(_anchored(name, folder))
+    return name if name == "bytes" or is_on_hub else _anchored(name, folder)
+
+
+def _is_taken(name: str) -> bool:
+    return bool(locate(name).files()) if is_url(name) else os.path.exists(name)  # noqa: PTH110 - long names would raise
+
+
+def _anchored(path: str, folder: Located) -> str:
+    if is_url(path):
+        return path
+    local = Path(os.path.expanduser(path))  # noqa: PTH111 - it raises for an unknown user
+    if is_url(start := str(folder)) and not local.is_absolute():
+        return "/".join([start, *local.parts])
+    return str(start / local)
+
+
+def anchor_paths(document: dict[str, Any], folder: Located) -> None:
+    """Make relative paths start at `folder`. Malformed entries are left for validation."""
+
+    def anchor(entry: Any) -> Any:
+        match entry:
+            case str() if entry:
+                return _anchored(entry, folder)
+            case dict() if isinstance(entry.get("path"), str):
+                return {**entry, "path": anchor(entry["path"])}
+        return entry
+
+    data = document.get("data")
+    for section, key in ((data, "tokenizer"), (document.get("model"), "init_from")):
+        if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:
+            section[key] = anchor_name(section[key], folder)
+    for key in ("sources", "validation"):
+        if isinstance(data, dict) and key in data:
+            data[key] = list(map(anchor, data[key])) if isinstance(data[key], list) else anchor(data[key])
+
+
+def read_document(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """A spec file with its overrides applied and its paths absolute, not yet validated."""
+    document = parse_document(read_text(path), str(path))
+    for override in overrides:
+        apply_override(document, override)
+    anchor_paths(document, path.absolute().parent)
+    return document

@@ -1,0 +1,163 @@
+"""The files behind a source (a file, a folder, a glob or a .bin/.idx prefix), and their formats."""
+
+import glob
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tiercel.spec.errors import InputError
+from tiercel.stores import File, OnDisk, Place, locate
+from tiercel.stores.patience import may_pass
+
+Format = Literal["text", "jsonl", "parquet", "tokens"]
+
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    ".parquet": "parquet",
+    **dict.fromkeys((".bin", ".idx"), "tokens"),
+}
+# Training on the bytes of one of these would silently learn its container format.
+_CONTAINERS = (".arrow", ".zip", ".tar", ".tgz", ".npy", ".pt", ".pkl")
+_CURE = "name a text, JSONL or Parquet file, a folder, a glob or a .bin/.idx prefix"
+
+
+class Roots(NamedTuple):
+    """Where a posted spec's paths may lead. All are resolved."""
+
+    folders: Sequence[str]  # paths and URLs
+    secrets: Sequence[str] = ()  # files that may lie inside them; their companions, such as `.db-wal`, count too
+
+
+def file_format(file: Place) -> Format:
+    is_compressed = file.suffix.lower() in COMPRESSIONS
+    suffix = (file.with_suffix("") if is_compressed else file).suffix.lower()
+    found = _FORMATS.get(suffix, "text")
+    if suffix in _CONTAINERS or (is_compressed and found in ("parquet", "tokens")):
+        raise InputError(f"{file}: Tiercel cannot read this format; unpack or convert it, or leave it out")
+    return found
+
+
+def require_inside(place: Place | Path, roots: Roots | None) -> None:
+    if roots is None:
+        return
+    real = str(place) if locate(place).is_remote else os.path.realpath(str(place))
+    if not any(f"{real}/".startswith(f"{folder.removesuffix('/')}/") for folder in roots.folders):
+        raise InputError(
+            f"{place} leads outside the data roots ({', '.join(roots.folders)}); "
+            "move the data, or start the service with its folder in TIERCEL_DATA_ROOTS"
+        )
+    if any(real == secret or real.startswith(f"{secret}-") for secret in roots.secrets):
+        raise InputError(f"{place} is the service's own; name only the data")
+
+
+def _visible_files(folder: Path, roots: Roots | None) -> list[Path]:
+    files, visited = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        require_inside(Path(parent), roots)  # before a link leads the walk over the whole disk
+        is_new = os.path.realpath(parent) not in visited  # a link may lead back up
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        files += [Path(parent, name) for name in names if is_new and not name.startswith(".")]
+    return files
+
+
+def _on_disk(path: Path, roots: Roots | None) -> list[Path]:
+    # Folders that exist are taken literally, whatever characters their names hold.
+    fixed = list(takewhile(os.path.exists, [*reversed(path.parents), path]))[-1]
+    require_inside(fixed, roots)
+    if fixed == path:
+        return _visible_files(path, roots) if path.is_dir() else [path]
+    if any(os.path.exists(f"{path}{suffix}") for suffix in (".idx", ".bin")):  # noqa: PTH110 - long names would raise
+        return [Path(f"{path}.idx")]
+    pattern = path.relative_to(fixed)
+    if not glob.has_magic(str(pattern)):
+        raise InputError(f"{path} does not exist; {_CURE}")
+    if ".." in pattern.parts:
+        raise InputError(f"{path}: '..' cannot follow a wildcard; name the folder directly")
+    found = (fixed / name for name in glob.iglob(str(pattern), root_dir=fixed, recursive=True))  # noqa: PTH207
+    return [file for file in found if not file.is_dir()]
+
+
+def _fits(parts: list[str], pattern: list[str]) -> bool:
+    """As `glob` has it, with hidden names too."""
+    if not (parts and pattern):
+        return not (parts or pattern)
+    if pattern[0] == "**":
+        is_visible = not parts[0].startswith(".")
+        return _fits(parts, pattern[1:]) or (
+            is_visible and (parts[1:] == pattern[1:] == [] or _fits(parts[1:], pattern))
+        )
+    is_shown = pattern[0].startswith(".") or not parts[0].startswith(".")
+    return is_shown and fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
+
+
+def _in_bucket(url: Place, roots: Roots | None) -> list[File]:
+    require_inside(url, roots)
+    if not glob.has_magic(url.name) and url.exists():
+        return [url.stat()]
+    if found := [file for file in url.files() if _fits(file.place.parts[len(url.parts) :], ["**"])]:
+        return found
+    if glob.has_magic(url.address):
+        fixed = list(takewhile(lambda part: not glob.has_magic(part), url.parts))
+        listed = locate("/".join(fixed)).files()
+        return [file for file in listed if _fits(file.place.parts[len(fixed) :], url.parts[len(fixed) :])]
+    halves = (locate(f"{url}{suffix}") for suffix in (".idx", ".bin") if len(url.parts) > 3)
+    if not (found := [half.stat() for half in halves if half.exists()]):
+        raise InputError(f"{url} does not exist; {_CURE}")
+    return found
+
+
+def source_files(source: str, roots: Roots | None = None) -> list[File]:
+    """The source's files in stream order, a token pair by its .idx. With `roots`, all must resolve inside one."""
+    try:
+        if isinstance(named := locate(source), OnDisk):
+            return _checked(source, [locate(path) for path in _on_disk(named.path, roots)], {}, roots)
+        known = {file.place: file for file in _in_bucket(named, roots)}
+        return _checked(source, list(known), known, roots)
+    except OSError as error:
+        if may_pass(error):
+            raise
+        raise InputError(f"cannot read {source}: {error.strerror}") from None
+
+
+def _checked(source: str, found: list[Place], known: dict[Place, File], roots: Roots | None) -> list[File]:
+    if not found:
+        raise InputError(f"{source} holds no files; {_CURE}")
+    for file in found:
+        require_inside(file, roots)
+    pairs = {file.with_suffix(".idx") for file in found if file_format(file) == "tokens"}
+    if pairs and (other := next((file for file in found if file_format(file) != "tokens"), None)):
+        raise InputError(f"{source} has .bin/.idx files and others, such as {other.name}; name one kind with a glob")
+
+    def look_at(file: Place) -> File:
+        require_inside(file, roots)
+        if not (os.access(file.path, os.R_OK) and file.path.is_file() if isinstance(file, OnDisk) else file.exists()):
+            cure = "a token file needs its .bin and its .idx" if pairs else "check its permissions, or leave it out"
+            raise InputError(f"{file} is not a readable file; {cure}")
+        return file.stat()
+
+    needed = [*pairs, *(index.with_suffix(".bin") for index in pairs)] or found
+    known = known | {file.place: file for file in found[0].each(look_at, [f for f in needed if f not in known])}
+    return [known[file] for file in sorted(pairs or found, key=lambda file: file.parts)]
+
+
+def is_tokenized(files: Sequence[File]) -> bool:
+    return file_format(files[0].place) == "tokens"
+
+
+def tokenizer_file(name: str, roots: Roots | None = None) -> Place:
+    """`name` is a tokenizer.json, or its folder."""
+    require_inside(named := locate(name), roots)
+    try:
+        found = next((file for file in (named, named / "tokenizer.json") if file.exists()), None)
+    except OSError as error:
+        raise InputError(f"cannot read {named}: {error.strerror}") from None
+    if not found:
+        missing = named if named.suffix == ".json" else named / "tokenizer.json"
+        raise InputError(f"{missing} does not exist; name a tokenizer.json, a Hugging Face model, or bytes")
+    require_inside(found, roots)
+    return found

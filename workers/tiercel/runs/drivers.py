@@ -1,0 +1,115 @@
+"""What a service leaves for one of a run's drivers, and what that driver leaves behind.
+
+A service reaches its cluster only through Ray's Jobs API, which can start and stop a driver but carries no message.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tiercel.runs import names
+from tiercel.runs.events import Outcome, Record
+from tiercel.stores import File, Place
+from tiercel.stores.growing import GrowingFile
+
+# Exit statuses of a driver that can leave no verdict.
+CANNOT_READ_ORDER, STORE_IS_FULL = 66, 73
+_BLOCK = 2**20  # bytes
+
+
+class Handover(NamedTuple):
+    """What a service knows of a job's earlier drivers, and of the cluster."""
+
+    attempt: int = 1  # the lowest number that is free
+    failures: int = 0  # since the last checkpoint
+    has_begun: bool = False  # so that a folder with no run in it has been deleted
+    wait_for_lease_s: float = 0  # the last one may still be saving
+    patience_s: float | None = None  # for a place on the cluster; the job waits longer in the service's queue
+    has_gpus: bool | None = None  # by which the queue has settled `auto`
+
+
+class Order(NamedTuple):
+    spec: Record
+    roots: Sequence[Sequence[str]]
+    handover: Handover
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str | None = None
+
+
+class DriverFiles:
+    """A driver's number is that of its first attempt."""
+
+    def __init__(self, run: Place, number: int) -> None:
+        self._run, self._number, self._own = run, number, run / names.DRIVERS / names.driver(number)
+        self._output: GrowingFile | None = None
+        self._limit: int | None = None
+
+    def write_order(self, order: Order) -> None:
+        """The first one holds."""
+        stored = {**order._asdict(), "handover": order.handover._asdict()}
+        (self._own / names.ORDER).create(json.dumps(stored).encode())
+
+    def has_order(self) -> bool:
+        return (self._own / names.ORDER).has_appeared()
+
+    def read_order(self) -> Order:
+        stored = json.loads((self._own / names.ORDER).read_bytes())
+        return Order(stored["spec"], stored["roots"], Handover(**stored["handover"]))
+
+    def write_verdict(self, verdict: Verdict) -> None:
+        (self._own / names.VERDICT).create(json.dumps(verdict._asdict()).encode())
+
+    def read_verdict(self) -> Verdict | None:
+        file = self._own / names.VERDICT
+        return Verdict(**json.loads(file.read_bytes())) if file.has_appeared() else None
+
+    def _limits(self) -> list[tuple[int, int, Place]]:
+        named = ((names.LIMIT.fullmatch(file.place.name), file.place) for file in self._own.files())
+        return sorted((int(name["turn"]), int(name["workers"]), place) for name, place in named if name)
+
+    def worker_limit(self) -> int | None:
+        """How a service shares its cluster between an elastic job and others."""
+        return limits[-1][1] if (limits := self._limits()) else None
+
+    def limit_workers(self, count: int) -> None:
+        if count != self._limit:
+            earlier = self._limits()
+            (self._own / names.limit(earlier[-1][0] + 1 if earlier else 1, count)).write(b"")
+            for *_, place in earlier:
+                place.delete()
+            self._limit = count
+
+    def keep_output(self, content: bytes) -> None:
+        """Unless this raises, the content is stored now or by a later call."""
+        if not self._output:
+            parts = [part for (driver, part), _ in _logs(self._run) if driver == self._number]
+            self._output = GrowingFile(self._run / names.LOGS / names.log(self._number, max(parts, default=-1) + 1))
+        self._output.add(content)
+        with suppress(OSError):
+            self._output.flush()
+            self._output = None if self._output.is_full else self._output
+
+
+def _logs(run: Place) -> list[tuple[tuple[int, int], File]]:
+    named = ((names.LOG.fullmatch(file.place.name), file) for file in (run / names.LOGS).files())
+    found = [((int(name["driver"]), int(name["part"] or 0)), file) for name, file in named if name]
+    return sorted(found, key=lambda pair: pair[0])
+
+
+def read_output(run: Place, tail: int | None = None) -> Iterator[bytes]:
+    """What all drivers and their workers have printed, or its last bytes."""
+    files = [file for _, file in _logs(run)]
+    skipped = max(0, sum(file.size for file in files) - tail) if tail else 0
+
+    def blocks(skipped: int) -> Iterator[bytes]:
+        for file in files:
+            with suppress(FileNotFoundError):
+                for start in range(skipped, file.size, _BLOCK):
+                    yield file.place.read_range(start, min(start + _BLOCK, file.size))[0]
+            skipped = max(0, skipped - file.size)
+
+    return blocks(skipped)

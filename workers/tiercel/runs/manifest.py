@@ -1,0 +1,52 @@
+"""What a run trains, and on which tokens."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from tiercel.spec.job import JobSpec
+
+if TYPE_CHECKING:
+    from tiercel.data.token_files import TokenFile
+
+
+class PreparedSource(NamedTuple):
+    indexes: list[str]  # the .idx of each of its token files
+    fingerprint: str
+    tokens: int
+    cached: bool
+    documents: list[int] | None = None  # in each file of a text
+    opened: "Sequence[TokenFile]" = ()  # as they were fingerprinted; never stored
+
+
+PreparedData = dict[str, list[PreparedSource]]  # under the key that lists them: sources or validation
+
+
+class Origin(NamedTuple):
+    """Where a branch began."""
+
+    run_dir: str
+    step: int
+
+
+class Manifest(NamedTuple):
+    spec: JobSpec  # resolved
+    data: PreparedData
+    tokenizer: str | None  # its fingerprint
+    origin: Origin | None = None
+    rollbacks: tuple[tuple[int, int], ...] = ()  # those of the spec's skipped ranges that spikes put there
+
+    def to_json(self) -> bytes:
+        data = {
+            key: [{name: value for name, value in source._asdict().items() if name != "opened"} for source in sources]
+            for key, sources in self.data.items()
+        }
+        stored = {**self._asdict(), "spec": self.spec.model_dump(mode="json"), "data": data}
+        return json.dumps({**stored, "origin": self.origin and self.origin._asdict()}, indent=2).encode() + b"\n"
+
+    @classmethod
+    def from_json(cls, content: bytes) -> Self:
+        stored = json.loads(content)
+        data = {key: [PreparedSource(**source) for source in found] for key, found in stored["data"].items()}
+        origin, rollbacks = stored["origin"] and Origin(**stored["origin"]), tuple(map(tuple, stored["rollbacks"]))
+        return cls(JobSpec.restore(stored["spec"]), data, stored["tokenizer"], origin, rollbacks)

@@ -1,0 +1,30 @@
+"""The routers' counts, summed over consecutive steps, so that advice on a long run need not read each."""
+
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from tiercel.runs.events import Record
+
+
+class Stretch(NamedTuple):
+    attempt: int
+    first: int
+    last: int  # included
+    micro_batches: int
+    factors: list[float]
+    overflow: list[list[int]]  # [factors][layers]
+
+
+def stretches(records: Iterable[Record], ends: Collection[int] = ()) -> Iterator[Stretch]:
+    """As long as possible, but each step in `ends` closes one."""
+
+    def alike(record: Record) -> tuple[object, ...]:
+        return record["attempt"], record["factors"], sum(end < record["step"] for end in ends)
+
+    for _, group in groupby(records, alike):
+        steps = list(group)
+        by_factor = zip(*(record["overflow"] for record in steps), strict=True)
+        overflow = [list(map(sum, zip(*by_step, strict=True))) for by_step in by_factor]
+        micro_batches, first = sum(record["micro_batches"] for record in steps), steps[0]
+        yield Stretch(first["attempt"], first["step"], steps[-1]["step"], micro_batches, first["factors"], overflow)

@@ -1,0 +1,47 @@
+"""Which of a store's errors pass, and how long to wait for that."""
+
+import errno
+import time
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+ResultT = TypeVar("ResultT")
+
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.EHOSTDOWN)
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 5.0
+_BRIEF_S, _LONG_S = 10.0, 300.0
+_patience_s = _BRIEF_S
+
+
+def outlast_outages() -> None:
+    """For a process that trains. Any other has someone waiting for its answer."""
+    global _patience_s
+    _patience_s = _LONG_S
+
+
+def may_pass(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in _PASSING
+
+
+def is_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def patient(request: Callable[Arguments, ResultT]) -> Callable[Arguments, ResultT]:
+    """For a request that is harmless to repeat."""
+
+    @wraps(request)
+    def repeated(*arguments: Arguments.args, **options: Arguments.kwargs) -> ResultT:
+        deadline, pause = time.monotonic() + _patience_s, _FIRST_PAUSE_S
+        while True:
+            try:
+                return request(*arguments, **options)
+            except OSError as error:
+                if not may_pass(error) or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
+
+    return repeated

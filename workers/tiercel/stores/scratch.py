@@ -1,0 +1,25 @@
+"""Local folders that go when their process does, even if it is killed."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def removed_afterwards(folder: Path) -> Iterator[Path]:
+    # The shell's input closes however this process ends, and its own session spares it a signal to the group.
+    command = ["/bin/sh", "-c", 'read _; command -p rm -rf -- "$0"', str(folder)]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
+        try:
+            yield folder
+        finally:
+            shell.communicate(b"\n")  # a forked child may hold the pipe too
+
+
+@contextmanager
+def scratch_folder(inside: Path | None = None) -> Iterator[Path]:
+    with removed_afterwards(Path(tempfile.mkdtemp(prefix=".tiercel-" if inside else "tiercel-", dir=inside))) as folder:
+        yield folder
