@@ -117,7 +117,7 @@ BRANCHES_NOT_TAKEN = {
     "precision/fp8.py: require_fp8_hardware": "a refusal before the first step",
     "precision/policy.py: _use_fp8": "chooses Transformer Engine, which cannot run here",
     "precision/policy.py: forward_context": "CUDA's autocast, which has a stand-in",
-    "training/batches.py: _one_ahead": "sets the device of the thread that pins batches",
+    "training/batches.py: _read": "sets the device of the thread that pins batches",
     "training/recording.py: peak_flops": "asks for the GPU's name",
     "training/recording.py: peak_memory_bytes": "asks CUDA's allocator",
 }

@@ -85,9 +85,8 @@ def test_a_whole_project_in_a_bucket(store, tmp_path, text, tokenizer, monkeypat
     assert {file.place.parts[len(store.parts) + 1] for file in (store / "run").files()} >= {"profiles", "tensorboard"}
     assert results(json.loads(command("metrics", store / "run"))) == results(expected)
     assert json.loads(command("data", "show", store / "run", "--json"))["data_hash"] == expected[0]["data_hash"]
-    assert not json.loads(command("plan", spec_file(tmp_path, store / "text", *keys), "--json"))["sources"][0][
-        "is_estimate"
-    ]
+    plan = json.loads(command("plan", spec_file(tmp_path, store / "text", *keys), "--json"))
+    assert not plan["sources"][0]["estimated"]
 
     prefix = command("data", "prepare", store / "text", "--tokenizer", store / "tokenizer", "--output", store / "pair")
     origin = Origin(str(store / "run"), 8)
