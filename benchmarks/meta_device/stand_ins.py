@@ -16,6 +16,7 @@ import triton
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.utilities import rank_zero_only
 from megatron.core import parallel_state
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -113,10 +114,11 @@ def _asking_the_cpu(function: Any) -> Any:
 
 @contextmanager
 def _fake_world(rank: int, workers: int) -> Iterator[None]:
-    """Also undoes what joining a world makes Lightning and `create_groups` set for the whole process."""
+    """Also undoes what joining a world makes Lightning and Megatron set for the whole process."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ))
         stack.enter_context(mock.patch.object(rank_zero_only, "rank", rank))
+        stack.enter_context(mock.patch.object(MoEAuxLossAutoScaler, "main_loss_backward_scale", None))
         for name in ADAPTED_MODULES:
             stack.enter_context(mock.patch.dict(vars(import_module(f"megatron.core.{name}"))))
         stack.enter_context(mock.patch.dict(dist.Backend.backend_capability, fake=["cpu", "meta"]))
