@@ -170,10 +170,11 @@ def tiercel_here(*arguments):
 
 
 def wait_for(condition, what, seconds=180):
-    deadline = time.monotonic() + seconds
+    deadline, used = time.monotonic() + seconds, time.thread_time()
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(max(0.02, 4 * (time.thread_time() - used)))  # looking must not starve what is waited for
+        used = time.thread_time()
     return found
 
 

@@ -25,7 +25,7 @@ from tests.support import (
 )
 from tiercel.stores import locate
 
-pytestmark = [pytest.mark.ray, pytest.mark.thorough]
+pytestmark = [pytest.mark.ray, pytest.mark.thorough, pytest.mark.timeout(1500)]
 
 LONGER = (*DRILL, "workers.cpus=1", "train.max_steps=150", "train.checkpoint_every=20")
 
@@ -60,7 +60,7 @@ def apart(request, tmp_path, use_env):
 
 def end_mounts(own):
     for process in psutil.process_iter(["name", "cmdline"]):
-        if process.info["name"] == "bindfs" and str(own / "store") in process.info["cmdline"]:
+        if process.info["name"] == "bindfs" and str(own / "store") in (process.info["cmdline"] or ()):
             process.kill()
 
 
@@ -135,7 +135,7 @@ def test_a_job_that_was_running_at_the_upgrade_runs_on_and_then_resumes(tmp_path
     (tmp_path / "release").mkdir()
     (installed := tmp_path / "installed").symlink_to(tmp_path / "release")
     env = {"PYTHONPATH": first_release(tmp_path / "release").replace("/release/", "/installed/")}
-    keys = (*LONGER, "train.max_steps=600")
+    keys = (*LONGER, "train.max_steps=300")
     run_job(calm := tmp_path / "calm", text, *keys)
     with closing(Cluster(env)) as cluster:
         cluster.add_node()

@@ -82,7 +82,7 @@ def test_a_job_outlives_the_death_of_every_part(tmp_path, text, undisturbed):
             lambda: worker(run_dir, 1).kill,
             lambda: worker(run_dir, 0).suspend,
             lambda: named("ray::TrainController").kill,
-            lambda: named("-m tiercel_service train").kill,
+            lambda: named("-m tiercel_service drive").kill,
             lambda: named("gcs_server").kill,
         ]
         seen = set()
