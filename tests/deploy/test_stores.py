@@ -117,18 +117,23 @@ def test_text_is_tokenized_on_the_nodes_and_goes_on_after_a_kill(apart, tokenize
     (store / "data" / "tokenizer.json").write(tokenizer.read_bytes())
     job = service.client.submit(document("text", "data.tokenizer=tokenizer.json"))
 
+    def entries():
+        """Each names its own token files, so one that was made again would differ."""
+        files = (store / "cache" / "entries").files()
+        return {file.place.read_bytes() for file in files if file.place.name.endswith(".json")}
+
     def tokenizing(root):
         with suppress(psutil.Error):
             return any("ray::tokenize" in "".join(process.cmdline()) for process in root.children(recursive=True))
 
     for node, _ in cluster.nodes.values():
         wait_for(lambda node=node: tokenizing(node), "a task on each node")
-    early = wait_for(lambda: len(found := (store / "cache" / "entries").files()) >= 2 and found, "two finished files")
+    early = wait_for(lambda: len(found := entries()) >= 2 and found, "two finished files")
     assert (len(early) < 12, tokenizing(cluster.head)) == (True, False)
     next(process for process in cluster.head.children(recursive=True) if "drive" in process.cmdline()).kill()
     assert service.wait_until(job, lambda job: job["state"] == "succeeded")["attempt"] == 2
-    entries = (store / "cache" / "entries").files()
-    assert (len(entries), set(early) <= set(entries)) == (12, True)
+    assert (len(entries()), early <= entries()) == (12, True)
+    assert not [file for file in (store / "cache").files() if ".tiercel-" in file.place.address]
 
 
 def test_a_job_that_was_running_at_the_upgrade_runs_on_and_then_resumes(tmp_path, text):

@@ -6,7 +6,9 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 from torch.testing import assert_close
 
@@ -61,10 +63,13 @@ def test_an_export_that_takes_over_a_minute_arrives_whole_and_one_that_fails_lat
         run_job(tmp_path / "run", text)
         shutil.copytree(tmp_path / "run", service.home / "runs" / job, dirs_exist_ok=True)
 
+        def exporters():
+            with suppress(psutil.NoSuchProcess):
+                return [child for child in service.process.children() if "export" in child.cmdline()]
+
         def held_for(seconds, file):
             download = pool.submit(client.export, job, file)
-            (exporter,) = wait_for(service.process.children, "the export to begin")
-            wait_for(lambda: "export" in exporter.cmdline(), "its command")
+            (exporter,) = wait_for(exporters, "the export to begin")
             exporter.suspend()
             time.sleep(seconds)
             return download, exporter

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.stores import ACCESS_KEY, BadLink, Garage, s3_env
@@ -121,11 +122,14 @@ def test_a_bad_url_is_refused_without_its_secret(url, message):
     assert "secret" not in str(caught.value)
 
 
-def test_scratch_goes_with_a_killed_process_group():
+def test_scratch_goes_with_a_process_that_is_killed_with_its_group_and_children():
     script = "from tiercel.stores.scratch import *\nwith scratch_folder() as folder: print(folder, flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes, text=True, start_new_session=True) as owner:
         folder = Path(owner.stdout.readline().strip())
         assert folder.is_dir()
+        (shell,) = psutil.Process(owner.pid).children()
+        wait_for(shell.children, "its subshell", 10)
+        shell.kill()
         os.killpg(owner.pid, signal.SIGKILL)
     wait_for(lambda: not folder.exists(), "the folder to go", 10)

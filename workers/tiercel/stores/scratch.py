@@ -10,7 +10,8 @@ from pathlib import Path
 @contextmanager
 def removed_afterwards(folder: Path) -> Iterator[Path]:
     # The shell's input closes however this process ends, and its own session spares it a signal to the group.
-    command = ["/bin/sh", "-c", 'read _; command -p rm -rf -- "$0"', str(folder)]
+    # A subshell does the work, because a Ray worker kills its own children as it ends.
+    command = ["/bin/sh", "-c", '(read _; command -p rm -rf -- "$0"); :', str(folder)]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
         try:
