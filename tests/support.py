@@ -173,7 +173,7 @@ def wait_for(condition, what, seconds=180):
     deadline, used = time.monotonic() + seconds, time.thread_time()
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(max(0.02, 4 * (time.thread_time() - used)))  # looking must not starve what is waited for
+        time.sleep(min(1, max(0.02, 4 * (time.thread_time() - used))))  # looking must not starve the job
         used = time.thread_time()
     return found
 

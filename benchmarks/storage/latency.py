@@ -79,7 +79,8 @@ def started(scratch: Path, run_dir: object, source: object, *keys: str, env: dic
         try:
             yield Job(driver, run_dir)
         finally:
-            os.killpg(driver.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.killpg(driver.pid, signal.SIGKILL)
 
 
 def length_for_a_step(scratch: Path) -> str:

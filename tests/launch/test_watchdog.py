@@ -1,16 +1,19 @@
 """The control channel, and what a driver concludes from it."""
 
+import json
 import re
 import socket
 import threading
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from multiprocessing.connection import answer_challenge, deliver_challenge
 
 import pytest
 
 from benchmarks.storage.channel import many_ranks
-from tests.support import document, wait_for
+from tests.support import document, events, wait_for
+from tiercel.control import channel
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Hub, Link
 from tiercel.control.pulse import Member, Pulse
@@ -77,6 +80,23 @@ def test_only_the_attempts_secret_opens_the_channel_and_strangers_hold_nobody_up
             link.record("waiting", reason="heard")
     assert [event.data["reason"] for event in attempt.folder.events.read() if event.kind == "waiting"] == ["heard"]
     assert repr(attempt.driver.secret) not in repr(attempt)
+
+
+def test_a_worker_that_freezes_halfway_through_a_message_holds_up_no_other(tmp_path):
+    reason = "long" * 100_000
+    message = json.dumps(["event", {"event": "waiting", "data": {"reason": reason}}]).encode() + b"\n"
+    with (
+        watched(tmp_path, 2) as (attempt, _, _),
+        socket.create_connection(attempt.driver[:2]) as frozen,
+        Link(attempt, 0) as other,
+    ):
+        frozen_line = channel._Line(frozen, attempt.driver.secret, answer_challenge, deliver_challenge)
+        frozen_line.send("hello", **Member(1, "host", 1, None)._asdict())
+        frozen.sendall(message[:-9])
+        other.record("waiting", reason="short")
+        wait_for(lambda: events(tmp_path, "waiting"), "the other's event", seconds=20)
+        frozen.sendall(message[-9:])
+    assert [event["reason"] for event in events(tmp_path, "waiting")] == ["short", reason]
 
 
 @pytest.mark.thorough

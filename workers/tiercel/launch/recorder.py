@@ -1,6 +1,5 @@
 """What a driver does with what its workers tell it: record their steps, and commit their checkpoints."""
 
-import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -21,7 +20,7 @@ class Recorder:
     def __init__(self, spec: JobSpec, folder: RunFolder, events: EventWriter, pulse: Pulse, rewind: Record | None):
         self._spec, self._folder, self._events, self._pulse, self._rewind = spec, folder, events, pulse, rewind
         self._saves: dict[int, dict[int, Record]] = defaultdict(dict)  # by step and rank
-        self._gathering, self._committer = threading.Lock(), ThreadPoolExecutor(1, "commit")
+        self._committer = ThreadPoolExecutor(1, "commit")
         self._failure: RunFailed | None = None
 
     def __enter__(self) -> Self:
@@ -45,10 +44,9 @@ class Recorder:
             case "loaded" if self._rewind:
                 self._events.append("rewind", **self._rewind)
             case "saved":
-                with self._gathering:
-                    (reports := self._saves[body["step"]])[body["rank"]] = body
-                    if len(reports) == self._pulse.workers:
-                        self._committer.submit(self._commit, body["step"], self._saves.pop(body["step"]))
+                (reports := self._saves[body["step"]])[body["rank"]] = body
+                if len(reports) == self._pulse.workers:
+                    self._committer.submit(self._commit, body["step"], self._saves.pop(body["step"]))
 
     def _commit(self, step: int, reports: dict[int, Record]) -> None:
         folder, events = self._folder.checkpoint_folder(step), self._events
