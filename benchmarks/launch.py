@@ -17,14 +17,14 @@ from benchmarks.timed_job import write_text
 from benchmarks.training_step import ROUNDS, Shape, spec_for
 from tiercel import JobSpec, MegatronMixedPrecision
 from tiercel.data.steps import Step
-from tiercel.megatron.configs import model_config, optimizer_config
+from tiercel.megatron.configs import model_config
 from tiercel.megatron.groups import DEFAULT_TIMEOUT, create_groups
 from tiercel.model.griffin import Griffin
 from tiercel.model.initialization import initialize
 from tiercel.model.layers import Blueprint
+from tiercel.optimizers.sharded import ShardedOptimizer
 from tiercel.training.allocator import keep_freed_memory
 from tiercel.training.batches import StepBatch
-from tiercel.training.optimizer import MegatronAdamW
 from tiercel.training.replica import Replica
 from tiercel.training.worker import join_process_group
 from tiercel_service import Client
@@ -51,10 +51,8 @@ def _bare_step(document: dict) -> float:
     with DEVICE:
         griffin = Griffin(Blueprint(spec.model, None, config, create_groups(DEVICE, spec.parallel, None)))
     initialize(griffin, spec.seed)
-    replica = Replica(griffin, precision, spec.parallel, gathers_late=False)
-    optimizer = MegatronAdamW(
-        optimizer_config(spec.optimizer, distributed=True), replica.ddp, replica.placements, precision
-    )
+    replica = Replica(griffin, precision, spec.parallel, spec.seed, gathers_late=False)
+    optimizer = ShardedOptimizer(spec.optimizer, replica.ddp, replica.trained, precision, replica.groups, spec.seed)
 
     def step() -> None:
         tokens = torch.randint(256, (1, spec.batch.seq_length), device=DEVICE)

@@ -18,7 +18,7 @@ PARTS = {
     "Layer.": "Residuals",
     "RecurrentBlock.": "Recurrent blocks",
     "AttentionBlock.": "Attention blocks",
-    "Positions.": "Positions and rotation",
+    "Sight.": "Positions and rotation",
     "MLP.": "MLPs",
     "Activation.": "GeGLU",
     "Router.": "Router",
@@ -30,7 +30,7 @@ PARTS = {
     "DistributedDataParallel._make_backward_post_hook": _ACCUMULATION,
     "_ParamAndGradBucketGroup.": "Exchange of gradients and weights",
     "P2PCommunicator.": "Pipeline",
-    "MegatronAdamW.": "Optimizer",
+    "ShardedOptimizer.": "Optimizer",
 }
 REST = "The rest"
 

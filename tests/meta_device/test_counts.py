@@ -118,7 +118,7 @@ def test_the_command_goes_into_a_job_with_neither_ray_nor_the_server():
     command = [sys.executable, "-c", script, "examples/moe-fp8.yaml", "model.num_layers=1", "--micro-batches", "3"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "| `MegatronAdamW._gradient_norm` | 1 |  |" in done.stdout
+    assert "| `ShardedOptimizer._gradient_norm` | 1 |  |" in done.stdout
     assert "| `alltoall_base` | 18 / " in done.stdout  # tokens and weights out, results back, and their gradients
 
 

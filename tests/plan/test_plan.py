@@ -9,12 +9,12 @@ import torch.multiprocessing
 from tests.support import ROOT, column, corpus_of, document, run_job, tiercel, weights
 from tiercel import JobSpec
 from tiercel.launch import local
+from tiercel.optimizers.sharded import ShardedOptimizer
 from tiercel.plan.memory import stage_memory
 from tiercel.plan.plan import make_plan
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.branching import with_overrides
 from tiercel.spec.capacity import Capacity
-from tiercel.training.optimizer import MegatronAdamW
 from tiercel.training.replica import Replica
 
 
@@ -88,7 +88,7 @@ def test_the_command_plans_every_example_without_torch(tmp_path, text, example):
 def _measuring_child(attempt, rank, *arguments):
     """A worker that writes down the bytes of its real tensors in its first step."""
     held, saved, measured = {}, {}, {"activations": 0}
-    run, step = Replica.run, MegatronAdamW.step
+    run, step = Replica.run, ShardedOptimizer.step
 
     class Kept:
         def __init__(self, tensor):
@@ -116,7 +116,7 @@ def _measuring_child(attempt, rank, *arguments):
         (attempt.folder.place.path / f"measured-{rank}.json").write_text(json.dumps(measured))
         return step(optimizer, *inputs, **options)
 
-    Replica.run, MegatronAdamW.step = measured_run, measured_step
+    Replica.run, ShardedOptimizer.step = measured_run, measured_step
     local._child(attempt, rank, *arguments)
 
 
@@ -129,8 +129,13 @@ def _measuring_child(attempt, rank, *arguments):
         "model={num_layers:4,hidden_size:96,num_attention_heads:2,recurrent_width:256,"
         "block_pattern:[recurrent]} precision=bf16",
         "model={num_layers:4,hidden_size:64,num_attention_heads:2} moe={num_experts:4,capacity_factor:1.5}",
+        pytest.param(
+            "model={num_layers:6,hidden_size:128,num_attention_heads:4,block_pattern:[global_attention]} "
+            "moe={num_experts:4,layer_freq:3,shared_expert_size:256} optimizer.name=muon",
+            marks=pytest.mark.thorough,
+        ),
     ],
-    ids=["griffin", "hawk in bf16", "experts"],
+    ids=["griffin", "hawk in bf16", "experts", "a Transformer under Muon"],
 )
 def test_each_part_of_the_memory_is_within_15_percent(tmp_path, text, monkeypatch, shape, layout):
     workers = 4 if "pipeline" in layout else 2

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from tiercel.precision.fabric import FabricMegatronMixedPrecision, to_fabric
     from tiercel.precision.plugin import MegatronMixedPrecision
     from tiercel.resolving.public import JobSpec
-    from tiercel.training.module import MegatronGriffinModel
-    from tiercel.training.strategy import MegatronStrategy
+    from tiercel.training.public_module import MegatronGriffinModel
+    from tiercel.training.public_strategy import MegatronStrategy
     from tiercel.training.token_drop import MegatronTokenDropCallback
 
 __all__ = [
@@ -32,9 +32,9 @@ _HOMES = {
     "FabricMegatronMixedPrecision": "precision.fabric",
     "JobSpec": "resolving.public",
     "MegatronDataSampler": "data.sampler",
-    "MegatronGriffinModel": "training.module",
+    "MegatronGriffinModel": "training.public_module",
     "MegatronMixedPrecision": "precision.plugin",
-    "MegatronStrategy": "training.strategy",
+    "MegatronStrategy": "training.public_strategy",
     "MegatronTokenDropCallback": "training.token_drop",
     "load": "model.loading",
     "to_fabric": "precision.fabric",

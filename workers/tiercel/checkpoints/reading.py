@@ -11,25 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tiercel.checkpoints.shards import WEIGHTS, Shape, Shard
+from tiercel.checkpoints.shards import WEIGHTS, Shard, Slices, overlap, whole_shard
 from tiercel.checkpoints.state import decode, from_bytes
 from tiercel.runs.checkpoints import Box, Checkpoint
 from tiercel.runs.events import Record
 from tiercel.runs.failures import Damaged
 from tiercel.spec.errors import InputError
-
-_Slices = tuple[slice, ...]
-
-
-def _overlap(box: Box, shard: Shard) -> tuple[_Slices, _Slices] | None:
-    """As it lies in each of the two."""
-    in_box, in_shard = [], []
-    for theirs, length, ours, size in zip(box.offset, box.shape, shard.offset, shard.data.shape, strict=True):
-        if (first := max(theirs, ours)) >= (end := min(theirs + length, ours + size)):
-            return None
-        in_box.append(slice(first - theirs, end - theirs))
-        in_shard.append(slice(first - ours, end - ours))
-    return tuple(in_box), tuple(in_shard)
 
 
 class Stored:
@@ -39,21 +26,33 @@ class Stored:
     def state(self, *, may_unpickle: bool = False) -> Record:
         return decode(self._index["state"], may_unpickle=may_unpickle)
 
-    def weight_shapes(self) -> dict[str, Shape]:
-        tensors, prefix = sorted(self._index["tensors"].items()), f"{WEIGHTS}."
-        return {name.removeprefix(prefix): tuple(t["shape"]) for name, t in tensors if name.startswith(prefix)}
+    def weight_outlines(self) -> dict[str, torch.Tensor]:
+        """The weights' shapes and types, on the `meta` device. Floats are fp32."""
+
+        def outline(shape: Any, dtype: torch.dtype) -> torch.Tensor:
+            return torch.empty(tuple(shape), dtype=torch.float32 if dtype.is_floating_point else dtype, device="meta")
+
+        return {
+            name.removeprefix(f"{WEIGHTS}."): outline(tensor["shape"], getattr(torch, tensor["dtype"]))
+            for name, tensor in sorted(self._index["tensors"].items())
+            if name.startswith(f"{WEIGHTS}.")
+        }
+
+    def holds(self, name: str) -> bool:
+        return name in self._index["tensors"]
 
     def fill_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         """Unsharded ones. No optimizer state is read."""
-        self.fill(Shard(f"{WEIGHTS}.{name}", w, tuple(w.shape), (0,) * w.ndim) for name, w in weights.items())
+        self.fill(whole_shard(f"{WEIGHTS}.{name}", weight) for name, weight in weights.items())
 
     @torch.no_grad()
     def fill(self, shards: Iterable[Shard]) -> None:
-        uses: dict[Box, list[tuple[Shard, _Slices, _Slices]]] = defaultdict(list)
+        uses: dict[Box, list[tuple[Shard, Slices, Slices]]] = defaultdict(list)
         for shard in shards:
             tensor, filled = self._index["tensors"].get(shard.name), 0
             for stored in tensor["boxes"] if tensor and tuple(tensor["shape"]) == shard.whole_shape else ():
-                if found := _overlap(box := Box(*stored), shard):
+                box = Box(*stored)
+                if found := overlap(box.offset, box.shape, shard.offset, tuple(shard.data.shape)):
                     uses[box._replace(offset=tuple(box.offset), shape=tuple(box.shape))].append((shard, *found))
                     filled += math.prod(span.stop - span.start for span in found[0])
             if filled != shard.data.numel():
@@ -85,7 +84,7 @@ class _StoredInFormat1(Stored):
             return Box(at.relative_path, at.offset, at.offset + at.length, "", chunk.offsets, chunk.sizes)
 
         tensors = {
-            name: {"dtype": "", "shape": tensor.size, "boxes": [box(name, chunk) for chunk in tensor.chunks]}
+            name: {"dtype": "float32", "shape": tensor.size, "boxes": [box(name, chunk) for chunk in tensor.chunks]}
             for name, tensor in listing.state_dict_metadata.items()
         }
         self._checkpoint, self._index = checkpoint, {"tensors": tensors}

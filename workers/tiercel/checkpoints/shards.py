@@ -25,6 +25,27 @@ class Shard(NamedTuple):
     is_copy: bool = False  # another rank saves it
 
 
+Slices = tuple[slice, ...]
+
+
+def overlap(
+    offset: Sequence[int], shape: Sequence[int], other_offset: Sequence[int], other_shape: Sequence[int]
+) -> tuple[Slices, Slices] | None:
+    """What two boxes have in common, as it lies in each."""
+    in_first, in_other = [], []
+    for start, length, other, size in zip(offset, shape, other_offset, other_shape, strict=True):
+        if (first := max(start, other)) >= (end := min(start + length, other + size)):
+            return None
+        in_first.append(slice(first - start, end - start))
+        in_other.append(slice(first - other, end - other))
+    return tuple(in_first), tuple(in_other)
+
+
+def whole_shard(name: str, tensor: torch.Tensor) -> Shard:
+    data = torch.atleast_1d(tensor.detach())
+    return Shard(name, data, tuple(data.shape), (0,) * data.ndim)
+
+
 @dataclass(frozen=True)
 class Placement:
     """A parameter's place in the whole tensor `name`. Rows beyond `whole_shape` are padding."""

@@ -104,6 +104,11 @@ class MegatronDataSampler:
         rest = self._schedule.starting_at(self.init_consumed_samples)
         return self.init_consumed_samples + rest.samples_after(steps_since_resume)
 
+    def samples_after(self, step: int) -> int:
+        """Counted from the run's start, also where this sampler began later."""
+        since = step - self.init_global_step
+        return self.compute_consumed_samples(since) if since >= 0 else self._schedule.samples_after(step)
+
     @property
     def current_global_batch_size(self) -> int:
         """The size of the step in progress, or of the next one between steps."""

@@ -1,7 +1,6 @@
 """A checkpoint as safetensors. One file's weights are in memory at a time, and never the optimizer's state."""
 
 import json
-import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,22 +8,25 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from tiercel.checkpoints.reading import Stored, open_checkpoint
-from tiercel.checkpoints.shards import Shape
 from tiercel.data.preparation import stored_tokenizer
 from tiercel.data.tokenizer import byte_tokenizer_json
 from tiercel.model.loading import load_griffin
-from tiercel.model.weights import tensor_name
+from tiercel.model.weights import kind_of_tensor, tensor_name
 from tiercel.resolving.pretrained import EXPORT_FILE, EXPORT_FORMAT, FIXED_CONFIG, INDEX_FILE
 from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
 from tiercel.stores import OnDisk, Place, locate
 
 _FILE_BYTES = 2**32
 _CHECKED_TOKENS, _CHECK_TOLERANCE = 64, 1e-3  # of the largest logit
+_OF_TRAINING = {"preset", "init_from", "activations_checkpoint_recurrent", "recompute_granularity", "tp_extend_ep"}
 
 
 class Exported(NamedTuple):
@@ -37,13 +39,12 @@ def _obstacles(spec: JobSpec) -> list[str]:
     model = spec.model
     lacks = {
         "experts": spec.moe,
-        "gate blocks that differ from the heads": model.gate_blocks != model.num_attention_heads,
+        **{what: True for kind in model.kinds for what in kind.export_obstacles()},
         "logits without a soft cap": not model.logits_soft_cap,
         "unscaled embeddings": not model.scale_embeddings,
         "an MLP without a gate": not model.gated_linear_unit,
         "norms that are not zero-centred": not model.layernorm_zero_centered_gamma,
-        "a model without attention": "attention" not in model.blocks,
-        "a rotary share other than half a head": 2 * model.rotary_size != model.head_size,
+        "a model without attention": not model.attends,
     }
     return [what for what, is_needed in lacks.items() if is_needed]
 
@@ -72,36 +73,45 @@ def _config(spec: JobSpec) -> dict[str, Any]:
     }
 
 
+def _keys(section: ModelSpec | MoESpec) -> dict[str, Any]:
+    """A model that uses none of the newer keys stays readable by the first release."""
+    unused = {key for key in ("block_options", "shared_expert_size") if not getattr(section, key, None)}
+    return section.model_dump(exclude=_OF_TRAINING | unused)
+
+
 def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _in_files(shapes: dict[str, Shape]) -> Iterator[dict[str, Shape]]:
-    file: dict[str, Shape] = {}
-    for name, shape in shapes.items():
-        if file and 4 * sum(map(math.prod, (*file.values(), shape))) > _FILE_BYTES:
+def _in_files(outlines: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    file: dict[str, Tensor] = {}
+    for name, outline in outlines.items():
+        if file and sum(each.nbytes for each in (*file.values(), outline)) > _FILE_BYTES:
             yield file
             file = {}
-        file[name] = shape
+        file[name] = outline
     yield file
 
 
+def _for_transformers(name: str, tensor: Tensor, model: ModelSpec) -> tuple[str, Tensor]:
+    if kind := kind_of_tensor(name, model):
+        tensor = tensor.view(kind.exported_shape(name, tuple(tensor.shape)))
+    return tensor_name(name, model), tensor
+
+
 def _write_weights(stored: Stored, spec: JobSpec, folder: Path, *, is_huggingface: bool) -> None:
-    shapes = stored.weight_shapes()
-    files, weight_map = list(_in_files(shapes)), {}
+    outlines = stored.weight_outlines()
+    files, weight_map = list(_in_files(outlines)), {}
     for number, file in enumerate(files, 1):
-        stored.fill_weights(tensors := {name: torch.empty(shape) for name, shape in file.items()})
-        if is_huggingface:  # whose convolution has a dimension for its one input channel
-            tensors = {
-                tensor_name(n, spec.model): t[:, None] if n.endswith("convolution.weight") else t
-                for n, t in tensors.items()
-            }
+        stored.fill_weights(tensors := {name: torch.empty_like(each, device="cpu") for name, each in file.items()})
+        if is_huggingface:
+            tensors = dict(_for_transformers(name, tensor, spec.model) for name, tensor in tensors.items())
         name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         save_file(tensors, folder / name, {"format": "pt"})
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
         weight_map.update(dict.fromkeys(tensors, name))
     if len(files) > 1:
-        total = 4 * sum(map(math.prod, shapes.values()))
+        total = sum(outline.nbytes for outline in outlines.values())
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
@@ -157,10 +167,7 @@ def export(run: RunFolder, out: Place, step: int | None = None, *, check: bool =
         with out.scratch() as scratch:
             (draft := Path(scratch, "draft")).mkdir()
             if obstacles:
-                model = spec.model.model_dump(
-                    exclude={"preset", "init_from", "activations_checkpoint_recurrent", "recompute_granularity"}
-                )
-                described |= {"model": model, "moe": spec.moe and spec.moe.model_dump(exclude={"tp_extend_ep"})}
+                described |= {"model": _keys(spec.model), "moe": spec.moe and _keys(spec.moe)}
             else:
                 _write_json(draft / "config.json", _config(spec))
             _write_json(draft / EXPORT_FILE, described)

@@ -1,4 +1,4 @@
-"""Local attention: query t sees key j exactly when 0 <= t - j <= min(window, position of t).
+"""Causal attention: query t sees key j exactly when 0 <= t - j <= min(window, position of t).
 
 query: [time, batch, heads, size]. key, value: [time, batch, groups, size]. positions: [time, batch].
 """
@@ -11,6 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tiercel.kernels.backends import backend, uses_triton
 from tiercel.kernels.products import at_least_fp32, operand
+from tiercel.kinds.attention import band_blocks, triangle_block
 
 _LARGEST_FLASH_HEAD = 256
 
@@ -34,11 +35,7 @@ class Band:
 
     def __init__(self, positions: Tensor, window: int, dtype: torch.dtype) -> None:
         self.time, self.batch = positions.shape
-        # Smaller blocks waste fewer masked keys, but copy each key more often.
-        self.block = min(max(32, 16 * (window // 64)), 256)
-        self.lookback = -(-window // 16) * 16  # fused kernels want aligned rows
-        if self.time <= self.lookback + self.block:
-            self.block, self.lookback = self.time, 0
+        self.block, self.lookback = band_blocks(window, self.time)
         self.padding = -self.time % self.block
 
         steps = torch.arange(self.time, device=positions.device)[:, None]
@@ -73,6 +70,39 @@ class Band:
             self.blocks(operand(query), 0), for_every_head(key), for_every_head(value), attn_mask=self.bias
         )
         return self.join(blocks).to(query.dtype)
+
+
+class LastQueries:
+    """The last queries of a sequence with so many keys. `positions` are the queries'."""
+
+    def __init__(self, positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> None:
+        steps = torch.arange(keys, device=positions.device)
+        distance = steps[-len(positions) :, None] - steps
+        reach = positions.T.clamp(max=keys if window is None else window)[:, None, :, None]
+        hidden = (distance < 0) | (distance > reach)  # [batch, 1, queries, keys]
+        self.bias = operand(torch.zeros_like(hidden, dtype=dtype)).masked_fill_(hidden, -torch.inf)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        heads, groups = query.shape[2], key.shape[2]
+        queries, keys, values = (operand(x).permute(1, 2, 0, 3) for x in (query, key, value))
+        keys, values = (x[:, :, None].expand(-1, -1, heads // groups, -1, -1).flatten(1, 2) for x in (keys, values))
+        mixed = scaled_dot_product_attention(queries, keys, values, attn_mask=self.bias)
+        return mixed.permute(2, 0, 1, 3).to(query.dtype)
+
+
+class Triangle:
+    """With no window: blocks of queries, each with the keys up to its end. That is about half the square."""
+
+    def __init__(self, positions: Tensor, dtype: torch.dtype) -> None:
+        self.block = triangle_block(time := len(positions))
+        self.ends = [min(start + self.block, time) for start in range(0, time, self.block)]
+        blocks = zip(positions.split(self.block), self.ends, strict=True)
+        self.blocks = [LastQueries(own, end, None, dtype) for own, end in blocks]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value = operand(key), operand(value)
+        parts = zip(self.blocks, query.split(self.block), self.ends, strict=True)
+        return torch.cat([block.attend(queries, key[:end], value[:end]) for block, queries, end in parts])
 
 
 @torch.library.custom_op("tiercel::attention", mutates_args=())
@@ -114,8 +144,11 @@ class Reach:
         return _FlashAttention.apply(query, key, value, self.first_keys, self.query_ends)
 
 
-def local_window(positions: Tensor, window: int, dtype: torch.dtype, head_size: int) -> Band | Reach:
-    """One serves every attention layer of a forward pass."""
+Window = Band | Triangle | Reach
+
+
+def local_window(positions: Tensor, window: int | None, dtype: torch.dtype, head_size: int) -> Window:
+    """One serves every such layer of a forward pass. With a window of None, a query sees its whole document."""
     if uses_triton(positions.device) and dtype.itemsize == 2 and head_size <= _LARGEST_FLASH_HEAD:
-        return Reach(positions, window)
-    return Band(positions, window, dtype)
+        return Reach(positions, len(positions) if window is None else window)
+    return Triangle(positions, dtype) if window is None else Band(positions, window, dtype)

@@ -21,6 +21,7 @@ from tiercel.kernels.products import at_least_fp32
 
 # The derivative of sqrt(q) is capped at 1 / (2 * this) = 1000; it is unbounded as a_t nears 1.
 ROOT_FLOOR = 5e-4
+_SATURATED = 32.0  # in fp32 its sigmoid is 1, and its GeLU is itself
 
 
 def decay_rate(recurrent_param: Tensor) -> Tensor:
@@ -92,3 +93,21 @@ def rglru(
     x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor, opens: Tensor
 ) -> Tensor:
     return _FusedRGLRU.apply(x, recurrence_gate, input_gate, output_gate, rate, opens)
+
+
+def rglru_from(
+    h: Tensor | None, x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor,
+    opens: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """From the state `h` [batch, width], and with the last state, which are both fp32.
+
+    The kernel runs two more tokens, with saturated gates. The first opens a document with `h` as its input. The last
+    has no input and no decay, so its output is the state.
+    """
+    zero = torch.zeros_like(x[:1], dtype=torch.float32)
+    high = zero + _SATURATED
+    ends = ((zero if h is None else h[None], zero), (zero, -high), (high, zero), (zero, high))
+    tensors = (x, recurrence_gate, input_gate, output_gate)
+    x32, recurrence, inputs, outputs = (torch.cat([a, t.float(), z]) for t, (a, z) in zip(tensors, ends, strict=True))
+    out = rglru(x32, recurrence, inputs, outputs, rate, torch.cat([high[..., 0] > 0, opens, high[..., 0] < 0]))
+    return out[1:-1].to(x.dtype), out[-1] / _SATURATED

@@ -18,7 +18,7 @@ def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) 
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
         # Megatron wants heads that divide among the tensor ranks, even from a Hawk.
-        num_attention_heads=model.num_attention_heads if "attention" in model.blocks else parallel.tensor,
+        num_attention_heads=model.num_attention_heads if model.attends else parallel.tensor,
         ffn_hidden_size=model.mlp_width,
         num_moe_experts=moe and moe.num_experts,
         moe_ffn_hidden_size=moe and moe.expert_width(model),
@@ -43,15 +43,7 @@ def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) 
 
 
 def optimizer_config(optimizer: OptimizerSpec, *, distributed: bool) -> OptimizerConfig:
-    return OptimizerConfig(
-        lr=optimizer.lr,
-        weight_decay=optimizer.weight_decay,
-        adam_beta1=optimizer.betas[0],
-        adam_beta2=optimizer.betas[1],
-        adam_eps=optimizer.eps,
-        clip_grad=optimizer.clip_grad or 0.0,
-        use_distributed_optimizer=distributed,
-    )
+    return OptimizerConfig(lr=optimizer.lr, clip_grad=optimizer.clip_grad or 0.0, use_distributed_optimizer=distributed)
 
 
 def ddp_config(parallel: ParallelSpec, *, overlap_reduce: bool, overlap_gather: bool) -> DistributedDataParallelConfig:

@@ -12,7 +12,8 @@ def wait_by_module(ddp: DistributedDataParallel, waits: Iterable[tuple[nn.Module
     would break a compiled layer's graph, and miss a weight that is used outside its module's `forward`."""
     ddp.disable_forward_pre_hook(param_sync=False)
     for module, owner in waits:
-        buckets = list(dict.fromkeys(ddp.param_to_bucket_group[parameter] for parameter in owner.parameters()))
+        trained = (parameter for parameter in owner.parameters() if parameter.requires_grad)
+        buckets = list(dict.fromkeys(ddp.param_to_bucket_group[parameter] for parameter in trained))
 
         def wait(*_: object, buckets: list[Any] = buckets) -> None:
             for bucket in buckets:

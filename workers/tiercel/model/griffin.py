@@ -1,4 +1,8 @@
-"""Griffin (De et al., arXiv 2402.19427): residual layers that mix time by recurrence or local attention."""
+"""Griffin (De et al., arXiv 2402.19427): residual layers that mix time with one kind of block each."""
+
+from collections import defaultdict
+from pkgutil import resolve_name
+from typing import Any, cast
 
 import torch
 from megatron.core.enums import ModelType
@@ -6,33 +10,31 @@ from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_regi
 from torch import Tensor, nn
 
 from tiercel.kernels.cross_entropy import Head, capped_logits, summed_loss, token_losses
-from tiercel.model.attention import AttentionBlock
+from tiercel.model.block import Block, Positions, State
 from tiercel.model.layers import Blueprint, Embedding, RMSNorm
 from tiercel.model.mlp import MLP
 from tiercel.model.moe import MoE
-from tiercel.model.positions import Positions
-from tiercel.model.recurrent import RecurrentBlock
-from tiercel.model.router import RouterReport
+from tiercel.model.router import Router, RouterReport
 from tiercel.spec.layout import stage_layers
 
 
 class Layer(nn.Module):
     def __init__(self, blueprint: Blueprint, index: int) -> None:
         super().__init__()
-        is_recurrent = blueprint.model.blocks[index] == "recurrent"
-        self.recompute_mixer = is_recurrent and blueprint.model.activations_checkpoint_recurrent
+        model, moe, kind = blueprint.model, blueprint.moe, blueprint.model.kind_at(index)
+        self.kind = kind.name
+        self.recompute_mixer = kind.is_recurrent and model.activations_checkpoint_recurrent
         self.execution = blueprint.execution
         self.mixer_norm = RMSNorm(blueprint)
-        self.mixer = RecurrentBlock(blueprint) if is_recurrent else AttentionBlock(blueprint)
+        self.mixer: Block = resolve_name(kind.module)(blueprint, kind, index)
         self.mlp_norm = RMSNorm(blueprint)
-        moe = blueprint.moe
-        self.mlp = MoE(blueprint, moe) if moe and index in moe.layers(blueprint.model) else MLP(blueprint)
+        self.mlp = MoE(blueprint, moe) if moe and index in moe.layers(model) else MLP(blueprint, model.mlp_width)
 
-    def forward(self, x: Tensor, positions: Positions) -> tuple[Tensor, RouterReport | None]:
-        return self.feed_forward(self.mix(x, positions))
+    def forward(self, x: Tensor, context: Any, state: State | None) -> tuple[Tensor, RouterReport | None]:
+        return self.feed_forward(self.mix(x, context, state))
 
-    def mix(self, x: Tensor, positions: Positions) -> Tensor:
-        return x + self.execution.run(self.mixer, self.mixer_norm(x), positions, recompute=self.recompute_mixer)
+    def mix(self, x: Tensor, context: Any, state: State | None) -> Tensor:
+        return x + self.execution.run(self.mixer, self.mixer_norm(x), context, state, recompute=self.recompute_mixer)
 
     def feed_forward(self, x: Tensor) -> tuple[Tensor, RouterReport | None]:
         z = self.mlp_norm(x)
@@ -70,6 +72,16 @@ class Griffin(nn.Module):
     def shared_embedding_or_output_weight(self) -> Tensor:
         return self.embedding.weight
 
+    def own_layers(self) -> dict[int, Layer]:
+        return {int(index): cast(Layer, layer) for index, layer in self.layers.items()}
+
+    def blocks(self) -> list[Block]:
+        return [layer.mixer for layer in self.own_layers().values()]
+
+    def routers(self) -> dict[int, Router]:
+        """By layer."""
+        return {index: layer.mlp.router for index, layer in self.own_layers().items() if isinstance(layer.mlp, MoE)}
+
     def forward(
         self,
         input_ids: Tensor,
@@ -78,31 +90,54 @@ class Griffin(nn.Module):
         labels: Tensor | None = None,
         summed: bool = False,
         reports: dict[int, RouterReport] | None = None,
+        seed: tuple[int, ...] = (),
     ) -> Tensor:
         """Logits [batch, time, vocabulary]; with `labels`, the losses [batch, time] or their sum.
 
         An earlier pipeline stage gives its activations instead. `reports` is filled with the routers', by layer.
+        A block that draws random numbers follows `seed`.
         """
         if input_ids.ndim != 2 or not input_ids.numel():
             raise ValueError(f"input_ids must be [batch, time] and not empty; got {list(input_ids.shape)}")
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
-        model, execution = self.blueprint.model, self.blueprint.execution
-
-        if self.pre_process:
-            x = self.embedding(input_ids) * self.embedding_scale
-        else:
-            x = self._received.pop().to(self.config.params_dtype)
-        positions = Positions(position_ids.expand_as(input_ids), model, x.dtype)
-        with execution.context(self.training):
-            for index, layer in self.layers.items():
-                x, report = execution.run(layer, x, positions, recompute=model.recompute_granularity == "full")
-                if report and reports is not None:
-                    reports[int(index)] = report
+        x = self._run_layers(input_ids, position_ids.expand_as(input_ids), reports, seed)
         if not self.post_process:
             return x.to(self.config.pipeline_dtype)
         x = self.blueprint.enter_tensor_region(self.final_norm(x))
         return self.logits(x) if labels is None else self._loss(x, labels, summed)
+
+    @torch.no_grad()
+    def next_logits(self, input_ids: Tensor, position_ids: Tensor, states: defaultdict[int, State]) -> Tensor:
+        """[batch, vocabulary], after these tokens. `states` holds what each layer remembers of the earlier ones."""
+        x = self._run_layers(input_ids, position_ids, states=states)
+        return self.logits(self.final_norm(x[-1:]))[:, 0]
+
+    def _run_layers(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        reports: dict[int, RouterReport] | None = None,
+        seed: tuple[int, ...] = (),
+        states: defaultdict[int, State] | None = None,
+    ) -> Tensor:
+        """[time, batch, hidden]."""
+        execution, layers = self.blueprint.execution, self.own_layers()
+        if self.pre_process:
+            x = self.embedding(input_ids) * self.embedding_scale
+        else:
+            x = self._received.pop().to(self.config.params_dtype)
+        positions = Positions(position_ids.T.contiguous(), x.dtype, seed)
+        blocks = {layer.kind: layer.mixer for layer in layers.values()}
+        contexts = {kind: block.prepare(positions) for kind, block in blocks.items()}
+        recompute = self.blueprint.model.recompute_granularity == "full"
+        with execution.context(self.training):
+            for index, layer in layers.items():
+                state = None if states is None else states[index]
+                x, report = execution.run(layer, x, contexts[layer.kind], state, recompute=recompute)
+                if report and reports is not None:
+                    reports[index] = report
+        return x
 
     def logits(self, x: Tensor) -> Tensor:
         model, group = self.blueprint.model, self.blueprint.groups.tensor

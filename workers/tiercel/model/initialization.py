@@ -15,14 +15,18 @@ _ELEMENTS_PER_DRAW = 2**20
 @torch.no_grad()
 def initialize(model: Griffin, seed: int) -> None:
     """Each band of a whole tensor's rows has its own generator, and a rank draws only the bands it touches."""
+    for block in model.blocks():
+        block.draw_weights(seed)
     for parameter, placement in placements(model, model.blueprint.groups):
+        if not (draw := traits_of(parameter).draw):
+            continue
         parameter[placement.rows :] = 0
         whole_rows, *row_shape = placement.whole_shape
         band_rows = max(1, _ELEMENTS_PER_DRAW // math.prod(row_shape))
         first, end = placement.offset[0], placement.offset[0] + placement.rows
         for top in range(first - first % band_rows, end, band_rows):
             generator = np.random.default_rng([seed, zlib.crc32(placement.name.encode()), top])
-            band = traits_of(parameter).draw(generator, (min(band_rows, whole_rows - top), *row_shape))
+            band = draw(generator, (min(band_rows, whole_rows - top), *row_shape))
             low, high = max(first, top), min(end, top + band_rows)
             own = band[(slice(low - top, high - top), *placement.slices[1:])]
             parameter[low - first : high - first] = torch.from_numpy(own)

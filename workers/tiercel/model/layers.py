@@ -92,7 +92,9 @@ class ColumnLinear(_ThroughProduct, tensor_parallel.ColumnParallelLinear):
         )
         self.product = Product()
         splits = {0: group}
-        declare(self.weight, Traits((outputs, inputs), Normal(1 / inputs), decays=True, splits=splits))
+        declare(
+            self.weight, Traits((outputs, inputs), Normal(1 / inputs), decays=True, splits=splits, role="projection")
+        )
         if bias:
             declare(self.bias, Traits((outputs,), ZEROS, splits=splits))
 
@@ -103,22 +105,23 @@ class ColumnLinear(_ThroughProduct, tensor_parallel.ColumnParallelLinear):
 class RowLinear(_ThroughProduct, tensor_parallel.RowParallelLinear):
     """Each tensor rank holds some of the inputs; the sum over ranks leaves the tensor region."""
 
-    def __init__(self, blueprint: Blueprint, inputs: int) -> None:
+    def __init__(self, blueprint: Blueprint, inputs: int, *, bias: bool = True) -> None:
         outputs, group = blueprint.model.hidden_size, blueprint.groups.tensor
         super().__init__(
             inputs,
             outputs,
             config=blueprint.config,
             init_method=None,
-            bias=True,
+            bias=bias,
             input_is_parallel=True,
             skip_bias_add=False,
             tp_group=group,
         )
         self.product = Product()
         draw = Normal(blueprint.output_variance(inputs))
-        declare(self.weight, Traits((outputs, inputs), draw, decays=True, splits={1: group}))
-        declare(self.bias, Traits((outputs,), ZEROS))
+        declare(self.weight, Traits((outputs, inputs), draw, decays=True, splits={1: group}, role="projection"))
+        if bias:
+            declare(self.bias, Traits((outputs,), ZEROS))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.input_size_per_partition == self.input_size:

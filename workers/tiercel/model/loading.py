@@ -9,6 +9,7 @@ from tiercel.megatron.configs import model_config
 from tiercel.megatron.groups import Groups
 from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Blueprint
+from tiercel.model.parameters import stored_tensors
 from tiercel.model.weights import read_weights
 from tiercel.resolving.pretrained import EXPORT_FILE, read_pretrained
 from tiercel.runs.folder import RunFolder
@@ -29,7 +30,7 @@ def load_griffin(folder: Place, step: int | None = None) -> Griffin:
     if run.exists():
         spec, stored = run.read_manifest().spec, open_checkpoint(run.checkpoint(step))
         griffin = whole_griffin(spec.model, spec.moe)
-        stored.fill_weights({name: weight.data for name, weight in griffin.named_parameters()})
+        stored.fill_weights(stored_tensors(griffin))
     elif not any((folder / name).exists() for name in ("config.json", EXPORT_FILE)):
         raise InputError(f"{folder} is neither a run folder, an export nor a Hugging Face folder")
     elif step:

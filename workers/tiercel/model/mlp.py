@@ -14,14 +14,13 @@ class Activation(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, width: int, *, bias: bool = True) -> None:
         super().__init__()
         self.blueprint = blueprint
-        width = blueprint.model.mlp_width
-        self.gate = ColumnLinear(blueprint, width) if blueprint.model.gated_linear_unit else None
-        self.up = ColumnLinear(blueprint, width)
+        self.gate = ColumnLinear(blueprint, width, bias=bias) if blueprint.model.gated_linear_unit else None
+        self.up = ColumnLinear(blueprint, width, bias=bias)
         self.activation = Activation()
-        self.down = RowLinear(blueprint, width)
+        self.down = RowLinear(blueprint, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.blueprint.enter_tensor_region(x)

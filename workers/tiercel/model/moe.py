@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tiercel.megatron.dispatcher import AllToAllDispatcher
 from tiercel.model.layers import Blueprint, Product
-from tiercel.model.mlp import Activation
+from tiercel.model.mlp import MLP, Activation
 from tiercel.model.parameters import Normal, Traits, new_parameter
 from tiercel.model.router import Router, RouterReport
 from tiercel.spec.moe import MoESpec
@@ -25,7 +25,7 @@ class ExpertLinear(nn.Module):
         shape = (moe.num_experts, hidden, inner) if is_output else (moe.num_experts, inner, hidden)
         draw = Normal(blueprint.output_variance(inner) if is_output else 1 / hidden)
         splits = {0: groups.expert, 2 if is_output else 1: groups.expert_tensor}
-        self.weight = new_parameter(Traits(shape, draw, decays=True, splits=splits, is_expert=True))
+        self.weight = new_parameter(Traits(shape, draw, decays=True, splits=splits, is_expert=True, role="projection"))
         self.product = Product()
 
     def forward(self, x: Tensor, rows: list[int]) -> Tensor:
@@ -53,6 +53,7 @@ class MoE(MoELayer):
         parts = MoESubmodules(experts, router=lambda **_: Router(blueprint, moe))
         super().__init__(blueprint.config, parts, pg_collection=groups)  # with the all-gather dispatcher
         self.moe = moe
+        self.shared_expert = MLP(blueprint, moe.shared_expert_size, bias=False) if moe.shared_expert_size else None
         if moe.dispatcher == "alltoall":
             self.token_dispatcher = AllToAllDispatcher(
                 self.num_local_experts, self.local_expert_indices, config=self.config, pg_collection=groups
@@ -62,8 +63,10 @@ class MoE(MoELayer):
         weights, taken, report = self.router(x)
         capacity = self.router.capacity(len(taken)) if self.moe.pads else None
         if capacity and self.tp_group.size() > 1:
-            return self._run_shared_slots(x, weights, taken, capacity), report
-        return self._run_experts(x, weights, taken, capacity), report
+            output = self._run_shared_slots(x, weights, taken, capacity)
+        else:
+            output = self._run_experts(x, weights, taken, capacity)
+        return output + self.shared_expert(x) if self.shared_expert else output, report
 
     def _run_experts(self, x: Tensor, weights: Tensor, taken: Tensor, slots: int | None) -> Tensor:
         if self.moe.dispatcher == "alltoall":

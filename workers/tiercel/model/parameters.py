@@ -1,12 +1,13 @@
-"""What each parameter declares about itself: its first values, its weight decay and how ranks share it."""
+"""What each parameter declares about itself: its first values, its role, its weight decay and how ranks share it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from tiercel.checkpoints.shards import Placement, Shape
 from tiercel.megatron.groups import Group, Groups
@@ -31,19 +32,21 @@ class Constant:
 
 
 ZEROS = Constant(0.0)
+Role = Literal["projection", "gate"]
 
 
 @dataclass(frozen=True)
 class Traits:
-    whole_shape: Shape
-    draw: Draw
+    whole_shape: Shape  # (1,) for a scalar
+    draw: Draw | None  # None: its module sets the first values
     decays: bool = False
     splits: Mapping[int, Group] = field(default_factory=dict)  # dimension: the ranks that divide it
     is_expert: bool = False
+    role: Role | None = None  # its last two dimensions are then a matrix
 
 
 def declare(parameter: nn.Parameter, traits: Traits) -> nn.Parameter:
-    vars(parameter).update(traits=traits, no_weight_decay=not traits.decays)
+    vars(parameter)["traits"] = traits
     # Megatron reduces a gradient without `allreduce` over the ranks that hold the same experts.
     vars(parameter)["allreduce"] = not traits.is_expert
     return parameter
@@ -56,16 +59,27 @@ def new_parameter(traits: Traits) -> nn.Parameter:
     return declare(nn.Parameter(torch.empty(shape)), traits)
 
 
-def traits_of(parameter: nn.Parameter) -> Traits:
-    return vars(parameter)["traits"]
+def traits_of(tensor: Tensor) -> Traits:
+    """A buffer declares nothing, and is whole on every rank."""
+    return vars(tensor).get("traits") or Traits(tuple(tensor.shape) or (1,), None)
 
 
-def placements(model: nn.Module, groups: Groups) -> Iterator[tuple[nn.Parameter, Placement]]:
-    for name, parameter in model.named_parameters():
-        traits, shape = traits_of(parameter), tuple(parameter.shape)
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters, and the buffers that are part of its state."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    for name, buffer in model.named_buffers():
+        owner, _, key = name.rpartition(".")
+        if key in model.get_submodule(owner).state_dict():
+            tensors[name] = buffer
+    return tensors
+
+
+def placements(model: nn.Module, groups: Groups) -> Iterator[tuple[Tensor, Placement]]:
+    for name, tensor in stored_tensors(model).items():
+        traits, shape = traits_of(tensor), tuple(tensor.shape) or (1,)
         splits = traits.splits
         offset = tuple(splits[dim].rank() * n if dim in splits else 0 for dim, n in enumerate(shape))
         # Megatron marks the last pipeline stage's copy of the tied embedding as `shared`.
-        is_copy = getattr(parameter, "shared", False) or (not splits and groups.tensor.rank() > 0)
+        is_copy = getattr(tensor, "shared", False) or (not splits and groups.tensor.rank() > 0)
         replicas = groups.expert_data if traits.is_expert else groups.data
-        yield parameter, Placement(name, traits.whole_shape, offset, shape, is_copy, replicas.rank())
+        yield tensor, Placement(name, traits.whole_shape, offset, shape, is_copy, replicas.rank())

@@ -1,17 +1,25 @@
 """The recurrent block. Tensor ranks divide its width by gate blocks, so the recurrence needs no communication."""
 
+from typing import NamedTuple
+
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tiercel.checkpoints.shards import Shape
 from tiercel.kernels.convolution import convolution
 from tiercel.kernels.products import block_diagonal_linear
-from tiercel.kernels.rglru import decay_rate, rglru
+from tiercel.kernels.rglru import decay_rate, rglru, rglru_from
+from tiercel.kinds.recurrent import CONVOLUTION_TAPS, Recurrent
+from tiercel.model.block import Block, Positions, State
 from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
 from tiercel.model.parameters import ZEROS, Normal, Traits, new_parameter
-from tiercel.model.positions import Positions
-from tiercel.spec.model import CONVOLUTION_TAPS
+
+
+class _Context(NamedTuple):
+    positions: Tensor  # [time, batch]
+    opens: Tensor  # whether each is 0
 
 
 def _draw_recurrent_param(generator: np.random.Generator, shape: Shape) -> NDArray[np.floating]:
@@ -28,8 +36,12 @@ class Convolution(nn.Module):
         self.weight = new_parameter(Traits((width, CONVOLUTION_TAPS), draw, decays=True, splits=splits))
         self.bias = new_parameter(Traits((width,), ZEROS, splits=splits))
 
-    def forward(self, x: Tensor, positions: Positions) -> Tensor:
-        return convolution(x, self.weight, self.bias, positions.ids)
+    def forward(self, x: Tensor, positions: Tensor, state: State | None) -> Tensor:
+        if state is None:
+            return convolution(x, self.weight, self.bias, positions)
+        inputs = torch.cat([state.get("recent", x[:0]), x])
+        state["recent"], earlier = inputs[1 - CONVOLUTION_TAPS :], len(inputs) - len(x)
+        return convolution(inputs, self.weight, self.bias, nn.functional.pad(positions, (0, 0, earlier, 0)))[earlier:]
 
 
 class Gate(nn.Module):
@@ -39,15 +51,15 @@ class Gate(nn.Module):
         super().__init__()
         blocks, splits = blueprint.model.gate_blocks, {0: blueprint.groups.tensor}
         side = blueprint.model.lru_width // blocks
-        self.weight = new_parameter(Traits((blocks, side, side), Normal(1 / side), splits=splits))
+        self.weight = new_parameter(Traits((blocks, side, side), Normal(1 / side), splits=splits, role="gate"))
         self.bias = new_parameter(Traits((blocks, side), ZEROS, splits=splits))
 
     def forward(self, x: Tensor) -> Tensor:
         return block_diagonal_linear(x, self.weight, self.bias)
 
 
-class RecurrentBlock(nn.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+class RecurrentBlock(Block):
+    def __init__(self, blueprint: Blueprint, kind: Recurrent, layer: int) -> None:
         super().__init__()
         self.blueprint = blueprint
         width = blueprint.model.lru_width
@@ -61,8 +73,15 @@ class RecurrentBlock(nn.Module):
         )
         self.output = RowLinear(blueprint, width)
 
-    def forward(self, x: Tensor, positions: Positions) -> Tensor:
+    def prepare(self, positions: Positions) -> _Context:
+        return _Context(positions.ids, positions.ids == 0)
+
+    def forward(self, x: Tensor, context: _Context, state: State | None = None) -> Tensor:
         x = self.blueprint.enter_tensor_region(x)
-        u = self.convolution(self.linear_x(x), positions)
+        u = self.convolution(self.linear_x(x), context.positions, state)
         gates = self.recurrence_gate(u), self.input_gate(u), self.linear_y(x)
-        return self.output(rglru(u, *gates, decay_rate(self.recurrent_param), positions.opens))
+        inputs = u, *gates, decay_rate(self.recurrent_param), context.opens
+        if state is None:
+            return self.output(rglru(*inputs))
+        mixed, state["h"] = rglru_from(state.get("h"), *inputs)
+        return self.output(mixed)

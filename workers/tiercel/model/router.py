@@ -18,6 +18,7 @@ from tiercel.spec.moe import MoESpec
 
 # Fixed, because a test for convergence would wait for the device, and could end differently on another layout.
 _SINKHORN_ROUNDS = 50
+_BIAS_STEP = 0.001  # Wang et al., arXiv 2408.15664
 
 
 class RouterReport(NamedTuple):
@@ -56,6 +57,13 @@ class Router(nn.Module):
         width = blueprint.model.hidden_size
         self.weight = new_parameter(Traits((moe.num_experts, width), Normal(1 / width), decays=True))
         blueprint.sum_over_sequence_ranks(self.weight)
+        self.bias: Tensor | None
+        self.register_buffer("bias", torch.zeros(moe.num_experts) if moe.has_bias else None)
+
+    def balance(self, demand: Tensor) -> None:
+        """Move each expert's bias towards the mean load. `demand` is of a whole step, in whole numbers."""
+        if self.bias is not None:
+            self.bias += _BIAS_STEP * (demand.sum() - len(demand) * demand).sign().float()
 
     def capacity(self, own_tokens: int) -> int | None:
         """Of an expert for the whole micro-batch. Evaluation is dropless."""
@@ -66,18 +74,31 @@ class Router(nn.Module):
         moe = self.moe
         with torch.autocast(x.device.type, enabled=False):
             logits = at_least_fp32(x.flatten(0, 1)) @ at_least_fp32(self.weight).T
-            probabilities = logits.softmax(1)
-            if moe.load_balancing == "sinkhorn" and self.training:
-                chosen = _top(self._on_all_tokens(_sinkhorn, probabilities), moe.router_topk)
-            else:
-                chosen = _top(logits.detach(), moe.router_topk)
-        weights = probabilities if moe.softmax_first else logits.masked_fill(~chosen, -torch.inf).softmax(1)
+            choose = self._by_softmax if self.bias is None else self._by_biased_sigmoid
+            probabilities, chosen, weights = choose(logits)
         taken = self._within_capacity(chosen, weights)
 
-        aux_loss, demand = self._balance(probabilities, chosen, samples=x.shape[1])
+        aux_loss, demand = self._balance_loss(probabilities, chosen, samples=x.shape[1])
         z_loss = logits.logsumexp(1).square().mean() / self.group.size()
         report = RouterReport(aux_loss, z_loss, (chosen & ~taken).sum(), demand)
         return Routing(weights * taken * (moe.topk_scaling_factor or 1), taken, report)
+
+    def _by_softmax(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[tokens, experts] each: shares that sum to 1, which experts are chosen, and their weights."""
+        moe, probabilities = self.moe, logits.softmax(1)
+        if moe.load_balancing == "sinkhorn" and self.training:
+            chosen = _top(self._on_all_tokens(_sinkhorn, probabilities), moe.router_topk)
+        else:
+            chosen = _top(logits.detach(), moe.router_topk)
+        weights = probabilities if moe.softmax_first else logits.masked_fill(~chosen, -torch.inf).softmax(1)
+        return probabilities, chosen, weights
+
+    def _by_biased_sigmoid(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The bias only chooses. A softmax of the scores' logarithms normalises them, even if all underflow."""
+        scores, logarithms = logits.sigmoid(), nn.functional.logsigmoid(logits)
+        chosen = _top(scores.detach() + self.bias, self.moe.router_topk)  # type: ignore[operator]
+        weights = scores if self.moe.softmax_first else logarithms.masked_fill(~chosen, -torch.inf).softmax(1)
+        return logarithms.softmax(1), chosen, weights
 
     def _within_capacity(self, chosen: Tensor, weights: Tensor) -> Tensor:
         if (capacity := self.capacity(len(chosen))) is None:
@@ -90,7 +111,7 @@ class Router(nn.Module):
         priority = torch.where(chosen, weights if self.moe.drop_policy == "probs" else 1.0, -1.0)
         return chosen & self._on_all_tokens(best, priority)
 
-    def _balance(self, probabilities: Tensor, chosen: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+    def _balance_loss(self, probabilities: Tensor, chosen: Tensor, samples: int) -> tuple[Tensor, Tensor]:
         """Switch Transformer's loss, which is 1 when balanced, and each expert's demand."""
         experts = self.moe.num_experts
         pools = samples if self.moe.load_balancing == "seq_aux_loss" else 1

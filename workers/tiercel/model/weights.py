@@ -8,6 +8,7 @@ import torch
 
 from tiercel.checkpoints.shards import Placement, Shape
 from tiercel.checkpoints.state import from_bytes
+from tiercel.kinds.block import BlockKind
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
 from tiercel.resolving.pretrained import read_pretrained, weight_files
@@ -18,6 +19,8 @@ from tiercel.stores.parallel import in_order
 from tiercel.stores.patience import may_pass
 
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# Of an installed block's buffers.
+_BUFFER_TYPES = {"BOOL": "bool", "U8": "uint8", "C64": "complex64", **{f"I{n}": f"int{n}" for n in (8, 16, 32, 64)}}
 _LONGEST_HEADER = 10**8  # bytes, as the format has it
 _BYTES_AT_ONCE = 2**26
 
@@ -30,22 +33,17 @@ _RENAMES = {
     "mlp.up.": "mlp_block.up_proj.",
     "mlp.down.": "mlp_block.down_proj.",
     "mixer.": "temporal_block.",
-    ".query.": ".q_proj.",
-    ".key.": ".k_proj.",
-    ".value.": ".v_proj.",
-    ".convolution.": ".conv_1d.",
-    ".recurrence_gate.": ".rg_lru.recurrent_gate_",
-    ".input_gate.": ".rg_lru.input_gate_",
-    ".recurrent_param": ".rg_lru.recurrent_param",
 }
+
+
+def kind_of_tensor(name: str, model: ModelSpec) -> BlockKind | None:
+    return model.kind_at(int(name.split(".")[1])) if ".mixer." in name else None
 
 
 def tensor_name(name: str, model: ModelSpec) -> str:
     """What Hugging Face calls one of Tiercel's parameters."""
-    if ".mixer.output." in name:
-        is_recurrent = model.block_at(int(name.split(".")[1])) == "recurrent"
-        name = name.replace(".output.", ".linear_out." if is_recurrent else ".o_proj.")
-    for ours, theirs in _RENAMES.items():
+    own = kind.exported_names if (kind := kind_of_tensor(name, model)) else {}
+    for ours, theirs in {**own, **_RENAMES}.items():
         name = name.replace(ours, theirs)
     return f"model.{name}"
 
@@ -73,8 +71,9 @@ def _contents(file: Place) -> dict[str, _Stored]:
         header.pop("__metadata__", None)
         if 8 + length + max(tensor["data_offsets"][1] for tensor in header.values()) != whole.size:
             raise ValueError("its size is not what its header says")
+        types = _TYPES | _BUFFER_TYPES
         return {
-            name: _Stored(file, _TYPES[tensor["dtype"]], tensor["shape"], 8 + length + tensor["data_offsets"][0])
+            name: _Stored(file, types[tensor["dtype"]], tensor["shape"], 8 + length + tensor["data_offsets"][0])
             for name, tensor in header.items()
         }
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -89,17 +88,20 @@ def read_weights(folder: Place, griffin: Griffin) -> None:
     model, is_huggingface = griffin.blueprint.model, read_pretrained(folder).is_huggingface
     stored = {name: tensor for file in weight_files(folder) for name, tensor in _contents(file).items()}
 
-    def own_part(placement: Placement) -> torch.Tensor:
+    def own_part(wanted: tuple[torch.Tensor, Placement]) -> torch.Tensor:
+        target, placement = wanted
         name = tensor_name(placement.name, model) if is_huggingface else placement.name
         if not (tensor := stored.pop(name, None)):
             raise InputError(f"{folder} lacks tensors that its model needs, such as {name}")
         if [n for n in tensor.shape if n != 1] != [n for n in placement.whole_shape if n != 1]:
             raise InputError(f"{tensor.file}: {name} of shape {tensor.shape} does not fit the model's description")
+        if target.is_floating_point() and tensor.dtype not in _TYPES.values():
+            raise InputError(f"{tensor.file}: {name} is {tensor.dtype}; Tiercel needs safetensors files of floats")
         rows = tensor.rows(placement.offset[0], placement.rows, placement.whole_shape)
         return rows[(slice(None), *placement.slices[1:])]
 
     wanted = dict(placements(griffin, griffin.blueprint.groups))
-    for parameter, part in zip(wanted, in_order(own_part, wanted.values(), 4), strict=True):
+    for parameter, part in zip(map(torch.atleast_1d, wanted), in_order(own_part, wanted.items(), 4), strict=True):
         parameter[len(part) :] = 0
         parameter[: len(part)] = part
     stored.pop("lm_head.weight", None)  # a copy of the tied embedding

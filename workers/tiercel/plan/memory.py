@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from tiercel.spec.costs import LayerWeights, layer_weights
+from tiercel.kinds.block import FP32, Footprint
+from tiercel.spec.costs import layer_weights
 from tiercel.spec.job import JobSpec
 from tiercel.spec.layout import stage_layers
-
-_FP32 = 4
 
 
 @dataclass(frozen=True)
@@ -27,122 +26,83 @@ class _Stage:
         self._layers = stage_layers(spec.model.num_layers, parallel.pipeline, stage)
         self._replicas = workers // (parallel.tensor * parallel.pipeline)
         self._is_mixed = spec.precision.mode != "32" and spec.precision.params_dtype != "float32"
-        self._bytes = 2 if self._is_mixed else _FP32
+        self._bytes = 2 if self._is_mixed else FP32
         self._on_cpus = spec.workers.accelerator == "cpu"
-        self._has_flash = self._is_mixed and not self._on_cpus
-        # A CPU multiplies half precision as fp32, so each product keeps wide copies of its operands.
-        self._widens = self._is_mixed and self._on_cpus
         self._tokens = spec.batch.micro_batch_size * spec.batch.seq_length
+        self._worker = Footprint(self._tokens, spec.batch.seq_length, parallel.tensor, self._bytes, self._on_cpus)
         self._own_share = 1 / parallel.tensor if parallel.splits_sequence else 1
         self._embedding = spec.model.vocabulary * spec.model.hidden_size / parallel.tensor
 
-    def _parameters(self, weights: LayerWeights) -> tuple[float, float]:
-        """Dense, and of experts."""
-        dense = (weights.matrices + weights.others) / self._tensor + weights.whole
-        return dense, weights.experts / (self._tensor * self._spec.parallel.expert)
-
     def memory(self) -> Memory:
-        parts = [self._parameters(layer_weights(self._model, self._moe, index)) for index in self._layers]
-        dense, experts = sum(part[0] for part in parts), sum(part[1] for part in parts)
-        dense += self._embedding * (self._stage in (0, self._stages - 1))
-        gradient_bytes = _FP32 if self._spec.precision.grad_reduce_in_fp32 else self._bytes
-        owned = dense + experts
+        layers, expert_ranks = layer_weights(self._model, self._moe, self._layers), self._spec.parallel.expert
+        embedding = self._embedding * (self._stage in (0, self._stages - 1))
+        dense, experts = layers.split / self._tensor + layers.whole + embedding, layers.experts / self._tensor
+        held = masters = dense + experts / expert_ranks
         if self._spec.parallel.distributed_optimizer:
-            owned = (dense + experts * self._spec.parallel.expert) / self._replicas
+            masters = (dense + experts) / self._replicas
+        whole = layers.split + layers.whole + layers.experts + embedding * self._tensor
         sizes = [
-            int((dense + experts) * self._bytes),
-            int((dense + experts) * gradient_bytes),
-            int(owned * _FP32 * (2 + self._is_mixed)),  # two moments, and the master
+            int(held * self._bytes),
+            int(held * (FP32 if self._spec.precision.grad_reduce_in_fp32 else self._bytes)),
+            int(masters * FP32 * self._is_mixed + self._state(masters, whole, layers.projections)),
             int(self._activations()),
         ]
         weights, gradients, optimizer, activations = sizes
         return Memory(weights, gradients, optimizer, activations, sum(sizes))
 
+    def _state(self, masters: float, whole: float, projections: float) -> float:
+        """The optimizer's. The stage has `whole` weights, and this rank so many of their masters."""
+        state, ranks = self._spec.optimizer.kind.state_size(whole, projections), self._replicas * self._tensor
+        copies = FP32 * state.owned_weights * (ranks > 1)  # at most: an owner may already have a tensor's master
+        share = 1 / ranks
+        if state.owned_weights == whole and self._stage == 0:  # the embedding is not divided either
+            share = max(share, self._embedding * self._tensor / whole)
+        return state.elementwise * masters / whole + (state.owned + copies) * share
+
     def _activations(self) -> float:
         model, batch = self._model, self._spec.batch
-        layers = [(self._mixer(index), self._mlp(index) + 2 * self._norm()) for index in self._layers]
+        names = [model.block_at(index) for index in self._layers]
+        kinds = {kind.name: kind for kind in model.kinds if kind.name in names}
+        mixers = [kinds[name].activations(self._worker) for name in names]
+        rests = [self._mlp(index) + 2 * self._norm() for index in self._layers]
         residual = self._tokens * model.hidden_size * self._own_share * self._bytes
-        kept, redone = [sum(parts) for parts in layers], [0.0]
+        kept, redone = [sum(mixers), sum(rests)], [0.0]
         if model.recompute_granularity:
-            kept, redone = [residual] * len(layers), kept
+            kept, redone = [residual * len(names)], list(map(sum, zip(mixers, rests, strict=True)))
         elif model.activations_checkpoint_recurrent:
-            is_recurrent = [model.block_at(index) == "recurrent" for index in self._layers]
-            kept = [
-                rest + (residual if flag else mixer) for (mixer, rest), flag in zip(layers, is_recurrent, strict=True)
-            ]
-            redone = [mixer * flag for (mixer, _), flag in zip(layers, is_recurrent, strict=True)]
+            redone += [mixer for mixer, name in zip(mixers, names, strict=True) if kinds[name].is_recurrent]
+            kept += [residual - mixer for mixer in redone[1:]]
+        kept += [kind.shared_activations(self._worker) for kind in kinds.values()]
         rounds = -(-batch.global_batch_size // batch.micro_batch_size // self._replicas)
         in_flight = min(rounds, self._stages - self._stage)
         # The loss keeps its two gradients instead of its logits.
-        head = (
-            self._norm()
-            + self._tokens * model.hidden_size * (_FP32 if self._widens else self._bytes)
-            + self._embedding * _FP32
-        )
+        head = self._norm() + self._tokens * model.hidden_size * self._worker.operand_bytes + self._embedding * FP32
         is_last = self._stage == self._stages - 1
-        return in_flight * (sum(kept) + self._mask()) + max(*redone, head * is_last)
+        return in_flight * sum(kept) + max(*redone, head * is_last)
 
     def _norm(self) -> float:
         copies = 2 if self._on_cpus and not self._spec.train.compile else 1  # the other kernels are fused
-        return self._tokens * self._model.hidden_size * self._own_share * _FP32 * copies
+        return self._tokens * self._model.hidden_size * self._own_share * FP32 * copies
 
-    def _inputs(self, width: float, readers: int, weights: float) -> float:
-        """What the products that read one tensor keep."""
-        if self._widens:
-            return (self._tokens * width * readers + weights) * _FP32
-        return self._tokens * width * self._bytes
-
-    def _keys(self) -> tuple[int, int]:
-        """Queries in a block of the attention band, and the keys that it holds."""
-        window, time = self._model.window_size, self._spec.batch.seq_length
-        block, lookback = min(max(32, 16 * (window // 64)), 256), -(-window // 16) * 16
-        return (time, time) if time <= lookback + block else (block, lookback + block)
-
-    def _mask(self) -> float:
-        has_attention = any(self._model.block_at(index) == "attention" for index in self._layers)
-        return (
-            (has_attention and not self._has_flash)
-            * self._tokens
-            * self._keys()[1]
-            * (_FP32 if self._widens else self._bytes)
-        )
-
-    def _mixer(self, index: int) -> float:
-        model, hidden = self._model, self._model.hidden_size
-        if model.block_at(index) == "recurrent":
-            width = model.lru_width / self._tensor
-            gates = self._inputs(width, 2, 2 * width * model.lru_width / model.gate_blocks)
-            products = self._inputs(hidden, 2, 2 * hidden * width) + self._inputs(width, 1, hidden * width) + gates
-            states = _FP32 if self._on_cpus else _FP32 / 32  # a GPU keeps one in 32
-            return products + self._tokens * width * (self._bytes * (4 + self._widens) + states)
-        width, (block, keys) = hidden / self._tensor, self._keys()
-        key_width = model.head_size * max(1, model.num_query_groups // self._tensor)
-        copies = 1 if self._has_flash else keys / block
-        blocks = (
-            self._tokens
-            * (width * (2 - self._has_flash) + 2 * key_width * copies)
-            * (_FP32 if self._widens else self._bytes)
-        )
-        return (
-            blocks + self._inputs(hidden, 3, hidden * (width + 2 * key_width)) + self._inputs(width, 1, hidden * width)
-        )
+    def _geglu(self, rows: float, width: float, matrices: float, extra_copies: int = 0) -> float:
+        """An MLP that takes so many rows for each token, and has so many of each matrix."""
+        hidden, gated, inputs = self._model.hidden_size, self._model.gated_linear_unit, self._worker.inputs
+        matrix = hidden * width * matrices
+        products = inputs(rows * hidden, 1 + gated, (1 + gated) * matrix) + inputs(rows * width, 1, matrix)
+        copies = 1 + gated + (0 if self._on_cpus or self._spec.train.compile else gated + extra_copies)  # unfused
+        return products + self._tokens * rows * width * self._bytes * copies
 
     def _mlp(self, index: int) -> float:
-        model, moe, hidden = self._model, self._moe, self._model.hidden_size
-        inputs, is_fused = 1 + model.gated_linear_unit, self._on_cpus or self._spec.train.compile
-        inner_copies = inputs + (model.gated_linear_unit and not is_fused)
+        model, moe = self._model, self._moe
         if not moe or index not in moe.layers(model):
-            width = model.mlp_width / self._tensor
-            products = self._inputs(hidden, inputs, inputs * hidden * width) + self._inputs(width, 1, hidden * width)
-            return products + self._tokens * width * self._bytes * inner_copies
+            return self._geglu(1, model.mlp_width / self._tensor, 1)
         spread, slices = self._spec.parallel.expert_sizes(moe)
-        width = moe.expert_width(model) / slices
-        matrix = hidden * width * moe.num_experts / spread
         load = moe.router_topk * (min(moe.drop_factor, moe.drop_factor if moe.pads else 1) if moe.drop_factor else 1)
-        rows = load * slices / self._tensor  # for each token of the micro-batch
-        products = self._inputs(rows * hidden, inputs, inputs * matrix) + self._inputs(rows * width, 1, matrix)
-        router = self._tokens * self._own_share * (hidden + 4 * moe.num_experts) * _FP32
-        return router + products + self._tokens * rows * width * self._bytes * (inner_copies + (not is_fused))
+        experts = self._geglu(
+            load * slices / self._tensor, moe.expert_width(model) / slices, moe.num_experts / spread, 1
+        )
+        shared = self._geglu(1, moe.shared_expert_size / self._tensor, 1) if moe.shared_expert_size else 0
+        return experts + shared + self._tokens * self._own_share * (model.hidden_size + 4 * moe.num_experts) * FP32
 
 
 def stage_memory(spec: JobSpec, workers: int, stage: int) -> Memory:

@@ -9,11 +9,12 @@ from tiercel.data.corpus import held_out_samples
 from tiercel.data.order import Blend
 from tiercel.data.preparation import find_tokenizer, with_tokenizer
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.kinds.block import FP32
 from tiercel.plan.advice import USABLE_SHARE, efficient_worker_counts, idle_share, overrides_that_fit
 from tiercel.plan.memory import Memory, worker_memory
 from tiercel.plan.sizes import source_size
 from tiercel.spec.capacity import Capacity
-from tiercel.spec.costs import count_parameters, flops_per_token
+from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
 from tiercel.spec.data import Skips
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
@@ -98,7 +99,7 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
         learning_rate=_rates(spec),
         sources=sources,
         memory=memory,
-        checkpoint_bytes=12 * parameters,  # the weights and two moments, in fp32
+        checkpoint_bytes=_checkpoint_bytes(spec, parameters),
         efficient_worker_counts=efficient_worker_counts(spec),
         idle_share=idle_share(spec, spec.workers.most),
         cluster=fit,
@@ -106,12 +107,18 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
     )
 
 
+def _checkpoint_bytes(spec: JobSpec, parameters: int) -> int:
+    projections = layer_weights(spec.model, spec.moe, range(spec.model.num_layers)).projections
+    state = spec.optimizer.kind.state_size(parameters, projections)
+    return int(FP32 * parameters + state.elementwise + state.owned)
+
+
 def _rates(spec: JobSpec) -> list[Rate]:
-    last, optimizer = spec.total_steps, spec.optimizer
-    end = optimizer.lr_decay_steps or last
-    corners = (1, optimizer.warmup_steps, end - (optimizer.wsd_decay_steps or 0), end)
-    steps = {*corners, *(last * point // _CURVE_POINTS for point in range(_CURVE_POINTS + 1))}
-    return [Rate(step, optimizer.learning_rate(step, last)) for step in sorted(steps) if 1 <= step <= last]
+    last, optimizer, pace = spec.total_steps, spec.optimizer, spec.pace
+    steps = {1, *optimizer.corner_steps(last, pace), *(last * n // _CURVE_POINTS for n in range(_CURVE_POINTS + 1))}
+    if optimizer.lr_batch_scaling != "none":  # it jumps with the size
+        steps.update(stage.steps_before + after for stage in spec.stages[:_CURVE_POINTS] for after in (0, 1))
+    return [Rate(step, optimizer.learning_rate(step, last, pace)) for step in sorted(steps) if 1 <= step <= last]
 
 
 def _sources(spec: JobSpec, tokenizer: Tokenizer | None) -> list[SourcePlan]:
@@ -168,8 +175,11 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], fit: Fit) -> Iterator[st
             yield f"{source.path} is read {about}{source.epochs:.1f} times."
     if (reached := spec.stages[-1].size) < spec.batch.global_batch_size:
         yield f"The job ends at batch size {reached}, before the ramp reaches {spec.batch.global_batch_size}."
-    if spec.optimizer.warmup_steps >= spec.total_steps:
-        yield f"The job ends at step {spec.total_steps}, within its {spec.optimizer.warmup_steps} warm-up steps."
+    if (warm := spec.optimizer.corner_steps(spec.total_steps, spec.pace)[0]) >= spec.total_steps:
+        yield f"The job ends at step {spec.total_steps}, within its {warm} warm-up steps."
+    for kind in spec.model.kinds:
+        yield from kind.warnings()
+    yield from spec.optimizer.kind.warnings()
     if spec.precision.fp8 and spec.workers.accelerator == "cpu":
         yield "FP8 is emulated on CPUs: it has FP8's rounding, and is slower than fp32."
     if spec.train.keep_checkpoints == 1:

@@ -14,10 +14,10 @@ import transformer_engine.pytorch as te
 from torch import Tensor
 from transformer_engine.common import recipe as recipes
 
-from tiercel.model.attention import AttentionBlock, LocalAttention
+from tiercel.model.attention import Attend, Sight
+from tiercel.model.block import State
 from tiercel.model.griffin import Griffin
-from tiercel.model.layers import ColumnLinear, Product, RowLinear
-from tiercel.model.positions import Positions
+from tiercel.model.layers import Blueprint, ColumnLinear, Product, RowLinear
 from tiercel.precision.fp8 import TorchFp8, gradient_type
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.fp8 import engine_alignment
@@ -77,13 +77,13 @@ class _EngineProduct(Product):
         return output if bias is None else output + bias
 
 
-class _EngineAttention(LocalAttention):
+class _EngineAttention(Attend):
     """Causal over the whole sample: the Engine's FP8 attention has neither windows nor documents."""
 
-    def __init__(self, block: AttentionBlock, spec: PrecisionSpec) -> None:
-        super().__init__()
-        model, ranks = block.blueprint.model, block.blueprint.groups.tensor.size()
-        self._window, self._fp8_output = model.window_size, spec.fp8_multi_head_attention
+    def __init__(self, blueprint: Blueprint, window: int | None, spec: PrecisionSpec) -> None:
+        super().__init__(window)
+        model, ranks = blueprint.model, blueprint.groups.tensor.size()
+        self._fp8_output = spec.fp8_multi_head_attention
         self.attention = te.DotProductAttention(
             model.num_attention_heads // ranks,
             model.head_size,
@@ -92,12 +92,12 @@ class _EngineAttention(LocalAttention):
             attn_mask_type="causal",
         )
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, positions: Positions) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, sight: Sight, state: State | None) -> Tensor:
         if not self.training:
-            return super().forward(query, key, value, positions)
-        if len(query) > self._window + 1:
+            return super().forward(query, key, value, sight, state)
+        if self.window is not None and len(query) > self.window + 1:
             raise ValueError(f"FP8 attention takes at most window_size + 1 tokens, not {len(query)}")
-        torch._assert_async(~positions.opens[1:].any(), "FP8 attention takes one document in a sample")
+        torch._assert_async(sight.positions[1:].all(), "FP8 attention takes one document in a sample")
         return self.attention(query, key, value, fp8_output=self._fp8_output)
 
 
@@ -109,9 +109,10 @@ class EngineFp8(TorchFp8):
         super().__init__(griffin, spec)
         self._blueprint.execution.context = self._context
         self._blueprint.execution.checkpoint = partial(te.checkpoint, use_reentrant=False)
-        for index in spec.fp8_layers(self._blueprint.model.num_layers) if spec.fp8_attention else ():
-            if str(index) in griffin.layers and isinstance(block := griffin.layers[str(index)].mixer, AttentionBlock):
-                block.attend = _EngineAttention(block, spec)
+        in_fp8 = spec.fp8_layers(self._blueprint.model.num_layers) if spec.fp8_attention else ()
+        for index, layer in griffin.own_layers().items():
+            if index in in_fp8 and isinstance(attend := getattr(layer.mixer, "attend", None), Attend):
+                layer.mixer.attend = _EngineAttention(self._blueprint, attend.window, spec)
         with torch.no_grad(), self._context(True):  # the scales must exist before a checkpoint fills them
             for product in self.products.values():
                 product.linear.init_fp8_metadata(num_gemms=len(product.weight_names))

@@ -90,7 +90,10 @@ class PrecisionPolicy:
             raise TypeError(f"{type(module).__name__} has no Megatron config; this plugin converts Megatron models")
         griffin = next((part for part in module.modules() if isinstance(part, Griffin)), None)
         if self.spec.params_dtype != "float32":
+            biases = {router: router.bias for router in (griffin.routers().values() if griffin else ())}
             module = Float16Module(self.convert_config(config), module)
+            for router, bias in biases.items():  # half precision would round their steps away
+                router.bias = bias
             if griffin:  # else it looks for Megatron's global process groups
                 module.pg_collection = griffin.blueprint.groups.for_megatron()
         if self.spec.fp8 and not (self.fp8 and self.fp8.griffin is griffin):

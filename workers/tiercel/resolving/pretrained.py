@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tiercel.kinds.recurrent import CONVOLUTION_TAPS
 from tiercel.resolving.sources import Roots, require_inside
 from tiercel.spec.data import is_hub_name
 from tiercel.spec.errors import InputError, SpecError, problem
 from tiercel.spec.job import JobSpec
-from tiercel.spec.model import CONVOLUTION_TAPS, NORM_EPSILON, ModelSpec
+from tiercel.spec.model import NORM_EPSILON, ModelSpec
 from tiercel.spec.moe import MoESpec, shape_of
 from tiercel.spec.text import read_text
 from tiercel.stores import OnDisk, Place, locate
@@ -181,7 +182,7 @@ def _require_same_shape(found: Pretrained, merged: Mapping[str, Any]) -> None:
     try:
         moe = None if merged.get("moe") is None else MoESpec.parse(merged["moe"])
         wanted, stored = shape_of(ModelSpec.parse(merged["model"]), moe), shape_of(found.model, found.moe)
-    except SpecError:  # reported with the spec's other problems
+    except InputError:  # reported with the spec's other problems
         return
-    if key := next((key for key in stored if stored[key] != wanted[key]), None):
+    if key := next((key for key in stored if stored[key] != wanted.get(key)), None):
         raise SpecError([problem(key, "does not fit the weights of model.init_from; remove the key")])

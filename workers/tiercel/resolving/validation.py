@@ -78,9 +78,9 @@ def _missing_engine(has_engine: bool | None, spec: JobSpec) -> Iterator[Problem]
 def validate_spec(
     document: Any, data_roots: Roots | None = None, *, has_engine: bool | None = None, begun: JobSpec | None = None
 ) -> JobSpec:
-    """Check the keys, the rules between them, and that the files exist. `has_engine` is of the workers' machines.
+    """Check the keys, the rules between them, and that the files and the plug-ins exist.
 
-    `begun` is the stored spec of the run that this one resumes or branches.
+    `has_engine` is of the workers' machines. `begun` is the stored spec of the run that this one resumes or branches.
     """
     problems: list[Problem] = []
     try:
@@ -101,6 +101,8 @@ def validate_spec(
         files.tokenizer_exists,
         files.vocabulary_is_known,
         partial(_missing_engine, has_engine),
+        lambda spec: spec.model.check_installed(by_trial=True),
+        lambda spec: spec.optimizer.kind.check_installed(by_trial=True),
     )
     problems += apply_rules(rules, spec, salvaged=bool(problems))
     if problems:

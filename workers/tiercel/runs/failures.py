@@ -32,7 +32,7 @@ def as_failure(error: BaseException) -> RunFailed:
         return error
     if isinstance(error, InputError):
         return RunFailed(str(error))
-    reason = f"{type(error).__name__}: {error}"[:2000]
+    reason = ", ".join([f"{type(error).__name__}: {error}"[:2000], *getattr(error, "__notes__", ())])
     cause = _os_error_behind(error)
     if cause and is_full(cause):
         return RunFailed(f"the run folder's disk is full ({cause.strerror}); make room, then resume")

@@ -8,6 +8,9 @@ from tiercel.spec.documents import merge_overrides
 from tiercel.spec.errors import Problem, SpecError, problem
 from tiercel.spec.job import BUDGET_KEYS, JobSpec
 from tiercel.spec.moe import shape_of
+from tiercel.spec.optimizer import LENGTHS, OptimizerSpec
+
+_TWINS = {f"{name}_{a}": f"{name}_{b}" for name in LENGTHS for a, b in (("steps", "tokens"), ("tokens", "steps"))}
 
 
 def _shape(spec: JobSpec) -> dict[str, Any]:
@@ -28,11 +31,13 @@ def _order(spec: JobSpec) -> dict[str, Any]:
 def _problems(parent: JobSpec, child: JobSpec, step: int) -> Iterator[Problem]:
     for keys, effect in ((_shape, "the model's shape"), (_order, "the samples and their order")):
         before, after = keys(parent), keys(child)
-        changed = [key for key in before if before[key] != after[key]]
+        changed = [key for key in before if before[key] != after.get(key)]
         for key in changed if keys is _order else changed[:1]:  # the other sizes often just follow the first
             yield problem(key, f"a branch keeps {effect}; restore the parent's value, or start a new job")
     if child.model.init_from != parent.model.init_from:
         yield problem("model.init_from", "a branch starts from its parent's weights; restore the parent's value")
+    if child.optimizer.name != parent.optimizer.name:
+        yield problem("optimizer.name", "a branch keeps its parent's optimizer; export the model, and use init_from")
     consumed = parent.batch.batch_schedule().samples_after(step)
     if Skips(parent.data.skip_samples).within(consumed) != Skips(child.data.skip_samples).within(consumed):
         yield problem("data.skip_samples", f"a branch may change only what is skipped after step {step}")
@@ -58,11 +63,14 @@ def branch_spec(parent: JobSpec, child: JobSpec, step: int) -> JobSpec:
 
 
 def with_overrides(spec: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored spec as a document again. A new budget replaces the old one."""
+    """A stored spec as a document again. A new budget or length replaces the old one, whatever its unit."""
     changes: dict[str, Any] = {}
     merge_overrides(changes, overrides)
     document = dict(spec)
     if isinstance(changes.get("train"), dict) and any(changes["train"].get(key) for key in BUDGET_KEYS):
         merge_overrides(document, {"train": dict.fromkeys(BUDGET_KEYS)})
+    if isinstance(changes.get("optimizer"), dict):
+        twins = (_TWINS[key] for key, value in changes["optimizer"].items() if key in _TWINS and value is not None)
+        merge_overrides(document, {"optimizer": {key: OptimizerSpec.model_fields[key].default for key in twins}})
     merge_overrides(document, {"model": {}, "data": {}, **changes})  # copies the sections whose paths are anchored next
     return document

@@ -2,45 +2,50 @@
 
 from typing import NamedTuple
 
-from tiercel.spec.model import CONVOLUTION_TAPS, ModelSpec
+from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 
 
 class LayerWeights(NamedTuple):
-    matrices: int  # that take part in a matrix product, and that tensor ranks divide
-    others: int  # that tensor ranks divide
-    whole: int  # that every tensor rank holds: norms, output biases and the router
+    split: int  # that tensor ranks divide
+    whole: int  # that every tensor rank holds, such as norms, output biases and the router
     experts: int
+    projections: int  # those of all three that are a dense projection's
 
 
-def layer_weights(model: ModelSpec, moe: MoESpec | None, index: int) -> LayerWeights:
-    hidden, lru, inputs = model.hidden_size, model.lru_width, 2 if model.gated_linear_unit else 1
-    if model.block_at(index) == "attention":
-        matrices, others = 2 * hidden * hidden + 2 * hidden * model.num_query_groups * model.head_size, 0
-    else:  # five biases (x, y, convolution, two gates), the decay and the taps
-        matrices, others = 3 * hidden * lru + 2 * lru * lru // model.gate_blocks, (6 + CONVOLUTION_TAPS) * lru
+def _feed_forward(model: ModelSpec, moe: MoESpec | None, index: int) -> LayerWeights:
+    """With the layer's two norms."""
+    hidden, inputs = model.hidden_size, 2 if model.gated_linear_unit else 1
+    per_unit = (inputs + 1) * hidden  # of an MLP's inner width
     if moe and index in moe.layers(model):
-        experts = moe.num_experts * (inputs + 1) * hidden * moe.expert_width(model)
-        return LayerWeights(matrices, others, (3 + moe.num_experts) * hidden, experts)
-    width = model.mlp_width
-    return LayerWeights(matrices + (inputs + 1) * hidden * width, others + inputs * width, 4 * hidden, 0)
+        shared, experts = per_unit * (moe.shared_expert_size or 0), per_unit * moe.num_experts * moe.expert_width(model)
+        return LayerWeights(shared, (2 + moe.num_experts) * hidden, experts, shared + experts)
+    return LayerWeights((per_unit + inputs) * model.mlp_width, 3 * hidden, 0, per_unit * model.mlp_width)
 
 
-def _all_layers(model: ModelSpec, moe: MoESpec | None, *, active: bool) -> LayerWeights:
-    layers = (layer_weights(model, moe, index) for index in range(model.num_layers))
-    total = LayerWeights(*map(sum, zip(*layers, strict=True)))
-    return total._replace(experts=total.experts * moe.router_topk // moe.num_experts) if moe and active else total
+def layer_weights(model: ModelSpec, moe: MoESpec | None, layers: range) -> LayerWeights:
+    """Summed over those layers."""
+    blocks, kinds = {kind.name: kind.weights() for kind in model.kinds}, map(model.block_at, layers)
+    mixers = (LayerWeights(block.split, block.whole, 0, block.projections) for block in map(blocks.__getitem__, kinds))
+    mlps = (_feed_forward(model, moe, index) for index in layers)
+    return LayerWeights(*map(sum, zip(*mixers, *mlps, strict=True)))
+
+
+def _idle(experts: int, moe: MoESpec | None) -> int:
+    """Of the experts' weights, those that a token does not meet."""
+    return experts - experts * moe.router_topk // moe.num_experts if moe else 0
 
 
 def count_parameters(model: ModelSpec, moe: MoESpec | None = None, *, active: bool = False) -> int:
     """All of them, or with `active` those that one token meets."""
-    return sum(_all_layers(model, moe, active=active)) + (model.vocabulary + 1) * model.hidden_size
+    split, whole, experts, _ = layer_weights(model, moe, range(model.num_layers))
+    return split + whole + experts - active * _idle(experts, moe) + (model.vocabulary + 1) * model.hidden_size
 
 
 def flops_per_token(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> float:
     """Matrix-product FLOPs of a forward and backward pass. Recomputation, masked keys and padding do not count."""
-    reach = min(model.window_size + 1, seq_length)
-    mean_keys = reach - reach * (reach - 1) / (2 * seq_length)
-    attention = 2 * mean_keys * model.hidden_size * model.blocks.count("attention")
-    layers, routers = _all_layers(model, moe, active=True), len(moe.layers(model)) * moe.num_experts if moe else 0
-    return 6 * (layers.matrices + layers.experts + (model.vocabulary + routers) * model.hidden_size + attention)
+    mixers = sum(kind.multiplications(seq_length) * model.blocks.count(kind.name) for kind in model.kinds)
+    mlps = [_feed_forward(model, moe, index) for index in range(model.num_layers)]
+    met = sum(mlp.projections - _idle(mlp.experts, moe) for mlp in mlps)
+    routers = len(moe.layers(model)) * moe.num_experts if moe else 0
+    return 6 * (mixers + met + (model.vocabulary + routers) * model.hidden_size)

@@ -30,7 +30,7 @@ def check_fp8(
         yield problem("precision.first_last_layers_bf16", message)
     if precision.fp8_param_gather and not parallel.distributed_optimizer:
         yield problem("precision.fp8_param_gather", "needs parallel.distributed_optimizer; set it to true")
-    if precision.fp8_attention and "attention" not in model.blocks:
+    if precision.fp8_attention and not model.attends:
         yield problem("precision.fp8_dot_product_attention", "model.block_pattern has no attention; remove the key")
     if precision.fp8_backend == "transformer_engine":
         for name, side in _matrix_sides(model, moe, parallel):
@@ -44,7 +44,7 @@ def check_fp8_batches(
     tokens = batch.micro_batch_size * batch.seq_length
     if precision.fp8_backend == "transformer_engine" and tokens % engine_alignment(precision):
         yield _misaligned(precision, "batch.micro_batch_size x batch.seq_length", tokens)
-    if precision.fp8_attention and (resets or model.window_size < batch.seq_length - 1):
+    if precision.fp8_attention and (resets or any(kind.hides_keys(batch.seq_length) for kind in model.kinds)):
         yield problem(
             f"precision.fp8_{'multi_head' if precision.fp8_multi_head_attention else 'dot_product'}_attention",
             "Transformer Engine's FP8 attention has neither a window nor documents; it needs model.window_size "
@@ -62,11 +62,10 @@ def _misaligned(precision: PrecisionSpec, name: str, side: int) -> Problem:
 
 def _matrix_sides(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) -> Iterator[tuple[str, int]]:
     yield "model.hidden_size", model.hidden_size
-    if "recurrent" in model.blocks:
-        yield "model.recurrent_width", model.lru_width // parallel.tensor
-    if "attention" in model.blocks:
-        yield "the key heads' width", model.head_size * max(1, model.num_query_groups // parallel.tensor)
+    yield from dict.fromkeys(side for kind in model.kinds for side in kind.fp8_sides(parallel.tensor))
     if not moe or len(moe.layers(model)) < model.num_layers:
         yield "model.ffn_hidden_size", model.mlp_width // parallel.tensor
     if moe:
         yield "moe.ffn_hidden_size", moe.expert_width(model) // parallel.expert_sizes(moe)[1]
+    if moe and moe.shared_expert_size:
+        yield "moe.shared_expert_size", moe.shared_expert_size // parallel.tensor

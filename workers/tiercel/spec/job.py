@@ -14,7 +14,7 @@ from tiercel.spec.fp8 import check_fp8, check_fp8_batches, check_without_engine
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
-from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.spec.optimizer import OptimizerSpec, Pace
 from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
 
@@ -137,6 +137,11 @@ class JobSpec(Section):
         return self.batch.batch_schedule().samples_after(self.total_steps)
 
     @property
+    def pace(self) -> Pace:
+        schedule, length = self.batch.batch_schedule(), self.batch.seq_length
+        return Pace(lambda steps: schedule.samples_after(steps) * length, self.batch.global_batch_size * length)
+
+    @property
     def stages(self) -> list[Stage]:
         """Of the batch size, as far as the job gets."""
         last = self.total_steps
@@ -175,7 +180,7 @@ class JobSpec(Section):
                 f"the first step alone takes {first} samples of {self.batch.seq_length} tokens; raise it",
             )
         else:
-            yield from self.optimizer.check_length(self.total_steps)
+            yield from self.optimizer.check_length(self.total_steps, self.pace)
 
     @rule
     def _profiled_steps_exist(self) -> Iterator[Problem]:

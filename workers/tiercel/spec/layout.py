@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tiercel.kinds.block import check_divisor
 from tiercel.spec.errors import Problem, problem
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
@@ -18,7 +19,7 @@ class ParallelSpec(Section):
     sequence: Flag | None = None
     """Tensor ranks also divide time. Null: true where `tensor` is above 1. Elsewhere: `--sequence-parallel`."""
     distributed_optimizer: Flag = True
-    """Shard the master weights and Adam's state. Elsewhere: `--use-distributed-optimizer`."""
+    """Shard the master weights and AdamW's state. Elsewhere: `--use-distributed-optimizer`."""
 
     @property
     def splits_sequence(self) -> bool:
@@ -61,12 +62,9 @@ def check_sequence(parallel: ParallelSpec, seq_length: int) -> Iterator[Problem]
 
 def check_model(parallel: ParallelSpec, model: ModelSpec, moe: MoESpec | None) -> Iterator[Problem]:
     tensor = parallel.tensor
-    for key, size in _split_by_tensor(model, moe):
-        if size % tensor:
-            yield problem("parallel.tensor", f"{tensor} does not divide {key} {size}; use a divisor")
-    groups = model.num_query_groups
-    if "attention" in model.blocks and groups % tensor and tensor % groups:
-        yield problem("parallel.tensor", f"{tensor} must divide model.num_query_groups {groups}, or be its multiple")
+    yield from dict.fromkeys(found for kind in model.kinds for found in kind.check_tensor_ranks(tensor))
+    for key, size in _inner_widths(model, moe):
+        yield from check_divisor(tensor, key, size)
     if model.vocab_size and (tensor - 1) * -(-model.vocab_size // tensor) >= model.vocab_size:
         yield problem(
             "parallel.tensor",
@@ -77,15 +75,14 @@ def check_model(parallel: ParallelSpec, model: ModelSpec, moe: MoESpec | None) -
     yield from _check_experts(parallel, moe)
 
 
-def _split_by_tensor(model: ModelSpec, moe: MoESpec | None) -> Iterator[tuple[str, int]]:
-    if "attention" in model.blocks:
-        yield "model.num_attention_heads", model.num_attention_heads
-    if "recurrent" in model.blocks:
-        yield "model.num_gate_blocks", model.gate_blocks
+def _inner_widths(model: ModelSpec, moe: MoESpec | None) -> Iterator[tuple[str, int]]:
+    """Those that tensor ranks divide."""
     if not moe or len(moe.layers(model)) < model.num_layers:
         yield "model.ffn_hidden_size", model.mlp_width
     if moe and not moe.tp_extend_ep:
         yield "moe.ffn_hidden_size", moe.expert_width(model)
+    if moe and moe.shared_expert_size:
+        yield "moe.shared_expert_size", moe.shared_expert_size
 
 
 def _check_experts(parallel: ParallelSpec, moe: MoESpec | None) -> Iterator[Problem]:

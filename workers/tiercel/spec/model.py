@@ -6,12 +6,25 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 from pydantic_core import PydanticCustomError
 
+from tiercel.kinds.block import BlockKind
+from tiercel.kinds.registry import block_kind
 from tiercel.spec.errors import Problem, problem
 from tiercel.spec.presets import PRESETS
-from tiercel.spec.section import Count, Flag, NonNegative, Number, PathText, Positive, Section, Size, rule
+from tiercel.spec.section import (
+    Count,
+    Flag,
+    KindName,
+    NonNegative,
+    Number,
+    Options,
+    PathText,
+    Positive,
+    Section,
+    Size,
+    rule,
+)
 
-BlockKind = Literal["recurrent", "attention"]
-CONVOLUTION_TAPS = 4
+_MOST_KINDS = 16  # in one model; an installed one is tried in a process of its own
 NORM_EPSILON = 1e-6
 
 
@@ -43,12 +56,11 @@ class ModelSpec(Section):
     """Key-value heads."""
     window_size: NonNegative = 1024
     """Earlier keys that a query sees, besides itself. Elsewhere: NeMo `window_size[0]`."""
-    block_pattern: Annotated[tuple[BlockKind, ...], Field(min_length=1)] = (
-        "recurrent",
-        "recurrent",
-        "attention",
-    )
-    """Repeats through the layers; `[recurrent]` is Hawk."""
+    block_pattern: Annotated[tuple[KindName, ...], Field(min_length=1)] = ("recurrent", "recurrent", "attention")
+    """Repeats through the layers; `[recurrent]` is Hawk. Also `global_attention`, which has no window, and
+    [installed blocks](extending.md)."""
+    block_options: dict[KindName, Options] = Field(default={})
+    """`{NAME: {keyword: value}}`, for installed blocks."""
     vocab_size: Size | None = None
     """Null: the tokenizer's."""
     position_embedding_type: Literal["rope", "none"] = "rope"
@@ -104,43 +116,42 @@ class ModelSpec(Section):
         return self.vocab_size
 
     @property
-    def blocks(self) -> tuple[BlockKind, ...]:
-        """The kind of each layer."""
+    def blocks(self) -> tuple[str, ...]:
+        """The name of each layer's kind."""
         return tuple(map(self.block_at, range(self.num_layers)))
 
-    def block_at(self, layer: int) -> BlockKind:
+    def block_at(self, layer: int) -> str:
         return self.block_pattern[layer % len(self.block_pattern)]
 
-    @rule
-    def _heads_divide(self) -> Iterator[Problem]:
-        if "attention" not in self.blocks:
-            return
-        if self.hidden_size % self.num_attention_heads:
-            yield problem(
-                "num_attention_heads",
-                f"{self.num_attention_heads} does not divide hidden_size {self.hidden_size}; use a divisor",
-            )
-        elif self.position_embedding_type == "rope" and (self.rotary_size % 2 or not self.rotary_size):
-            yield problem(
-                "rotary_percentage",
-                f"{self.rotary_percentage} of a head of {self.head_size} (hidden_size / num_attention_heads) "
-                f"is {self.rotary_size} coordinates; they rotate in pairs, so make it even and at least 2",
-            )
-        if self.num_attention_heads % self.num_query_groups:
-            yield problem(
-                "num_query_groups",
-                f"{self.num_query_groups} does not divide num_attention_heads {self.num_attention_heads}; "
-                "use a divisor",
-            )
+    @property
+    def kinds(self) -> list[BlockKind]:
+        """Each that some layer has, once."""
+        return [block_kind(name, self) for name in dict.fromkeys(self.block_pattern[: self.num_layers])]
+
+    def kind_at(self, layer: int) -> BlockKind:
+        return block_kind(self.block_at(layer), self)
+
+    @property
+    def attends(self) -> bool:
+        return any(kind.attends for kind in self.kinds)
+
+    def check_installed(self, *, by_trial: bool) -> Iterator[Problem]:
+        """Looks at this machine, so it is no rule. A name beyond the last layer must exist too."""
+        for name in dict.fromkeys(self.block_pattern):
+            yield from block_kind(name, self).check_installed(by_trial=by_trial)
 
     @rule
-    def _gate_blocks_divide(self) -> Iterator[Problem]:
-        if "recurrent" in self.blocks and self.lru_width % self.gate_blocks:
-            yield problem(
-                "num_gate_blocks",
-                f"{self.gate_blocks} (by default num_attention_heads) does not divide recurrent_width "
-                f"{self.lru_width}; use a divisor",
-            )
+    def _kinds_take_their_settings(self) -> Iterator[Problem]:
+        if len(set(self.block_pattern)) > _MOST_KINDS:
+            yield problem("block_pattern", f"may have at most {_MOST_KINDS} kinds of block")
+            return
+        for kind in self.kinds:
+            yield from kind.check()
+
+    @rule
+    def _options_have_a_block(self) -> Iterator[Problem]:
+        for name in sorted(self.block_options.keys() - set(self.block_pattern)):
+            yield Problem(("block_options", name), "block_pattern has no such block; add it there, or remove this")
 
     @rule
     def _one_kind_of_recomputation(self) -> Iterator[Problem]:

@@ -23,10 +23,12 @@ class MoESpec(Section):
     """Layer i, from 0, has experts where i mod this is 0."""
     ffn_hidden_size: Size | None = None
     """An expert's inner width. Null: the model's."""
-    load_balancing: Literal["aux_loss", "seq_aux_loss", "sinkhorn", "none"] = "aux_loss"
-    """Or `seq_aux_loss`, `sinkhorn`, `none`. Elsewhere: `--moe-router-load-balancing-type`."""
+    shared_expert_size: Size | None = None
+    """The inner width of an expert that every token passes. Elsewhere: `--moe-shared-expert-intermediate-size`."""
+    load_balancing: Literal["aux_loss", "seq_aux_loss", "bias", "sinkhorn", "none"] = "aux_loss"
+    """Or `seq_aux_loss`, `bias`, `sinkhorn`, `none`. Elsewhere: `--moe-router-load-balancing-type`."""
     aux_loss_coeff: Number | None = None
-    """Null: 0.01, but 0 under `sinkhorn` and `none`."""
+    """Null: 0.01, but 0 under `bias`, `sinkhorn` and `none`."""
     z_loss_coeff: Number = 0.0
     """Weighs the router's z-loss."""
     capacity_factor: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
@@ -49,6 +51,10 @@ class MoESpec(Section):
         if self.aux_loss_coeff is None:
             return 0.01 if self.load_balancing in _BALANCED_BY_LOSS else 0.0
         return self.aux_loss_coeff
+
+    @property
+    def has_bias(self) -> bool:
+        return self.load_balancing == "bias"
 
     @property
     def softmax_first(self) -> bool:
@@ -98,7 +104,7 @@ class MoESpec(Section):
     @rule
     def _a_capacity_excludes_sinkhorn(self) -> Iterator[Problem]:
         if self.drop_factor and self.load_balancing == "sinkhorn":
-            yield problem("capacity_factor", "needs load_balancing aux_loss, seq_aux_loss or none, not sinkhorn")
+            yield problem("capacity_factor", "needs load_balancing aux_loss, seq_aux_loss, bias or none, not sinkhorn")
 
     @rule
     def _a_capacity_needs_alltoall(self) -> Iterator[Problem]:
@@ -115,7 +121,10 @@ def shape_of(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any]:
         "model.recurrent_width": model.lru_width,
         "model.num_gate_blocks": model.gate_blocks,
         "model.block_pattern": model.blocks,
+        **{key: value for kind in model.kinds for key, value in kind.shape().items()},
         "moe.num_experts": moe and moe.num_experts,
         "moe.layer_freq": moe and moe.layers(model),
         "moe.ffn_hidden_size": moe and moe.expert_width(model),
+        "moe.shared_expert_size": moe and moe.shared_expert_size,
+        "moe.load_balancing": moe and moe.has_bias,
     }

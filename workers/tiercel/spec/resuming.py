@@ -24,7 +24,7 @@ def _result_keys(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[st
         if key in ("data.sources", "data.validation"):
             # Files may move: their content is compared by fingerprint.
             yield key, value and [{"weight": source["weight"]} for source in value]
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and not name.endswith("options"):
             yield from _result_keys(value, f"{key}.")
         else:
             yield key, value

@@ -4,6 +4,7 @@ Pydantic skips a model's cross-field checks as soon as one field fails. Here the
 also run on what is left of a broken section; a rule that reads a broken key is passed over.
 """
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from difflib import get_close_matches
@@ -15,6 +16,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     ModelWrapValidatorHandler,
     TypeAdapter,
     ValidationError,
@@ -34,6 +36,14 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _storable(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    try:
+        json.dumps(options, allow_nan=False)
+    except ValueError:
+        raise PydanticCustomError("finite_number", "a spec is stored as JSON; use finite numbers") from None
+    return options
+
+
 NonNegative = Annotated[int, Field(strict=True, ge=0, lt=2**63), BeforeValidator(_whole)]
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**63), BeforeValidator(_whole)]
 Size = Annotated[int, Field(strict=True, ge=1, le=2**24), BeforeValidator(_whole)]
@@ -42,6 +52,8 @@ Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 Flag = Annotated[bool, Field(strict=True)]
 Text = Annotated[str, Field(coerce_numbers_to_str=True, max_length=256, pattern=r"^[^\x00]*$")]
 PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"), AfterValidator(path_or_url)]
+KindName = Annotated[str, Field(min_length=1, max_length=128, pattern=r"^[^\x00]*$")]
+Options = Annotated[dict[KindName, JsonValue], AfterValidator(_storable)]
 
 
 def rule(method: RuleT) -> RuleT:
@@ -55,7 +67,7 @@ def apply_rules(rules: Iterable[Rule], section: "Section", *, salvaged: bool) ->
     for check in rules:
         with suppress(AttributeError) if salvaged else nullcontext():
             problems.extend(check(section))
-    return problems
+    return list(dict.fromkeys(problems))  # kinds of block may share a rule
 
 
 def problems_in(error: ValidationError) -> list[Problem]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,16 @@ class StepBatch:
     real: int  # the micro-batches after these are fillers
     seq_len: int  # a collated batch may be shorter, and its tokens weigh the same
     on_host: Callable[[], list[MicroBatch]]  # the same micro-batches, behind a call that Lightning does not move
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise TypeError(
+            "a batch is a whole step: its tensors are in batch.micro_batches, and super().training_step(batch) trains "
+            "on them"
+        )
+
+
+def as_loader(samples: Samples) -> DataLoader[Any]:
+    return DataLoader(samples)  # type: ignore[arg-type]
 
 
 class StepLoader:

@@ -1,8 +1,7 @@
 """torch.compile, a layer at a time: equal layers share one build, and gradients still arrive layer by layer."""
 
-from typing import Any, cast
+from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from torch import nn
 
@@ -24,9 +23,9 @@ def _compile(module: nn.Module, method: str = "forward", *, dynamic: bool = Fals
 
 
 def compile_layers(griffin: Griffin) -> None:
-    """What is left out has shapes that follow the routing, or is Transformer Engine's own."""
+    """What is left out has shapes that follow the routing, or is an installed block or Transformer Engine's own."""
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
-    for layer in cast(Any, griffin.layers.values()):
+    for layer in griffin.own_layers().values():
         if not all(getattr(part, "is_traceable", True) for part in layer.modules()):
             for part in layer.modules():
                 if isinstance(part, RMSNorm | Activation):
@@ -35,10 +34,7 @@ def compile_layers(griffin: Griffin) -> None:
             _compile(layer, "mix")
             _compile(layer.mlp_norm)
             _compile(layer.mlp.experts.activation, dynamic=not layer.mlp.moe.pads)
+            if layer.mlp.shared_expert:
+                _compile(layer.mlp.shared_expert)
         else:
             _compile(layer)
-
-
-class CompileLayers(pl.Callback):
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        compile_layers(cast(Griffin, pl_module.griffin))

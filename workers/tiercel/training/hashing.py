@@ -26,11 +26,13 @@ class StepHasher:
     """No token leaves its rank. The hash's state goes from micro-batch to micro-batch while the step runs, and ends
     on rank 0. Every rank makes one."""
 
-    def __init__(self, groups: Groups, timeout: timedelta) -> None:
-        self._takes_part = not (groups.tensor.rank() or groups.pipeline.rank())
-        self._rank, self._ranks = groups.data.rank(), groups.data.size()
+    def __init__(self) -> None:
         self._steps: SimpleQueue[tuple[StepBatch, Future[str]] | None] = SimpleQueue()
         self._hash: Future[str] = Future()
+
+    def start(self, groups: Groups, timeout: timedelta) -> None:
+        self._takes_part = not (groups.tensor.rank() or groups.pipeline.rank())
+        self._rank, self._ranks = groups.data.rank(), groups.data.size()
         if self._ranks > 1:
             # A group of its own, because training's collectives go on meanwhile.
             first = [dist.get_process_group_ranks(groups.data)]

@@ -2,14 +2,16 @@
 
 import resource
 import time
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from tiercel.data.steps import Step
 from tiercel.runs.events import Record
 from tiercel.spec.costs import flops_per_token
 from tiercel.spec.job import JobSpec
+from tiercel.training.batches import StepBatch
+from tiercel.training.module import StepResult
 
 # Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that is part of the device's name counts.
 _BF16_PEAKS = {
@@ -39,32 +41,33 @@ class Stopwatch:
     """Throughput from one step's end to the next, leaving out validation and saving."""
 
     def __init__(self, spec: JobSpec, device: torch.device) -> None:
-        self._flops_per_token = flops_per_token(spec.model, spec.moe, spec.batch.seq_length)
-        self._peak = peak_flops(device, spec.precision.mode)
+        self._peak = None if dist.get_rank() else peak_flops(device, spec.precision.mode)  # only its record counts
+        self._flops_per_token = flops_per_token(spec.model, spec.moe, spec.batch.seq_length) if self._peak else 0
         self.restart()
 
     def restart(self) -> None:
         self._started = time.perf_counter()
 
-    def read(self, tokens: int) -> Record:
-        rate = tokens / (time.perf_counter() - self._started)
+    def read(self, batch: StepBatch) -> Record:
+        rate = batch.step.size * batch.seq_len / (time.perf_counter() - self._started)
         mfu = self._peak and rate * self._flops_per_token / (self._peak * dist.get_world_size())
         return {"tokens_per_second": rate, "mfu": mfu}
 
 
-def step_record(step: int, attempt: int, outputs: dict[str, Any], spec: JobSpec) -> Record:
+def step_record(step: int, attempt: int, samples: Step, result: StepResult, spec: JobSpec) -> Record:
+    consumed, update = samples.first + samples.size, result.update
     return {
         "step": step,
         "attempt": attempt,
         "time": time.time(),
         "workers": dist.get_world_size(),
-        "global_batch_size": outputs["global_batch_size"],
-        "consumed_samples": outputs["consumed_samples"],
-        "consumed_tokens": outputs["consumed_samples"] * spec.batch.seq_length,
-        "loss": outputs["loss"].item(),
-        "lr": outputs["lr"],
-        "grad_norm": outputs["grad_norm"],
-        "skipped": outputs["skipped"],
-        **({"loss_scale": outputs["loss_scale"]} if spec.precision.mode == "16-mixed" else {}),
-        **(outputs["routing"].metrics() if outputs["routing"] else {}),
+        "global_batch_size": samples.size,
+        "consumed_samples": consumed,
+        "consumed_tokens": consumed * spec.batch.seq_length,
+        "loss": result.loss.item(),
+        "lr": result.lr,
+        "grad_norm": update.grad_norm,
+        "skipped": update.skipped,
+        **({"loss_scale": update.loss_scale} if spec.precision.mode == "16-mixed" else {}),
+        **(result.routing.metrics() if result.routing else {}),
     }

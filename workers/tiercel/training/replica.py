@@ -1,6 +1,6 @@
 """One rank's part of the model inside Megatron's DDP, and the passes over a step's micro-batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from tiercel.checkpoints.shards import WEIGHTS, Shard, shards_of
+from tiercel.checkpoints.shards import WEIGHTS, Placement, Shard, shards_of
 from tiercel.megatron.configs import ddp_config
 from tiercel.megatron.overlap import wait_by_module
 from tiercel.megatron.repairs import CollectableDDP
@@ -43,7 +43,13 @@ def _readers(griffin: Griffin) -> Iterator[tuple[nn.Module, nn.Module]]:
 
 class Replica:
     def __init__(
-        self, griffin: Griffin, precision: MegatronMixedPrecision, parallel: ParallelSpec, *, gathers_late: bool
+        self,
+        griffin: Griffin,
+        precision: MegatronMixedPrecision,
+        parallel: ParallelSpec,
+        seed: int,
+        *,
+        gathers_late: bool,
     ) -> None:
         """With `gathers_late`, an update reaches the other ranks' weights only during the next forward pass."""
         self.griffin, self.groups = griffin, griffin.blueprint.groups
@@ -55,24 +61,34 @@ class Replica:
         self.ddp = CollectableDDP(griffin.config, precision.convert_config(config), precision.convert_module(griffin))
         if config.overlap_param_gather:
             wait_by_module(self.ddp, _readers(griffin))
-        self._precision = precision
+        self._precision, self._seed = precision, seed
         griffin.config.enable_autocast = False  # Megatron's knows only CUDA; `run` enters the plugin's
         griffin.config.no_sync_func = self.ddp.no_sync
         griffin.config.finalize_model_grads_func = _reduce_gradients
-        self._device = next(griffin.parameters()).device
-        self.placements = dict(placements(griffin, self.groups))
+        self.device = next(griffin.parameters()).device
+        self.trained = {tensor: at for tensor, at in placements(griffin, self.groups) if tensor.requires_grad}
 
     def new_tally(self) -> RoutingTally | None:
         blueprint = self.griffin.blueprint
-        return RoutingTally(blueprint, blueprint.moe, self._device) if blueprint.moe else None
+        return RoutingTally(blueprint, blueprint.moe, self.device) if blueprint.moe else None
 
-    def run(self, batch: StepBatch, tally: RoutingTally | None, *, backward: bool) -> Totals:
+    def run(
+        self,
+        batch: StepBatch,
+        tally: RoutingTally | None,
+        *,
+        backward: bool,
+        before_backward: Callable[[Tensor], None] = lambda _: None,
+    ) -> Totals:
         """Run this rank's micro-batches. With `backward`, leave the global mean loss's scaled gradient."""
         if "labels" not in batch.micro_batches[0]:
             raise ValueError("a sample needs labels, except to predict")
         samples, time = batch.micro_batches[0]["input_ids"].shape
-        totals = torch.zeros(2, dtype=torch.float64, device=self._device)
-        moe = self.griffin.blueprint.moe
+        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
+        moe, shares = (
+            self.griffin.blueprint.moe,
+            list(batch.step.share(self.groups.data.rank(), self.groups.data.size())),
+        )
 
         def forward(
             numbered: Iterator[tuple[int, MicroBatch]], model: nn.Module
@@ -82,7 +98,7 @@ class Replica:
             weight = is_real * self._precision.loss_scale.value / batch.step.micro_batches
             reports: dict[int, RouterReport] = {}
             with self._precision.forward_context():
-                output = model(**micro_batch, summed=True, reports=reports)
+                output = model(**micro_batch, summed=True, reports=reports, seed=(self._seed, shares[index].start))
             if moe and reports and backward:
                 output = with_router_losses(output, reports, moe, weight)
             if tally and reports and is_real:
@@ -93,7 +109,8 @@ class Replica:
                 if is_real and self.groups.tensor.rank() == 0:
                     totals[0] += summed_loss.detach()
                     totals[1] += (micro_batch["labels"] >= 0).sum()
-                return summed_loss * (weight / (samples * batch.seq_len)), 0, None
+                before_backward(loss := summed_loss * (weight / (samples * batch.seq_len)))
+                return loss, 0, None
 
             return output, finish
 
@@ -113,8 +130,16 @@ class Replica:
         """Views of the model's own weights, for when there is no optimizer with masters."""
         if self._precision.spec.fp8_param_gather:
             raise ValueError("with fp8_param_gather, only `fit` saves and loads checkpoints; remove the key")
+        return self._shards(self.trained.items())
+
+    def untrained_shards(self) -> list[Shard]:
+        """Views of its buffers and frozen parameters."""
+        return self._shards(each for each in placements(self.griffin, self.groups) if each[0] not in self.trained)
+
+    @staticmethod
+    def _shards(placed: Iterable[tuple[Tensor, Placement]]) -> list[Shard]:
         return [
             shard
-            for parameter, at in self.placements.items()
-            for shard in shards_of(WEIGHTS, at, parameter.view(-1), is_copy=at.replica > 0 or at.is_copy)
+            for tensor, at in placed
+            for shard in shards_of(WEIGHTS, at, tensor.view(-1), is_copy=at.replica > 0 or at.is_copy)
         ]

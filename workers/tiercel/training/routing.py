@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tiercel.model.layers import Blueprint
-from tiercel.model.router import RouterReport
+from tiercel.model.router import Router, RouterReport
 from tiercel.runs.capacity import advised_factors
 from tiercel.runs.events import Record
 from tiercel.spec.moe import MoESpec
@@ -63,6 +63,11 @@ class RoutingTally:
         dist.all_reduce(self._table)
         columns = self._table.cpu().split(self._widths, dim=1)
         self._aux_loss, self._z_loss, self._dropped, self._micro_batches, self._overflow, self._demand = columns
+
+    def balance(self, routers: dict[int, Router]) -> None:
+        """By the whole step's demand, which is the same on every rank."""
+        for layer, router in routers.items() if self._moe.has_bias else ():
+            router.balance(self._table[self._layers.index(layer), -self._moe.num_experts :])
 
     def metrics(self) -> dict[str, float]:
         return {

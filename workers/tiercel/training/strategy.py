@@ -1,63 +1,53 @@
-"""`MegatronStrategy`: Lightning's loop over megatron-core's process groups, DDP and sharded checkpoints."""
+"""Lightning's loop over megatron-core's process groups, DDP and sharded checkpoints."""
 
 from collections.abc import Mapping
 from copy import copy
 from datetime import timedelta
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins import ClusterEnvironment
-from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 
 from tiercel.checkpoints.reading import damage_shared, open_checkpoint
+from tiercel.checkpoints.shards import Shard
 from tiercel.checkpoints.writing import write_together
 from tiercel.data.sampler import MegatronDataSampler, RankBatchSampler
-from tiercel.megatron.groups import DEFAULT_TIMEOUT, Groups, create_groups
+from tiercel.megatron.groups import Groups, create_groups
+from tiercel.optimizers.sharded import ShardedOptimizer
 from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.runs.checkpoints import Checkpoint
-from tiercel.spec.errors import SpecError
-from tiercel.spec.fp8 import check_fp8
-from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
+from tiercel.spec.layout import ParallelSpec
+from tiercel.spec.optimizer import Pace
 from tiercel.stores import locate
 from tiercel.training.batches import StepLoader
 from tiercel.training.replica import Replica
 from tiercel.training.saving import BackgroundSaver
 
+if TYPE_CHECKING:
+    from tiercel.training.module import GriffinModule
 
-class MegatronStrategy(DDPStrategy):
-    """Runs a `MegatronGriffinModel`. Checkpoints are folders, and load on any layout."""
+
+class ShardedStrategy(DDPStrategy):
+    """Runs a `GriffinModule`. `gathers_late` is `Replica`'s."""
 
     strategy_name = "megatron"
-    # Then no callback reads the weights or what is logged.
-    runs_a_job = False
 
     def __init__(
         self,
-        tensor_model_parallel_size: int = 1,
-        pipeline_model_parallel_size: int = 1,
-        *,
-        expert_model_parallel_size: int = 1,
-        sequence_parallel: bool | None = None,
+        parallel: ParallelSpec,
         data_sampler: MegatronDataSampler,
-        distributed_optimizer: bool = True,
-        cluster_environment: ClusterEnvironment | None = None,
-        timeout: timedelta = DEFAULT_TIMEOUT,
+        cluster_environment: ClusterEnvironment | None,
+        timeout: timedelta,
+        *,
+        gathers_late: bool,
     ) -> None:
         super().__init__(cluster_environment=cluster_environment, timeout=timeout)
-        self._group_timeout = timeout
-        self.data_sampler = data_sampler
-        parallel = {
-            "tensor": tensor_model_parallel_size,
-            "pipeline": pipeline_model_parallel_size,
-            "expert": expert_model_parallel_size,
-            "sequence": sequence_parallel,
-            "distributed_optimizer": distributed_optimizer,
-        }
-        self.parallel = ParallelSpec.parse(parallel, "parallel")
+        self.parallel, self.data_sampler = parallel, data_sampler
+        self._group_timeout, self._gathers_late = timeout, gathers_late
         self._groups: Groups | None = None
         self._replica: Replica | None = None
 
@@ -88,8 +78,21 @@ class MegatronStrategy(DDPStrategy):
         return None
 
     @property
+    def pace(self) -> Pace:
+        sampler, length = self.data_sampler, self._sample_length
+        return Pace(lambda steps: sampler.samples_after(steps) * length, sampler.global_batch_size * length)
+
+    @property
+    def _module(self) -> "GriffinModule":
+        return cast("GriffinModule", self.lightning_module)
+
+    @property
+    def _optimizer(self) -> ShardedOptimizer:
+        return cast(ShardedOptimizer, self.optimizers[0])
+
+    @property
     def _trainer(self) -> pl.Trainer:
-        return cast(pl.LightningModule, self.lightning_module).trainer
+        return self._module.trainer
 
     @property
     def _sample_length(self) -> int:
@@ -101,34 +104,25 @@ class MegatronStrategy(DDPStrategy):
             super()._configure_launcher()
 
     def setup_environment(self) -> None:
-        if not isinstance(self.precision_plugin, MegatronMixedPrecision):
-            if type(self.precision_plugin) is not Precision:
-                raise ValueError("use Trainer(plugins=MegatronMixedPrecision(...)) instead of precision=...")
-            self.precision_plugin = MegatronMixedPrecision("32")
-        module = cast(Any, self.lightning_module)
-        if not hasattr(module, "griffin"):
-            raise TypeError(f"MegatronStrategy runs a MegatronGriffinModel, not {type(module).__name__}")
         super().setup_environment()
-        if problems := [
-            *check_workers(self.parallel, self.world_size),
-            *check_sequence(self.parallel, self._sample_length),
-            *check_model(self.parallel, module.model_spec, module.moe_spec),
-            *check_fp8(self.mixed_precision.spec, module.model_spec, module.moe_spec, self.parallel),
-        ]:
-            raise SpecError(problems)
-        self._groups = self._groups or create_groups(
-            self.root_device, self.parallel, module.moe_spec, self._group_timeout
-        )
+        self._check_layout()
+        moe = self._module.moe_spec
+        self._groups = self._groups or create_groups(self.root_device, self.parallel, moe, self._group_timeout)
         self._trainer._accelerator_connector.use_distributed_sampler = False  # the data sampler divides
         self.data_sampler.connect(self._trainer)
         self.data_sampler.setup(self.global_rank)
 
+    def _check_layout(self) -> None:
+        """Once the workers have met. A job's spec has been checked long before."""
+
     def setup(self, trainer: pl.Trainer) -> None:
         if self.accelerator:
             self.accelerator.setup(trainer)
-        griffin = cast(Any, self.lightning_module).griffin
+        griffin = self._module.build_part()
         if self._replica is None or self._replica.griffin is not griffin:
-            self._replica = Replica(griffin, self.mixed_precision, self.parallel, gathers_late=self.runs_a_job)
+            self._replica = Replica(
+                griffin, self.mixed_precision, self.parallel, self._module.seed, gathers_late=self._gathers_late
+            )
         if trainer.state.fn == TrainerFn.FITTING:
             if not self.optimizers:  # a second `fit` goes on with the same moments
                 self.setup_optimizers(trainer)
@@ -139,14 +133,16 @@ class MegatronStrategy(DDPStrategy):
         """Lightning would move the weights to the CPU, away from Megatron's buffers that hold them."""
 
     def process_dataloader(self, dataloader: object) -> StepLoader:
-        loader = cast(DataLoader[Any], dataloader)
+        return self.step_loader(cast(DataLoader[Any], dataloader), "train" if self._trainer.training else "validation")
+
+    def step_loader(self, loader: DataLoader[Any], mode: str) -> StepLoader:
         batch_sampler = getattr(loader, "batch_sampler", None)
         if hasattr(batch_sampler, "_batch_sampler"):  # Lightning's wrapper, to predict
             loader = copy(loader)
             vars(loader)["batch_sampler"] = batch_sampler = cast(Any, batch_sampler)._batch_sampler
         if not isinstance(batch_sampler, RankBatchSampler):
             loader = copy(loader)
-            vars(loader)["mode"] = "train" if self._trainer.training else "validation"
+            vars(loader)["mode"] = mode
             loader = self.data_sampler.transform_dataloader(loader)
         # Expert ranks exchange equal shapes, and sequence ranks take equal parts.
         may_be_shorter = self.parallel.expert == 1 and not self.parallel.splits_sequence
@@ -175,9 +171,10 @@ class MegatronStrategy(DDPStrategy):
         common["precision"] = common.pop(type(self.precision_plugin).__qualname__, None)  # by a name that no class owns
         common["consumed_samples"] = self.data_sampler.consumed_samples
         if self.optimizers:
-            shards = cast(Any, self.optimizers[0]).shards(weights_only="optimizer_states" not in checkpoint)
+            shards = self._optimizer.shards(weights_only="optimizer_states" not in checkpoint)
         else:
             shards = self.replica.weight_shards()
+        shards += self.replica.untrained_shards()
         if storage_options:
             storage_options.start(common, shards)
         else:
@@ -185,15 +182,24 @@ class MegatronStrategy(DDPStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         with damage_shared():
-            stored = open_checkpoint(Checkpoint.at(locate(checkpoint_path)), self.global_rank, self.world_size)
+            stored = open_checkpoint(
+                source := Checkpoint.at(locate(checkpoint_path)), self.global_rank, self.world_size
+            )
         common, is_fitting = stored.state(may_unpickle=not weights_only), self._trainer.state.fn == TrainerFn.FITTING
         if is_fitting and not common.get("optimizer_states"):
             raise ValueError(f"{checkpoint_path} holds only weights; resuming needs a checkpoint with the optimizer")
-        with damage_shared():
-            stored.fill(cast(Any, self.optimizers[0]).shards() if is_fitting else self.replica.weight_shards())
+
+        def fill(shards: list[Shard]) -> None:
+            untrained = self.replica.untrained_shards()
+            if source.attempt is None:  # format 1 lacks frozen parameters
+                untrained = [shard for shard in untrained if stored.holds(shard.name)]
+            with damage_shared():
+                stored.fill([*shards, *untrained])
+
         if not is_fitting:
+            fill(self.replica.weight_shards())
             return common
-        self.optimizers[0].load_state_dict(common["optimizer_states"][0])
+        self._optimizer.restore(common["optimizer_states"][0], fill)
         self.mixed_precision.load_state_dict(common["precision"])
         self.data_sampler.init_consumed_samples = common["consumed_samples"]
         self.data_sampler.init_global_step = common["global_step"]

@@ -3,8 +3,8 @@
 import lightning.pytorch as pl
 
 from tiercel.spec.moe import MoESpec
-from tiercel.training.module import MegatronGriffinModel
-from tiercel.training.strategy import MegatronStrategy
+from tiercel.training.module import GriffinModule
+from tiercel.training.strategy import ShardedStrategy
 
 
 class MegatronTokenDropCallback(pl.Callback):
@@ -20,9 +20,9 @@ class MegatronTokenDropCallback(pl.Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """Lightning calls this before the model is built."""
-        if not isinstance(trainer.strategy, MegatronStrategy):
+        if not isinstance(trainer.strategy, ShardedStrategy):
             raise TypeError("MegatronTokenDropCallback needs Trainer(strategy=MegatronStrategy(...))")
-        if not isinstance(pl_module, MegatronGriffinModel) or not (moe := pl_module.moe_spec):
+        if not isinstance(pl_module, GriffinModule) or not (moe := pl_module.moe_spec):
             raise TypeError("MegatronTokenDropCallback needs a MegatronGriffinModel with experts: pass it moe={...}")
         keys = {**moe.model_dump(), "capacity_factor": self.moe_expert_capacity_factor, "pad_to_capacity": None}
         wanted = MoESpec.parse(keys, "moe")

@@ -1,0 +1,20 @@
+"""`adamw`."""
+
+from collections.abc import Iterable
+
+from tiercel.kinds.block import FP32
+from tiercel.kinds.optimizer import OptimizerKind, StateSize
+from tiercel.spec.errors import Problem, problem
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class AdamW(OptimizerKind):
+    updaters = "tiercel.optimizers.adamw:updaters"
+
+    def check(self) -> Iterable[Problem]:
+        if self.spec.options:
+            yield problem("options", "adamw has none; its settings are betas, eps and weight_decay")
+
+    def state_size(self, weights: float, projections: float) -> StateSize:
+        return StateSize(elementwise=len(MOMENTS) * FP32 * weights)

@@ -1,0 +1,112 @@
+"""`attention`: multi-query attention over a window of earlier tokens."""
+
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
+from tiercel.spec.errors import Problem, problem
+
+
+def band_blocks(window: int, time: int) -> tuple[int, int]:
+    """Where there is no flash kernel: the queries in a block, and the earlier keys that it holds too."""
+    block = min(max(32, 16 * (window // 64)), 256)  # smaller ones waste fewer masked keys, but copy each more often
+    lookback = -(-window // 16) * 16  # fused kernels want aligned rows
+    return (time, 0) if time <= lookback + block else (block, lookback)
+
+
+def triangle_block(time: int) -> int:
+    """The same with no window, where a block of queries takes all keys up to its end."""
+    return max(256, -(-time // 128) * 16)
+
+
+class Attention(BlockKind):
+    module = "tiercel.model.attention:AttentionBlock"
+    attends = True
+    exported_names: ClassVar[Mapping[str, str]] = {
+        ".query.": ".q_proj.",
+        ".key.": ".k_proj.",
+        ".value.": ".v_proj.",
+        ".output.": ".o_proj.",
+    }
+
+    @property
+    def window(self) -> int | None:
+        """Earlier keys that a query sees. None: all."""
+        return self.model.window_size
+
+    def check(self) -> Iterable[Problem]:
+        yield from super().check()
+        model = self.model
+        if model.hidden_size % model.num_attention_heads:
+            yield problem(
+                "num_attention_heads",
+                f"{model.num_attention_heads} does not divide hidden_size {model.hidden_size}; use a divisor",
+            )
+        elif model.position_embedding_type == "rope" and (model.rotary_size % 2 or not model.rotary_size):
+            yield problem(
+                "rotary_percentage",
+                f"{model.rotary_percentage} of a head of {model.head_size} (hidden_size / num_attention_heads) "
+                f"is {model.rotary_size} coordinates; they rotate in pairs, so make it even and at least 2",
+            )
+        if model.num_attention_heads % model.num_query_groups:
+            yield problem(
+                "num_query_groups",
+                f"{model.num_query_groups} does not divide num_attention_heads {model.num_attention_heads}; "
+                "use a divisor",
+            )
+
+    def check_tensor_ranks(self, ranks: int) -> Iterable[Problem]:
+        yield from check_divisor(ranks, "model.num_attention_heads", self.model.num_attention_heads)
+        if (groups := self.model.num_query_groups) % ranks and ranks % groups:
+            yield problem("parallel.tensor", f"{ranks} must divide model.num_query_groups {groups}, or be its multiple")
+
+    def _key_width(self, ranks: int) -> int:
+        return self.model.head_size * max(1, self.model.num_query_groups // ranks)
+
+    def fp8_sides(self, ranks: int) -> Iterable[tuple[str, int]]:
+        yield "the key heads' width", self._key_width(ranks)
+
+    def hides_keys(self, seq_length: int) -> bool:
+        return self.window is not None and self.window < seq_length - 1
+
+    def weights(self) -> BlockWeights:
+        hidden = self.model.hidden_size
+        projections = 2 * hidden * (hidden + self._key_width(1))
+        return BlockWeights(projections, hidden, projections)
+
+    def multiplications(self, seq_length: int) -> float:
+        reach = seq_length if self.window is None else min(self.window + 1, seq_length)
+        mean_keys = reach - reach * (reach - 1) / (2 * seq_length)
+        return self.weights().projections + 2 * mean_keys * self.model.hidden_size
+
+    @staticmethod
+    def _has_flash(worker: Footprint) -> bool:
+        return worker.bytes < FP32 and not worker.on_cpus
+
+    def _blocks(self, time: int) -> tuple[float, float]:
+        """Without the flash kernel: the keys in a query's mask, and the copies of each key."""
+        if self.window is None:
+            return min(time, (time + triangle_block(time)) / 2), 1
+        block, lookback = band_blocks(self.window, time)
+        return lookback + block, 1 + lookback / block
+
+    def activations(self, worker: Footprint) -> float:
+        hidden, has_flash = self.model.hidden_size, self._has_flash(worker)
+        width, key_width = hidden / worker.tensor, self._key_width(worker.tensor)
+        copies = 1 if has_flash else self._blocks(worker.seq_length)[1]
+        blocks = worker.tokens * (width * (2 - has_flash) + 2 * key_width * copies) * worker.operand_bytes
+        return (
+            blocks
+            + worker.inputs(hidden, 3, hidden * (width + 2 * key_width))
+            + worker.inputs(width, 1, hidden * width)
+        )
+
+    def shared_activations(self, worker: Footprint) -> float:
+        """The mask."""
+        if self._has_flash(worker):
+            return 0
+        return worker.tokens * self._blocks(worker.seq_length)[0] * worker.operand_bytes
+
+    def export_obstacles(self) -> Iterable[str]:
+        if 2 * self.model.rotary_size != self.model.head_size:
+            yield "a rotary share other than half a head"

@@ -1,0 +1,105 @@
+"""The kinds of installed blocks and optimizers. What a built-in kind works out, these measure in a trial."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint
+from tiercel.kinds.optimizer import OptimizerKind, StateSize
+from tiercel.kinds.plugins import Plugin, TrialFailed, find_plugin
+from tiercel.spec.errors import InputError, Problem, problem
+
+if TYPE_CHECKING:
+    from tiercel.spec.model import ModelSpec
+    from tiercel.spec.optimizer import OptimizerSpec
+
+_ADAMS_KEYS = ("betas", "eps")
+
+
+def _problems(look: Callable[[], object], name_key: str, options_key: tuple[str, ...]) -> Iterable[Problem]:
+    try:
+        look()
+    except InputError as error:
+        blames_options = isinstance(error, TrialFailed) and error.blames_options
+        yield Problem(options_key, str(error)) if blames_options else problem(name_key, str(error))
+
+
+def _guesses(plugin: Plugin, trial: dict[str, Any]) -> Iterable[str]:
+    if "failure" in trial:
+        yield f"On a CPU {plugin.title} fails ({trial['failure']}), so its share of this plan is a guess."
+
+
+class InstalledBlockKind(BlockKind):
+    module = "tiercel.model.installed:InstalledBlock"
+    is_recurrent = True
+
+    def __init__(self, name: str, model: "ModelSpec", built_in: Iterable[str]) -> None:
+        super().__init__(name, model)
+        self._built_in = built_in
+
+    @cached_property
+    def plugin(self) -> Plugin:
+        return find_plugin("block", self.name, self._built_in)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model.block_options.get(self.name, {})
+
+    @cached_property
+    def _trial(self) -> dict[str, Any]:
+        return self.plugin.trial("try_block", hidden_size=self.model.hidden_size, options=self.options)
+
+    def check(self) -> Iterable[Problem]:
+        return ()
+
+    def check_installed(self, *, by_trial: bool) -> Iterable[Problem]:
+        options_key = ("model", "block_options", self.name)
+        return _problems(lambda: self._trial if by_trial else self.plugin, "model.block_pattern", options_key)
+
+    def warnings(self) -> Iterable[str]:
+        return _guesses(self.plugin, self._trial)
+
+    def shape(self) -> dict[str, Any]:
+        return {f"model.block_options.{self.name}": self._trial["shapes"]}
+
+    def weights(self) -> BlockWeights:
+        return BlockWeights(0, self._trial["weights"], self._trial["projections"])
+
+    def multiplications(self, seq_length: int) -> float:
+        return self._trial.get("multiplications", self._trial["projections"])
+
+    def activations(self, worker: Footprint) -> float:
+        """Every tensor rank runs all of it."""
+        return worker.tokens * self._trial.get("kept_bytes", 8 * self.model.hidden_size * FP32) * worker.bytes / FP32
+
+
+class InstalledOptimizerKind(OptimizerKind):
+    updaters = "tiercel.optimizers.installed:updaters"
+
+    def __init__(self, spec: "OptimizerSpec", built_in: Iterable[str]) -> None:
+        super().__init__(spec)
+        self._built_in = built_in
+
+    @cached_property
+    def plugin(self) -> Plugin:
+        return find_plugin("optimizer", self.spec.name, self._built_in)
+
+    @cached_property
+    def _trial(self) -> dict[str, Any]:
+        return self.plugin.trial("try_optimizer", lr=self.spec.lr, options=self.spec.options)
+
+    def check(self) -> Iterable[Problem]:
+        for key in _ADAMS_KEYS:
+            if getattr(self.spec, key) != type(self.spec).model_fields[key].default:
+                yield problem(key, f"is AdamW's; {self.spec.name} takes its settings from optimizer.options")
+        if "lr" in self.spec.options:
+            yield problem("options.lr", "the schedule sets it; use optimizer.lr")
+
+    def check_installed(self, *, by_trial: bool) -> Iterable[Problem]:
+        return _problems(lambda: self._trial if by_trial else self.plugin, "optimizer.name", ("optimizer", "options"))
+
+    def warnings(self) -> Iterable[str]:
+        return _guesses(self.plugin, self._trial)
+
+    def state_size(self, weights: float, projections: float) -> StateSize:
+        return StateSize(owned=self._trial.get("state_bytes", 2 * FP32) * weights, owned_weights=weights)

@@ -1,0 +1,76 @@
+"""Installed packages' entry points. The server learns about one from a process of its own, so it imports no torch,
+and a plug-in that crashes or hangs takes nothing with it."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, NamedTuple
+
+from tiercel.spec.errors import InputError
+
+TRIAL_TIMEOUT_S = 120
+
+
+class TrialFailed(InputError):
+    def __init__(self, message: str, *, blames_options: bool = False) -> None:
+        super().__init__(message)
+        self.blames_options = blames_options
+
+
+class Plugin(NamedTuple):
+    entry: EntryPoint
+    title: str  # for messages
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """The error keeps its type and its traceback."""
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"in {self.title}")
+            raise
+
+    def trial(self, name: str, **arguments: Any) -> dict[str, Any]:
+        """What that function of trials.py finds."""
+        return _trial(self.title, json.dumps([name, self.entry.value, arguments], sort_keys=True))
+
+
+def _package(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+
+
+def find_plugin(what: str, name: str, built_in: Iterable[str]) -> Plugin:
+    """`what` is `block` or `optimizer`."""
+    entries = entry_points(group=(group := f"tiercel.{what}s"))
+    if not (found := list(entries.select(name=name))):
+        known = ", ".join(dict.fromkeys([*built_in, *sorted(entries.names)]))
+        raise InputError(f"no {what} named {name} is installed; choose from {known}, or install one in {group}")
+    if len(found) > 1:
+        raise InputError(f"{' and '.join(sorted(map(_package, found)))} each have the {what} {name}; uninstall one")
+    return Plugin(found[0], f"the {what} {name} of {_package(found[0])}")
+
+
+@lru_cache(256)  # a failure is not kept, so a mended package is tried again
+def _trial(title: str, request: str) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", "tiercel.kinds.trials"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
+    try:
+        done = subprocess.run(
+            command, input=request.encode(), capture_output=True, env=environment, timeout=TRIAL_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise TrialFailed(f"{title} did not load within {TRIAL_TIMEOUT_S} s; mend or reinstall it") from None
+    if not done.stdout:
+        raise TrialFailed(f"{title} ended its process with status {done.returncode}; mend or reinstall it")
+    found = json.loads(done.stdout)
+    if "unloadable" in found:
+        raise TrialFailed(f"{title} cannot be loaded ({found['unloadable']}); mend or reinstall it")
+    if "unbuildable" in found:
+        message = f"{title} cannot be built ({found['unbuildable']}); check its options, or mend it"
+        raise TrialFailed(message, blames_options=True)
+    return found

@@ -1,0 +1,62 @@
+"""`recurrent`: a convolution and the RG-LRU."""
+
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
+from tiercel.spec.errors import Problem, problem
+
+CONVOLUTION_TAPS = 4
+
+
+class Recurrent(BlockKind):
+    module = "tiercel.model.recurrent:RecurrentBlock"
+    is_recurrent = True
+    exported_names: ClassVar[Mapping[str, str]] = {
+        ".output.": ".linear_out.",
+        ".convolution.": ".conv_1d.",
+        ".recurrence_gate.": ".rg_lru.recurrent_gate_",
+        ".input_gate.": ".rg_lru.input_gate_",
+        ".recurrent_param": ".rg_lru.recurrent_param",
+    }
+
+    def check(self) -> Iterable[Problem]:
+        yield from super().check()
+        if (width := self.model.lru_width) % (blocks := self.model.gate_blocks):
+            yield problem(
+                "num_gate_blocks",
+                f"{blocks} (by default num_attention_heads) does not divide recurrent_width {width}; use a divisor",
+            )
+
+    def check_tensor_ranks(self, ranks: int) -> Iterable[Problem]:
+        return check_divisor(ranks, "model.num_gate_blocks", self.model.gate_blocks)
+
+    def fp8_sides(self, ranks: int) -> Iterable[tuple[str, int]]:
+        yield "model.recurrent_width", self.model.lru_width // ranks
+
+    @property
+    def _gate_weights(self) -> int:
+        return 2 * self.model.lru_width**2 // self.model.gate_blocks
+
+    def weights(self) -> BlockWeights:
+        hidden, width = self.model.hidden_size, self.model.lru_width
+        vectors = (6 + CONVOLUTION_TAPS) * width  # five biases (x, y, convolution, two gates), the decay and the taps
+        return BlockWeights(3 * hidden * width + self._gate_weights + vectors, hidden, 3 * hidden * width)
+
+    def multiplications(self, seq_length: int) -> float:
+        return 3 * self.model.hidden_size * self.model.lru_width + self._gate_weights
+
+    def activations(self, worker: Footprint) -> float:
+        hidden, width = self.model.hidden_size, self.model.lru_width / worker.tensor
+        gates = worker.inputs(width, 2, self._gate_weights / worker.tensor)
+        products = worker.inputs(hidden, 2, 2 * hidden * width) + worker.inputs(width, 1, hidden * width) + gates
+        states = FP32 if worker.on_cpus else FP32 / 32  # a GPU keeps one in 32
+        return products + worker.tokens * width * (worker.bytes * (4 + worker.widens) + states)
+
+    def export_obstacles(self) -> Iterable[str]:
+        if self.model.gate_blocks != self.model.num_attention_heads:
+            yield "gate blocks that differ from the heads"
+
+    def exported_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Its convolution has a dimension for the one input channel."""
+        return (shape[0], 1, shape[1]) if name.endswith("convolution.weight") else shape

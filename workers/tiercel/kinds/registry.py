@@ -1,0 +1,30 @@
+"""From a name in a spec to its kind. Nothing is looked up until an installed kind is asked something."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from tiercel.kinds.block import BlockKind
+from tiercel.kinds.installed import InstalledBlockKind, InstalledOptimizerKind
+from tiercel.kinds.optimizer import OptimizerKind
+
+if TYPE_CHECKING:
+    from tiercel.spec.model import ModelSpec
+    from tiercel.spec.optimizer import OptimizerSpec
+
+BLOCKS = {
+    "recurrent": "tiercel.kinds.recurrent:Recurrent",
+    "attention": "tiercel.kinds.attention:Attention",
+}
+OPTIMIZERS = {
+    "adamw": "tiercel.kinds.adamw:AdamW",
+    "muon": "tiercel.kinds.muon:Muon",
+}
+
+
+def block_kind(name: str, model: "ModelSpec") -> BlockKind:
+    return resolve_name(BLOCKS[name])(name, model) if name in BLOCKS else InstalledBlockKind(name, model, BLOCKS)
+
+
+def optimizer_kind(spec: "OptimizerSpec") -> OptimizerKind:
+    name = spec.name
+    return resolve_name(OPTIMIZERS[name])(spec) if name in OPTIMIZERS else InstalledOptimizerKind(spec, OPTIMIZERS)

@@ -1,0 +1,132 @@
+"""A job on one worker. `training_step` is everything that happens in and around a step."""
+
+import signal
+import threading
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+
+from tiercel.control.attempt import Attempt
+from tiercel.control.channel import Link
+from tiercel.data.corpus import Samples
+from tiercel.runs.events import EventKind, Record
+from tiercel.runs.failures import RunFailed
+from tiercel.spec.data import Skips
+from tiercel.training.batches import StepBatch, as_loader
+from tiercel.training.compiling import compile_layers
+from tiercel.training.hashing import StepHasher
+from tiercel.training.health import Health
+from tiercel.training.module import GriffinModule
+from tiercel.training.profiling import profiled
+from tiercel.training.recording import Stopwatch, peak_memory_bytes, step_record
+from tiercel.training.saving import BackgroundSaver
+from tiercel.training.spikes import Spike
+
+
+class Job(GriffinModule):
+    def __init__(self, attempt: Attempt, link: Link, validation: Samples) -> None:
+        spec = attempt.spec
+        model = spec.model.model_copy(update={"init_from": attempt.initial_weights})
+        # The token-drop callback gives the experts their capacity.
+        moe = spec.moe and spec.moe.model_copy(update={"capacity_factor": None, "pad_to_capacity": None})
+        super().__init__(model, moe, spec.optimizer, spec.seed)
+        self._attempt, self._spec, self._link, self._validation = attempt, spec, link, validation
+        self._schedule, self._health = spec.batch.batch_schedule(), Health()
+        self._saver, self._hasher = BackgroundSaver(attempt, link), StepHasher()
+        self._sigterm_handler = signal.getsignal(signal.SIGTERM)
+
+    def configure_callbacks(self) -> list[pl.Callback]:
+        return [self._health]
+
+    def on_train_start(self) -> None:
+        # Lightning has just put in a handler that broadcasts from inside the signal, mid-collective.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._sigterm_handler)
+        griffin = self._strategy.replica.griffin
+        griffin.register_forward_pre_hook(lambda *_: self._link.advance())
+        if self._spec.train.compile:
+            compile_layers(griffin)
+        self._hasher.start(self._strategy.groups, self._attempt.peer_timeout)
+        self._stopwatch = Stopwatch(self._spec, self.device)
+        if self.trainer.is_global_zero:
+            self._link.send("loaded")
+
+    def training_step(self, batch: StepBatch) -> None:
+        step, train = self.global_step + 1, self._spec.train
+
+        with profiled(self._attempt, step):
+            self._hasher.begin(batch)
+            result = self.take_step(batch)
+        must_stop, peak_memory = self._maximum_over_ranks(self._link.must_stop, peak_memory_bytes(self.device))
+        record = step_record(step, self._attempt.number, batch.step, result, self._spec)
+        record |= {"data_hash": self._hasher.result(), **self._stopwatch.read(batch), "peak_memory_bytes": peak_memory}
+        if result.routing:
+            self._record("routing", step=step, **result.routing.for_advisor())
+
+        size_changes = self._schedule.size_at(record["consumed_samples"]) != batch.step.size
+        is_milestone = size_changes or step == self.trainer.max_steps
+        if train.val_every and (is_milestone or step % train.val_every == 0):
+            record |= self._validate()
+        self._record("metrics", **record)
+        self._link.advance(stepped=True)
+
+        self._saver.check()
+        self._health.count(result.update)
+        if self._health.skipped_in_a_row >= train.max_skipped_steps:
+            raise self._too_many_skips(record)
+        spike = self._health.spikes.observe(step, record["loss"], is_last=step == self.trainer.max_steps)
+        rolls_back = spike is not None and self._report(spike)
+
+        stops = bool(must_stop) or step == self._attempt.stop_at
+        if not rolls_back and (is_milestone or stops or step % train.checkpoint_every == 0):
+            self._save(step)
+        self.trainer.should_stop = stops or rolls_back
+        self._stopwatch.restart()
+
+    def on_train_end(self) -> None:
+        self._saver.wait()
+
+    def close(self) -> None:
+        self._hasher.close()
+
+    def _record(self, kind: EventKind, **data: Any) -> None:
+        if self.trainer.is_global_zero:
+            self._link.record(kind, **data)
+
+    def _maximum_over_ranks(self, *values: int) -> list[int]:
+        tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def _validate(self) -> Record:
+        evaluation = self.evaluate(as_loader(self._validation))
+        found: Record = {"val_loss": evaluation.finish().item()}
+        return found | ({"moe_expert_load": evaluation.routing.expert_load()} if evaluation.routing else {})
+
+    def _too_many_skips(self, record: Record) -> RunFailed:
+        self._saver.wait()
+        self._strategy.barrier()  # the record is sent before any rank's failure ends the rest
+        return RunFailed(
+            f"gradients were not finite in {self._health.skipped_in_a_row} steps in a row, up to step "
+            f"{record['step']} (train.max_skipped_steps); lower optimizer.lr, or check the data"
+            + (f"; the loss scale was {scale:g}" if (scale := record.get("loss_scale")) else "")
+        )
+
+    def _report(self, spike: Spike) -> bool:
+        """Gives whether the run goes back. The driver reads the event, and does the rest."""
+        skips, after = Skips(self._spec.data.skip_samples), self._attempt.rolls_back_after
+        if rolls_back := after is not None and spike.from_step > after:
+            self._saver.wait()
+        first, end = (self._schedule.samples_after(step) for step in (spike.from_step - 1, spike.to_step))
+        samples = [skips.position(first), skips.position(end - 1) + 1]
+        self._record("spike", step=self.global_step, **spike._asdict(), samples=samples, rollback=rolls_back)
+        return rolls_back
+
+    def _save(self, step: int) -> None:
+        # The checkpoint before a spike must outlast those made during it.
+        self._saver.keeps_all = self._attempt.rolls_back_after is not None and self._health.spikes.is_in_spike
+        folder = str(self._attempt.folder.checkpoint_folder(step))
+        self.trainer.save_checkpoint(folder, weights_only=False, storage_options=self._saver)
+        self._link.advance()
