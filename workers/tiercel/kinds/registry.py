@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 BLOCKS = {
     "recurrent": "tiercel.kinds.recurrent:Recurrent",
     "attention": "tiercel.kinds.attention:Attention",
+    "global_attention": "tiercel.kinds.global_attention:GlobalAttention",
 }
 OPTIMIZERS = {
     "adamw": "tiercel.kinds.adamw:AdamW",
