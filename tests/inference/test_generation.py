@@ -20,6 +20,7 @@ TINY = FIXTURES / "griffin-tiny"
     ("keys", "moe"),
     [
         ({}, None),
+        ({"block_pattern": ["global_attention", "recurrent", "attention"], "window_size": 0}, None),
         ({"num_query_groups": 2, "position_embedding_type": "none"}, {"num_experts": 4, "capacity_factor": 1}),
     ],
 )
@@ -34,9 +35,9 @@ def test_cached_logits_are_the_full_forward_pass_far_past_the_window(keys, moe):
     for parameter in model.parameters():
         parameter += torch.randn_like(parameter) / 10
     decoder = Decoder(model.griffin)
-    assert_close(
-        torch.stack([decoder.feed(token) for token in tokens.tolist()]), model(tokens[None])[0], atol=1e-4, rtol=0
-    )
+    parts = tokens.split([1, 1, 1, 1, 2, 3, 20, *[1] * 30, 31])
+    logits, ends = [decoder.feed(*part.tolist()) for part in parts], torch.tensor(list(map(len, parts))).cumsum(0)
+    assert_close(torch.stack(logits), model(tokens[None])[0, ends - 1], atol=1e-4, rtol=0)
 
 
 def test_sampling_follows_its_seed_and_settings():

@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support import ROOT
 from tiercel.kernels import onednn
-from tiercel.kernels.attention import Band, attention_reference
+from tiercel.kernels.attention import Band, LastQueries, attention_reference, local_window
 from tiercel.kernels.checks import packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
 from tiercel.kernels.onednn import onednn_linear
 from tiercel.kernels.products import grouped_in_one_kernel, grouped_linear, grouped_linear_reference
-from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
+from tiercel.kernels.rglru import decay_rate, rglru, rglru_from, rglru_reference
 
 TOLERANCE = 2e-5
 times, batches = st.integers(1, 150), st.integers(1, 3)
@@ -64,6 +64,16 @@ def test_rglru(time, batch, width, recurrent_param, opens_first):
     assert worst_error(partial(rglru, opens=opens), partial(rglru_reference, opens=opens), inputs) < TOLERANCE
 
 
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=4), batches, st.sampled_from([-18, -7, 3]))
+def test_rglru_goes_on_from_its_state(lengths, batch, recurrent_param):
+    opens, rate = positions_for(sum(lengths), batch) == 0, decay_rate(torch.randn(5) + recurrent_param)
+    inputs, state, outputs = [2 * torch.randn(len(opens), batch, 5) for _ in range(4)], None, []
+    for *parts, own in zip(*(tensor.split(lengths) for tensor in (*inputs, opens)), strict=True):
+        output, state = rglru_from(state, *parts, rate, own)
+        outputs.append(output)
+    torch.testing.assert_close(torch.cat(outputs), rglru_reference(*inputs, rate, opens), atol=1e-4, rtol=1e-4)
+
+
 def test_rglru_keeps_a_slow_decay_in_bf16():
     x, gate = torch.zeros(1001, 1, 1, dtype=torch.bfloat16), torch.full((1001, 1, 1), 30.0, dtype=torch.bfloat16)
     x[0] = 1
@@ -93,6 +103,22 @@ def test_local_attention(time, batch, window, groups, document, first_position):
     kernel = Band(positions, window, torch.float32).attend
     reference = partial(attention_reference, positions=positions, window=window)
     assert worst_error(kernel, reference, [torch.randn(time, batch, n, 8) for n in (4, groups, groups)]) < 1e-4
+
+
+@settings(max_examples=10)
+@given(st.sampled_from([1, 70, 257, 600]), st.sampled_from([1, 2]), st.sampled_from([5, 5000]), st.integers(0, 2))
+def test_global_attention(time, groups, document, first_position):
+    positions = positions_for(time, 2, document) + first_position
+    kernel = local_window(positions, None, torch.float32, 8).attend
+    reference = partial(attention_reference, positions=positions, window=time)
+    assert worst_error(kernel, reference, [torch.randn(time, 2, n, 8) for n in (2, groups, groups)]) < 1e-4
+
+
+@given(times, st.integers(1, 9), st.integers(0, 70))
+def test_the_last_queries_attend_as_in_the_whole(time, last, window):
+    positions, (query, key, value) = positions_for(time, 2), (torch.randn(time, 2, n, 8) for n in (4, 2, 2))
+    mixed = LastQueries(positions[-last:], time, window, torch.float32).attend(query[-last:], key, value)
+    torch.testing.assert_close(mixed, attention_reference(query, key, value, positions, window)[-last:])
 
 
 @settings(max_examples=20)

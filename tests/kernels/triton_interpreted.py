@@ -45,6 +45,7 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
         (300, 1, 1, 24, 70, 500),
         (161, 2, 2, 128, 500, 50),
         (90, 1, 1, 256, 20, 40),
+        (200, 1, 1, 16, 200, 5000),  # global
     ]:
         positions = positions_for(time, batch, document)
         reference = partial(attention_reference, positions=positions, window=window)

@@ -24,6 +24,7 @@ AUTOCAST = "precision={mode: bf16-mixed, autocast_enabled: true, params_dtype: f
 FP8 = "precision={fp8: hybrid, fp8_recipe: delayed}"
 FULL = "model.recompute_granularity=full"
 THREE_STAGES = ("parallel.pipeline=3", "workers.count=24")
+ONE_GPU = ("workers.count=1", "parallel.expert=1", "moe.num_experts=4")
 EFFICIENT_ATTENTION = "_scaled_dot_product_efficient_attention"
 
 
@@ -36,6 +37,10 @@ CASES = [
     case("griffin-1.3b", GRIFFIN, "addmm.dtype_out", "_foreach_norm.Scalar", "_foreach_mul_.Scalar", "_fused_adamw_"),
     case("recurrentgemma-2b", GEMMA, "reduce_scatter_tensor_coalesced", "allgather_into_tensor_coalesced"),
     case("one GPU", (*GRIFFIN, "workers.count=1"), "attention.key_kernel"),
+    case("global attention", (*GRIFFIN, "model.block_pattern=[global_attention]"), "attention.key_kernel"),
+    # With more workers, Muon asks the others what they hold.
+    case("Muon", (*MOE_FP8, "optimizer.name=muon", *ONE_GPU), "baddbmm", "_fused_adamw_"),
+    case("biased routers", (*MOE, "moe.load_balancing=bias", "moe.shared_expert_size=1024"), "sign"),
     case("fp32", (*GEMMA, "precision=32"), f"{EFFICIENT_ATTENTION}_backward", "addmm.out"),
     case("fp16", (*GEMMA, "precision=16-mixed"), "attention.key_kernel", "addmm.dtype_out"),
     case("autocast", (*GEMMA, AUTOCAST), EFFICIENT_ATTENTION),

@@ -1,5 +1,7 @@
 """Griffin straight from the paper's formulas, as a function of named weights."""
 
+from functools import partial
+
 import torch
 from torch.nn.functional import gelu, softplus
 
@@ -37,22 +39,23 @@ def plain_logits(spec, weights, tokens, positions):
         turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
 
-    def attention(name, z):
+    def attention(name, z, window=spec.window_size):
         q, k, v = (
             linear(f"{name}.{part}", z).unflatten(-1, (-1, spec.head_size)) for part in ("query", "key", "value")
         )
-        return attention_reference(rotate(q), rotate(k), v, positions, spec.window_size).flatten(2)
+        return attention_reference(rotate(q), rotate(k), v, positions, window).flatten(2)
 
     def mlp(name, z):
         up = linear(f"{name}.up", z)
         inner = activation(linear(f"{name}.gate", z)) * up if spec.gated_linear_unit else activation(up)
         return linear(f"{name}.down", inner)
 
+    mixers = {"recurrent": recurrent, "attention": attention, "global_attention": partial(attention, window=2**30)}
     scale = torch.tensor(spec.hidden_size**0.5).bfloat16().float() if spec.scale_embeddings else 1
     x = scale * weights["embedding.weight"][tokens.T]
     for index in range(spec.num_layers):
         name = f"layers.{index}"
-        mix = recurrent if spec.block_pattern[index % len(spec.block_pattern)] == "recurrent" else attention
+        mix = mixers[spec.block_pattern[index % len(spec.block_pattern)]]
         x = x + linear(f"{name}.mixer.output", mix(f"{name}.mixer", norm(f"{name}.mixer_norm", x)))
         x = x + mlp(f"{name}.mlp", norm(f"{name}.mlp_norm", x))
     logits = linear("embedding", norm("final_norm", x)).transpose(0, 1)

@@ -14,12 +14,17 @@ def plain_moe(moe, weights, x, training=True):
     weights = {name: weight.double() for name, weight in weights.items()}
     logits = tokens @ weights["router.weight"].T
     scores = sinkhorn(logits.detach(), tol=1e-6) if moe.load_balancing == "sinkhorn" and training else logits
+    affinities = logits.sigmoid() if moe.load_balancing == "bias" else logits.exp()
+    if moe.load_balancing == "bias":
+        scores = affinities + weights["router.bias"]
     choices = [row.topk(k).indices.tolist() for row in scores]
 
     queues = [[] for _ in range(experts)]
     for token, chosen in enumerate(choices):
         pre_softmax = k == 1 if moe.pre_softmax is None else moe.pre_softmax
         shares = logits[token].softmax(0)[chosen] if pre_softmax else logits[token, chosen].softmax(0)
+        if moe.load_balancing == "bias":
+            shares = affinities[token, chosen] / (1 if pre_softmax else affinities[token, chosen].sum())
         for expert, share in zip(chosen, shares, strict=True):
             queues[expert].append((token, share))
     if training and (moe.capacity_factor or 0) > 0:
@@ -39,9 +44,19 @@ def plain_moe(moe, weights, x, training=True):
             scale = share * (moe.topk_scaling_factor or 1)
             outputs[token] = outputs[token] + scale * (weights["experts.down.weight"][expert] @ inner)
 
+    if moe.shared_expert_size:
+        gate, up, down = (weights[f"shared_expert.{part}.weight"] for part in ("gate", "up", "down"))
+        outputs = [
+            y + down @ (gelu(gate @ t, approximate="tanh") * (up @ t)) for y, t in zip(outputs, tokens, strict=True)
+        ]
+
     def balance(pool):
         loads = [sum(expert in choices[token] for token in pool) / (k * len(pool)) for expert in range(experts)]
-        return experts * logits[pool].softmax(1).mean(0) @ torch.tensor(loads, dtype=torch.float64)
+        return (
+            experts
+            * (affinities[pool] / affinities[pool].sum(1, keepdim=True)).mean(0)
+            @ torch.tensor(loads, dtype=torch.float64)
+        )
 
     pools = x.shape[1] if moe.load_balancing == "seq_aux_loss" else 1
     aux_loss = sum(balance(list(range(first, len(tokens), pools))) for first in range(pools)) / pools

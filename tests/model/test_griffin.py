@@ -59,6 +59,7 @@ def test_logits_loss_and_every_gradient_match_deepminds(device, path):
         {},
         {"block_pattern": ["recurrent"]},
         {"block_pattern": ["attention", "recurrent"], "num_query_groups": 2},
+        {"block_pattern": ["global_attention", "attention"], "num_query_groups": 2, "block_options": {}},
         {"ffn_hidden_size": 20, "recurrent_width": 24, "num_gate_blocks": 3},
         {"window_size": 0},
         {"window_size": 500},

@@ -7,6 +7,7 @@ from tests.support import TINY_MODEL
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
 from tiercel.model.moe import MoE
+from tiercel.model.parameters import stored_tensors
 from tiercel.spec.costs import count_parameters
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
@@ -40,6 +41,9 @@ def tokens():
         {"load_balancing": "sinkhorn", "topk_scaling_factor": 2},
         {"load_balancing": "sinkhorn", "pre_softmax": True, "dispatcher": "allgather"},
         {"load_balancing": "sinkhorn", "router_topk": 1},
+        {"load_balancing": "bias", "shared_expert_size": 10},
+        {"load_balancing": "bias", "router_topk": 1, "capacity_factor": 0.8},
+        {"load_balancing": "bias", "router_topk": 3, "topk_scaling_factor": 2.5, "capacity_factor": 1},
         {"capacity_factor": -1},
         {"capacity_factor": 0.7},
         {"capacity_factor": 9, "pre_softmax": True},
@@ -51,8 +55,10 @@ def tokens():
 )
 def test_outputs_losses_and_gradients_match_the_plain_layer(keys, training):
     moe, x = layer(**keys).train(training), tokens()
+    if moe.moe.has_bias:
+        moe.router.bias += torch.linspace(-0.2, 0.2, 8)
     output, report = moe(x)
-    *expected, dropped = plain_moe(moe.moe, dict(moe.named_parameters()), x, training)
+    *expected, dropped = plain_moe(moe.moe, stored_tensors(moe), x, training)
     assert report.dropped == dropped
     for ours, theirs in zip((output, report.aux_loss, report.z_loss), expected, strict=True):
         assert_close(ours, theirs.float(), atol=1e-5, rtol=1e-5)
@@ -92,8 +98,15 @@ def test_sinkhorn_balances_a_router_that_has_collapsed():
     assert balanced.max() < 32 < plain.max()
 
 
+def test_a_bias_moves_by_the_sign_of_the_load():
+    router = layer(load_balancing="bias", num_experts=4).router
+    router.balance(torch.tensor([90, 25, 24, 1]) + torch.tensor([0, 10, 10, 0]))
+    router.balance(torch.tensor([5, 3, 1, 3]))
+    assert_close(router.bias, torch.tensor([-0.002, 0.001, 0.002, 0.001]))
+
+
 def test_layer_freq_and_the_parameter_counts():
-    model = griffin(layer_freq=2)
+    model = griffin(layer_freq=2, shared_expert_size=5)
     spec, moe = model.blueprint.model, model.blueprint.moe
     assert [isinstance(layer.mlp, MoE) for layer in model.layers.values()] == [True, False, True]
     assert count_parameters(spec, moe) == sum(parameter.numel() for parameter in model.parameters())

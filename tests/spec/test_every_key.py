@@ -20,6 +20,10 @@ CHANGES = {
     **dict.fromkeys(("optimizer.lr=1e-3", "optimizer.min_lr=0", "optimizer.warmup_steps=2"), ""),
     **dict.fromkeys(("optimizer.decay=linear", "optimizer.lr_decay_steps=2", "optimizer.weight_decay=0"), ""),
     **dict.fromkeys(("optimizer.betas=[0.8,0.95]", "optimizer.eps=1e-3", "optimizer.clip_grad=null"), ""),
+    **dict.fromkeys(("optimizer.name=muon", "optimizer.warmup_tokens=300", "optimizer.lr_decay_tokens=200"), ""),
+    "optimizer.lr_batch_scaling=sqrt": "",
+    "optimizer.wsd_decay_tokens=384": "optimizer.decay=wsd optimizer.wsd_decay_tokens=128",
+    "moe.shared_expert_size=8": EXPERTS,
     "optimizer.wsd_decay_steps=3": "optimizer.decay=wsd optimizer.wsd_decay_steps=1",
     **dict.fromkeys(("model.num_layers=4", "model.hidden_size=16", "model.num_attention_heads=2"), ""),
     **dict.fromkeys(("model.vocab_size=300", "train.max_steps=4", "train.val_every=1", "precision.mode=bf16"), ""),
@@ -39,6 +43,8 @@ ELSEWHERE = {
         model.num_query_groups model.block_pattern model.position_embedding_type model.rotary_percentage
         model.rotary_base model.logits_soft_cap model.scale_embeddings model.gated_linear_unit
         model.layernorm_zero_centered_gamma model.activations_checkpoint_recurrent model.recompute_granularity""",
+    "kinds/test_installed.py": "model.block_options",
+    "kinds/test_muon.py": "optimizer.options",
     "model/test_moe.py": "moe.pad_to_capacity",
     "data/test_corpus.py": "data.sources data.validation batch.dataloader_type",
     "data/test_preparation.py": "data.tokenizer data.text_key",

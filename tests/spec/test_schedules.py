@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.support import RAMP_SAMPLES, RAMP_SIZES, document
 from tiercel import JobSpec
 from tiercel.spec.batch import BatchSpec
+from tiercel.spec.branching import with_overrides
 from tiercel.spec.optimizer import OptimizerSpec
 
 
@@ -88,3 +89,57 @@ def test_a_budget_ends_at_the_last_whole_batch(budget, steps):
 def test_learning_rates(keys, rates):
     optimizer = OptimizerSpec(lr=1.0, **keys)
     assert [optimizer.learning_rate(step, 6) for step in range(1, 7)] == pytest.approx(rates)
+
+
+def rates_of(*keys):
+    spec = JobSpec.parse(document("x", "optimizer={lr: 1, min_lr: 0, decay: linear}", *keys))
+    return [spec.optimizer.learning_rate(step, spec.total_steps, spec.pace) for step in range(1, spec.total_steps + 1)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "rate"),
+    [
+        ("warmup_tokens=640", lambda n: min(n / 20, (88 - n) / 68)),
+        ("lr_decay_tokens=1600 warmup_steps=2", lambda n: min(n / 8, max(0, (50 - n) / 42))),
+        ("decay=wsd wsd_decay_tokens=1280", lambda n: min(1, (88 - n) / 40)),
+        ("decay=wsd wsd_decay_steps=2 warmup_tokens=0", lambda n: min(1, (88 - n) / 32)),
+    ],
+)
+def test_rates_follow_the_tokens_through_a_ramp(keys, rate):
+    """A sample has 32 tokens, and the job 88 samples."""
+    assert rates_of(*(f"optimizer.{key}" for key in keys.split())) == pytest.approx(list(map(rate, RAMP_SAMPLES)))
+
+
+def test_without_a_ramp_tokens_and_steps_agree():
+    lengths, fixed = (
+        {"warmup": 2, "lr_decay": 9, "wsd_decay": 4},
+        ("batch.rampup_batch_size=null", "optimizer.decay=wsd"),
+    )
+    in_steps = rates_of(*fixed, *(f"optimizer.{name}_steps={steps}" for name, steps in lengths.items()))
+    assert rates_of(*fixed, *(f"optimizer.{name}_tokens={512 * steps}" for name, steps in lengths.items())) == in_steps
+
+
+def test_the_rate_scales_with_the_root_of_the_batch():
+    expected = [rate * (size / 16) ** 0.5 for rate, size in zip(rates_of(), RAMP_SIZES, strict=True)]
+    assert rates_of("optimizer.lr_batch_scaling=sqrt") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("warmup_steps: 1, warmup_tokens: 5", "warmup_tokens: set this or warmup_steps"),
+        ("wsd_decay_tokens: 5", "wsd_decay_tokens: has no effect"),
+        ("decay: constant, lr_decay_tokens: 5", "lr_decay_tokens: has no effect"),
+        ("warmup_steps: 2, lr_decay_tokens: 256", "lr_decay_tokens: ends at token 256, within the warm-up's 256"),
+        ("decay: wsd, warmup_tokens: 817, wsd_decay_tokens: 2000", "do not fit before token 2816"),
+    ],
+)
+def test_lengths_that_contradict_each_other_are_refused(keys, message):
+    with pytest.raises(ValueError, match=message):
+        rates_of(f"optimizer={{{keys}}}")
+
+
+def test_an_override_in_the_other_unit_replaces_a_length():
+    stored = JobSpec.parse(document("x", "optimizer.warmup_steps=2")).model_dump()
+    changed = JobSpec.parse(with_overrides(stored, {"optimizer.warmup_tokens": 99})).optimizer
+    assert (changed.warmup_steps, changed.warmup_tokens) == (0, 99)

@@ -25,6 +25,7 @@ MODELS = {
     "position": f"{_EXPERTS} moe.capacity_factor=0.8 moe.drop_policy=position moe.pad_to_capacity=false "
     "moe.load_balancing=seq_aux_loss moe.layer_freq=2",
     "allgather": f"{_EXPERTS} moe.dispatcher=allgather moe.router_topk=1 moe.layer_freq=3",
+    "bias": f"{_EXPERTS} moe.load_balancing=bias moe.shared_expert_size=16 moe.capacity_factor=0.9",
     "hawk": "model.block_pattern=[recurrent] model.num_attention_heads=1 model.num_gate_blocks=2",
     "groups": "model.num_query_groups=2",
 }
@@ -48,6 +49,7 @@ _TRIED = {
     **dict.fromkeys(("dropless", "capacity", "sinkhorn"), _EVERY_MOE),
     "position": ("TP2", "PP3", "EP2 DP4 unsharded"),
     "allgather": ("TP2 EP2", "PP2 DP2"),
+    "bias": ("TP2 extended", "TP2 EP2", "PP2 DP2"),
     "hawk": ("TP2",),
     "groups": ("TP2", "TP4"),
 }
@@ -56,6 +58,7 @@ _ALWAYS = {
     "dropless": ("TP2 EP2", "TP2 extended"),
     "capacity": ("EP2",),
     "sinkhorn": ("DP2",),
+    "bias": ("TP2 extended",),
     "position": ("PP3", "EP2 DP4 unsharded"),
     "allgather": ("PP2 DP2",),
     "groups": ("TP2",),
@@ -122,7 +125,8 @@ _moe = st.fixed_dictionaries(
         "router_topk": _often(2, 1),
         "layer_freq": _often(1, 2, 5),
         "ffn_hidden_size": _often(None, 3),
-        "load_balancing": _often("aux_loss", "seq_aux_loss", "sinkhorn", "none"),
+        "load_balancing": _often("aux_loss", "seq_aux_loss", "sinkhorn", "none", "bias"),
+        "shared_expert_size": _often(None, 3, 4),
         "capacity_factor": _often(None, 0.01, 1.5, -1),
         "dispatcher": _often("alltoall", "allgather"),
         "tp_extend_ep": st.booleans(),
@@ -135,7 +139,9 @@ _model = st.fixed_dictionaries(
         "num_attention_heads": _often(2, 1, 3),
         "num_query_groups": _often(1, 2),
         "window_size": _often(3, 0),
-        "block_pattern": st.lists(st.sampled_from(["recurrent", "attention"]), min_size=1, max_size=2),
+        "block_pattern": st.lists(
+            st.sampled_from(["recurrent", "attention", "global_attention"]), min_size=1, max_size=2
+        ),
         "gated_linear_unit": st.booleans(),
     }
 )

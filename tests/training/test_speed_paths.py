@@ -39,6 +39,8 @@ def graphs(monkeypatch):
         pytest.param(("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true"), 2, marks=THOROUGH),
         pytest.param((*EXPERTS, "moe.capacity_factor=1"), 5, marks=THOROUGH),
         (EXPERTS, 5),
+        pytest.param(("model.block_pattern=[global_attention, attention]",), 2, marks=THOROUGH),
+        pytest.param(("moe={num_experts: 4, shared_expert_size: 8, load_balancing: bias}",), 5, marks=THOROUGH),
     ],
 )
 def test_each_kind_of_block_is_one_graph_built_once_through_a_ramp(graphs, tmp_path, text, keys, builds):

@@ -52,6 +52,15 @@ def test_the_advice_for_a_steps_own_factor_is_its_measured_drop_rate(runs, facto
         assert at_factor(advice, factor).drop_rate == record["moe_drop_rate"]
 
 
+@pytest.mark.slow
+def test_the_advice_holds_under_a_bias_and_leaves_the_shared_expert_out(tmp_path, text):
+    keys = ("moe.load_balancing=bias", "moe.shared_expert_size=8", "moe.capacity_factor=1.1")
+    for record in run_job(tmp_path, text, *EXPERTS, *keys):
+        found = at_factor(advise(RunFolder(tmp_path), record["step"], record["step"]), 1.1)
+        assert (found.capacity, found.drop_rate) == (18, record["moe_drop_rate"])
+        assert found.drop_rate > 0
+
+
 def test_a_dropless_run_predicts_what_a_capacity_drops(runs):
     # At step 1 the first layer gets the same input in both runs.
     predicted, measured = (at_factor(advise(RunFolder(runs[key]), 1, 1), 0.5) for key in ("null", 0.5))
