@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import mean, median
 from unittest import mock
 
-from benchmarks.machine import hardware, heading, row
+from benchmarks.machine import THREADS, hardware, heading, row
 from benchmarks.training_step import ROUNDS, SHORT, spec_for
 from tiercel.launch.driver import train
 from tiercel.launch.local import LocalLauncher
@@ -31,7 +31,7 @@ def small_model(text: str) -> dict:
         "data": {"sources": [text], "validation_fraction": 0.05},
         "optimizer": {"decay": "linear", "min_lr": 0, "warmup_steps": 20},
         "train": {"val_every": 48, "val_samples": None, "compile": False},
-        "workers": {"cpus": 2},
+        "workers": {"cpus": 1},
     }
 
 
@@ -71,12 +71,12 @@ def optimizers(text: str) -> None:
 
 def cost(text: str) -> None:
     """In alternating rounds."""
+    keys = (f"data.sources=[{text}]", f"workers.cpus={THREADS}", "train={max_steps: 12, val_every: 0, compile: false}")
     heading("Model, at 2,048 tokens", "AdamW", "Muon", "More")
     for title, document in (("Width 128", lambda: small_model(text)), ("Width 256", lambda: spec_for(SHORT))):
         rates: dict[str, list[float]] = {"adamw": [], "muon": []}
         for name in [*rates] * 2 * ROUNDS:
-            keys = (f"optimizer.name={name}", "train={max_steps: 12, val_every: 0, compile: false}")
-            rates[name] += [r["tokens_per_second"] for r in run(document(), f"data.sources=[{text}]", *keys)[2:]]
+            rates[name] += [r["tokens_per_second"] for r in run(document(), f"optimizer.name={name}", *keys)[2:]]
         adamw_s, muon_s = (2048 / median(each) for each in rates.values())
         row(title, f"{adamw_s * 1e3:.0f} ms", f"{muon_s * 1e3:.0f} ms", f"{muon_s / adamw_s - 1:.0%}")
 

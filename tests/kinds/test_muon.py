@@ -8,6 +8,7 @@ from torch.utils.data import default_collate
 from tests.support import assert_same_run, column, corpus_of, curve, document, results, run_job, weights
 from tiercel import JobSpec, load
 from tiercel.checkpoints.shards import boxes
+from tiercel.kernels import onednn
 from tiercel.launch import local
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
@@ -48,6 +49,17 @@ def test_the_update_is_torchs(shape, dtype):
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.04 * theirs.norm()
+
+
+@pytest.mark.parametrize("shape", [(256, 300), (300, 256), (3, 8, 12)])
+@pytest.mark.parametrize("through_onednn", [False, True])
+def test_the_update_is_the_plain_one(monkeypatch, shape, through_onednn):
+    monkeypatch.setattr(onednn, "_IS_FASTER", through_onednn)
+    weight = torch.zeros(shape, requires_grad=True)
+    weight.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    Muon([weight], 0.1, 0.95, 5, torch.float32).step()
+    plain = [plain_muon(0 * each, each, 0, 0.1, 0)[0] for each in weight.grad.view(-1, *shape[-2:])]
+    assert_close(weight.data, torch.stack(plain).view(shape).float(), atol=2e-6, rtol=0)
 
 
 @pytest.mark.slow

@@ -36,6 +36,13 @@ def linear_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
         torch.mm(x, weight.T, out=out)
 
 
+def linear_onto(base: Tensor, x: Tensor, weight: Tensor, *, beta: float, alpha: float = 1.0) -> Tensor:
+    """beta * base + alpha * x @ weight.T, in the operands' own type and with no gradient."""
+    if suits_onednn(x, weight):
+        return onednn_linear(x, weight, None).mul_(alpha).add_(base, alpha=beta)
+    return torch.addmm(base, x, weight.T, beta=beta, alpha=alpha)
+
+
 def block_diagonal_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """x: [..., blocks * side]; weight: [blocks, side in, side out]; bias: [blocks, side]."""
     by_block = x.reshape(-1, *bias.shape).transpose(0, 1)

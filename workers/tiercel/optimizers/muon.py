@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiercel.kernels.products import linear_into, linear_onto
 from tiercel.kinds.muon import MuonOptions
 from tiercel.optimizers.adamw import AdamW
 from tiercel.optimizers.pieces import Piece, Setting, Updater
@@ -18,14 +19,15 @@ _ADAMWS_RMS = 0.2
 
 
 def orthogonalize(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
-    """Newton and Schulz's iteration brings the singular values of each of [matrices, rows, columns] close to 1."""
-    is_tall = x.shape[1] > x.shape[2]
-    norms = x.square().sum((1, 2), keepdim=True).sqrt()  # on a CPU, torch's norm loses digits on long tensors
-    x = ((x.mT if is_tall else x) / norms.clamp(min=_LEAST_NORM)).to(dtype)
+    """Newton and Schulz's iteration brings the singular values of a matrix close to 1."""
+    is_tall = x.shape[0] > x.shape[1]
+    norm = x.square().sum().sqrt()  # on a CPU, torch's norm loses digits on long tensors
+    x = ((x.T if is_tall else x) / norm.clamp(min=_LEAST_NORM)).to(dtype).contiguous()
+    gram = x.new_empty(len(x), len(x))
     for _ in range(steps):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
-    return x.mT if is_tall else x
+        linear_into(gram, x, x)
+        x = linear_onto(x, linear_onto(gram, gram, gram, beta=_B, alpha=_C), x.T, beta=_A)
+    return x.T if is_tall else x
 
 
 class Muon(torch.optim.Optimizer):
@@ -44,8 +46,9 @@ class Muon(torch.optim.Optimizer):
                 momentum, sides = self.state[weight]["momentum"], weight.shape[-2:]
                 torch.add(weight.grad, momentum, alpha=group["momentum"], out=momentum)
                 ahead = weight.grad.add(momentum, alpha=group["momentum"]).view(-1, *sides)
-                update = orthogonalize(ahead, group["steps"], self._dtype)
-                weight.view(-1, *sides).add_(update, alpha=-group["lr"] * _ADAMWS_RMS * max(sides) ** 0.5)
+                rate = group["lr"] * _ADAMWS_RMS * max(sides) ** 0.5
+                for matrix, direction in zip(weight.view(-1, *sides), ahead, strict=True):
+                    matrix.sub_(orthogonalize(direction, group["steps"], self._dtype), alpha=rate)
 
 
 def updaters(spec: OptimizerSpec, pieces: list[Piece], setting: Setting) -> list[Updater]:
