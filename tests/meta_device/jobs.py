@@ -50,7 +50,7 @@ def assert_only_known_waits(found, spec, rank=0):
     step = Counter({"ShardedOptimizer._gradient_norm": 1, "step_record": 1})
     # Lightning sends its SIGTERM flag to the device, broadcasts it and reads it.
     step["_TrainingEpochLoop._broadcast_sigterm_tensor"] = 2 * (spec.workers.fewest > 1)
-    validation = Counter({"convert_tensors_to_scalars.<locals>.to_item": 2})  # Lightning reads `val_loss`
+    validation = Counter()  # up to the loss, which the job then reads
     if spec.moe:
         step["RoutingTally.finish"] = validation["RoutingTally.finish"] = 1
         validation += _dropless_waits(spec, rank, 1)

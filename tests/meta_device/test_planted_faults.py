@@ -36,7 +36,7 @@ def test_a_cpu_tensor_in_the_steps_own_collective_fails(monkeypatch):
 
     def with_totals_on_the_cpu(replica, *arguments, **options):
         build(replica, *arguments, **options)
-        replica._device = torch.device("cpu")
+        replica.device = torch.device("cpu")
 
     monkeypatch.setattr(Replica, "__init__", with_totals_on_the_cpu)
     with pytest.raises(WouldFailOnGpu, match=r"collective allreduce was given a CPU tensor.* in Replica\.run"):

@@ -119,6 +119,7 @@ def test_recomputation_runs_the_forward_pass_again():
 
 # The functions that ask for CUDA by name, and so do on `meta` what they do on a CPU.
 BRANCHES_NOT_TAKEN = {
+    "kinds/hosting.py: seeded": "seeds the generator of CUDA",
     "precision/fp8.py: require_fp8_hardware": "a refusal before the first step",
     "precision/policy.py: _use_fp8": "chooses Transformer Engine, which cannot run here",
     "precision/policy.py: forward_context": "CUDA's autocast, which has a stand-in",
@@ -130,9 +131,10 @@ BRANCHES_NOT_TAKEN = {
 
 def test_no_other_branch_of_a_step_is_for_cuda_alone():
     """Ask `is_cpu`, or compare with "cpu": then the tests above take the GPU's side."""
-    files = [file for folder in ("kernels", "model", "precision") for file in (PACKAGE / folder).rglob("*.py")]
+    folders = ("kernels", "kinds", "model", "optimizers", "precision")
+    files = [file for folder in folders for file in (PACKAGE / folder).rglob("*.py")]
     files += [PACKAGE / "megatron" / f"{name}.py" for name in ("configs", "dispatcher", "overlap", "repairs")]
-    training = ("batches", "module", "optimizer", "recording", "replica", "routing")
+    training = ("batches", "module", "recording", "replica", "routing")
     files += [PACKAGE / "training" / f"{name}.py" for name in training]
 
     def asking(node, function):

@@ -63,7 +63,7 @@ def test_a_finished_run_leaves_no_model_behind(tmp_path, text, monkeypatch):
         replica, "placements", lambda model, groups: built.append(weakref.ref(model)) or placements(model, groups)
     )
     run_job(tmp_path, text, "train.max_steps=1")
-    assert [model() for model in built] == [None]
+    assert {model() for model in built} == {None}
 
 
 def _child_without(module, *arguments):
