@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from tiercel.spec.errors import InputError, SpecError
-from tiercel_service.cli.common import printable
+from tiercel_service.cli.common import one_line
 
 
 def import_nemo(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A NeMo Griffin YAML.")]) -> None:
-    """Print a NeMo Griffin config as a spec, and list each key that could not be carried over."""
+    """Print a NeMo Griffin config as a spec, and list what was not carried over or differs."""
     import yaml
 
     from tiercel.spec.documents import parse_document
@@ -27,9 +27,10 @@ def import_nemo(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A
     is_utf8 = sys.stdout.encoding == "utf-8"  # otherwise YAML's own escapes keep the text whole
     print(yaml.safe_dump(nemo.spec(), sort_keys=False, default_flow_style=None, allow_unicode=is_utf8), end="")
     notes = [f"not carried over: {line}" for line in nemo.left_behind()]
+    notes += [f"differs: {line}" for line in nemo.differences()]
     try:
         JobSpec.parse(nemo.spec())
     except SpecError as error:
         notes += [f"still to mend: {problem}" for problem in error.problems]
     for note in notes:
-        print(printable(note), file=sys.stderr)
+        print(one_line(note), file=sys.stderr)
