@@ -200,9 +200,9 @@ def test_paths_must_resolve_inside_the_data_roots(tmp_path, text):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("corpus.arrow", "cannot read this format"),
-        ("corpus.tar.gz", "cannot read this format"),
-        ("corpus.bin", "needs its .bin and its .idx"),
+        ("corpus.arrow", "write it as Parquet"),
+        ("corpus.tar.gz", "is an archive; unpack it"),
+        ("corpus.bin", "corpus.idx is missing"),
         ("corpus.bin corpus.idx notes.txt", "name one kind with a glob"),
         ("corpus.bin corpus.idx", "model.vocab_size: a .bin source does not tell"),
     ],

@@ -89,10 +89,12 @@ class BatchSpec(Section):
         if start > final:
             yield problem("rampup_batch_size", f"the start {start} must be at most global_batch_size {final}")
         elif (final - start) % increment:
+            micro = getattr(self, "micro_batch_size", 1)
+            whole = f" and is a multiple of micro_batch_size {micro}" * (micro > 1)
             yield problem(
                 "rampup_batch_size",
                 f"increments of {increment} do not lead from {start} to global_batch_size {final}; "
-                f"use an increment that divides {final - start}",
+                f"use an increment that divides {final - start}{whole}",
             )
         elif (final - start) // increment >= MAX_BATCH_SIZES:
             yield problem("rampup_batch_size", f"at most {MAX_BATCH_SIZES} sizes; use a larger increment")
@@ -105,7 +107,7 @@ class BatchSpec(Section):
         if starts[0] != 0 or any(first >= second for first, second in pairwise(starts)):
             yield problem("schedule", "the [from_sample, size] entries must start at sample 0 and ascend")
         if not sizes[-1] == max(sizes) == self.global_batch_size:
-            yield problem("schedule", f"the sizes must rise to global_batch_size {self.global_batch_size}")
+            yield problem("schedule", f"the last and largest size must be global_batch_size {self.global_batch_size}")
         if self.rampup_batch_size:
             yield problem("schedule", "set this or rampup_batch_size, not both")
 

@@ -19,12 +19,13 @@ def _shape(spec: JobSpec) -> dict[str, Any]:
 
 def _order(spec: JobSpec) -> dict[str, Any]:
     data = spec.data
+    keys = ("shuffle", "eod_token_id", "text_key", "add_bos", "bos_token_id", "special_tokens", "edition")
     return {
         "seed": spec.seed,
         "batch.seq_length": spec.batch.seq_length,
         "data.sources": [source.weight for source in data.sources],  # their content is compared by fingerprint
         "data.validation_fraction": data.held_out_fraction,
-        **{f"data.{key}": getattr(data, key) for key in ("shuffle", "eod_token_id", "text_key")},
+        **{f"data.{key}": getattr(data, key) for key in keys},
     }
 
 
@@ -36,6 +37,8 @@ def _problems(parent: JobSpec, child: JobSpec, step: int) -> Iterator[Problem]:
             yield problem(key, f"a branch keeps {effect}; restore the parent's value, or start a new job")
     if child.model.init_from != parent.model.init_from:
         yield problem("model.init_from", "a branch starts from its parent's weights; restore the parent's value")
+    if child.data.chat_template != parent.data.chat_template:
+        yield problem("data.chat_template", "a branch keeps its parent's; export the model, and use init_from")
     if child.optimizer.name != parent.optimizer.name:
         yield problem("optimizer.name", "a branch keeps its parent's optimizer; export the model, and use init_from")
     consumed = parent.batch.batch_schedule().samples_after(step)

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -46,9 +46,24 @@ class Skips:
         }
 
 
+TextFormat = Literal["text", "jsonl", "parquet"]
+TokenId = Annotated[NonNegative, Field(lt=2**24)]
+EDITION = 2
+
+
+class Reading(NamedTuple):
+    """How one source's files are found and read."""
+
+    format: TextFormat | None = None
+    text_key: str = "text"
+    is_first_edition: bool = False
+
+
 class Source(Section):
     path: PathText
     weight: Positive | None = None
+    format: TextFormat | None = None
+    text_key: Annotated[Text, Field(min_length=1)] | None = None
 
     @classmethod
     def expand(cls, raw: Any) -> Any:
@@ -64,26 +79,63 @@ def _listed(sources: Any) -> Any:
 Sources = Annotated[tuple[Source, ...], Field(max_length=1000), BeforeValidator(_listed)]
 
 
-class DataSpec(Section):
+class TextRules(Section):
+    """With a tokenizer, how text becomes a model's input. Exports carry these keys, and `init_from` reads them."""
+
+    eod_token_id: TokenId | None = None
+    """Ends each document of text. Null: the tokenizer's. Elsewhere: `--append-eod`."""
+    add_bos: Flag | Literal["auto"] = "auto"
+    """Open each document of text with a token. `auto`: where `init_from`'s tokenizer adds one."""
+    bos_token_id: TokenId | None = None
+    """That token. Null: the tokenizer's."""
+    special_tokens: Literal["tokens", "text"] = "tokens"
+    """`tokens`: a spelt-out one is that token, and the end token ends the document. `text`: it is ordinary text."""
+    reset_at_documents: Flag = True
+    """Nothing crosses a document's start. Elsewhere: `--reset-position-ids` and `--reset-attention-mask`."""
+
+    @property
+    def rules(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in TextRules.model_fields}
+
+    @property
+    def opening_token(self) -> int | None:
+        return self.bos_token_id if self.add_bos is True else None
+
+    @rule
+    def _a_beginning_token_is_used(self) -> Iterator[Problem]:
+        if self.bos_token_id is not None and self.add_bos is False:
+            yield problem("bos_token_id", "has no effect under add_bos: false; remove it")
+
+
+class DataSpec(TextRules):
     sources: Sources
-    """Each a path, or `{path, weight}`. Elsewhere: `--data-path`, NeMo `data_prefix`."""
+    """Each a path, or `{path, weight, format, text_key}`. Elsewhere: `--data-path`, NeMo `data_prefix`."""
     tokenizer: PathText | None = None
     """`bytes`, a hub name or a tokenizer.json. Null: `init_from`'s, else bytes for text.
     Elsewhere: `--tokenizer-model`."""
-    eod_token_id: Annotated[NonNegative, Field(lt=2**24)] | None = None
-    """Ends each document of text. Null: the tokenizer's. Elsewhere: `--append-eod`."""
+    chat_template: PathText | None = None
+    """A Jinja file, which exports carry. Null: the tokenizer's."""
     text_key: Annotated[Text, Field(min_length=1)] = "text"
     """The JSON key or Parquet column. Elsewhere: `--json-keys`."""
     shuffle: Flag = True
     """False: file order."""
-    reset_at_documents: Flag = True
-    """Nothing crosses a document's start. Elsewhere: `--reset-position-ids` and `--reset-attention-mask`."""
     validation_fraction: Annotated[Number, Field(lt=1)] | None = None
     """Held out at the end of each source. Null: 0.01, unless there is `validation`. Elsewhere: `--split`."""
     validation: Sources | None = None
     """Separate sources to validate on. Elsewhere: `--valid-data-path`."""
     skip_samples: Annotated[tuple[tuple[NonNegative, NonNegative], ...], Field(max_length=10_000)] = ()
     """Ranges `[from, to)` of the order to pass over. Elsewhere: `--iterations-to-skip`, in samples."""
+    edition: Literal[1, 2] | None = None
+    """1 reads sources [as the first release did](data.md#editions). Null: that of the run, and 2 for a new one."""
+
+    def reading(self, source: Source) -> Reading:
+        return Reading(source.format, source.text_key or self.text_key, self.edition == 1)
+
+    def as_in(self, begun: "DataSpec") -> Self:
+        """What this leaves open is as the run that it resumes or branches settled it."""
+        left_open = {"edition": None, "eod_token_id": None, "add_bos": "auto"}
+        left_open |= {} if self.add_bos is False else {"bos_token_id": None}
+        return self.model_copy(update={k: getattr(begun, k) for k, v in left_open.items() if getattr(self, k) == v})
 
     @property
     def held_out_fraction(self) -> float:

@@ -4,12 +4,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import yaml
 
+from tiercel.spec.characters import explain_character
 from tiercel.spec.errors import InputError
+from tiercel.spec.syntax import Slip, comment_in_json, json_slip, stray_character, yaml_slip
 
 MAX_VALUES = 100_000  # after YAML aliases are expanded
 MAX_DEPTH = 32
@@ -61,31 +62,53 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def _refusal(name: str, slip: Slip) -> InputError:
+    return InputError(f"{name}, line {slip.line}: {slip.message}" if slip.line else f"{name}: {slip.message}")
+
+
+def _load_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def _load(text: str) -> Any | Slip:
+    try:  # YAML refuses JSON that is indented with tabs
+        return json.loads(text, object_pairs_hook=_json_object)
+    except json.JSONDecodeError as error:
+        as_json = json_slip(error)
+    if len(text) > MAX_YAML_CHARACTERS:
+        too_long = f"it is not valid JSON, and YAML may have at most {MAX_YAML_CHARACTERS:,} characters"
+        return as_json or Slip(None, too_long)
+    try:
+        return comment_in_json(text) or _load_yaml(text)
+    except yaml.MarkedYAMLError as error:
+        return as_json or yaml_slip(text, error, _load_yaml)
+    except yaml.reader.ReaderError as error:
+        return Slip(text.count("\n", 0, error.position) + 1, explain_character(text[error.position]))
+
+
 def _parse_value(text: str, name: str) -> Any:
     try:
-        with suppress(json.JSONDecodeError):  # YAML refuses JSON that is indented with tabs
-            return json.loads(text, object_pairs_hook=_json_object)
-        if len(text) > MAX_YAML_CHARACTERS:
-            raise ValueError(f"it is not valid JSON, and YAML may have at most {MAX_YAML_CHARACTERS:,} characters")
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{name}{line}: not valid YAML or JSON: {error.problem}") from None
+        value = _load(text)
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"{name}: {error}") from None
     except RecursionError:
         raise InputError(f"{name}: nested more than {MAX_DEPTH} deep") from None
+    if isinstance(value, Slip):
+        raise _refusal(name, value)
+    return value
 
 
 def parse_document(text: str, name: str) -> dict[str, Any]:
     document = _parse_value(text, name)
+    _check_values(document, name)
+    if slip := stray_character(text, document):
+        raise _refusal(name, slip)
     if not isinstance(document, dict):
         raise InputError(f"{name}: expected a mapping of keys, such as model, batch, data and train")
-    _check_values(document, name)
     return document
 
 
-def _check_values(document: dict[str, Any], name: str) -> None:
+def _check_values(document: Any, name: str) -> None:
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
         inside = (
@@ -112,8 +135,25 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
         key, equals, value = override.partition("=")
         if not equals or not all(key.strip().split(".")):
             raise InputError(f"--set {override}: write it as key=value, for example optimizer.lr=1e-3")
-        parsed[key.strip()] = _parse_value(value, f"--set {key}")
+        parsed[key.strip()] = _override_value(key.strip(), value)
     return parsed
+
+
+def _override_value(key: str, text: str) -> Any:
+    name = f"--set {key}"
+    if not text.strip(" ") and _needs_a_value(key):
+        raise InputError(f"{name}: there is nothing after =; write a value, or null for the default")
+    value = _parse_value(text, name)
+    if slip := stray_character(key + text, {key: value}):
+        raise InputError(f"{name}: {slip.message}")
+    return value
+
+
+def _needs_a_value(key: str) -> bool:
+    """An unset shell variable must not bring back a default unnoticed."""
+    from tiercel.spec.job import JobSpec  # slow to import, and seldom needed
+
+    return JobSpec.null_is_absence(key) and not key.startswith("precision.")  # which has always taken it
 
 
 def merge_overrides(document: dict[str, Any], overrides: Mapping[str, Any], *, replace: bool = False) -> None:

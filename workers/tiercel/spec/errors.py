@@ -31,7 +31,10 @@ class SpecError(InputError):
         self.problems = list(problems)
         super().__init__(self.problems)
 
-    def __str__(self) -> str:
+    def lines(self) -> list[str]:
         if len(self.problems) == 1:
-            return str(self.problems[0])
-        return "\n  ".join([f"the spec has {len(self.problems)} problems:", *map(str, self.problems)])
+            return [str(self.problems[0])]
+        return [f"the spec has {len(self.problems)} problems:", *(f"  {found}" for found in self.problems)]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())

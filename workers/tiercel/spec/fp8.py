@@ -17,7 +17,7 @@ def engine_alignment(precision: PrecisionSpec) -> int:
 
 def check_without_engine(precision: PrecisionSpec, why: str) -> Iterator[Problem]:
     if precision.fp8 and precision.fp8_backend == "transformer_engine":
-        yield problem("precision.fp8_backend", f"needs Transformer Engine, and {why}; use torch")
+        yield problem("precision.fp8_backend", f"needs Transformer Engine, and {why}; {precision.torch_cure}")
     elif precision.fp8 and precision.fp8_backend == "auto":
         yield from (found._replace(path=("precision", *found.path)) for found in precision.torch_cannot_serve(why))
 
@@ -26,12 +26,14 @@ def check_fp8(
     precision: PrecisionSpec, model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec
 ) -> Iterator[Problem]:
     if precision.fp8 and not precision.fp8_layers(model.num_layers):
-        message = f"leaves none of the {model.num_layers} layers in FP8; keep fewer in bf16"
+        cure = "keep fewer in bf16" if model.num_layers > 1 else "remove it and its counts of layers"
+        message = f"leaves none of the {model.num_layers} layers in FP8; {cure}"
         yield problem("precision.first_last_layers_bf16", message)
     if precision.fp8_param_gather and not parallel.distributed_optimizer:
         yield problem("precision.fp8_param_gather", "needs parallel.distributed_optimizer; set it to true")
     if precision.fp8_attention and not model.attends:
-        yield problem("precision.fp8_dot_product_attention", "model.block_pattern has no attention; remove the key")
+        for key in precision.attention_keys:
+            yield problem(f"precision.{key}", "no layer of the model has attention; remove the key")
     if precision.fp8_backend == "transformer_engine":
         for name, side in _matrix_sides(model, moe, parallel):
             if side % engine_alignment(precision):
@@ -56,7 +58,7 @@ def _misaligned(precision: PrecisionSpec, name: str, side: int) -> Problem:
     return problem(
         "precision.fp8_backend",
         f"Transformer Engine needs {name} in multiples of {engine_alignment(precision)}, and a worker has {side}; "
-        "change it, or use torch",
+        f"make a worker's share such a multiple, or {precision.torch_cure}",
     )
 
 

@@ -67,7 +67,8 @@ class TrainSpec(Section):
     def _one_budget(self) -> Iterator[Problem]:
         if len(self.budgets) != 1:
             key = self.budgets[-1] if self.budgets else "max_steps"
-            yield problem(key, "set exactly one of max_steps, max_samples and max_tokens")
+            others = "; remove the others, or set them to null" * bool(self.budgets)
+            yield problem(key, f"set exactly one of max_steps, max_samples and max_tokens{others}")
 
 
 def _count_or_range(count: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -185,7 +186,7 @@ class JobSpec(Section):
     @rule
     def _profiled_steps_exist(self) -> Iterator[Problem]:
         if (step := max(self.train.profile_steps, default=0)) > self.total_steps:
-            yield problem("train.profile_steps", f"there is no step {step}; the job has {self.total_steps}")
+            yield problem("train.profile_steps", f"there is no step {step}; list steps up to {self.total_steps}")
 
     @rule
     def _vocabulary_holds_the_end_token(self) -> Iterator[Problem]:

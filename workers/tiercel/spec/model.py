@@ -151,12 +151,15 @@ class ModelSpec(Section):
     @rule
     def _options_have_a_block(self) -> Iterator[Problem]:
         for name in sorted(self.block_options.keys() - set(self.block_pattern)):
-            yield Problem(("block_options", name), "block_pattern has no such block; add it there, or remove this")
+            yield Problem(
+                ("block_options", name),
+                "block_pattern has no such block; remove this, or name an installed block that it has",
+            )
 
     @rule
     def _one_kind_of_recomputation(self) -> Iterator[Problem]:
         if self.activations_checkpoint_recurrent and self.recompute_granularity:
             yield problem(
                 "recompute_granularity",
-                "full already covers the recurrent blocks; set this or activations_checkpoint_recurrent",
+                "full already covers the recurrent blocks; remove this or activations_checkpoint_recurrent",
             )

@@ -69,6 +69,10 @@ class MoESpec(Section):
     def pads(self) -> bool:
         return self.drop_factor is not None and self.pad_to_capacity is not False
 
+    @property
+    def _may_drop(self) -> bool:
+        return self.load_balancing != "sinkhorn" and self.dispatcher == "alltoall"
+
     def capacity(self, tokens: int, factor: float) -> int:
         """How many of a micro-batch's tokens one expert takes. No expert gets a token twice."""
         return min(tokens, math.ceil(Fraction(tokens * self.router_topk, self.num_experts) * Fraction(str(factor))))
@@ -97,9 +101,12 @@ class MoESpec(Section):
     @rule
     def _the_capacity_holds_something(self) -> Iterator[Problem]:
         if self.capacity_factor == 0:
-            yield problem("capacity_factor", "0 would drop every token; use a positive factor, or null for dropless")
+            dropless = "null for dropless" + " and remove pad_to_capacity" * bool(self.pad_to_capacity)
+            cure = f"a positive factor, or {dropless}" if self._may_drop else dropless
+            yield problem("capacity_factor", f"0 would drop every token; use {cure}")
         elif self.pad_to_capacity and not self.drop_factor:
-            yield problem("pad_to_capacity", "needs a positive capacity_factor; set one, or remove this key")
+            cure = "set one, or remove this key" if self._may_drop else "remove this key"
+            yield problem("pad_to_capacity", f"needs a positive capacity_factor; {cure}")
 
     @rule
     def _a_capacity_excludes_sinkhorn(self) -> Iterator[Problem]:

@@ -125,10 +125,11 @@ class OptimizerSpec(Section):
         warm, start, end = self._corners(total_steps, self._clock(pace))
         unit = "token" if self._counts_tokens else "step"
         if (key := self._key("wsd_decay")) and warm > start:
+            later = f"raise {last}" if (last := self._key("lr_decay")) else "lengthen the run"
             yield problem(
                 f"optimizer.{key}",
                 f"{warm} warm-up {unit}s and {getattr(self, key)} decay {key.removeprefix('wsd_decay_')} do not fit "
-                f"before {unit} {end}; shorten one, or lengthen the run",
+                f"before {unit} {end}; shorten one, or {later}",
             )
         if (key := self._key("lr_decay")) and self._counts_tokens and end <= warm:
             yield problem(f"optimizer.{key}", f"ends at token {end}, within the warm-up's {warm}; raise it")
@@ -154,7 +155,7 @@ class OptimizerSpec(Section):
         if self.decay == "wsd" and not key:
             yield problem("wsd_decay_steps", "decay: wsd needs the number of steps that decay, or wsd_decay_tokens")
         if self.decay != "wsd" and key:
-            yield problem(key, f"has no effect under decay: {self.decay}; set decay: wsd")
+            yield problem(key, f"has no effect under decay: {self.decay}; remove it, or set decay: wsd")
 
     @rule
     def _decay_ends_after_the_warmup(self) -> Iterator[Problem]:

@@ -24,6 +24,7 @@ _HISTORY_KEYS = ("fp8_amax_history_len", "fp8_amax_compute_algo")
 _BF16_LAYER_COUNTS = ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16")
 _ATTENTION_KEYS = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 _ENGINE_KEYS = (*_ATTENTION_KEYS, "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag")
+_ENGINE_RECIPES = ("blockwise", "mxfp8")
 _FP8_KEYS = ("fp8_backend", "fp8_recipe", "fp8_margin", "fp8_wgrad", "first_last_layers_bf16")
 
 
@@ -143,6 +144,24 @@ class PrecisionSpec(Section):
         through = self.fp8_backend if on_gpus else "torch, emulated on the CPU"
         return f"{name} with FP8 ({self.fp8}, {self.fp8_recipe}) through {through}"
 
+    @property
+    def attention_keys(self) -> list[str]:
+        """Those that ask for FP8 attention."""
+        return self._changed(*_ATTENTION_KEYS)
+
+    @property
+    def torch_cure(self) -> str:
+        """All that it takes to do without Transformer Engine."""
+        recipe = " with fp8_recipe tensorwise" * (self.fp8_recipe in _ENGINE_RECIPES)
+        keys = " and ".join(key for key in _ENGINE_KEYS if getattr(self, key, False))  # a refused key is absent
+        return f"use fp8_backend torch{recipe}" + f", without {keys}" * bool(keys)
+
+    @property
+    def _mode_of_the_types(self) -> str:
+        types = (self.autocast_dtype, self.params_dtype, self.pipeline_dtype)
+        halves = (mode for mode, own in _TYPE_OF_MODE.items() if mode != "32" and own in types)
+        return next(halves, "bf16-mixed" if self.autocast_enabled else "32")
+
     def _changed(self, *keys: str) -> list[str]:
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
 
@@ -150,8 +169,8 @@ class PrecisionSpec(Section):
         return (problem(key, message) for key in self._changed(*keys))
 
     def torch_cannot_serve(self, why_torch: str) -> Iterator[Problem]:
-        if self.fp8_recipe in ("blockwise", "mxfp8"):
-            cure = "use delayed or tensorwise"
+        if self.fp8_recipe in _ENGINE_RECIPES:
+            cure = "use tensorwise" if self.first_last_layers_bf16 else "use delayed or tensorwise"
             yield problem("fp8_recipe", f"{self.fp8_recipe} needs Transformer Engine, and {why_torch}; {cure}")
         yield from self._refuse(_ENGINE_KEYS, f"needs Transformer Engine, and {why_torch}; remove the key")
 
@@ -159,22 +178,24 @@ class PrecisionSpec(Section):
     def _types_fit_the_mode(self) -> Iterator[Problem]:
         if self.mode == "auto" and not self.fp8:
             keys = ("params_dtype", "pipeline_dtype", "autocast_dtype", "autocast_enabled")
-            yield from self._refuse(keys, "depends on the mode; set mode too")
+            yield from self._refuse(keys, f"depends on the mode; set mode to {self._mode_of_the_types}")
             return
         own = _TYPE_OF_MODE.get(self.mode, "bfloat16")
         if self.autocast_enabled and self.mode == "32":
             yield problem("autocast_enabled", "has no effect in mode 32; use a mixed mode")
         if self.autocast_dtype not in (None, own):
-            yield problem("autocast_dtype", f"this mode computes in {own}; use that, or change mode")
+            yield problem("autocast_dtype", f"this mode computes in {own}; use that, or remove the key")
         if self.params_dtype not in (None, own, "float32" if self.autocast_enabled else own):
-            yield problem("params_dtype", f"this mode takes {own}, or float32 together with autocast_enabled")
+            other = ", or float32 together with autocast_enabled" * (self.mode != "32")
+            yield problem("params_dtype", f"this mode takes {own}{other}")
         if self.pipeline_dtype not in (None, self.params_dtype or own, "float32"):
             yield problem("pipeline_dtype", "would round between stages; use the parameters' type or float32")
 
     @rule
     def _loss_scaling_is_for_fp16(self) -> Iterator[Problem]:
         if self.mode != "16-mixed":
-            yield from self._refuse(("fp16_loss_scale", *_DYNAMIC_SCALE_KEYS), "needs mode 16-mixed; set it")
+            keys = ("fp16_loss_scale", *_DYNAMIC_SCALE_KEYS)
+            yield from self._refuse(keys, "needs mode 16-mixed; set that mode, or remove the key")
         elif self.fp16_loss_scale:
             yield from self._refuse(_DYNAMIC_SCALE_KEYS, "has no effect on a fixed fp16_loss_scale; remove one")
         elif self.fp16_min_loss_scale > self.fp16_initial_loss_scale:
@@ -184,17 +205,22 @@ class PrecisionSpec(Section):
     def _fp8_keys_have_an_effect(self) -> Iterator[Problem]:
         if not self.fp8:
             keys = (*_FP8_KEYS, *_HISTORY_KEYS, *_BF16_LAYER_COUNTS, *_ENGINE_KEYS)
-            yield from self._refuse(keys, "has no effect without FP8; set fp8 to e4m3 or hybrid")
+            cure = "remove the key, or set fp8 to e4m3 or hybrid" + " and mode to bf16-mixed" * (self.mode == "32")
+            yield from self._refuse(keys, f"has no effect without FP8; {cure}")
             return
         if self.mode == "32":
             yield problem("fp8", "needs a mixed mode, not 32; set mode to bf16-mixed")
         if self.fp8_recipe != "delayed":
             yield from self._refuse(_HISTORY_KEYS, "only fp8_recipe delayed keeps a history; remove the key")
+        history = " and ".join(self._changed(*_HISTORY_KEYS))
+        recipe = "fp8_recipe to tensorwise" + f", without {history}" * bool(history)
         if not self.first_last_layers_bf16:
-            yield from self._refuse(_BF16_LAYER_COUNTS, "needs first_last_layers_bf16; set it to true")
-        elif self.fp8_recipe == "delayed":
-            yield problem("first_last_layers_bf16", "does not go with fp8_recipe delayed; use tensorwise")
-        elif not self._changed(*_BF16_LAYER_COUNTS):
+            cure = "set it to true" + f" and {recipe}" * (self.fp8_recipe == "delayed")
+            yield from self._refuse(_BF16_LAYER_COUNTS, f"needs first_last_layers_bf16; {cure}")
+            return
+        if self.fp8_recipe == "delayed":
+            yield problem("first_last_layers_bf16", f"does not go with fp8_recipe delayed; set {recipe}")
+        if not self._changed(*_BF16_LAYER_COUNTS):
             yield problem("first_last_layers_bf16", f"keeps no layer; set {' or '.join(_BF16_LAYER_COUNTS)}")
 
     @rule
@@ -206,7 +232,7 @@ class PrecisionSpec(Section):
         if self.fp8 and self.fp8_backend == "torch":
             yield from self.torch_cannot_serve("the back end is torch")
         if self.fp8 and self.fp8_backend == "transformer_engine":
-            cure = "remove the key, or use fp8_backend torch"
+            cure = f"remove the key, or {self.torch_cure}"
             yield from self._refuse(("fp8_wgrad",), f"Transformer Engine always has FP8 weight gradients; {cure}")
             if self.fp8_recipe != "delayed":
                 yield from self._refuse(("fp8_margin",), f"Transformer Engine has it under delayed only; {cure}")

@@ -5,9 +5,10 @@ also run on what is left of a broken section; a rule that reads a broken key is 
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from difflib import get_close_matches
+from functools import cache
 from typing import Annotated, Any, Self, TypeVar, cast, get_args
 
 from pydantic import (
@@ -22,13 +23,22 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import InitErrorDetails, PydanticCustomError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
+from tiercel.spec.characters import UNUSUAL, explain_character
 from tiercel.spec.errors import KeyPath, Problem, SpecError
+from tiercel.spec.guesses import unknown_key
 from tiercel.spec.urls import path_or_url
 
 Rule = Callable[[Any], Iterable[Problem]]
 RuleT = TypeVar("RuleT", bound=Rule)
+_MOST_GUESSED = 50  # a guess takes milliseconds, and a request may have any number of keys
+_UNQUOTED = {
+    "int_type": r"-?(0|[1-9]\d*)([eE]\+?\d+)?",
+    "float_type": r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?",
+    "bool_type": "true|false",
+}
 
 
 def _whole(value: Any) -> Any:
@@ -71,7 +81,29 @@ def apply_rules(rules: Iterable[Rule], section: "Section", *, salvaged: bool) ->
 
 
 def problems_in(error: ValidationError) -> list[Problem]:
-    return [Problem(line["loc"], line["msg"], line["type"]) for line in error.errors()]
+    return [Problem(line["loc"], line["msg"] + _cure(line), line["type"]) for line in error.errors()]
+
+
+def _cure(line: ErrorDetails) -> str:
+    """For a value that looks right to its writer, and was read as another type."""
+    value, kind = line["input"], line["type"]
+    if kind == "string_type" and isinstance(value, bool | int | float):
+        return "; put it in quotes"
+    if not (isinstance(value, str) and kind.endswith(("_type", "literal_error"))):
+        return ""
+    if unusual := UNUSUAL.search(value):
+        return f", and this {explain_character(unusual[0])}"
+    if _UNQUOTED.get(kind) and re.fullmatch(_UNQUOTED[kind], value):
+        return "; write it without quotes"
+    if value.lower() in ("none", "null"):
+        return "; for no value write null, without quotes"
+    if kind == "tuple_type":
+        return "; write a list, in [ ]"
+    return "; a comment starts with #" if " //" in value or " /*" in value else ""
+
+
+def _takes_null(field: FieldInfo) -> bool:
+    return type(None) in get_args(field.annotation)
 
 
 class Section(BaseModel):
@@ -95,6 +127,33 @@ class Section(BaseModel):
     def expand(cls, raw: Any) -> Any:
         """Write out this section's shorthands."""
         return raw
+
+    @classmethod
+    def _without_nulls(cls, raw: Any) -> Any:
+        """Null brings back the default, also over a preset, unless it means something there."""
+        if not isinstance(raw, Mapping):
+            return raw
+        return {key: value for key, value in raw.items() if value is not None or not cls.null_is_absence(key)}
+
+    @classmethod
+    def null_is_absence(cls, key: str) -> bool:
+        """Of a dotted key."""
+        name, _, rest = str(key).partition(".")
+        if name not in cls.model_fields:
+            return False
+        if subsection := cls._subsection(name):
+            return subsection.null_is_absence(rest)
+        return not rest and not _takes_null(cls.model_fields[name])
+
+    @classmethod
+    @cache
+    def dotted_fields(cls) -> Mapping[str, FieldInfo]:
+        """Its own and its subsections'."""
+        fields = dict(cls.model_fields)
+        for name in cls.model_fields:
+            if subsection := cls._subsection(name):
+                fields.update({f"{name}.{key}": field for key, field in subsection.dotted_fields().items()})
+        return fields
 
     @classmethod
     def salvage(cls, raw: Any, broken: Iterable[KeyPath]) -> Self:
@@ -122,7 +181,7 @@ class Section(BaseModel):
         try:
             section = handler(cls._normalise(raw))
         except ValidationError as error:
-            problems = [cls._explain(found) for found in problems_in(error)]
+            problems = [cls._explain(found, guess=n < _MOST_GUESSED) for n, found in enumerate(problems_in(error))]
             section = cls.salvage(raw, (found.path for found in problems))
         problems += apply_rules(cls._rules(), section, salvaged=bool(problems))
         if problems:
@@ -131,7 +190,7 @@ class Section(BaseModel):
 
     @classmethod
     def _normalise(cls, raw: Any) -> Any:
-        return cls.expand({} if raw is None else raw)  # a YAML key with nothing under it is null
+        return cls._without_nulls(cls.expand({} if raw is None else raw))  # a YAML key with nothing under it is null
 
     @classmethod
     def _rules(cls) -> Iterator[Rule]:
@@ -145,7 +204,7 @@ class Section(BaseModel):
         return next((o for o in options if isinstance(o, type) and issubclass(o, Section)), None)
 
     @classmethod
-    def _explain(cls, found: Problem) -> Problem:
+    def _explain(cls, found: Problem, *, guess: bool) -> Problem:
         keys = ", ".join(cls.model_fields)
         match found.path, found.kind:
             case (), "model_type":
@@ -153,9 +212,9 @@ class Section(BaseModel):
             case (_,), "missing":
                 return found._replace(message="this key is required")
             case (str(key),), "extra_forbidden":
-                nearest = get_close_matches(key, cls.model_fields, n=1)
-                hint = f"did you mean {nearest[0]}?" if nearest else f"the keys here are: {keys}"
-                return found._replace(message=f"unknown key; {hint}")
+                return found._replace(message=unknown_key("", key, cls.dotted_fields()) if guess else "unknown key")
+            case (str(name), str(key)), "extra_forbidden" if guess and cls._subsection(name):
+                return found._replace(message=unknown_key(name, key, cls.dotted_fields()))  # now with its neighbours
         return found
 
 
