@@ -137,6 +137,18 @@ def corpus_of(spec):
     return spec, Corpus(spec, prepare_data(spec, tokenizer))
 
 
+def documents_in(source, *overrides):
+    """The tokens of each, as a job would prepare them and Megatron would read them."""
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    tokenizer = find_tokenizer(spec := validate_spec(document(source, *overrides)))
+    found = []
+    for prepared in prepare_data(with_tokenizer(spec, tokenizer), tokenizer)["sources"]:
+        for index in prepared.indexes:
+            found += [tokens.tolist() for tokens in IndexedDataset(index.removesuffix(".idx"), mmap=False)[:]]
+    return found
+
+
 def column(records, key):
     return [each.get(key) for each in records]
 

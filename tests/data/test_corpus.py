@@ -153,7 +153,9 @@ def test_any_blend_ramp_worker_count_and_resume_point(sized, sources, micro, ram
         assert all(max(Counter(own[at : at + size]).values()) == 1 for at in range(0, len(own), size))
 
 
-@pytest.mark.parametrize(("content", "message"), [("", "has 0 tokens"), ("abcde", "after validation takes its share")])
+@pytest.mark.parametrize(
+    ("content", "message"), [("", "name a source that has some"), ("abcde", "after validation takes its share")]
+)
 def test_too_little_text_is_explained(tmp_path, content, message):
     (tmp_path / "bad.txt").write_text(content)
     with pytest.raises(SpecError, match=rf"data.sources\[0\]: .*bad.txt.*{message}"):

@@ -18,10 +18,11 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from tests.support import column, run_job, spec_file, tiercel
 from tiercel.data import cache, fingerprints, readers
 from tiercel.data.cache import cached_tokens, no_progress
+from tiercel.data.encoding import Encoding
 from tiercel.data.tokenizer import load_tokenizer
-from tiercel.data.tokenizing import Encoding
 from tiercel.resolving.sources import source_files
 from tiercel.runs.folder import RunFolder
+from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
 
 DOCUMENTS = ["naïve text", "two\nlines\u2028", "😀"]
@@ -38,7 +39,10 @@ def cache_dir(tmp_path, monkeypatch):
 def prepared(file, tokenizer="bytes", text_key="text"):
     loaded = load_tokenizer(str(tokenizer))
     return cached_tokens(
-        str(file), source_files(str(file)), Encoding(loaded, loaded.end_of_document, text_key), no_progress
+        str(file),
+        source_files(str(file)),
+        Encoding(loaded, loaded.end_of_document, None, Reading(None, text_key)),
+        no_progress,
     )
 
 

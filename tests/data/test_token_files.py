@@ -113,7 +113,7 @@ def test_offsets_beyond_32_bits_read_back(tmp_path):
         (".bin", 30, r"a.bin is truncated: it ends at byte 30, and a.idx says 40"),
         (".bin", 44, "a.bin does not belong to its index"),
         (".idx", 40, "a.idx is truncated"),
-        (".idx", 3, "a.idx is not a Megatron index"),
+        (".idx", 3, "a.idx is truncated: it ends at byte 3"),
     ],
 )
 def test_a_damaged_pair_is_explained(tmp_path, suffix, size, message):

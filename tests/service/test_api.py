@@ -50,7 +50,7 @@ def test_yaml_is_accepted_and_relative_paths_start_at_the_first_data_root(api, t
     response = api.post("/jobs", content=yaml.safe_dump(document("text", "name=<b>'; --")))
     job = api.get(response.headers["Location"]).json()
     assert (job["state"], job["name"], job["owner"], job["total_steps"]) == ("queued", "<b>'; --", "admin", 10)
-    assert job["spec"]["data"]["sources"] == [{"path": str(text), "weight": None}]
+    assert [(source["path"], source["weight"]) for source in job["spec"]["data"]["sources"]] == [(str(text), None)]
     assert "outside the data roots" in api.post("/jobs", json=document(__file__)).text
 
 

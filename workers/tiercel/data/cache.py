@@ -19,10 +19,12 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from tiercel.data import fingerprints
+from tiercel.data.encoding import Encoding
 from tiercel.data.token_files import Probes, TokenFile
-from tiercel.data.tokenizing import Encoder, Encoding, Tokenized, default_processes, encoder, tokenize
-from tiercel.resolving.sources import file_format
+from tiercel.data.tokenizing import Encoder, Tokenized, default_processes, encoder, require_text, tokenize
+from tiercel.resolving.formats import compression_of, file_format, named_format
 from tiercel.runs.manifest import PreparedSource
+from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
 from tiercel.stores import File, Place, locate
 from tiercel.stores.parallel import in_order
@@ -97,7 +99,7 @@ class Task(NamedTuple):
         changed_at = max(int(file.version.touched or 0) for file in self.files) / 1e9
         is_settled, digest = time.time() - changed_at > _SETTLED_AFTER_S, hashlib.sha256()
         for file in self.files:
-            digest.update(f"{file_format(file.place)} {file.size}\n".encode())
+            digest.update(f"{file_format(file.place, Reading(is_first_edition=True))} {file.size}\n".encode())
             with file.open() as content:
                 while block := content.read(2**22):
                     digest.update(block)
@@ -106,8 +108,9 @@ class Task(NamedTuple):
         return digest.hexdigest()
 
     def _key(self, content_digest: str, version: int = CACHE_FORMAT) -> str:
-        tokenizer, end, text_key = self.encoding.tokenizer, self.encoding.end_of_document, self.encoding.text_key
-        return _digest((version, tokenizer.fingerprint, end, text_key), content_digest)
+        reading, places = self.encoding.reading, [file.place for file in self.files]
+        names = [(named_format(place, reading), compression_of(place, reading)) for place in places]
+        return _digest((version, *self.encoding.identity), content_digest, *[names] * (not reading.is_first_edition))
 
     def _entry_file(self, content_digest: str) -> Place:
         return self.cache / "entries" / f"{self._key(content_digest)}.json"
@@ -220,7 +223,7 @@ def cached_tokens(
         if may_pass(error):
             raise
         raise InputError(f"cannot cache {source} in {cache} ({error}); make room, or set TIERCEL_STORE") from None
-    texts = [file for entry in entries for file in entry.files]
+    require_text(texts := [file for entry in entries for file in entry.files], files)
     return PreparedSource(
         indexes=[str(file.index.place) for file in opened],
         fingerprint=fingerprints.of_text(text.digest for text in texts if text.documents),

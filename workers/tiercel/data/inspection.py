@@ -16,6 +16,7 @@ from tiercel.data.streams import TokenStream
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.resolving.sources import source_files
 from tiercel.runs.manifest import PreparedData, PreparedSource
+from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.stores import locate
@@ -50,13 +51,13 @@ def data_hash(samples: NDArray[Any]) -> str:
 
 
 class _FileNames:
-    def __init__(self, path: str, prepared: PreparedSource, stream: TokenStream) -> None:
+    def __init__(self, path: str, reading: Reading, prepared: PreparedSource, stream: TokenStream) -> None:
         self._files, self._before = [file.bin for file in stream.files], stream.documents_before
         if prepared.cached:
             counts, self._files = prepared.documents or documents_in_format_1(locate(prepared.indexes[0])), []
             self._before = [0, *accumulate(counts)]
             with suppress(InputError):  # the text may be gone, and its tokens still there
-                self._files = files if len(files := source_files(path)) == len(counts) else []
+                self._files = files if len(files := source_files(path, reading)) == len(counts) else []
 
     def holding(self, document: int) -> str | None:
         return str(self._files[bisect_right(self._before, document) - 1].place) if self._files else None
@@ -73,7 +74,8 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
         source, epoch, index = train.origin(consumed)
         path, stream = spec.data.sources[source].path, train.spans[source].stream
         if source not in names:
-            names[source] = _FileNames(path, data["sources"][source], stream)
+            reading = spec.data.reading(spec.data.sources[source])
+            names[source] = _FileNames(path, reading, data["sources"][source], stream)
         bounds = (index * length, index * length + length + 1)
         tokens, documents = stream.read(*bounds).tolist(), [number for number, _ in stream.documents(*bounds)]
         place = (epoch, index, documents[0], documents[-1], names[source].holding(documents[0]))

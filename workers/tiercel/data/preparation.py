@@ -1,16 +1,25 @@
 """What a job does with its data before any worker starts: settle the tokenizer, and find or make the token files."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from tiercel.data.cache import Progress, Tokenizing, cached_tokens, no_progress, on_this_machine
+from tiercel.data.encoding import Encoding, settled
 from tiercel.data.fingerprints import probe
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import JsonTokenizer, Tokenizer, load_tokenizer
-from tiercel.data.tokenizing import Encoding
-from tiercel.resolving.sources import is_tokenized, source_files, tokenizer_file
+from tiercel.resolving.overlaps import leaks
+from tiercel.resolving.pretrained import generation_settings, model_folder
+from tiercel.resolving.sources import Listing, is_tokenized, list_source, source_files, tokenizer_file
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import PreparedData, PreparedSource
-from tiercel.spec.data import is_hub_name
+from tiercel.spec.data import EDITION, DataSpec, Source, is_hub_name
 from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
+from tiercel.spec.text import read_text
+from tiercel.stores import locate
+
+_NAMED_FILES = 5  # of each sort that is left out
 
 
 def stored_tokenizer(folder: RunFolder) -> Tokenizer | None:
@@ -28,39 +37,65 @@ def _needs_the_copy(name: str) -> bool:
 
 
 def find_tokenizer(spec: JobSpec, resumed: RunFolder | None = None) -> Tokenizer | None:
-    name = spec.data.tokenizer
+    name, stored = spec.data.tokenizer, resumed.read_manifest().spec.data if resumed else None
     if name is None:
-        sources = (*spec.data.sources, *(spec.data.validation or ()))
-        return None if all(is_tokenized(source_files(source.path)) for source in sources) else Tokenizer()
+        data = spec.data.as_in(stored) if stored else spec.data
+        listed = (
+            source_files(source.path, data.reading(source)) for source in (*data.sources, *(data.validation or ()))
+        )
+        return None if all(map(is_tokenized, listed)) else Tokenizer()
     try:
-        if resumed and name == (stored := resumed.read_manifest().spec.data).tokenizer and _needs_the_copy(name):
-            tokenizer = JsonTokenizer(resumed.tokenizer_file)
-            tokenizer.end_of_document = stored.eod_token_id
-            return tokenizer
+        if resumed and stored and name == stored.tokenizer and _needs_the_copy(name):
+            return JsonTokenizer(resumed.tokenizer_file)
         return load_tokenizer(name)
     except InputError as error:
         raise SpecError([problem("data.tokenizer", str(error))]) from None
 
 
-def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None) -> JobSpec:
-    """The spec with the keys that default to the tokenizer's filled in."""
-    if not tokenizer:
-        return spec
-    raw = spec.model_dump()
-    end = tokenizer.end_of_document if spec.data.eod_token_id is None else spec.data.eod_token_id
-    needed = max(tokenizer.vocabulary, (end or 0) + 1)
-    if spec.model.vocab_size and spec.model.vocab_size < needed:
-        message = f"the tokenizer's ids need at least {needed}; raise it, or leave it null"
-        raise SpecError([problem("model.vocab_size", message)])
-    raw["model"]["vocab_size"] = spec.model.vocab_size or needed
-    raw["data"].update(tokenizer=spec.data.tokenizer or "bytes", eod_token_id=end)
+def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, begun: JobSpec | None = None) -> JobSpec:
+    """The spec with the keys filled in that default to the tokenizer's, or to those of the run that it goes on with."""
+    raw, data = spec.model_dump(), spec.data.as_in(begun.data) if begun else spec.data
+    if tokenizer:
+        data = settled(data, tokenizer, of_a_model=bool(spec.model.init_from))
+        needed = max(tokenizer.vocabulary, (data.eod_token_id or 0) + 1, (data.bos_token_id or 0) + 1)
+        if spec.model.vocab_size and spec.model.vocab_size < needed:
+            cure = "name its own tokenizer" if spec.model.init_from else "raise it, or leave it null"
+            raise SpecError([problem("model.vocab_size", f"the tokenizer's ids need at least {needed}; {cure}")])
+        raw["model"]["vocab_size"] = spec.model.vocab_size or needed
+        raw["data"]["tokenizer"] = data.tokenizer or "bytes"
+    raw["data"] |= {**data.rules, "edition": data.edition or EDITION}
     return JobSpec.parse(raw)
 
 
-def text_encoding(tokenizer: Tokenizer | None, end_of_document: int | None, text_key: str) -> Encoding:
-    if tokenizer is None or end_of_document is None:
-        raise InputError("the tokenizer names no token that ends a document; set data.eod_token_id")
-    return Encoding(tokenizer, end_of_document, text_key)
+def settings_to_keep(spec: JobSpec, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """What came with the tokenizer and the model, and leaves with an export."""
+    own, generation = tokenizer.settings() if tokenizer else {}, {}
+    if spec.model.init_from:
+        generation = generation_settings(model_folder(spec.model.init_from, with_weights=False))
+    else:
+        own.pop("model_max_length", None)  # it was another model's
+    if spec.data.chat_template:
+        own["chat_template"] = read_text(locate(spec.data.chat_template))
+    return {"tokenizer": own, "generation": generation}
+
+
+def left_out_notes(source: str, listing: Listing) -> Iterator[str]:
+    for what in dict.fromkeys(listing.left_out.values()):
+        names = sorted(str(file).removeprefix(f"{source}/") for file, its in listing.left_out.items() if its == what)
+        more = f" and {len(names) - _NAMED_FILES:,} more" * (len(names) > _NAMED_FILES)
+        yield f"{source} is read without {', '.join(names[:_NAMED_FILES])}{more} ({what})."
+
+
+def source_warnings(data: DataSpec) -> Iterator[str]:
+    """Files that are left out, and text that is both trained on and held out."""
+    trained, validated = (
+        [(source.path, list_source(source.path, data.reading(source))) for source in sources or ()]
+        for sources in (data.sources, data.validation)
+    )
+    for source, listing in (*trained, *validated):
+        yield from left_out_notes(source, listing)
+    files = ([(source, listing.files) for source, listing in each] for each in (trained, validated))
+    yield from leaks(*files, holds_out=data.held_out_fraction > 0)
 
 
 def prepare_data(
@@ -71,22 +106,21 @@ def prepare_data(
 ) -> PreparedData:
     """`spec` comes from `with_tokenizer`."""
 
-    def prepare(source: str) -> PreparedSource:
-        files = source_files(source)
+    def prepare(source: Source) -> PreparedSource:
+        files = source_files(source.path, reading := spec.data.reading(source))
         if is_tokenized(files):
             indexes = [file.place for file in files]
             fingerprint, opened = probe(list(indexes[0].each(TokenFile.open, indexes)), spec.model.vocabulary)
             tokens = sum(file.size for file in opened)
             return PreparedSource(list(map(str, indexes)), fingerprint, tokens, cached=False, opened=opened)
-        encoding = text_encoding(tokenizer, spec.data.eod_token_id, spec.data.text_key)
-        return cached_tokens(source, files, encoding, progress, tokenizing)
+        return cached_tokens(source.path, files, Encoding.of(tokenizer, spec.data, reading), progress, tokenizing)
 
     prepared: PreparedData = {"sources": [], "validation": []}
     problems = []
     for key, found in prepared.items():
         for index, source in enumerate(getattr(spec.data, key) or ()):
             try:
-                found.append(prepare(source.path))
+                found.append(prepare(source))
             except InputError as error:
                 problems.append(Problem(("data", key, index), str(error)))
     if problems:

@@ -5,20 +5,35 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from tiercel.data.tokenizer import Tokenizer
-from tiercel.resolving.sources import file_format
+from tiercel.resolving.formats import compression_of, named_format
+from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
 from tiercel.spec.text import encoding_of
 from tiercel.stores import File, Place
 from tiercel.stores.patience import may_pass
 
 CHUNK_CHARACTERS = 2**16
+LONGEST_RECORD = 2**26  # characters of a JSONL line, or of a value in Parquet
+_TOO_LONG = f"a record may have at most {LONGEST_RECORD:,} characters; split it, or save it as a text file"
+_SET_THE_KEY = "set data.text_key, or the source's"
 _CONTEXT = 128  # characters on each side of a cut that are tokenized to try it
 _CUTS_TO_TRY = 16
+_SIGNATURES = {
+    b"PAR1\x15": "is Parquet; give its source `format: parquet`",
+    **{
+        signature: f"is compressed; add {suffix} to its name"
+        for signature, suffix in {b"\x1f\x8b\x08": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"\xfd7zXZ": ".xz"}.items()
+    },
+    b"PK\x03\x04": "is an archive; unpack it, and name its folder",
+}
 
 
 class Chunk(NamedTuple):
@@ -26,7 +41,6 @@ class Chunk(NamedTuple):
     texts: list[str]
     first_line: int | None = None  # if the texts are JSON lines still
     is_open: bool = False  # its only text is a document that goes on in the next chunk
-    continues: bool = False  # and the other way round
 
     def documents(self, text_key: str) -> list[str]:
         if self.first_line is None:
@@ -46,29 +60,30 @@ def _text_of(line: str, key: str, file: Place, number: int) -> str:
     except UnicodeEncodeError:
         fault = "the text has half of a surrogate pair; mend or remove the line"
     except (ValueError, RecursionError) as error:
-        fault = f"not valid JSON ({getattr(error, 'msg', error)}); each line must be one whole object"
+        fault = f"not valid JSON ({getattr(error, 'msg', error)}); write one whole object on each line"
     else:
         if not isinstance(record, dict):
-            fault = f"expected an object with the key {key!r}; write one object on each line"
+            fault = f"expected an object with the key {key!r}; write one on each line, as `jq -c '.[]'` does of a list"
         elif key in record:
             fault = f"{key!r} is {json.dumps(record[key])[:40]}, not text; mend or remove the line"
         else:
-            fault = f"there is no key {key!r}, only {', '.join(map(repr, record))[:200]}; set data.text_key"
+            fault = f"there is no key {key!r}, only {', '.join(map(repr, record))[:200]}; {_SET_THE_KEY}"
     raise InputError(f"{file}, line {number}: {fault}")
 
 
 def read_chunks(
-    stored: File, text_key: str, tokenizer: Tokenizer, advance: Callable[[int], None]
+    stored: File, reading: Reading, tokenizer: Tokenizer, advance: Callable[[int], None]
 ) -> Generator[Chunk, None, None]:
     """`advance` is told how many more bytes of the file are done."""
-    file, kind, done = stored.place, file_format(stored.place), 0
+    file, kind, done = stored.place, named_format(stored.place, reading), 0
     try:
         with stored.open() as raw:
             if kind == "parquet":
-                chunks = _parquet(file, raw, text_key)
+                chunks = _parquet(file, raw, reading)
+            elif kind == "jsonl":
+                chunks = _lines(file, _as_text(file, raw, reading), reading)
             else:
-                text = _as_text(file, raw)
-                chunks = _lines(file, text) if kind == "jsonl" else _pieces(file, text, tokenizer)
+                chunks = _text(file, _as_text(file, raw, reading), tokenizer, reading, is_named=bool(kind))
             for chunk in chunks:
                 yield chunk
                 reached = done if raw.closed else max(done, raw.tell())
@@ -77,20 +92,24 @@ def read_chunks(
     except (OSError, EOFError, lzma.LZMAError, zlib.error, UnicodeDecodeError) as error:
         if may_pass(error):
             raise
-        raise InputError(f"{file} cannot be read beyond byte {done} ({error}); copy it again") from None
+        raise InputError(
+            f"{file} cannot be read beyond byte {done} ({error}); copy it again, or mend its name"
+        ) from None
     advance(stored.size - done)
 
 
-def _as_text(file: Place, raw: IO[bytes]) -> io.TextIOWrapper:
-    suffix = file.suffix.lower()
-    if suffix in (".zst", ".zstd"):
+def _as_text(file: Place, raw: IO[bytes], reading: Reading) -> io.TextIOWrapper:
+    if (compression := compression_of(file, reading)) == "zstd":
         import pyarrow
 
         plain: Any = pyarrow.CompressedInputStream(raw, "zstd")
     else:
-        openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-        plain = openers[suffix](raw) if suffix in openers else raw
+        openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+        plain = openers[compression](raw) if compression else raw
     buffered = io.BufferedReader(plain)
+    for signature, fault in _SIGNATURES.items():
+        if buffered.peek(8).startswith(signature):
+            raise InputError(f"{file} {fault}")
     # Bad bytes become lone surrogates, so that `_check` can tell their line.
     return io.TextIOWrapper(buffered, encoding_of(buffered.peek(4), str(file)), errors="surrogateescape")
 
@@ -103,25 +122,63 @@ def _check(file: Place, text: str, first_line: int) -> None:
         raise InputError(f"{file}, line {line}: not valid UTF-8; save it as UTF-8, or leave it out") from None
 
 
-def _lines(file: Place, text: io.TextIOWrapper) -> Iterator[Chunk]:
-    line = 1
-    while lines := text.readlines(CHUNK_CHARACTERS):
-        _check(file, "".join(lines), line)
+def _lines(file: Place, text: io.TextIOWrapper, reading: Reading) -> Iterator[Chunk]:
+    line, limit = 1, -1 if reading.is_first_edition else LONGEST_RECORD + 1
+    while block := text.read(CHUNK_CHARACTERS):
+        *lines, last = block.split("\n")
+        if last:
+            lines.append(last + text.readline(limit).removesuffix("\n"))
+            if 0 < limit <= len(lines[-1]):
+                raise InputError(f"{file}, line {line + len(lines) - 1}: {_TOO_LONG}")
+        _check(file, "\n".join(lines), line)
         yield Chunk(file, lines, line)
         line += len(lines)
 
 
-def _pieces(file: Place, text: io.TextIOWrapper, tokenizer: Tokenizer) -> Iterator[Chunk]:
+def _refuse_records(file: Place, beginning: str, key: str, *, is_named: bool) -> None:
+    """Records that are read as one text would train on their syntax. A name that says text needs more proof."""
+    first, as_text = beginning.lstrip().partition("\n")[0], "or `format: text` to train on it as it is"
+    is_json = bool(re.match(r'\{\s*"', first)) and (not is_named or f'"{key}"' in first)
+    if is_json and "\n" in beginning.strip():  # or the line may go on
+        is_json = False
+        with suppress(ValueError, RecursionError):
+            is_json = isinstance(json.loads(first, strict=False), dict)
+    if is_json:
+        raise InputError(f"{file} looks like JSON lines; give its source `format: jsonl`, {as_text}")
+    if re.search(r"\.[ct]sv\b", file.name.lower()) and key in re.split(r'"?[,;\t]"?', first.strip('"')):
+        raise InputError(
+            f"{file} looks like a table with a column {key!r}; convert it to JSONL or Parquet, or give its source "
+            "`format: text` to train on it as it is"
+        )
+
+
+def _text(
+    file: Place, text: io.TextIOWrapper, tokenizer: Tokenizer, reading: Reading, *, is_named: bool
+) -> Iterator[Chunk]:
     """A text file is one document, of any size."""
-    line, pending, continues = 1, "", False
-    while block := text.read(CHUNK_CHARACTERS):
-        _check(file, block, line)
-        line += block.count("\n")
+    first = text.read(CHUNK_CHARACTERS)
+    if not (reading.format or reading.is_first_edition):
+        _refuse_records(file, first, reading.text_key, is_named=is_named)
+
+    def blocks() -> Iterator[str]:
+        line = 1
+        for block in chain([first], iter(lambda: text.read(CHUNK_CHARACTERS), "")):
+            _check(file, block, line)
+            line += block.count("\n")
+            yield block
+
+    return (Chunk(file, [piece], is_open=goes_on) for piece, goes_on in pieces_of(blocks(), tokenizer))
+
+
+def pieces_of(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
+    """One text in pieces that can be tokenized apart, each with whether another follows."""
+    pending = ""
+    for block in blocks:
         pending += block
         if len(block) == CHUNK_CHARACTERS and (cut := _safe_cut(pending, tokenizer)):
-            yield Chunk(file, [pending[: cut[0]]], is_open=True, continues=continues)
-            pending, continues = pending[cut[1] :], True
-    yield Chunk(file, [pending], continues=continues)
+            yield pending[: cut[0]], True
+            pending = pending[cut[1] :]
+    yield pending, False
 
 
 def _safe_cut(text: str, tokenizer: Tokenizer) -> tuple[int, int] | None:
@@ -137,22 +194,24 @@ def _safe_cut(text: str, tokenizer: Tokenizer) -> tuple[int, int] | None:
     return (last, last) if len(text) >= 64 * CHUNK_CHARACTERS else None
 
 
-def _parquet(file: Place, raw: IO[bytes], key: str) -> Iterator[Chunk]:
+def _parquet(file: Place, raw: IO[bytes], reading: Reading) -> Iterator[Chunk]:
     import pyarrow.parquet
 
-    row = 1
+    row, key = 1, reading.text_key
     try:
         table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
         if key not in (names := table.schema_arrow.names):
-            raise InputError(
-                f"{file}: there is no column {key!r}, only {', '.join(map(repr, names))}; set data.text_key"
-            )
+            raise InputError(f"{file}: there is no column {key!r}, only {', '.join(map(repr, names))}; {_SET_THE_KEY}")
         for batch in table.iter_batches(64, columns=[key]):
             texts = batch.column(0).to_pylist()
             for number, text in enumerate(texts, row):
                 if not isinstance(text, str):
                     raise InputError(f"{file}, row {number}: {key!r} is {text!r:.40}, not text; remove the row")
+                if len(text) > LONGEST_RECORD and not reading.is_first_edition:
+                    raise InputError(f"{file}, row {number}: {_TOO_LONG}")
             yield Chunk(file, texts)
             row += len(texts)
     except pyarrow.ArrowException as error:
-        raise InputError(f"{file}, row {row}: not valid Parquet ({error}); copy it again") from None
+        raise InputError(
+            f"{file}, row {row}: not valid Parquet ({error}); copy it again, or if it is packed, unpack it"
+        ) from None

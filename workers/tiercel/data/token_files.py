@@ -67,7 +67,7 @@ class TokenFile:
             index, tokens = File(place, version), place.with_suffix(".bin").stat()
             magic, edition, code, sequences, entries = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
             if (magic, edition) != (_MAGIC, 1) or code not in _TYPES:
-                raise InputError(f"{place} is not a Megatron index of integer tokens; write it again")
+                raise InputError(f"{place} {_why_foreign(header, code)}")
             _require_size(index, _HEADER.size + 12 * sequences + 8 * entries, "its header", exactly=False)
 
             def number(end: int, width: int) -> int:
@@ -149,11 +149,23 @@ class TokenFile:
             )
 
 
+def _why_foreign(header: bytes, code: int) -> str:
+    from_text = "name the text that it was made from, and Tiercel tokenizes it"
+    if _MAGIC.startswith(header[: len(_MAGIC)]) and len(header) < _HEADER.size:
+        return f"is truncated: it ends at byte {len(header)}; copy it again"
+    if header.startswith(b"TNTIDX"):
+        return f"is of Megatron's early lazy or cached kind; write it with --dataset-impl mmap, or {from_text}"
+    if header.startswith(_MAGIC) and code in (6, 7):
+        return f"describes floats, and not token ids; {from_text}"
+    return f"is not the index of a Megatron .bin file; {from_text}"
+
+
 def _require_size(file: File, expected: int, witness: str, *, exactly: bool) -> None:
     if file.size < expected or (exactly and file.size > expected):
         fault = "is truncated" if file.size < expected else "does not belong to its index"
         raise InputError(
-            f"{file.place} {fault}: it ends at byte {file.size}, and {witness} says {expected}; copy it again"
+            f"{file.place} {fault}: it ends at byte {file.size}, and {witness} says {expected}; copy both files "
+            "again, or write them again if the tool that made them was interrupted"
         )
 
 

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercel.resolving.formats import LFS_POINTER
 from tiercel.resolving.sources import tokenizer_file
 from tiercel.spec.data import BYTE_END_OF_DOCUMENT, BYTE_VOCABULARY, is_hub_name
 from tiercel.spec.errors import InputError
@@ -19,6 +22,11 @@ from tiercel.stores import Place, locate
 
 _BYTE_END = "<eod>"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<eod>", "[EOS]", "[SEP]")
+_USUAL_BEGINNING_TOKENS = ("<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[BOS]", "[CLS]")
+# Of the files beside a tokenizer. The others would change its ids, or name code.
+_KEPT_SETTINGS = re.compile(
+    r"(bos|eos|unk|pad|sep|cls|mask)_token|(additional|extra)_special_tokens|chat_template|model_max_length|padding_side"
+)
 
 
 class Tokenizer:
@@ -28,6 +36,7 @@ class Tokenizer:
     vocabulary = BYTE_VOCABULARY
     end_of_document: int | None = BYTE_END_OF_DOCUMENT
     fingerprint = "bytes"
+    reads_special_tokens = False  # where a text spells them out
 
     def encode(self, texts: Sequence[str]) -> tuple[NDArray[Any], list[int]]:
         """All the texts' tokens end to end, and how many each has."""
@@ -41,58 +50,110 @@ class Tokenizer:
     def token(self, number: int) -> str | None:
         return _BYTE_END if number == BYTE_END_OF_DOCUMENT else None
 
+    def added_tokens(self) -> dict[int, str]:
+        """Those that stand outside its model, such as the special ones."""
+        return {BYTE_END_OF_DOCUMENT: _BYTE_END}
 
-def byte_tokenizer_json() -> str:
-    """The byte tokenizer for other programs: with no merges, every character falls back to its bytes."""
-    from tokenizers import Tokenizer as Built
-    from tokenizers import decoders, models
+    def adds_beginning(self) -> bool:
+        """As transformers would use it."""
+        return False
 
-    built = Built(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
-    built.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    built.add_special_tokens([_BYTE_END])
-    return built.to_str()
+    def beginning(self) -> int | None:
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """Keys of tokenizer_config.json."""
+        return {}
+
+    def with_special_tokens_as_text(self) -> Self:
+        return self
+
+    def build(self) -> Any:
+        """A new one of the tokenizers library's. With no merges, every character falls back to its bytes."""
+        from tokenizers import Tokenizer as Built
+        from tokenizers import decoders, models
+
+        built = Built(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+        built.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+        built.add_special_tokens([_BYTE_END])
+        return built
 
 
 class JsonTokenizer(Tokenizer):
+    reads_special_tokens = True
+
     def __init__(self, file: Place, sibling: Callable[[str], Place | None] = lambda _: None) -> None:
-        self.definition = read_text(file)
+        self.definition, self._sibling = read_text(file), sibling
         try:
             self.vocabulary = max(self._inner.get_vocab().values()) + 1
             canonical = json.dumps(json.loads(self.definition), sort_keys=True)
         except Exception as error:  # the library raises nothing more specific
+            if self.definition.startswith("version https://git-lfs"):
+                raise InputError(f"{file} is {LFS_POINTER}") from None
             raise InputError(
-                f"{file} is not a tokenizer.json ({error}); save one with the tokenizers library"
+                f"{file} is not a tokenizer.json ({error}); transformers writes one with save_pretrained"
             ) from None
         self.fingerprint = hashlib.sha256(canonical.encode()).hexdigest()
-        self.end_of_document = self._find_end(sibling)
+        self.end_of_document = self._named("eos", _USUAL_END_TOKENS)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_inner"}
+        return {key: value for key, value in vars(self).items() if key not in ("_inner", "_sibling")}
 
     @cached_property
     def _inner(self) -> Any:
+        return self.build()
+
+    def build(self) -> Any:
         import tokenizers
 
-        inner = tokenizers.Tokenizer.from_str(self.definition or "")
+        built = tokenizers.Tokenizer.from_str(self.definition or "")
         # Settings for inference would cut documents short, and dropout would make the tokens random.
-        inner.no_truncation()
-        inner.no_padding()
-        if getattr(inner.model, "dropout", None):
-            inner.model.dropout = None
-        return inner
+        built.no_truncation()
+        built.no_padding()
+        if getattr(built.model, "dropout", None):
+            built.model.dropout = None
+        if not self.reads_special_tokens:
+            _ignore_spellings(built)
+        return built
 
-    def _find_end(self, sibling: Callable[[str], Place | None]) -> int | None:
+    def with_special_tokens_as_text(self) -> Self:
+        (changed := copy(self)).reads_special_tokens, changed._sibling = False, self._sibling
+        return changed
+
+    def _named(self, role: str, usual: Sequence[str]) -> int | None:
         keys = {
-            "tokenizer_config.json": "eos_token",
-            "special_tokens_map.json": "eos_token",
-            "config.json": "eos_token_id",
+            "tokenizer_config.json": f"{role}_token",
+            "special_tokens_map.json": f"{role}_token",
+            "config.json": f"{role}_token_id",
         }
-        named = (_setting(sibling(name), key) for name, key in keys.items())
-        for token in chain(named, _USUAL_END_TOKENS):
+        named = (_spelling(_settings_in(self._sibling(name)).get(key)) for name, key in keys.items())
+        for token in chain(named, usual):
             found = self._inner.token_to_id(token) if isinstance(token, str) else token
             if isinstance(found, int) and 0 <= found < self.vocabulary:
                 return found
         return None
+
+    def _opening_of_template(self) -> int | None:
+        encoded = self._inner.encode("a")
+        return encoded.ids[0] if len(encoded) > 1 and encoded.sequence_ids[0] is None else None
+
+    def adds_beginning(self) -> bool:
+        asked = _settings_in(self._sibling("tokenizer_config.json")).get("add_bos_token")
+        return asked is True or self._opening_of_template() is not None
+
+    def beginning(self) -> int | None:
+        opening = self._opening_of_template()
+        return self._named("bos", _USUAL_BEGINNING_TOKENS) if opening is None else opening
+
+    def settings(self) -> dict[str, Any]:
+        found = _settings_in(self._sibling("special_tokens_map.json"))
+        found |= _settings_in(self._sibling("tokenizer_config.json"))
+        if (template := self._sibling("chat_template.jinja")) and template.exists():
+            found["chat_template"] = read_text(template)
+        return {key: _spelling(value) for key, value in found.items() if value and _KEPT_SETTINGS.fullmatch(key)}
+
+    def added_tokens(self) -> dict[int, str]:
+        return {number: token.content for number, token in self._inner.get_added_tokens_decoder().items()}
 
     def encode(self, texts: Sequence[str]) -> tuple[NDArray[Any], list[int]]:
         ids = [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
@@ -106,11 +167,34 @@ class JsonTokenizer(Tokenizer):
         return self._inner.id_to_token(number)
 
 
-def _setting(file: Place | None, key: str) -> Any:
-    with suppress(ValueError, AttributeError, KeyError):
-        value = json.loads(read_text(file)).get(key) if file and file.exists() else None
-        return value["content"] if isinstance(value, dict) else value
-    return None
+def _ignore_spellings(built: Any) -> None:
+    """A model such as T5's has its special tokens in its own vocabulary too, so their spelling is cut in two."""
+    from tokenizers import Regex, pre_tokenizers
+
+    built.encode_special_tokens = True
+    special = {number: token.content for number, token in built.get_added_tokens_decoder().items() if token.special}
+    found = [s for n, s in special.items() if len(s) > 1 and n in built.encode(s, add_special_tokens=False).ids]
+    if found:
+        firsts = Regex("|".join(f"{re.escape(spelt[0])}(?={re.escape(spelt[1:])})" for spelt in found))
+        earlier = [built.pre_tokenizer] if built.pre_tokenizer else []
+        built.pre_tokenizer = pre_tokenizers.Sequence([*earlier, pre_tokenizers.Split(firsts, "merged_with_previous")])
+
+
+def _settings_in(file: Place | None) -> dict[str, Any]:
+    if not (file and file.exists()):
+        return {}
+    text = read_text(file)
+    with suppress(ValueError, RecursionError):
+        if isinstance(settings := json.loads(text), dict):
+            return settings
+    raise InputError(f"{file} may name the tokenizer's special tokens, but is not a JSON object; mend or remove it")
+
+
+def _spelling(value: Any) -> Any:
+    """A token may be written with its flags."""
+    if isinstance(value, list):
+        return list(map(_spelling, value))
+    return value.get("content", value) if isinstance(value, dict) else value
 
 
 def _from_hub(name: str, file: str) -> Place | None:

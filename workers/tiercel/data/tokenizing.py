@@ -9,17 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tiercel.data.encoding import Encoded, Encoding, Framer
 from tiercel.data.readers import CHUNK_CHARACTERS, Chunk, read_chunks
-from tiercel.data.token_files import TokenWriter, type_for
-from tiercel.data.tokenizer import Tokenizer
+from tiercel.data.token_files import TokenWriter
 from tiercel.runs.allowance import usable_cpus, usable_memory
 from tiercel.spec.errors import InputError
 from tiercel.stores import File, Place, locate
@@ -29,32 +25,6 @@ _BYTES_PER_PROCESS = 2**22  # less is done before a process has started
 _MEMORY_PER_PROCESS = 2**30  # one takes 433 MiB, and Ray's head or a server has the rest
 
 
-class _Tokens(NamedTuple):
-    file: Place
-    tokens: NDArray[Any]
-    ends: NDArray[np.int64]  # of documents
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """Everything that decides which tokens a text becomes."""
-
-    tokenizer: Tokenizer
-    end_of_document: int
-    text_key: str
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return type_for(max(self.tokenizer.vocabulary, self.end_of_document + 1))
-
-    def encode(self, chunk: Chunk) -> _Tokens:
-        tokens, lengths = self.tokenizer.encode(chunk.documents(self.text_key))
-        # An empty document is left out.
-        ends = np.cumsum([n for n in lengths if (n or chunk.continues) and not chunk.is_open], dtype=np.int64)
-        closed = np.insert(tokens.astype(self.dtype), ends, self.end_of_document)
-        return _Tokens(chunk.file, closed, ends + np.arange(1, len(ends) + 1))
-
-
 class Tokenized(NamedTuple):
     """Of one file."""
 
@@ -62,7 +32,7 @@ class Tokenized(NamedTuple):
     digest: str
 
 
-Encoder = Callable[[Iterable[Chunk]], Iterator[_Tokens]]
+Encoder = Callable[[Iterable[Chunk]], Iterator[Encoded]]
 
 
 def default_processes(text_bytes: int) -> int:
@@ -85,15 +55,23 @@ def tokenize(
     files: Sequence[File], index: Path, encoding: Encoding, encode: Encoder, advance: Callable[[int], None]
 ) -> list[Tokenized]:
     """`advance` is told how many more bytes have been read."""
-    chunks = (chunk for file in files for chunk in read_chunks(file, encoding.text_key, encoding.tokenizer, advance))
+    chunks = (chunk for file in files for chunk in read_chunks(file, encoding.reading, encoding.tokenizer, advance))
     documents, digests = {file.place: 0 for file in files}, {file.place: hashlib.sha256() for file in files}
     with TokenWriter(index, encoding.dtype) as writer:
+        framer = Framer(encoding)
         for part in encode(chunks):
-            writer.write(part.tokens, part.ends)
-            documents[part.file] += len(part.ends)
-            digests[part.file].update(part.tokens.tobytes())
+            tokens, ends = framer.frame(part)
+            writer.write(tokens, ends)
+            documents[part.file] += len(ends)
+            digests[part.file].update(tokens.tobytes())
         writer.finish()
     return [Tokenized(count, digests[file].hexdigest()[:32]) for file, count in documents.items()]
+
+
+def require_text(found: Sequence[Tokenized], files: Sequence[File]) -> None:
+    if not any(file.documents for file in found):
+        others = f", nor in the source's {len(files) - 1} other files" * (len(files) > 1)
+        raise InputError(f"there is no text in {files[0].place}{others}; name a source that has some")
 
 
 def tokenize_to(
@@ -106,7 +84,7 @@ def tokenize_to(
         if index.exists():
             raise InputError(f"{index} exists, and a run may be using it; delete it, or choose another prefix")
         with index.scratch() as draft, encoder(encoding, processes) as encode:
-            tokenize(files, draft / "tokens.idx", encoding, encode, advance)
+            require_text(tokenize(files, draft / "tokens.idx", encoding, encode, advance), files)
             for suffix in (".bin", ".idx"):
                 index.with_suffix(suffix).take(draft / f"tokens{suffix}")
     except OSError as error:
@@ -124,8 +102,8 @@ def _tasks(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     yield task
 
 
-def _in_parallel(pool: ProcessPoolExecutor, ahead: int, chunks: Iterable[Chunk]) -> Iterator[_Tokens]:
-    pending: deque[Future[list[_Tokens]]] = deque()
+def _in_parallel(pool: ProcessPoolExecutor, ahead: int, chunks: Iterable[Chunk]) -> Iterator[Encoded]:
+    pending: deque[Future[list[Encoded]]] = deque()
     for task in _tasks(chunks):
         pending.append(pool.submit(_encode, task))
         if len(pending) > ahead:
@@ -145,7 +123,7 @@ def _start(encoding: Encoding) -> None:
     threading.Thread(target=die_with_parent, daemon=True).start()
 
 
-def _encode(task: list[Chunk]) -> list[_Tokens]:
+def _encode(task: list[Chunk]) -> list[Encoded]:
     return [_encoding.encode(chunk) for chunk in task]
 
 

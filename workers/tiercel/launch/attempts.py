@@ -148,7 +148,7 @@ class Attempts:
     def _attempt(self, summary: Summary) -> tuple[Outcome, str | None]:
         if summary.spike:
             self._skip_spike(summary.spike)
-        (spec, data, _, origin, rollbacks), resumption = self._manifest, self._resumption
+        (spec, data, _, origin, rollbacks, _), resumption = self._manifest, self._resumption
         launcher, train = self._oversight.launcher, spec.train
         may_roll_back = train.on_spike == "rollback" and len(rollbacks) < train.max_rollbacks
         name = None if resumption.checkpoint else spec.model.init_from

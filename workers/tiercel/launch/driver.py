@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
 
 from tiercel.data.cache import Entry, Progress, Task, no_progress, on_this_machine
+from tiercel.data.preparation import source_warnings
 from tiercel.launch.attempts import Attempts, Result, Resumption
 from tiercel.launch.inputs import gather_inputs
 from tiercel.launch.launcher import Launcher
@@ -37,6 +38,7 @@ def train(
     handover: Handover = Handover(),  # noqa: B008 - immutable
     worker_limit: Callable[[], int | None] = lambda: None,
     progress: Progress = no_progress,
+    warn: Callable[[str], None] = lambda _: None,
     watch: Watch = lambda _: nullcontext(lambda *_: None),
 ) -> Result:
     """Run a job, or resume it from the folder's newest whole checkpoint. `watch` surrounds all attempts."""
@@ -55,6 +57,8 @@ def train(
                 raise InputError(f"the run folder {folder} has been deleted; restore it, or submit a new job")
             outlast_outages()  # only now, as a store that has never answered is more likely misconfigured
             inputs = gather_inputs(spec, folder, origin, progress, tokenize)
+            for warning in () if folder.exists() else source_warnings(inputs.spec.data):
+                warn(warning)
             if origin and not folder.exists():
                 inputs.branch_from(origin, folder)
             resumption = Resumption(folder, inputs.spec.total_steps, stop_at)

@@ -1,12 +1,12 @@
 """A job's spec, tokenizer and data, and whether they are still those that its run began with."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tiercel.data.cache import Progress, Tokenizing
 from tiercel.data.corpus import Corpus
 from tiercel.data.fingerprints import has_same_tokens
-from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
+from tiercel.data.preparation import find_tokenizer, prepare_data, settings_to_keep, with_tokenizer
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.runs.branches import create_branch
 from tiercel.runs.folder import RunFolder
@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     spec: JobSpec
     tokenizer: Tokenizer | None
     data: PreparedData
+    settings: dict[str, Any] | None  # of a new run
 
     def check_against(self, stored: Manifest) -> None:
         _check_settings(self.spec, stored)
@@ -39,7 +40,8 @@ class Inputs(NamedTuple):
 
     def store(self, resolved: JobSpec, folder: RunFolder, events: EventWriter) -> Manifest:
         stored = folder.read_manifest() if folder.exists() else None
-        begun = stored or Manifest(resolved, self.data, self.tokenizer.fingerprint if self.tokenizer else None)
+        fingerprint = self.tokenizer.fingerprint if self.tokenizer else None
+        begun = stored or Manifest(resolved, self.data, fingerprint, settings=self.settings)
         manifest = begun._replace(spec=resolved.also_skipping(begun.rollbacks), data=self.data)
         if not stored and self.tokenizer and self.tokenizer.definition:
             folder.tokenizer_file.write(self.tokenizer.definition.encode())
@@ -75,7 +77,8 @@ def gather_inputs(
     """Writes nothing to the folder. With `origin`, it is a branch or is to become one."""
     earlier = _earlier_run(folder, origin)
     tokenizer = find_tokenizer(spec, earlier)
-    spec = with_tokenizer(spec, tokenizer)
+    spec = with_tokenizer(spec, tokenizer, earlier.read_manifest().spec if earlier else None)
+    settings = None if earlier else settings_to_keep(spec, tokenizer)
     if earlier:  # before hours of tokenizing
         stored = earlier.read_manifest()
         _check_tokenizer(spec, tokenizer, stored)
@@ -88,7 +91,7 @@ def gather_inputs(
             _check_settings(spec, stored)
     data = prepare_data(spec, tokenizer, progress, tokenizing)
     Corpus(spec, data)  # refuses too little data
-    return Inputs(spec, tokenizer, data)
+    return Inputs(spec, tokenizer, data, settings)
 
 
 def _check_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, stored: Manifest) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tiercel.data.corpus import held_out_samples
 from tiercel.data.order import Blend
-from tiercel.data.preparation import find_tokenizer, with_tokenizer
+from tiercel.data.preparation import find_tokenizer, source_warnings, with_tokenizer
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.kinds.block import FP32
 from tiercel.plan.advice import USABLE_SHARE, efficient_worker_counts, idle_share, overrides_that_fit
@@ -45,6 +45,7 @@ class SourcePlan:
     share: float
     epochs: float | None
     estimated: bool  # until it has been tokenized
+    left_out: dict[str, str]  # files beside the data, each with what it is
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def _sources(spec: JobSpec, tokenizer: Tokenizer | None) -> list[SourcePlan]:
     sizes, problems = [], []
     for index, source in enumerate(spec.data.sources):
         try:
-            sizes.append(source_size(source.path, spec, tokenizer))
+            sizes.append(source_size(source, spec, tokenizer))
         except InputError as error:
             problems.append(Problem(("data", "sources", index), str(error)))
     if problems:
@@ -137,7 +138,13 @@ def _sources(spec: JobSpec, tokenizer: Tokenizer | None) -> list[SourcePlan]:
     drawn = [blend.drawn_from(index, reach) for index in range(len(sizes))]
     return [
         SourcePlan(
-            source.path, size.tokens, samples, count / reach, count / samples if samples else None, size.is_estimate
+            source.path,
+            size.tokens,
+            samples,
+            count / reach,
+            count / samples if samples else None,
+            size.is_estimate,
+            size.left_out,
         )
         for source, size, samples, count in zip(spec.data.sources, sizes, trained, drawn, strict=True)
     ]
@@ -165,6 +172,7 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], fit: Fit) -> Iterator[st
     if (idle := idle_share(spec, spec.workers.most)) > 0.005:
         counts = ", ".join(map(str, efficient_worker_counts(spec)[-6:])) or "no count"
         yield f"{spec.workers.most} workers idle in {idle:.0%} of their micro-batches; {counts} would waste nothing."
+    yield from source_warnings(spec.data)
     for source in sources:
         about = "about " * source.estimated
         if source.epochs is None:

@@ -46,7 +46,7 @@ def anchor_paths(document: dict[str, Any], folder: Located) -> None:
     for section, key in ((data, "tokenizer"), (document.get("model"), "init_from")):
         if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:
             section[key] = anchor_name(section[key], folder)
-    for key in ("sources", "validation"):
+    for key in ("sources", "validation", "chat_template"):
         if isinstance(data, dict) and key in data:
             data[key] = list(map(anchor, data[key])) if isinstance(data[key], list) else anchor(data[key])
 

@@ -1,13 +1,13 @@
-"""A folder of weights, as a spec sees it: a Hugging Face RecurrentGemma, or a Tiercel export."""
+"""A folder of weights, as a spec sees it: a Hugging Face RecurrentGemma, an export, or a Trainer's checkpoint."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tiercel.kinds.recurrent import CONVOLUTION_TAPS
 from tiercel.resolving.sources import Roots, require_inside
-from tiercel.spec.data import is_hub_name
+from tiercel.spec.data import TextRules, is_hub_name
 from tiercel.spec.errors import InputError, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.model import NORM_EPSILON, ModelSpec
@@ -15,8 +15,9 @@ from tiercel.spec.moe import MoESpec, shape_of
 from tiercel.spec.text import read_text
 from tiercel.stores import OnDisk, Place, locate
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 EXPORT_FILE = "tiercel.json"
+GENERATION_FILE = "generation_config.json"
 INDEX_FILE = "model.safetensors.index.json"
 
 # Settings of Hugging Face's that Griffin does not vary.
@@ -48,10 +49,18 @@ _DEFAULTS = {
 class Pretrained(NamedTuple):
     model: ModelSpec
     moe: MoESpec | None
-    is_huggingface: bool  # and so has its tensor names
+    weights: Literal["recurrent_gemma", "own", "checkpoint"]  # whose names they have, in safetensors or not
     tokenizer: str | None  # as `data.tokenizer`
-    eod_token_id: int | None = None
+    rules: dict[str, Any]  # those of `TextRules` that it states
     seq_length: int | None = None
+
+
+def description(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any]:
+    """As EXPORT_FILE has it."""
+    of_training = {"preset", "init_from", "activations_checkpoint_recurrent", "recompute_granularity", "tp_extend_ep"}
+    sections = {"model": model, "moe": moe}
+    dumped = {key: each and each.model_dump(mode="json", exclude=of_training) for key, each in sections.items()}
+    return {"format": EXPORT_FORMAT, **dumped}
 
 
 def read_json(path: Place) -> dict[str, Any]:
@@ -95,8 +104,11 @@ def _from_config(path: Place) -> ModelSpec:
 
 def read_pretrained(folder: Place) -> Pretrained:
     config, export = folder / "config.json", folder / EXPORT_FILE
-    if not ((is_huggingface := config.exists()) or export.exists()):
-        raise InputError(f"{folder} is neither an export ({EXPORT_FILE}) nor a Hugging Face folder (config.json)")
+    if not (config.exists() or export.exists()):
+        raise InputError(
+            f"{folder} is neither a run folder, an export, a Trainer's checkpoint nor a Hugging Face folder; check the "
+            "path, or if it is a checkpoint, export its run or have its Trainer save it again"
+        )
     own = read_json(export) if export.exists() else {}
     if not isinstance(version := own.get("format", 1), int) or version > EXPORT_FORMAT:
         raise InputError(
@@ -104,9 +116,22 @@ def read_pretrained(folder: Place) -> Pretrained:
         )
     file = folder / "tokenizer.json"
     tokenizer = "bytes" if own.get("tokenizer") == "bytes" else str(file) if file.exists() else None
-    model = _from_config(config) if is_huggingface else ModelSpec.parse(own.get("model"), str(export), "model")
+    is_own = "model" in own or not config.exists()
+    model = ModelSpec.parse(own.get("model"), str(export), "model") if is_own else _from_config(config)
     moe = MoESpec.parse(own["moe"], str(export), "moe") if own.get("moe") else None
-    return Pretrained(model, moe, is_huggingface, tokenizer, own.get("eod_token_id"), own.get("seq_length"))
+    # The first release added no beginning token, whatever the tokenizer's template said.
+    rules = {"add_bos": False} if own and version == 1 else {}
+    TextRules.parse(rules := rules | {key: own[key] for key in TextRules.model_fields if key in own}, str(export))
+    if own.get("weights") == "checkpoint":
+        return Pretrained(model, moe, "checkpoint", tokenizer, rules, own.get("seq_length"))
+    return Pretrained(model, moe, "own" if is_own else "recurrent_gemma", tokenizer, rules, own.get("seq_length"))
+
+
+def generation_settings(folder: Place) -> dict[str, Any]:
+    """Its generation_config.json, over the tokens that its config.json names."""
+    config, own = (read_json(f) if (f := folder / name).exists() else {} for name in ("config.json", GENERATION_FILE))
+    tokens = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
+    return {k: v for k, v in (tokens | own).items() if v is not None and not k.startswith(("_", "transformers_"))}
 
 
 def weight_files(folder: Place) -> list[Place]:
@@ -124,7 +149,7 @@ def model_folder(name: str, cache: Place | None = None, *, with_weights: bool = 
     from huggingface_hub import errors, snapshot_download
 
     try:
-        patterns = ["*.json", "*.safetensors"] if with_weights else ["config.json", "token*.json", EXPORT_FILE]
+        patterns = ["*.json", "*.safetensors"] if with_weights else ["*config.json", "token*.json", EXPORT_FILE]
         local_cache = cache.path if isinstance(cache, OnDisk) else None
         snapshot = locate(snapshot_download(name, allow_patterns=patterns, cache_dir=local_cache))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
@@ -142,8 +167,21 @@ def model_folder(name: str, cache: Place | None = None, *, with_weights: bool = 
 def _as_begun(spec: JobSpec) -> Pretrained:
     recomputation = {"recompute_granularity": None, "activations_checkpoint_recurrent": False}
     return Pretrained(
-        spec.model.model_copy(update=recomputation), spec.moe, False, spec.data.tokenizer, spec.data.eod_token_id
+        spec.model.model_copy(update=recomputation), spec.moe, "own", spec.data.tokenizer, spec.data.rules
     )
+
+
+def _with_text_rules(data: Mapping[str, Any], found: Pretrained, name: str) -> dict[str, Any]:
+    """Ids come only with the tokenizer that they belong to."""
+    given = {key: value for key, value in data.items() if value is not None and (key, value) != ("add_bos", "auto")}
+    rules = {key: value for key, value in found.rules.items() if not key.endswith("_id")}
+    if "tokenizer" not in given and found.tokenizer:
+        rules = found.rules | {
+            "tokenizer": name if is_hub_name(name) and found.tokenizer != "bytes" else found.tokenizer
+        }
+    if given.get("add_bos") is False:
+        rules.pop("bos_token_id", None)
+    return {**data, **rules, **given}
 
 
 def with_init_from(document: Any, roots: Roots | None = None, begun: JobSpec | None = None) -> Any:
@@ -171,9 +209,8 @@ def with_init_from(document: Any, roots: Roots | None = None, begun: JobSpec | N
     merged = {**document, "model": {**found.model.model_dump(), **ModelSpec.expand(model)}}
     if found.moe and isinstance(moe := document.get("moe", {}), Mapping):
         merged["moe"] = {**found.moe.model_dump(), **moe}
-    if isinstance(data := document.get("data"), Mapping) and data.get("tokenizer") is None and found.tokenizer:
-        tokenizer = name if is_hub_name(name) and found.tokenizer != "bytes" else found.tokenizer
-        merged["data"] = {"eod_token_id": found.eod_token_id, **data, "tokenizer": tokenizer}
+    if isinstance(data := document.get("data"), Mapping):
+        merged["data"] = _with_text_rules(data, found, name)
     _require_same_shape(found, merged)
     return merged
 

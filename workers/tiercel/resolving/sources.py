@@ -1,4 +1,4 @@
-"""The files behind a source (a file, a folder, a glob or a .bin/.idx prefix), and their formats."""
+"""The files behind a source (a file, a folder, a glob or a .bin/.idx prefix)."""
 
 import glob
 import os
@@ -6,22 +6,14 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from tiercel.resolving.formats import LFS_POINTER, file_format, is_pointer, side_files
+from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
 from tiercel.stores import File, OnDisk, Place, locate
 from tiercel.stores.patience import may_pass
 
-Format = Literal["text", "jsonl", "parquet", "tokens"]
-
-COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-_FORMATS: dict[str, Format] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    ".parquet": "parquet",
-    **dict.fromkeys((".bin", ".idx"), "tokens"),
-}
-# Training on the bytes of one of these would silently learn its container format.
-_CONTAINERS = (".arrow", ".zip", ".tar", ".tgz", ".npy", ".pt", ".pkl")
 _CURE = "name a text, JSONL or Parquet file, a folder, a glob or a .bin/.idx prefix"
 
 
@@ -32,13 +24,9 @@ class Roots(NamedTuple):
     secrets: Sequence[str] = ()  # files that may lie inside them; their companions, such as `.db-wal`, count too
 
 
-def file_format(file: Place) -> Format:
-    is_compressed = file.suffix.lower() in COMPRESSIONS
-    suffix = (file.with_suffix("") if is_compressed else file).suffix.lower()
-    found = _FORMATS.get(suffix, "text")
-    if suffix in _CONTAINERS or (is_compressed and found in ("parquet", "tokens")):
-        raise InputError(f"{file}: Tiercel cannot read this format; unpack or convert it, or leave it out")
-    return found
+class Listing(NamedTuple):
+    files: list[File]  # in stream order, a token pair by its .idx
+    left_out: dict[Place, str]  # each with what it is
 
 
 def require_inside(place: Place | Path, roots: Roots | None) -> None:
@@ -111,42 +99,70 @@ def _in_bucket(url: Place, roots: Roots | None) -> list[File]:
     return found
 
 
-def source_files(source: str, roots: Roots | None = None) -> list[File]:
-    """The source's files in stream order, a token pair by its .idx. With `roots`, all must resolve inside one."""
+def list_source(source: str, reading: Reading, roots: Roots | None = None) -> Listing:
+    """With `roots`, all files must resolve inside one."""
     try:
         if isinstance(named := locate(source), OnDisk):
-            return _checked(source, [locate(path) for path in _on_disk(named.path, roots)], {}, roots)
-        known = {file.place: file for file in _in_bucket(named, roots)}
-        return _checked(source, list(known), known, roots)
+            found, known = [locate(path) for path in _on_disk(named.path, roots)], {}
+        else:
+            found = list(known := {file.place: file for file in _in_bucket(named, roots)})
+        left_out = {} if reading.is_first_edition or found == [named] else side_files(found, reading)
+        files = _checked(source, [file for file in found if file not in left_out], known, reading, roots)
+        if not reading.is_first_edition:
+            files, pointers = _without_pointers(files)
+            left_out |= dict.fromkeys(pointers, LFS_POINTER)
     except OSError as error:
         if may_pass(error):
             raise
         raise InputError(f"cannot read {source}: {error.strerror}") from None
+    if not files:
+        only = next((f"; {file.name} is {what}" for file, what in reversed(left_out.items())), "")
+        raise InputError(f"{source} holds no {'data' if only else 'files'}{only}; {_CURE}")
+    return Listing([file for file in files if file.place.suffix.lower() != ".bin"], left_out)
 
 
-def _checked(source: str, found: list[Place], known: dict[Place, File], roots: Roots | None) -> list[File]:
-    if not found:
-        raise InputError(f"{source} holds no files; {_CURE}")
+def source_files(source: str, reading: Reading = Reading()) -> list[File]:  # noqa: B008 - immutable
+    return list_source(source, reading).files
+
+
+def _checked(
+    source: str, found: list[Place], known: dict[Place, File], reading: Reading, roots: Roots | None
+) -> list[File]:
+    """With both halves of each pair."""
     for file in found:
         require_inside(file, roots)
-    pairs = {file.with_suffix(".idx") for file in found if file_format(file) == "tokens"}
-    if pairs and (other := next((file for file in found if file_format(file) != "tokens"), None)):
+    pairs = {file.with_suffix(".idx") for file in found if file_format(file, reading) == "tokens"}
+    if pairs and (other := next((file for file in found if file_format(file, reading) != "tokens"), None)):
         raise InputError(f"{source} has .bin/.idx files and others, such as {other.name}; name one kind with a glob")
+    if pairs and reading.format:
+        raise InputError(f"{source} is a .bin/.idx source, and not {reading.format}; remove its format")
 
     def look_at(file: Place) -> File:
         require_inside(file, roots)
-        if not (os.access(file.path, os.R_OK) and file.path.is_file() if isinstance(file, OnDisk) else file.exists()):
-            cure = "a token file needs its .bin and its .idx" if pairs else "check its permissions, or leave it out"
-            raise InputError(f"{file} is not a readable file; {cure}")
-        return file.stat()
+        if os.access(file.path, os.R_OK) and file.path.is_file() if isinstance(file, OnDisk) else file.exists():
+            return file.stat()
+        if pairs and not file.exists():
+            raise InputError(
+                f"{file} is missing, and Megatron's tokens are a .bin with its .idx; copy it here, or if another "
+                "tool wrote them, name the text that they were made from"
+            )
+        raise InputError(f"{file} is not a readable file; check its permissions, or leave it out")
 
     needed = [*pairs, *(index.with_suffix(".bin") for index in pairs)] or found
-    known = known | {file.place: file for file in found[0].each(look_at, [f for f in needed if f not in known])}
-    return [known[file] for file in sorted(pairs or found, key=lambda file: file.parts)]
+    known = known | {file.place: file for file in locate(source).each(look_at, [f for f in needed if f not in known])}
+    return [known[file] for file in sorted(needed, key=lambda file: file.parts)]
+
+
+def _without_pointers(files: list[File]) -> tuple[list[File], list[Place]]:
+    answers = files[0].place.each(is_pointer, files) if files else ()
+    pointers = [file.place for file, is_one in zip(files, answers, strict=True) if is_one]
+    halves = {file.with_suffix(end) for file in pointers if file.suffix in (".bin", ".idx") for end in (".bin", ".idx")}
+    gone = {*pointers, *halves}
+    return [file for file in files if file.place not in gone], pointers
 
 
 def is_tokenized(files: Sequence[File]) -> bool:
-    return file_format(files[0].place) == "tokens"
+    return files[0].place.suffix == ".idx"
 
 
 def tokenizer_file(name: str, roots: Roots | None = None) -> Place:

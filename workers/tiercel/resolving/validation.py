@@ -7,22 +7,25 @@ from typing import Any
 from pydantic import ValidationError
 
 from tiercel.resolving.pretrained import with_init_from
-from tiercel.resolving.sources import Roots, file_format, source_files, tokenizer_file
-from tiercel.spec.data import BYTE_VOCABULARY, is_hub_name
+from tiercel.resolving.sources import Roots, is_tokenized, list_source, require_inside, tokenizer_file
+from tiercel.spec.data import BYTE_VOCABULARY, Reading, is_hub_name
 from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
 from tiercel.spec.precision import engine_is_installed
 from tiercel.spec.section import apply_rules, problems_in
-from tiercel.stores import Place
+from tiercel.stores import File, locate
+
+_LONGEST_TEMPLATE = 2**20  # bytes
 
 
 class _FileRules:
     """In this order: the first two find the files that the others look at."""
 
     def __init__(self, roots: Roots | None, begun: JobSpec | None) -> None:
-        self._roots, self._kept_tokenizer = roots, begun and begun.data.tokenizer
-        self._files: dict[tuple[str, int], list[Place]] = {}
+        self._roots, self._begun = roots, begun and begun.data
+        self._kept_tokenizer = begun and begun.data.tokenizer
+        self._files: dict[tuple[str, int], list[File]] = {}
 
     def sources_exist(self, spec: JobSpec) -> Iterator[Problem]:
         return self._find(spec, "sources")
@@ -32,21 +35,25 @@ class _FileRules:
 
     def _find(self, spec: JobSpec, key: str) -> Iterator[Problem]:
         for index, source in enumerate(getattr(spec.data, key) or ()):
+            edition = spec.data.edition or (self._begun and self._begun.edition)
+            reading = Reading(source.format, is_first_edition=edition == 1)
             try:
-                self._files[key, index] = [file.place for file in source_files(source.path, self._roots)]
+                self._files[key, index] = files = list_source(source.path, reading, self._roots).files
             except InputError as error:
                 yield Problem(("data", key, index), str(error), "source")
+            else:
+                if source.text_key and (is_tokenized(files) or source.format == "text"):
+                    yield Problem(("data", key, index, "text_key"), "only JSONL and Parquet have keys; remove it")
 
     def validation_is_apart(self, spec: JobSpec) -> Iterator[Problem]:
         """The same source in both lists is deliberate. A training folder that holds the validation file is not."""
         lists = {
-            key: [files for (at, _), files in self._files.items() if at == key] for key in ("sources", "validation")
+            key: [[str(file.place) for file in files] for (at, _), files in self._files.items() if at == key]
+            for key in ("sources", "validation")
         }
         trained = {file for files in lists["sources"] if files not in lists["validation"] for file in files}
         if leaked := trained.intersection(file for files in lists["validation"] for file in files):
-            yield problem(
-                "data.validation", f"{min(map(str, leaked))} is also in data.sources; move it, or narrow the source"
-            )
+            yield problem("data.validation", f"{min(leaked)} is also in data.sources; move it, or narrow the source")
 
     def tokenizer_exists(self, spec: JobSpec) -> Iterator[Problem]:
         if (name := spec.data.tokenizer) and name not in ("bytes", self._kept_tokenizer) and not is_hub_name(name):
@@ -55,8 +62,17 @@ class _FileRules:
             except InputError as error:
                 yield Problem(("data", "tokenizer"), str(error), "source")
 
+    def chat_template_exists(self, spec: JobSpec) -> Iterator[Problem]:
+        if (name := spec.data.chat_template) and name != (self._begun and self._begun.chat_template):
+            try:
+                require_inside(file := locate(name), self._roots)
+                if not file.exists() or file.stat().size > _LONGEST_TEMPLATE:
+                    raise InputError(f"{name} is not a file of at most 1 MiB; name a Jinja file")
+            except (InputError, OSError) as error:
+                yield Problem(("data", "chat_template"), str(error), "source")
+
     def vocabulary_is_known(self, spec: JobSpec) -> Iterator[Problem]:
-        kinds = {file_format(files[0]) == "tokens" for files in self._files.values()}
+        kinds = {is_tokenized(files) for files in self._files.values()}
         tokenizer, size = spec.data.tokenizer, spec.model.vocab_size
         if True in kinds and not (tokenizer or size):
             yield problem("model.vocab_size", "a .bin source does not tell its vocabulary; set this or data.tokenizer")
@@ -99,6 +115,7 @@ def validate_spec(
         files.validation_exists,
         files.validation_is_apart,
         files.tokenizer_exists,
+        files.chat_template_exists,
         files.vocabulary_is_known,
         partial(_missing_engine, has_engine),
         lambda spec: spec.model.check_installed(by_trial=True),

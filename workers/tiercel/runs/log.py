@@ -137,5 +137,20 @@ class EventLog:
             if event.kind == kind and summary.stands(event.data["attempt"], event.data["step"]):
                 yield event.data
 
+    def last_metrics(self, key: str, step: int) -> Record | None:
+        """The newest record up to that step that has a value there. The log is read from its end."""
+        summary, end = self.summary(), None
+        for start in reversed([0, *(pack.end for pack in self.sealed())]):
+            found = None
+            for kind, data, cursor in self.read(start):
+                if end and cursor > end:
+                    break
+                if kind == "metrics" and data["step"] <= step and data.get(key) is not None:
+                    found = data if summary.stands(data["attempt"], data["step"]) else found
+            if found:
+                return found
+            end = start
+        return None
+
     def true_curve(self) -> list[Record]:
         return list(self.standing("metrics"))

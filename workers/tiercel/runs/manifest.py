@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tiercel.spec.job import JobSpec
 
@@ -35,6 +35,7 @@ class Manifest(NamedTuple):
     tokenizer: str | None  # its fingerprint
     origin: Origin | None = None
     rollbacks: tuple[tuple[int, int], ...] = ()  # those of the spec's skipped ranges that spikes put there
+    settings: dict[str, Any] | None = None  # that came with the tokenizer and the model, for exports
 
     def to_json(self) -> bytes:
         data = {
@@ -49,4 +50,5 @@ class Manifest(NamedTuple):
         stored = json.loads(content)
         data = {key: [PreparedSource(**source) for source in found] for key, found in stored["data"].items()}
         origin, rollbacks = stored["origin"] and Origin(**stored["origin"]), tuple(map(tuple, stored["rollbacks"]))
-        return cls(JobSpec.restore(stored["spec"]), data, stored["tokenizer"], origin, rollbacks)
+        spec = stored["spec"] | {"data": {"edition": 1, "add_bos": False} | stored["spec"]["data"]}
+        return cls(JobSpec.restore(spec), data, stored["tokenizer"], origin, rollbacks, stored.get("settings"))
