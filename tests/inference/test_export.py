@@ -58,11 +58,11 @@ def test_a_dense_export_in_several_files_goes_on_with_the_same_loss_on_any_layou
     assert record["val_loss"] == pytest.approx(curve(dense)[7]["val_loss"], rel=1e-6)
 
 
-def test_sharded_experts_are_exported_in_tiercels_format_and_go_on_with_the_same_loss(text, tmp_path):
+def test_sharded_experts_are_exported_with_a_modelling_file_and_go_on_with_the_same_loss(text, tmp_path):
     experts = ("moe.num_experts=4", "moe.capacity_factor=1", "workers.count=2")
     last = run_job(tmp_path / "first", text, *experts, "parallel.expert=2")[-1]
     run = tiercel_here("export", tmp_path / "first", out := tmp_path / "out")
-    assert "own format, because Hugging Face's RecurrentGemma cannot express experts" in run.stdout
+    assert "for trust_remote_code, because Hugging Face's RecurrentGemma cannot express experts" in run.stdout
     assert_close(weights(out), weights(tmp_path / "first"), atol=0, rtol=0)
     sliced = ("workers.count=2", "parallel.tensor=2")
     (record,) = run_job(tmp_path / "second", text, from_export(out), *STANDING_STILL, *sliced)
@@ -115,7 +115,7 @@ def test_init_from_refuses_another_shape_no_tokenizer_and_a_newer_format(text, t
         "train", spec_file(tmp_path, text, "model={init_from: ./tiny}"), "--no-ray", "--run-dir", tmp_path / "run"
     )
     assert (run.returncode, "data.tokenizer" in run.stderr) == (2, True), run.stderr
-    (tiny / "tiercel.json").write_text(json.dumps({"format": 2}))
+    (tiny / "tiercel.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(SpecError, match="upgrade Tiercel"):
         validate_spec(document(text, from_export(tiny)))
 

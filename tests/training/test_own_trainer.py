@@ -14,12 +14,13 @@ from torch.nn.functional import pad
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from tests.support import RAMP_SAMPLES, RAMP_SIZES, ROOT, TINY_MODEL
+from tests.support import RAMP_SAMPLES, RAMP_SIZES, ROOT, TINY_MODEL, results, run_job, tiercel_here
 from tiercel import (
     MegatronDataSampler,
     MegatronGriffinModel,
     MegatronStrategy,
     MegatronTokenDropCallback,
+    load,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -84,6 +85,22 @@ def test_validation_is_the_mean_over_all_tokens_also_from_a_checkpoint(tmp_path)
     assert trainer.validate(model, DataLoader(SAMPLES)) == expected
     fresh = MegatronGriffinModel(MODEL)
     assert trainer_for()[0].validate(fresh, DataLoader(SAMPLES), ckpt_path=tmp_path / "weights") == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moe", [None, {"num_experts": 4, "load_balancing": "bias"}])
+def test_its_checkpoint_is_loaded_exported_and_trained_on_like_a_jobs(tmp_path, text, moe):
+    model, (trainer, _) = MegatronGriffinModel({**MODEL, "vocab_size": 257}, moe=moe), trainer_for()
+    trainer.fit(model, DataLoader(SAMPLES))
+    trainer.save_checkpoint(saved := tmp_path / "last.ckpt")
+    expected = model.eval()(TOKENS)
+    torch.distributed.destroy_process_group()
+    said = tiercel_here("export", saved, out := tmp_path / "out", "--tokenizer", "bytes").stdout
+    assert "exported step 10" in said
+    assert_close([load(saved)(TOKENS), load(out)(TOKENS)], [expected] * 2, atol=1e-6, rtol=0)
+    keys = ("data.tokenizer=bytes", "train.max_steps=2")
+    direct, by_export = (run_job(f"{each}.run", text, f"model={{init_from: {each}}}", *keys) for each in (saved, out))
+    assert results(direct) == results(by_export)
 
 
 @pytest.mark.parametrize("transformed", [False, True])

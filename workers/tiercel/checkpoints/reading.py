@@ -26,6 +26,10 @@ class Stored:
     def state(self, *, may_unpickle: bool = False) -> Record:
         return decode(self._index["state"], may_unpickle=may_unpickle)
 
+    @property
+    def step(self) -> int:
+        return self._index["state"]["global_step"]
+
     def weight_outlines(self) -> dict[str, torch.Tensor]:
         """The weights' shapes and types, on the `meta` device. Floats are fp32."""
 

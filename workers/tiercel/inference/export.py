@@ -1,82 +1,49 @@
 """A checkpoint as safetensors. One file's weights are in memory at a time, and never the optimizer's state."""
 
 import json
+import shutil
 from collections.abc import Iterator
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from tiercel.checkpoints.reading import Stored, open_checkpoint
-from tiercel.data.preparation import stored_tokenizer
-from tiercel.data.tokenizer import byte_tokenizer_json
+from tiercel.inference import configs, tokenizer_files
+from tiercel.inference.card import model_card
+from tiercel.inference.described import Described, describe
 from tiercel.model.loading import load_griffin
 from tiercel.model.weights import kind_of_tensor, tensor_name
-from tiercel.resolving.pretrained import EXPORT_FILE, EXPORT_FORMAT, FIXED_CONFIG, INDEX_FILE
+from tiercel.resolving.pretrained import (
+    EXPORT_FILE,
+    EXPORT_FORMAT,
+    GENERATION_FILE,
+    INDEX_FILE,
+    description,
+    read_pretrained,
+)
+from tiercel.runs.checkpoints import Checkpoint
 from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
-from tiercel.spec.job import JobSpec
 from tiercel.spec.model import ModelSpec
-from tiercel.spec.moe import MoESpec
 from tiercel.stores import OnDisk, Place, locate
+
+DType = Literal["float32", "bfloat16"]
 
 _FILE_BYTES = 2**32
 _CHECKED_TOKENS, _CHECK_TOLERANCE = 64, 1e-3  # of the largest logit
-_OF_TRAINING = {"preset", "init_from", "activations_checkpoint_recurrent", "recompute_granularity", "tp_extend_ep"}
 
 
 class Exported(NamedTuple):
     step: int
-    obstacles: list[str]  # to a Hugging Face folder; with none, it is one
+    obstacles: list[str]  # to transformers' own RecurrentGemma
+    loads_in_transformers: bool
     difference: float | None  # from transformers' logits, where that was checked
-
-
-def _obstacles(spec: JobSpec) -> list[str]:
-    model = spec.model
-    lacks = {
-        "experts": spec.moe,
-        **{what: True for kind in model.kinds for what in kind.export_obstacles()},
-        "logits without a soft cap": not model.logits_soft_cap,
-        "unscaled embeddings": not model.scale_embeddings,
-        "an MLP without a gate": not model.gated_linear_unit,
-        "norms that are not zero-centred": not model.layernorm_zero_centered_gamma,
-        "a model without attention": not model.attends,
-    }
-    return [what for what, is_needed in lacks.items() if is_needed]
-
-
-def _config(spec: JobSpec) -> dict[str, Any]:
-    model = spec.model
-    return {
-        **FIXED_CONFIG,
-        "architectures": ["RecurrentGemmaForCausalLM"],
-        "num_hidden_layers": model.num_layers,
-        "hidden_size": model.hidden_size,
-        "intermediate_size": 2 * model.mlp_width,
-        "lru_width": model.lru_width,
-        "num_attention_heads": model.num_attention_heads,
-        "num_key_value_heads": model.num_query_groups,
-        "attention_window_size": model.window_size + 1,
-        "block_types": model.blocks if model.num_layers > 100 else model.block_pattern,  # it repeats them 100 times
-        "vocab_size": model.vocabulary,
-        "logits_soft_cap": model.logits_soft_cap,
-        "partial_rotary_factor": 0.5,
-        "rope_theta": model.rotary_base,
-        "pad_token_id": None,  # its default would freeze token 0's row
-        "bos_token_id": spec.data.eod_token_id,
-        "eos_token_id": spec.data.eod_token_id,
-        "dtype": "float32",
-    }
-
-
-def _keys(section: ModelSpec | MoESpec) -> dict[str, Any]:
-    """A model that uses none of the newer keys stays readable by the first release."""
-    unused = {key for key in ("block_options", "shared_expert_size") if not getattr(section, key, None)}
-    return section.model_dump(exclude=_OF_TRAINING | unused)
 
 
 def _write_json(path: Path, content: object) -> None:
@@ -99,13 +66,17 @@ def _for_transformers(name: str, tensor: Tensor, model: ModelSpec) -> tuple[str,
     return tensor_name(name, model), tensor
 
 
-def _write_weights(stored: Stored, spec: JobSpec, folder: Path, *, is_huggingface: bool) -> None:
-    outlines = stored.weight_outlines()
+def _write_weights(stored: Stored, model: ModelSpec, folder: Path, dtype: DType, *, is_huggingface: bool) -> None:
+    """A router's bias stays in fp32: it moves in steps that bf16 would round."""
+    outlines = {
+        name: each.to(getattr(torch, dtype)) if each.is_floating_point() and not name.endswith("router.bias") else each
+        for name, each in stored.weight_outlines().items()
+    }
     files, weight_map = list(_in_files(outlines)), {}
     for number, file in enumerate(files, 1):
         stored.fill_weights(tensors := {name: torch.empty_like(each, device="cpu") for name, each in file.items()})
         if is_huggingface:
-            tensors = dict(_for_transformers(name, tensor, spec.model) for name, tensor in tensors.items())
+            tensors = dict(_for_transformers(name, tensor, model) for name, tensor in tensors.items())
         name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         save_file(tensors, folder / name, {"format": "pt"})
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
@@ -115,21 +86,32 @@ def _write_weights(stored: Stored, spec: JobSpec, folder: Path, *, is_huggingfac
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_tokenizer(run: RunFolder, end_of_document: int | None, folder: Path) -> None:
-    if tokenizer := stored_tokenizer(run):
-        (folder / "tokenizer.json").write_text(tokenizer.definition or byte_tokenizer_json(), encoding="utf-8")
-        end = {"eos_token": tokenizer.token(end_of_document)} if end_of_document is not None else {}
-        _write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **end})
+def _write_descriptions(described: Described, folder: Path, step: int, config: dict[str, Any] | None) -> None:
+    tokenizer, special = described.tokenizer, tokenizer_files.special_ids(described)
+    own: dict[str, Any] = {"format": EXPORT_FORMAT, "step": step, "seq_length": described.seq_length}
+    own |= {"tokenizer": "bytes" if tokenizer and not tokenizer.definition else None, **described.rules.rules}
+    is_own = not config or "auto_map" in config
+    _write_json(folder / EXPORT_FILE, own | (description(described.model, described.moe) if is_own else {}))
+    if tokenizer:
+        (folder / "tokenizer.json").write_text(tokenizer_files.definition(described), encoding="utf-8")
+        _write_json(folder / "tokenizer_config.json", tokenizer_files.tokenizer_config(described))
+    if config:
+        _write_json(folder / "config.json", config | special)
+        _write_json(folder / GENERATION_FILE, described.generation | special)
+    if config and is_own:
+        shutil.copyfile(Path(__file__).with_name(name := f"{configs.MODELLING_MODULE}.py"), folder / name)
 
 
 @torch.no_grad()
-def _difference_from_transformers(folder: Path, vocabulary: int) -> float:
+def _difference_from_transformers(folder: Path, vocabulary: int, *, is_own: bool) -> float:
     import transformers
 
     transformers.logging.disable_progress_bar()
     tokens = torch.randint(vocabulary, (1, _CHECKED_TOKENS), generator=torch.Generator().manual_seed(0))
-    ours = load_griffin(locate(folder))(tokens)
-    theirs = transformers.RecurrentGemmaForCausalLM.from_pretrained(folder)(tokens, use_cache=False).logits
+    ours, reader = load_griffin(locate(folder))(tokens), transformers.RecurrentGemmaForCausalLM
+    if is_own:  # the installed file, and not the folder's copy
+        reader = import_module(f"tiercel.inference.{configs.MODELLING_MODULE}").GriffinForCausalLM
+    theirs = reader.from_pretrained(folder, dtype=torch.float32)(tokens, use_cache=False).logits
     difference = (ours - theirs).abs().max().item()
     if not difference <= _CHECK_TOLERANCE * ours.abs().max():
         raise RunFailed(
@@ -151,31 +133,45 @@ def _publish(draft: Path, out: Place) -> None:
         (out / file.name).take(file)
 
 
-def export(run: RunFolder, out: Place, step: int | None = None, *, check: bool = True) -> Exported:
-    """`out` is a model only once it is whole."""
-    spec, checkpoint = run.read_manifest().spec, run.checkpoint(step)
+def _checkpoint_of(run: RunFolder, step: int | None) -> tuple[Stored, int]:
+    if run.exists():
+        return open_checkpoint(checkpoint := run.checkpoint(step)), checkpoint.step
+    if read_pretrained(run.place).weights != "checkpoint":
+        raise InputError(f"{run} is exported already; name a run folder, or a Trainer's checkpoint")
+    if step:
+        raise InputError(f"{run} is one checkpoint, so it has no steps to choose from")
+    return (stored := open_checkpoint(Checkpoint.at(run.place))), stored.step
+
+
+def export(
+    run: RunFolder,
+    out: Place,
+    step: int | None = None,
+    *,
+    check: bool = True,
+    dtype: DType = "float32",
+    tokenizer: str | None = None,
+    modelling_file: bool = False,
+) -> Exported:
+    """`run` may also be a Trainer's checkpoint. `out` is a model only once it is whole."""
+    (stored, step), described = _checkpoint_of(run, step), describe(run.place, tokenizer)
     if _is_taken(out):
         raise InputError(f"{out} already exists; name a new or empty folder")
-    stored, step = open_checkpoint(checkpoint), checkpoint.step
-    obstacles, difference = _obstacles(spec), None
-    described: dict[str, Any] = {"format": EXPORT_FORMAT, "step": step, "seq_length": spec.batch.seq_length}
-    described |= {
-        "eod_token_id": spec.data.eod_token_id,
-        "tokenizer": "bytes" if spec.data.tokenizer == "bytes" else None,
-    }
+    model, difference = described.model, None
+    obstacles = configs.obstacles(model, described.moe)
+    is_own = modelling_file or bool(obstacles)
+    config = configs.own_config(model, described.moe) if is_own else configs.recurrent_gemma_config(model)
+    if modelling_file and not config:
+        raise InputError("the modelling file has no installed blocks; leave out --modelling-file")
     try:
         with out.scratch() as scratch:
             (draft := Path(scratch, "draft")).mkdir()
-            if obstacles:
-                described |= {"model": _keys(spec.model), "moe": spec.moe and _keys(spec.moe)}
-            else:
-                _write_json(draft / "config.json", _config(spec))
-            _write_json(draft / EXPORT_FILE, described)
-            _write_tokenizer(run, spec.data.eod_token_id, draft)
-            _write_weights(stored, spec, draft, is_huggingface=not obstacles)
-            if check and not obstacles and find_spec("transformers"):
-                difference = _difference_from_transformers(draft, spec.model.vocabulary)
+            _write_descriptions(described, draft, step, config and config | {"dtype": dtype})
+            (draft / "README.md").write_text(model_card(described, run, step, config), encoding="utf-8")
+            _write_weights(stored, model, draft, dtype, is_huggingface=not is_own)
+            if check and config and find_spec("transformers"):
+                difference = _difference_from_transformers(draft, model.vocabulary, is_own=is_own)
             _publish(draft, out)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; choose another folder") from None
-    return Exported(step, obstacles, difference)
+    return Exported(step, obstacles, bool(config), difference)

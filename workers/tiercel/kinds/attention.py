@@ -1,7 +1,7 @@
 """`attention`: multi-query attention over a window of earlier tokens."""
 
 from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
 from tiercel.spec.errors import Problem, problem
@@ -106,6 +106,9 @@ class Attention(BlockKind):
         if self._has_flash(worker):
             return 0
         return worker.tokens * self._blocks(worker.seq_length)[0] * worker.operand_bytes
+
+    def exported_mixer(self) -> dict[str, Any]:
+        return {"type": "attention", "window": self.window}
 
     def export_obstacles(self) -> Iterable[str]:
         if 2 * self.model.rotary_size != self.model.head_size:

@@ -102,6 +102,10 @@ class BlockKind(ABC):
         """What transformers' RecurrentGemma cannot express."""
         yield f"{self.name} blocks"
 
+    def exported_mixer(self) -> dict[str, Any] | None:
+        """Its entry in `mixers`, for the modelling file of exports. None: that file lacks it."""
+        return None
+
     def exported_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape
 

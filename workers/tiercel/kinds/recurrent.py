@@ -1,7 +1,7 @@
 """`recurrent`: a convolution and the RG-LRU."""
 
 from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
 from tiercel.spec.errors import Problem, problem
@@ -56,6 +56,9 @@ class Recurrent(BlockKind):
     def export_obstacles(self) -> Iterable[str]:
         if self.model.gate_blocks != self.model.num_attention_heads:
             yield "gate blocks that differ from the heads"
+
+    def exported_mixer(self) -> dict[str, Any]:
+        return {"type": "recurrent"}
 
     def exported_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Its convolution has a dimension for the one input channel."""

@@ -16,6 +16,13 @@ from tiercel.model.mlp import MLP
 from tiercel.model.moe import MoE
 from tiercel.model.router import Router, RouterReport
 from tiercel.spec.layout import stage_layers
+from tiercel.spec.model import ModelSpec
+
+
+def embedding_scale(model: ModelSpec) -> float:
+    """RecurrentGemma rounds it to bfloat16 even when it computes in fp32."""
+    root = torch.tensor(model.hidden_size**0.5, dtype=torch.bfloat16, device="cpu").item()
+    return root if model.scale_embeddings else 1.0
 
 
 class Layer(nn.Module):
@@ -61,9 +68,7 @@ class Griffin(nn.Module):
         if self.post_process:
             self.final_norm = RMSNorm(blueprint)
         self._received: list[Tensor] = []
-        # RecurrentGemma rounds the scale to bfloat16 even when it computes in fp32.
-        root = torch.tensor(model.hidden_size**0.5, dtype=torch.bfloat16, device="cpu").item()
-        self.embedding_scale = root if model.scale_embeddings else 1.0
+        self.embedding_scale = embedding_scale(model)
 
     def set_input_tensor(self, received: list[Tensor]) -> None:
         """The previous stage's output."""

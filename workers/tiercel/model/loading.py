@@ -11,7 +11,7 @@ from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Blueprint
 from tiercel.model.parameters import stored_tensors
 from tiercel.model.weights import read_weights
-from tiercel.resolving.pretrained import EXPORT_FILE, read_pretrained
+from tiercel.resolving.pretrained import read_pretrained
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.layout import ParallelSpec
@@ -31,19 +31,18 @@ def load_griffin(folder: Place, step: int | None = None) -> Griffin:
         spec, stored = run.read_manifest().spec, open_checkpoint(run.checkpoint(step))
         griffin = whole_griffin(spec.model, spec.moe)
         stored.fill_weights(stored_tensors(griffin))
-    elif not any((folder / name).exists() for name in ("config.json", EXPORT_FILE)):
-        raise InputError(f"{folder} is neither a run folder, an export nor a Hugging Face folder")
-    elif step:
-        raise InputError(f"{folder} is not a run folder, so it has no steps to choose from")
     else:
-        griffin = whole_griffin(*read_pretrained(folder)[:2])
+        found = read_pretrained(folder)
+        if step:
+            raise InputError(f"{folder} is not a run folder, so it has no steps to choose from")
+        griffin = whole_griffin(found.model, found.moe)
         read_weights(folder, griffin)
     return griffin.eval()
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
-    """The model in a run folder (its newest checkpoint), an export, or a Hugging Face RecurrentGemma folder,
-    by its path or URL.
+    """The model in a run folder (its newest checkpoint), an export, a Trainer's checkpoint or a Hugging Face
+    RecurrentGemma folder, by its path or URL.
 
     It is in fp32, on the CPU and in evaluation mode. `model(input_ids, position_ids=None)` gives logits
     [batch, time, vocab_size]; position 0 opens a document.

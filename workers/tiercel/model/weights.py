@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from tiercel.checkpoints.shards import Placement, Shape
+from tiercel.checkpoints.reading import open_checkpoint
+from tiercel.checkpoints.shards import WEIGHTS, Placement, Shape, Shard, shards_of
 from tiercel.checkpoints.state import from_bytes
 from tiercel.kinds.block import BlockKind
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
 from tiercel.resolving.pretrained import read_pretrained, weight_files
+from tiercel.runs.checkpoints import Checkpoint
 from tiercel.spec.errors import InputError
 from tiercel.spec.model import ModelSpec
 from tiercel.stores import Place
@@ -82,15 +84,26 @@ def _contents(file: Place) -> dict[str, _Stored]:
         raise InputError(f"cannot read {file} ({error}); Tiercel needs whole safetensors files of floats") from None
 
 
+def _read_checkpoint(folder: Place, griffin: Griffin) -> None:
+    shards: list[Shard] = []
+    for tensor, at in placements(griffin, griffin.blueprint.groups):
+        torch.atleast_1d(tensor)[at.rows :] = 0
+        shards += shards_of(WEIGHTS, at, tensor.view(-1), is_copy=False)
+    open_checkpoint(Checkpoint.at(folder)).fill(shards)
+
+
 @torch.no_grad()
 def read_weights(folder: Place, griffin: Griffin) -> None:
     """On any layout."""
-    model, is_huggingface = griffin.blueprint.model, read_pretrained(folder).is_huggingface
+    model, weights = griffin.blueprint.model, read_pretrained(folder).weights
+    if weights == "checkpoint":
+        _read_checkpoint(folder, griffin)
+        return
     stored = {name: tensor for file in weight_files(folder) for name, tensor in _contents(file).items()}
 
     def own_part(wanted: tuple[torch.Tensor, Placement]) -> torch.Tensor:
         target, placement = wanted
-        name = tensor_name(placement.name, model) if is_huggingface else placement.name
+        name = tensor_name(placement.name, model) if weights == "recurrent_gemma" else placement.name
         if not (tensor := stored.pop(name, None)):
             raise InputError(f"{folder} lacks tensors that its model needs, such as {name}")
         if [n for n in tensor.shape if n != 1] != [n for n in placement.whole_shape if n != 1]:

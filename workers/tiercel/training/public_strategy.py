@@ -1,5 +1,6 @@
 """`MegatronStrategy`: `ShardedStrategy` with NeMo's arguments, for a Trainer of your own."""
 
+import json
 from datetime import timedelta
 from typing import Any
 
@@ -10,9 +11,11 @@ from lightning.pytorch.plugins import Precision
 from tiercel.data.sampler import MegatronDataSampler
 from tiercel.megatron.groups import DEFAULT_TIMEOUT
 from tiercel.precision.plugin import MegatronMixedPrecision
+from tiercel.resolving.pretrained import EXPORT_FILE, description
 from tiercel.spec.errors import SpecError
 from tiercel.spec.fp8 import check_fp8
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
+from tiercel.stores import locate
 from tiercel.training.public_module import EpochEnds, MegatronGriffinModel
 from tiercel.training.strategy import ShardedStrategy
 from tiercel.training.subclassing import check_optimizers, check_overrides
@@ -76,6 +79,15 @@ class MegatronStrategy(ShardedStrategy):
         except TypeError:
             self.optimizers = []  # or a second `fit` would go on with them
             raise
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """With a description of the model, so that the folder serves where an export does."""
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if self.is_global_zero:
+            described = description(self._module.model_spec, self._module.moe_spec)
+            described |= {"weights": "checkpoint", "seq_length": self._sample_length}
+            (locate(filepath) / EXPORT_FILE).write(json.dumps(described, indent=2).encode() + b"\n")
+        self.barrier()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         before, outputs = self._trainer.global_step, super().training_step(*args, **kwargs)

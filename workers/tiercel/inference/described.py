@@ -1,0 +1,67 @@
+"""What a run, an export or a Trainer's checkpoint says of its model, apart from the weights."""
+
+from typing import Any, NamedTuple
+
+from tiercel.data.encoding import settled
+from tiercel.data.preparation import stored_tokenizer
+from tiercel.data.tokenizer import Tokenizer, load_tokenizer
+from tiercel.resolving.pretrained import generation_settings, read_pretrained
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.data import TextRules
+from tiercel.spec.errors import InputError
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
+from tiercel.stores import Place
+
+_USUAL_SEQ_LENGTH = 2048
+
+
+class Described(NamedTuple):
+    model: ModelSpec
+    moe: MoESpec | None
+    tokenizer: Tokenizer | None
+    rules: TextRules  # settled, if there is a tokenizer
+    seq_length: int
+    tokenizer_settings: dict[str, Any]
+    generation: dict[str, Any]
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError("this model came without a tokenizer; name one with --tokenizer")
+        return self.tokenizer
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """At which generation stops."""
+        named = self.generation.get("eos_token_id")
+        found = [self.rules.eod_token_id, *(named if isinstance(named, list) else [named])]
+        return [token for token in dict.fromkeys(found) if isinstance(token, int)]
+
+
+def _of_run(run: RunFolder) -> Described:
+    spec, settings = (manifest := run.read_manifest()).spec, manifest.settings or {"tokenizer": {}, "generation": {}}
+    rules = TextRules.restore(spec.data.rules)
+    kept = settings["tokenizer"], settings["generation"]
+    return Described(spec.model, spec.moe, stored_tokenizer(run), rules, spec.batch.seq_length, *kept)
+
+
+def _of_pretrained(folder: Place) -> Described:
+    found = read_pretrained(folder)
+    tokenizer, length = load_tokenizer(found.tokenizer) if found.tokenizer else None, found.seq_length
+    kept = tokenizer.settings() if tokenizer else {}, generation_settings(folder)
+    return Described(
+        found.model, found.moe, tokenizer, TextRules.parse(found.rules), length or _USUAL_SEQ_LENGTH, *kept
+    )
+
+
+def describe(folder: Place, tokenizer_name: str | None = None) -> Described:
+    found = _of_run(run) if (run := RunFolder(folder)).exists() else _of_pretrained(folder)
+    if tokenizer_name:
+        rules = found.rules.model_copy(update={"eod_token_id": None, "bos_token_id": None})
+        tokenizer = load_tokenizer(tokenizer_name)
+        found = found._replace(tokenizer=tokenizer, rules=rules, tokenizer_settings=tokenizer.settings())
+    if not found.tokenizer:
+        return found
+    if found.tokenizer.vocabulary > (size := found.model.vocabulary):
+        raise InputError(f"the tokenizer has {found.tokenizer.vocabulary} ids, and the model {size}; name its own")
+    return found._replace(rules=settled(found.rules, found.tokenizer, of_a_model=True))
