@@ -138,7 +138,7 @@ def branch_job(
         raise Conflict(str(error).replace(str(origin), "the job")) from None
     stored = origin.read_manifest().spec
     spec = service.validate(with_overrides(parent.spec, request.overrides), stored)
-    spec = with_tokenizer(spec, stored_tokenizer(origin))
+    spec = with_tokenizer(spec, stored_tokenizer(origin), stored)
     spec = branch_spec(stored, spec, step).resolve(gpus_available=False, previous=stored)
     queued = None
     try:

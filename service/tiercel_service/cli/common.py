@@ -1,6 +1,8 @@
 """Arguments, exit statuses and output that several commands share."""
 
-import unicodedata
+import re
+import sys
+import textwrap
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -8,9 +10,13 @@ from typing import Annotated
 
 import typer
 
+from tiercel.spec.errors import SpecError
+
 FAILED = 1
 BAD_INPUT = 2
 STOPPED_BY_SIGNAL = 75
+# Controls, changes of writing direction, line separators, and the surrogates that stand for a name's invalid bytes.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A job spec in YAML or JSON.")]
 Overrides = Annotated[
@@ -23,9 +29,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")
 
 
 class CommandFailed(Exception):
-    def __init__(self, message: str, status: int = FAILED) -> None:
+    """The message is printed on one line, and `log` indented below it."""
+
+    def __init__(self, message: str, status: int = FAILED, *, log: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.log = status, log
 
 
 def is_run_folder(job_or_run: str) -> bool:
@@ -33,7 +41,7 @@ def is_run_folder(job_or_run: str) -> bool:
 
 
 def print_rows(rows: Sequence[Sequence[object]]) -> None:
-    cells = [["" if cell is None else printable(cell) for cell in row] for row in rows]
+    cells = [["" if cell is None else one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -43,6 +51,32 @@ def local_time(seconds: float | None) -> str:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else ""
 
 
+def one_line(text: object) -> str:
+    """Names and reasons are users' text, and must not start a line or reach a terminal as control codes."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
 def printable(text: object) -> str:
-    """Names and reasons are users' text, and must not reach a terminal as control codes."""
-    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in str(text))
+    """The same, for text whose lines and tabs are its own."""
+    return "".join(part if part in "\n\t" else one_line(part) for part in re.split("([\n\t])", str(text)))
+
+
+def printable_log(text: str) -> str:
+    """Libraries colour their lines, and that would show as codes."""
+    return printable(re.sub(r"\x1b\[[0-9;]*m", "", text).replace("\r\n", "\n"))
+
+
+def indented(log: str) -> str:
+    """So that none of its lines passes for one of ours."""
+    return textwrap.indent(printable_log(log).rstrip("\n"), "    ")
+
+
+def warn(text: str) -> None:
+    print(one_line(f"warning: {text}"), file=sys.stderr, flush=True)
+
+
+def print_error(error: object) -> None:
+    lines = [one_line(line) for line in (error.lines() if isinstance(error, SpecError) else [error])]
+    if isinstance(error, CommandFailed) and error.log:
+        lines.append(indented(error.log))
+    print("error:", "\n".join(lines), file=sys.stderr, flush=True)

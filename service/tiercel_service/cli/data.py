@@ -5,21 +5,38 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from tiercel.spec.errors import InputError
 from tiercel.stores import locate
-from tiercel_service.cli.common import AsJson, Overrides, is_run_folder, printable
+from tiercel_service.cli.common import AsJson, Overrides, is_run_folder, one_line, printable, warn
 from tiercel_service.cli.jobs import connected
 
 if TYPE_CHECKING:
     from tiercel.data.tokenizer import Tokenizer
     from tiercel.runs.manifest import PreparedData
+    from tiercel.spec.data import Reading
     from tiercel.spec.job import JobSpec
+    from tiercel.stores import File
 
 app = typer.Typer(help="Tokenize text ahead of time, and read the samples of a step.", no_args_is_help=True)
+
+
+FormatOption = Annotated[
+    Literal["text", "jsonl", "parquet"] | None, typer.Option("--format", help="By default, what each file's name says.")
+]
+
+
+def listed(source: str, reading: "Reading") -> list["File"]:
+    """Its files, with a word on those that are left out."""
+    from tiercel.data.preparation import left_out_notes
+    from tiercel.resolving.sources import list_source
+
+    for note in left_out_notes(source, listing := list_source(source, reading)):
+        warn(note)
+    return listing.files
 
 
 def _is_spec(path: Path) -> bool:
@@ -36,7 +53,7 @@ def _prepared(
 ) -> tuple["JobSpec", "PreparedData", "Tokenizer | None"]:
     from tiercel.data.cache import on_this_machine
     from tiercel.data.corpus import Corpus
-    from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
+    from tiercel.data.preparation import find_tokenizer, prepare_data, source_warnings, with_tokenizer
     from tiercel.resolving.paths import read_document
     from tiercel.resolving.validation import validate_spec
     from tiercel_service.cli.progress import byte_progress
@@ -44,6 +61,8 @@ def _prepared(
     spec = validate_spec(read_document(spec_file, overrides or ()))
     tokenizer = find_tokenizer(spec)
     spec = with_tokenizer(spec, tokenizer)
+    for warning in source_warnings(spec.data):
+        warn(warning)
     data = prepare_data(spec, tokenizer, byte_progress, partial(on_this_machine, processes=processes))
     Corpus(spec, data)  # refuses too little data
     return spec, data, tokenizer
@@ -54,34 +73,41 @@ def prepare(
     source: Annotated[str, typer.Argument(metavar="SPEC_OR_SOURCE", help="A spec; or a file, folder or quoted glob.")],
     output: Annotated[str | None, typer.Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="A Hugging Face name, a tokenizer.json, or bytes.")] = None,
-    eod_token_id: Annotated[int | None, typer.Option(min=0, max=2**24, help="By default the tokenizer's.")] = None,
+    eod_token_id: Annotated[int | None, typer.Option(min=0, max=2**24 - 1, help="By default the tokenizer's.")] = None,
     text_key: Annotated[str | None, typer.Option(help="The JSON key or Parquet column; by default text.")] = None,
+    text_format: FormatOption = None,
+    add_bos: Annotated[bool, typer.Option("--add-bos", help="Open each document with the beginning token.")] = False,
+    special_tokens: Annotated[
+        Literal["tokens", "text"] | None, typer.Option(help="What a spelt-out one is; by default the token.")
+    ] = None,
     processes: Annotated[int | None, typer.Option(min=1, help="By default one for each core and GiB.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Tokenize into the cache that jobs use, or into --output. Prints each .bin/.idx prefix."""
     from tiercel.data.cache import cached_tokens, on_this_machine
-    from tiercel.data.preparation import text_encoding
+    from tiercel.data.encoding import Encoding, settled
     from tiercel.data.tokenizer import load_tokenizer
     from tiercel.data.tokenizing import tokenize_to
     from tiercel.resolving.paths import anchor_name
-    from tiercel.resolving.sources import is_tokenized, source_files
+    from tiercel.resolving.sources import is_tokenized
+    from tiercel.spec.data import Reading, TextRules
     from tiercel_service.cli.progress import byte_progress
 
     if _is_spec(Path(source)):
-        if output or tokenizer or text_key or eod_token_id is not None:
+        if output or tokenizer or text_key or text_format or add_bos or special_tokens or eod_token_id is not None:
             raise InputError("with a spec, the tokens go to the cache and the settings are its keys; use --set")
         data = _prepared(Path(source), overrides, processes)[1]
         print(*(index.removesuffix(".idx") for found in data.values() for s in found for index in s.indexes), sep="\n")
         return
     if overrides:
         raise InputError(f"--set needs a spec, and {source} is a source; use --tokenizer and the other options")
-    if is_tokenized(files := source_files(source)):
+    if is_tokenized(files := listed(source, reading := Reading(text_format, text_key or "text"))):
         raise InputError(f"{source} is already tokenized; name it in data.sources")
     loaded = load_tokenizer(anchor_name(tokenizer or "bytes", Path.cwd()))
-    encoding = text_encoding(
-        loaded, loaded.end_of_document if eod_token_id is None else eod_token_id, text_key or "text"
+    rules = TextRules.parse(
+        {"eod_token_id": eod_token_id, "add_bos": add_bos, "special_tokens": special_tokens or "tokens"}
     )
+    encoding = Encoding.of(loaded, settled(rules, loaded, of_a_model=False), reading)
     if output:
         with byte_progress(f"tokenizing {source}", sum(file.size for file in files)) as advance:
             index = tokenize_to(locate(output), files, encoding, advance, processes)
@@ -126,6 +152,9 @@ def _as_text(shown: dict[str, Any]) -> str:
         first, last = sample["document"], sample["last_document"]
         documents = f"document {first}" if first == last else f"documents {first} to {last}"
         file = f", from {sample['file']}" if sample["file"] not in (None, sample["source"]) else ""
-        lines.append(f"\n--- {sample['position']}: {sample['source']}, epoch {sample['epoch']}, {documents}{file}")
+        lines += [
+            "",
+            one_line(f"--- {sample['position']}: {sample['source']}, epoch {sample['epoch']}, {documents}{file}"),
+        ]
         lines.append(" ".join(map(str, sample["tokens"])) if sample["text"] is None else sample["text"])
     return printable("\n".join(lines))

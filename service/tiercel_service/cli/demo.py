@@ -62,7 +62,7 @@ def throwaway_service(scratch: Path, token: str) -> Iterator[str]:
                     yield url[1]
                     return
                 said += line
-            raise CommandFailed(f"the service did not start:\n{said}")
+            raise CommandFailed("the service did not start:", log=said)
         finally:
             server.terminate()
             server.communicate()
@@ -79,7 +79,7 @@ def demo() -> None:
             print(f"POST {url}/jobs made {job['id']}: two workers, batch size 8 rising to 24", file=sys.stderr)
             job = follow(client, job)
             if job["state"] != "succeeded":
-                raise CommandFailed(f"the job ended as {job['state']}. Its log:\n{client.logs(job['id'])}")
+                raise CommandFailed(f"the job ended as {job['state']}. Its log:", log=client.logs(job["id"]))
             first, *_, last = client.metrics(job["id"])
         _summarise(first, last)
         print("A sample of what it has learnt:\n")

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from tiercel.spec.errors import InputError
-from tiercel_service.cli.common import FAILED, STOPPED_BY_SIGNAL, CommandFailed
+from tiercel_service.cli.common import FAILED, STOPPED_BY_SIGNAL, CommandFailed, print_error, warn
 from tiercel_service.cli.train import watch
 
 if TYPE_CHECKING:
@@ -83,6 +82,7 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
             handover=order.handover,
             worker_limit=lambda: limits[0],
             progress=byte_progress,
+            warn=warn,
             watch=watch,
         )
     print(f"{result.outcome} at step {result.step} of {result.total_steps}", flush=True)
@@ -107,7 +107,7 @@ def drive(run_dir: str, number: int) -> None:
         except (InputError, RunFailed, OSError) as error:
             failure = as_failure(error)
             verdict = Verdict("lost" if isinstance(failure, WorkersLost) else "failed", str(failure))
-            print(f"error: {failure}", file=sys.stderr, flush=True)
+            print_error(error if isinstance(error, InputError) else failure)
     try:
         files.write_verdict(verdict)
     except OSError as error:

@@ -19,6 +19,7 @@ from tiercel_service.cli.common import (
     SpecFile,
     local_time,
     print_rows,
+    printable_log,
 )
 from tiercel_service.shapes import Job, JobState
 
@@ -166,7 +167,7 @@ def logs(job_id: JobId, as_json: AsJson = False) -> None:
     """Print what a job's driver and workers have printed."""
     with connected() as client:
         text = client.logs(job_id)
-    print(json.dumps({"logs": text}) + "\n" if as_json else text, end="")
+    print(json.dumps({"logs": text}) + "\n" if as_json else printable_log(text), end="")
 
 
 def pause(job_id: JobId, as_json: AsJson = False) -> None:

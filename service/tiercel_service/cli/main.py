@@ -22,7 +22,7 @@ from tiercel_service.cli import (
     tokens,
     train,
 )
-from tiercel_service.cli.common import BAD_INPUT, FAILED, CommandFailed
+from tiercel_service.cli.common import BAD_INPUT, FAILED, CommandFailed, print_error
 
 app = typer.Typer(
     help="Pre-train Griffin language models. A job is a function of its spec.",
@@ -62,10 +62,10 @@ def main() -> None:
     try:
         app(prog_name="tiercel")
     except (InputError, CommandFailed) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print_error(error)
         sys.exit(error.status if isinstance(error, CommandFailed) else BAD_INPUT)
     except OSError as error:
         if not error.filename:
             raise
-        print(f"error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
+        print_error(f"cannot use {error.filename}: {error.strerror}")
         sys.exit(FAILED)

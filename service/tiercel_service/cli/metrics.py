@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tiercel_service.cli.common import JobOrRun, is_run_folder
+from tiercel_service.cli.common import JobOrRun, is_run_folder, one_line
 from tiercel_service.cli.jobs import connected
 
 
@@ -52,6 +52,12 @@ def _print(curve: Iterable[Mapping[str, Any]], output: Format) -> None:
         spool.seek(0)
         writer = csv.DictWriter(sys.stdout, columns, lineterminator="\n")
         if columns:
-            writer.writeheader()
+            writer.writerow({key: one_line(key) for key in columns})
         for record in map(json.loads, spool):
-            writer.writerow({k: json.dumps(v) if isinstance(v, bool | list | dict) else v for k, v in record.items()})
+            writer.writerow({key: _cell(value) for key, value in record.items()})
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value)
+    return one_line(value) if isinstance(value, str) else value

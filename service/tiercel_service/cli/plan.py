@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tiercel_service.cli.common import AsJson, Overrides, SpecFile, print_rows, printable
+from tiercel_service.cli.common import AsJson, Overrides, SpecFile, one_line, print_rows
 
 if TYPE_CHECKING:
     from tiercel.plan.plan import Plan
@@ -89,4 +89,4 @@ def _print(made: "Plan") -> None:
     ]
     print_rows(rows)
     for warning in made.warnings:
-        print(printable(f"warning: {warning}"))
+        print(one_line(f"warning: {warning}"))

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tiercel.runs.events import GOES_ON
-from tiercel_service.cli.common import printable
+from tiercel_service.cli.common import one_line
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -32,7 +32,7 @@ def _console() -> Console:
 def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """Gives a function that reports more bytes as done. In a log, work of a moment leaves no line."""
     console, printed_at = _console(), time.monotonic()
-    columns = (TextColumn(printable(title).replace("{", "{{").replace("}", "}}"), markup=False), BarColumn(20))
+    columns = (TextColumn(one_line(title).replace("{", "{{").replace("}", "}}"), markup=False), BarColumn(20))
     bar = Progress(
         *columns,
         DownloadColumn(),
@@ -48,7 +48,7 @@ def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
         bar.advance(task, count)
         if bar.disable and time.monotonic() - printed_at > _SECONDS_BETWEEN_LINES:
             printed_at = time.monotonic()
-            console.print(f"{printable(title)}: {bar.tasks[0].percentage:.0f}% of {total / 1e6:,.0f} MB")
+            console.print(f"{one_line(title)}: {bar.tasks[0].percentage:.0f}% of {total / 1e6:,.0f} MB")
 
     with bar:
         yield advance
@@ -123,4 +123,4 @@ class ProgressView:
             self._say(line + ("  update skipped" if record["skipped"] else ""))
 
     def _say(self, line: str) -> None:
-        self._console.print(printable(line))
+        self._console.print(one_line(line))

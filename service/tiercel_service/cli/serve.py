@@ -1,8 +1,24 @@
 """`tiercel serve`."""
 
-from typing import Annotated
+import logging
+from typing import Annotated, Any
 
 import typer
+
+from tiercel_service.cli.common import indented, one_line
+
+
+class LogLines(logging.Formatter):
+    """A record quotes names and reasons, which must not pass for other records."""
+
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(message)s", "%H:%M:%S")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return one_line(super().formatMessage(record))
+
+    def formatException(self, ei: Any) -> str:
+        return indented(super().formatException(ei))
 
 
 def serve(
@@ -13,4 +29,7 @@ def serve(
     from tiercel_service.api import server
     from tiercel_service.settings import Settings
 
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogLines())
+    logging.basicConfig(handlers=[handler])
     server.serve(Settings(), host, port)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tiercel_service.cli.common import AsJson, local_time, print_rows
+from tiercel_service.cli.common import AsJson, local_time, one_line, print_rows
 from tiercel_service.cli.jobs import connected
 
 app = typer.Typer(help="Make, list and revoke users' tokens. For admins.", no_args_is_help=True)
@@ -23,7 +23,7 @@ def create(
     """Print a new token. It cannot be shown again."""
     with connected() as client:
         token = client.create_token(user, role)
-    print(f"made {token['id']} for {user} as {role}", file=sys.stderr)
+    print(f"made {token['id']} for {one_line(user)} as {role}", file=sys.stderr)
     print(json.dumps(token) if as_json else token["token"])
 
 
@@ -46,4 +46,4 @@ def revoke(
     """End a token's use. Its user's jobs run on."""
     with connected() as client:
         token = client.revoke_token(token_id)
-    print(json.dumps(token) if as_json else f"revoked {token['id']} of {token['user']}")
+    print(json.dumps(token) if as_json else f"revoked {token['id']} of {one_line(token['user'])}")

@@ -10,7 +10,7 @@ import typer
 
 from tiercel.spec.errors import InputError
 from tiercel.stores import locate
-from tiercel_service.cli.common import STOPPED_BY_SIGNAL, CommandFailed, Overrides, SpecFile
+from tiercel_service.cli.common import STOPPED_BY_SIGNAL, CommandFailed, Overrides, SpecFile, one_line, warn
 
 if TYPE_CHECKING:
     from tiercel.launch.launcher import Launcher
@@ -56,11 +56,11 @@ def train(
             origin, document = _origin(branch_from), read_document(spec_file, overrides or ())
             spec = validate_spec(document, begun=begun_spec(_lasting(run_dir), origin))
             result = driver.train(
-                spec, run_dir, launcher, stop_at=stop_at, origin=origin, progress=byte_progress, watch=watch
+                spec, run_dir, launcher, stop_at=stop_at, origin=origin, progress=byte_progress, warn=warn, watch=watch
             )
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
-    print(f"{result.outcome} at step {result.step} of {result.total_steps}; the run is in {run_dir}")
+    print(f"{result.outcome} at step {result.step} of {result.total_steps}; the run is in {one_line(run_dir)}")
     if result.by_signal:
         raise typer.Exit(STOPPED_BY_SIGNAL)
 

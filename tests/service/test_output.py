@@ -1,0 +1,66 @@
+"""A name stays text, on its own line, in all that the command line prints."""
+
+import logging
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+from tiercel.spec.errors import SpecError, problem
+from tiercel_service.cli import jobs
+from tiercel_service.cli.common import CommandFailed, one_line, print_error, print_rows, printable
+from tiercel_service.cli.main import main
+from tiercel_service.cli.progress import ProgressView
+from tiercel_service.cli.serve import LogLines
+
+NAME = "é\nb\t\r\x1b[2J\x9b\u202e\u2066\u2028\u2029\udcff"
+SHOWN = r"é\nb\t\r\x1b[2J\x9b\u202e\u2066\u2028\u2029\udcff"
+
+
+def test_only_what_could_mislead_is_escaped():
+    assert one_line(NAME) == SHOWN
+    assert printable(NAME) == SHOWN.replace(r"\n", "\n").replace(r"\t", "\t")
+    assert one_line(ordinary := "日本語 a\xa0b 👩\u200d🔬 שלום") == ordinary
+
+
+def test_a_name_forges_no_row(capsys):
+    print_rows([["NAME", "STATE"], [NAME, "queued"]])
+    assert capsys.readouterr().out == f"{'NAME':{len(SHOWN)}}  STATE\n{SHOWN}  queued\n"
+
+
+def test_an_error_about_a_file_is_one_line(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["tiercel", "import-nemo", f"{tmp_path}/{NAME}"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert capsys.readouterr().err == f"error: cannot read {tmp_path}/{SHOWN}: No such file or directory\n"
+
+
+def test_each_problem_has_one_line(capsys):
+    print_error(SpecError([problem(NAME, "unknown key"), problem("data.sources", f"{NAME} is absent")]))
+    expected = f"error: the spec has 2 problems:\n  {SHOWN}: unknown key\n  data.sources: {SHOWN} is absent\n"
+    assert capsys.readouterr().err == expected
+
+
+def test_a_quoted_log_is_indented(capsys):
+    print_error(CommandFailed("it failed:", log="one\nerror: two\x1b[2J\n"))
+    assert capsys.readouterr().err == "error: it failed:\n    one\n    error: two\\x1b[2J\n"
+
+
+def test_a_jobs_log_keeps_its_lines_and_loses_its_codes(capsys, monkeypatch):
+    client = SimpleNamespace(logs=lambda _: "\x1b[36m(worker)\x1b[0m one\r\ntwo\x1b]0;title\x07\n")
+    monkeypatch.setattr(jobs, "connected", lambda: nullcontext(client))
+    jobs.logs("job-1")
+    assert capsys.readouterr().out == "(worker) one\ntwo\\x1b]0;title\\x07\n"
+
+
+def test_a_reason_is_one_line_of_progress(capsys):
+    with ProgressView(1) as view:
+        view.show("state", {"state": "failed", "reason": NAME})
+    assert capsys.readouterr().err.rstrip("\n") == f"failed: {SHOWN}"
+
+
+def test_a_record_of_the_service_is_one_line():
+    failure = (ValueError, ValueError("a\n00:00:00 b"), None)
+    record = logging.makeLogRecord({"msg": "job %s", "args": (NAME,), "exc_info": failure})
+    assert LogLines().format(record)[9:] == f"job {SHOWN}\n    ValueError: a\n    00:00:00 b"
