@@ -46,10 +46,13 @@ def first_batches(folder: Path) -> None:
         "data": {"sources": ["sparse"]},
         "train": {"max_steps": 10**9},
     }
-    (folder / "job.json").write_text(json.dumps(spec))
-    for step in (1, 10**4, 10**9):
+    sizes = ({"seq_length": 2048 >> n % 2, "global_batch_size": 256 + 4 * n} for n in range(9))
+    phases = [{"until_step": 10**8 * n, "batch": batch} for n, batch in enumerate(sizes, 1)]
+    for step, own in ((1, []), (10**4, []), (10**9, []), (9 * 10**8 + 1, [*phases, {}])):
+        (folder / "job.json").write_text(json.dumps(spec | {"phases": own}))
         seconds, megabytes = measured("show", folder / "job.json", "--step", step, "--json")
-        print(f"step {step:,} of {TOKENS:,} tokens: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
+        where = f"step {step:,}{', which opens the tenth phase,' * bool(own)} of {TOKENS:,} tokens"
+        print(f"{where}: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
 
 
 def preparation(folder: Path, name: str) -> None:

@@ -13,7 +13,7 @@ import pytest
 from torch.testing import assert_close
 
 from tiercel import load
-from tiercel.data.corpus import Corpus
+from tiercel.data.corpus import Corpus, Itinerary
 from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
 from tiercel.launch.driver import train
 from tiercel.launch.inputs import begun_spec
@@ -134,7 +134,8 @@ def corpus_of(spec):
     """The spec with its vocabulary settled, and its samples."""
     tokenizer = find_tokenizer(spec)
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=False)
-    return spec, Corpus(spec, prepare_data(spec, tokenizer))
+    Itinerary(spec, data := prepare_data(spec, tokenizer)).check()
+    return spec, Corpus(spec, data)
 
 
 def documents_in(source, *overrides):

@@ -50,7 +50,7 @@ class _Counted(GriffinModule):
         self._ledger.take()
 
     def training_step(self, batch: StepBatch) -> None:
-        step_record(self.global_step + 1, 1, batch.step, self.take_step(batch), self._spec)
+        step_record(self.global_step + 1, 1, batch.step, self.take_step(batch), self._spec.course.phases[0])
         self.pages.append(self._ledger.take())
         if self.global_step == 2:
             self.evaluate(self._held_out).finish()
@@ -72,6 +72,6 @@ def run_on_meta(
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", "The .grad attribute")  # Megatron's, which now comes from a stand-in
         counted = _Counted(spec, ledger, prepare, DataLoader([sample] * one_round))
-        trainer = build_trainer(spec, MetaAccelerator(), 1, DEFAULT_TIMEOUT)
+        trainer = build_trainer(spec.course.phases[0], MetaAccelerator(), 1, DEFAULT_TIMEOUT)
         trainer.fit(counted, DataLoader([sample] * 2 * spec.batch.global_batch_size))
     return Run(*counted.pages)

@@ -107,6 +107,10 @@ class Client:
             _job_path(job_id, "/branch"), {"step": step, "overrides": dict(overrides or {})}, idempotency_key
         )
 
+    def preview(self, job_id: str, step: int | None = None, overrides: Mapping[str, Any] | None = None) -> Record:
+        """What a branch or a resume with those overrides would do."""
+        return self._post(_job_path(job_id, "/preview"), {"step": step, "overrides": dict(overrides or {})})
+
     def cancel(self, job_id: str) -> Job:
         return self._json("POST", _job_path(job_id, "/cancel"))
 
@@ -116,6 +120,12 @@ class Client:
 
     def checkpoints(self, job_id: str) -> list[Checkpoint]:
         return self._json("GET", _job_path(job_id, "/checkpoints"))["checkpoints"]
+
+    def pin(self, job_id: str, step: int) -> list[Checkpoint]:
+        return self._json("PUT", _job_path(job_id, f"/checkpoints/{step:d}/pin"))["checkpoints"]
+
+    def unpin(self, job_id: str, step: int) -> list[Checkpoint]:
+        return self._json("DELETE", _job_path(job_id, f"/checkpoints/{step:d}/pin"))["checkpoints"]
 
     def metrics(self, job_id: str, *, attempt: int | None = None, max_points: int | None = None) -> Iterator[Metrics]:
         """The true curve, or all that one attempt recorded. `max_points` thins it, and keeps its spikes."""

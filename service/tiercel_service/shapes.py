@@ -42,6 +42,7 @@ class Metrics(TypedDict):
     lr: float
     grad_norm: float | None
     skipped: bool
+    phase: NotRequired[str | int]  # not in the first release's records
     data_hash: str
     tokens_per_second: float
     mfu: float | None
@@ -60,6 +61,8 @@ class Checkpoint(TypedDict):
     bytes: int
     time: float
     path: str
+    pinned: bool
+    reasons: list[str]
 
 
 class Token(TypedDict):

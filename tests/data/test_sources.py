@@ -120,7 +120,7 @@ def test_text_that_is_both_held_out_and_trained_on_is_announced(tmp_path):
     def said(trained, validated=""):
         sources, validation = ([str(tmp_path / name) for name in names.split()] for names in (trained, validated))
         keys = {"sources": sources, "validation": validation or None}
-        return " ".join(source_warnings(validate_spec(document("x", f"data={json.dumps(keys)}")).data))
+        return " ".join(source_warnings(validate_spec(document("x", f"data={json.dumps(keys)}"))))
 
     assert "both hold a.txt, so one may train on text that the other holds out" in said("all all/a.txt")
     assert "both hold a.txt, so validation is on text that is trained on" in said("all", "link.txt")

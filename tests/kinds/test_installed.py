@@ -106,7 +106,7 @@ def test_a_branch_may_change_options_but_not_shapes(tmp_path, text, alone):
     assert branch("quiet", "optimizer.options.noise=0")[1] != same[1]
     assert branch("whole", "model.block_options.awkward.dropout=0.0")[0] != same[0]
     for key in ("model.block_options.awkward.rank=4", "optimizer.name=muon"):
-        with pytest.raises(SpecError, match=f"^{key.partition('=')[0].removesuffix('.rank')}: a branch keeps"):
+        with pytest.raises(SpecError, match=f"^{key.partition('=')[0].removesuffix('.rank')}: a run keeps"):
             branch("refused", key)
 
 

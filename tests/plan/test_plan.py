@@ -13,8 +13,8 @@ from tiercel.optimizers.sharded import ShardedOptimizer
 from tiercel.plan.memory import stage_memory
 from tiercel.plan.plan import make_plan
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.branching import with_overrides
 from tiercel.spec.capacity import Capacity
+from tiercel.spec.overrides import with_overrides
 from tiercel.training.replica import Replica
 
 

@@ -180,12 +180,12 @@ def test_the_samples_of_any_step(api, service, text):
     assert (column(last.json()["samples"], "position"), beyond.status_code) == (list(range(72, 88)), 404)
 
 
-def test_pause_and_resume_follow_the_state_and_refuse_other_results(api):
+def test_pause_and_resume_follow_the_state_and_refuse_another_run(api):
     path = f"/jobs/{submit(api).json()['id']}"
     assert api.post(f"{path}/resume").status_code == 409
     assert (api.post(f"{path}/pause").json()["state"], api.post(f"{path}/pause").status_code) == ("paused", 409)
-    refused = api.post(f"{path}/resume", json={"overrides": {"optimizer": {"lr": 1}, "train.val_every": 3}})
-    assert [line["loc"] for line in refused.json()["detail"]] == [["body", "optimizer", "lr"]]
+    refused = api.post(f"{path}/resume", json={"overrides": {"seed": 1, "train.val_every": 3}})
+    assert [line["loc"] for line in refused.json()["detail"]] == [["body", "seed"]]
     job = api.post(f"{path}/resume", json={"overrides": {"workers": {"count": [1, 2]}, "train.val_every": 3}}).json()
     assert (job["state"], job["spec"]["train"]["val_every"]) == ("queued", 3)
     assert job["spec"]["workers"] == {"count": [1, 2], "accelerator": "cpu", "cpus": 1}

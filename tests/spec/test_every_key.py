@@ -37,6 +37,8 @@ ELSEWHERE = {
     "service/test_team.py": "name labels",
     "service/test_placement.py": "priority workers.cpus workers.accelerator",
     "spec/test_validation.py": "model.preset",
+    "phases/test_course.py": "phases optimizer.warmup_from_step",
+    "phases/test_runs.py": "train.keep_every train.checkpoint_every_s",
     "spec/test_schedules.py": "train.max_samples train.max_tokens",
     "inference/test_export.py": "model.init_from",
     "model/test_griffin.py": """model.ffn_hidden_size model.recurrent_width model.num_gate_blocks model.window_size

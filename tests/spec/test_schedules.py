@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.support import RAMP_SAMPLES, RAMP_SIZES, document
 from tiercel import JobSpec
 from tiercel.spec.batch import BatchSpec
-from tiercel.spec.branching import with_overrides
 from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.spec.overrides import with_overrides
 
 
 def schedule(final, **keys):
@@ -93,7 +93,7 @@ def test_learning_rates(keys, rates):
 
 def rates_of(*keys):
     spec = JobSpec.parse(document("x", "optimizer={lr: 1, min_lr: 0, decay: linear}", *keys))
-    return [spec.optimizer.learning_rate(step, spec.total_steps, spec.pace) for step in range(1, spec.total_steps + 1)]
+    return list(map(spec.course.learning_rate, range(1, spec.total_steps + 1)))
 
 
 @pytest.mark.parametrize(

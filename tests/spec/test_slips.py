@@ -5,11 +5,11 @@ import re
 import pytest
 
 from tests.support import document
-from tiercel.spec.branching import with_overrides
 from tiercel.spec.documents import parse_document, parse_overrides
 from tiercel.spec.errors import InputError, SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.model import ModelSpec
+from tiercel.spec.overrides import with_overrides
 
 NO_BREAK = "has U+00A0 (no-break space); replace it with a plain space"
 ZERO_WIDTH = "has U+200B (zero width space); delete it"

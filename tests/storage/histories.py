@@ -7,6 +7,7 @@ from tiercel.runs.manifest import Manifest
 from tiercel.spec.job import JobSpec
 
 SPEC = JobSpec.parse(document("text", "moe.num_experts=4", "train.max_steps=100000"))
+KEEPS_ONE = JobSpec.parse(document("text", "train.keep_checkpoints=1"))
 FACTORS, LAYERS = advised_factors(SPEC.moe), len(SPEC.moe.layers(SPEC.model))
 
 

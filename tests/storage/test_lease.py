@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.storage.histories import begin, save, take_step
+from tests.storage.histories import KEEPS_ONE, begin, save, take_step
 from tests.stores import Garage
 from tests.support import (
     DRILL,
@@ -74,7 +74,7 @@ def test_a_replaced_driver_can_add_and_remove_nothing(store, monkeypatch):
 
         commit(folder.checkpoint_folder(3), 1, [{"files": {}, "tensors": {}}])
         take_step(stale, 4, random)
-        for deed in (stale.flush, lambda: retention.prune(folder, stale, 1)):
+        for deed in (stale.flush, lambda: retention.prune(folder, stale, KEEPS_ONE)):
             with pytest.raises(RunFailed, match="another driver has taken over"):
                 deed()
     assert (curve(store), RunFolder(store).checkpoint_steps()) == (expected, [1, 2])
@@ -94,7 +94,7 @@ def test_what_a_driver_was_about_to_remove_is_not_resumed(tmp_path, monkeypatch)
         log.append("start", step=0, attempt=1)
         for step in (1, 2):
             save(folder, log, step)
-        retention.prune(folder, log, 1)
+        retention.prune(folder, log, KEEPS_ONE)
     assert seen == [[2]]
 
 

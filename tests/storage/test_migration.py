@@ -138,3 +138,26 @@ def test_a_job_that_the_first_release_was_killed_in_resumes_and_branches_bit_for
     run_job(tmp_path / "branch", text, *keys, origin=Origin(str(calm), 15))
     assert_undisturbed(tmp_path / "branch", calm)
     assert results(run_job(tmp_path / "anew", text, *keys)) == results(curve(calm))
+
+
+@pytest.mark.thorough
+def test_a_branch_that_the_first_release_stored_resumes_as_it_did(tmp_path, text):
+    env = {"PYTHONPATH": first_release(tmp_path)}
+    keys = ("batch.global_batch_size=32", "optimizer.lr=1e-3", "train.max_steps=13")
+
+    def released(name, *options):
+        tiercel(
+            "train", spec_file(tmp_path, text), "--no-ray", "--run-dir", tmp_path / name, *options, env=env, check=True
+        )
+
+    released("parent")
+    branch = ("--from", f"{tmp_path}/parent@6", *(part for key in keys for part in ("--set", key)))
+    released("whole", *branch)
+    released("stopped", *branch, "--stop-at", 8)
+    stored = RunFolder(shutil.copytree(tmp_path / "stopped", tmp_path / "copy")).read_manifest().spec
+    assert stored.batch.schedule
+    run_job(tmp_path / "stopped", text, *keys)
+    as_stored = (f"{key}={json.dumps(value)}" for key, value in stored.model_dump(mode="json").items())
+    run_job(tmp_path / "copy", text, *as_stored, amend=True)  # as the service starts it
+    for name in ("stopped", "copy"):
+        assert_undisturbed(tmp_path / name, tmp_path / "whole")

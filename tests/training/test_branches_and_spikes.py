@@ -50,15 +50,15 @@ def test_a_branch_with_another_batch_size_goes_on_in_the_same_samples(tmp_path, 
     keys = (*CONSTANT, "batch={seq_length: 32, micro_batch_size: 4, global_batch_size: 32}", "train.max_steps=8")
     run_job(tmp_path, text, *keys, origin=Origin(str(parent), 6), stop_at=7)
     assert column(run_job(tmp_path, text, *keys), "consumed_samples") == [4, 8, 12, 16, 24, 32, 64, 96]
-    assert RunFolder(tmp_path).read_manifest().spec.batch.schedule == ((0, 4), (16, 8), (32, 32))
+    assert [stage.size for stage in RunFolder(tmp_path).read_manifest().spec.stages] == [4, 8, 32]
 
 
 @pytest.mark.parametrize(
     ("override", "step", "message"),
     [
-        ("model.num_layers=4", 10, "model.num_layers: a branch keeps the model's shape"),
-        ("moe.num_experts=2", 10, "moe.num_experts: a branch keeps the model's shape"),
-        ("seed=1", 10, "seed: a branch keeps the samples"),
+        ("model.num_layers=4", 10, "model.num_layers: a run keeps the model's shape"),
+        ("moe.num_experts=2", 10, "moe.num_experts: a run keeps the model's shape"),
+        ("seed=1", 10, "seed: a run keeps its seed"),
         ("data.skip_samples=[[3, 5]]", 10, "only what is skipped after step 10"),
         ("train.max_steps=10", 10, "the job would end at step 10"),
         ("name=x", 9, "no checkpoint of step 9; it has 4, 6, 8, 10, 11"),

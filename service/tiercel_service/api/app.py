@@ -12,7 +12,7 @@ from sqlalchemy.exc import InternalError, OperationalError
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.stores.patience import is_full
-from tiercel_service.api import cluster, export, jobs, progress, tokens
+from tiercel_service.api import changes, checkpoints, cluster, export, jobs, progress, tokens
 from tiercel_service.api.context import Service, authenticate
 from tiercel_service.api.dashboard import add_dashboard
 from tiercel_service.api.schemas import REFUSALS, Branch, NewToken, Resume
@@ -55,8 +55,8 @@ def _store_failed(_: Request, error: Exception) -> Response:
 def create_app(service: Service) -> FastAPI:
     app = _Api(title="Tiercel", version=version("tiercel"), summary="Pre-train Griffin language models.")
     app.state.service = service
-    for router in (jobs.router, progress.router, export.router, cluster.router, tokens.router):
-        app.include_router(router, dependencies=[Depends(authenticate)], responses=REFUSALS)
+    for routes in (jobs, changes, progress, checkpoints, export, cluster, tokens):
+        app.include_router(routes.router, dependencies=[Depends(authenticate)], responses=REFUSALS)
     app.add_exception_handler(InputError, _bad_input)
     app.add_exception_handler(RequestValidationError, _bad_input)
     app.add_exception_handler(NotFound, lambda _, error: _refusal(404, str(error)))

@@ -14,12 +14,9 @@ from tiercel.data.preparation import stored_tokenizer
 from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.drivers import read_output
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.batch import BatchSpec
 from tiercel.spec.errors import InputError
 from tiercel_service.api.context import Service, ServiceDep
 from tiercel_service.api.schemas import (
-    Checkpoint,
-    Checkpoints,
     History,
     LogsQuery,
     MetricsPage,
@@ -62,28 +59,6 @@ def read_history(service: ServiceDep, job_id: str) -> Response:
     return Response(f'{{"validations":[{records}],"marks":{json.dumps(found)}}}', media_type="application/json")
 
 
-@router.get("/checkpoints")
-def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
-    """Those in the store, oldest first."""
-    with service.database.reading() as session:
-        job = get_job(session, job_id)
-    folder, schedule = (
-        RunFolder(service.settings.run_dir(job.id)),
-        BatchSpec.restore(job.spec["batch"]).batch_schedule(),
-    )
-    found = [
-        Checkpoint(
-            step=saved.step,
-            consumed_samples=schedule.samples_after(saved.step),
-            bytes=sum(file.size for file in saved.files),
-            time=max(file.time for file in saved.files),
-            path=str(saved.folder),
-        )
-        for saved in folder.checkpoints()
-    ]
-    return Checkpoints(checkpoints=found)
-
-
 @router.get("/capacity")
 def read_capacity(service: ServiceDep, job_id: str, query: Annotated[StepsQuery, Query()]) -> CapacityAdvice:
     """What other capacity factors would have dropped and wasted in each MoE layer. 409 without such steps."""
@@ -98,8 +73,7 @@ def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
         spec, data, *_ = folder.read_manifest()
         if not 1 <= step <= spec.total_steps:
             raise HTTPException(404, f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
-        schedule = spec.batch.batch_schedule()
-        if schedule.size_at(schedule.samples_after(step - 1)) * spec.batch.seq_length > _MOST_TOKENS_SHOWN:
+        if spec.course.after(step).tokens - spec.course.after(step - 1).tokens > _MOST_TOKENS_SHOWN:
             raise Conflict(
                 f"a step of more than {_MOST_TOKENS_SHOWN:,} tokens is too large to send; use `tiercel data show`"
             )

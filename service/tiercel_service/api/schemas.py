@@ -50,6 +50,10 @@ class Job(BaseModel):
     parent_step: int | None
 
 
+class ChangedJob(Job):
+    warnings: list[str]  # of jumps in the rate
+
+
 class JobPage(BaseModel):
     jobs: list[Job]
     next: str | None
@@ -123,6 +127,8 @@ class Checkpoint(BaseModel):
     bytes: int
     time: float
     path: str
+    pinned: bool
+    reasons: list[Literal["pinned", "keep_every", "phase_end", "before_decay", "recent", "timed"]]
 
 
 class Checkpoints(BaseModel):

@@ -80,3 +80,7 @@ def print_error(error: object) -> None:
     if isinstance(error, CommandFailed) and error.log:
         lines.append(indented(error.log))
     print("error:", "\n".join(lines), file=sys.stderr, flush=True)
+
+
+def size_in_words(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -52,7 +52,7 @@ def _prepared(
     spec_file: Path, overrides: list[str] | None, processes: int | None = None
 ) -> tuple["JobSpec", "PreparedData", "Tokenizer | None"]:
     from tiercel.data.cache import on_this_machine
-    from tiercel.data.corpus import Corpus
+    from tiercel.data.corpus import Itinerary
     from tiercel.data.preparation import find_tokenizer, prepare_data, source_warnings, with_tokenizer
     from tiercel.resolving.paths import read_document
     from tiercel.resolving.validation import validate_spec
@@ -61,10 +61,10 @@ def _prepared(
     spec = validate_spec(read_document(spec_file, overrides or ()))
     tokenizer = find_tokenizer(spec)
     spec = with_tokenizer(spec, tokenizer)
-    for warning in source_warnings(spec.data):
+    for warning in source_warnings(spec):
         warn(warning)
     data = prepare_data(spec, tokenizer, byte_progress, partial(on_this_machine, processes=processes))
-    Corpus(spec, data)  # refuses too little data
+    Itinerary(spec, data).check()
     return spec, data, tokenizer
 
 

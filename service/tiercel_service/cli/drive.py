@@ -12,7 +12,7 @@ import typer
 
 from tiercel.spec.errors import InputError
 from tiercel_service.cli.common import FAILED, STOPPED_BY_SIGNAL, CommandFailed, print_error, warn
-from tiercel_service.cli.train import watch
+from tiercel_service.cli.train import announce, watch
 
 if TYPE_CHECKING:
     from tiercel.runs.drivers import DriverFiles, Order, Verdict
@@ -79,10 +79,12 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
             spec,
             run_dir,
             ray_launcher(),
+            amend=True,  # the service has checked the change
             handover=order.handover,
             worker_limit=lambda: limits[0],
             progress=byte_progress,
             warn=warn,
+            announce=announce,
             watch=watch,
         )
     print(f"{result.outcome} at step {result.step} of {result.total_steps}", flush=True)

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +21,7 @@ from tiercel_service.cli.common import (
     print_rows,
     printable_log,
 )
+from tiercel_service.cli.phases import DryRun, preview_text
 from tiercel_service.shapes import Job, JobState
 
 if TYPE_CHECKING:
@@ -109,10 +110,12 @@ def branch(
     watch: _Watch = False,
     overrides: Overrides = None,
     idempotency_key: _Key = None,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Start a new job from a checkpoint of this one, on the same batches, and print its id."""
+    """Start a new job from a checkpoint of this one, and print its id."""
     with connected() as client:
+        _preview(client, job_id, step, overrides, dry_run=dry_run, as_json=as_json)
         job = client.branch(job_id, step, _anchored(overrides), idempotency_key=idempotency_key)
         _announce(client, job, watch=watch, as_json=as_json)
 
@@ -176,10 +179,23 @@ def pause(job_id: JobId, as_json: AsJson = False) -> None:
         _print_job(client.pause(job_id), as_json)
 
 
-def resume(job_id: JobId, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Queue a paused or failed job again. --set may change what leaves its result alone, such as workers."""
+def resume(job_id: JobId, overrides: Overrides = None, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+    """Queue a paused or failed job again. What --set changes of its result holds from its newest checkpoint on."""
     with connected() as client:
+        _preview(client, job_id, None, overrides, dry_run=dry_run, as_json=as_json)
         _print_job(client.resume(job_id, _anchored(overrides)), as_json)
+
+
+def _preview(
+    client: "Client", job_id: str, step: int | None, overrides: list[str] | None, *, dry_run: bool, as_json: bool
+) -> None:
+    if dry_run:
+        found = client.preview(job_id, step, _anchored(overrides))
+        print(json.dumps(found) if as_json else preview_text(found))
+        raise typer.Exit
+    with suppress(client.Error):  # the request itself tells what is wrong; a repeated one may outlive its checkpoint
+        if overrides and (found := client.preview(job_id, step, _anchored(overrides)))["keys"]:
+            print(preview_text(found), file=sys.stderr)
 
 
 def _anchored(overrides: list[str] | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import typer
 from tiercel.spec.errors import InputError
 from tiercel_service.cli import (
     capacity,
+    checkpoints,
     data,
     demo,
     doctor,
@@ -47,7 +48,7 @@ for panel, commands in {
         jobs.cluster,
     ),
     "With a model": (models.export, models.evaluate, models.generate, nemo.import_nemo),
-    "On a job or a run folder": (metrics.metrics, capacity.capacity),
+    "On a job or a run folder": (metrics.metrics, capacity.capacity, checkpoints.checkpoints, checkpoints.pin),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

@@ -60,4 +60,7 @@ def _print(curve: Iterable[Mapping[str, Any]], output: Format) -> None:
 def _cell(value: object) -> object:
     if isinstance(value, bool | list | dict):
         return json.dumps(value)
-    return one_line(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))  # to a spreadsheet
+    return "'" * is_formula + one_line(value)

@@ -38,7 +38,7 @@ def _open(model: str, step: int | None, tokenizer: str | None) -> tuple["Griffin
     from tiercel.inference.described import describe
     from tiercel.model.loading import load_griffin
 
-    described = describe(folder := locate(model), _anchored(tokenizer))
+    described = describe(folder := locate(model), _anchored(tokenizer), step)
     return load_griffin(folder, step).to("cuda" if torch.cuda.is_available() else "cpu"), described
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tiercel_service.cli.common import AsJson, Overrides, SpecFile, one_line, print_rows
+from tiercel_service.cli.common import AsJson, Overrides, SpecFile, one_line, print_rows, size_in_words
+from tiercel_service.cli.phases import phase_lines
 
 if TYPE_CHECKING:
     from tiercel.plan.plan import Plan
@@ -54,10 +55,6 @@ def plan(
         _print(made)
 
 
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
-
-
 def _some(entries: list[str]) -> str:
     return ", ".join(entries if len(entries) <= _SHOWN else [*entries[: _SHOWN - 2], "...", entries[-1]])
 
@@ -80,13 +77,22 @@ def _print(made: "Plan") -> None:
         rows.append(
             ["source", f"{source.path}: {about}{source.tokens:,} tokens, {about}{source.epochs or 0:.3g} epochs"]
         )
-    total = _size(memory.pop("total"))
+    total = size_in_words(memory.pop("total"))
     rows += [
-        ["memory per worker", f"{total}: " + ", ".join(f"{part} {_size(count)}" for part, count in memory.items())],
-        ["checkpoint", _size(made.checkpoint_bytes)],
+        [
+            "memory per worker",
+            f"{total}: " + ", ".join(f"{part} {size_in_words(count)}" for part, count in memory.items()),
+        ],
+        ["checkpoint", size_in_words(made.checkpoint_bytes)],
+        ["storage", f"up to {made.most_checkpoints:,} checkpoints, {size_in_words(made.storage_bytes)}"],
+        *[["milestones", _some([f"{each.step:,} ({each.reason})" for each in made.milestones])]]
+        * bool(made.milestones),
         ["no worker idles at", _some([str(count) for count in made.efficient_worker_counts]) or "no count"],
         ["fits", "yes" if made.cluster.fits else "no"],
     ]
     print_rows(rows)
+    for phase in made.phases if len(made.phases) > 1 else ():
+        lines = phase_lines(asdict(phase), estimated=any(source.estimated for source in made.sources))
+        print(*map(one_line, lines), sep="\n")
     for warning in made.warnings:
         print(one_line(f"warning: {warning}"))

@@ -101,6 +101,8 @@ class ProgressView:
                 )
             case "damaged":
                 self._say(f"passing over the checkpoint of step {data['step']}: {data['reason']}")
+            case "end" if data["outcome"] == "next_phase":
+                self._say(data["reason"])
             case "end" if data["outcome"] in GOES_ON:
                 self._say(f"restarting: {data['reason']}")
             case "rewind":

@@ -1,9 +1,11 @@
 """`tiercel train`."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,8 +13,10 @@ import typer
 from tiercel.spec.errors import InputError
 from tiercel.stores import locate
 from tiercel_service.cli.common import STOPPED_BY_SIGNAL, CommandFailed, Overrides, SpecFile, one_line, warn
+from tiercel_service.cli.phases import DryRun, preview_text
 
 if TYPE_CHECKING:
+    from tiercel.launch.inputs import Inputs
     from tiercel.launch.launcher import Launcher
     from tiercel.runs.manifest import Origin
     from tiercel.runs.writer import Listener
@@ -28,6 +32,8 @@ def train(
     branch_from: Annotated[
         str | None, typer.Option("--from", metavar="RUN_DIR@STEP", help="Start as a branch.")
     ] = None,
+    amend: Annotated[bool, typer.Option("--amend", help="Take a changed spec, as a new phase of the run.")] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Run a job, or resume it. Ctrl-C and SIGTERM save at the next step and exit with 75."""
     gc.set_threshold(100_000)  # collections would be a fifth of the time that Ray's import takes
@@ -41,6 +47,10 @@ def train(
     from tiercel.runs.failures import RunFailed
     from tiercel_service.cli.progress import byte_progress
 
+    if dry_run:
+        origin, document = _origin(branch_from), read_document(spec_file, overrides or ())
+        _rehearse(validate_spec(document, begun=begun_spec(run_dir, origin)), run_dir, origin, amend=amend)
+        return
     launcher: AbstractContextManager[Launcher] = nullcontext(LocalLauncher()) if no_ray else ray_launcher()
     try:
         with ExitStack() as stack:
@@ -56,13 +66,46 @@ def train(
             origin, document = _origin(branch_from), read_document(spec_file, overrides or ())
             spec = validate_spec(document, begun=begun_spec(_lasting(run_dir), origin))
             result = driver.train(
-                spec, run_dir, launcher, stop_at=stop_at, origin=origin, progress=byte_progress, warn=warn, watch=watch
+                spec,
+                run_dir,
+                launcher,
+                stop_at=stop_at,
+                origin=origin,
+                amend=amend,
+                progress=byte_progress,
+                warn=warn,
+                announce=announce,
+                watch=watch,
             )
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
     print(f"{result.outcome} at step {result.step} of {result.total_steps}; the run is in {one_line(run_dir)}")
     if result.by_signal:
         raise typer.Exit(STOPPED_BY_SIGNAL)
+
+
+def _rehearse(spec: "JobSpec", run_dir: str, origin: "Origin | None", *, amend: bool) -> None:
+    from tiercel.launch.inputs import continuation
+    from tiercel.plan.preview import preview
+    from tiercel.runs.failures import RunFailed
+    from tiercel.runs.folder import RunFolder
+
+    try:
+        found = continuation(spec, RunFolder(run_dir), origin, amend=amend)
+    except RunFailed as error:
+        raise CommandFailed(str(error)) from None
+    if not found:
+        raise InputError(f"--dry-run shows a change, and {run_dir} holds no run; use `tiercel plan` for a new one")
+    print(preview_text(asdict(preview(found.stored.spec, found.spec, found.step, found.stored, found.tokenizer))))
+
+
+def announce(inputs: "Inputs") -> None:
+    from tiercel.plan.preview import preview
+    from tiercel.runs.manifest import Manifest
+
+    known = Manifest(inputs.spec, inputs.data, None)
+    found = preview(inputs.earlier or inputs.spec, inputs.spec, inputs.step, known, inputs.tokenizer)
+    print(preview_text(asdict(found)), file=sys.stderr, flush=True)
 
 
 def _lasting(run_dir: str) -> str:

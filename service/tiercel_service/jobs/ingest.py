@@ -9,7 +9,6 @@ from sqlalchemy.orm import Session
 
 from tiercel.runs.events import GOES_ON, Event, Record, failures_after
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.batch import BatchSpec
 from tiercel.spec.job import JobSpec
 from tiercel_service.jobs.lifecycle import State, Status
 from tiercel_service.jobs.records import set_spec, set_status
@@ -106,16 +105,16 @@ class _Batch:
         job = self._job
         job.outcome, job.failure = end["outcome"], end["reason"] and end["reason"].replace("\0", "")
         if job.outcome in GOES_ON and job.state in (State.STARTING, State.RUNNING):
-            self._set_status(Status(State.STARTING, f"restarting: {job.failure}"))
+            self._set_status(Status(State.STARTING, "restarting: " * (job.outcome != "next_phase") + str(job.failure)))
 
     def _rewind(self, step: int) -> None:
         self._flush()
-        job, schedule = self._job, BatchSpec.restore(self._job.spec["batch"]).batch_schedule()
+        job, course = self._job, JobSpec.restore(self._job.spec).course
         replayed = (EventRow.job_id == job.id, EventRow.kind == "metrics", EventRow.step > step)
         self._session.connection().execute(update(EventRow).where(*replayed).values(abandoned=True))
         self._changes_after(step)
         if self._is_inherited(step):
             job.step, job.global_batch_size = job.parent_step or 0, None
             return
-        job.step, job.consumed_samples, job.loss = step, schedule.samples_after(step), None
-        job.global_batch_size = job.consumed_samples - schedule.samples_after(step - 1) if step else None
+        job.step, job.consumed_samples, job.loss = step, course.after(step).samples, None
+        job.global_batch_size = len(course.samples_of(step)) if step else None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tiercel.runs.checkpoints import Checkpoint
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import PreparedData
+from tiercel.spec.course import Phase
 from tiercel.spec.job import JobSpec
 
 START_ALLOWANCE_S = 1800  # importing, building, loading and compiling are slow and silent
@@ -40,6 +41,11 @@ class Attempt:
     @property
     def from_step(self) -> int:
         return self.resumes.step if self.resumes else 0
+
+    @property
+    def phase(self) -> Phase:
+        """The one that it trains, and does not go beyond."""
+        return self.spec.course.at(self.from_step + 1)
 
     @property
     def peer_timeout(self) -> timedelta:

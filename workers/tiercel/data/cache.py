@@ -200,7 +200,7 @@ def documents_in_format_1(index: Place) -> list[int]:
 
 def _in_format_1(index: Place) -> PreparedSource:
     stored, (file,) = json.loads((index.parent / "entry.json").read_bytes()), _probed(index)
-    return PreparedSource([str(index)], stored["fingerprint"], file.size, True, stored["documents"], [file])
+    return PreparedSource([str(index)], stored["fingerprint"], file.size, True, stored["documents"], opened=[file])
 
 
 def cached_tokens(

@@ -1,20 +1,21 @@
-"""A job's training and validation samples, in the order that the job sees them."""
+"""A phase's training and validation samples, in the order that the job sees them."""
 
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from tiercel.data.mixing import Lane, Mix, Sized, mixes, positions_of
 from tiercel.data.order import Blend, shuffled
 from tiercel.data.streams import Sample, TokenStream
 from tiercel.data.token_files import TokenFile
-from tiercel.runs.manifest import PreparedData, PreparedSource
+from tiercel.runs.manifest import PreparedData, PreparedSource, by_source
+from tiercel.spec.course import Phase
 from tiercel.spec.data import Skips
-from tiercel.spec.errors import InputError, Problem, SpecError, problem
+from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
+from tiercel.spec.listed import ROLES, Role, key_of
 from tiercel.stores import locate
 
 
@@ -39,10 +40,10 @@ def _readers() -> ThreadPoolExecutor:
 
 @dataclass(frozen=True)
 class Samples:
-    """A map-style dataset whose item n is the n-th sample to be consumed."""
+    """A map-style dataset whose item n is the n-th sample to be consumed. It holds from its phase's start on."""
 
     spans: Sequence[Span]
-    blend: Blend
+    mix: Mix
     skips: Skips
     length: int
     spec: JobSpec
@@ -52,9 +53,9 @@ class Samples:
         return self.length
 
     def origin(self, consumed: int) -> Origin:
-        source, drawn = self.blend.locate(self.skips.position(consumed))
+        source, drawn = self.mix.locate(self.skips.position(consumed))
         _, first, size = self.spans[source]
-        index = shuffled(drawn, size, self.spec.seed, source) if self.shuffle else drawn % size
+        index = shuffled(drawn, size, self.spec.seed, self.mix.lanes[source].key) if self.shuffle else drawn % size
         return Origin(source, drawn // size, first + index)
 
     def __getitem__(self, consumed: int) -> Sample:
@@ -71,68 +72,81 @@ class Samples:
     def take(self, positions: Sequence[int]) -> list[Sample]:
         return list((_readers().map if self.is_remote else map)(self.__getitem__, positions))
 
-    def drawn_from(self, source: int) -> int:
-        """How far into the source's epochs the last sample is, skipped ones included."""
-        return self.blend.drawn_from(source, self.skips.position(self.length - 1) + 1)
 
-
-def held_out_samples(total: int, spec: JobSpec) -> int:
-    return math.ceil(total * Fraction(str(spec.data.held_out_fraction)))
-
-
-class Corpus:
-    """Raises SpecError if the sources cannot feed the job."""
+class Itinerary:
+    """All phases' order, from the sources' sizes alone."""
 
     def __init__(self, spec: JobSpec, data: PreparedData) -> None:
-        self._spec = spec
-        self._streams = {key: list(map(self._open, sources)) for key, sources in data.items()}
-        if problems := list(self._sources_too_short()):
-            raise SpecError(problems)
-        trained, held_out = zip(*map(self._split, self._streams["sources"]), strict=True)
-        if self._streams["validation"]:
-            length = spec.batch.seq_length
-            held_out = tuple(Span(s, 0, s.count_samples(length)) for s in self._streams["validation"])
+        self.course, self._known = spec.course, {role: by_source(spec, data, role) for role in ROLES}
 
-        weights = [source.weight or span.size for source, span in zip(spec.data.sources, trained, strict=True)]
-        skips = Skips(spec.data.skip_samples)
-        self.train = Samples(trained, Blend(weights), skips, spec.total_samples, spec, spec.data.shuffle)
-        sizes = [span.size for span in held_out]
-        limit = min(sum(sizes), spec.train.val_samples or sum(sizes))
-        self.validation = Samples(held_out, Blend(sizes), Skips(()), limit, spec, shuffle=False)
-        if spec.batch.dataloader_type == "single" and (problems := list(self._sources_that_wrap())):
-            raise SpecError(problems)
+    def sources(self, phase: Phase, role: Role) -> list[PreparedSource]:
+        data = phase.spec.data
+        try:
+            return [self._known[role][key_of(source, data)] for source in getattr(data, role) or ()]
+        except KeyError as error:
+            raise InputError(f"{error.args[0][0]} has not been read yet; ask again once the job has started") from None
 
-    def _open(self, source: PreparedSource) -> TokenStream:
-        indexes = list(map(locate, source.indexes))
-        stream = TokenStream(
-            source.opened or list(indexes[0].each(TokenFile.open, indexes)), self._spec.model.vocabulary
-        )
-        if stream.size != source.tokens:
-            raise InputError(f"{source.indexes[0]} has changed since the run began; restore it")
-        return stream
+    def mixes(self, phases: int | None = None) -> list[Mix]:
+        def sizes(phase: Phase) -> list[Sized]:
+            return [Sized(each.content, each.tokens) for each in self.sources(phase, "sources")]
 
-    def _sources_too_short(self) -> Iterator[Problem]:
-        length = self._spec.batch.seq_length
-        for key, streams in self._streams.items():
-            for index, stream in enumerate(streams):
-                if not (self._split(stream)[0].size if key == "sources" else stream.count_samples(length)):
-                    after = " after validation takes its share" if stream.count_samples(length) else ""
+        return mixes(self.course.phases[:phases], sizes, self.course.held_out_fraction)
+
+    def check(self) -> None:
+        """Raises SpecError if the sources cannot feed every phase."""
+        pairs = list(zip(self.course.phases, self.mixes(), strict=True))
+        for check in (self._too_short, self._wrapping):
+            if problems := list(dict.fromkeys(found for pair in pairs for found in check(*pair))):
+                raise SpecError(problems)
+
+    def _too_short(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
+        length = phase.spec.batch.seq_length
+        for role in ROLES:
+            for index, source in enumerate(self.sources(phase, role)):
+                if source.tokens <= length or (role == "sources" and not mix.lanes[index].size):
+                    after = " after validation takes its share" * (source.tokens > length)
                     yield Problem(
-                        ("data", key, index),
-                        f"{getattr(self._spec.data, key)[index].path} has {stream.size} tokens, which leave no "
+                        phase.path("data", role, index),
+                        f"{getattr(phase.spec.data, role)[index].path} has {source.tokens} tokens, which leave no "
                         f"sample of {length} + 1{after}; add text, or lower batch.seq_length",
                     )
 
-    def _split(self, stream: TokenStream) -> tuple[Span, Span]:
-        total = stream.count_samples(self._spec.batch.seq_length)
-        held_out = held_out_samples(total, self._spec)
-        return Span(stream, 0, total - held_out), Span(stream, total - held_out, held_out)
-
-    def _sources_that_wrap(self) -> Iterator[Problem]:
-        for index, span in enumerate(self.train.spans):
-            if (needed := self.train.drawn_from(index)) > span.size:
-                yield problem(
-                    "batch.dataloader_type",
+    def _wrapping(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
+        for index, lane in enumerate(mix.lanes if phase.spec.batch.dataloader_type == "single" else ()):
+            if (needed := mix.drawn_from(index, positions_of(phase).stop)) > lane.size:
+                yield Problem(
+                    phase.path("batch", "dataloader_type"),
                     f"single allows one pass, but the job takes {needed} samples from "
-                    f"{self._spec.data.sources[index].path}, which has {span.size}; use cyclic, or train less",
+                    f"{phase.spec.data.sources[index].path}, which has {lane.size}; use cyclic, or train less",
                 )
+
+
+class Corpus:
+    """Of the phase that has that step. It opens no other phase's files."""
+
+    def __init__(self, spec: JobSpec, data: PreparedData, step: int = 1) -> None:
+        self._itinerary = Itinerary(spec, data)
+        self.phase = phase = self._itinerary.course.at(step)
+        self.sources, mix = self._itinerary.sources(phase, "sources"), self._itinerary.mixes(phase.place + 1)[-1]
+        spans = [Span(self._open(each), 0, lane.size) for each, lane in zip(self.sources, mix.lanes, strict=True)]
+        skips, shuffle = Skips(spec.data.skip_samples), phase.spec.data.shuffle
+        self.train = Samples(spans, mix, skips, phase.end.samples, phase.spec, shuffle)
+
+    @cached_property
+    def validation(self) -> Samples:
+        spec, own = self.phase.spec, zip(self.train.spans, self.train.mix.lanes, strict=True)
+        spans = [Span(span.stream, lane.held_out.start, len(lane.held_out)) for span, lane in own]
+        if spec.data.validation:
+            streams = map(self._open, self._itinerary.sources(self.phase, "validation"))
+            spans = [Span(stream, 0, stream.count_samples(spec.batch.seq_length)) for stream in streams]
+        sizes = [span.size for span in spans]
+        mix = Mix([Lane(0, size, range(0)) for size in sizes], [], Blend(sizes), 0, 1)
+        return Samples(spans, mix, Skips(()), min(sum(sizes), spec.train.val_samples or sum(sizes)), spec, False)
+
+    def _open(self, source: PreparedSource) -> TokenStream:
+        indexes = list(map(locate, source.indexes))
+        files = source.opened or list(indexes[0].each(TokenFile.open, indexes))
+        stream = TokenStream(files, self.phase.spec.model.vocabulary)
+        if stream.size != source.tokens:
+            raise InputError(f"{source.indexes[0]} has changed since the run began; restore it")
+        return stream

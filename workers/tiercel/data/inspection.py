@@ -67,7 +67,9 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
     """Past or future: the order follows from the spec."""
     if not 1 <= step <= spec.total_steps:
         raise InputError(f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
-    train, schedule, length = Corpus(spec, data).train, spec.batch.batch_schedule(), spec.batch.seq_length
+    corpus, positions = Corpus(spec, data, step), spec.course.samples_of(step)
+    train, spec = corpus.train, corpus.phase.spec
+    length = spec.batch.seq_length
     names: dict[int, _FileNames] = {}
 
     def show(consumed: int) -> ShownSample:
@@ -75,13 +77,12 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
         path, stream = spec.data.sources[source].path, train.spans[source].stream
         if source not in names:
             reading = spec.data.reading(spec.data.sources[source])
-            names[source] = _FileNames(path, reading, data["sources"][source], stream)
+            names[source] = _FileNames(path, reading, corpus.sources[source], stream)
         bounds = (index * length, index * length + length + 1)
         tokens, documents = stream.read(*bounds).tolist(), [number for number, _ in stream.documents(*bounds)]
         place = (epoch, index, documents[0], documents[-1], names[source].holding(documents[0]))
         text = tokenizer.decode(tokens) if tokenizer else None
         return ShownSample(train.skips.position(consumed), path, *place, text, tokens)
 
-    positions = range(schedule.samples_after(step - 1), schedule.samples_after(step))
     samples = [show(positions[0]), *in_order(show, positions[1:], 32 if train.is_remote else 1)]
     return ShownStep(step, data_hash(np.array([sample.tokens for sample in samples])), samples)

@@ -1,11 +1,13 @@
 """What a job does with its data before any worker starts: settle the tokenizer, and find or make the token files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 from tiercel.data.cache import Progress, Tokenizing, cached_tokens, no_progress, on_this_machine
 from tiercel.data.encoding import Encoding, settled
-from tiercel.data.fingerprints import probe
+from tiercel.data.fingerprints import has_same_tokens, probe
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import JsonTokenizer, Tokenizer, load_tokenizer
 from tiercel.resolving.overlaps import leaks
@@ -13,9 +15,10 @@ from tiercel.resolving.pretrained import generation_settings, model_folder
 from tiercel.resolving.sources import Listing, is_tokenized, list_source, source_files, tokenizer_file
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import PreparedData, PreparedSource
-from tiercel.spec.data import EDITION, DataSpec, Source, is_hub_name
-from tiercel.spec.errors import InputError, Problem, SpecError, problem
+from tiercel.spec.data import EDITION, is_hub_name
+from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
+from tiercel.spec.listed import ROLES, SourceKey, data_by_phase, listed_sources
 from tiercel.spec.text import read_text
 from tiercel.stores import locate
 
@@ -36,14 +39,19 @@ def _needs_the_copy(name: str) -> bool:
         return True
 
 
+def _has_text(spec: JobSpec) -> bool:
+    for each in (each for role in ROLES for each in listed_sources(spec, role)):
+        with suppress(InputError):  # a past phase's may be gone
+            if not is_tokenized(source_files(*each.key)):
+                return True
+    return False
+
+
 def find_tokenizer(spec: JobSpec, resumed: RunFolder | None = None) -> Tokenizer | None:
     name, stored = spec.data.tokenizer, resumed.read_manifest().spec.data if resumed else None
     if name is None:
-        data = spec.data.as_in(stored) if stored else spec.data
-        listed = (
-            source_files(source.path, data.reading(source)) for source in (*data.sources, *(data.validation or ()))
-        )
-        return None if all(map(is_tokenized, listed)) else Tokenizer()
+        begun = spec.model_copy(update={"data": spec.data.as_in(stored)}) if stored else spec
+        return Tokenizer() if (stored and stored.tokenizer == "bytes") or _has_text(begun) else None
     try:
         if resumed and stored and name == stored.tokenizer and _needs_the_copy(name):
             return JsonTokenizer(resumed.tokenizer_file)
@@ -86,16 +94,32 @@ def left_out_notes(source: str, listing: Listing) -> Iterator[str]:
         yield f"{source} is read without {', '.join(names[:_NAMED_FILES])}{more} ({what})."
 
 
-def source_warnings(data: DataSpec) -> Iterator[str]:
-    """Files that are left out, and text that is both trained on and held out."""
+def source_warnings(spec: JobSpec, step: int = 0) -> list[str]:
+    """Files that are left out, and text that is both trained on and held out, in the phases after that step."""
+    course = spec.course
+    first = course.at(step + 1).place
     trained, validated = (
-        [(source.path, list_source(source.path, data.reading(source))) for source in sources or ()]
-        for sources in (data.sources, data.validation)
+        [(each.source.path, list_source(*each.key)) for each in listed_sources(spec, role) if each.places[-1] >= first]
+        for role in ROLES
     )
-    for source, listing in (*trained, *validated):
-        yield from left_out_notes(source, listing)
+    notes = [note for source, listing in (*trained, *validated) for note in left_out_notes(source, listing)]
     files = ([(source, listing.files) for source, listing in each] for each in (trained, validated))
-    yield from leaks(*files, holds_out=data.held_out_fraction > 0)
+    return [*notes, *leaks(*files, holds_out=course.held_out_fraction > 0)]
+
+
+def prepare_source(
+    spec: JobSpec,
+    key: SourceKey,
+    tokenizer: Tokenizer | None,
+    progress: Progress = no_progress,
+    tokenizing: Tokenizing = on_this_machine,
+) -> PreparedSource:
+    if is_tokenized(files := source_files(*key)):
+        indexes = [file.place for file in files]
+        fingerprint, opened = probe(list(indexes[0].each(TokenFile.open, indexes)), spec.model.vocabulary)
+        tokens = sum(file.size for file in opened)
+        return PreparedSource(list(map(str, indexes)), fingerprint, tokens, cached=False, opened=opened)
+    return cached_tokens(key[0], files, Encoding.of(tokenizer, spec.data, key[1]), progress, tokenizing)
 
 
 def prepare_data(
@@ -103,26 +127,30 @@ def prepare_data(
     tokenizer: Tokenizer | None,
     progress: Progress = no_progress,
     tokenizing: Tokenizing = on_this_machine,
+    *,
+    past: Mapping[KeyPath, PreparedSource] = MappingProxyType({}),
 ) -> PreparedData:
-    """`spec` comes from `with_tokenizer`."""
-
-    def prepare(source: Source) -> PreparedSource:
-        files = source_files(source.path, reading := spec.data.reading(source))
-        if is_tokenized(files):
-            indexes = [file.place for file in files]
-            fingerprint, opened = probe(list(indexes[0].each(TokenFile.open, indexes)), spec.model.vocabulary)
-            tokens = sum(file.size for file in opened)
-            return PreparedSource(list(map(str, indexes)), fingerprint, tokens, cached=False, opened=opened)
-        return cached_tokens(source.path, files, Encoding.of(tokenizer, spec.data, reading), progress, tokenizing)
-
-    prepared: PreparedData = {"sources": [], "validation": []}
+    """`spec` comes from `with_tokenizer`. The sources in `past` are not read."""
+    prepared: PreparedData = {role: [] for role in ROLES}
     problems = []
-    for key, found in prepared.items():
-        for index, source in enumerate(getattr(spec.data, key) or ()):
+    for role in ROLES:
+        for each in listed_sources(spec, role):
             try:
-                found.append(prepare(source))
+                found = past.get(each.path) or prepare_source(spec, each.key, tokenizer, progress, tokenizing)
             except InputError as error:
-                problems.append(Problem(("data", key, index), str(error)))
+                problems.append(Problem(each.path, str(error)))
+            else:
+                prepared[role].append(found)
     if problems:
         raise SpecError(problems)
-    return prepared
+    first_phase = len(data_by_phase(spec)[0].sources)
+    return prepared | {"sources": _recognized(prepared["sources"], first_phase)}
+
+
+def _recognized(sources: list[PreparedSource], first_phase: int) -> list[PreparedSource]:
+    """A later phase's source may have an earlier one's tokens, cut into other files."""
+    found = sources[:first_phase]
+    for source in sources[first_phase:]:
+        twin = None if source.same_as else next((each for each in found if has_same_tokens(each, source)), None)
+        found.append(source._replace(same_as=twin.content) if twin else source)
+    return found

@@ -18,8 +18,7 @@ def _facts(described: Described, run: RunFolder, step: int) -> Iterator[tuple[st
     yield "Steps", f"{step:,}"
     if not run.exists():
         return
-    batch = run.read_manifest().spec.batch
-    yield "Tokens seen", f"{batch.batch_schedule().samples_after(step) * batch.seq_length:,}"
+    yield "Tokens seen", f"{run.read_manifest().spec.course.after(step).tokens:,}"
     for key, title in (("loss", "Training loss"), ("val_loss", "Validation loss")):
         if record := run.events.last_metrics(key, step):
             yield title, f"{record[key]:.4f}, at step {record['step']:,}"

@@ -38,8 +38,10 @@ class Described(NamedTuple):
         return [token for token in dict.fromkeys(found) if isinstance(token, int)]
 
 
-def _of_run(run: RunFolder) -> Described:
-    spec, settings = (manifest := run.read_manifest()).spec, manifest.settings or {"tokenizer": {}, "generation": {}}
+def _of_run(run: RunFolder, step: int | None) -> Described:
+    spec = (manifest := run.read_manifest()).spec
+    spec = spec.at(step or run.checkpoint().step) if spec.phases else spec
+    settings = manifest.settings or {"tokenizer": {}, "generation": {}}
     rules = TextRules.restore(spec.data.rules)
     kept = settings["tokenizer"], settings["generation"]
     return Described(spec.model, spec.moe, stored_tokenizer(run), rules, spec.batch.seq_length, *kept)
@@ -54,8 +56,8 @@ def _of_pretrained(folder: Place) -> Described:
     )
 
 
-def describe(folder: Place, tokenizer_name: str | None = None) -> Described:
-    found = _of_run(run) if (run := RunFolder(folder)).exists() else _of_pretrained(folder)
+def describe(folder: Place, tokenizer_name: str | None = None, step: int | None = None) -> Described:
+    found = _of_run(run, step) if (run := RunFolder(folder)).exists() else _of_pretrained(folder)
     if tokenizer_name:
         rules = found.rules.model_copy(update={"eod_token_id": None, "bos_token_id": None})
         tokenizer = load_tokenizer(tokenizer_name)

@@ -154,7 +154,8 @@ def export(
     modelling_file: bool = False,
 ) -> Exported:
     """`run` may also be a Trainer's checkpoint. `out` is a model only once it is whole."""
-    (stored, step), described = _checkpoint_of(run, step), describe(run.place, tokenizer)
+    stored, step = _checkpoint_of(run, step)
+    described = describe(run.place, tokenizer, step)
     if _is_taken(out):
         raise InputError(f"{out} already exists; name a new or empty folder")
     model, difference = described.model, None

@@ -7,6 +7,7 @@ from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Hub
 from tiercel.control.pulse import Pulse
 from tiercel.data.cache import cache_folder
+from tiercel.launch.inputs import reopened
 from tiercel.launch.recorder import Recorder
 from tiercel.launch.watchdog import Oversight, Watchdog
 from tiercel.resolving.pretrained import model_folder
@@ -119,10 +120,17 @@ class Attempts:
             reason = f"{reason}; that is failure {self._failures + 1} with no new checkpoint (train.max_restarts)"
         elif outcome == "resized" and (self._oversight.stopping.is_set() or step == self._resumption.stop_at):
             outcome, reason = "stopped", None
+        elif outcome == "stopped" and self._goes_on_after(step):
+            outcome, reason = "next_phase", f"phase {self._manifest.spec.course.at(step + 1).label} begins"
         events.append("end", step=step, outcome=outcome, reason=reason)
         with suppress(OSError):
             events.flush()
         return outcome, reason, step
+
+    def _goes_on_after(self, step: int) -> bool:
+        """Whether the workers left only because their phase was over."""
+        is_asked = self._oversight.stopping.is_set() or step == self._resumption.stop_at
+        return not is_asked and step == self._manifest.spec.course.at(self._resumption.step + 1).last_step
 
     def _skip_spike(self, spike: Record) -> None:
         rollbacks = tuple(dict.fromkeys((*self._manifest.rollbacks, tuple(spike["samples"]))))
@@ -137,7 +145,7 @@ class Attempts:
             if (saved_by, step) not in self._reported:
                 events.append("damaged", step=step, reason=reason, saved_by=saved_by, attempt=number)
         self._reported.update(resumption.passed_over)
-        precision = spec.precision.describe(on_gpus=accelerator == "gpu")
+        precision = spec.at(resumption.step + 1).precision.describe(on_gpus=accelerator == "gpu")
         described = {"workers": workers, "accelerator": accelerator, "precision": precision}
         events.append("start", step=resumption.step, **described, attempt=number)
         events.flush()
@@ -148,7 +156,8 @@ class Attempts:
     def _attempt(self, summary: Summary) -> tuple[Outcome, str | None]:
         if summary.spike:
             self._skip_spike(summary.spike)
-        (spec, data, _, origin, rollbacks, _), resumption = self._manifest, self._resumption
+        (spec, _, _, origin, rollbacks, _), resumption = self._manifest, self._resumption
+        data = reopened(self._manifest, self._folder, resumption.step + 1)
         launcher, train = self._oversight.launcher, spec.train
         may_roll_back = train.on_spike == "rollback" and len(rollbacks) < train.max_rollbacks
         name = None if resumption.checkpoint else spec.model.init_from

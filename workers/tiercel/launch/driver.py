@@ -6,9 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
 
 from tiercel.data.cache import Entry, Progress, Task, no_progress, on_this_machine
-from tiercel.data.preparation import source_warnings
 from tiercel.launch.attempts import Attempts, Result, Resumption
-from tiercel.launch.inputs import gather_inputs
+from tiercel.launch.inputs import Inputs, gather_inputs
 from tiercel.launch.launcher import Launcher
 from tiercel.launch.signals import handling_stop_signals, set_on_signal
 from tiercel.launch.watchdog import Oversight
@@ -19,6 +18,7 @@ from tiercel.runs.manifest import Origin
 from tiercel.runs.tensorboard import TensorBoard
 from tiercel.runs.writer import Listener
 from tiercel.spec.errors import InputError
+from tiercel.spec.history import differences
 from tiercel.spec.job import JobSpec
 from tiercel.stores import Located
 from tiercel.stores.patience import outlast_outages
@@ -35,13 +35,18 @@ def train(
     *,
     stop_at: int | None = None,
     origin: Origin | None = None,
+    amend: bool = False,
     handover: Handover = Handover(),  # noqa: B008 - immutable
     worker_limit: Callable[[], int | None] = lambda: None,
     progress: Progress = no_progress,
     warn: Callable[[str], None] = lambda _: None,
+    announce: Callable[[Inputs], None] = lambda _: None,
     watch: Watch = lambda _: nullcontext(lambda *_: None),
 ) -> Result:
-    """Run a job, or resume it from the folder's newest whole checkpoint. `watch` surrounds all attempts."""
+    """Run a job, or resume it from the folder's newest whole checkpoint.
+
+    `announce` hears of a change before it takes effect. `watch` surrounds all attempts.
+    """
     folder = RunFolder(run_dir)
     try:
         with ExitStack() as stack:
@@ -56,14 +61,15 @@ def train(
             if not folder.exists() and handover.has_begun:
                 raise InputError(f"the run folder {folder} has been deleted; restore it, or submit a new job")
             outlast_outages()  # only now, as a store that has never answered is more likely misconfigured
-            inputs = gather_inputs(spec, folder, origin, progress, tokenize)
-            for warning in () if folder.exists() else source_warnings(inputs.spec.data):
+            inputs = gather_inputs(spec, folder, origin, progress, tokenize, amend=amend)
+            for warning in inputs.warnings:
                 warn(warning)
+            if inputs.earlier and differences(inputs.earlier, inputs.spec, inputs.step):
+                announce(inputs)
             if origin and not folder.exists():
                 inputs.branch_from(origin, folder)
             resumption = Resumption(folder, inputs.spec.total_steps, stop_at)
             if folder.exists():
-                inputs.check_against(folder.read_manifest())
                 if done := resumption.is_over_already():
                     return done
                 events()
@@ -72,8 +78,8 @@ def train(
             has_gpus = workers().has_gpus() if is_open and handover.has_gpus is None else bool(handover.has_gpus)
             resolved = inputs.spec.resolve(gpus_available=has_gpus, previous=previous)
             workers().check(resolved)
-            if events() and folder.exists():  # another driver may have written it meanwhile
-                inputs.check_against(folder.read_manifest())
+            if events() and folder.exists():
+                inputs.check_against(folder)
 
             oversight = Oversight(workers(), threading.Event(), worker_limit, handover.patience_s)
             with handling_stop_signals(set_on_signal(oversight.stopping)):

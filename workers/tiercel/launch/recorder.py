@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from tiercel.control.pulse import Pulse
-from tiercel.runs.checkpoints import commit
+from tiercel.runs.checkpoints import commit, mark_file
 from tiercel.runs.events import Record
 from tiercel.runs.failures import RunFailed, as_failure
 from tiercel.runs.folder import RunFolder
@@ -52,12 +52,11 @@ class Recorder:
         folder, events = self._folder.checkpoint_folder(step), self._events
         try:
             events.flush()  # no checkpoint may be ahead of the curve
+            if mark := reports[0].get("mark"):
+                mark_file(folder, events.attempt, mark).write(b"")
             commit(folder, events.attempt, (reports[rank]["part"] for rank in sorted(reports)))
-            events.append(
-                "checkpoint", step=step, consumed_samples=self._spec.batch.batch_schedule().samples_after(step)
-            )
-            keep = None if reports[0]["keeps_all"] else self._spec.train.keep_checkpoints
-            prune(self._folder, events, keep)
+            events.append("checkpoint", step=step, consumed_samples=self._spec.course.after(step).samples)
+            prune(self._folder, events, self._spec, keeps_all=reports[0]["keeps_all"])
         except Exception as error:
             failure = as_failure(error)
             self._failure = self._failure or type(failure)(f"cannot save step {step} to {folder}: {failure}")

@@ -28,7 +28,8 @@ def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:
 def load_griffin(folder: Place, step: int | None = None) -> Griffin:
     run = RunFolder(folder)
     if run.exists():
-        spec, stored = run.read_manifest().spec, open_checkpoint(run.checkpoint(step))
+        stored = open_checkpoint(checkpoint := run.checkpoint(step))
+        spec = run.read_manifest().spec.at(checkpoint.step)
         griffin = whole_griffin(spec.model, spec.moe)
         stored.fill_weights(stored_tensors(griffin))
     else:

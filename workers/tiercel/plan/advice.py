@@ -6,17 +6,24 @@ from itertools import product
 from typing import Any
 
 from tiercel.plan.memory import worker_memory
-from tiercel.spec.branching import with_overrides
 from tiercel.spec.errors import SpecError
 from tiercel.spec.job import JobSpec
+from tiercel.spec.overrides import with_overrides
 
 USABLE_SHARE = 0.85  # the rest goes to temporaries, fragmentation and the runtime
 _MOST_DOUBLINGS = 6
 
 
+def _micro_batches(spec: JobSpec) -> Iterator[tuple[int, int]]:
+    """A number of steps, and how many each of them has."""
+    for phase in spec.course.phases:
+        for first, last, size in phase.stretches:
+            yield last - first + 1, size // phase.spec.batch.micro_batch_size
+
+
 def efficient_worker_counts(spec: JobSpec) -> list[int]:
     """Those with which no step needs a filler."""
-    common = math.gcd(*(stage.size // spec.batch.micro_batch_size for stage in spec.stages))
+    common = math.gcd(*(count for _, count in _micro_batches(spec)))
     divisors = {d for low in range(1, math.isqrt(common) + 1) if common % low == 0 for d in (low, common // low)}
     return [
         d * spec.parallel.tensor * spec.parallel.pipeline for d in sorted(divisors) if d % spec.parallel.expert == 0
@@ -25,13 +32,9 @@ def efficient_worker_counts(spec: JobSpec) -> list[int]:
 
 def idle_share(spec: JobSpec, workers: int) -> float:
     """Of the whole job's micro-batches, those that are fillers."""
-    replicas, stages = workers // (spec.parallel.tensor * spec.parallel.pipeline), spec.stages
-    ends = [*(stage.steps_before for stage in stages[1:]), spec.total_steps]
-    run = sum(
-        (end - stage.steps_before) * -(-stage.size // spec.batch.micro_batch_size // replicas) * replicas
-        for stage, end in zip(stages, ends, strict=True)
-    )
-    return 1 - spec.total_samples / spec.batch.micro_batch_size / run
+    replicas, found = workers // (spec.parallel.tensor * spec.parallel.pipeline), list(_micro_batches(spec))
+    run = sum(steps * -(-count // replicas) * replicas for steps, count in found)
+    return 1 - sum(steps * count for steps, count in found) / run
 
 
 def _layouts(spec: JobSpec) -> Iterator[dict[str, Any]]:
@@ -53,8 +56,11 @@ def overrides_that_fit(spec: JobSpec, memory_bytes: int) -> dict[str, Any] | Non
     savings = [{"batch.micro_batch_size": size, **extra} for extra in ({}, recompute) for size in sizes]
 
     def fits(overrides: dict[str, Any]) -> bool:
+        """As `--set` on a file would, they leave each phase its own keys."""
         try:
-            changed = JobSpec.parse(with_overrides(document, overrides))
+            changed = JobSpec.parse(
+                with_overrides(document | {"phases": []}, overrides) | {"phases": document["phases"]}
+            )
         except SpecError:
             return False
         return worker_memory(changed, changed.workers.fewest).total <= USABLE_SHARE * memory_bytes

@@ -112,4 +112,7 @@ def stage_memory(spec: JobSpec, workers: int, stage: int) -> Memory:
 def worker_memory(spec: JobSpec, workers: int) -> Memory:
     """Of the worker that needs most. That is one near an end of the pipeline."""
     last = spec.parallel.pipeline - 1
-    return max((stage_memory(spec, workers, stage) for stage in {0, min(1, last), last}), key=lambda m: m.total)
+    stages, phases = {0, min(1, last), last}, spec.course.phases
+    return max(
+        (stage_memory(phase.spec, workers, stage) for phase in phases for stage in stages), key=lambda m: m.total
+    )

@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tiercel.data.corpus import held_out_samples
-from tiercel.data.order import Blend
+from tiercel.data.mixing import Mix, Sized, positions_of
 from tiercel.data.preparation import find_tokenizer, source_warnings, with_tokenizer
-from tiercel.data.tokenizer import Tokenizer
 from tiercel.kinds.block import FP32
 from tiercel.plan.advice import USABLE_SHARE, efficient_worker_counts, idle_share, overrides_that_fit
 from tiercel.plan.memory import Memory, worker_memory
-from tiercel.plan.sizes import source_size
+from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
+from tiercel.plan.sizes import SourceSize, source_sizes
 from tiercel.spec.capacity import Capacity
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
-from tiercel.spec.data import Skips
-from tiercel.spec.errors import InputError, Problem, SpecError
+from tiercel.spec.course import Course, Phase
 from tiercel.spec.job import JobSpec
+from tiercel.spec.listed import Listed, key_of, listed_sources
 
 _CURVE_POINTS = 100
 _MANY_EPOCHS = 4  # beyond this, repeated text is worth little (Muennighoff et al., arXiv 2305.16264)
@@ -41,11 +40,17 @@ class Rate:
 class SourcePlan:
     path: str
     tokens: int
-    samples: int  # for training
-    share: float
+    samples: int  # for training, in the first phase that has it
+    share: float  # of all samples
     epochs: float | None
     estimated: bool  # until it has been tokenized
     left_out: dict[str, str]  # files beside the data, each with what it is
+
+
+@dataclass(frozen=True)
+class Milestone:
+    step: int
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,11 @@ class Plan:
     learning_rate: list[Rate]
     sources: list[SourcePlan]
     memory: Memory  # of the fullest worker, at the job's fewest workers
+    phases: list[PhasePlan]
     checkpoint_bytes: int
+    milestones: list[Milestone]  # besides those of `keep_every`
+    most_checkpoints: int  # at one time, without pins
+    storage_bytes: int  # that they take
     efficient_worker_counts: list[int]
     idle_share: float
     cluster: Fit
@@ -83,28 +92,35 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
     has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
     is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus)
-    tokens, stages = spec.total_samples * spec.batch.seq_length, spec.stages
-    sources, memory = _sources(spec, tokenizer), worker_memory(spec, spec.workers.fewest)
-    ends = [*(stage.steps_before for stage in stages[1:]), spec.total_steps]
+    course, listed = spec.course, listed_sources(spec, "sources")
+    sizes = source_sizes(listed, tokenizer)
+    mixes = planned_mixes(course, {e.key: Sized(e.key, size.tokens) for e, size in zip(listed, sizes, strict=True)})
+    phases = [plan_steps(course, mixes[phase.place], phase.first_step, phase.last_step) for phase in course.phases]
+    sources = _sources(listed, sizes, course, mixes)
+    memory, parameters = worker_memory(spec, spec.workers.fewest), count_parameters(spec.model, spec.moe)
     fit = _fit(spec, memory, capacity, memory_per_worker)
     return Plan(
-        parameters=(parameters := count_parameters(spec.model, spec.moe)),
+        parameters=parameters,
         active_parameters=count_parameters(spec.model, spec.moe, active=True),
         total_steps=spec.total_steps,
         total_samples=spec.total_samples,
-        total_tokens=tokens,
-        flops=flops_per_token(spec.model, spec.moe, spec.batch.seq_length) * tokens,
+        total_tokens=course.end.tokens,
+        flops=sum(map(_flops, course.phases)),
         accelerator=spec.workers.accelerator,
         precision=spec.precision.describe(on_gpus=spec.workers.accelerator == "gpu"),
-        batch_stages=[BatchStage(s.steps_before + 1, end, s.size) for s, end in zip(stages, ends, strict=True)],
-        learning_rate=_rates(spec),
+        batch_stages=[BatchStage(*stretch) for phase in course.phases for stretch in phase.stretches],
+        learning_rate=_rates(course),
         sources=sources,
         memory=memory,
-        checkpoint_bytes=_checkpoint_bytes(spec, parameters),
+        phases=phases,
+        checkpoint_bytes=(checkpoint_bytes := _checkpoint_bytes(spec, parameters)),
+        milestones=[Milestone(*milestone) for milestone in course.milestones()],
+        most_checkpoints=(most_checkpoints := _most_checkpoints(spec)),
+        storage_bytes=most_checkpoints * checkpoint_bytes,
         efficient_worker_counts=efficient_worker_counts(spec),
         idle_share=idle_share(spec, spec.workers.most),
         cluster=fit,
-        warnings=[*_warnings(spec, sources, fit), *([_GPUS_UNKNOWN] if is_a_guess else [])],
+        warnings=[*_warnings(spec, sources, phases, fit), *([_GPUS_UNKNOWN] if is_a_guess else [])],
     )
 
 
@@ -114,39 +130,49 @@ def _checkpoint_bytes(spec: JobSpec, parameters: int) -> int:
     return int(FP32 * parameters + state.elementwise + state.owned)
 
 
-def _rates(spec: JobSpec) -> list[Rate]:
-    last, optimizer, pace = spec.total_steps, spec.optimizer, spec.pace
-    steps = {1, *optimizer.corner_steps(last, pace), *(last * n // _CURVE_POINTS for n in range(_CURVE_POINTS + 1))}
-    if optimizer.lr_batch_scaling != "none":  # it jumps with the size
-        steps.update(stage.steps_before + after for stage in spec.stages[:_CURVE_POINTS] for after in (0, 1))
-    return [Rate(step, optimizer.learning_rate(step, last, pace)) for step in sorted(steps) if 1 <= step <= last]
+def _most_checkpoints(spec: JobSpec) -> int:
+    train, total = spec.train, spec.total_steps
+    milestones = {step for step, _ in spec.course.milestones() if not train.keep_every or step % train.keep_every}
+    for_good = len(milestones) + (total // train.keep_every if train.keep_every else 0)
+    being_written = 1
+    return min(total, for_good + train.keep_checkpoints + bool(train.checkpoint_every_s) + being_written)
 
 
-def _sources(spec: JobSpec, tokenizer: Tokenizer | None) -> list[SourcePlan]:
-    sizes, problems = [], []
-    for index, source in enumerate(spec.data.sources):
-        try:
-            sizes.append(source_size(source, spec, tokenizer))
-        except InputError as error:
-            problems.append(Problem(("data", "sources", index), str(error)))
-    if problems:
-        raise SpecError(problems)
-    totals = [max(0, size.tokens - 1) // spec.batch.seq_length for size in sizes]
-    trained = [total - held_out_samples(total, spec) for total in totals]
-    weights = [source.weight or max(1, samples) for source, samples in zip(spec.data.sources, trained, strict=True)]
-    blend, reach = Blend(weights), Skips(spec.data.skip_samples).position(spec.total_samples - 1) + 1
-    drawn = [blend.drawn_from(index, reach) for index in range(len(sizes))]
+def _flops(phase: Phase) -> float:
+    spec = phase.spec
+    return flops_per_token(spec.model, spec.moe, spec.batch.seq_length) * (phase.end.tokens - phase.start.tokens)
+
+
+def _rates(course: Course) -> list[Rate]:
+    last = course.end.step
+    steps = {last * n // _CURVE_POINTS for n in range(_CURVE_POINTS + 1)}
+    for phase in course.phases:
+        steps.update((phase.first_step, phase.last_step, *course.corner_steps(phase)))
+        if phase.spec.optimizer.lr_batch_scaling != "none":  # it jumps with the size
+            steps.update(step + after for step in phase.ramp_steps[:_CURVE_POINTS] for after in (0, 1))
+    return [Rate(step, course.learning_rate(step)) for step in sorted(steps) if 1 <= step <= last]
+
+
+def _sources(listed: list[Listed], sizes: list[SourceSize], course: Course, mixes: list[Mix]) -> list[SourcePlan]:
+    """Over all phases. A source that the first phase lists twice has two entries."""
+    places = {each.key: place for place, each in reversed(list(enumerate(listed)))}
+    taken: list[list[tuple[int, int]]] = [[] for _ in listed]  # in each phase: samples drawn, and samples that it has
+    for phase, mix in zip(course.phases, mixes, strict=True):
+        positions, data = positions_of(phase), phase.spec.data
+        for index, (source, lane) in enumerate(zip(data.sources, mix.lanes, strict=True)):
+            drawn = mix.drawn_from(index, positions.stop) - mix.drawn_from(index, positions.start)
+            taken[places[key_of(source, data)] if phase.place else index].append((drawn, lane.size))
     return [
         SourcePlan(
-            source.path,
+            each.source.path,
             size.tokens,
-            samples,
-            count / reach,
-            count / samples if samples else None,
+            own[0][1],
+            sum(drawn for drawn, _ in own) / positions.stop,
+            sum(drawn / samples for drawn, samples in own) if all(samples for _, samples in own) else None,
             size.is_estimate,
             size.left_out,
         )
-        for source, size, samples, count in zip(spec.data.sources, sizes, trained, drawn, strict=True)
+        for each, size, own in zip(listed, sizes, taken, strict=True)
     ]
 
 
@@ -166,24 +192,31 @@ def _fit(spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | 
     return Fit(not too_small if capacity or given else None, too_small, available, None)
 
 
-def _warnings(spec: JobSpec, sources: list[SourcePlan], fit: Fit) -> Iterator[str]:
+def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan], fit: Fit) -> Iterator[str]:
     if fit.reason:
         yield f"The job does not fit: {fit.reason}."
     if (idle := idle_share(spec, spec.workers.most)) > 0.005:
         counts = ", ".join(map(str, efficient_worker_counts(spec)[-6:])) or "no count"
         yield f"{spec.workers.most} workers idle in {idle:.0%} of their micro-batches; {counts} would waste nothing."
-    yield from source_warnings(spec.data)
+    yield from source_warnings(spec)
+    course = spec.course
+    yield from rate_jumps(course)
+    once = (
+        plan for plan, phase in zip(phases, course.phases, strict=True) if phase.spec.batch.dataloader_type == "single"
+    )
+    wrapped = {share.path for plan in once for share in plan.sources if (share.epochs or 0) > 1}
     for source in sources:
         about = "about " * source.estimated
         if source.epochs is None:
             yield f"{source.path} has {about}{source.tokens} tokens, too few for one training sample."
-        elif source.epochs > 1 and spec.batch.dataloader_type == "single":
+        elif source.path in wrapped:
             yield f"{source.path} would be read {about}{source.epochs:.2f} times, which dataloader_type single refuses."
         elif source.epochs > _MANY_EPOCHS:
             yield f"{source.path} is read {about}{source.epochs:.1f} times."
-    if (reached := spec.stages[-1].size) < spec.batch.global_batch_size:
-        yield f"The job ends at batch size {reached}, before the ramp reaches {spec.batch.global_batch_size}."
-    if (warm := spec.optimizer.corner_steps(spec.total_steps, spec.pace)[0]) >= spec.total_steps:
+    last = course.phases[-1]
+    if (reached := last.stretches[-1].size) < (full := last.spec.batch.global_batch_size):
+        yield f"The job ends at batch size {reached}, before the ramp reaches {full}."
+    if (warm := course.corner_steps(last)[0]) >= spec.total_steps:
         yield f"The job ends at step {spec.total_steps}, within its {warm} warm-up steps."
     for kind in spec.model.kinds:
         yield from kind.warnings()

@@ -1,5 +1,6 @@
 """How many tokens a source has: known from its token files, or estimated from a little of its text."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -10,8 +11,8 @@ from tiercel.data.readers import read_chunks
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.resolving.sources import is_tokenized, list_source
-from tiercel.spec.data import Source
-from tiercel.spec.job import JobSpec
+from tiercel.spec.errors import InputError, Problem, SpecError
+from tiercel.spec.listed import Listed
 from tiercel.stores import File
 
 _SAMPLED_FILES, _SAMPLED_BYTES = 8, 2**18  # for all sources together
@@ -23,16 +24,28 @@ class SourceSize(NamedTuple):
     left_out: dict[str, str]
 
 
-def source_size(source: Source, spec: JobSpec, tokenizer: Tokenizer | None) -> SourceSize:
-    files, left_out = list_source(source.path, reading := spec.data.reading(source))
+def source_sizes(sources: Sequence[Listed], tokenizer: Tokenizer | None) -> list[SourceSize]:
+    sizes, problems = [], []
+    for source in sources:
+        try:
+            sizes.append(_source_size(source, len(sources), tokenizer))
+        except InputError as error:
+            problems.append(Problem(source.path, str(error)))
+    if problems:
+        raise SpecError(problems)
+    return sizes
+
+
+def _source_size(source: Listed, among: int, tokenizer: Tokenizer | None) -> SourceSize:
+    files, left_out = list_source(*source.key)
     sized = partial(SourceSize, left_out={str(file): what for file, what in left_out.items()})
     if is_tokenized(files):
         return sized(sum(files[0].place.each(lambda file: TokenFile.open(file.place).size, files)), is_estimate=False)
-    encoding = Encoding.of(tokenizer, spec.data, reading)
+    encoding = Encoding.of(tokenizer, source.data, source.key[1])
     if (tokens := count_cached(files, encoding)) is not None:
         return sized(tokens, is_estimate=False)
-    sampled = files[:: -(-len(files) // max(1, _SAMPLED_FILES // len(spec.data.sources)))]
-    limit = _SAMPLED_BYTES // (len(sampled) * len(spec.data.sources))
+    sampled = files[:: -(-len(files) // max(1, _SAMPLED_FILES // among))]
+    limit = _SAMPLED_BYTES // (len(sampled) * among)
     sampled_bytes = sum(file.size for file in sampled)
     tokens_per_byte = sum(_estimate(file, encoding, limit) for file in sampled) / max(1, sampled_bytes)
     return sized(round(tokens_per_byte * sum(file.size for file in files)), is_estimate=True)

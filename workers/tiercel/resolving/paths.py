@@ -46,9 +46,11 @@ def anchor_paths(document: dict[str, Any], folder: Located) -> None:
     for section, key in ((data, "tokenizer"), (document.get("model"), "init_from")):
         if isinstance(section, dict) and isinstance(section.get(key), str) and section[key]:
             section[key] = anchor_name(section[key], folder)
-    for key in ("sources", "validation", "chat_template"):
-        if isinstance(data, dict) and key in data:
-            data[key] = list(map(anchor, data[key])) if isinstance(data[key], list) else anchor(data[key])
+    phases = document["phases"] if isinstance(document.get("phases"), list) else []
+    for keys in (data, *(phase.get("data") for phase in phases if isinstance(phase, dict))):
+        for key in ("sources", "validation", "chat_template"):
+            if isinstance(keys, dict) and key in keys:
+                keys[key] = list(map(anchor, keys[key])) if isinstance(keys[key], list) else anchor(keys[key])
 
 
 def read_document(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:

@@ -8,10 +8,14 @@ from pydantic import ValidationError
 
 from tiercel.resolving.pretrained import with_init_from
 from tiercel.resolving.sources import Roots, is_tokenized, list_source, require_inside, tokenizer_file
-from tiercel.spec.data import BYTE_VOCABULARY, Reading, is_hub_name
+from tiercel.spec.changes import SHAPE
+from tiercel.spec.data import BYTE_VOCABULARY, DataSpec, Reading, is_hub_name
 from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
+from tiercel.spec.listed import ROLES, Role, data_by_phase, listed_sources
+from tiercel.spec.moe import shape_of
+from tiercel.spec.phases import overlaid
 from tiercel.spec.precision import engine_is_installed
 from tiercel.spec.section import apply_rules, problems_in
 from tiercel.stores import File, locate
@@ -25,7 +29,8 @@ class _FileRules:
     def __init__(self, roots: Roots | None, begun: JobSpec | None) -> None:
         self._roots, self._begun = roots, begun and begun.data
         self._kept_tokenizer = begun and begun.data.tokenizer
-        self._files: dict[tuple[str, int], list[File]] = {}
+        self._known = {each.source.path for role in ROLES for each in listed_sources(begun, role)} if begun else ()
+        self._files: dict[tuple[Role, str], list[File]] = {}
 
     def sources_exist(self, spec: JobSpec) -> Iterator[Problem]:
         return self._find(spec, "sources")
@@ -33,27 +38,33 @@ class _FileRules:
     def validation_exists(self, spec: JobSpec) -> Iterator[Problem]:
         return self._find(spec, "validation")
 
-    def _find(self, spec: JobSpec, key: str) -> Iterator[Problem]:
-        for index, source in enumerate(getattr(spec.data, key) or ()):
+    def _find(self, spec: JobSpec, role: Role) -> Iterator[Problem]:
+        for source, _, path, places in listed_sources(spec, role):
             edition = spec.data.edition or (self._begun and self._begun.edition)
             reading = Reading(source.format, is_first_edition=edition == 1)
             try:
-                self._files[key, index] = files = list_source(source.path, reading, self._roots).files
+                self._files[role, source.path] = files = list_source(source.path, reading, self._roots).files
             except InputError as error:
-                yield Problem(("data", key, index), str(error), "source")
+                may_be_past = source.path in self._known and places[-1] < len(data_by_phase(spec)) - 1
+                if not (may_be_past and _is_gone(source.path, reading)):
+                    yield Problem(path, str(error), "source")
             else:
                 if source.text_key and (is_tokenized(files) or source.format == "text"):
-                    yield Problem(("data", key, index, "text_key"), "only JSONL and Parquet have keys; remove it")
+                    yield Problem((*path, "text_key"), "only JSONL and Parquet have keys; remove it")
 
     def validation_is_apart(self, spec: JobSpec) -> Iterator[Problem]:
         """The same source in both lists is deliberate. A training folder that holds the validation file is not."""
-        lists = {
-            key: [[str(file.place) for file in files] for (at, _), files in self._files.items() if at == key]
-            for key in ("sources", "validation")
-        }
-        trained = {file for files in lists["sources"] if files not in lists["validation"] for file in files}
-        if leaked := trained.intersection(file for files in lists["validation"] for file in files):
-            yield problem("data.validation", f"{min(leaked)} is also in data.sources; move it, or narrow the source")
+
+        def names(data: DataSpec, role: Role) -> list[list[str]]:
+            found = (self._files.get((role, source.path), ()) for source in getattr(data, role) or ())
+            return [[str(file.place) for file in files] for files in found]
+
+        for data in data_by_phase(spec):
+            validated = names(data, "validation")
+            trained = {file for files in names(data, "sources") if files not in validated for file in files}
+            if leaked := trained.intersection(file for files in validated for file in files):
+                message = f"{min(leaked)} is also in data.sources; move it, or narrow the source"
+                yield problem("data.validation", message)
 
     def tokenizer_exists(self, spec: JobSpec) -> Iterator[Problem]:
         if (name := spec.data.tokenizer) and name not in ("bytes", self._kept_tokenizer) and not is_hub_name(name):
@@ -82,13 +93,40 @@ class _FileRules:
             yield problem("model.vocab_size", f"bytes need at least {BYTE_VOCABULARY}; raise it, or leave it null")
 
 
+def _is_gone(path: str, reading: Reading) -> bool:
+    """And not merely outside the data roots."""
+    try:
+        return not list_source(path, reading).files
+    except InputError:
+        return True
+
+
 def _missing_engine(has_engine: bool | None, spec: JobSpec) -> Iterator[Problem]:
-    if (
-        spec.precision.fp8
-        and spec.workers.accelerator != "cpu"
-        and not (engine_is_installed() if has_engine is None else has_engine)
-    ):
-        yield from check_without_engine(spec.precision, "it is not installed (it is Tiercel's `gpu` extra)")
+    by_phase = [overlaid(spec.precision, entry.precision) for entry in getattr(spec, "phases", ())]
+    for precision in by_phase or [spec.precision]:
+        if (
+            precision.fp8
+            and spec.workers.accelerator != "cpu"
+            and not (engine_is_installed() if has_engine is None else has_engine)
+        ):
+            yield from check_without_engine(precision, "it is not installed (it is Tiercel's `gpu` extra)")
+
+
+def _blocks_keep_their_shapes(spec: JobSpec) -> Iterator[Problem]:
+    for place, entry in enumerate(spec.phases):
+        if "block_options" in entry.model and not list(spec.model.check_installed(by_trial=True)):
+            model = overlaid(spec.model, entry.model)
+            found = list(model.check_installed(by_trial=True))
+            if not found and shape_of(model, None) != shape_of(spec.model, None):
+                found = [problem("model.block_options", f"{SHAPE.reason}; set this option only at the top level")]
+            yield from (each._replace(path=("phases", place, *each.path)) for each in found)
+
+
+def _optimizer_takes_each_phase(spec: JobSpec) -> Iterator[Problem]:
+    for place, entry in enumerate(spec.phases):
+        if "options" in entry.optimizer:
+            found = overlaid(spec.optimizer, entry.optimizer).kind.check_installed(by_trial=True)
+            yield from (each._replace(path=("phases", place, *each.path)) for each in found)
 
 
 def validate_spec(
@@ -119,7 +157,9 @@ def validate_spec(
         files.vocabulary_is_known,
         partial(_missing_engine, has_engine),
         lambda spec: spec.model.check_installed(by_trial=True),
+        _blocks_keep_their_shapes,
         lambda spec: spec.optimizer.kind.check_installed(by_trial=True),
+        _optimizer_takes_each_phase,
     )
     problems += apply_rules(rules, spec, salvaged=bool(problems))
     if problems:

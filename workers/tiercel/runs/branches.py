@@ -1,15 +1,17 @@
 """A new run folder that starts from another's checkpoint, and needs nothing of that folder afterwards."""
 
 from bisect import bisect_left
+from itertools import takewhile
 
 from tiercel.runs import names
 from tiercel.runs.events import Summary
 from tiercel.runs.folder import RunFolder, identity
 from tiercel.runs.log import EventLog, parse
-from tiercel.runs.manifest import Origin
+from tiercel.runs.manifest import Manifest, Origin, PreparedData, by_source
 from tiercel.runs.packing import Packer
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
+from tiercel.spec.listed import ROLES, listed_sources
 
 
 def _inherit_log(parent: EventLog, summary: Summary, step: int, child: EventLog) -> Packer:
@@ -43,13 +45,25 @@ def _clear_earlier_try(child: RunFolder, log: EventLog) -> None:
         (child.place / name).delete_all()
 
 
-def create_branch(parent: RunFolder, step: int, child: RunFolder, spec: JobSpec) -> int:
+def _inherited_data(manifest: Manifest, spec: JobSpec) -> PreparedData:
+    """As far as the parent knows the branch's sources. Its first start fills in the rest."""
+    found: PreparedData = {}
+    for role in ROLES:
+        known = by_source(manifest.spec, manifest.data, role)
+        keys = takewhile(known.__contains__, (each.key for each in listed_sources(spec, role)))
+        found[role] = [known[key] for key in keys]
+    return found
+
+
+def create_branch(
+    parent: RunFolder, step: int, child: RunFolder, spec: JobSpec, data: PreparedData | None = None
+) -> int:
     """Gives the attempt that the inherited curve ends with. It is marked last, so a crash leaves no run."""
     checkpoint, summary, log = parent.checkpoint(step), parent.events.summary(), EventLog(child.place)
     _clear_earlier_try(child, log)
     target = child.checkpoint_folder(step)
     try:
-        list(target.each(lambda file: file.place.copy_to(target / file.place.name), checkpoint.files))
+        list(target.each(lambda file: file.place.copy_to(target / file.place.name), checkpoint.without_marks))
     except FileNotFoundError as error:
         raise InputError(f"cannot copy the checkpoint of step {step} ({error}); it may just have been pruned") from None
     if parent.tokenizer_file.exists():
@@ -58,8 +72,8 @@ def create_branch(parent: RunFolder, step: int, child: RunFolder, spec: JobSpec)
     packer, manifest = _inherit_log(parent.events, summary, step, log), parent.read_manifest()
     attempt = max(packer.summary.attempt, 0 if checkpoint.attempt is None else identity(checkpoint, summary)[0])
     packer.append("branch", step=step, attempt=attempt)
-    packer.append("checkpoint", step=step, consumed_samples=spec.batch.batch_schedule().samples_after(step))
-    data = {**manifest.data, "validation": []}  # a branch may validate on other data; its first start fills this in
+    packer.append("checkpoint", step=step, consumed_samples=spec.course.after(step).samples)
+    data = data or _inherited_data(manifest, spec)
     rollbacks = tuple(skip for skip in manifest.rollbacks if skip in spec.data.skip_samples)
     own = manifest._replace(spec=spec, data=data, rollbacks=rollbacks, origin=Origin(str(parent), step))
     child.write_manifest(own, packer, attempt)

@@ -1,5 +1,6 @@
 """The capacity advisor: what other capacity factors would have cost, from a run's own routing counts."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from itertools import islice, takewhile
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.log import EventLog
 from tiercel.runs.routing import Stretch, stretches
+from tiercel.spec.course import Course
 from tiercel.spec.errors import InputError
+from tiercel.spec.job import JobSpec
 from tiercel.spec.moe import MoESpec
 
 _FACTORS = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0)
@@ -74,9 +77,18 @@ def _counts(log: EventLog, from_step: int, to_step: float) -> Iterator[Stretch]:
     yield from step_by_step(cursor, summary.cursor)
 
 
+def _alike(course: Course, first: int, last: float, folder: RunFolder) -> tuple[JobSpec, int]:
+    def routed(spec: JobSpec) -> tuple[object, ...]:
+        return spec.batch.micro_batch_size * spec.batch.seq_length, spec.moe and spec.moe.router_topk
+
+    newest = course.at(int(min(last, folder.events.summary().reached)))
+    others = (phase for phase in course.phases[: newest.place] if routed(phase.spec) != routed(newest.spec))
+    return newest.spec, max([first, *(phase.last_step + 1 for phase in others)])
+
+
 def advise(folder: RunFolder, from_step: int = 1, to_step: int | None = None) -> CapacityAdvice:
-    """Over the steps of the true curve in that range, both ends included."""
-    spec = folder.read_manifest().spec
+    """Over the steps of the true curve in that range, both ends included, as far back as micro-batches are alike."""
+    spec, from_step = _alike(folder.read_manifest().spec.course, from_step, to_step or math.inf, folder)
     if not (moe := spec.moe):
         raise InputError("this run's model is dense; only a model with a `moe` section has a capacity")
     layers, tokens = list(moe.layers(spec.model)), spec.batch.micro_batch_size * spec.batch.seq_length

@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tiercel.runs import names
 from tiercel.runs.events import Record
@@ -15,6 +15,7 @@ from tiercel.stores import File, Place
 from tiercel.stores.parallel import in_order
 
 CHECKPOINT_FORMAT = 2
+Mark = Literal["pinned", "keep_every", "timed"]  # each is an empty file beside the index
 
 
 class Box(NamedTuple):
@@ -38,6 +39,10 @@ def _canonical(index: Record) -> bytes:
 
 def shard_file(folder: Place, attempt: int, rank: int, number: int) -> Place:
     return folder / names.shard(attempt, rank, number)
+
+
+def mark_file(folder: Place, attempt: int | None, mark: Mark) -> Place:
+    return folder / names.mark(attempt, mark)
 
 
 def commit(folder: Place, attempt: int, parts: Iterable[Record]) -> None:
@@ -71,6 +76,14 @@ class Checkpoint:
     @property
     def is_committed(self) -> bool:
         return self.attempt is None or any(file.place == self.index_file for file in self.files)
+
+    @property
+    def marks(self) -> set[str]:
+        return {name[1] for file in self.files if (name := names.MARK.fullmatch(file.place.name))}
+
+    @property
+    def without_marks(self) -> list[File]:
+        return [file for file in self.files if not names.MARK.fullmatch(file.place.name)]
 
     @property
     def old_pickles(self) -> tuple[Place, Place]:

@@ -24,8 +24,8 @@ EventKind = Literal[
     "pruned",
     "end",
 ]
-Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized", "rolled_back", "damaged"]
-GOES_ON = ("lost", "resized", "rolled_back", "damaged")  # the outcomes that another attempt follows
+Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized", "rolled_back", "damaged", "next_phase"]
+GOES_ON = ("lost", "resized", "rolled_back", "damaged", "next_phase")  # the outcomes that another attempt follows
 Record = dict[str, Any]
 
 

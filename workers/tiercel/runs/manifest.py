@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tiercel.spec.job import JobSpec
+from tiercel.spec.listed import Role, SourceKey, listed_sources
 
 if TYPE_CHECKING:
     from tiercel.data.token_files import TokenFile
@@ -16,10 +17,20 @@ class PreparedSource(NamedTuple):
     tokens: int
     cached: bool
     documents: list[int] | None = None  # in each file of a text
+    same_as: str | None = None  # the fingerprint of an earlier phase's source that has these tokens in other files
     opened: "Sequence[TokenFile]" = ()  # as they were fingerprinted; never stored
 
+    @property
+    def content(self) -> str:
+        return self.same_as or self.fingerprint
 
-PreparedData = dict[str, list[PreparedSource]]  # under the key that lists them: sources or validation
+
+PreparedData = dict[str, list[PreparedSource]]  # under the key that lists them, as `listed_sources` orders them
+
+
+def by_source(spec: JobSpec, data: PreparedData, role: Role) -> dict[SourceKey, PreparedSource]:
+    """A branch that has not started lacks those that are new to it."""
+    return {each.key: prepared for each, prepared in zip(listed_sources(spec, role), data[role], strict=False)}
 
 
 class Origin(NamedTuple):

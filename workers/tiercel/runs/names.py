@@ -18,6 +18,7 @@ TENSORBOARD = "tensorboard"
 PIECE = re.compile(r"(?:(?P<end>\d{16})-from-)?(?P<start>\d{16})\.jsonl(?P<sealed>\.gz)?")
 STEP_FOLDER = re.compile(r"step-(\d{8,})")
 OF_AN_ATTEMPT = re.compile(r"\.?attempt-(\d{6,})[.-].*")
+MARK = re.compile(r"(?:attempt-\d+\.)?(\w+)\.mark")
 INDEX_SUFFIX = ".index.json"
 ORDER, VERDICT = "order.json", "verdict.json"
 LIMIT = re.compile(r"limit-(?P<turn>\d+)-to-(?P<workers>\d+)")
@@ -51,6 +52,10 @@ def step_folder(step: int) -> str:
 
 def index(attempt: int) -> str:
     return f"attempt-{attempt:06}{INDEX_SUFFIX}"
+
+
+def mark(attempt: int | None, what: str) -> str:
+    return f"{what}.mark" if attempt is None else f"attempt-{attempt:06}.{what}.mark"
 
 
 def shard(attempt: int, rank: int, number: int) -> str:

@@ -13,7 +13,7 @@ from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.stores.growing import GrowingFile
 
-_NOT_SCALARS = ("step", "time")
+_NOT_SCALARS = ("step", "time", "phase")
 _EVERY_S = {False: 2.0, True: 15.0}  # by whether the store is remote
 _LAST_PASS_S = 5  # the next driver does what is left
 

@@ -76,7 +76,7 @@ class BatchSpec(Section):
             return BatchSchedule(self.schedule)
         start, increment, samples = self.rampup_batch_size or (self.global_batch_size, 1, 0)
         rises = (self.global_batch_size - start) // increment
-        if not rises or not samples:
+        if not (0 < rises < MAX_BATCH_SIZES and samples):  # no ramp, or one that the rules below refuse
             return BatchSchedule([(0, self.global_batch_size)])
         # Rise k holds from the first count c with floor(c * rises / samples) = k.
         return BatchSchedule([(-(-k * samples // rises), start + k * increment) for k in range(rises + 1)])

@@ -62,6 +62,7 @@ class Reading(NamedTuple):
 class Source(Section):
     path: PathText
     weight: Positive | None = None
+    name: Annotated[Text, Field(min_length=1)] | None = None
     format: TextFormat | None = None
     text_key: Annotated[Text, Field(min_length=1)] | None = None
 
@@ -109,7 +110,7 @@ class TextRules(Section):
 
 class DataSpec(TextRules):
     sources: Sources
-    """Each a path, or `{path, weight, format, text_key}`. Elsewhere: `--data-path`, NeMo `data_prefix`."""
+    """Each a path, or `{path, weight, name, format, text_key}`. Elsewhere: `--data-path`, NeMo `data_prefix`."""
     tokenizer: PathText | None = None
     """`bytes`, a hub name or a tokenizer.json. Null: `init_from`'s, else bytes for text.
     Elsewhere: `--tokenizer-model`."""

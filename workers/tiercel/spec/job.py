@@ -1,6 +1,7 @@
 """The job spec: the request body, the stored record and the worker's input."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
@@ -8,16 +9,20 @@ from pydantic_core import PydanticCustomError
 
 from tiercel.spec.batch import BatchSpec, Stage
 from tiercel.spec.capacity import Demand
+from tiercel.spec.course import Course
+from tiercel.spec.course_rules import check_course
 from tiercel.spec.data import BYTE_VOCABULARY, DataSpec
 from tiercel.spec.errors import Problem, problem
 from tiercel.spec.fp8 import check_fp8, check_fp8_batches, check_without_engine
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
-from tiercel.spec.optimizer import OptimizerSpec, Pace
+from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.spec.phases import MAX_PHASES, PhaseSpec, difference
 from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
 
+_Rule = Callable[["JobSpec"], Iterator[Problem]]
 BUDGET_KEYS = ("max_steps", "max_samples", "max_tokens")
 
 
@@ -42,7 +47,11 @@ class TrainSpec(Section):
     checkpoint_every: Count = 500
     """In steps, and always after the last. Elsewhere: `--save-interval`."""
     keep_checkpoints: Count = 3
-    """Older ones are removed."""
+    """Older ones are removed, but for [milestones](phases.md#milestones)."""
+    keep_every: Count | None = None
+    """In steps: a checkpoint that is kept for good."""
+    checkpoint_every_s: Positive | None = 900.0
+    """Also save after this long; null: never. Only the newest of these is kept, and it displaces no other."""
     max_restarts: NonNegative = 3
     """Failures in a row with no new checkpoint."""
     max_skipped_steps: Count = 50
@@ -105,6 +114,19 @@ class WorkersSpec(Section):
             yield problem("cpus", f"{self.cpus} must be a whole number, or a fraction from 0.001 to 1")
 
 
+def _rule_of_each_phase(check: _Rule) -> _Rule:
+    @rule
+    @wraps(check)
+    def check_each(spec: "JobSpec") -> Iterator[Problem]:
+        if not getattr(spec, "phases", ()):  # which may be broken, and then is reported by itself
+            yield from check(spec)
+            return
+        for phase in spec.course.phases:
+            yield from (found._replace(path=phase.path(*found.path)) for found in check(phase.spec))
+
+    return check_each
+
+
 class JobSpec(Section):
     """Everything that decides a job's result. docs/spec.md describes the keys."""
 
@@ -125,28 +147,31 @@ class JobSpec(Section):
     train: TrainSpec
     workers: WorkersSpec = WorkersSpec()
     parallel: ParallelSpec = ParallelSpec()
+    phases: Annotated[tuple[PhaseSpec, ...], Field(max_length=MAX_PHASES)] = ()
+    """Each an overlay on the keys above, for [a part of the run](phases.md)."""
+
+    @property
+    def course(self) -> Course:
+        return Course(self)
+
+    def at(self, step: int) -> "JobSpec":
+        """The spec in force at a step, counted from 1."""
+        return self.course.at(step).spec
 
     @property
     def total_steps(self) -> int:
-        if self.train.max_steps:
-            return self.train.max_steps
-        samples = self.train.max_samples or (self.train.max_tokens or 0) // self.batch.seq_length
-        return self.batch.batch_schedule().steps_within(samples)
+        return self.train.max_steps or self.course.end.step
 
     @property
     def total_samples(self) -> int:
-        return self.batch.batch_schedule().samples_after(self.total_steps)
-
-    @property
-    def pace(self) -> Pace:
-        schedule, length = self.batch.batch_schedule(), self.batch.seq_length
-        return Pace(lambda steps: schedule.samples_after(steps) * length, self.batch.global_batch_size * length)
+        return self.course.end.samples
 
     @property
     def stages(self) -> list[Stage]:
         """Of the batch size, as far as the job gets."""
-        last = self.total_steps
-        return [stage for stage in self.batch.batch_schedule().stages if stage.steps_before < last]
+        course = self.course
+        stretches = (stretch for phase in course.phases for stretch in phase.stretches)
+        return [Stage(first - 1, course.after(first - 1).samples, size) for first, _, size in stretches]
 
     @property
     def demand(self) -> Demand:
@@ -170,18 +195,16 @@ class JobSpec(Section):
         if self.train.compile == "auto":
             raw["train"]["compile"] = previous.train.compile if previous else on_gpus
         raw["precision"] = self.precision.settled(on_gpus=on_gpus, previous=previous.precision if previous else None)
+        for phase in self.course.phases:
+            if phase.entry.precision:
+                before = previous.at(phase.first_step).precision if previous else None
+                own = phase.spec.precision.settled(on_gpus=on_gpus, previous=before)
+                raw["phases"][phase.place]["precision"] = difference(raw["precision"], own)
         return self.parse(raw)
 
     @rule
-    def _budget_holds_a_step(self) -> Iterator[Problem]:
-        if not self.total_steps:
-            first = self.batch.batch_schedule().size_at(0)
-            yield problem(
-                f"train.{self.train.budgets[0]}",
-                f"the first step alone takes {first} samples of {self.batch.seq_length} tokens; raise it",
-            )
-        else:
-            yield from self.optimizer.check_length(self.total_steps, self.pace)
+    def _phases_follow_each_other(self) -> Iterator[Problem]:
+        return check_course(self)
 
     @rule
     def _profiled_steps_exist(self) -> Iterator[Problem]:
@@ -198,29 +221,29 @@ class JobSpec(Section):
         for count in sorted({self.workers.fewest, self.workers.most}):
             yield from check_workers(self.parallel, count)
 
-    @rule
+    @_rule_of_each_phase
     def _sequence_divides(self) -> Iterator[Problem]:
         return check_sequence(self.parallel, self.batch.seq_length)
 
-    @rule
+    @_rule_of_each_phase
     def _model_divides(self) -> Iterator[Problem]:
         vocab_size = self.model.vocab_size or (BYTE_VOCABULARY if self.data.tokenizer in (None, "bytes") else None)
         return check_model(self.parallel, self.model.model_copy(update={"vocab_size": vocab_size}), self.moe)
 
-    @rule
+    @_rule_of_each_phase
     def _fp8_fits_the_model(self) -> Iterator[Problem]:
         return check_fp8(self.precision, self.model, self.moe, self.parallel)
 
-    @rule
+    @_rule_of_each_phase
     def _fp8_fits_the_batches(self) -> Iterator[Problem]:
         return check_fp8_batches(self.precision, self.model, self.batch, resets=self.data.reset_at_documents)
 
-    @rule
+    @_rule_of_each_phase
     def _the_engine_has_gpus(self) -> Iterator[Problem]:
         if self.workers.accelerator == "cpu":
             yield from check_without_engine(self.precision, "the workers have no GPUs")
 
-    @rule
+    @_rule_of_each_phase
     def _validation_has_data(self) -> Iterator[Problem]:
         if self.train.val_every and not (self.data.held_out_fraction or self.data.validation):
             yield problem(

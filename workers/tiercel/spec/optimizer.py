@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -48,6 +48,8 @@ class OptimizerSpec(Section):
     """The floor. Null: `lr` / 10."""
     warmup_steps: NonNegative = 0
     """Step s uses s / `warmup_steps` of `lr`. Elsewhere: `--lr-warmup-iters`."""
+    warmup_from_step: NonNegative = 0
+    """The curve begins after this step. In a phase that has its own warm-up, that is the phase's start."""
     decay: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
     """Or `linear`, `wsd`, `constant`. Elsewhere: `--lr-decay-style`."""
     lr_decay_steps: Count | None = None
@@ -88,7 +90,7 @@ class OptimizerSpec(Section):
         return pace if self._counts_tokens else _BY_STEPS
 
     def _corners(self, total_steps: int, clock: Pace) -> Corners:
-        warm = self.warmup_tokens or clock.tokens_after(self.warmup_steps)
+        warm = clock.tokens_after(self.warmup_from_step + self.warmup_steps) + (self.warmup_tokens or 0)
         end = self.lr_decay_tokens or clock.tokens_after(self.lr_decay_steps or max(0, total_steps))
         if self.wsd_decay_steps:
             before = clock.steps_within(end) - self.wsd_decay_steps
@@ -103,15 +105,30 @@ class OptimizerSpec(Section):
     def learning_rate(self, step: int, total_steps: int, pace: Pace = _BY_STEPS) -> float:
         """The rate that `step`, counted from 1, uses."""
         clock = self._clock(pace)
-        rate = self._rate_at(clock.tokens_after(step), self._corners(total_steps, clock))
+        begun = clock.tokens_after(self.warmup_from_step)
+        rate = self._rate_at(clock.tokens_after(step), begun, self._corners(total_steps, clock))
         if self.lr_batch_scaling == "sqrt":
             rate *= math.sqrt((pace.tokens_after(step) - pace.tokens_after(step - 1)) / pace.full_step)
         return rate
 
-    def _rate_at(self, now: int, corners: Corners) -> float:
+    def pinned(self, total_steps: int, pace: Pace) -> Self:
+        """The same curve, whatever becomes of the run's length and of its later batches."""
+        clock = self._clock(pace)
+        warm, start, end = self._corners(total_steps, clock)
+        decays = self.decay != "constant" and end > warm
+        if not self._counts_tokens:
+            return self.model_copy(update={"lr_decay_steps": end if decays else None})
+        lengths = {
+            "warmup_tokens": warm - clock.tokens_after(self.warmup_from_step),
+            "lr_decay_tokens": end if decays else None,
+            "wsd_decay_tokens": end - start if self.decay == "wsd" else None,
+        }
+        return self.model_copy(update={"warmup_steps": 0, "lr_decay_steps": None, "wsd_decay_steps": None, **lengths})
+
+    def _rate_at(self, now: int, begun: int, corners: Corners) -> float:
         warm, start, end = corners
         if now <= warm:
-            return self.lr * (now / warm)
+            return self.lr * ((now - begun) / (warm - begun))
         if self.decay == "constant" or now <= start:
             return self.lr
         floor = self.lr / 10 if self.min_lr is None else self.min_lr
@@ -161,5 +178,6 @@ class OptimizerSpec(Section):
     def _decay_ends_after_the_warmup(self) -> Iterator[Problem]:
         if (key := self._key("lr_decay")) and self.decay == "constant":
             yield problem(key, "has no effect under decay: constant; remove it")
-        elif self.lr_decay_steps and self.lr_decay_steps <= self.warmup_steps:
-            yield problem("lr_decay_steps", f"must be greater than warmup_steps {self.warmup_steps}")
+        elif self.lr_decay_steps and self.lr_decay_steps <= self.warmup_from_step + self.warmup_steps:
+            later = f" after step {self.warmup_from_step}" * bool(self.warmup_from_step)
+            yield problem("lr_decay_steps", f"must be greater than warmup_steps {self.warmup_steps}{later}")

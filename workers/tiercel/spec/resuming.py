@@ -1,41 +1,66 @@
-"""What may differ between a run's stored spec and the spec that resumes it."""
+"""What a resume does with a spec that differs from the stored one."""
 
-from collections.abc import Iterator
+import json
 from typing import Any
 
-from tiercel.spec.errors import Problem, problem
-from tiercel.spec.job import JobSpec
+from tiercel.spec.data import DataSpec
+from tiercel.spec.errors import SpecError, problem
+from tiercel.spec.history import differences, join, needs_amendment
+from tiercel.spec.job import BUDGET_KEYS, JobSpec
+from tiercel.spec.listed import SourceKey, data_by_phase, key_of
 
-# None of these changes a batch or an update.
-_FREE = {
-    *("name", "priority", "labels", "workers", "parallel", "model.preset", "moe.tp_extend_ep"),
-    "data.tokenizer",  # it may move: its content is compared by fingerprint
-    *("model.activations_checkpoint_recurrent", "model.recompute_granularity"),
-    *("train.val_every", "train.val_samples", "train.checkpoint_every", "train.keep_checkpoints"),
-    *("train.max_skipped_steps", "train.max_restarts", "train.stall_timeout_s", "train.compile", "train.profile_steps"),
-}
+_WHERE = ("path", "format", "text_key")
 
 
-def _result_keys(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        key = prefix + name
-        if key in _FREE:
-            continue
-        if key in ("data.sources", "data.validation"):
-            # Files may move: their content is compared by fingerprint.
-            yield key, value and [{"weight": source["weight"]} for source in value]
-        elif isinstance(value, dict) and not name.endswith("options"):
-            yield from _result_keys(value, f"{key}.")
-        else:
-            yield key, value
+def shown(value: Any) -> str:
+    """As it would be written in a spec."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def forbidden_changes(stored: JobSpec, wanted: JobSpec) -> Iterator[Problem]:
-    before, after = (dict(_result_keys(spec.model_dump(mode="json"))) for spec in (stored, wanted))
-    for key in before | after:
-        if before.get(key) != after.get(key):
-            yield problem(
-                key,
-                f"this run was started with {before.get(key)}, and {after.get(key)} would change its "
-                "result; restore the value, or make the change in a branch of the run",
+def resumed(stored: JobSpec, wanted: JobSpec, step: int, *, amend: bool = False) -> JobSpec:
+    """The spec that goes on after that step. Without `amend`, only what leaves the updates alone may differ."""
+    is_over = step == stored.total_steps
+    if amend and not is_over:
+        return join(stored, wanted, step)
+    keeps_budget = all(getattr(wanted.train, key) == getattr(stored.train, key) for key in BUDGET_KEYS)
+    cut = step - (is_over and keeps_budget)  # a finished run is compared in its last step
+    joined = join(stored, wanted, cut)
+    found = differences(stored, joined, cut)
+    changed = [change for change in found if needs_amendment(change, stored)]
+    if changed and not (amend and cut == step):
+        cure = "add --amend to change it from here on"
+        if cut < step:
+            cure = f"raise train.{wanted.train.budgets[0]} too, as the run has ended, and add --amend"
+        raise SpecError(
+            problem(
+                change.key,
+                f"this run has {shown(change.before)} at step {change.from_step}, and {shown(change.after)} would "
+                f"change its result; restore the value, or {cure}, or make the change in a branch",
             )
+            for change in changed
+        )
+    return stored if found and cut < step else joined
+
+
+def with_moved_sources(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
+    """A source that `wanted` names otherwise in the same place has moved. Its content is compared later."""
+    old, new = stored.course, wanted.course
+    moves: dict[SourceKey, dict[str, Any]] = {}
+    for phase in old.phases[old.at(step + 1).place :]:
+        before, after = phase.spec.data, new.at(max(step + 1, phase.first_step)).spec.data
+        if [source.weight for source in before.sources] == [source.weight for source in after.sources]:
+            for was, now in zip(before.sources, after.sources, strict=True):
+                if (was.path, was.format, was.text_key) != (now.path, now.format, now.text_key):
+                    moves[key_of(was, before)] = now.model_dump(include=set(_WHERE))
+    if not moves:
+        return stored
+
+    def moved(data: DataSpec) -> list[dict[str, Any]]:
+        return [source.model_dump() | moves.get(key_of(source, data), {}) for source in data.sources]
+
+    raw = stored.model_dump(mode="json")
+    raw["data"]["sources"] = moved(stored.data)
+    for entry, data in zip(raw["phases"], data_by_phase(stored), strict=False):
+        if "sources" in entry.get("data", ()):
+            entry["data"]["sources"] = moved(data)
+    return JobSpec.restore(raw)

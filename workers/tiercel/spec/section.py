@@ -24,7 +24,7 @@ from pydantic import (
     model_validator,
 )
 from pydantic.fields import FieldInfo
-from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError, to_jsonable_python
 
 from tiercel.spec.characters import UNUSUAL, explain_character
 from tiercel.spec.errors import KeyPath, Problem, SpecError
@@ -110,12 +110,37 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @classmethod
-    def parse(cls, raw: Any, *key: str) -> Self:
+    def parse(cls, raw: Any, *key: str | int) -> Self:
         """Validate one section alone; `key` is its place in a job spec."""
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
             raise SpecError(p._replace(path=(*key, *p.path)) for p in problems_in(error)) from None
+
+    @classmethod
+    def parse_some(cls, raw: Any) -> dict[str, Any]:
+        """Some of its keys, each checked alone, as JSON. For a validator: it raises ValidationError."""
+        if not isinstance(raw, Mapping):
+            raise PydanticCustomError("model_type", f"expected a mapping with keys from: {', '.join(cls.model_fields)}")
+        found, problems = {}, []
+        for count, (key, value) in enumerate(raw.items()):
+            if key not in cls.model_fields:
+                problems.append(cls._explain(Problem((str(key),), "", "extra_forbidden"), guess=count < _MOST_GUESSED))
+            elif value is None and cls.null_is_absence(key) and not cls.model_fields[key].is_required():
+                found[key] = to_jsonable_python(cls.model_fields[key].default)
+            else:
+                try:
+                    found[key] = to_jsonable_python(cls._adapter(key).validate_python(value))
+                except ValidationError as error:
+                    problems += [each._replace(path=(key, *each.path)) for each in problems_in(error)]
+        if problems:
+            raise ValidationError.from_exception_data(cls.__name__, list(map(_as_line, problems)))
+        return found
+
+    @classmethod
+    @cache
+    def _adapter(cls, key: str) -> TypeAdapter[Any]:
+        return TypeAdapter(cls.model_fields[key].rebuild_annotation())
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> Self:
@@ -163,7 +188,7 @@ class Section(BaseModel):
         if not isinstance(raw, Mapping):
             vars(section).clear()
             return section
-        for name, field in cls.model_fields.items():
+        for name in cls.model_fields:
             inside = [path[1:] for path in broken if path[:1] == (name,)]
             subsection = cls._subsection(name)
             if inside and subsection and name in raw:
@@ -171,7 +196,7 @@ class Section(BaseModel):
             elif inside:
                 vars(section).pop(name, None)
             elif name in raw:
-                vars(section)[name] = TypeAdapter(field.rebuild_annotation()).validate_python(raw[name])
+                vars(section)[name] = cls._adapter(name).validate_python(raw[name])
         return section
 
     @model_validator(mode="wrap")
@@ -219,7 +244,7 @@ class Section(BaseModel):
 
 
 def _restored(annotation: Any, value: Any) -> Any:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return tuple(_restored(annotation, item) for item in value)
     section = next(_sections_in(annotation), None)
     return section.restore(value) if section and value is not None else value

@@ -9,7 +9,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 
 from tiercel.data.sampler import MegatronDataSampler
 from tiercel.precision.plugin import MegatronMixedPrecision
-from tiercel.spec.job import JobSpec
+from tiercel.spec.course import Phase
 from tiercel.training.strategy import ShardedStrategy
 from tiercel.training.token_drop import MegatronTokenDropCallback
 
@@ -28,7 +28,8 @@ class _JoinedGroup(LightningEnvironment):
         return dist.get_rank()
 
 
-def build_trainer(spec: JobSpec, accelerator: Any, devices: list[int] | int, timeout: timedelta) -> pl.Trainer:
+def build_trainer(phase: Phase, accelerator: Any, devices: list[int] | int, timeout: timedelta) -> pl.Trainer:
+    spec = phase.spec
     batch, moe = spec.batch, spec.moe
     sampler = MegatronDataSampler(
         batch.seq_length,
@@ -45,7 +46,7 @@ def build_trainer(spec: JobSpec, accelerator: Any, devices: list[int] | int, tim
         strategy=ShardedStrategy(spec.parallel, sampler, _JoinedGroup(), timeout, gathers_late=True),
         plugins=MegatronMixedPrecision(spec.precision.mode, **spec.precision.model_dump(exclude={"mode"})),
         callbacks=[MegatronTokenDropCallback(moe.capacity_factor, moe.pads)] if moe else [],
-        max_steps=spec.total_steps,
+        max_steps=phase.last_step,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

@@ -1,7 +1,9 @@
 """A job on one worker. `training_step` is everything that happens in and around a step."""
 
+import math
 import signal
 import threading
+import time
 from typing import Any
 
 import lightning.pytorch as pl
@@ -10,7 +12,8 @@ import torch.distributed as dist
 
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Link
-from tiercel.data.corpus import Samples
+from tiercel.data.corpus import Corpus
+from tiercel.runs.checkpoints import Mark
 from tiercel.runs.events import EventKind, Record
 from tiercel.runs.failures import RunFailed
 from tiercel.spec.data import Skips
@@ -26,14 +29,16 @@ from tiercel.training.spikes import Spike
 
 
 class Job(GriffinModule):
-    def __init__(self, attempt: Attempt, link: Link, validation: Samples) -> None:
-        spec = attempt.spec
+    def __init__(self, attempt: Attempt, link: Link, corpus: Corpus) -> None:
+        spec = corpus.phase.spec
         model = spec.model.model_copy(update={"init_from": attempt.initial_weights})
         # The token-drop callback gives the experts their capacity.
         moe = spec.moe and spec.moe.model_copy(update={"capacity_factor": None, "pad_to_capacity": None})
         super().__init__(model, moe, spec.optimizer, spec.seed)
-        self._attempt, self._spec, self._link, self._validation = attempt, spec, link, validation
-        self._schedule, self._health = spec.batch.batch_schedule(), Health()
+        self._attempt, self._spec, self._link, self._corpus = attempt, spec, link, corpus
+        self._course, self._phase, self._health = attempt.spec.course, corpus.phase, Health()
+        self._milestones = {step for step, _ in self._course.milestones()}
+        self._turns = {*self._phase.ramp_steps, self._course.end.step}  # which validate and save
         self._saver, self._hasher = BackgroundSaver(attempt, link), StepHasher()
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
 
@@ -49,25 +54,27 @@ class Job(GriffinModule):
         if self._spec.train.compile:
             compile_layers(griffin)
         self._hasher.start(self._strategy.groups, self._attempt.peer_timeout)
-        self._stopwatch = Stopwatch(self._spec, self.device)
+        self._stopwatch, self._saved_at = Stopwatch(self._spec, self.device), time.monotonic()
         if self.trainer.is_global_zero:
             self._link.send("loaded")
 
     def training_step(self, batch: StepBatch) -> None:
         step, train = self.global_step + 1, self._spec.train
 
+        if step == self._corpus.train.mix.first_step and (cut_short := self._health.spikes.start_afresh()):
+            self._report(cut_short, may_roll_back=False)
         with profiled(self._attempt, step):
             self._hasher.begin(batch)
             result = self.take_step(batch)
-        must_stop, peak_memory = self._maximum_over_ranks(self._link.must_stop, peak_memory_bytes(self.device))
-        record = step_record(step, self._attempt.number, batch.step, result, self._spec)
+        is_late = time.monotonic() - self._saved_at >= (train.checkpoint_every_s or math.inf)
+        agreed = self._maximum_over_ranks(self._link.must_stop, is_late, peak_memory_bytes(self.device))
+        must_stop, is_time_to_save, peak_memory = agreed
+        record = step_record(step, self._attempt.number, batch.step, result, self._phase)
         record |= {"data_hash": self._hasher.result(), **self._stopwatch.read(batch), "peak_memory_bytes": peak_memory}
         if result.routing:
             self._record("routing", step=step, **result.routing.for_advisor())
 
-        size_changes = self._schedule.size_at(record["consumed_samples"]) != batch.step.size
-        is_milestone = size_changes or step == self.trainer.max_steps
-        if train.val_every and (is_milestone or step % train.val_every == 0):
+        if train.val_every and (step in self._turns or step % train.val_every == 0):
             record |= self._validate()
         self._record("metrics", **record)
         self._link.advance(stepped=True)
@@ -76,12 +83,14 @@ class Job(GriffinModule):
         self._health.count(result.update)
         if self._health.skipped_in_a_row >= train.max_skipped_steps:
             raise self._too_many_skips(record)
-        spike = self._health.spikes.observe(step, record["loss"], is_last=step == self.trainer.max_steps)
+        spike = self._health.spikes.observe(step, record["loss"], is_last=step == self._course.end.step)
         rolls_back = spike is not None and self._report(spike)
 
         stops = bool(must_stop) or step == self._attempt.stop_at
-        if not rolls_back and (is_milestone or stops or step % train.checkpoint_every == 0):
-            self._save(step)
+        is_for_good = bool(train.keep_every and step % train.keep_every == 0)
+        is_due = stops or step in self._turns or step in self._milestones or step % train.checkpoint_every == 0
+        if not rolls_back and (is_for_good or is_due or is_time_to_save):
+            self._save(step, "keep_every" if is_for_good else None if is_due else "timed")
         self.trainer.should_stop = stops or rolls_back
         self._stopwatch.restart()
 
@@ -90,6 +99,9 @@ class Job(GriffinModule):
 
     def close(self) -> None:
         self._hasher.close()
+
+    def _learning_rate(self, step: int) -> float:
+        return self._course.learning_rate(step)
 
     def _record(self, kind: EventKind, **data: Any) -> None:
         if self.trainer.is_global_zero:
@@ -101,7 +113,7 @@ class Job(GriffinModule):
         return tensor.tolist()
 
     def _validate(self) -> Record:
-        evaluation = self.evaluate(as_loader(self._validation))
+        evaluation = self.evaluate(as_loader(self._corpus.validation))
         found: Record = {"val_loss": evaluation.finish().item()}
         return found | ({"moe_expert_load": evaluation.routing.expert_load()} if evaluation.routing else {})
 
@@ -114,17 +126,18 @@ class Job(GriffinModule):
             + (f"; the loss scale was {scale:g}" if (scale := record.get("loss_scale")) else "")
         )
 
-    def _report(self, spike: Spike) -> bool:
+    def _report(self, spike: Spike, *, may_roll_back: bool = True) -> bool:
         """Gives whether the run goes back. The driver reads the event, and does the rest."""
         skips, after = Skips(self._spec.data.skip_samples), self._attempt.rolls_back_after
-        if rolls_back := after is not None and spike.from_step > after:
+        if rolls_back := may_roll_back and after is not None and spike.from_step > after:
             self._saver.wait()
-        first, end = (self._schedule.samples_after(step) for step in (spike.from_step - 1, spike.to_step))
+        first, end = (self._course.after(step).samples for step in (spike.from_step - 1, spike.to_step))
         samples = [skips.position(first), skips.position(end - 1) + 1]
         self._record("spike", step=self.global_step, **spike._asdict(), samples=samples, rollback=rolls_back)
         return rolls_back
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, mark: Mark | None) -> None:
+        self._saver.mark, self._saved_at = mark, time.monotonic()
         # The checkpoint before a spike must outlast those made during it.
         self._saver.keeps_all = self._attempt.rolls_back_after is not None and self._health.spikes.is_in_spike
         folder = str(self._attempt.folder.checkpoint_folder(step))

@@ -44,7 +44,7 @@ class Evaluation:
         """The mean loss."""
         if self.routing:
             self.routing.finish()
-        return (self._totals[0] / self._totals[1]).float()
+        return self._totals[0] / self._totals[1]
 
 
 class GriffinModule(pl.LightningModule):
@@ -88,7 +88,7 @@ class GriffinModule(pl.LightningModule):
 
     def take_step(self, batch: StepBatch) -> StepResult:
         replica, optimizer = self._strategy.replica, cast(ShardedOptimizer, self.optimizers())
-        lr = self.optimizer_spec.learning_rate(self.global_step + 1, self.trainer.max_steps, self._strategy.pace)
+        lr = self._learning_rate(self.global_step + 1)
         for group in optimizer.param_groups:
             group["lr"] = lr
 
@@ -112,6 +112,9 @@ class GriffinModule(pl.LightningModule):
             evaluation.add(strategy.batch_to_device(batch))
         self.train()
         return evaluation
+
+    def _learning_rate(self, step: int) -> float:
+        return self.optimizer_spec.learning_rate(step, self.trainer.max_steps, self._strategy.pace)
 
     def _clear_gradients(self, optimizer: ShardedOptimizer) -> None:
         optimizer.zero_grad()

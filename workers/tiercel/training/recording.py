@@ -9,6 +9,7 @@ import torch.distributed as dist
 from tiercel.data.steps import Step
 from tiercel.runs.events import Record
 from tiercel.spec.costs import flops_per_token
+from tiercel.spec.course import Phase
 from tiercel.spec.job import JobSpec
 from tiercel.training.batches import StepBatch
 from tiercel.training.module import StepResult
@@ -54,20 +55,21 @@ class Stopwatch:
         return {"tokens_per_second": rate, "mfu": mfu}
 
 
-def step_record(step: int, attempt: int, samples: Step, result: StepResult, spec: JobSpec) -> Record:
+def step_record(step: int, attempt: int, samples: Step, result: StepResult, phase: Phase) -> Record:
     consumed, update = samples.first + samples.size, result.update
     return {
         "step": step,
         "attempt": attempt,
         "time": time.time(),
+        "phase": phase.label,
         "workers": dist.get_world_size(),
         "global_batch_size": samples.size,
         "consumed_samples": consumed,
-        "consumed_tokens": consumed * spec.batch.seq_length,
+        "consumed_tokens": phase.after(step).tokens,
         "loss": result.loss.item(),
         "lr": result.lr,
         "grad_norm": update.grad_norm,
         "skipped": update.skipped,
-        **({"loss_scale": update.loss_scale} if spec.precision.mode == "16-mixed" else {}),
+        **({"loss_scale": update.loss_scale} if phase.spec.precision.mode == "16-mixed" else {}),
         **(result.routing.metrics() if result.routing else {}),
     }

@@ -11,6 +11,7 @@ from tiercel.checkpoints.state import encode
 from tiercel.checkpoints.writing import write_part
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Link
+from tiercel.runs.checkpoints import Mark
 from tiercel.runs.events import Record
 from tiercel.runs.failures import as_failure
 
@@ -22,12 +23,14 @@ class BackgroundSaver:
         self._attempt, self._link, self._rank = attempt, link, dist.get_rank()
         self._saving: Future[None] | None = None
         self.keeps_all = False
+        self.mark: Mark | None = None
 
     def start(self, state: Record, shards: list[Shard]) -> None:
         self.wait()
         copies = [shard._replace(data=shard.data.to("cpu", copy=True)) for shard in shards if not shard.is_copy]
         self._saving = Future()
-        arguments = (state["global_step"], None if self._rank else encode(state), copies, self._saving)
+        report = {"step": state["global_step"], "rank": self._rank, "keeps_all": self.keeps_all, "mark": self.mark}
+        arguments = (report, None if self._rank else encode(state), copies, self._saving)
         # A daemon, so that a worker which has lost its peers can still exit.
         threading.Thread(target=self._save, args=arguments, daemon=True).start()
 
@@ -41,11 +44,11 @@ class BackgroundSaver:
         if saving:
             saving.result()
 
-    def _save(self, step: int, state: Any, shards: list[Shard], done: Future[None]) -> None:
-        folder, keeps_all = self._attempt.folder.checkpoint_folder(step), self.keeps_all
+    def _save(self, report: Record, state: Any, shards: list[Shard], done: Future[None]) -> None:
+        folder = self._attempt.folder.checkpoint_folder(step := report["step"])
         try:
             part = write_part(folder, self._attempt.number, self._rank, shards, state)
-            self._link.send("saved", step=step, rank=self._rank, part=part, keeps_all=keeps_all)
+            self._link.send("saved", **report, part=part)
         except Exception as error:
             failure = as_failure(error)
             done.set_exception(type(failure)(f"cannot save step {step} to {folder}: {failure}"))

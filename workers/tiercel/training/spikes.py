@@ -43,6 +43,11 @@ class SpikeDetector:
             self._calm = [*self._calm, loss][-_WINDOW:]
         return spike
 
+    def start_afresh(self) -> Spike | None:
+        """For other data, whose loss has another level. Gives a spike that was still open."""
+        spike, self._calm = self._close() if self._raised else None, []
+        return spike
+
     def _threshold(self) -> float:
         if len(self._calm) < _SHORTEST_WINDOW:
             return math.inf

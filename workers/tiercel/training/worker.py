@@ -56,7 +56,7 @@ def run_worker(attempt: Attempt, device: torch.device, link: channel.Link) -> No
 
 
 def _fit(attempt: Attempt, device: torch.device, link: channel.Link) -> None:
-    spec = attempt.spec
+    spec = attempt.phase.spec
     torch.set_num_threads(max(1, int(spec.workers.cpus)))
     if device.type == "cpu":
         keep_freed_memory()
@@ -67,8 +67,9 @@ def _fit(attempt: Attempt, device: torch.device, link: channel.Link) -> None:
     if uses_triton(device):
         require_sound_kernels(device, getattr(torch, spec.precision.compute_dtype), spec.model.head_size)
 
-    corpus = Corpus(spec, attempt.data)
-    trainer = build_trainer(spec, device.type, [device.index] if device.type == "cuda" else 1, attempt.peer_timeout)
-    with closing(Job(attempt, link, corpus.validation)) as job:
+    corpus = Corpus(attempt.spec, attempt.data, attempt.from_step + 1)
+    devices = [device.index] if device.type == "cuda" else 1
+    trainer = build_trainer(corpus.phase, device.type, devices, attempt.peer_timeout)
+    with closing(Job(attempt, link, corpus)) as job:
         resumes = str(attempt.resumes.index_file) if attempt.resumes else None
         trainer.fit(job, as_loader(corpus.train), ckpt_path=resumes, weights_only=True)

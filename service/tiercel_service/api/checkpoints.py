@@ -1,0 +1,46 @@
+"""Routes for a job's checkpoints."""
+
+from collections.abc import Callable
+
+from fastapi import APIRouter, HTTPException
+
+from tiercel.runs import retention
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.errors import InputError
+from tiercel.spec.job import JobSpec
+from tiercel_service.api.context import Caller, Service, ServiceDep, Writer
+from tiercel_service.api.jobs import stored_job
+from tiercel_service.api.schemas import Checkpoint, Checkpoints
+
+router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["progress"])
+
+
+@router.get("")
+def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
+    """Those in the store, oldest first, each with the reasons for which it is kept."""
+    job = stored_job(service, job_id)
+    found = retention.listing(RunFolder(service.settings.run_dir(job.id)), JobSpec.restore(job.spec))
+    return Checkpoints(checkpoints=[Checkpoint(**each._asdict()) for each in found])
+
+
+def _change(
+    service: Service, caller: Caller, job_id: str, step: int, change: Callable[[RunFolder, int], None]
+) -> Checkpoints:
+    caller.require_owner_of(job := stored_job(service, job_id))
+    try:
+        change(folder := RunFolder(service.settings.run_dir(job.id)), step)
+    except InputError as error:
+        raise HTTPException(404, str(error).replace(str(folder), "the job")) from None
+    return list_checkpoints(service, job_id)
+
+
+@router.put("/{step}/pin")
+def pin_checkpoint(service: ServiceDep, caller: Writer, job_id: str, step: int) -> Checkpoints:
+    """It is then never pruned."""
+    return _change(service, caller, job_id, step, retention.pin)
+
+
+@router.delete("/{step}/pin")
+def unpin_checkpoint(service: ServiceDep, caller: Writer, job_id: str, step: int) -> Checkpoints:
+    """Without another reason to keep it, it goes at the job's next save."""
+    return _change(service, caller, job_id, step, retention.unpin)

@@ -1,0 +1,56 @@
+"""`tiercel checkpoints` and `tiercel pin`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from tiercel_service.cli.common import AsJson, JobOrRun, is_run_folder, local_time, print_rows, size_in_words
+from tiercel_service.cli.jobs import connected
+
+
+def _of_folder(run_dir: str) -> list[dict[str, Any]]:
+    from tiercel.runs.folder import RunFolder
+    from tiercel.runs.retention import listing
+
+    folder = RunFolder(run_dir)
+    return [each._asdict() for each in listing(folder, folder.read_manifest().spec)]
+
+
+def _print(found: Sequence[Mapping[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(found))
+        return
+    rows = [
+        [each["step"], size_in_words(each["bytes"]), local_time(each["time"]), ", ".join(each["reasons"]) or "nothing"]
+        for each in found
+    ]
+    print_rows([["STEP", "SIZE", "SAVED", "KEPT FOR"], *rows])
+
+
+def checkpoints(source: JobOrRun, as_json: AsJson = False) -> None:
+    """List the checkpoints, and why each is kept."""
+    if is_run_folder(source):
+        _print(_of_folder(source), as_json)
+        return
+    with connected() as client:
+        _print(client.checkpoints(source), as_json)
+
+
+def pin(
+    source: JobOrRun,
+    step: Annotated[int, typer.Argument(min=1, help="Whose checkpoint.")],
+    remove: Annotated[bool, typer.Option("--remove", help="Take the pin out.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Keep a checkpoint for good."""
+    if is_run_folder(source):
+        from tiercel.runs import retention
+        from tiercel.runs.folder import RunFolder
+
+        (retention.unpin if remove else retention.pin)(RunFolder(source), step)
+        _print(_of_folder(source), as_json)
+        return
+    with connected() as client:
+        _print((client.unpin if remove else client.pin)(source, step), as_json)

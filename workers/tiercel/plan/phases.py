@@ -1,0 +1,83 @@
+"""What each phase does to the rate, the batch, the mix and the sources' epochs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tiercel.data.mixing import Mix, Sized, mixes
+from tiercel.spec.course import Course, Phase
+from tiercel.spec.data import Skips
+from tiercel.spec.listed import SourceKey, key_of
+
+_JUMP = 1.2  # times, from one step to the next
+
+
+@dataclass(frozen=True)
+class Share:
+    name: str | None
+    path: str
+    share: float
+    epochs: float | None  # by the last step, at this `seq_length`; None: it has no sample
+
+
+@dataclass(frozen=True)
+class PhasePlan:
+    phase: str | int
+    from_step: int
+    to_step: int
+    tokens: int
+    seq_length: int
+    micro_batch_size: int
+    global_batch_size: tuple[int, int]  # in the first step and in the last
+    lr: tuple[float, float]
+    sources: list[Share]
+
+
+def planned_mixes(course: Course, sizes: Mapping[SourceKey, Sized]) -> list[Mix]:
+    def of(phase: Phase) -> list[Sized]:
+        return [sizes[key_of(source, phase.spec.data)] for source in phase.spec.data.sources]
+
+    return mixes(course.phases, of, course.held_out_fraction)
+
+
+def plan_steps(course: Course, mix: Mix, first: int, last: int) -> PhasePlan:
+    """Of one phase."""
+    phase = course.at(first)
+    batch, data = phase.spec.batch, phase.spec.data
+    reach = Skips(data.skip_samples).position(course.after(last).samples - 1) + 1
+    sources = [
+        Share(source.name, source.path, float(share), mix.drawn_from(index, reach) / lane.size if lane.size else None)
+        for index, (source, share, lane) in enumerate(zip(data.sources, mix.shares, mix.lanes, strict=True))
+    ]
+    return PhasePlan(
+        phase.label,
+        first,
+        last,
+        course.after(last).tokens - course.after(first - 1).tokens,
+        batch.seq_length,
+        batch.micro_batch_size,
+        (len(course.samples_of(first)), len(course.samples_of(last))),
+        (course.learning_rate(first), course.learning_rate(last)),
+        sources,
+    )
+
+
+def _is_near(rate: float, other: float) -> bool:
+    return rate <= _JUMP * other and other <= _JUMP * rate
+
+
+def rate_jumps(course: Course, after_step: int = 0) -> Iterator[str]:
+    """Warnings, for the phases that begin after that step."""
+    for earlier, phase in zip(course.phases, course.phases[1:], strict=False):
+        step, optimizer = phase.start.step, phase.spec.optimizer
+        before, after = course.learning_rate(step), course.learning_rate(step + 1)
+        unchanged = earlier.spec.optimizer.learning_rate(step + 1, course.end.step, course.pace(earlier))
+        warms_up = optimizer.warmup_from_step == step and course.corner_steps(phase)[0] > step + 1
+        if step < after_step or warms_up or _is_near(before, after) or _is_near(unchanged, after):
+            continue
+        floor = " min_lr: null," * (optimizer.min_lr is not None and optimizer.min_lr > before)
+        cures = [f"to go on from where it was, set lr: {before:.3g},{floor} warmup_steps: 0"] * (before > 0)
+        cures += ["to rise to lr gradually, set warmup_steps to the length of the rise"] * (after > before)
+        yield (
+            f"The rate jumps from {before:.3g} to {after:.3g} at step {step + 1}. In that phase's optimizer, set "
+            f"warmup_from_step: {step}; and {', or '.join(cures)}."
+        )

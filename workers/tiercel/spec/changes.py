@@ -1,0 +1,87 @@
+"""What may change during a run. The refusals and the manual's table are both made from `TABLE`."""
+
+from typing import Literal, NamedTuple
+
+Needs = Literal["nothing", "amendment", "new run"]
+
+
+class Row(NamedTuple):
+    keys: str  # a section stands for those of its keys that no row names
+    needs: Needs
+    in_phases: bool
+    remark: str
+
+    @property
+    def reason(self) -> str:
+        """Why a phase cannot set them."""
+        return self.remark.lower() if self.needs == "new run" else "it holds for the whole run"
+
+
+FREE = Row(
+    "name priority labels workers parallel train model.preset",
+    "nothing",
+    in_phases=False,
+    remark="They change no batch, and an update only by rounding",
+)
+MOVABLE = Row("data.tokenizer", "nothing", in_phases=False, remark="It may move, and must keep its content")
+UNRECORDED = Row(
+    "model.activations_checkpoint_recurrent model.recompute_granularity moe.tp_extend_ep",
+    "nothing",
+    in_phases=True,
+    remark="A change begins no phase",
+)
+HARMLESS = Row(
+    "batch.micro_batch_size data.validation",
+    "nothing",
+    in_phases=True,
+    remark="The micro-batch needs an amendment where it decides the experts' capacity, `aux_loss` or `sinkhorn`",
+)
+OF_THE_RUN = Row(
+    "train.max_steps train.max_samples train.max_tokens train.on_spike train.max_rollbacks data.skip_samples",
+    "amendment",
+    in_phases=False,
+    remark="Only what is skipped after the change may differ",
+)
+OF_A_PHASE = Row(
+    "batch data optimizer model moe precision phases",
+    "amendment",
+    in_phases=True,
+    remark="All their other keys. `moe.load_balancing` cannot go to or from `bias`, nor `block_options` change a shape",
+)
+SHAPE = Row(
+    "model.num_layers model.hidden_size model.num_attention_heads model.num_query_groups model.vocab_size "
+    "model.ffn_hidden_size model.recurrent_width model.num_gate_blocks model.block_pattern model.gated_linear_unit "
+    "model.layernorm_zero_centered_gamma moe.num_experts moe.layer_freq moe.ffn_hidden_size moe.shared_expert_size",
+    "new run",
+    in_phases=False,
+    remark="A run keeps the model's shape",
+)
+BEGINNING = Row(
+    "seed model.init_from optimizer.name",
+    "new run",
+    in_phases=False,
+    remark="A run keeps its seed, its first weights and its optimizer",
+)
+TEXT = Row(
+    "data.eod_token_id data.add_bos data.bos_token_id data.special_tokens data.chat_template data.edition",
+    "new run",
+    in_phases=False,
+    remark="A run keeps its way from text to tokens",
+)
+HELD_OUT = Row(
+    "data.validation_fraction",
+    "nothing",
+    in_phases=True,
+    remark="What is held out at first stays held out: this may only give way to `data.validation`, and come back",
+)
+TABLE = (FREE, MOVABLE, UNRECORDED, HARMLESS, HELD_OUT, OF_THE_RUN, OF_A_PHASE, SHAPE, BEGINNING, TEXT)
+_BY_KEY = {key: row for row in TABLE for key in row.keys.split()}
+
+
+def row_of(key: str) -> Row:
+    return _BY_KEY.get(key) or _BY_KEY[key.partition(".")[0]]
+
+
+def needs_a_new_run(row: Row) -> str:
+    weights = "" if row is SHAPE else ", whose model.init_from may be an export of this one"
+    return f"{row.reason}; restore the value, or start a new run{weights}"

@@ -1,0 +1,54 @@
+"""A stored spec as a document again, with the overrides of a branch or a resume."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tiercel.spec.changes import row_of
+from tiercel.spec.course import without_finished_ramp
+from tiercel.spec.documents import merge_overrides
+from tiercel.spec.history import as_it_was, overlay, phase_keys
+from tiercel.spec.job import JobSpec
+from tiercel.spec.phases import SECTIONS, WARMUP_KEYS, Keys, displaced_by
+
+
+def _seen_from(spec: JobSpec, step: int) -> dict[str, Any]:
+    """The same job, with the values of the step after that one at the top level. Its past inherits nothing."""
+    course = spec.course
+    now, phases = course.at(step + 1), list[Keys]()
+    for phase in course.phases:
+        if phase.start.step < step:
+            last = min(step, phase.last_step)
+            phases.append({"name": phase.entry.name, "until_step": last, **as_it_was(course, phase)})
+        if phase.place >= now.place:
+            keys = overlay(now.spec, phase_keys(phase.spec))
+            if phase is not now:  # what it has set itself stays its own
+                keys = {name: own | getattr(phase.entry, name) for name, own in keys.items()}
+            if phase is not now and phase.entry.has_own_warmup:
+                keys["optimizer"].pop("warmup_from_step", None)
+            elif keys["optimizer"].keys() & set(WARMUP_KEYS):
+                keys["optimizer"].setdefault("warmup_from_step", phase.spec.optimizer.warmup_from_step)
+            phases.append(phase.entry.model_dump(exclude=set(SECTIONS)) | keys)
+    return {**now.spec.model_dump(mode="json"), "phases": phases}
+
+
+def _sets_a_phase_key(changes: Mapping[str, Any]) -> bool:
+    sections = {name: keys for name, keys in changes.items() if name in SECTIONS}
+    return "precision" in sections or any(
+        row_of(f"{name}.{key}").in_phases for name, keys in sections.items() if isinstance(keys, dict) for key in keys
+    )
+
+
+def with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any], step: int = 0) -> dict[str, Any]:
+    """They change the phase that follows that step, and what later phases have in common with it."""
+    changes: dict[str, Any] = {}
+    merge_overrides(changes, overrides)
+    document = dict(stored)
+    if "phases" not in changes and _sets_a_phase_key(changes) and (step or stored.get("phases")):
+        document = _seen_from(spec := JobSpec.restore(stored), step)
+        if isinstance(batch := changes.get("batch"), dict) and batch.keys() & {"global_batch_size", "micro_batch_size"}:
+            document["batch"] |= without_finished_ramp(spec.at(step + 1).batch, spec.course.after(step).samples)
+    for section, keys in changes.items():
+        if isinstance(keys, dict) and isinstance(document.get(section), dict) and section != "labels":
+            document[section] = document[section] | displaced_by(keys)
+    merge_overrides(document, {"model": {}, "data": {}, **changes})  # copies the sections whose paths are anchored next
+    return document

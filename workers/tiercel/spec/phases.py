@@ -1,0 +1,115 @@
+"""An entry of `phases`, and how it is laid over the top level."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
+
+from tiercel.spec.batch import BatchSpec
+from tiercel.spec.changes import row_of
+from tiercel.spec.data import DataSpec
+from tiercel.spec.errors import Problem, problem
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
+from tiercel.spec.optimizer import LENGTHS, OptimizerSpec
+from tiercel.spec.precision import PrecisionSpec
+from tiercel.spec.section import Count, Section, Text, rule
+
+MAX_PHASES = 100
+SECTIONS = ("batch", "data", "optimizer", "model", "moe", "precision")
+WARMUP_KEYS = ("warmup_steps", "warmup_tokens")
+Keys = dict[str, Any]  # of one section, as JSON
+SectionT = TypeVar("SectionT", bound=Section)
+
+# Keys that exclude each other, with the value that stands for absence.
+_RIVALS: list[Keys] = [
+    *({f"{length}_steps": 0 if length == "warmup" else None, f"{length}_tokens": None} for length in LENGTHS),
+    dict.fromkeys(("rampup_batch_size", "schedule")),
+    dict.fromkeys(("validation", "validation_fraction")),
+    dict.fromkeys(("max_steps", "max_samples", "max_tokens")),
+    {"activations_checkpoint_recurrent": False, "recompute_granularity": None},
+]
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and value is not False
+
+
+def displaced_by(keys: Mapping[str, Any]) -> Keys:
+    """A new length, ramp or budget replaces the old one, however that was written."""
+    groups = (group for group in _RIVALS if any(_is_set(keys.get(key)) for key in group))
+    return {key: absent for group in groups for key, absent in group.items() if key not in keys}
+
+
+def _merged(below: Any, above: Any) -> Any:
+    """Inside a mapping of options, null removes a key."""
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    both = below | {key: _merged(below.get(key), value) for key, value in above.items()}
+    return {key: value for key, value in both.items() if not (key in below and above.get(key, 0) is None)}
+
+
+def difference(below: Any, wanted: Any) -> Any:
+    """What to merge over `below`."""
+    if not (isinstance(below, dict) and isinstance(wanted, dict)):
+        return wanted
+    changed = {key: value for key, value in wanted.items() if key not in below or below[key] != value}
+    return dict.fromkeys(below.keys() - wanted.keys()) | {k: difference(below.get(k), v) for k, v in changed.items()}
+
+
+def overlaid(section: SectionT, keys: Keys) -> SectionT:
+    if not keys:
+        return section
+    values = section.restore(displaced_by(keys) | keys)
+    update = {key: _merged(getattr(section, key), getattr(values, key)) for key in values.model_fields_set}
+    return section.model_copy(update=update)
+
+
+def _model_keys(raw: Any) -> Keys:
+    """Null may stand for all of a block's options."""
+    if not (isinstance(raw, Mapping) and isinstance(options := raw.get("block_options"), Mapping)):
+        return ModelSpec.parse_some(raw)
+    keys = ModelSpec.parse_some({**raw, "block_options": {k: {} if v is None else v for k, v in options.items()}})
+    return keys | {"block_options": keys["block_options"] | {k: v for k, v in options.items() if v is None}}
+
+
+def _precision_keys(raw: Any) -> Keys:
+    return PrecisionSpec.parse_some(PrecisionSpec.expand(raw))
+
+
+class PhaseSpec(Section):
+    name: Text | None = None
+    """For metrics. Null: its place, from 0."""
+    until_step: Count | None = None
+    """Its last step. The last phase has neither this nor the next key."""
+    until_tokens: Count | None = None
+    """It ends at the last whole batch that keeps `consumed_tokens` within this."""
+    batch: Annotated[Keys, BeforeValidator(BatchSpec.parse_some)] = Field(default={})
+    data: Annotated[Keys, BeforeValidator(DataSpec.parse_some)] = Field(default={})
+    optimizer: Annotated[Keys, BeforeValidator(OptimizerSpec.parse_some)] = Field(default={})
+    model: Annotated[Keys, BeforeValidator(_model_keys)] = Field(default={})
+    moe: Annotated[Keys, BeforeValidator(MoESpec.parse_some)] = Field(default={})
+    precision: Annotated[Keys, BeforeValidator(_precision_keys)] = Field(default={})
+
+    @model_serializer(mode="wrap")
+    def _only_what_is_set(self, handler: SerializerFunctionWrapHandler) -> Keys:
+        return {key: value for key, value in handler(self).items() if value}
+
+    @property
+    def end_key(self) -> str | None:
+        return "until_step" if self.until_step else "until_tokens" if self.until_tokens else None
+
+    @property
+    def has_own_warmup(self) -> bool:
+        return "warmup_from_step" not in self.optimizer and any(key in self.optimizer for key in WARMUP_KEYS)
+
+    @rule
+    def _one_end(self) -> Iterator[Problem]:
+        if self.until_step and self.until_tokens:
+            yield problem("until_tokens", "set this or until_step, not both")
+
+    @rule
+    def _keys_may_change(self) -> Iterator[Problem]:
+        for key in (f"{section}.{name}" for section in SECTIONS for name in getattr(self, section, ())):
+            if not (row := row_of(key)).in_phases:
+                yield problem(key, f"{row.reason}; set it only at the top level")
