@@ -1,11 +1,13 @@
 """Rewrites the tables of spec.md from the spec's schema: `make docs`."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import yaml
 
 from tiercel import JobSpec
+from tiercel.spec.changes import TABLE
 from tiercel.spec.presets import PRESETS
 
 PAGE = Path(__file__).with_name("spec.md")
@@ -36,11 +38,25 @@ def _presets() -> str:
     return _table([["Preset", "Width", "Recurrent width", "Layers", "Heads", "Gate blocks", "Window"], *rows])
 
 
+def _changes() -> str:
+    needs = {"nothing": "Any resume", "amendment": "An amendment or a branch", "new run": "A new run"}
+    rows = [
+        [
+            ", ".join(f"`{key}`" for key in row.keys.split()),
+            needs[row.needs],
+            "Yes" if row.in_phases else "No",
+            row.remark,
+        ]
+        for row in TABLE
+    ]
+    return _table([["Keys", "Changed by", "In a phase", "Remark"], *rows])
+
+
 def current_page() -> str:
     """Each table follows a comment that names it."""
     return re.sub(
         r"(<!-- make docs: (\w+) -->\n\n)(\|.*\n)+",
-        lambda found: found[1] + (_presets() if found[2] == "presets" else _keys(found[2])),
+        lambda found: found[1] + {"presets": _presets, "changes": _changes}.get(found[2], partial(_keys, found[2]))(),
         PAGE.read_text(encoding="utf-8"),
     )
 
