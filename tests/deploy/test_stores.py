@@ -156,6 +156,8 @@ def test_a_job_that_was_running_at_the_upgrade_runs_on_and_then_resumes(tmp_path
             run = tmp_path / "home" / "runs" / job["id"]
             assert (run / "events.jsonl").exists()
             service.client.resume(job["id"])
+            for step in (100, 200):  # each wait has its own limit
+                service.wait_until(job, lambda job, step=step: job["step"] > step)
             service.wait_until(job, lambda job: job["state"] == "succeeded")
             curve = list(service.client.metrics(job["id"]))
             assert service.client.logs(job["id"]).count("from step") == 2
