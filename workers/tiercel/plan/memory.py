@@ -7,6 +7,8 @@ from tiercel.spec.costs import layer_weights
 from tiercel.spec.job import JobSpec
 from tiercel.spec.layout import stage_layers
 
+_BUCKET_WEIGHTS = 40_000_000  # Megatron's default
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -53,11 +55,18 @@ class _Stage:
     def _state(self, masters: float, whole: float, projections: float) -> float:
         """The optimizer's. The stage has `whole` weights, and this rank so many of their masters."""
         state, ranks = self._spec.optimizer.kind.state_size(whole, projections), self._replicas * self._tensor
-        copies = FP32 * state.owned_weights * (ranks > 1)  # at most: an owner may already have a tensor's master
+        copies = FP32 * state.owned_weights * (ranks > 1) * self._share_gathered(whole)
         share = 1 / ranks
         if state.owned_weights == whole and self._stage == 0:  # the embedding is not divided either
             share = max(share, self._embedding * self._tensor / whole)
         return state.elementwise * masters / whole + (state.owned + copies) * share
+
+    def _share_gathered(self, whole: float) -> float:
+        """Of the owned weights. An owner needs no copy of a matrix that lies within its own slice of a bucket."""
+        if self._tensor > 1 or not self._spec.parallel.distributed_optimizer:
+            return 1.0
+        matrix = self._model.hidden_size * self._model.mlp_width
+        return min(1.0, matrix * self._replicas / min(whole, _BUCKET_WEIGHTS))
 
     def _activations(self) -> float:
         model, batch = self._model, self._spec.batch
