@@ -129,10 +129,11 @@ def join(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
     future = [entry.model_dump() for entry in wanted.phases[current.place :]] or [{}]
     if current.entry.has_own_warmup:
         future[0]["optimizer"]["warmup_from_step"] = min(step, current.start.step)
-    with suppress(SpecError):  # where nothing changes, no phase begins
-        merged = _with_phases(wanted, past[:-1], future, current.place)
-        if not has_boundary and _history(merged.course, step) == history:
-            return merged
+    if not has_boundary:  # where nothing changes, no phase begins
+        with suppress(SpecError):
+            merged = _with_phases(wanted, past[:-1], future, current.place)
+            if _history(merged.course, step) == history:
+                return merged
     joined = _with_phases(wanted, past, future, current.place)
     return wanted if joined == wanted else joined
 

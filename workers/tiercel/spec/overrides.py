@@ -8,7 +8,7 @@ from tiercel.spec.course import without_finished_ramp
 from tiercel.spec.documents import merge_overrides
 from tiercel.spec.history import as_it_was, overlay, phase_keys
 from tiercel.spec.job import JobSpec
-from tiercel.spec.phases import SECTIONS, WARMUP_KEYS, Keys, displaced_by
+from tiercel.spec.phases import SECTIONS, Keys, displaced_by
 
 
 def _seen_from(spec: JobSpec, step: int) -> dict[str, Any]:
@@ -23,10 +23,8 @@ def _seen_from(spec: JobSpec, step: int) -> dict[str, Any]:
             keys = overlay(now.spec, phase_keys(phase.spec))
             if phase is not now:  # what it has set itself stays its own
                 keys = {name: own | getattr(phase.entry, name) for name, own in keys.items()}
-            if phase is not now and phase.entry.has_own_warmup:
-                keys["optimizer"].pop("warmup_from_step", None)
-            elif keys["optimizer"].keys() & set(WARMUP_KEYS):
-                keys["optimizer"].setdefault("warmup_from_step", phase.spec.optimizer.warmup_from_step)
+                if phase.entry.has_own_warmup:
+                    keys["optimizer"].pop("warmup_from_step", None)
             phases.append(phase.entry.model_dump(exclude=set(SECTIONS)) | keys)
     return {**now.spec.model_dump(mode="json"), "phases": phases}
 
