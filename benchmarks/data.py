@@ -1,4 +1,7 @@
-"""How soon a huge source gives a batch, and how fast text becomes tokens: `python -m benchmarks.data [TOKENIZER]`."""
+"""How soon a huge source gives a batch, how fast text becomes tokens, and how well records pack.
+
+python -m benchmarks.data [TOKENIZER]
+"""
 
 import json
 import os
@@ -74,7 +77,33 @@ def preparation(folder: Path, name: str) -> None:
         )
 
 
+def records(folder: Path) -> None:
+    """Their lengths are log-normal, with a median of 90 bytes and a long tail."""
+    chance, spec = np.random.default_rng(0), folder / "records.json"
+    for count in (100_000, 1_000_000):
+        with (source := folder / f"records-{count}.jsonl").open("w") as file:
+            for number, (prompt, completion) in enumerate(chance.lognormal(3.6, 0.9, (count, 2)).astype(int)):
+                print(json.dumps({"prompt": f"{number}" + "p" * prompt, "completion": "c" * completion}), file=file)
+        keys = {
+            "model": {"preset": "griffin-100m"},
+            "batch": {"seq_length": 512},
+            "data": {"sources": [{"path": source.name, "kind": "completion"}]},
+            "train": {"max_steps": 1},
+        }
+        spec.write_text(json.dumps(keys))
+        seconds, megabytes = measured("prepare", spec, "--processes", 1)
+        plan = json.loads(subprocess.check_output([*TIERCEL[:-1], "plan", spec, "--json"]))
+        (share,), (size,) = plan["phases"][0]["sources"], plan["sources"]
+        assert not size["estimated"]
+        print(
+            f"{count:,} records: {seconds:.0f} s, {megabytes:.0f} MB; {1 - share['padding']:.2%} of the positions "
+            f"hold tokens, and {share['too_long']:,} records are too long"
+        )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TIERCEL_STORE"] = scratch
         first_batches(Path(scratch))
+        records(Path(scratch))
         preparation(Path(scratch), sys.argv[1] if sys.argv[1:] else "openai-community/gpt2")

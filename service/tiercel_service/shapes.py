@@ -39,6 +39,7 @@ class Metrics(TypedDict):
     consumed_samples: int
     consumed_tokens: int
     loss: float | None
+    loss_tokens: NotRequired[int]
     lr: float
     grad_norm: float | None
     skipped: bool
@@ -49,6 +50,9 @@ class Metrics(TypedDict):
     peak_memory_bytes: int
     loss_scale: NotRequired[float]
     val_loss: NotRequired[float | None]
+    val_loss_by_source: NotRequired[dict[str, float | None]]
+    val_bits_per_byte: NotRequired[float | None]
+    task_accuracy: NotRequired[dict[str, float | None]]
     moe_aux_loss: NotRequired[float | None]
     moe_z_loss: NotRequired[float | None]
     moe_drop_rate: NotRequired[float]

@@ -53,6 +53,7 @@ ELSEWHERE = {
     "data/test_encoding.py": "data.add_bos data.bos_token_id data.special_tokens",
     "data/test_sources.py": "data.edition",
     "inference/test_round_trips.py": "data.chat_template",
+    "tuning/test_evaluation.py": "data.tasks",
     "precision/test_modes.py": """precision.params_dtype precision.autocast_enabled precision.grad_reduce_in_fp32
         precision.fp16_loss_scale precision.fp8 precision.fp8_recipe precision.fp8_margin precision.fp8_wgrad
         precision.fp8_amax_history_len precision.fp8_amax_compute_algo precision.first_last_layers_bf16

@@ -53,7 +53,7 @@ def _prepared(
 ) -> tuple["JobSpec", "PreparedData", "Tokenizer | None"]:
     from tiercel.data.cache import on_this_machine
     from tiercel.data.corpus import Itinerary
-    from tiercel.data.preparation import find_tokenizer, prepare_data, source_warnings, with_tokenizer
+    from tiercel.data.preparation import find_tokenizer, prepare_data, records_left_out, source_warnings, with_tokenizer
     from tiercel.resolving.paths import read_document
     from tiercel.resolving.validation import validate_spec
     from tiercel_service.cli.progress import byte_progress
@@ -65,6 +65,8 @@ def _prepared(
         warn(warning)
     data = prepare_data(spec, tokenizer, byte_progress, partial(on_this_machine, processes=processes))
     Itinerary(spec, data).check()
+    for warning in records_left_out(spec, data):
+        warn(warning)
     return spec, data, tokenizer
 
 
@@ -83,7 +85,7 @@ def prepare(
     processes: Annotated[int | None, typer.Option(min=1, help="By default one for each core and GiB.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Tokenize into the cache that jobs use, or into --output. Prints each .bin/.idx prefix."""
+    """Tokenize into the cache that jobs use, or into --output. Prints the .bin/.idx prefixes of text."""
     from tiercel.data.cache import cached_tokens, on_this_machine
     from tiercel.data.encoding import Encoding, settled
     from tiercel.data.tokenizer import load_tokenizer
@@ -97,7 +99,8 @@ def prepare(
         if output or tokenizer or text_key or text_format or add_bos or special_tokens or eod_token_id is not None:
             raise InputError("with a spec, the tokens go to the cache and the settings are its keys; use --set")
         data = _prepared(Path(source), overrides, processes)[1]
-        print(*(index.removesuffix(".idx") for found in data.values() for s in found for index in s.indexes), sep="\n")
+        texts = (source for found in data.values() for source in found if not source.packings)
+        print(*(index.removesuffix(".idx") for source in texts for index in source.indexes), sep="\n")
         return
     if overrides:
         raise InputError(f"--set needs a spec, and {source} is a source; use --tokenizer and the other options")
@@ -151,10 +154,17 @@ def _as_text(shown: dict[str, Any]) -> str:
     for sample in shown["samples"]:
         first, last = sample["document"], sample["last_document"]
         documents = f"document {first}" if first == last else f"documents {first} to {last}"
+        if parts := sample.get("parts"):
+            counted, held = (sum(part["tokens"] for part in parts if part["counts"] or each) for each in (False, True))
+            documents = f"records {', '.join(map(str, sample['records']))}, in which ⟦{counted} tokens⟧ count, "
+            documents += f"and {len(sample['tokens']) - held} of padding"
         file = f", from {sample['file']}" if sample["file"] not in (None, sample["source"]) else ""
         lines += [
             "",
             one_line(f"--- {sample['position']}: {sample['source']}, epoch {sample['epoch']}, {documents}{file}"),
         ]
-        lines.append(" ".join(map(str, sample["tokens"])) if sample["text"] is None else sample["text"])
+        if parts:
+            lines.append("".join(f"⟦{part['text']}⟧" if part["counts"] else part["text"] for part in parts))
+        else:
+            lines.append(" ".join(map(str, sample["tokens"])) if sample["text"] is None else sample["text"])
     return printable("\n".join(lines))

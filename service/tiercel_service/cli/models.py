@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -10,11 +12,12 @@ import typer
 
 from tiercel.spec.errors import InputError
 from tiercel.stores import locate
-from tiercel_service.cli.common import AsJson, CommandFailed, one_line, print_rows, printable
+from tiercel_service.cli.common import AsJson, CommandFailed, one_line, print_rows, printable, warn
 from tiercel_service.cli.data import FormatOption, listed
 
 if TYPE_CHECKING:
     from tiercel.inference.described import Described
+    from tiercel.inference.evaluation import Accuracy, Evaluation
     from tiercel.model.griffin import Griffin
 
 _Model = Annotated[
@@ -82,60 +85,120 @@ def export(
 
 def evaluate(
     model: _Model,
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Anything that `data.sources` takes.")],
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SOURCE...]", help="Anything that `data.sources` takes. By default a run's own."),
+    ] = None,
+    tasks: Annotated[list[str] | None, typer.Option("--task", help="A file of multiple-choice questions.")] = None,
     step: _Step = None,
     seq_length: Annotated[int | None, typer.Option(min=1, help="By default the one it was trained with.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="From the start of each source.")] = None,
+    kind: Annotated[Literal["text", "chat", "completion"], typer.Option(help="Of the sources.")] = "text",
     text_key: Annotated[str, typer.Option(help="The JSON key or Parquet column.")] = "text",
     text_format: FormatOption = None,
     tokenizer: _Tokenizer = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a model's loss and perplexity on each source."""
+    """Print a model's loss, perplexity and bits per byte on each source, and its accuracy on each task.
+
+    With neither, a run is given its own data.validation and data.tasks.
+    """
     from tiercel.inference import evaluation
     from tiercel.spec.data import Reading
     from tiercel_service.cli.progress import byte_progress
 
-    reading = Reading(text_format, text_key)
-    for source in sources:  # before a large model is loaded
+    reading = Reading(text_format, text_key, kind=kind)
+    if not sources and reading != Reading():
+        raise InputError("--kind, --text-key and --format describe a source; name one")
+    if kind != "text" and (text_key != "text" or text_format == "text"):
+        raise InputError(f"{kind} records are JSONL or Parquet with fixed keys; leave out --text-key and --format")
+    for source in sources or ():  # before a large model is loaded
         listed(source, reading)
     griffin, described = _open(model, step, tokenizer)
     described = described._replace(seq_length=seq_length or described.seq_length)
-    found = [evaluation.evaluate(griffin, described, source, reading, max_tokens, byte_progress) for source in sources]
+    texts, data = [(source, reading) for source in sources or ()], described.data
+    if data and not (texts or tasks):
+        texts, tasks = [(each.path, data.reading(each)) for each in data.validation or ()], list(data.tasks)
+    if not (texts or tasks):
+        raise InputError(f"{model} has no data.validation or data.tasks of its own; name a source, or a --task")
+    scores = [evaluation.score_task(griffin, described, task, byte_progress) for task in tasks or ()]
+    losses = [evaluation.evaluate(griffin, described, *text, max_tokens, byte_progress) for text in texts]
+    for each in (each for each in losses if each.too_long):
+        warn(f"{each.too_long:,} records of {each.source} are too long for --seq-length, and are left out.")
     if as_json:
-        print(json.dumps([result._asdict() for result in found]))
+        print(json.dumps([*(each._asdict() for each in losses), *(each._asdict() for each in scores)]))
     else:
+        _print_results(losses, scores)
+
+
+def _print_results(losses: list["Evaluation"], scores: list["Accuracy"]) -> None:
+    if losses:
         rows = [
-            [result.source, f"{result.tokens:,}", f"{result.loss:.4f}", f"{result.perplexity:.2f}"] for result in found
+            [source, f"{tokens:,}", f"{loss:.4f}", f"{perplexity:.2f}", bits and f"{bits:.4f}"]
+            for source, tokens, loss, perplexity, bits, _ in losses
         ]
-        print_rows([["SOURCE", "TOKENS", "LOSS", "PERPLEXITY"], *rows])
+        print_rows([["SOURCE", "TOKENS", "LOSS", "PERPLEXITY", "BITS PER BYTE"], *rows])
+    if scores:
+        rows = [[task, f"{questions:,}", f"{accuracy:.2%}"] for task, questions, accuracy in scores]
+        print_rows([["TASK", "QUESTIONS", "ACCURACY"], *rows])
 
 
 def generate(
     model: _Model,
-    prompt: Annotated[str, typer.Option(help="The beginning of a document.")] = "",
-    max_tokens: Annotated[int, typer.Option(min=1, help="It also stops where the document ends.")] = 200,
+    prompt: Annotated[str, typer.Option(help="The beginning of a document, or with --chat a message.")] = "",
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt, or else each line of input.")] = False,
+    system: Annotated[str | None, typer.Option(help="A chat's system message.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="It also stops where the document or turn ends.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int | None, typer.Option(min=1, help="Choose among only so many tokens.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63)] = 0,
     step: _Step = None,
     tokenizer: _Tokenizer = None,
 ) -> None:
-    """Print a prompt and how the model goes on."""
+    """Print a prompt and how the model goes on, or chat with it."""
     from tiercel.data.encoding import prompt_tokens
     from tiercel.inference import generation
 
+    if system is not None and not chat:
+        raise InputError("--system belongs to a chat; add --chat")
     griffin, described = _open(model, step, tokenizer)
     reader, rules, ends = described.require_tokenizer(), described.rules, described.end_tokens
-    tokens = prompt_tokens(prompt.encode(errors="replace").decode(), reader, rules)
+    vocabulary = max(reader.vocabulary, (rules.eod_token_id or 0) + 1)
+    go_on = partial(
+        generation.generate, griffin, temperature=temperature, vocabulary=vocabulary, top_k=top_k, seed=seed
+    )
+    if chat:
+        _chat(described, go_on, max_tokens, prompt, system)
+        return
+    (tokens,) = prompt_tokens([_valid(prompt)], reader, rules)
     if not (tokens or ends):
         raise InputError(
             "this tokenizer has no token that ends a document, so there is none to begin with; give --prompt"
         )
-    vocabulary = max(reader.vocabulary, (rules.eod_token_id or 0) + 1)
-    sampled = generation.generate(
-        griffin, tokens or ends[:1], temperature=temperature, vocabulary=vocabulary, top_k=top_k, seed=seed
-    )
-    tokens += takewhile(lambda token: token not in ends, islice(sampled, max_tokens))
-    text = reader.decode(tokens[rules.opening_token is not None :])
-    print(printable(text) if sys.stdout.isatty() else text)
+    tokens += takewhile(lambda token: token not in ends, islice(go_on(tokens[:] or ends[:1]), max_tokens))
+    _say(reader.decode(tokens[rules.opening_token is not None :]))
+
+
+def _chat(
+    described: "Described",
+    go_on: Callable[[list[int]], Iterator[int]],
+    max_tokens: int,
+    prompt: str,
+    system: str | None,
+) -> None:
+    from tiercel.inference.chatting import reply
+
+    described.chat_template()  # before anything is typed
+    messages = [] if system is None else [{"role": "system", "content": _valid(system)}]
+    for line in [prompt] if prompt else filter(None, map(str.strip, sys.stdin)):
+        messages.append({"role": "user", "content": _valid(line)})
+        _say(answer := reply(described, {"messages": messages}, go_on, max_tokens))
+        messages.append({"role": "assistant", "content": answer})
+
+
+def _valid(typed: str) -> str:
+    return typed.encode(errors="replace").decode()
+
+
+def _say(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, flush=True)

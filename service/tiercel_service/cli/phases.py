@@ -24,7 +24,8 @@ def phase_lines(phase: Mapping[str, Any], *, estimated: bool) -> Iterator[str]:
     )
     for source in phase["sources"]:
         epochs = "too short" if source["epochs"] is None else f"{'about ' * estimated}{source['epochs']:.3g} epochs"
-        yield f"  {source['share']:.1%} from {source['name'] or source['path']}: {epochs} by then"
+        counted = f"; {source['counted']:.1%} of its tokens count" * (source["counted"] < 1)
+        yield f"  {source['share']:.1%} from {source['name'] or source['path']}: {epochs} by then{counted}"
 
 
 def _value(value: Any) -> str:

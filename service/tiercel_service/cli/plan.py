@@ -77,6 +77,9 @@ def _print(made: "Plan") -> None:
         rows.append(
             ["source", f"{source.path}: {about}{source.tokens:,} tokens, {about}{source.epochs or 0:.3g} epochs"]
         )
+    if made.counted < 1:
+        padding = sum(s.share * s.padding * phase.tokens for phase in made.phases for s in phase.sources)
+        rows.append(["in the loss", f"{made.counted:.1%} of the tokens; {padding / made.total_tokens:.1%} are padding"])
     total = size_in_words(memory.pop("total"))
     rows += [
         [

@@ -120,6 +120,10 @@ class ProgressView:
                 line += f"  dropped {record['moe_drop_rate']:.1%}"
             if "val_loss" in record:
                 line += f"  val_loss {_decimal(record['val_loss'])}"
+            if record.get("val_bits_per_byte"):
+                line += f" ({record['val_bits_per_byte']:.3f} bits per byte)"
+            for task, accuracy in record.get("task_accuracy", {}).items():
+                line += f"  {task} {'not finite' if accuracy is None else format(accuracy, '.1%')}"
             if "loss_scale" in record:
                 line += f"  loss scale {record['loss_scale']:g}"
             self._say(line + ("  update skipped" if record["skipped"] else ""))

@@ -3,6 +3,7 @@ their content and encoding.
 
     digests/STAMP       the digest of files with these names, sizes and versions
     entries/KEY.json    written last, by whoever is first
+    packings/KEY.json   the same, for records that are packed into samples
     tokens/RANDOM.bin   and .idx
 """
 
@@ -12,7 +13,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -48,8 +49,42 @@ def cache_folder() -> Place:
     return locate(os.path.expanduser(name)) / "cache"  # noqa: PTH111 - it may be a URL
 
 
-def _digest(*parts: object) -> str:
+def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
+
+
+class Draft(NamedTuple):
+    """A pair that is being written."""
+
+    idx: Path
+    target: Place
+
+    def publish(self, entry: Place, facts: Sequence[object]) -> None:
+        """Unless another job was first. The entry is the pair's name, and then the facts."""
+        halves = {suffix: self.target.with_suffix(suffix) for suffix in (".bin", ".idx")}
+        for suffix, half in halves.items():
+            half.take(self.idx.with_suffix(suffix))
+        if not entry.create(json.dumps([self.target.name.removesuffix(".idx"), *facts]).encode()):
+            for half in halves.values():
+                half.delete()
+
+
+@contextmanager
+def new_pair(cache: Place) -> Iterator[Draft]:
+    target = cache / "tokens" / f"{secrets.token_hex(16)}.idx"
+    with target.scratch() as folder:
+        yield Draft(folder / "tokens.idx", target)
+
+
+@contextmanager
+def explaining_failure(source: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if may_pass(error):
+            raise
+        cure = "make room, or set TIERCEL_STORE"
+        raise InputError(f"cannot cache {source} in {cache_folder()} ({error}); {cure}") from None
 
 
 class Entry(NamedTuple):
@@ -86,7 +121,7 @@ class Task(NamedTuple):
             (str(place), size, *(int(mark) if mark.isdecimal() else mark for mark in (written, touched)))
             for place, (size, written, touched), _ in self.files
         ]
-        return self.cache / "digests" / _digest(marks)
+        return self.cache / "digests" / digest_of(marks)
 
     def _known_digest(self) -> str | None:
         try:
@@ -110,7 +145,7 @@ class Task(NamedTuple):
     def _key(self, content_digest: str, version: int = CACHE_FORMAT) -> str:
         reading, places = self.encoding.reading, [file.place for file in self.files]
         names = [(named_format(place, reading), compression_of(place, reading)) for place in places]
-        return _digest((version, *self.encoding.identity), content_digest, *[names] * (not reading.is_first_edition))
+        return digest_of((version, *self.encoding.identity), content_digest, *[names] * (not reading.is_first_edition))
 
     def _entry_file(self, content_digest: str) -> Place:
         return self.cache / "entries" / f"{self._key(content_digest)}.json"
@@ -129,17 +164,10 @@ class Task(NamedTuple):
         if entry := Entry.read(place):
             advance(self.size)
             return entry
-        index = self.cache / "tokens" / f"{(pair := secrets.token_hex(16))}.idx"
-        with index.scratch() as draft:
-            files = tokenize(self.files, draft / "tokens.idx", self.encoding, encode, advance)
-            (made,) = _probed(locate(draft / "tokens.idx"))
-            for suffix in (".bin", ".idx"):
-                index.with_suffix(suffix).take(Path(draft, f"tokens{suffix}"))
-        entry = Entry(pair, made.size, made.probes or Probes(0, 0), files)
-        if place.create(json.dumps(entry).encode()):
-            return entry
-        for suffix in (".bin", ".idx"):  # another job was first
-            index.with_suffix(suffix).delete()
+        with new_pair(self.cache) as draft:
+            files = tokenize(self.files, draft.idx, self.encoding, encode, advance)
+            (made,) = _probed(locate(draft.idx))
+            draft.publish(place, [made.size, made.probes or Probes(0, 0), files])
         return self.make(encode, lambda _: None)
 
     def open(self, entry: Entry) -> TokenFile:
@@ -154,7 +182,7 @@ class Task(NamedTuple):
 
 
 def _probed(index: Place) -> list[TokenFile]:
-    return fingerprints.probe([TokenFile.open(index)], vocabulary=2**31)[1]
+    return fingerprints.probe([TokenFile.open(index)], vocabulary=None)[1]
 
 
 # Does tasks of one encoding, tells its second argument how many more bytes are done, and gives the entries in order.
@@ -181,16 +209,20 @@ def _split(whole: Task) -> Iterator[Task]:
         yield whole._replace(files=files)
 
 
-def count_cached(files: Sequence[File], encoding: Encoding) -> int | None:
-    """The tokens, where they are cached and that takes no time to learn."""
+def _fingerprint(entries: Sequence[Entry]) -> str:
+    return fingerprints.of_text(text.digest for entry in entries for text in entry.files if text.documents)
+
+
+def count_cached(files: Sequence[File], encoding: Encoding) -> tuple[int, str] | None:
+    """The tokens and their fingerprint, where they are cached and that takes no time to learn."""
     whole = Task(files, encoding, cache_folder())
     with suppress(OSError):
         if index := whole.find_in_format_1():
-            return TokenFile.open(index).size
+            return TokenFile.open(index).size, ""
         tasks, is_quick = list(_split(whole)), whole.size <= _QUICK_BYTES
-        found = list(takewhile(bool, whole.cache.each(lambda task: task.find(may_read=is_quick), tasks)))
-        if len(found) == len(tasks):
-            return sum(entry.tokens for entry in found if entry)
+        answers = whole.cache.each(lambda task: task.find(may_read=is_quick), tasks)
+        if len(found := list(filter(None, takewhile(bool, answers)))) == len(tasks):
+            return sum(entry.tokens for entry in found), _fingerprint(found)
     return None
 
 
@@ -208,7 +240,7 @@ def cached_tokens(
 ) -> PreparedSource:
     """Tokenize those of the files for which that has not been done."""
     whole = Task(files, encoding, cache := cache_folder())
-    try:
+    with explaining_failure(source):
         if index := whole.find_in_format_1():
             return _in_format_1(index)
         found = list(cache.each(Task.find, tasks := list(_split(whole))))
@@ -219,14 +251,10 @@ def cached_tokens(
                 made = tokenizing(missing, advance)[::-1]
         entries = [entry or made.pop() for entry in found]
         opened = list(cache.each(lambda pair: Task.open(*pair), zip(tasks, entries, strict=True)))
-    except OSError as error:
-        if may_pass(error):
-            raise
-        raise InputError(f"cannot cache {source} in {cache} ({error}); make room, or set TIERCEL_STORE") from None
     require_text(texts := [file for entry in entries for file in entry.files], files)
     return PreparedSource(
         indexes=[str(file.index.place) for file in opened],
-        fingerprint=fingerprints.of_text(text.digest for text in texts if text.documents),
+        fingerprint=_fingerprint(entries),
         tokens=sum(file.size for file in opened),
         cached=True,
         documents=[text.documents for text in texts],

@@ -1,16 +1,15 @@
 """A phase's training and validation samples, in the order that the job sees them."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 from tiercel.data.mixing import Lane, Mix, Sized, mixes, positions_of
 from tiercel.data.order import Blend, shuffled
-from tiercel.data.streams import Sample, TokenStream
+from tiercel.data.streams import Dataset, PackedStream, Sample, Stream, TokenStream
 from tiercel.data.token_files import TokenFile
-from tiercel.runs.manifest import PreparedData, PreparedSource, by_source
+from tiercel.runs.manifest import Packing, PreparedData, PreparedSource, by_source
 from tiercel.spec.course import Phase
 from tiercel.spec.data import Skips
 from tiercel.spec.errors import InputError, Problem, SpecError
@@ -22,7 +21,7 @@ from tiercel.stores import locate
 class Span(NamedTuple):
     """Consecutive samples of one source."""
 
-    stream: TokenStream
+    stream: Stream
     first: int
     size: int
 
@@ -33,13 +32,8 @@ class Origin(NamedTuple):
     sample: int  # in the source's own order
 
 
-@cache
-def _readers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(64, "samples")
-
-
 @dataclass(frozen=True)
-class Samples:
+class Samples(Dataset):
     """A map-style dataset whose item n is the n-th sample to be consumed. It holds from its phase's start on."""
 
     spans: Sequence[Span]
@@ -62,15 +56,26 @@ class Samples:
         if not 0 <= consumed < self.length:
             raise IndexError(consumed)
         source, _, index = self.origin(consumed)
+        return self.read(source, index, with_mask=self._has_records)
+
+    def read(self, source: int, index: int, *, with_mask: bool) -> Sample:
         length, resets = self.spec.batch.seq_length, self.spec.data.reset_at_documents
-        return self.spans[source].stream.sample(index, length, reset_at_documents=resets)
+        return self.spans[source].stream.sample(index, length, resets=resets, with_mask=with_mask)
+
+    @cached_property
+    def _has_records(self) -> bool:
+        return any(isinstance(span.stream, PackedStream) for span in self.spans)
 
     @cached_property
     def is_remote(self) -> bool:
         return any(file.bin.place.is_remote for span in self.spans for file in span.stream.files)
 
-    def take(self, positions: Sequence[int]) -> list[Sample]:
-        return list((_readers().map if self.is_remote else map)(self.__getitem__, positions))
+
+def _packing(source: PreparedSource, phase: Phase) -> Packing | None:
+    """None for text."""
+    if source.packings and (length := phase.spec.batch.seq_length) not in source.packings:
+        raise InputError(f"the records have not been packed into samples of {length} yet; ask again once they are")
+    return source.packings[length] if source.packings else None
 
 
 class Itinerary:
@@ -88,14 +93,14 @@ class Itinerary:
 
     def mixes(self, phases: int | None = None) -> list[Mix]:
         def sizes(phase: Phase) -> list[Sized]:
-            return [Sized(each.content, each.tokens) for each in self.sources(phase, "sources")]
+            return [Sized.of(s.content, s.tokens, _packing(s, phase)) for s in self.sources(phase, "sources")]
 
         return mixes(self.course.phases[:phases], sizes, self.course.held_out_fraction)
 
     def check(self) -> None:
         """Raises SpecError if the sources cannot feed every phase."""
         pairs = list(zip(self.course.phases, self.mixes(), strict=True))
-        for check in (self._too_short, self._wrapping):
+        for check in (self._too_short, self._nothing_held_out, self._wrapping):
             if problems := list(dict.fromkeys(found for pair in pairs for found in check(*pair))):
                 raise SpecError(problems)
 
@@ -103,13 +108,27 @@ class Itinerary:
         length = phase.spec.batch.seq_length
         for role in ROLES:
             for index, source in enumerate(self.sources(phase, role)):
-                if source.tokens <= length or (role == "sources" and not mix.lanes[index].size):
+                key, path = phase.path("data", role, index), getattr(phase.spec.data, role)[index].path
+                if packing := _packing(source, phase):
+                    if not packing.samples:
+                        yield Problem(
+                            key,
+                            f"{path} leaves no sample: of its {packing.records} records, {packing.too_long} have more "
+                            f"than {length} + 1 tokens{', and the rest are held out' * bool(packing.held_out)}; "
+                            "raise batch.seq_length, or add records",
+                        )
+                elif source.tokens <= length or (role == "sources" and not mix.lanes[index].size):
                     after = " after validation takes its share" * (source.tokens > length)
                     yield Problem(
-                        phase.path("data", role, index),
-                        f"{getattr(phase.spec.data, role)[index].path} has {source.tokens} tokens, which leave no "
-                        f"sample of {length} + 1{after}; add text, or lower batch.seq_length",
+                        key,
+                        f"{path} has {source.tokens} tokens, which leave no sample of {length} + 1{after}; add text, "
+                        "or lower batch.seq_length",
                     )
+
+    def _nothing_held_out(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
+        if phase.spec.train.val_every and not (phase.spec.data.validation or any(lane.held_out for lane in mix.lanes)):
+            cure = "raise batch.seq_length, or name data.validation"
+            yield Problem(phase.path("data", "sources"), f"every held-out record is too long for a sample; {cure}")
 
     def _wrapping(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
         for index, lane in enumerate(mix.lanes if phase.spec.batch.dataloader_type == "single" else ()):
@@ -143,7 +162,9 @@ class Corpus:
         mix = Mix([Lane(0, size, range(0)) for size in sizes], [], Blend(sizes), 0, 1)
         return Samples(spans, mix, Skips(()), min(sum(sizes), spec.train.val_samples or sum(sizes)), spec, False)
 
-    def _open(self, source: PreparedSource) -> TokenStream:
+    def _open(self, source: PreparedSource) -> Stream:
+        if packing := _packing(source, self.phase):
+            return PackedStream(packing)
         indexes = list(map(locate, source.indexes))
         files = source.opened or list(indexes[0].each(TokenFile.open, indexes))
         stream = TokenStream(files, self.phase.spec.model.vocabulary)

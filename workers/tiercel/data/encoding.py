@@ -1,12 +1,14 @@
 """How text becomes tokens, for training, `evaluate`, `generate` and exports alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercel.data import records
+from tiercel.data.chat import ChatTemplate
 from tiercel.data.readers import CHUNK_CHARACTERS, Chunk, pieces_of
 from tiercel.data.token_files import type_for
 from tiercel.data.tokenizer import Tokenizer
@@ -48,16 +50,23 @@ class Encoding:
     end_of_document: int
     beginning: int | None
     reading: Reading
+    template: ChatTemplate | None  # of chats
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer | None, rules: TextRules, reading: Reading) -> Self:
+    def of(
+        cls, tokenizer: Tokenizer | None, rules: TextRules, reading: Reading, template: ChatTemplate | None = None
+    ) -> Self:
         """`rules` are settled."""
         if tokenizer is None or rules.eod_token_id is None:
             raise InputError("the tokenizer names no token that ends a document; set data.eod_token_id")
-        return cls(under(rules, tokenizer), rules.eod_token_id, rules.opening_token, reading)
+        if reading.kind == "chat" and not template:
+            raise InputError("the tokenizer came without a chat template; name a Jinja file in data.chat_template")
+        return cls(under(rules, tokenizer), rules.eod_token_id, rules.opening_token, reading, template)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        if self.reading.kind != "text":
+            return records.RECORD_TYPE
         return type_for(max(self.tokenizer.vocabulary, self.end_of_document + 1, (self.beginning or 0) + 1))
 
     @property
@@ -66,9 +75,21 @@ class Encoding:
         known = tokenizer.fingerprint, self.end_of_document, reading.text_key
         ignores = bool(tokenizer.definition) and not tokenizer.reads_special_tokens
         newer = self.beginning, ignores, reading.format, reading.is_first_edition
+        if reading.kind != "text":
+            return *known, *newer, reading.kind, self.template
         return known if newer == (None, False, None, True) else (*known, *newer)
 
     def encode(self, chunk: Chunk) -> Encoded:
+        if self.reading.kind == "text":
+            return self._encode_text(chunk)
+        if self.template:
+            found = records.chats(chunk, self.tokenizer, self.template)
+        else:
+            found = records.completions(chunk, self.tokenizer, self.beginning, self.end_of_document)
+        ends = np.cumsum(list(map(len, found)), dtype=np.int64)
+        return Encoded(chunk.file, np.concatenate([np.empty(0, self.dtype), *found]), ends)
+
+    def _encode_text(self, chunk: Chunk) -> Encoded:
         documents = [list(self._in_parts(text)) for text in chunk.documents(self.reading.text_key)]
         parts, found, lengths = [part for document in documents for part in document], [], [0]
         is_long = len(parts) > len(documents)
@@ -88,16 +109,19 @@ class Encoding:
 
 
 class Framer:
-    """Opens and closes the documents of a stream of chunks. An empty one is left out."""
+    """Opens and closes the documents of a stream of chunks. An empty one is left out. Records are whole already."""
 
     def __init__(self, encoding: Encoding) -> None:
         self._end, self._beginning, self._is_at_start = encoding.end_of_document, encoding.beginning, True
         tokenizer, is_first_edition = encoding.tokenizer, encoding.reading.is_first_edition
         self._is_spelt = tokenizer.reads_special_tokens and self._end in tokenizer.added_tokens()
         self._is_spelt &= not is_first_edition
+        self._is_text = encoding.reading.kind == "text"
 
     def frame(self, encoded: Encoded) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """The tokens, and where documents end among them."""
+        if not self._is_text:
+            return encoded.tokens, encoded.ends
         tokens = np.insert(encoded.tokens, encoded.ends, self._end)
         closes = encoded.tokens == self._end if self._is_spelt else np.zeros(len(encoded.tokens), bool)
         closes = np.insert(closes, encoded.ends, True)
@@ -111,7 +135,8 @@ class Framer:
         return tokens, np.flatnonzero(closes) + 1
 
 
-def prompt_tokens(prompt: str, tokenizer: Tokenizer, rules: TextRules) -> list[int]:
-    """As a document that begins so would have them."""
-    tokens, opening = under(rules, tokenizer).encode([prompt])[0].tolist(), rules.opening_token
-    return tokens if opening is None or tokens[:1] == [opening] else [opening, *tokens]
+def prompt_tokens(prompts: Sequence[str], tokenizer: Tokenizer, rules: TextRules) -> list[list[int]]:
+    """As documents that begin so would have them."""
+    (tokens, lengths), opening = under(rules, tokenizer).encode(prompts), rules.opening_token
+    each = (part.tolist() for part in np.split(tokens, np.cumsum(lengths[:-1], dtype=int)))
+    return [own if opening is None or own[:1] == [opening] else [opening, *own] for own in each]

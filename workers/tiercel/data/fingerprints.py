@@ -19,9 +19,9 @@ _BY_FILE = "files:"
 _TOKENS_AT_ONCE = 2**22
 
 
-def probe(files: Sequence[TokenFile], vocabulary: int) -> tuple[str, list[TokenFile]]:
+def probe(files: Sequence[TokenFile], vocabulary: int | None) -> tuple[str, list[TokenFile]]:
     """A fingerprint of all of a small source, or of evenly spread probes of a large one; and the files with their
-    own. The ids that it reads are checked on the way."""
+    own. With a vocabulary, the ids that it reads are checked on the way."""
     filled = [file for file in files if file.size]
     total = sum(file.bin.size + file.index.size for file in filled)
     plan = Probes(2**22, 2**22) if total <= _READ_WHOLE_UP_TO else Probes(_PROBE_BYTES, total // _PROBES // 8 * 8)
@@ -29,7 +29,7 @@ def probe(files: Sequence[TokenFile], vocabulary: int) -> tuple[str, list[TokenF
     def read(request: tuple[TokenFile, File, tuple[int, int]]) -> tuple[TokenFile, bytes]:
         file, half, (start, stop) = request
         content = file.read_bytes(half, start, stop)
-        if half is file.bin:
+        if half is file.bin and vocabulary:
             file.check_ids(np.frombuffer(content, file.dtype), start // file.dtype.itemsize, vocabulary)
         return file, content
 

@@ -4,7 +4,7 @@ import hashlib
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from tiercel.data.cache import documents_in_format_1
 from tiercel.data.corpus import Corpus
-from tiercel.data.streams import TokenStream
+from tiercel.data.records import unmarked
+from tiercel.data.streams import PackedStream, Stream
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.resolving.sources import source_files
 from tiercel.runs.manifest import PreparedData, PreparedSource
@@ -26,6 +27,15 @@ HASH_DIGITS = 16
 
 
 @dataclass(frozen=True)
+class Part:
+    """Consecutive tokens of a sample of records."""
+
+    tokens: int
+    text: str
+    counts: bool  # in the loss
+
+
+@dataclass(frozen=True)
 class ShownSample:
     position: int  # in the unskipped stream, as `skip_samples` counts
     source: str
@@ -36,6 +46,8 @@ class ShownSample:
     file: str | None  # that holds `document`
     text: str | None  # None without a tokenizer
     tokens: list[int]
+    records: list[int] | None = None  # their numbers, which count as documents do
+    parts: list[Part] | None = None  # the tokens after the last are padding
 
 
 @dataclass(frozen=True)
@@ -51,8 +63,9 @@ def data_hash(samples: NDArray[Any]) -> str:
 
 
 class _FileNames:
-    def __init__(self, path: str, reading: Reading, prepared: PreparedSource, stream: TokenStream) -> None:
-        self._files, self._before = [file.bin for file in stream.files], stream.documents_before
+    def __init__(self, path: str, reading: Reading, prepared: PreparedSource, stream: Stream) -> None:
+        self._files = [file.bin for file in stream.files]
+        self._before = [0, *accumulate(file.documents for file in stream.files)]
         if prepared.cached:
             counts, self._files = prepared.documents or documents_in_format_1(locate(prepared.indexes[0])), []
             self._before = [0, *accumulate(counts)]
@@ -61,6 +74,11 @@ class _FileNames:
 
     def holding(self, document: int) -> str | None:
         return str(self._files[bisect_right(self._before, document) - 1].place) if self._files else None
+
+
+def _parts(marked: NDArray[Any], tokenizer: Tokenizer) -> list[Part]:
+    runs = ((counts, unmarked(np.array(list(run)))) for counts, run in groupby(marked.tolist(), lambda t: t >= 0))
+    return [Part(len(tokens), tokenizer.decode(tokens.tolist()), counts) for counts, tokens in runs]
 
 
 def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, step: int) -> ShownStep:
@@ -78,11 +96,16 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
         if source not in names:
             reading = spec.data.reading(spec.data.sources[source])
             names[source] = _FileNames(path, reading, corpus.sources[source], stream)
-        bounds = (index * length, index * length + length + 1)
-        tokens, documents = stream.read(*bounds).tolist(), [number for number, _ in stream.documents(*bounds)]
+        if isinstance(stream, PackedStream):
+            numbers, _, marked = stream.records(index)
+            tokens, documents = unmarked(marked).tolist(), numbers.tolist()
+            of_records: dict[str, Any] = {"records": documents, "parts": _parts(marked, tokenizer or Tokenizer())}
+        else:
+            bounds, of_records = (index * length, index * length + length + 1), {}
+            tokens, documents = stream.read(*bounds).tolist(), [number for number, _ in stream.documents(*bounds)]
         place = (epoch, index, documents[0], documents[-1], names[source].holding(documents[0]))
-        text = tokenizer.decode(tokens) if tokenizer else None
-        return ShownSample(train.skips.position(consumed), path, *place, text, tokens)
+        text, padding = tokenizer.decode(tokens) if tokenizer else None, [0] * (length + 1 - len(tokens))
+        return ShownSample(train.skips.position(consumed), path, *place, text, tokens + padding, **of_records)
 
     samples = [show(positions[0]), *in_order(show, positions[1:], 32 if train.is_remote else 1)]
     return ShownStep(step, data_hash(np.array([sample.tokens for sample in samples])), samples)

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from tiercel.data.order import Blend
+from tiercel.runs.manifest import Packing
 from tiercel.spec.course import Phase
 from tiercel.spec.data import Skips
 
@@ -14,6 +15,11 @@ from tiercel.spec.data import Skips
 class Sized(NamedTuple):
     content: Hashable  # equal for the same tokens
     tokens: int
+    packed: tuple[int, int] | None = None  # of records: their samples to train on, and those held out
+
+    @classmethod
+    def of(cls, content: Hashable, tokens: int, packing: Packing | None) -> "Sized":
+        return cls(content, tokens, packing and (packing.samples, packing.held_out))
 
 
 class Lane(NamedTuple):
@@ -71,10 +77,12 @@ def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[Sized]], he
         for index, name in enumerate(names):
             lanes[name] = lanes[name]._replace(drawn=found[-1].drawn_from(index, first))
         earlier, names, copies = names, [], Counter[Hashable]()
-        for content, tokens in sizes(phase):
+        for content, tokens, packed in sizes(phase):
             names.append(name := (content, copies[content], length, data.shuffle))
             copies[content] += 1
-            if name not in lanes:
+            if name not in lanes and packed:
+                lanes[name] = Lane(len(lanes), packed[0], range(packed[0], sum(packed)))
+            elif name not in lanes:
                 lanes[name] = Lane(len(lanes), *_divide(tokens, length, held_out, borders.get(content)))
                 borders.setdefault(content, lanes[name].size * length)
         own = [lanes[name] for name in names]

@@ -3,24 +3,22 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any
 
 from tiercel.data.cache import Progress, Tokenizing, cached_tokens, no_progress, on_this_machine
-from tiercel.data.encoding import Encoding, settled
+from tiercel.data.encoding import settled
 from tiercel.data.fingerprints import has_same_tokens, probe
+from tiercel.data.packing import packed
+from tiercel.data.settings import Settings, encoding_of
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import JsonTokenizer, Tokenizer, load_tokenizer
 from tiercel.resolving.overlaps import leaks
-from tiercel.resolving.pretrained import generation_settings, model_folder
 from tiercel.resolving.sources import Listing, is_tokenized, list_source, source_files, tokenizer_file
 from tiercel.runs.folder import RunFolder
-from tiercel.runs.manifest import PreparedData, PreparedSource
+from tiercel.runs.manifest import Packing, PreparedData, PreparedSource
 from tiercel.spec.data import EDITION, is_hub_name
 from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
-from tiercel.spec.listed import ROLES, SourceKey, data_by_phase, listed_sources
-from tiercel.spec.text import read_text
-from tiercel.stores import locate
+from tiercel.spec.listed import ROLES, Listed, data_by_phase, listed_sources
 
 _NAMED_FILES = 5  # of each sort that is left out
 
@@ -75,18 +73,6 @@ def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, begun: JobSpec | 
     return JobSpec.parse(raw)
 
 
-def settings_to_keep(spec: JobSpec, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """What came with the tokenizer and the model, and leaves with an export."""
-    own, generation = tokenizer.settings() if tokenizer else {}, {}
-    if spec.model.init_from:
-        generation = generation_settings(model_folder(spec.model.init_from, with_weights=False))
-    else:
-        own.pop("model_max_length", None)  # it was another model's
-    if spec.data.chat_template:
-        own["chat_template"] = read_text(locate(spec.data.chat_template))
-    return {"tokenizer": own, "generation": generation}
-
-
 def left_out_notes(source: str, listing: Listing) -> Iterator[str]:
     for what in dict.fromkeys(listing.left_out.values()):
         names = sorted(str(file).removeprefix(f"{source}/") for file, its in listing.left_out.items() if its == what)
@@ -107,19 +93,48 @@ def source_warnings(spec: JobSpec, step: int = 0) -> list[str]:
     return [*notes, *leaks(*files, holds_out=course.held_out_fraction > 0)]
 
 
+def too_long_note(source: str, seq_length: int, packing: Packing, *, is_estimate: bool = False) -> str:
+    return (
+        f"{'About ' * is_estimate}{packing.too_long:,} of the {packing.records:,} records of {source} have more than "
+        f"{seq_length:,} + 1 tokens, and are left out."
+    )
+
+
+def records_left_out(spec: JobSpec, data: PreparedData, step: int = 0) -> Iterator[str]:
+    """Warnings, for the phases after that step."""
+    lengths = {phase.spec.batch.seq_length for phase in spec.course.phases if phase.last_step > step}
+    for role in ROLES:
+        for each, prepared in zip(listed_sources(spec, role), data[role], strict=True):
+            packings = (prepared.packings or {}).items()
+            yield from (too_long_note(each.source.path, n, own) for n, own in packings if own.too_long and n in lengths)
+
+
+def packed_lengths(spec: JobSpec, source: Listed) -> tuple[list[int], float]:
+    """Those at which a source of records is needed, and the share of it that is held out."""
+    course = spec.course
+    lengths = dict.fromkeys(course.phases[place].spec.batch.seq_length for place in source.places)
+    return list(lengths), course.held_out_fraction if source.role == "sources" else 0.0
+
+
 def prepare_source(
     spec: JobSpec,
-    key: SourceKey,
+    source: Listed,
     tokenizer: Tokenizer | None,
+    settings: Settings | None,
     progress: Progress = no_progress,
     tokenizing: Tokenizing = on_this_machine,
 ) -> PreparedSource:
-    if is_tokenized(files := source_files(*key)):
+    path, reading = source.key
+    if is_tokenized(files := source_files(path, reading)):
         indexes = [file.place for file in files]
         fingerprint, opened = probe(list(indexes[0].each(TokenFile.open, indexes)), spec.model.vocabulary)
         tokens = sum(file.size for file in opened)
         return PreparedSource(list(map(str, indexes)), fingerprint, tokens, cached=False, opened=opened)
-    return cached_tokens(key[0], files, Encoding.of(tokenizer, spec.data, key[1]), progress, tokenizing)
+    prepared = cached_tokens(path, files, encoding_of(spec, reading, tokenizer, settings), progress, tokenizing)
+    if reading.kind == "text":
+        return prepared
+    lengths, held_out = packed_lengths(spec, source)
+    return prepared._replace(packings={length: packed(path, prepared, length, held_out) for length in lengths})
 
 
 def prepare_data(
@@ -128,6 +143,7 @@ def prepare_data(
     progress: Progress = no_progress,
     tokenizing: Tokenizing = on_this_machine,
     *,
+    settings: Settings | None = None,
     past: Mapping[KeyPath, PreparedSource] = MappingProxyType({}),
 ) -> PreparedData:
     """`spec` comes from `with_tokenizer`. The sources in `past` are not read."""
@@ -136,7 +152,7 @@ def prepare_data(
     for role in ROLES:
         for each in listed_sources(spec, role):
             try:
-                found = past.get(each.path) or prepare_source(spec, each.key, tokenizer, progress, tokenizing)
+                found = past.get(each.path) or prepare_source(spec, each, tokenizer, settings, progress, tokenizing)
             except InputError as error:
                 problems.append(Problem(each.path, str(error)))
             else:

@@ -22,6 +22,7 @@ from tiercel.stores.patience import may_pass
 
 CHUNK_CHARACTERS = 2**16
 LONGEST_RECORD = 2**26  # characters of a JSONL line, or of a value in Parquet
+_LONGEST_FOR_TUNING = 2**22  # such a record cannot be tokenized in pieces
 _TOO_LONG = f"a record may have at most {LONGEST_RECORD:,} characters; split it, or save it as a text file"
 _SET_THE_KEY = "set data.text_key, or the source's"
 _CONTEXT = 128  # characters on each side of a cut that are tokenized to try it
@@ -41,34 +42,42 @@ class Chunk(NamedTuple):
     texts: list[str]
     first_line: int | None = None  # if the texts are JSON lines still
     is_open: bool = False  # its only text is a document that goes on in the next chunk
+    unit: str = "line"
 
     def documents(self, text_key: str) -> list[str]:
         if self.first_line is None:
             return self.texts
-        lines = (
-            (number, line.strip().removeprefix("\ufeff")) for number, line in enumerate(self.texts, self.first_line)
-        )
-        return [_text_of(line, text_key, self.file, number) for number, line in lines if line]
+        records = self.objects(f"the key {text_key!r}")
+        return [self.text_in(record, text_key, line, _SET_THE_KEY) for line, record in records]
 
+    def objects(self, keys: str) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each with the number of its line. `keys` says what is expected of them."""
+        for number, text in enumerate(self.texts, self.first_line or 1):
+            if not (line := text.strip().removeprefix("\ufeff")):
+                continue
+            try:
+                record = json.loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                fault = f"not valid JSON ({getattr(error, 'msg', error)}); write one whole object on each line"
+                raise self.fault(number, fault) from None
+            if not isinstance(record, dict):
+                cure = "write one on each line, as `jq -c '.[]'` does of a list"
+                raise self.fault(number, f"expected an object with {keys}; {cure}")
+            yield number, record
 
-def _text_of(line: str, key: str, file: Place, number: int) -> str:
-    try:
-        record = json.loads(line, strict=False)
-        if isinstance(record, dict) and isinstance(text := record.get(key), str):
+    def text_in(self, record: dict[str, Any], key: str, line: int, if_missing: str = "add it") -> str:
+        if key not in record:
+            raise self.fault(line, f"there is no key {key!r}, only {', '.join(map(repr, record))[:200]}; {if_missing}")
+        if not isinstance(text := record[key], str):
+            raise self.fault(line, f"{key!r} is {json.dumps(text)[:40]}, not text; mend or remove the {self.unit}")
+        try:
             text.encode()
-            return text
-    except UnicodeEncodeError:
-        fault = "the text has half of a surrogate pair; mend or remove the line"
-    except (ValueError, RecursionError) as error:
-        fault = f"not valid JSON ({getattr(error, 'msg', error)}); write one whole object on each line"
-    else:
-        if not isinstance(record, dict):
-            fault = f"expected an object with the key {key!r}; write one on each line, as `jq -c '.[]'` does of a list"
-        elif key in record:
-            fault = f"{key!r} is {json.dumps(record[key])[:40]}, not text; mend or remove the line"
-        else:
-            fault = f"there is no key {key!r}, only {', '.join(map(repr, record))[:200]}; {_SET_THE_KEY}"
-    raise InputError(f"{file}, line {number}: {fault}")
+        except UnicodeEncodeError:
+            raise self.fault(line, "the text has half of a surrogate pair; mend or remove the line") from None
+        return text
+
+    def fault(self, line: int, message: str) -> InputError:
+        return InputError(f"{self.file}, {self.unit} {line}: {message}")
 
 
 def read_chunks(
@@ -85,7 +94,7 @@ def read_chunks(
             else:
                 chunks = _text(file, _as_text(file, raw, reading), tokenizer, reading, is_named=bool(kind))
             for chunk in chunks:
-                yield chunk
+                yield chunk if reading.kind == "text" else _short_enough(chunk)
                 reached = done if raw.closed else max(done, raw.tell())
                 advance(reached - done)
                 done = reached
@@ -96,6 +105,13 @@ def read_chunks(
             f"{file} cannot be read beyond byte {done} ({error}); copy it again, or mend its name"
         ) from None
     advance(stored.size - done)
+
+
+def _short_enough(chunk: Chunk) -> Chunk:
+    for line, text in enumerate(chunk.texts, chunk.first_line or 1):
+        if len(text) > _LONGEST_FOR_TUNING:
+            raise chunk.fault(line, f"such a record may have at most {_LONGEST_FOR_TUNING:,} characters; remove it")
+    return chunk
 
 
 def _as_text(file: Place, raw: IO[bytes], reading: Reading) -> io.TextIOWrapper:
@@ -200,6 +216,12 @@ def _parquet(file: Place, raw: IO[bytes], reading: Reading) -> Iterator[Chunk]:
     row, key = 1, reading.text_key
     try:
         table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+        if reading.kind != "text":
+            for batch in table.iter_batches(64):
+                lines = [json.dumps(record, ensure_ascii=False, default=str) for record in batch.to_pylist()]
+                yield Chunk(file, lines, row, unit="row")
+                row += len(lines)
+            return
         if key not in (names := table.schema_arrow.names):
             raise InputError(f"{file}: there is no column {key!r}, only {', '.join(map(repr, names))}; {_SET_THE_KEY}")
         for batch in table.iter_batches(64, columns=[key]):

@@ -8,14 +8,14 @@ from contextlib import suppress
 from copy import copy
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tiercel.resolving.formats import LFS_POINTER
 from tiercel.resolving.sources import tokenizer_file
-from tiercel.spec.data import BYTE_END_OF_DOCUMENT, BYTE_VOCABULARY, is_hub_name
+from tiercel.spec.data import BYTE_END_OF_DOCUMENT, BYTE_VOCABULARY, TextRules, is_hub_name
 from tiercel.spec.errors import InputError
 from tiercel.spec.text import read_text
 from tiercel.stores import Place, locate
@@ -27,6 +27,14 @@ _USUAL_BEGINNING_TOKENS = ("<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>
 _KEPT_SETTINGS = re.compile(
     r"(bos|eos|unk|pad|sep|cls|mask)_token|(additional|extra)_special_tokens|chat_template|model_max_length|padding_side"
 )
+
+
+class Located(NamedTuple):
+    """A text's tokens, with the characters that each comes from."""
+
+    ids: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
 
 
 class Tokenizer:
@@ -42,6 +50,27 @@ class Tokenizer:
         """All the texts' tokens end to end, and how many each has."""
         encoded = [text.encode() for text in texts]
         return np.frombuffer(b"".join(encoded), np.uint8), list(map(len, encoded))
+
+    def locate(self, texts: Sequence[str], *, is_chat: bool = False) -> list[Located]:
+        """A chat's template has no other way to the end token than to spell it."""
+        found = []
+        for encoded in map(str.encode, texts):
+            ids = np.frombuffer(encoded, np.uint8).astype(np.int64)
+            stops, is_kept = np.cumsum(ids >> 6 != 0b10), np.ones(len(ids), bool)  # 10xxxxxx goes on with a character
+            for spelt in re.finditer(_BYTE_END.encode(), encoded) if is_chat else ():
+                ids[spelt.start()], is_kept[spelt.start() + 1 : spelt.end()] = BYTE_END_OF_DOCUMENT, False
+            found.append(Located(ids[is_kept], stops[is_kept] - 1, stops[is_kept]))
+        return found
+
+    def token_bytes(self, vocabulary: int, rules: TextRules) -> NDArray[np.int32]:
+        """How much UTF-8 each of a model's ids stands for. Special tokens stand for none."""
+        sizes, known = np.zeros(vocabulary, np.int32), self._bytes_by_token()
+        sizes[list(known)] = list(known.values())
+        sizes[[token for token in (rules.eod_token_id, rules.opening_token) if token is not None]] = 0
+        return sizes
+
+    def _bytes_by_token(self) -> dict[int, int]:
+        return dict.fromkeys(range(256), 1)
 
     def decode(self, tokens: Sequence[int]) -> str:
         pieces = (bytes([token]) if token < 256 else b"<eod>" if token == 256 else b"<%d>" % token for token in tokens)
@@ -146,11 +175,7 @@ class JsonTokenizer(Tokenizer):
         return self._named("bos", _USUAL_BEGINNING_TOKENS) if opening is None else opening
 
     def settings(self) -> dict[str, Any]:
-        found = _settings_in(self._sibling("special_tokens_map.json"))
-        found |= _settings_in(self._sibling("tokenizer_config.json"))
-        if (template := self._sibling("chat_template.jinja")) and template.exists():
-            found["chat_template"] = read_text(template)
-        return {key: _spelling(value) for key, value in found.items() if value and _KEPT_SETTINGS.fullmatch(key)}
+        return _settings_among(self._sibling)
 
     def added_tokens(self) -> dict[int, str]:
         return {number: token.content for number, token in self._inner.get_added_tokens_decoder().items()}
@@ -159,6 +184,26 @@ class JsonTokenizer(Tokenizer):
         ids = [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
         lengths = list(map(len, ids))
         return np.fromiter(chain.from_iterable(ids), np.int32, sum(lengths)), lengths
+
+    def locate(self, texts: Sequence[str], *, is_chat: bool = False) -> list[Located]:
+        return [
+            Located(np.array(each.ids, np.int64), *np.array(each.offsets, np.int64).reshape(-1, 2).T)
+            for each in self._inner.encode_batch(texts, add_special_tokens=False)
+        ]
+
+    def _bytes_by_token(self) -> dict[int, int]:
+        spelt = {number: token for token, number in self._inner.get_vocab(with_added_tokens=False).items()}
+        if self._inner.decoder and self._inner.decoder.decode(["Ġ"]) == " ":  # a character for each byte
+            sizes = {number: len(token) for number, token in spelt.items()}
+        else:  # behind another token, as decoders treat a text's first one apart
+            first = int(self.encode(["a"])[0][-1:].sum())
+            alone, *texts = self._inner.decode_batch([[first], *([first, number] for number in spelt)], False)
+            sizes = {
+                number: len(text.encode()) - len(alone.encode()) for number, text in zip(spelt, texts, strict=True)
+            }
+            sizes |= {number: 1 for number, token in spelt.items() if re.fullmatch("<0x[0-9A-F]{2}>", token)}
+        added = self._inner.get_added_tokens_decoder()
+        return sizes | {number: 0 if token.special else len(token.content.encode()) for number, token in added.items()}
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._inner.decode(list(tokens), skip_special_tokens=False)
@@ -178,6 +223,18 @@ def _ignore_spellings(built: Any) -> None:
         firsts = Regex("|".join(f"{re.escape(spelt[0])}(?={re.escape(spelt[1:])})" for spelt in found))
         earlier = [built.pre_tokenizer] if built.pre_tokenizer else []
         built.pre_tokenizer = pre_tokenizers.Sequence([*earlier, pre_tokenizers.Split(firsts, "merged_with_previous")])
+
+
+def settings_beside(folder: Place) -> dict[str, Any]:
+    """Those of an export with the byte tokenizer."""
+    return _settings_among(lambda name: folder / name)
+
+
+def _settings_among(file: Callable[[str], Place | None]) -> dict[str, Any]:
+    found = _settings_in(file("special_tokens_map.json")) | _settings_in(file("tokenizer_config.json"))
+    if (template := file("chat_template.jinja")) and template.exists():
+        found["chat_template"] = read_text(template)
+    return {key: _spelling(value) for key, value in found.items() if value and _KEPT_SETTINGS.fullmatch(key)}
 
 
 def _settings_in(file: Place | None) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """What a run, an export or a Trainer's checkpoint says of its model, apart from the weights."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from tiercel.data.chat import ChatTemplate
 from tiercel.data.encoding import settled
 from tiercel.data.preparation import stored_tokenizer
-from tiercel.data.tokenizer import Tokenizer, load_tokenizer
+from tiercel.data.settings import NO_SETTINGS, tokenizer_settings
+from tiercel.data.tokenizer import Tokenizer, load_tokenizer, settings_beside
 from tiercel.resolving.pretrained import generation_settings, read_pretrained
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.data import TextRules
+from tiercel.spec.data import DataSpec, TextRules
 from tiercel.spec.errors import InputError
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
@@ -24,11 +27,31 @@ class Described(NamedTuple):
     seq_length: int
     tokenizer_settings: dict[str, Any]
     generation: dict[str, Any]
+    data: DataSpec | None = None  # of a run
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError("this model came without a tokenizer; name one with --tokenizer")
         return self.tokenizer
+
+    def chat_template(self) -> ChatTemplate:
+        if not (found := ChatTemplate.among(self.tokenizer_settings, self.require_tokenizer(), self.rules)):
+            raise InputError("this model has no chat template; tune it on chats, with a template in data.chat_template")
+        if self.rules.special_tokens == "text":
+            raise InputError(
+                "this model read special tokens as text; tune it on chats, with data.special_tokens: tokens"
+            )
+        return found
+
+    def end_of_turn(self) -> int | None:
+        """The special token that closes the assistant's turns, where the model has a template that works."""
+        with suppress(InputError):
+            closing, added = self.chat_template().closing(), self.require_tokenizer().added_tokens()
+            return next((token for token, spelt in added.items() if spelt.strip() and closing.endswith(spelt)), None)
+        return None
+
+    def end_tokens_in_chats(self) -> list[int]:
+        return [token for token in dict.fromkeys([*self.end_tokens, self.end_of_turn()]) if token is not None]
 
     @property
     def end_tokens(self) -> list[int]:
@@ -41,16 +64,15 @@ class Described(NamedTuple):
 def _of_run(run: RunFolder, step: int | None) -> Described:
     spec = (manifest := run.read_manifest()).spec
     spec = spec.at(step or run.checkpoint().step) if spec.phases else spec
-    settings = manifest.settings or {"tokenizer": {}, "generation": {}}
-    rules = TextRules.restore(spec.data.rules)
-    kept = settings["tokenizer"], settings["generation"]
+    settings, rules = manifest.settings or NO_SETTINGS, TextRules.restore(spec.data.rules)
+    kept = tokenizer_settings(settings, spec.data.chat_template), settings["generation"], spec.data
     return Described(spec.model, spec.moe, stored_tokenizer(run), rules, spec.batch.seq_length, *kept)
 
 
 def _of_pretrained(folder: Place) -> Described:
     found = read_pretrained(folder)
     tokenizer, length = load_tokenizer(found.tokenizer) if found.tokenizer else None, found.seq_length
-    kept = tokenizer.settings() if tokenizer else {}, generation_settings(folder)
+    kept = settings_beside(folder) if tokenizer else {}, generation_settings(folder)
     return Described(
         found.model, found.moe, tokenizer, TextRules.parse(found.rules), length or _USUAL_SEQ_LENGTH, *kept
     )

@@ -1,55 +1,106 @@
-"""Loss and perplexity on any source."""
+"""Loss, perplexity and bits per byte on any source, and accuracy on a task, as a job's validation finds them."""
 
 import math
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from tiercel.data.cache import Progress, cached_tokens
 from tiercel.data.encoding import Encoding
-from tiercel.data.streams import TokenStream
+from tiercel.data.packing import packed
+from tiercel.data.streams import PackedStream, Sample, Stream, TokenStream
+from tiercel.data.tasks import read_task
 from tiercel.data.token_files import TokenFile
 from tiercel.inference.described import Described
 from tiercel.model.griffin import Griffin
 from tiercel.resolving.sources import is_tokenized, source_files
 from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
+from tiercel.training.batches import counted_labels
+from tiercel.training.scores import Scores, bits_per_byte
 
 _TOKENS_PER_BATCH = 8192
 
 
 class Evaluation(NamedTuple):
     source: str
-    tokens: int
+    tokens: int  # that count
     loss: float
     perplexity: float
+    bits_per_byte: float | None
+    too_long: int  # records that were left out
+
+
+class Accuracy(NamedTuple):
+    task: str
+    questions: int
+    accuracy: float
 
 
 @torch.no_grad()
+def _sums(
+    griffin: Griffin, described: Described, samples: Iterator[Sample], buckets: int, advance: Callable[[int], None]
+) -> Tensor:
+    """As `Scores` has them."""
+    tokenizer, device = described.tokenizer, griffin.embedding.weight.device
+    token_bytes = tokenizer.token_bytes(described.model.vocabulary, described.rules) if tokenizer else None
+    scores = Scores(buckets, token_bytes, device)
+    while some := list(islice(samples, max(1, _TOKENS_PER_BATCH // described.seq_length))):
+        time = 1 + max(np.flatnonzero(sample["loss_mask"])[-1] for sample in some)
+        batch = {key: tensor[:, :time].to(device) for key, tensor in default_collate(some).items()}
+        scores.add(batch, griffin(batch["input_ids"], batch["position_ids"], labels=counted_labels(batch)))
+        advance(len(some) * described.seq_length)
+    return scores.sums.cpu()
+
+
+def _open(described: Described, source: str, reading: Reading, progress: Progress) -> tuple[Stream, int]:
+    """With the number of records that are too long."""
+    if is_tokenized(files := source_files(source, reading)):
+        opened = list(files[0].place.each(lambda file: TokenFile.open(file.place), files))
+        return TokenStream(opened, described.model.vocabulary), 0
+    template = described.chat_template() if reading.kind == "chat" else None
+    encoding = Encoding.of(described.require_tokenizer(), described.rules, reading, template)
+    prepared = cached_tokens(source, files, encoding, progress)
+    if reading.kind == "text":
+        return TokenStream(prepared.opened, described.model.vocabulary), 0
+    packing = packed(source, prepared, described.seq_length, held_out=0.0)
+    if not packing.samples:
+        raise InputError(
+            f"every record of {source} has more than {described.seq_length} + 1 tokens; raise --seq-length"
+        )
+    return PackedStream(packing), packing.too_long
+
+
 def evaluate(
     griffin: Griffin, described: Described, source: str, reading: Reading, max_tokens: int | None, progress: Progress
 ) -> Evaluation:
     """Cut into samples as training would, but with the last, short one: every token but the first is predicted."""
-    files, length = source_files(source, reading), described.seq_length
-    if is_tokenized(files):
-        opened = list(files[0].place.each(lambda file: TokenFile.open(file.place), files))
-    else:
-        encoding = Encoding.of(described.require_tokenizer(), described.rules, reading)
-        opened = list(cached_tokens(source, files, encoding, progress).opened)
-    stream = TokenStream(opened, described.model.vocabulary)
-    if (tokens := min(stream.size - 1, max_tokens or stream.size)) < 1:
+    (stream, too_long), length = _open(described, source, reading, progress), described.seq_length
+    if not (count := stream.count_samples(length, with_rest=True)):
         raise InputError(f"{source} has no token to predict; name a source with text")
 
-    starts, per_batch = range(0, tokens - tokens % length, length), max(1, _TOKENS_PER_BATCH // length)
-    batches = [(starts[at : at + per_batch], length) for at in range(0, len(starts), per_batch)]
-    batches += [(range(starts.stop, starts.stop + 1), tokens % length)] if tokens % length else []
-    total, width = 0.0, stream.files[0].dtype.itemsize
-    resets, device = described.rules.reset_at_documents, griffin.embedding.weight.device
-    with progress(f"evaluating {source}", tokens * width) as advance:
-        for firsts, size in batches:
-            samples = [stream.stretch(first, size, reset_at_documents=resets) for first in firsts]
-            batch = {key: tensor.to(device) for key, tensor in default_collate(samples).items()}
-            total += griffin(**batch).double().sum().item()
-            advance(len(firsts) * size * width)
-    return Evaluation(source, tokens, total / tokens, math.exp(min(total / tokens, 700)))
+    def samples() -> Iterator[Sample]:
+        left = max_tokens or count * length
+        for index in range(count):
+            sample = stream.sample(index, length, resets=described.rules.reset_at_documents, with_mask=True)
+            mask = sample["loss_mask"] & (sample["loss_mask"].cumsum() <= left)
+            yield sample | {"loss_mask": mask, "buckets": np.zeros(length, np.int64)}
+            if not (left := left - mask.sum()):
+                return
+
+    with progress(f"evaluating {source}", min(count * length, max_tokens or count * length)) as advance:
+        sums = _sums(griffin, described, samples(), 1, advance)
+    loss, tokens = (sums[0, 0] / sums[0, 1]).item(), int(sums[0, 1])
+    return Evaluation(source, tokens, loss, math.exp(min(loss, 700)), bits_per_byte(sums), too_long)
+
+
+def score_task(griffin: Griffin, described: Described, path: str, progress: Progress) -> Accuracy:
+    task = read_task(path, described.require_tokenizer(), described.rules, described.seq_length)
+    with progress(f"scoring {path}", len(task) * task.seq_length) as advance:
+        sums = _sums(griffin, described, (task[index] for index in range(len(task))), task.choices, advance)
+    return Accuracy(task.name, len(task.answers), task.accuracy(sums[:, 0].numpy()))

@@ -4,6 +4,7 @@ from typing import Any
 
 from tokenizers import processors
 
+from tiercel.data.chat import named_tokens
 from tiercel.data.encoding import under
 from tiercel.inference.described import Described
 
@@ -29,23 +30,22 @@ def tokenizer_config(described: Described) -> dict[str, Any]:
     for key, value in described.tokenizer_settings.items():
         if key.endswith("_special_tokens"):
             config[key] = [token for token in value if token in added.values()] if isinstance(value, list) else []
-        elif not key.endswith("_token") or value in added.values():
+        elif not key.endswith("_token"):
             config[key] = value
-    for key, token in (("eos_token", rules.eod_token_id), ("bos_token", rules.opening_token)):
-        if token in added:
-            config[key] = added[token]
+    config |= named_tokens(tokenizer, rules, described.tokenizer_settings)
+    reads_spellings = under(rules, tokenizer).reads_special_tokens or described.end_of_turn() is not None
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "padding_side": "left",
         **({"pad_token": config["eos_token"]} if "eos_token" in config else {}),
         **config,
-        "split_special_tokens": not under(rules, tokenizer).reads_special_tokens,
+        "split_special_tokens": not reads_spellings,
     }
 
 
 def special_ids(described: Described) -> dict[str, Any]:
     """Without a beginning token, a text begins where another has ended."""
-    rules, ends, came_with = described.rules, described.end_tokens, described.generation
+    rules, ends, came_with = described.rules, described.end_tokens_in_chats(), described.generation
     opening = came_with.get("bos_token_id", rules.eod_token_id) if rules.opening_token is None else rules.opening_token
     padding = {"pad_token_id": came_with["pad_token_id"]} if "pad_token_id" in came_with else {}
     return {"bos_token_id": opening, "eos_token_id": ends if len(ends) > 1 else rules.eod_token_id, **padding}

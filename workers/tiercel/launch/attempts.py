@@ -1,12 +1,15 @@
 """A driver's attempts, one after another until the job ends or stops."""
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Hub
 from tiercel.control.pulse import Pulse
 from tiercel.data.cache import cache_folder
+from tiercel.data.preparation import stored_tokenizer
+from tiercel.data.validation import Yardsticks, yardsticks
 from tiercel.launch.inputs import reopened
 from tiercel.launch.recorder import Recorder
 from tiercel.launch.watchdog import Oversight, Watchdog
@@ -75,10 +78,14 @@ class Attempts:
         self._manifest, self._resumption, self._events, self._oversight = manifest, resumption, events, oversight
         self._folder, self._first, self._failures = resumption.folder, handover.attempt, handover.failures
         self._reported: set[tuple[int, int]] = set()  # damaged checkpoints
+        self._yardsticks = lru_cache(maxsize=1)(self._yardsticks_of)
         events.listeners.append(self._count)
 
     def _count(self, kind: EventKind, data: Record) -> None:
         self._failures = failures_after(self._failures, kind, data)
+
+    def _yardsticks_of(self, phase: int) -> Yardsticks:
+        return yardsticks(self._manifest.spec.course.phases[phase], stored_tokenizer(self._folder))
 
     def until_the_end(self) -> Result:
         stopping, resumption = self._oversight.stopping, self._resumption
@@ -162,6 +169,7 @@ class Attempts:
         may_roll_back = train.on_spike == "rollback" and len(rollbacks) < train.max_rollbacks
         name = None if resumption.checkpoint else spec.model.init_from
         weights = name and str(model_folder(name, cache_folder() / "hub"))
+        measures = self._yardsticks(spec.course.at(resumption.step + 1).place)
         pulse = Pulse(launcher.choose_count(spec, limit=self._oversight.worker_limit()), train.stall_timeout_s)
         recorder = Recorder(spec, self._folder, self._events, pulse, self._begin(summary, pulse.workers))
         error = None
@@ -177,6 +185,7 @@ class Attempts:
                 stop_at=resumption.stop_at,
                 rolls_back_after=(origin.step if origin else 0) if may_roll_back else None,
                 initial_weights=weights,
+                yardsticks=measures,
             )
             try:
                 with Watchdog(attempt, hub, recorder, self._oversight) as watchdog:

@@ -1,7 +1,7 @@
 """A job's spec, tokenizer and data, and how they go on from those that its run has had."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tiercel.data.cache import Progress, Tokenizing
 from tiercel.data.corpus import Itinerary
@@ -10,12 +10,14 @@ from tiercel.data.preparation import (
     find_tokenizer,
     prepare_data,
     prepare_source,
-    settings_to_keep,
+    records_left_out,
     source_warnings,
     stored_tokenizer,
     with_tokenizer,
 )
+from tiercel.data.settings import NO_SETTINGS, Settings, first_settings, with_templates
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.data.validation import read_tasks
 from tiercel.runs.branches import create_branch
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest, Origin, PreparedData, PreparedSource, by_source
@@ -35,7 +37,7 @@ class Inputs(NamedTuple):
     spec: JobSpec
     tokenizer: Tokenizer | None
     data: PreparedData
-    settings: dict[str, Any] | None  # of a new run
+    settings: Settings
     earlier: JobSpec | None = None  # that it goes on from
     step: int = 0  # after which it does
     warnings: Sequence[str] = ()
@@ -54,8 +56,8 @@ class Inputs(NamedTuple):
     def store(self, resolved: JobSpec, folder: RunFolder, events: EventWriter) -> Manifest:
         stored = folder.read_manifest() if folder.exists() else None
         fingerprint = self.tokenizer.fingerprint if self.tokenizer else None
-        begun = stored or Manifest(resolved, self.data, fingerprint, settings=self.settings)
-        manifest = begun._replace(spec=resolved.also_skipping(begun.rollbacks), data=self.data)
+        begun = stored or Manifest(resolved, self.data, fingerprint)
+        manifest = begun._replace(spec=resolved.also_skipping(begun.rollbacks), data=self.data, settings=self.settings)
         if not stored and self.tokenizer and self.tokenizer.definition:
             folder.tokenizer_file.write(self.tokenizer.definition.encode())
         if not stored or stored.to_json() != manifest.to_json():
@@ -120,16 +122,26 @@ def gather_inputs(
     """Writes nothing to the folder. With `origin`, it is a branch or is to become one."""
     if goes_on := continuation(spec, folder, origin, amend=amend):  # before hours of tokenizing
         spec, stored, step, tokenizer = goes_on
-        data = prepare_data(spec, tokenizer, progress, tokenizing, past=past_sources(spec, stored, step))
+        settings, past = with_templates(spec, stored.settings), past_sources(spec, stored, step)
+        _check_tasks(spec, tokenizer, step)
+        data = prepare_data(spec, tokenizer, progress, tokenizing, settings=settings, past=past)
         warnings = list(_changed_validation(spec, data, stored))
-        inputs = Inputs(spec, tokenizer, _as_known(spec, data, stored), None, stored.spec, step, warnings)
+        inputs = Inputs(spec, tokenizer, _as_known(spec, data, stored), settings, stored.spec, step, warnings)
     else:
         spec = with_tokenizer(spec, tokenizer := find_tokenizer(spec))
-        settings = settings_to_keep(spec, tokenizer)
-        data = prepare_data(spec, tokenizer, progress, tokenizing)
+        settings = first_settings(spec, tokenizer)
+        _check_tasks(spec, tokenizer, 0)
+        data = prepare_data(spec, tokenizer, progress, tokenizing, settings=settings)
         inputs = Inputs(spec, tokenizer, data, settings, warnings=source_warnings(spec))
     Itinerary(inputs.spec, inputs.data).check()
-    return inputs
+    return inputs._replace(warnings=[*inputs.warnings, *records_left_out(spec, data, inputs.step)])
+
+
+def _check_tasks(spec: JobSpec, tokenizer: Tokenizer | None, step: int) -> None:
+    """Now, and not days later when their phase begins."""
+    to_come = (phase for phase in spec.course.phases if phase.last_step > step)
+    for phase in {(phase.spec.data.tasks, phase.spec.batch.seq_length): phase for phase in to_come}.values():
+        read_tasks(phase, tokenizer)
 
 
 def past_sources(spec: JobSpec, stored: Manifest, step: int) -> dict[KeyPath, PreparedSource]:
@@ -151,7 +163,7 @@ def reopened(manifest: Manifest, folder: RunFolder, step: int) -> PreparedData:
         data[role] = list(data[role])
         for index, each in enumerate(listed_sources(spec, role)):
             if place in each.places and not (before := data[role][index]).opened:
-                now = prepare_source(spec, each.key, stored_tokenizer(folder))
+                now = prepare_source(spec, each, stored_tokenizer(folder), manifest.settings or NO_SETTINGS)
                 if role == "sources" and not has_same_tokens(before, now):
                     raise SpecError([Problem(each.path, f"{each.source.path} {_CHANGED}")])
                 data[role][index] = now._replace(same_as=before.content)

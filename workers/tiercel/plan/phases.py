@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tiercel.data.mixing import Mix, Sized, mixes
+from tiercel.plan.sizes import SourceSize
 from tiercel.spec.course import Course, Phase
 from tiercel.spec.data import Skips
 from tiercel.spec.listed import SourceKey, key_of
@@ -17,6 +18,9 @@ class Share:
     path: str
     share: float
     epochs: float | None  # by the last step, at this `seq_length`; None: it has no sample
+    counted: float  # the share of its samples' positions that count in the loss
+    padding: float  # and of those that hold no token
+    too_long: int  # records that are left out
 
 
 @dataclass(frozen=True)
@@ -30,22 +34,38 @@ class PhasePlan:
     global_batch_size: tuple[int, int]  # in the first step and in the last
     lr: tuple[float, float]
     sources: list[Share]
+    counted: float  # of all its positions
 
 
-def planned_mixes(course: Course, sizes: Mapping[SourceKey, Sized]) -> list[Mix]:
+def planned_mixes(course: Course, sizes: Mapping[SourceKey, SourceSize]) -> list[Mix]:
     def of(phase: Phase) -> list[Sized]:
-        return [sizes[key_of(source, phase.spec.data)] for source in phase.spec.data.sources]
+        data, length = phase.spec.data, phase.spec.batch.seq_length
+        return [sizes[key_of(source, data)].at(length) for source in data.sources]
 
     return mixes(course.phases, of, course.held_out_fraction)
 
 
-def plan_steps(course: Course, mix: Mix, first: int, last: int) -> PhasePlan:
+def _use_of_positions(size: SourceSize, seq_length: int) -> tuple[float, float, int]:
+    if not size.packings:
+        return 1.0, 0.0, 0
+    packing = size.packings[seq_length]
+    samples = max(1, packing.samples + packing.held_out)
+    return packing.counted / (samples * seq_length), 1 - packing.tokens / (samples * (seq_length + 1)), packing.too_long
+
+
+def plan_steps(course: Course, mix: Mix, sizes: Mapping[SourceKey, SourceSize], first: int, last: int) -> PhasePlan:
     """Of one phase."""
     phase = course.at(first)
     batch, data = phase.spec.batch, phase.spec.data
     reach = Skips(data.skip_samples).position(course.after(last).samples - 1) + 1
     sources = [
-        Share(source.name, source.path, float(share), mix.drawn_from(index, reach) / lane.size if lane.size else None)
+        Share(
+            source.name,
+            source.path,
+            float(share),
+            mix.drawn_from(index, reach) / lane.size if lane.size else None,
+            *_use_of_positions(sizes[key_of(source, data)], batch.seq_length),
+        )
         for index, (source, share, lane) in enumerate(zip(data.sources, mix.shares, mix.lanes, strict=True))
     ]
     return PhasePlan(
@@ -58,6 +78,7 @@ def plan_steps(course: Course, mix: Mix, first: int, last: int) -> PhasePlan:
         (len(course.samples_of(first)), len(course.samples_of(last))),
         (course.learning_rate(first), course.learning_rate(last)),
         sources,
+        1 - sum(source.share * (1 - source.counted) for source in sources),
     )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tiercel.data.mixing import Mix, Sized, positions_of
-from tiercel.data.preparation import find_tokenizer, source_warnings, with_tokenizer
+from tiercel.data.mixing import Mix, positions_of
+from tiercel.data.preparation import find_tokenizer, source_warnings, too_long_note, with_tokenizer
 from tiercel.kinds.block import FP32
 from tiercel.plan.advice import USABLE_SHARE, efficient_worker_counts, idle_share, overrides_that_fit
 from tiercel.plan.memory import Memory, worker_memory
@@ -74,6 +74,7 @@ class Plan:
     batch_stages: list[BatchStage]
     learning_rate: list[Rate]
     sources: list[SourcePlan]
+    counted: float  # the share of all tokens that count in the loss
     memory: Memory  # of the fullest worker, at the job's fewest workers
     phases: list[PhasePlan]
     checkpoint_bytes: int
@@ -93,9 +94,9 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
     is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus)
     course, listed = spec.course, listed_sources(spec, "sources")
-    sizes = source_sizes(listed, tokenizer)
-    mixes = planned_mixes(course, {e.key: Sized(e.key, size.tokens) for e, size in zip(listed, sizes, strict=True)})
-    phases = [plan_steps(course, mixes[phase.place], phase.first_step, phase.last_step) for phase in course.phases]
+    sizes = source_sizes(spec, listed, tokenizer)
+    mixes = planned_mixes(course, by_key := {each.key: size for each, size in zip(listed, sizes, strict=True)})
+    phases = [plan_steps(course, mixes[each.place], by_key, each.first_step, each.last_step) for each in course.phases]
     sources = _sources(listed, sizes, course, mixes)
     memory, parameters = worker_memory(spec, spec.workers.fewest), count_parameters(spec.model, spec.moe)
     fit = _fit(spec, memory, capacity, memory_per_worker)
@@ -111,6 +112,7 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
         batch_stages=[BatchStage(*stretch) for phase in course.phases for stretch in phase.stretches],
         learning_rate=_rates(course),
         sources=sources,
+        counted=1 - sum((1 - phase.counted) * phase.tokens for phase in phases) / course.end.tokens,
         memory=memory,
         phases=phases,
         checkpoint_bytes=(checkpoint_bytes := _checkpoint_bytes(spec, parameters)),
@@ -120,7 +122,11 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
         efficient_worker_counts=efficient_worker_counts(spec),
         idle_share=idle_share(spec, spec.workers.most),
         cluster=fit,
-        warnings=[*_warnings(spec, sources, phases, fit), *([_GPUS_UNKNOWN] if is_a_guess else [])],
+        warnings=[
+            *_warnings(spec, sources, phases, fit),
+            *_too_long(listed, sizes),
+            *[_GPUS_UNKNOWN] * bool(is_a_guess),
+        ],
     )
 
 
@@ -170,7 +176,7 @@ def _sources(listed: list[Listed], sizes: list[SourceSize], course: Course, mixe
             sum(drawn for drawn, _ in own) / positions.stop,
             sum(drawn / samples for drawn, samples in own) if all(samples for _, samples in own) else None,
             size.is_estimate,
-            size.left_out,
+            size.left_out or {},
         )
         for each, size, own in zip(listed, sizes, taken, strict=True)
     ]
@@ -190,6 +196,13 @@ def _fit(spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | 
     if too_small and capacity and capacity.growth == "autoscaler":
         return Fit(None, None, available, None)
     return Fit(not too_small if capacity or given else None, too_small, available, None)
+
+
+def _too_long(listed: list[Listed], sizes: list[SourceSize]) -> Iterator[str]:
+    for each, size in zip(listed, sizes, strict=True):
+        for length, packing in (size.packings or {}).items():
+            if packing.too_long:
+                yield too_long_note(each.source.path, length, packing, is_estimate=size.is_estimate)
 
 
 def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan], fit: Fit) -> Iterator[str]:

@@ -3,15 +3,25 @@
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tiercel.data.cache import count_cached
 from tiercel.data.encoding import Encoding, Framer
+from tiercel.data.mixing import Sized
+from tiercel.data.packing import Packer, find_packing, first_held_out
+from tiercel.data.preparation import packed_lengths
 from tiercel.data.readers import read_chunks
+from tiercel.data.settings import Settings, encoding_of
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.resolving.sources import is_tokenized, list_source
+from tiercel.runs.manifest import Packing
 from tiercel.spec.errors import InputError, Problem, SpecError
+from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import Listed
 from tiercel.stores import File
 
@@ -19,16 +29,23 @@ _SAMPLED_FILES, _SAMPLED_BYTES = 8, 2**18  # for all sources together
 
 
 class SourceSize(NamedTuple):
+    content: object  # as `Sized` has it
     tokens: int
-    is_estimate: bool
-    left_out: dict[str, str]
+    packings: dict[int, Packing] | None = None
+    is_estimate: bool = False
+    left_out: dict[str, str] | None = None
+
+    def at(self, seq_length: int) -> Sized:
+        return Sized.of(self.content, self.tokens, self.packings[seq_length] if self.packings else None)
 
 
-def source_sizes(sources: Sequence[Listed], tokenizer: Tokenizer | None) -> list[SourceSize]:
+def source_sizes(
+    spec: JobSpec, sources: Sequence[Listed], tokenizer: Tokenizer | None, settings: Settings | None = None
+) -> list[SourceSize]:
     sizes, problems = [], []
     for source in sources:
         try:
-            sizes.append(_source_size(source, len(sources), tokenizer))
+            sizes.append(_source_size(spec, source, len(sources), tokenizer, settings))
         except InputError as error:
             problems.append(Problem(source.path, str(error)))
     if problems:
@@ -36,30 +53,49 @@ def source_sizes(sources: Sequence[Listed], tokenizer: Tokenizer | None) -> list
     return sizes
 
 
-def _source_size(source: Listed, among: int, tokenizer: Tokenizer | None) -> SourceSize:
+def _source_size(
+    spec: JobSpec, source: Listed, among: int, tokenizer: Tokenizer | None, settings: Settings | None
+) -> SourceSize:
     files, left_out = list_source(*source.key)
-    sized = partial(SourceSize, left_out={str(file): what for file, what in left_out.items()})
+    sized = partial(SourceSize, source.key, left_out={str(file): what for file, what in left_out.items()})
     if is_tokenized(files):
-        return sized(sum(files[0].place.each(lambda file: TokenFile.open(file.place).size, files)), is_estimate=False)
-    encoding = Encoding.of(tokenizer, source.data, source.key[1])
-    if (tokens := count_cached(files, encoding)) is not None:
-        return sized(tokens, is_estimate=False)
+        return sized(sum(files[0].place.each(lambda file: TokenFile.open(file.place).size, files)))
+    encoding = encoding_of(spec, source.key[1], tokenizer, settings)
+    lengths, held_out = ([], 0.0) if source.source.kind == "text" else packed_lengths(spec, source)
+    if cached := count_cached(files, encoding):
+        packings = {n: found for n in lengths if (found := find_packing(cached[1], n, held_out))}
+        if len(packings) == len(lengths):
+            return sized(cached[0], packings)
     sampled = files[:: -(-len(files) // max(1, _SAMPLED_FILES // among))]
-    limit = _SAMPLED_BYTES // (len(sampled) * among)
-    sampled_bytes = sum(file.size for file in sampled)
-    tokens_per_byte = sum(_estimate(file, encoding, limit) for file in sampled) / max(1, sampled_bytes)
-    return sized(round(tokens_per_byte * sum(file.size for file in files)), is_estimate=True)
+    tastes = [_taste(file, encoding, _SAMPLED_BYTES // (len(sampled) * among)) for file in sampled]
+    tokens_per_byte = sum(tokens for tokens, _ in tastes) / max(1, sum(file.size for file in sampled))
+    tokens, records = round(tokens_per_byte * sum(file.size for file in files)), [r for _, own in tastes for r in own]
+    return sized(tokens, {n: _packing_like(records, tokens, n, held_out) for n in lengths}, is_estimate=True)
 
 
-def _estimate(file: File, encoding: Encoding, limit: int) -> float:
-    """From the tokens per character of its first chunks, and the characters per byte of some more."""
+def _taste(file: File, encoding: Encoding, limit: int) -> tuple[float, list[NDArray[Any]]]:
+    """Its tokens, from the tokens per character of its first chunks and the characters per byte of some more; and
+    the records of those chunks."""
     tokens = tokenized = characters = 0
-    steps, framer = list[int](), Framer(encoding)
+    steps, framer, records = list[int](), Framer(encoding), list[NDArray[Any]]()
     with closing(read_chunks(file, encoding.reading, Tokenizer(), steps.append)) as chunks:
         for chunk in chunks:
             if characters > 32 * limit and any(steps):  # a decompressor reads ahead, so a few would mislead
-                return tokens / max(1, tokenized) * characters * file.size / sum(steps)
+                return tokens / max(1, tokenized) * characters * file.size / sum(steps), records
             characters += (size := sum(map(len, chunk.texts)))
             if tokenized <= limit:
-                tokens, tokenized = tokens + len(framer.frame(encoding.encode(chunk))[0]), tokenized + size
-    return tokens / max(1, tokenized) * characters
+                found, ends = framer.frame(encoding.encode(chunk))
+                tokens, tokenized = tokens + len(found), tokenized + size
+                records += np.split(found, ends)[:-1] if encoding.reading.kind != "text" else []
+    return tokens / max(1, tokenized) * characters, records
+
+
+def _packing_like(records: list[NDArray[Any]], tokens: int, seq_length: int, held_out: float) -> Packing:
+    """Of a source that has so many tokens in such records. They are repeated, so that long samples fill up."""
+    scale = tokens / max(1, sum(map(len, records)))
+    copies = max(1, min(int(scale), 64 * seq_length * round(scale) // max(1, tokens)))
+    records, scale, packer, ends = records * copies, scale / copies, Packer(seq_length), []
+    for start, stop in pairwise((0, first_held_out(len(records), held_out), len(records))):
+        ends.append(sum(1 for _ in packer.pack(enumerate(records[start:stop]))))
+    counts = (*ends, len(records), packer.too_long, packer.tokens, packer.counted)
+    return Packing("", *(round(scale * count) for count in counts))

@@ -84,7 +84,7 @@ def named_format(file: Place, reading: Reading) -> Format | None:
     if (found := _FORMATS.get(suffix)) == "tokens":
         cure = "unpack it" if compression else "join or rename it, so that the pair ends in .bin and .idx"
         raise InputError(f"{file} looks like half of a .bin/.idx pair; {cure}")
-    return found
+    return found if reading.kind == "text" or found == "parquet" else "jsonl"
 
 
 def file_format(file: Place, reading: Reading) -> Format:
@@ -104,7 +104,8 @@ def side_files(found: Sequence[Place], reading: Reading) -> dict[Place, str]:
     side.update({file: "metadata" for file in found if "__MACOSX" in file.parts})
     cards = {file for file, name in names.items() if _CARD.fullmatch(name)}
     data = [file for file in found if file not in side and file not in cards]
-    if reading.format in ("jsonl", "parquet") or any(_FORMATS.get(_suffixes(f)[0], "text") != "text" for f in data):
+    are_records = reading.format in ("jsonl", "parquet") or reading.kind != "text"
+    if are_records or any(_FORMATS.get(_suffixes(file)[0], "text") != "text" for file in data):
         side.update({file: "not data" for file in data if _BESIDE_RECORDS.fullmatch(names[file])})
     elif any(names[file].endswith(".md") for file in data):  # among other pages, a README is one more
         cards = {file for file in cards if not names[file].endswith(".md")}

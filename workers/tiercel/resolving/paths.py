@@ -48,7 +48,7 @@ def anchor_paths(document: dict[str, Any], folder: Located) -> None:
             section[key] = anchor_name(section[key], folder)
     phases = document["phases"] if isinstance(document.get("phases"), list) else []
     for keys in (data, *(phase.get("data") for phase in phases if isinstance(phase, dict))):
-        for key in ("sources", "validation", "chat_template"):
+        for key in ("sources", "validation", "tasks", "chat_template"):
             if isinstance(keys, dict) and key in keys:
                 keys[key] = list(map(anchor, keys[key])) if isinstance(keys[key], list) else anchor(keys[key])
 

@@ -134,6 +134,10 @@ def _checked(
     pairs = {file.with_suffix(".idx") for file in found if file_format(file, reading) == "tokens"}
     if pairs and (other := next((file for file in found if file_format(file, reading) != "tokens"), None)):
         raise InputError(f"{source} has .bin/.idx files and others, such as {other.name}; name one kind with a glob")
+    if pairs and reading.kind != "text":
+        raise InputError(
+            f"{source} is a .bin/.idx source, which marks no answers; name the records as JSONL or Parquet"
+        )
     if pairs and reading.format:
         raise InputError(f"{source} is a .bin/.idx source, and not {reading.format}; remove its format")
 

@@ -10,7 +10,7 @@ from tiercel.resolving.pretrained import with_init_from
 from tiercel.resolving.sources import Roots, is_tokenized, list_source, require_inside, tokenizer_file
 from tiercel.spec.changes import SHAPE
 from tiercel.spec.data import BYTE_VOCABULARY, DataSpec, Reading, is_hub_name
-from tiercel.spec.errors import InputError, Problem, SpecError, problem
+from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, Role, data_by_phase, listed_sources
@@ -30,6 +30,8 @@ class _FileRules:
         self._roots, self._begun = roots, begun and begun.data
         self._kept_tokenizer = begun and begun.data.tokenizer
         self._known = {each.source.path for role in ROLES for each in listed_sources(begun, role)} if begun else ()
+        self._templates = {data.chat_template for data in data_by_phase(begun)} if begun else ()
+        self._tasks = {task for data in data_by_phase(begun) for task in data.tasks} if begun else ()
         self._files: dict[tuple[Role, str], list[File]] = {}
 
     def sources_exist(self, spec: JobSpec) -> Iterator[Problem]:
@@ -39,9 +41,9 @@ class _FileRules:
         return self._find(spec, "validation")
 
     def _find(self, spec: JobSpec, role: Role) -> Iterator[Problem]:
-        for source, _, path, places in listed_sources(spec, role):
+        for source, _, _, path, places in listed_sources(spec, role):
             edition = spec.data.edition or (self._begun and self._begun.edition)
-            reading = Reading(source.format, is_first_edition=edition == 1)
+            reading = Reading(source.format, is_first_edition=edition == 1 and source.kind == "text", kind=source.kind)
             try:
                 self._files[role, source.path] = files = list_source(source.path, reading, self._roots).files
             except InputError as error:
@@ -73,14 +75,27 @@ class _FileRules:
             except InputError as error:
                 yield Problem(("data", "tokenizer"), str(error), "source")
 
-    def chat_template_exists(self, spec: JobSpec) -> Iterator[Problem]:
-        if (name := spec.data.chat_template) and name != (self._begun and self._begun.chat_template):
-            try:
-                require_inside(file := locate(name), self._roots)
-                if not file.exists() or file.stat().size > _LONGEST_TEMPLATE:
-                    raise InputError(f"{name} is not a file of at most 1 MiB; name a Jinja file")
-            except (InputError, OSError) as error:
-                yield Problem(("data", "chat_template"), str(error), "source")
+    def templates_and_tasks_exist(self, spec: JobSpec) -> Iterator[Problem]:
+        """A run has a copy of its templates, and a past phase's tasks are not needed."""
+        for place, data in enumerate(data_by_phase(spec)):
+            own = spec.phases[place].data if getattr(spec, "phases", ()) else {}
+            named: list[tuple[KeyPath, str, bool]] = [
+                (("tasks", index), task, task in self._tasks) for index, task in enumerate(data.tasks)
+            ]
+            if template := data.chat_template:
+                named.append((("chat_template",), template, template in self._templates))
+            for key, name, may_be_gone in named:
+                try:
+                    self._require_file(name, may_be_gone=may_be_gone, is_template=key == ("chat_template",))
+                except (InputError, OSError) as error:
+                    yield Problem((*("phases", place) * (key[0] in own), "data", *key), str(error), "source")
+
+    def _require_file(self, name: str, *, may_be_gone: bool, is_template: bool) -> None:
+        require_inside(file := locate(name), self._roots)
+        if not (file.exists() or may_be_gone):
+            raise InputError(f"{name} is not a file; name a {'Jinja' if is_template else 'JSONL'} file")
+        if is_template and file.exists() and file.stat().size > _LONGEST_TEMPLATE:
+            raise InputError(f"{name} has more than 1 MiB; name a Jinja file")
 
     def vocabulary_is_known(self, spec: JobSpec) -> Iterator[Problem]:
         kinds = {is_tokenized(files) for files in self._files.values()}
@@ -153,7 +168,7 @@ def validate_spec(
         files.validation_exists,
         files.validation_is_apart,
         files.tokenizer_exists,
-        files.chat_template_exists,
+        files.templates_and_tasks_exist,
         files.vocabulary_is_known,
         partial(_missing_engine, has_engine),
         lambda spec: spec.model.check_installed(by_trial=True),

@@ -35,9 +35,21 @@ class Event(NamedTuple):
     cursor: int  # the byte at which the next event begins
 
 
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def as_line(kind: EventKind, data: Record) -> bytes:
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in data.items()}
-    return json.dumps({"event": kind, **finite}).encode() + b"\n"
+    return json.dumps({"event": kind, **_finite(data)}).encode() + b"\n"
+
+
+def scalars(metrics: Record) -> dict[str, float]:
+    """What can be drawn over the steps. A metric that has a value for each name becomes `key/name`."""
+    flat = {key: value for key, value in metrics.items() if key not in ("step", "time", "phase")}
+    flat |= {f"{key}/{name}": each for key, own in flat.items() if isinstance(own, dict) for name, each in own.items()}
+    return {key: value for key, value in flat.items() if isinstance(value, int | float)}
 
 
 def failures_after(failures: int, kind: EventKind, data: Record) -> int:

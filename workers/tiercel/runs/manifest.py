@@ -11,6 +11,18 @@ if TYPE_CHECKING:
     from tiercel.data.token_files import TokenFile
 
 
+class Packing(NamedTuple):
+    """A source's records in samples of one length."""
+
+    pair: str  # the .idx
+    samples: int  # to train on
+    held_out: int  # samples, which follow those
+    records: int
+    too_long: int  # records that are left out
+    tokens: int  # in all samples, without padding
+    counted: int  # of those, in the loss
+
+
 class PreparedSource(NamedTuple):
     indexes: list[str]  # the .idx of each of its token files
     fingerprint: str
@@ -18,7 +30,13 @@ class PreparedSource(NamedTuple):
     cached: bool
     documents: list[int] | None = None  # in each file of a text
     same_as: str | None = None  # the fingerprint of an earlier phase's source that has these tokens in other files
+    packings: dict[int, Packing] | None = None  # of records, by `seq_length`
     opened: "Sequence[TokenFile]" = ()  # as they were fingerprinted; never stored
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any]) -> Self:
+        packings = {int(length): Packing(*each) for length, each in (stored.get("packings") or {}).items()}
+        return cls(**stored)._replace(packings=packings or None)
 
     @property
     def content(self) -> str:
@@ -46,7 +64,7 @@ class Manifest(NamedTuple):
     tokenizer: str | None  # its fingerprint
     origin: Origin | None = None
     rollbacks: tuple[tuple[int, int], ...] = ()  # those of the spec's skipped ranges that spikes put there
-    settings: dict[str, Any] | None = None  # that came with the tokenizer and the model, for exports
+    settings: dict[str, Any] | None = None  # that came with the tokenizer and the model, and the chat templates
 
     def to_json(self) -> bytes:
         data = {
@@ -59,7 +77,7 @@ class Manifest(NamedTuple):
     @classmethod
     def from_json(cls, content: bytes) -> Self:
         stored = json.loads(content)
-        data = {key: [PreparedSource(**source) for source in found] for key, found in stored["data"].items()}
+        data = {key: list(map(PreparedSource.restore, found)) for key, found in stored["data"].items()}
         origin, rollbacks = stored["origin"] and Origin(**stored["origin"]), tuple(map(tuple, stored["rollbacks"]))
         spec = stored["spec"] | {"data": {"edition": 1, "add_bos": False} | stored["spec"]["data"]}
         return cls(JobSpec.restore(spec), data, stored["tokenizer"], origin, rollbacks, stored.get("settings"))

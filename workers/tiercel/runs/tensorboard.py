@@ -8,12 +8,11 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 from tiercel.runs import names
-from tiercel.runs.events import Event
+from tiercel.runs.events import Event, scalars
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.stores.growing import GrowingFile
 
-_NOT_SCALARS = ("step", "time", "phase")
 _EVERY_S = {False: 2.0, True: 15.0}  # by whether the store is remote
 _LAST_PASS_S = 5  # the next driver does what is left
 
@@ -76,6 +75,5 @@ class TensorBoard:
         if is_new or event.kind == "rewind":  # makes TensorBoard drop the steps from this one on
             self._part.add(_record(step=step + (event.kind == "rewind"), session_log={"status": "START"}))
         if event.kind == "metrics":
-            scalars = {key: value for key, value in event.data.items() if isinstance(value, int | float)}
-            values = [{"tag": key, "simple_value": value} for key, value in scalars.items() if key not in _NOT_SCALARS]
+            values = [{"tag": key, "simple_value": value} for key, value in scalars(event.data).items()]
             self._part.add(_record(step=step, wall_time=event.data["time"], summary={"value": values}))

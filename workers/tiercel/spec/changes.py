@@ -31,7 +31,7 @@ UNRECORDED = Row(
     remark="A change begins no phase",
 )
 HARMLESS = Row(
-    "batch.micro_batch_size data.validation",
+    "batch.micro_batch_size data.validation data.tasks",
     "nothing",
     in_phases=True,
     remark="The micro-batch needs an amendment where it decides the experts' capacity, `aux_loss` or `sinkhorn`",
@@ -63,7 +63,7 @@ BEGINNING = Row(
     remark="A run keeps its seed, its first weights and its optimizer",
 )
 TEXT = Row(
-    "data.eod_token_id data.add_bos data.bos_token_id data.special_tokens data.chat_template data.edition",
+    "data.eod_token_id data.add_bos data.bos_token_id data.special_tokens data.edition",
     "new run",
     in_phases=False,
     remark="A run keeps its way from text to tokens",

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -47,6 +47,7 @@ class Skips:
 
 
 TextFormat = Literal["text", "jsonl", "parquet"]
+SourceKind = Literal["text", "chat", "completion"]
 TokenId = Annotated[NonNegative, Field(lt=2**24)]
 EDITION = 2
 
@@ -57,6 +58,8 @@ class Reading(NamedTuple):
     format: TextFormat | None = None
     text_key: str = "text"
     is_first_edition: bool = False
+    kind: SourceKind = "text"
+    template: str | None = None  # of chats: `data.chat_template`
 
 
 class Source(Section):
@@ -65,10 +68,34 @@ class Source(Section):
     name: Annotated[Text, Field(min_length=1)] | None = None
     format: TextFormat | None = None
     text_key: Annotated[Text, Field(min_length=1)] | None = None
+    kind: SourceKind = "text"
 
     @classmethod
     def expand(cls, raw: Any) -> Any:
         return {"path": str(raw)} if isinstance(raw, str | PurePath) else raw
+
+    @rule
+    def _records_have_their_own_keys(self) -> Iterator[Problem]:
+        if self.kind != "text" and self.text_key:
+            yield problem("text_key", f"the keys of a {self.kind} record are fixed; remove it")
+        if self.kind != "text" and self.format == "text":
+            yield problem("format", f"{self.kind} records are in jsonl or parquet; use one of those")
+
+
+def source_names(sources: Sequence[Source]) -> list[str]:
+    """As metrics have them."""
+    taken, names = {source.name for source in sources}, []
+    for source in sources:
+        name, copies = (last_part := PurePath(source.path).name or source.path), 1
+        while not source.name and name in taken:
+            name = f"{last_part}-{(copies := copies + 1)}"
+        names.append(source.name or name)
+        taken.add(names[-1])
+    return names
+
+
+def task_name(path: str) -> str:
+    return PurePath(re.sub(r"(?i)\.(gz|zst|bz2|xz)$", "", path)).stem
 
 
 def _listed(sources: Any) -> Any:
@@ -78,6 +105,7 @@ def _listed(sources: Any) -> Any:
 
 
 Sources = Annotated[tuple[Source, ...], Field(max_length=1000), BeforeValidator(_listed)]
+Tasks = Annotated[tuple[PathText, ...], Field(max_length=100), BeforeValidator(lambda raw: raw and _listed(raw))]
 
 
 class TextRules(Section):
@@ -110,12 +138,13 @@ class TextRules(Section):
 
 class DataSpec(TextRules):
     sources: Sources
-    """Each a path, or `{path, weight, name, format, text_key}`. Elsewhere: `--data-path`, NeMo `data_prefix`."""
+    """Each a path, or `{path, weight, name, format, text_key, kind}`.
+    Elsewhere: `--data-path`, NeMo `data_prefix`."""
     tokenizer: PathText | None = None
     """`bytes`, a hub name or a tokenizer.json. Null: `init_from`'s, else bytes for text.
     Elsewhere: `--tokenizer-model`."""
     chat_template: PathText | None = None
-    """A Jinja file, which exports carry. Null: the tokenizer's."""
+    """A Jinja file, for [chats](tuning.md#chat-templates) and exports. Null: the tokenizer's."""
     text_key: Annotated[Text, Field(min_length=1)] = "text"
     """The JSON key or Parquet column. Elsewhere: `--json-keys`."""
     shuffle: Flag = True
@@ -124,13 +153,23 @@ class DataSpec(TextRules):
     """Held out at the end of each source. Null: 0.01, unless there is `validation`. Elsewhere: `--split`."""
     validation: Sources | None = None
     """Separate sources to validate on. Elsewhere: `--valid-data-path`."""
+    tasks: Tasks = ()
+    """Files of [multiple-choice questions](evaluation.md#tasks), scored at each validation."""
     skip_samples: Annotated[tuple[tuple[NonNegative, NonNegative], ...], Field(max_length=10_000)] = ()
     """Ranges `[from, to)` of the order to pass over. Elsewhere: `--iterations-to-skip`, in samples."""
     edition: Literal[1, 2] | None = None
     """1 reads sources [as the first release did](data.md#editions). Null: that of the run, and 2 for a new one."""
 
     def reading(self, source: Source) -> Reading:
-        return Reading(source.format, source.text_key or self.text_key, self.edition == 1)
+        if source.kind == "text":
+            return Reading(source.format, source.text_key or self.text_key, self.edition == 1)
+        return Reading(source.format, kind=source.kind, template=self.chat_template if source.kind == "chat" else None)
+
+    @property
+    def resets(self) -> bool:
+        """Whether any sample may hold several texts that are kept apart. Records always are."""
+        has_records = any(source.kind != "text" for source in (*self.sources, *(self.validation or ())))
+        return self.reset_at_documents or has_records or bool(self.tasks)
 
     def as_in(self, begun: "DataSpec") -> Self:
         """What this leaves open is as the run that it resumes or branches settled it."""
@@ -156,6 +195,21 @@ class DataSpec(TextRules):
     def _all_sources_or_none_have_weights(self) -> Iterator[Problem]:
         if len({source.weight is None for source in self.sources}) > 1:
             yield problem("sources", "give every source a weight, or none to blend them by size")
+
+    @rule
+    def _metrics_have_distinct_names(self) -> Iterator[Problem]:
+        names = {
+            key: [each.name for each in getattr(self, key) or () if each.name] for key in ("sources", "validation")
+        }
+        for key, own in (names | {"tasks": list(map(task_name, self.tasks))}).items():
+            if twice := [name for name in own if own.count(name) > 1]:
+                yield problem(key, f"two are called {twice[0]!r}, and metrics go by name; rename one")
+
+    @rule
+    def _chats_have_special_tokens(self) -> Iterator[Problem]:
+        if self.special_tokens == "text" and any(s.kind == "chat" for s in (*self.sources, *(self.validation or ()))):
+            cure = "set it to tokens, in a new run whose model.init_from may be an export of this one"
+            yield problem("special_tokens", f"a chat template spells its special tokens out; {cure}")
 
     @rule
     def _validation_is_named_once(self) -> Iterator[Problem]:

@@ -50,7 +50,7 @@ def check_fp8_batches(
         yield problem(
             f"precision.fp8_{'multi_head' if precision.fp8_multi_head_attention else 'dot_product'}_attention",
             "Transformer Engine's FP8 attention has neither a window nor documents; it needs model.window_size "
-            f"{batch.seq_length - 1} or more and data.reset_at_documents false",
+            f"{batch.seq_length - 1} or more, data.reset_at_documents false, and neither records nor tasks",
         )
 
 

@@ -236,7 +236,7 @@ class JobSpec(Section):
 
     @_rule_of_each_phase
     def _fp8_fits_the_batches(self) -> Iterator[Problem]:
-        return check_fp8_batches(self.precision, self.model, self.batch, resets=self.data.reset_at_documents)
+        return check_fp8_batches(self.precision, self.model, self.batch, resets=self.data.resets)
 
     @_rule_of_each_phase
     def _the_engine_has_gpus(self) -> Iterator[Problem]:
@@ -250,3 +250,5 @@ class JobSpec(Section):
                 "data.validation_fraction",
                 "0 leaves nothing to validate on; raise it, or set train.val_every to 0",
             )
+        if self.data.tasks and not self.train.val_every:
+            yield problem("data.tasks", "are scored at each validation, and there is none; raise train.val_every")

@@ -14,6 +14,7 @@ SourceKey = tuple[str, Reading]
 
 class Listed(NamedTuple):
     source: Source
+    role: Role
     data: DataSpec  # of the first phase that has it
     path: KeyPath  # in the spec
     places: list[int]  # of the phases that have it
@@ -39,9 +40,10 @@ def listed_sources(spec: JobSpec, role: Role) -> list[Listed]:
     for place, data in enumerate(data_by_phase(spec)):
         is_own = getattr(spec, "phases", ()) and role in spec.phases[place].data
         for index, source in enumerate(getattr(data, role) or ()):
-            key = source.path, source.format, source.text_key or getattr(data, "text_key", None)
+            key_by_kind = {"text": "text_key", "chat": "chat_template"}.get(source.kind, "")
+            key = source.path, source.format, source.kind, source.text_key or getattr(data, key_by_kind, None)
             if not place or key not in places:
                 path = (*(("phases", place) if is_own else ()), "data", role, index)
-                found.append(Listed(source, data, path, places.setdefault(key, [])))
+                found.append(Listed(source, role, data, path, places.setdefault(key, [])))
             places[key].append(place)
     return found

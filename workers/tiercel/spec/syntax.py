@@ -18,7 +18,16 @@ _DEEPEST_KEY = 5  # overrides.data.sources[0].weight
 _MOST_TRIALS = 3  # each parses the text again
 _NO_COMMENTS = "JSON has no comments; remove this one, or write the spec in YAML, where they start with #"
 
-_ANY_TEXT = ("name", "data.sources", "data.validation", "data.tokenizer", "data.text_key", "model.init_from")
+_ANY_TEXT = [
+    "name",
+    "model.init_from",
+    "data.sources",
+    "data.validation",
+    "data.tasks",
+    "data.tokenizer",
+    "data.chat_template",
+    "data.text_key",
+]
 _ANY_KEYS = ("labels.", "model.block_options.", "optimizer.options.")
 
 

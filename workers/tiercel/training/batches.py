@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from tiercel.data.corpus import Samples
 from tiercel.data.sampler import RankBatchSampler
 from tiercel.data.steps import Step
+from tiercel.data.streams import Dataset
 from tiercel.stores.parallel import in_order
 
-MicroBatch = Mapping[str, Tensor]  # input_ids, labels and optionally position_ids, each [batch, time]
+MicroBatch = Mapping[str, Tensor]  # input_ids, labels and optionally position_ids and loss_mask, each [batch, time]
+
+
+def counted_labels(micro_batch: MicroBatch) -> Tensor:
+    """Negative where they do not count."""
+    labels, mask = micro_batch["labels"], micro_batch.get("loss_mask")
+    return labels if mask is None else labels.where(mask.bool(), -1)
 
 
 @dataclass
@@ -32,7 +38,7 @@ class StepBatch:
         )
 
 
-def as_loader(samples: Samples) -> DataLoader[Any]:
+def as_loader(samples: Dataset) -> DataLoader[Any]:
     return DataLoader(samples)  # type: ignore[arg-type]
 
 
@@ -45,7 +51,7 @@ class StepLoader:
         self._may_be_shorter = may_be_shorter and self._sampler.whole_shares
 
     def __iter__(self) -> Iterator[StepBatch]:
-        if isinstance(samples := self._loader.dataset, Samples):
+        if isinstance(samples := self._loader.dataset, Dataset):
             # A sample in a bucket takes several requests in a row, which may last longer than a step.
             shares = zip(self._sampler.steps(), self._sampler, strict=True)
             return in_order(lambda share: self._read(samples, *share), shares, 5 if samples.is_remote else 2)
@@ -53,7 +59,7 @@ class StepLoader:
         batches = map(self._checked, self._loader)
         return (self._take(step, batches) for step in self._sampler.steps())
 
-    def _read(self, samples: Samples, step: Step, positions: list[int]) -> StepBatch:
+    def _read(self, samples: Dataset, step: Step, positions: list[int]) -> StepBatch:
         """A job's whole share of a step, while an earlier one runs."""
         share = default_collate(samples.take(positions))
         if self._device.type == "cuda":
@@ -75,10 +81,12 @@ class StepLoader:
         return self._sampler.count_steps()
 
     def _checked(self, batch: Any) -> MicroBatch:
-        required, allowed = {"input_ids"}, {"input_ids", "labels", "position_ids"}
+        required, allowed = {"input_ids"}, {"input_ids", "labels", "position_ids", "loss_mask"}
         if not isinstance(batch, Mapping) or not required <= batch.keys() <= allowed:
             found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
-            raise ValueError(f"a sample is a dict of input_ids, labels and optionally position_ids; got {found}")
+            raise ValueError(
+                f"a sample is a dict of input_ids, labels and optionally position_ids and loss_mask; got {found}"
+            )
         for key, tensor in batch.items():
             if tensor.ndim != 2 or tensor.shape[1] not in range(
                 1 if self._may_be_shorter else self._seq_len, self._seq_len + 1

@@ -17,7 +17,7 @@ from tiercel.runs.checkpoints import Mark
 from tiercel.runs.events import EventKind, Record
 from tiercel.runs.failures import RunFailed
 from tiercel.spec.data import Skips
-from tiercel.training.batches import StepBatch, as_loader
+from tiercel.training.batches import StepBatch
 from tiercel.training.compiling import compile_layers
 from tiercel.training.hashing import StepHasher
 from tiercel.training.health import Health
@@ -26,6 +26,7 @@ from tiercel.training.profiling import profiled
 from tiercel.training.recording import Stopwatch, peak_memory_bytes, step_record
 from tiercel.training.saving import BackgroundSaver
 from tiercel.training.spikes import Spike
+from tiercel.training.validation import validate
 
 
 class Job(GriffinModule):
@@ -75,7 +76,7 @@ class Job(GriffinModule):
             self._record("routing", step=step, **result.routing.for_advisor())
 
         if train.val_every and (step in self._turns or step % train.val_every == 0):
-            record |= self._validate()
+            record |= validate(self, self._corpus, self._attempt.yardsticks)
         self._record("metrics", **record)
         self._link.advance(stepped=True)
 
@@ -111,11 +112,6 @@ class Job(GriffinModule):
         tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
-
-    def _validate(self) -> Record:
-        evaluation = self.evaluate(as_loader(self._corpus.validation))
-        found: Record = {"val_loss": evaluation.finish().item()}
-        return found | ({"moe_expert_load": evaluation.routing.expert_load()} if evaluation.routing else {})
 
     def _too_many_skips(self, record: Record) -> RunFailed:
         self._saver.wait()

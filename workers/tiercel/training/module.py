@@ -18,13 +18,13 @@ from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.training.batches import StepBatch
-from tiercel.training.replica import Replica
+from tiercel.training.replica import Replica, Scorer
 from tiercel.training.routing import RoutingTally
 from tiercel.training.strategy import ShardedStrategy
 
 
 class StepResult(NamedTuple):
-    loss: Tensor
+    totals: Tensor  # the summed loss, and the tokens that count
     lr: float
     update: Update
     routing: RoutingTally | None
@@ -33,12 +33,12 @@ class StepResult(NamedTuple):
 class Evaluation:
     """Sums over the batches of one pass. Every rank makes the same calls."""
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica, self.routing = replica, replica.new_tally()
+    def __init__(self, replica: Replica, score: Scorer | None = None) -> None:
+        self._replica, self._score, self.routing = replica, score, replica.new_tally()
         self._totals = torch.zeros(2, dtype=torch.float64, device=replica.device)
 
     def add(self, batch: StepBatch) -> None:
-        self._totals += torch.stack(self._replica.run(batch, self.routing, backward=False))
+        self._totals += self._replica.run(batch, self.routing, backward=False, score=self._score)
 
     def finish(self) -> Tensor:
         """The mean loss."""
@@ -101,12 +101,12 @@ class GriffinModule(pl.LightningModule):
             routing.finish()
             if not update.skipped:
                 routing.balance(replica.griffin.routers())
-        return StepResult(totals.loss / totals.tokens, lr, update, routing)
+        return StepResult(totals, lr, update, routing)
 
     @torch.no_grad()
-    def evaluate(self, loader: DataLoader[Any]) -> Evaluation:
+    def evaluate(self, loader: DataLoader[Any], score: Scorer | None = None) -> Evaluation:
         """Between two steps, without Lightning's loop."""
-        evaluation, strategy = Evaluation(self._strategy.replica), self._strategy
+        evaluation, strategy = Evaluation(self._strategy.replica, score), self._strategy
         self.eval()
         for batch in strategy.step_loader(loader, "validation"):
             evaluation.add(strategy.batch_to_device(batch))

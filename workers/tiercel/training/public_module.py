@@ -96,7 +96,8 @@ class MegatronGriffinModel(GriffinModule):
         return griffin(input_ids, position_ids, labels=labels)
 
     def training_step(self, batch: StepBatch, batch_idx: int = 0) -> dict[str, Any]:
-        loss, lr, update, routing = self.take_step(batch)
+        (summed_loss, tokens), lr, update, routing = self.take_step(batch)
+        loss = summed_loss / tokens
         counts = {"global_batch_size": (size := batch.step.size), "consumed_samples": batch.step.first + size}
         self.log("loss", loss, prog_bar=True, batch_size=size)
         if routing:

@@ -57,6 +57,7 @@ class Stopwatch:
 
 def step_record(step: int, attempt: int, samples: Step, result: StepResult, phase: Phase) -> Record:
     consumed, update = samples.first + samples.size, result.update
+    loss, tokens = result.totals.tolist()
     return {
         "step": step,
         "attempt": attempt,
@@ -66,7 +67,8 @@ def step_record(step: int, attempt: int, samples: Step, result: StepResult, phas
         "global_batch_size": samples.size,
         "consumed_samples": consumed,
         "consumed_tokens": phase.after(step).tokens,
-        "loss": result.loss.item(),
+        "loss": loss / tokens,
+        "loss_tokens": int(tokens),
         "lr": result.lr,
         "grad_norm": update.grad_norm,
         "skipped": update.skipped,

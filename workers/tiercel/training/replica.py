@@ -1,7 +1,7 @@
 """One rank's part of the model inside Megatron's DDP, and the passes over a step's micro-batches."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,15 +18,10 @@ from tiercel.model.parameters import placements
 from tiercel.model.router import RouterReport
 from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.spec.layout import ParallelSpec
-from tiercel.training.batches import MicroBatch, StepBatch
+from tiercel.training.batches import MicroBatch, StepBatch, counted_labels
 from tiercel.training.routing import RoutingTally, with_router_losses
 
-
-class Totals(NamedTuple):
-    """Over the whole global batch; the same on every rank."""
-
-    loss: Tensor
-    tokens: Tensor
+Scorer = Callable[[MicroBatch, Tensor], None]  # is given each label's loss, [batch, time]
 
 
 def _reduce_gradients(model: list[nn.Module], _tokens: Tensor, **options: Any) -> None:
@@ -79,8 +74,12 @@ class Replica:
         *,
         backward: bool,
         before_backward: Callable[[Tensor], None] = lambda _: None,
-    ) -> Totals:
-        """Run this rank's micro-batches. With `backward`, leave the global mean loss's scaled gradient."""
+        score: Scorer | None = None,
+    ) -> Tensor:
+        """Run this rank's micro-batches. With `backward`, leave the global mean loss's scaled gradient.
+
+        Gives the global batch's summed loss and counted tokens. One rank tells `score` of each micro-batch.
+        """
         if "labels" not in batch.micro_batches[0]:
             raise ValueError("a sample needs labels, except to predict")
         samples, time = batch.micro_batches[0]["input_ids"].shape
@@ -89,6 +88,7 @@ class Replica:
             self.griffin.blueprint.moe,
             list(batch.step.share(self.groups.data.rank(), self.groups.data.size())),
         )
+        counted = self._counted_tokens(batch) if backward and "loss_mask" in batch.micro_batches[0] else None
 
         def forward(
             numbered: Iterator[tuple[int, MicroBatch]], model: nn.Module
@@ -97,19 +97,28 @@ class Replica:
             is_real = index < batch.real
             weight = is_real * self._precision.loss_scale.value / batch.step.micro_batches
             reports: dict[int, RouterReport] = {}
+            inputs, labels = (micro_batch["input_ids"], micro_batch.get("position_ids")), counted_labels(micro_batch)
+            seed = self._seed, shares[index].start
             with self._precision.forward_context():
-                output = model(**micro_batch, summed=True, reports=reports, seed=(self._seed, shares[index].start))
+                output = model(*inputs, labels=labels, summed=not score, reports=reports, seed=seed)
             if moe and reports and backward:
                 output = with_router_losses(output, reports, moe, weight)
             if tally and reports and is_real:
                 tally.add(reports, samples * time)
 
-            def finish(summed_loss: Tensor) -> tuple[Tensor, int, None]:
+            def finish(losses: Tensor) -> tuple[Tensor, int, None]:
                 """Called on the last pipeline stage only."""
+                summed_loss = losses.T.sum() if score else losses
                 if is_real and self.groups.tensor.rank() == 0:
                     totals[0] += summed_loss.detach()
-                    totals[1] += (micro_batch["labels"] >= 0).sum()
-                before_backward(loss := summed_loss * (weight / (samples * batch.seq_len)))
+                    totals[1] += (labels >= 0).sum()
+                    if score:
+                        score(micro_batch, losses)
+                if counted is None:
+                    loss = summed_loss * (weight / (samples * batch.seq_len))
+                else:
+                    loss = summed_loss * (weight * batch.step.micro_batches / counted)
+                before_backward(loss)
                 return loss, 0, None
 
             return output, finish
@@ -124,7 +133,15 @@ class Replica:
             forward_only=not backward,
         )
         dist.all_reduce(totals)
-        return Totals(*totals)
+        return totals
+
+    def _counted_tokens(self, batch: StepBatch) -> Tensor:
+        """Of the global batch. A mean of the micro-batches' means would depend on how it is cut."""
+        count = torch.zeros((), dtype=torch.int64, device=self.device)
+        for micro_batch in batch.micro_batches[: batch.real]:
+            count += (counted_labels(micro_batch) >= 0).sum()
+        dist.all_reduce(count, group=self.groups.data)
+        return count.clamp(min=1)
 
     def weight_shards(self) -> list[Shard]:
         """Views of the model's own weights, for when there is no optimizer with masters."""

@@ -1,0 +1,142 @@
+"""Whole records, packed into samples. Like `order`, this is a stored format.
+
+A packing is one more pair in the token cache, so a sample takes one read. Each of its documents is a sample: the
+number of its records, their numbers in the source, their lengths, and their tokens.
+"""
+
+import json
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercel.data.cache import cache_folder, digest_of, explaining_failure, new_pair
+from tiercel.data.records import RECORD_TYPE
+from tiercel.data.token_files import TokenFile, TokenWriter
+from tiercel.runs.manifest import Packing, PreparedSource
+from tiercel.spec.errors import InputError
+from tiercel.stores import Place
+
+_PACKING_FORMAT = 1
+_WINDOW_TOKENS, _WINDOW_SAMPLES = 2**20, 64  # are packed together, whichever is more
+
+Numbered = tuple[int, NDArray[Any]]  # a record's place in its source, and its tokens
+
+
+def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
+    """Places in `lengths`, in groups that fit into `room`. The longest goes first, to where it leaves least."""
+    groups: list[list[int]] = []
+    gaps: list[tuple[int, int]] = []  # the room that each group has left, and the group; ascending
+    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+        if (fitting := bisect_left(gaps, (lengths[place], 0))) < len(gaps):
+            left, group = gaps.pop(fitting)
+        else:
+            left, group = room, len(groups)
+            groups.append([])
+        groups[group].append(place)
+        if left > lengths[place]:
+            insort(gaps, (left - lengths[place], group))
+    return sorted(map(sorted, groups))
+
+
+class PackedSample(NamedTuple):
+    numbers: NDArray[Any]
+    lengths: NDArray[Any]
+    tokens: NDArray[Any]
+
+    @classmethod
+    def read(cls, file: TokenFile, index: int) -> "PackedSample":
+        stored = file.read(file.document_start(index), file.document_start(index + 1))
+        return cls(*np.split(stored[1:], [stored[0], 2 * stored[0]]))
+
+    def stored(self) -> NDArray[Any]:
+        return np.concatenate([[len(self.numbers)], *self])
+
+
+class Packer:
+    """Takes a source's records in their order, and counts what it does with them."""
+
+    def __init__(self, seq_length: int) -> None:
+        self._room = seq_length + 1
+        self.samples = self.too_long = self.tokens = self.counted = 0
+
+    def pack(self, records: Iterator[Numbered]) -> Iterator[PackedSample]:
+        window, size = [], 0
+        for number, tokens in records:
+            if len(tokens) > self._room:
+                self.too_long += 1
+                continue
+            window.append((number, tokens.copy()))  # a view would keep its neighbours in memory
+            if (size := size + len(tokens)) >= max(_WINDOW_TOKENS, _WINDOW_SAMPLES * self._room):
+                yield from self._samples(window)
+                window, size = [], 0
+        yield from self._samples(window)
+
+    def _samples(self, window: list[Numbered]) -> Iterator[PackedSample]:
+        for group in best_fit([len(tokens) for _, tokens in window], self._room):
+            numbers, records = zip(*(window[place] for place in group), strict=True)
+            sample = PackedSample(np.array(numbers), np.array(list(map(len, records))), np.concatenate(records))
+            self.samples, self.tokens = self.samples + 1, self.tokens + len(sample.tokens)
+            self.counted += int((sample.tokens >= 0).sum())
+            yield sample
+
+
+def _records(files: Sequence[TokenFile], numbers: range) -> Iterator[Numbered]:
+    before = 0
+    for file in files:
+        first, stop = max(0, numbers.start - before), min(file.documents, numbers.stop - before)
+        while first < stop:
+            start = file.document_start(first)
+            last = min(stop, max(first + 1, file.document_at(start + _WINDOW_TOKENS)))
+            edges = [file.document_start(document) - start for document in range(first, last + 1)]
+            tokens = file.read(start, start + edges[-1]).astype(RECORD_TYPE)
+            yield from enumerate((tokens[begin:end] for begin, end in pairwise(edges)), before + first)
+            first = last
+        before += file.documents
+
+
+def first_held_out(records: int, fraction: float) -> int:
+    """By record and not by sample, so that the same ones are held out at every length."""
+    return records - math.ceil(records * Fraction(str(fraction)))
+
+
+def _entry(fingerprint: str, seq_length: int, held_out: float) -> Place:
+    return cache_folder() / "packings" / f"{digest_of(_PACKING_FORMAT, fingerprint, seq_length, held_out)}.json"
+
+
+def find_packing(fingerprint: str, seq_length: int, held_out: float) -> Packing | None:
+    entry = _entry(fingerprint, seq_length, held_out)
+    try:
+        pair, *counts = json.loads(entry.read_bytes())
+        return Packing(str(cache_folder() / "tokens" / f"{pair}.idx"), *counts)
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        raise InputError(f"its cached samples are damaged; delete {entry}") from None
+
+
+def packed(name: str, source: PreparedSource, seq_length: int, held_out: float) -> Packing:
+    """From the cache, or into it."""
+    with explaining_failure(name):
+        while not (found := find_packing(source.fingerprint, seq_length, held_out)):
+            with new_pair(cache_folder()) as draft:
+                counts = _write(draft.idx, source.opened, seq_length, held_out)
+                draft.publish(_entry(source.fingerprint, seq_length, held_out), counts)
+    return found
+
+
+def _write(index: Path, files: Sequence[TokenFile], seq_length: int, held_out: float) -> list[int]:
+    records, packer, ends = sum(file.documents for file in files), Packer(seq_length), []
+    with TokenWriter(index, RECORD_TYPE) as writer:
+        for numbers in pairwise((0, first_held_out(records, held_out), records)):
+            for sample in packer.pack(_records(files, range(*numbers))):
+                writer.write(stored := sample.stored(), np.array([len(stored)]))
+            ends.append(packer.samples)
+        writer.finish()
+    return [ends[0], ends[1] - ends[0], records, packer.too_long, packer.tokens, packer.counted]

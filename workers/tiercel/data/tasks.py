@@ -1,0 +1,104 @@
+"""Multiple-choice tasks. Each choice becomes a record in which the tokens after the context count."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercel.data.encoding import prompt_tokens, under
+from tiercel.data.packing import best_fit
+from tiercel.data.readers import Chunk, read_chunks
+from tiercel.data.records import RECORD_TYPE
+from tiercel.data.streams import Dataset, Sample, sample_of_records
+from tiercel.data.tokenizer import Tokenizer
+from tiercel.spec.data import Reading, TextRules, task_name
+from tiercel.spec.errors import InputError
+from tiercel.stores import locate
+
+_MOST_CHARACTERS = 2**27  # of a task's contexts and choices, each context once for each choice; every worker holds them
+
+
+class _Question(NamedTuple):
+    context: str
+    choices: list[str]
+    answer: int
+
+
+@dataclass(frozen=True)
+class Task(Dataset):
+    """Its samples' `buckets` number the choices of all questions in a row."""
+
+    name: str
+    seq_length: int
+    tokens: NDArray[np.int32]  # of all choices' records
+    edges: NDArray[np.int64]  # between them, [choices + 1]
+    first_choices: NDArray[np.int64]  # [questions + 1]
+    answers: NDArray[np.int64]
+    groups: list[list[int]]  # the choices in each sample
+
+    @property
+    def choices(self) -> int:
+        return len(self.edges) - 1
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, index: int) -> Sample:
+        records = [self.tokens[self.edges[choice] : self.edges[choice + 1]] for choice in self.groups[index]]
+        tokens, lengths = np.concatenate(records), list(map(len, records))
+        buckets = np.repeat([*self.groups[index], 0], [*lengths, self.seq_length + 1 - len(tokens)])
+        return sample_of_records(tokens, lengths, self.seq_length) | {"buckets": buckets[1:]}
+
+    def accuracy(self, losses: NDArray[np.float64]) -> float:
+        """losses: [choices]. A tie goes to the first."""
+        chosen = [own.argmin() for own in np.split(losses, self.first_choices[1:-1])]
+        return float(np.mean(self.answers == chosen)) if np.isfinite(losses).all() else np.nan
+
+
+def _question(chunk: Chunk, line: int, record: dict[str, Any]) -> _Question:
+    context, choices, answer = chunk.text_in(record, "context", line), record.get("choices"), record.get("answer")
+    if not (isinstance(choices, list) and len(choices) > 1):
+        raise chunk.fault(line, "'choices' must be a list of at least two texts; mend or remove the line")
+    if not all(chunk.text_in({"choices": choice}, "choices", line) for choice in choices):
+        raise chunk.fault(line, "a choice is empty, and would always win; mend or remove the line")
+    if type(answer) is not int or not 0 <= answer < len(choices):
+        raise chunk.fault(line, f"'answer' is {answer!r:.40}; write a number from 0 to {len(choices) - 1}, unquoted")
+    return _Question(context, choices, answer)
+
+
+def _records(question: _Question, tokenizer: Tokenizer, rules: TextRules) -> Iterator[NDArray[np.int32]]:
+    """Tokens merge across the joint, so all choices are scored from where the first of them leaves the context's."""
+    context, choices, _ = question
+    ids = prompt_tokens([context, *(context + choice for choice in choices)], tokenizer, rules)
+    columns = zip(ids[0], *(each[:-1] for each in ids[1:]), strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+    for each in ids[1:]:
+        given = each[:shared] or [rules.eod_token_id or 0]  # a text begins where another has ended
+        yield np.concatenate([~np.array(given), each[shared:]]).astype(RECORD_TYPE)
+
+
+def read_task(path: str, tokenizer: Tokenizer, rules: TextRules, seq_length: int) -> Task:
+    """A context that is too long for a sample loses its beginning."""
+    if not (file := locate(path)).exists():
+        raise InputError(f"{path} is not a file; name a JSONL file of context, choices and answer")
+    tokenizer, records, firsts, answers, size = under(rules, tokenizer), [], [0], [], 0
+    for chunk in read_chunks(file.stat(), Reading("jsonl", kind="completion"), tokenizer, lambda _: None):
+        for line, record in chunk.objects("the keys 'context', 'choices' and 'answer'"):
+            question = _question(chunk, line, record)
+            size += sum(len(question.context) + len(choice) for choice in question.choices)
+            if size > _MOST_CHARACTERS:
+                raise chunk.fault(line, f"a task may have {_MOST_CHARACTERS:,} characters; end the file before this")
+            for tokens in _records(question, tokenizer, rules):
+                if (scored := int((tokens >= 0).sum())) > seq_length:
+                    raise chunk.fault(line, f"a choice has {scored} tokens; shorten it, or use a seq_length that long")
+                records.append(tokens[-seq_length - 1 :])
+            firsts.append(len(records))
+            answers.append(question.answer)
+    if not records:
+        raise InputError(f"there is no question in {path}; name a task that has some")
+    lengths = list(map(len, records))
+    arrays = np.concatenate(records), np.cumsum([0, *lengths]), np.array(firsts), np.array(answers)
+    return Task(task_name(path), seq_length, *arrays, best_fit(lengths, seq_length + 1))
