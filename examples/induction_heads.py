@@ -24,7 +24,7 @@ BLOCKS = {
     "Transformer": ["global_attention"],
 }
 # Each length, and its last step. A sample holds many short puzzles, whose answers soon end the first plateau.
-LESSONS = {16: 200, 64: 300, TRAINED_LENGTH: 1500}
+LESSONS = {16: 150, 64: 200, TRAINED_LENGTH: 1700}
 BATCH = 8
 
 
@@ -62,7 +62,7 @@ def train(folder, name, phases):
         "batch": {"seq_length": TRAINED_LENGTH + 1, "micro_batch_size": BATCH, "global_batch_size": BATCH},
         "data": phases[-1]["data"],
         # The gates must go on closing when the loss is all but gone, so Adam's eps must not hide tiny gradients.
-        "optimizer": {"lr": 1e-2, "warmup_steps": 50, "eps": 1e-16, "weight_decay": 0.1},
+        "optimizer": {"lr": 1e-2, "warmup_steps": 50, "eps": 1e-16, "weight_decay": 0.3},
         "train": {"max_steps": LESSONS[TRAINED_LENGTH], "val_every": 250, "val_samples": 64},
         "phases": phases,
     }
