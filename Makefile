@@ -64,7 +64,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@# Transformer Engine's Python source, which a test reads. Nothing imports it.
-	for release in 2.9.0 2.11.0; do \
+	for release in 2.9.0 2.11.0 2.17.0 2.21.0; do \
 		$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/engine-source/$$release transformer-engine==$$release || exit; \
 	done
 	@touch $@ $(VENV)/.installed

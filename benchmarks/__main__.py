@@ -5,14 +5,14 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks import kernels, launch, training_step
+from benchmarks import kernels, launch, paths, training_step
 from benchmarks.machine import copy_rate, hardware, product_rate
 
 PARTS = {
     "peer": training_step.beside_transformers,
     "variants": training_step.variants,
     "scaling": training_step.scaling,
-    **({"presets": training_step.presets} if torch.cuda.is_available() else {}),
+    **({"presets": training_step.presets, "paths": paths.main} if torch.cuda.is_available() else {}),
     "kernels": kernels.main,
     **({"launch": launch.main} if find_spec("ray") else {}),
 }

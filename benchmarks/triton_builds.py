@@ -18,9 +18,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.interpreter import InterpreterBuilder
 from triton.runtime.jit import create_function_from_signature
 
-from tiercel.kernels.on_gpu import attention, convolution, cross_entropy, rglru
+from tiercel.kernels.on_gpu import attention, convolution, cross_entropy, fp8, rglru
 
-MODULES = (rglru, convolution, cross_entropy, attention)
+MODULES = (rglru, convolution, cross_entropy, attention, fp8)
 
 
 class Build(NamedTuple):
@@ -28,6 +28,8 @@ class Build(NamedTuple):
     registers: int  # of a thread
     spilled_bytes: int
     shared_bytes: int
+    products: str  # the tensor cores' instruction
+    loop_instructions: int  # of a thread, in the longest loop
 
 
 def run_rglru(x: torch.Tensor) -> None:
@@ -42,13 +44,19 @@ def run_convolution(x: torch.Tensor) -> None:
 
 def run_cross_entropy(logits: torch.Tensor) -> None:
     labels = logits.new_zeros(len(logits)).long()
-    cross_entropy.differentiate(logits, labels, *cross_entropy.measure(logits, labels, 30.0), 30.0)
+    settings = 30.0, max(1, logits.shape[1] - 47)
+    cross_entropy.differentiate(logits, labels, *cross_entropy.measure(logits, labels, *settings), *settings)
+
+
+def run_fp8(x: torch.Tensor) -> None:
+    amax = fp8.quantize(x, None, torch.float8_e4m3fn, 1 / 448)[3]
+    fp8.note([x.new_zeros(3).float()], 0, amax, fp8.quantize(x, amax, torch.float8_e5m2, 1 / 57344)[2])
 
 
 def run_attention(query: torch.Tensor) -> None:
     key, bounds = query[:, :, :1].contiguous(), query.new_zeros(query.shape[1], len(query)).int()
     out, log_totals = attention.forward(query, key, key, bounds)
-    attention.backward(query, key, key, bounds, bounds, out, log_totals, out)
+    attention.backward(query, key, key, bounds, bounds[:, None].repeat(1, 2, 1), out, log_totals, out)
 
 
 def _intercepted(run: Callable[[], None], launch: Callable[..., None]) -> None:
@@ -56,6 +64,13 @@ def _intercepted(run: Callable[[], None], launch: Callable[..., None]) -> None:
         for module in MODULES:
             stack.enter_context(mock.patch.object(module, "launch", launch))
         run()
+
+
+def _longest_loop(code: str) -> int:
+    """From a label to a branch back to it. An instruction has 16 bytes."""
+    labels = {name: int(at, 16) for name, at in re.findall(r"(\.L_x_\d+):\s+/\*(\w+)\*/", code)}
+    branches = re.findall(r"/\*(\w+)\*/[^\n]*BRA[^\n]*(\.L_x_\d+)", code)
+    return max(int(at, 16) - labels[name] for at, name in branches) // 16
 
 
 def _build(kernel: Any, arguments: tuple, options: dict, capability: int) -> Build:
@@ -68,9 +83,13 @@ def _build(kernel: Any, arguments: tuple, options: dict, capability: int) -> Bui
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        code = subprocess.check_output(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True, stderr=subprocess.DEVNULL
+        )
     registers, spilled = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
     name = kernel.__name__.removesuffix("_kernel") + ", summary" * options.get("SUMMARY", False)
-    return Build(name, registers, spilled, compiled.metadata.shared)
+    products = "wgmma" if "HGMMA" in code else "mma" if "HMMA" in code else ""
+    return Build(name, registers, spilled, compiled.metadata.shared, products, _longest_loop(code))
 
 
 def builds(run: Callable[[torch.Tensor], None], shape: tuple, dtype: torch.dtype, capability: int) -> list[Build]:
@@ -79,7 +98,8 @@ def builds(run: Callable[[torch.Tensor], None], shape: tuple, dtype: torch.dtype
     def build(kernel: Any, _grid: tuple, *arguments: Any, **options: Any) -> None:
         found.append(_build(kernel, arguments, options, capability))
 
-    _intercepted(lambda: run(torch.empty(shape, dtype=dtype, device="meta")), build)
+    with mock.patch.object(torch.cuda, "get_device_capability", return_value=divmod(capability, 10)):
+        _intercepted(lambda: run(torch.empty(shape, dtype=dtype, device="meta")), build)
     return found
 
 
@@ -122,8 +142,9 @@ def _traffic() -> Iterator[tuple[str, float, int]]:
 CASES = {
     "RG-LRU": (run_rglru, (4096, 1, 2560)),
     "Convolution": (run_convolution, (4096, 1, 2560)),
-    "Cross-entropy": (run_cross_entropy, (1024, 256_000)),
+    "Cross-entropy": (run_cross_entropy, (1024, 50_304)),
     **{f"Attention, heads of {size}": (run_attention, (4096, 1, 10, size)) for size in (64, 128, 256)},
+    "FP8 cast": (run_fp8, (2, 4096, 2048)),
 }
 
 
@@ -133,10 +154,11 @@ def main() -> None:
         for name, moved, floor in _traffic():
             print(f"| {name} | {moved:.1f} | {floor} |")
         return
-    print("| bf16 on sm_90 | Kernels | Registers | Spilled bytes | Shared KiB |\n|---|---|---|---|---|")
+    print("| bf16 on sm_90 | Kernels | Registers | Spilled bytes | Shared KiB | Products | Instructions in the loop |")
+    print("|---" * 7 + "|")
     for name, case in CASES.items():
-        names, registers, spilled, shared = zip(*builds(*case, torch.bfloat16, 90), strict=True)
-        columns = (names, registers, spilled, [round(size / 1024) for size in shared])
+        names, registers, spilled, shared, products, loops = zip(*builds(*case, torch.bfloat16, 90), strict=True)
+        columns = (names, registers, spilled, [round(size / 1024) for size in shared], set(products), loops)
         print(f"| {name} |", *(f"{' / '.join(map(str, column))} |" for column in columns), flush=True)
     # Triton chooses its interpreter at import.
     subprocess.run([sys.executable, "-m", __spec__.name], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)

@@ -24,7 +24,7 @@ RUN python -c 'import tomllib; print(*tomllib.load(open("/src/pyproject.toml", "
  && pip install --constraint /src/constraints.txt --requirement /src/requirements.txt ninja pybind11 setuptools wheel
 
 # The Engine's extension is compiled against the torch above, so its build must not be isolated.
-ARG ENGINE=2.11.0
+ARG ENGINE=2.21.0
 RUN NVTE_FRAMEWORK=pytorch pip install --no-build-isolation --constraint /src/constraints.txt "transformer-engine[pytorch,core-cu13]==${ENGINE}"
 
 COPY README.md /src/

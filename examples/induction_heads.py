@@ -61,8 +61,8 @@ def train(folder, name, phases):
         },
         "batch": {"seq_length": TRAINED_LENGTH + 1, "micro_batch_size": BATCH, "global_batch_size": BATCH},
         "data": phases[-1]["data"],
-        # The gates must go on closing when the loss is all but gone, so Adam's eps must not hide tiny gradients.
-        "optimizer": {"lr": 1e-2, "warmup_steps": 50, "eps": 1e-16, "weight_decay": 0.3},
+        # The gates must go on closing when the loss is all but gone. A usual eps or weight decay would stop them.
+        "optimizer": {"lr": 1e-2, "warmup_steps": 50, "eps": 1e-16, "weight_decay": 0.02},
         "train": {"max_steps": LESSONS[TRAINED_LENGTH], "val_every": 250, "val_samples": 64},
         "phases": phases,
     }
@@ -79,10 +79,20 @@ def accuracy(model, length):
     return sum(chr(answer) == each["completion"] for answer, each in zip(answers, puzzles, strict=True)) / PUZZLES
 
 
+def accuracies(model):
+    """A model that has fallen to chance is given nothing longer, which for a Transformer would take long."""
+    found = {}
+    for length in TESTED_LENGTHS:
+        found[length] = accuracy(model, length)
+        if found[length] < 2 / len(LETTERS):
+            break
+    return found
+
+
 def plot(found, file):
     _, axes = plt.subplots(figsize=(6, 3.2), layout="constrained")
     for (name, values), marker in zip(found.items(), "os^", strict=True):
-        axes.plot(TESTED_LENGTHS, values, marker=marker, label=name)
+        axes.plot(values.keys(), values.values(), marker=marker, label=name)
     axes.axvline(TRAINED_LENGTH, color="grey", linestyle="--", label="Longest in training")
     axes.axhline(1 / len(LETTERS), color="grey", linestyle=":", label="Chance")
     axes.set(xscale="log", xlabel="Tokens in a puzzle", ylabel="Accuracy", ylim=(0, 1.05))
@@ -98,9 +108,8 @@ def main(folder):
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: train(folder, name, phases), BLOCKS))
     for name in BLOCKS:
-        model = tiercel.load(folder / name)
-        found[name] = [accuracy(model, length) for length in TESTED_LENGTHS]
-        print(name, *(f"{length:,}: {value:.0%}" for length, value in zip(TESTED_LENGTHS, found[name], strict=True)))
+        found[name] = accuracies(tiercel.load(folder / name))
+        print(name, *(f"{length:,}: {value:.0%}" for length, value in found[name].items()))
     plot(found, folder / "induction_heads.png")
 
 

@@ -23,5 +23,7 @@ PARTS = (
     Part("layouts", "gpu_check.correctness:layouts"),
     Part("dense", "gpu_check.speed:dense", weight=3, is_timed=True),
     Part("moe", "gpu_check.speed:moe", weight=2.5, is_timed=True),
+    Part("paths", "gpu_check.speed:paths", weight=2.5, is_timed=True),
+    Part("splits", "gpu_check.speed:splits", weight=2.5, is_timed=True),
     Part("transformers", "gpu_check.speed:transformers", weight=1.25, is_timed=True),
 )

@@ -14,12 +14,13 @@ import torch
 from benchmarks.machine import DEVICE, ON_GPU
 from benchmarks.peer import transformers_rates
 from benchmarks.timed_job import first_steps
-from gpu_check.entries import Checked, Entry, Measured, Planned
+from gpu_check.entries import Checked, Entry, Measured, Planned, Skipped
 from gpu_check.shapes import Document, dense_job, moe_job, resolved
 from gpu_check.traces import summarize
 from tiercel.plan.memory import worker_memory
 from tiercel.runs.events import Record
 from tiercel.spec.costs import count_parameters, flops_per_token
+from tiercel.spec.documents import merge_overrides
 from tiercel.spec.job import JobSpec
 
 _WARMUP_STEPS, _TIMED_STEPS = 2, 5
@@ -34,6 +35,30 @@ def moe(out: Path) -> Iterator[Entry]:
     memory = torch.cuda.get_device_properties(DEVICE).total_memory if ON_GPU else 0
     document, differences = moe_job(torch.cuda.device_count(), memory)
     return _timed(document, out / "moe-trace.json.gz", unlike_the_example=differences)
+
+
+def paths(_: Path) -> Iterator[Entry]:
+    from benchmarks.paths import paths  # the other parts need not wait for Megatron
+
+    yield Planned(list(found := paths()))
+    for name, measure in found.items():
+        new, old = measure()
+        yield Measured(name, {"ms": round(1e3 * new, 3), "ms_of_the_path_that_it_replaced": round(1e3 * old, 3)})
+
+
+def splits(_: Path) -> Iterator[Entry]:
+    """The dense job on two GPUs, not compiled, which would take most of the time."""
+    if torch.cuda.device_count() == 1:
+        yield Skipped("it needs two GPUs")
+        return
+    layouts = {"pipeline": {"pipeline": 2, "interleave": 1}, "interleaved": {"pipeline": 2, "interleave": 2}}
+    yield Planned(list(layouts := layouts | {"context": {"context": 2}}))
+    for name, parallel in layouts.items():
+        changes = {"parallel": parallel, "workers.count": 2, "train.compile": False}
+        merge_overrides(document := dense_job(on_gpu=ON_GPU), changes | ({} if ON_GPU else {"model.num_layers": 4}))
+        with tempfile.TemporaryDirectory() as run_dir:
+            curve = list(first_steps(document, _WARMUP_STEPS + _TIMED_STEPS, Path(run_dir)))
+        yield Measured(name, _speed(resolved(document), curve))
 
 
 def _timed(document: Document, trace: Path, **remarks: str) -> Iterator[Entry]:

@@ -27,6 +27,8 @@ class Run(NamedTuple):
     first_step: list[Entry]
     step: list[Entry]  # the second, which is like all later ones
     validation: list[Entry]  # of one micro-batch
+    communicators: int
+    builds: set[tuple[str, str]]
 
 
 def job_spec(file: Path, overrides: Iterable[str] = ()) -> JobSpec:
@@ -46,6 +48,7 @@ class _Counted(GriffinModule):
         """Drawing billions of numbers would take minutes, and `meta` keeps none."""
 
     def on_train_start(self) -> None:
+        self.speed_up(compile_layers=False)
         self._prepare(self.griffin)
         self._ledger.take()
 
@@ -62,7 +65,7 @@ def run_on_meta(
 ) -> Run:
     """Each step has `micro_batches` for each rank, whatever the spec's batch size. `prepare` gets the built model."""
     workers, parallel, size = spec.workers.fewest, spec.parallel, spec.batch.micro_batch_size
-    one_round = size * workers // (parallel.tensor * parallel.pipeline)
+    one_round = size * workers // parallel.replica_size
     tokens = torch.arange(spec.batch.seq_length)
     sample = {"input_ids": tokens, "labels": tokens, "position_ids": tokens}
     batch = {"global_batch_size": one_round * micro_batches, "rampup_batch_size": None, "schedule": None}
@@ -74,4 +77,4 @@ def run_on_meta(
         counted = _Counted(spec, ledger, prepare, DataLoader([sample] * one_round))
         trainer = build_trainer(spec.course.phases[0], MetaAccelerator(), 1, DEFAULT_TIMEOUT)
         trainer.fit(counted, DataLoader([sample] * 2 * spec.batch.global_batch_size))
-    return Run(*counted.pages)
+    return Run(*counted.pages, len(ledger.groups), ledger.builds)

@@ -68,6 +68,8 @@ def calling_function() -> str:
 class Ledger:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
+        self.groups: set[str] = set()  # that have had a collective, and so need a communicator
+        self.builds: set[tuple[str, str]] = set()  # of Triton kernels
         self._parts_of_nodes: dict[int, str] = {}  # by autograd's sequence number
 
     def current_part(self) -> str:

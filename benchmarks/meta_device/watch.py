@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from torch._C._distributed_c10d import FakeWork
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from benchmarks.meta_device.ledger import Entry, Ledger, calling_function
 from benchmarks.meta_device.values import InventedValues, tensors_in
@@ -21,6 +25,7 @@ _TAKE_HOST_SCALARS = {"fill_", "masked_fill", "masked_fill_", "_foreach_mul_"}  
 _IGNORE_THEIR_FIRST = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _OVERWRITE_THEIR_FIRST = {"copy_", "fill_", "zero_"}
 _READ_WHAT_THEY_PICK = {"embedding", "index", "index_select", "gather"}
+_BAGS = {"_embedding_bag", "_embedding_bag_forward_only"}
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -52,6 +57,8 @@ def _traffic(name: str, args: tuple, kwargs: dict, outputs: list[Tensor]) -> int
         read = read[1:]
     elif name in _READ_WHAT_THEY_PICK:
         read[0] = outputs
+    elif name in _BAGS:
+        return (args[1].numel() + len(outputs[0])) * _bytes(args[0][:1])
     elif name == "_fused_adamw_":  # it declares a write to the gradients, which only a gradient scaler asks for
         outputs = [args[0], *args[2:5]]
     return _bytes(read, outputs)
@@ -76,6 +83,12 @@ def _layout(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     return tuple(map(_layout, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+@cache
+def _binder(kernel: Any) -> Any:
+    """It gives the arguments, and then Triton's own key for its cache of builds."""
+    return create_function_from_signature(kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32)))
 
 
 class Watch(TorchDispatchMode):
@@ -119,7 +132,7 @@ class Watch(TorchDispatchMode):
     def launch(self, kernel: Any, *args: Any, grid: tuple, warmup: bool, **options: Any) -> None:
         """In the place of `triton.JITFunction.run`."""
         name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
-        own = {key: value for key, value in options.items() if key not in ("num_warps", "num_stages")}
+        own = {key: value for key, value in options.items() if key not in ("num_warps", "num_stages", "maxnreg")}
         for key, value in inspect.signature(kernel.fn).bind(*args, **own).arguments.items():
             if isinstance(value, Tensor) and not value.is_meta:
                 raise WouldFailOnGpu(f"Triton's {name} was given a CPU tensor as {key}")
@@ -128,6 +141,7 @@ class Watch(TorchDispatchMode):
         if any(size > largest for size, largest in zip(grid, _LARGEST_GRID, strict=False)):
             raise WouldFailOnGpu(f"Triton's {name} was given the grid {grid}")
         self.ledger.entries.append(Entry("triton", name, self.ledger.current_part(), _bytes(args)))
+        self.ledger.builds.add((name, str(_binder(kernel)(*args, **options)[1:])))
 
     def _check(self, operator: Any, name: str, args: tuple, inputs: list[Tensor], written: list[Tensor]) -> None:
         """`meta` operators mostly check neither their operands' devices nor a product's types."""
@@ -166,6 +180,11 @@ class Watch(TorchDispatchMode):
         return None
 
     def _shapes(self, operator: Any, args: tuple, kwargs: dict, written: list[Tensor]) -> Any:
+        if operator is torch.ops.aten._scaled_mm.out:  # `meta` has only the one that allocates
+            (out,), others = written, {name: value for name, value in kwargs.items() if name != "out"}
+            if _layout(self._shapes(torch.ops.aten._scaled_mm.default, args, others, [])) != _layout(out):
+                raise WouldFailOnGpu(f"{operator} was given {_layout(out)} to write to")
+            return out
         key = (operator, _layout(args), _layout(tuple(kwargs.items())))
         if key not in self._known_outputs:
             before, result = _layout(written), operator(*args, **kwargs)
@@ -198,7 +217,8 @@ class Watch(TorchDispatchMode):
         elif not all(map(torch._prims_common.is_non_overlapping_and_dense_or_false, (*outputs, *inputs))):
             raise WouldFailOnGpu(f"the collective {name} was given a tensor with gaps, which NCCL does not take")
         group = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
-        if torch.distributed.ProcessGroup.unbox(group).size() > 1:
+        self.ledger.groups.add((group := torch.distributed.ProcessGroup.unbox(group)).group_name)
+        if group.size() > 1:
             self.ledger.entries.append(Entry("collective", name, part, max(_bytes(outputs), _bytes(inputs))))
         if "allgather" in name:
             self._values.gather(outputs, inputs)

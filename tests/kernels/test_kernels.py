@@ -105,6 +105,17 @@ def test_local_attention(time, batch, window, groups, document, first_position):
     assert worst_error(kernel, reference, [torch.randn(time, batch, n, 8) for n in (4, groups, groups)]) < 1e-4
 
 
+@given(
+    times, st.integers(0, 90), st.sampled_from([0, 5, 70, None]), st.sampled_from([1, 2, 4]), st.sampled_from([9, 500])
+)
+def test_attention_with_earlier_keys_and_folded_heads(time, earlier, window, fold, document):
+    earlier = min(earlier, 999 if window is None else window)
+    positions = positions_for(earlier + time, 2, document)[earlier:]
+    kernel = local_window(positions, window, torch.float32, 8, earlier, fold).attend
+    reference = partial(attention_reference, positions=positions, window=999 if window is None else window)
+    assert worst_error(kernel, reference, [torch.randn(time, 2, 8, 8), *torch.randn(2, earlier + time, 2, 2, 8)]) < 1e-4
+
+
 @settings(max_examples=10)
 @given(st.sampled_from([1, 70, 257, 600]), st.sampled_from([1, 2]), st.sampled_from([5, 5000]), st.integers(0, 2))
 def test_global_attention(time, groups, document, first_position):

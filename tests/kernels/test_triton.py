@@ -22,7 +22,7 @@ def _private_cache(tmp_path, monkeypatch):
 def test_the_interpreter_gives_the_references_numbers():
     script = Path(__file__).with_name("triton_interpreted.py")
     errors = json.loads(subprocess.check_output([sys.executable, script], env={**os.environ, "TRITON_INTERPRET": "1"}))
-    assert len(errors) == 8
+    assert len(errors) == 10
     assert not {name: found for name, found in errors.items() if max(found) > (2e-5 if "32" in name else 4e-3)}
 
 
@@ -31,6 +31,7 @@ def test_the_kernels_build_for_an_h100_without_spills(name):
     found = builds(*CASES[name], torch.bfloat16, 90)
     assert len(found) >= 2
     assert not [build for build in found if build.spilled_bytes]
+    assert {build.products for build in found} == {"wgmma" if "Attention" in name else ""}
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,7 @@ def test_the_kernels_build_for_an_h100_without_spills(name):
 )
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernels_fit_smaller_gpus(name, dtype, capability):
+    capability = max(capability, 89) if "FP8" in name else capability
     assert max(build.shared_bytes for build in builds(*CASES[name], dtype, capability)) <= SMALLEST_SHARED_MEMORY
 
 

@@ -7,14 +7,15 @@ from functools import partial
 import torch
 
 from tiercel.kernels.attention import Reach, attention_reference
-from tiercel.kernels.checks import packed_positions, worst_error
+from tiercel.kernels.checks import Sizes, kernel_checks, packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, token_losses
+from tiercel.kernels.on_gpu import attention as flash
 from tiercel.kernels.on_gpu import rglru as scan
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 
 torch.manual_seed(0)
-errors = defaultdict(list)
+errors, usual = defaultdict(list), flash._TILES
 
 
 def compare(name, kernel, reference, inputs, **shared):
@@ -40,17 +41,18 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
         inputs = [normal(time, batch, 2 * width), normal(2 * width, 4), normal(2 * width)]
         compare("convolution", convolution, convolution_reference, inputs, positions=positions_for(time, batch, 4))
 
-    for time, batch, groups, size, window, document in [
-        (1, 1, 1, 8, 4, 9),
-        (300, 1, 1, 24, 70, 500),
-        (161, 2, 2, 128, 500, 50),
-        (90, 1, 1, 256, 20, 40),
-        (200, 1, 1, 16, 200, 5000),  # global
+    for time, batch, groups, size, window, document, earlier, tiles in [
+        (1, 1, 1, 8, 4, 9, 0, usual),
+        (300, 1, 1, 24, 70, 500, 70, usual),
+        (161, 2, 2, 128, 500, 50, 7, usual),
+        (90, 1, 1, 256, 20, 40, 0, usual),
+        (140, 1, 1, 256, 300, 5000, 200, flash._HOPPER_TILES),
+        (330, 1, 1, 16, 330, 400, 0, usual),  # global
     ]:
-        positions = positions_for(time, batch, document)
+        flash._TILES, positions = tiles, positions_for(earlier + time, batch, document)[earlier:]
         reference = partial(attention_reference, positions=positions, window=window)
-        inputs = [normal(time, batch, heads, size) for heads in (2 * groups, groups, groups)]
-        compare("attention", Reach(positions, window).attend, reference, inputs)
+        inputs = [normal(time, batch, 2 * groups, size), *normal(2, earlier + time, batch, groups, size)]
+        compare("attention", Reach(positions, window, earlier).attend, reference, inputs)
 
     for vocabulary, cap in [(3, None), (4097, 2.0), (9000, 30.0)]:
         kernel, reference = (
@@ -60,6 +62,26 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
         labels = torch.tensor([0, vocabulary - 1, -100, 1])
         compare("cross-entropy", kernel, reference, [normal(4, 8), normal(vocabulary, 8) / 2], labels=labels)
 
+    dtype = normal(1).dtype
+    casts = kernel_checks(torch.device("cpu"), dtype, Sizes(time=131, width=140), fp8=True)
+    errors[f"FP8 casts in {dtype}"] = [casts[name]() for name in ("FP8 cast", "FP8 cast, delayed")]
+
+    # Three context ranks, which each cut their piece in two.
+    scan._PROGRAMS_WHEN_CUT, opens = 2, positions_for(120, 1, 70) == 0
+    *inputs, grad = normal(5, 120, 1, 3).unbind()
+    inputs, rate = [each.requires_grad_() for each in inputs], decay_rate(torch.tensor([-9.0, -5, -3]))
+    expected = rglru_reference(*inputs, rate, opens)
+    pieces = [(*own[:4], rate, own[4]) for own in zip(*(x.detach().chunk(3) for x in (*inputs, opens)), strict=True)]
+    known = torch.cat([scan.summaries(*piece) for piece in pieces])
+    outputs = [scan.forward(*piece, known[: 2 * rank + 2]) for rank, piece in enumerate(pieces)]
+    known = torch.cat([scan.gradient_summaries(*piece, own) for piece, own in zip(pieces, grad.chunk(3), strict=True)])
+    d_pieces = [scan.backward(*pieces[r], outputs[r][1], own, known[2 * r :]) for r, own in enumerate(grad.chunk(3))]
+    found = [
+        torch.cat(own) for own in zip(*((o[0], *d[:4]) for o, d in zip(outputs, d_pieces, strict=True)), strict=True)
+    ]
+    for ours, theirs in zip(found, (expected, *torch.autograd.grad(expected, inputs, grad)), strict=True):
+        errors[f"RG-LRU in {dtype}"].append(((ours - theirs).abs().max() / theirs.abs().max()).item())
+
 # torch.compile takes the operators' shapes on trust.
 x, positions = normal(33, 2, 1, 16), positions_for(33, 2, 9)
 reach, checked = Reach(positions, 4), partial(torch.library.opcheck, test_utils="test_faketensor")
@@ -68,4 +90,6 @@ checked(torch.ops.tiercel.rglru, (inputs,))
 checked(torch.ops.tiercel.rglru_backward, ([*inputs, *torch.ops.tiercel.rglru(inputs)[::-1]],))
 checked(torch.ops.tiercel.attention, inputs := (x, x, x, reach.first_keys))
 checked(torch.ops.tiercel.attention_backward, ([*inputs, reach.query_ends, *torch.ops.tiercel.attention(*inputs), x],))
+checked(torch.ops.tiercel.quantize, (x[0], None, 0, torch.float8_e4m3fn, 0))
+checked(torch.ops.tiercel.rglru_summaries, ([*[x[:, :, 0, :2]] * 4, -torch.ones(2), positions == 0], False))
 print(json.dumps(errors))

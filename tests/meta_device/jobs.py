@@ -3,7 +3,6 @@
 from collections import Counter
 
 from benchmarks.meta_device.job import EXAMPLES, job_spec, run_on_meta
-from tiercel.spec.layout import stage_layers
 
 GEMMA = ("recurrentgemma-2b.yaml",)
 GRIFFIN = (*GEMMA, "model.preset=griffin-1.3b")
@@ -30,19 +29,10 @@ def _stage(spec, rank):
 
 
 def _dropless_waits(spec, rank, passes):
-    """A layer's sizes follow its routing, so the host has to read them."""
-    own = stage_layers(spec.model.num_layers, spec.parallel.pipeline, _stage(spec, rank))
-    expert_ranks, slices = spec.parallel.expert_sizes(spec.moe)
-    if spec.moe.dispatcher == "allgather":
-        each = {"MoEAllGatherTokenDispatcher.dispatch_postprocess": 2, "permute": 1}
-    else:
-        each = {
-            "AllToAllDispatcher._maybe_dtoh_and_synchronize": 4 if expert_ranks * slices > 1 else 1,
-            "permute": 2,
-            "sort_chunks_by_idxs": 3 if spec.moe.num_experts > expert_ranks else 0,
-        }
-    calls = passes * len(set(own) & set(spec.moe.layers(spec.model)))
-    return Counter({name: count * calls for name, count in each.items()})
+    """A layer's sizes follow its routing, so the host has to read them, once."""
+    own = spec.parallel.stages(spec.model, spec.moe, spec.batch.seq_length, MICRO_BATCHES, on_gpus=True)
+    calls = passes * len(set(own.layers(_stage(spec, rank))) & set(spec.moe.layers(spec.model)))
+    return Counter({"Dispatch.all_gather" if spec.moe.dispatcher == "allgather" else "_everyones_counts": calls})
 
 
 def assert_only_known_waits(found, spec, rank=0):
@@ -56,8 +46,9 @@ def assert_only_known_waits(found, spec, rank=0):
         validation += _dropless_waits(spec, rank, 1)
         if not spec.moe.pads:
             step += _dropless_waits(spec, rank, MICRO_BATCHES * (2 if spec.model.recompute_granularity else 1))
-    # The history of delayed scaling moves to the device once.
-    once = Counter({"TorchFp8.end_step": 2 * bool(spec.precision.fp8 and spec.precision.fp8_recipe == "delayed")})
+    # The history of delayed scaling moves to the device once, and the host learns that every scale is known.
+    is_delayed = bool(spec.precision.fp8 and spec.precision.fp8_recipe == "delayed")
+    once = Counter({"TorchFp8.end_step": 2 * is_delayed, "TorchFp8.hand_out": 1 * is_delayed})
 
     for part, known in {"step": step, "first_step": step + once, "validation": validation}.items():
         waits = names(getattr(found, part), "wait")

@@ -14,7 +14,7 @@ from benchmarks import device_counts
 from benchmarks.meta_device.ledger import Entry
 from benchmarks.meta_device.stand_ins import META, meta_as_gpu
 from benchmarks.meta_device.watch import WouldFailOnGpu
-from tests.meta_device.jobs import GRIFFIN, MICRO_BATCHES, MOE_FP8, run, spec_of
+from tests.meta_device.jobs import GRIFFIN, MICRO_BATCHES, MOE_FP8, names, run, spec_of
 from tests.support import ROOT
 from tiercel.megatron.cpu import ADAPTED_MODULES
 
@@ -50,24 +50,56 @@ def test_autocast_narrows_products_and_widens_sums():
 
 @pytest.mark.slow
 def test_a_steps_bytes_follow_from_the_models_sizes():
-    sizes, spec = [], spec_of(*GRIFFIN)
-    step = run(spec, prepare=lambda griffin: sizes.extend(map(torch.numel, griffin.parameters()))).step
+    held, spec = [], spec_of(*GRIFFIN)
+    step = run(spec, prepare=lambda griffin: held.extend(griffin.parameters())).step
+    size = sum(map(torch.numel, held))
     # Each parameter's gradient is exchanged in fp32 and its value in bf16. No bucket of this model is padded.
-    assert total(step, name="reduce_scatter_tensor_coalesced") == 4 * sum(sizes)
-    assert total(step, name="allgather_into_tensor_coalesced") == 2 * sum(sizes)
-    assert total(step, part="Gradient accumulation", name="add_.Tensor") == MICRO_BATCHES * (2 + 4 + 4) * sum(sizes)
-    # An MLP has three projections, each with three products, of which the forward one also reads a bias.
+    assert total(step, name="reduce_scatter_tensor_coalesced") == 4 * size
+    assert total(step, name="allgather_into_tensor_coalesced") == 2 * size
+    # A projection's gradient is added by its own product.
+    copied = sum(weight.numel() for weight in held if weight.traits.role != "projection")
+    assert total(step, part="Gradient accumulation", name="add_.Tensor") == MICRO_BATCHES * (2 + 4 + 4) * copied
+    # An MLP has three projections, each with three products. The forward one also reads a bias, and the last
+    # reads and writes the gradient in fp32.
     tokens, width, inner = 2 * 4096, 2048, 6144
-    one_mlp = 9 * (tokens * width + tokens * inner + width * inner) + 2 * inner + width
+    one_mlp = 9 * (tokens * width + tokens * inner) + 3 * 6 * width * inner + 2 * inner + width
     assert total(step, part="MLPs", kind="product") == 2 * one_mlp * spec.model.num_layers * MICRO_BATCHES
 
 
 @pytest.mark.slow
 def test_both_passes_of_an_fp8_product_belong_to_its_layer():
     step = run(spec_of(*MOE_FP8, "model.num_layers=1")).step
-    parts = [entry.part for entry in step if entry.name == "_scaled_mm"]
+    parts = [entry.part for entry in step if entry.name == "_scaled_mm.out"]
     assert set(parts) == {"Recurrent blocks", "Experts"}
-    assert parts.count("Experts") == MICRO_BATCHES * 2 * 3 * 3  # experts here, projections, products
+    assert parts.count("Experts") == MICRO_BATCHES * 2 * 2 * 3 * 3  # portions, experts here, projections, products
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "passes"), [("delayed", 1), ("tensorwise", 2)])
+def test_fp8_quantises_each_weight_once_a_step_and_each_input_once(recipe, passes):
+    """Tensorwise scaling has to read a tensor for its amax first."""
+    step = run(spec_of(*MOE_FP8, f"precision.fp8_recipe={recipe}")).step
+    weights, inputs, gradients = (
+        2 * 3 + 4 + 3 * 3,
+        3 * 2 + 3 * 2 * 2,
+        2 * 3 + 4 + 3 * 3 * 2,
+    )  # experts have two portions
+    casts, launched = weights + MICRO_BATCHES * (inputs + gradients), names(step, "triton")
+    assert (launched["fp8.cast_kernel"], launched["fp8.amax_kernel"]) == (casts, casts * (passes - 1))
+    others = [entry for entry in step if entry.part == "FP8 casts and transposes" and entry.kind != "triton"]
+    assert total(others) == 4 * casts  # a scalar is zeroed for each
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("job", "expected"), [(GRIFFIN, 2), (MOE_FP8, 5)])
+def test_a_rank_of_64_needs_few_communicators(job, expected):
+    assert run(spec_of(*job, "model.num_layers=1", "workers.count=64")).communicators == expected
+
+
+@pytest.mark.slow
+def test_an_odd_vocabulary_is_multiplied_in_aligned_rows():
+    step = run(spec_of(*GRIFFIN, "model.num_layers=1", "model.vocab_size=50257")).step
+    assert total(step, name="cross_entropy.measure_kernel") == MICRO_BATCHES * 8192 * (2 * 50_304 + 8 + 3 * 4)
 
 
 @pytest.mark.slow
@@ -119,7 +151,9 @@ def test_the_command_goes_into_a_job_with_neither_ray_nor_the_server():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "| `ShardedOptimizer._gradient_norm` | 1 |  |" in done.stdout
-    assert "| `alltoall_base` | 18 / " in done.stdout  # tokens and weights out, results back, and their gradients
+    assert (
+        "| `alltoall_base` | 36 / " in done.stdout
+    )  # tokens and weights out, results back, and their gradients, twice
 
 
 @pytest.mark.thorough

@@ -61,9 +61,12 @@ REFUSED = {
         lambda x: convolution(x, x.new_empty(x.shape[2], 4), x[0, 0], torch.zeros(x.shape[:2], dtype=torch.long)),
         "convolution.forward_kernel was given a CPU tensor as positions",
     ),
-    "strides in a launch": (lambda x: cross_entropy.measure(x[:, 0], x.new_zeros(len(x)).long(), 0), "not contiguous"),
+    "strides in a launch": (
+        lambda x: cross_entropy.measure(x[:, 0], x.new_zeros(len(x)).long(), 0, 1),
+        "not contiguous",
+    ),
     "grid": (
-        lambda x: cross_entropy.differentiate(x.new_empty(1, 2**28), *[x.new_empty(1)] * 4, 0),
+        lambda x: cross_entropy.differentiate(x.new_empty(1, 2**28), *[x.new_empty(1)] * 4, 0, 1),
         r"the grid \(1, 65536\)",
     ),
 }

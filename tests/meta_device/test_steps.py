@@ -5,6 +5,7 @@ from importlib import import_module
 
 import pytest
 
+from benchmarks.meta_device.stand_ins import META, meta_as_gpu
 from tests.meta_device.jobs import (
     DROPLESS,
     GEMMA,
@@ -18,6 +19,7 @@ from tests.meta_device.jobs import (
     spec_of,
 )
 from tests.support import ROOT
+from tiercel.training.kernel_check import checks_for
 
 PACKAGE = ROOT / "workers" / "tiercel"
 AUTOCAST = "precision={mode: bf16-mixed, autocast_enabled: true, params_dtype: float32}"
@@ -45,17 +47,19 @@ CASES = [
     case("fp16", (*GEMMA, "precision=16-mixed"), "attention.key_kernel", "addmm.dtype_out"),
     case("autocast", (*GEMMA, AUTOCAST), EFFICIENT_ATTENTION),
     case("autocast, half weights", (*GRIFFIN, "precision={mode: 16-mixed, autocast_enabled: true}"), "addmm.dtype_out"),
-    case("FP8, delayed", (*GRIFFIN, FP8), "_scaled_mm", "nan_to_num"),
-    case("FP8, half weight gradients", (*GRIFFIN, "precision={fp8: e4m3, fp8_wgrad: false}"), "_scaled_mm"),
+    case("FP8, delayed", (*GRIFFIN, FP8), "_scaled_mm.out", "fp8.note_kernel"),
+    case("FP8, half weight gradients", (*GRIFFIN, "precision={fp8: e4m3, fp8_wgrad: false}"), "_scaled_mm.out"),
     case("whole optimizer", (*GRIFFIN, "parallel.distributed_optimizer=false"), "allreduce_coalesced"),
     case("tensor", (*GEMMA, "parallel={tensor: 2, sequence: false}"), "allreduce", "allgather_base", rank=1),
     case("sequence", (*GRIFFIN, "parallel.tensor=4"), "reduce_scatter_base", "allgather_base"),
     case("first stage", (*GRIFFIN, *THREE_STAGES), "send", "recv", "embedding"),
     case("middle stage", (*GRIFFIN, *THREE_STAGES), "send", "recv", rank=9),
     case("last stage", (*GRIFFIN, *THREE_STAGES), "send", "recv", "cross_entropy.measure_kernel", rank=23),
+    case("interleaved", (*GRIFFIN, "model.num_layers=6", "parallel={pipeline: 2, interleave: 2}"), "send", "recv"),
+    case("context", (*GEMMA, "parallel.context=4"), "alltoall_base", "allgather_base", rank=2),
     case("recomputed layers", (*GEMMA, FULL), "attention.key_kernel"),
     case("recomputed recurrence", (*GRIFFIN, "model.activations_checkpoint_recurrent=true"), "rglru.backward_kernel"),
-    case("moe-fp8", MOE_FP8, "_scaled_mm", "alltoall_base"),
+    case("moe-fp8", MOE_FP8, "_scaled_mm.out", "alltoall_base"),
     case("padded experts", MOE, "bmm", "alltoall_base"),
     case("dropless experts", DROPLESS, "_grouped_mm", "alltoall_base"),
     case("all-gather dispatcher", (*DROPLESS, "moe.dispatcher=allgather"), "_grouped_mm", "reduce_scatter_base"),
@@ -64,19 +68,27 @@ CASES = [
     case("dropless, autocast, recomputed", (*DROPLESS, AUTOCAST, FULL), "alltoall_base"),
     case(
         "everything at once",
-        (*MOE_FP8, FP8, FULL, "parallel={tensor: 2, pipeline: 2, expert: 4}", "workers.count=32"),
-        *("_scaled_mm", "alltoall_base", "recv"),
+        (
+            *MOE_FP8,
+            FP8,
+            FULL,
+            "parallel={tensor: 2, pipeline: 2, expert: 4}",
+            "workers.count=32",
+            "model.vocab_size=999",
+        ),
+        *("_scaled_mm.out", "alltoall_base", "recv"),
         rank=21,
     ),
     *(
         case(name, job, shows, rank=rank, thorough=True)
         for name, job, shows, rank in [
+            ("experts in context", (*MOE, "parallel={context: 8, expert: 8}"), "cumsum", 7),
             ("a whole Hawk", (*GEMMA, "model={preset: hawk-7b}"), "rglru.backward_kernel", 0),
             ("uneven vocabulary", (*GRIFFIN, "model.vocab_size=50257", "parallel.tensor=8"), "addmm.dtype_out", 7),
             ("bf16 gradients", (*GRIFFIN, "precision={mode: bf16, grad_reduce_in_fp32: false}"), "_fused_adamw_", 0),
             ("fp32 between stages", (*GEMMA, *THREE_STAGES, "precision={mode: bf16, pipeline_dtype: 32}"), "recv", 9),
             ("fp32, whole optimizer", (*MOE, "precision=32", "parallel.distributed_optimizer=false"), "bmm", 0),
-            ("dropless FP8", (*MOE_FP8, "moe.capacity_factor=null"), "_scaled_mm", 0),
+            ("dropless FP8", (*MOE_FP8, "moe.capacity_factor=null"), "_scaled_mm.out", 0),
             ("a capacity, not padded", (*MOE, "moe.pad_to_capacity=false"), "_grouped_mm", 0),
             ("every expert here", (*DROPLESS, "parallel.expert=1"), "_grouped_mm", 0),
             ("one expert here", (*DROPLESS, "parallel.expert=16", "workers.count=16"), "bmm", 5),
@@ -105,7 +117,7 @@ def test_every_triton_kernel_is_launched():
     kernels = {
         f"{stem}.{name}" for stem, module in modules.items() for name in vars(module) if name.endswith("_kernel")
     }
-    assert set(names(run(spec_of(*GRIFFIN)).step, "triton")) == kernels
+    assert set(names(run(spec_of(*GRIFFIN, FP8)).step + run(spec_of(*MOE_FP8)).step, "triton")) == kernels
 
 
 @pytest.mark.slow
@@ -115,6 +127,25 @@ def test_recomputation_runs_the_forward_pass_again():
         2 * MICRO_BATCHES,
         MICRO_BATCHES,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "rank"),
+    [
+        ((*GEMMA, "model.vocab_size=50257", "parallel={tensor: 2, context: 2}"), 3),
+        pytest.param(
+            (*GRIFFIN, "batch.micro_batch_size=1", "batch.seq_length=1000", FP8), 0, marks=pytest.mark.thorough
+        ),
+        pytest.param(MOE_FP8, 0, marks=pytest.mark.thorough),
+    ],
+)
+def test_the_start_up_check_runs_the_builds_that_the_job_runs(job, rank):
+    trained = run(spec := spec_of(*job), rank=rank).builds
+    with meta_as_gpu(0, 1) as ledger:
+        for _, measure in checks_for(META, spec, rank):
+            measure()
+    assert not trained - ledger.builds
 
 
 # The functions that ask for CUDA by name, and so do on `meta` what they do on a CPU.
@@ -133,8 +164,10 @@ def test_no_other_branch_of_a_step_is_for_cuda_alone():
     """Ask `is_cpu`, or compare with "cpu": then the tests above take the GPU's side."""
     folders = ("kernels", "kinds", "model", "optimizers", "precision")
     files = [file for folder in folders for file in (PACKAGE / folder).rglob("*.py")]
-    files += [PACKAGE / "megatron" / f"{name}.py" for name in ("configs", "dispatcher", "overlap", "repairs")]
-    training = ("batches", "module", "recording", "replica", "routing")
+    files += [
+        PACKAGE / "megatron" / f"{name}.py" for name in ("configs", "exchanges", "overlap", "repairs", "schedules")
+    ]
+    training = ("batches", "fusing", "module", "recording", "replica", "routing")
     files += [PACKAGE / "training" / f"{name}.py" for name in training]
 
     def asking(node, function):

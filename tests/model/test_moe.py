@@ -72,7 +72,7 @@ def test_outputs_losses_and_gradients_match_the_plain_layer(keys, training):
 @pytest.mark.parametrize(("factor", "capacity"), [(0.5, 8), (1, 16), (1.25, 20), (4, 64)])
 def test_padding_makes_every_experts_input_the_capacity(factor, capacity):
     moe, seen = layer(capacity_factor=factor), []
-    moe.experts.register_forward_pre_hook(lambda _, inputs: seen.append((len(inputs[0]), inputs[1].tolist())))
+    moe.experts.register_forward_pre_hook(lambda _, inputs: seen.append((len(inputs[0]), inputs[1])))
     output, report = moe(tokens())
     assert seen == [(8 * capacity, [capacity] * 8)]
     assert report.dropped >= 128 - 8 * capacity

@@ -150,3 +150,18 @@ def test_each_part_of_the_memory_is_within_15_percent(tmp_path, text, monkeypatc
             asdict(stage_memory(spec, workers, stage)),
         )
         assert {part: planned[part] for part in measured} == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["model.window_size=64", pytest.param("moe.num_experts=4", marks=pytest.mark.thorough)]
+)
+def test_two_context_ranks_halve_the_activations_and_the_plan_knows(tmp_path, text, monkeypatch, model):
+    monkeypatch.setattr(local, "_child", _measuring_child)
+    keys = ("batch={seq_length: 1024, micro_batch_size: 1, global_batch_size: 2}", "train={max_steps: 1, val_every: 0}")
+    found = []
+    for context in (1, 2):
+        run_job(run := tmp_path / str(context), text, *keys, model, "workers.count=2", f"parallel.context={context}")
+        found.append(json.loads((run / "measured-1.json").read_text())["activations"])
+        assert stage_memory(RunFolder(run).read_manifest().spec, 2, 0).activations == pytest.approx(found[-1], rel=0.15)
+    assert found[1] <= 0.6 * found[0]

@@ -14,7 +14,7 @@ USERS = [ROOT / "workers" / "tiercel" / name for name in ("precision/engine.py",
 PACKAGES = {"te": "pytorch", "recipes": "common/recipe"}
 
 
-@pytest.fixture(params=["2.9.0", "2.11.0"])
+@pytest.fixture(params=["2.9.0", "2.11.0", "2.17.0", "2.21.0"])
 def source(request):
     folder = Path(sys.prefix, "engine-source", request.param, "transformer_engine")
     require(folder.exists(), "`make test` downloads Transformer Engine's source")
@@ -79,6 +79,9 @@ def test_positional_arguments(source, name, method, leading):
         ("pytorch/module/base", "TransformerEngineBaseModule", "def init_fp8_metadata(self, num_gemms"),
         ("pytorch/module/base", "TransformerEngineBaseModule", "self.fp8_meta['scaling_fwd'].scale"),
         ("pytorch/module/base", "TransformerEngineBaseModule", "self.fp8_meta['scaling_bwd'].amax_history"),
+        ("pytorch", "Linear", "is_first_microbatch: Optional[bool]"),
+        ("pytorch", "GroupedLinear", "is_first_microbatch: Optional[bool]"),
+        ("pytorch", "Linear", "self.fuse_wgrad_accumulation = fuse_wgrad_accumulation"),
         ("common/recipe", "Format", "HYBRID = "),
     ],
 )

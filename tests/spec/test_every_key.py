@@ -67,6 +67,8 @@ ELSEWHERE = {
     "training/test_speed_paths.py": "train.compile train.profile_steps",
     "training/test_placement.py": """parallel.tensor parallel.pipeline parallel.expert parallel.sequence
         parallel.distributed_optimizer moe.tp_extend_ep moe.dispatcher""",
+    "training/test_context.py": "parallel.context",
+    "training/test_fused.py": "parallel.interleave",
     "launch/test_recovery.py": "train.max_restarts train.stall_timeout_s",
 }
 

@@ -260,7 +260,7 @@ def test_checkpoints(saving, expected):
         ({"tokenizer.library": "sentencepiece"}, "tokenizer.library", "data.tokenizer"),
         (EXPERTS | {"moe_layer_freq": [0, 1, 1, 1, 1, 1]}, "moe_layer_freq", "moe.layer_freq"),
         (EXPERTS | {"moe_router_score_function": "sigmoid"}, "moe_router_score_function", "moe.load_balancing"),
-        ({"context_parallel_size": 2}, "context_parallel_size", "no such setting"),
+        ({"qk_layernorm": True}, "qk_layernorm", "no such setting"),
         ({"recurrent_width": 64}, "recurrent_width", "the importer knows no key"),
     ],
 )

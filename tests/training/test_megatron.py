@@ -87,8 +87,6 @@ def test_every_adapted_module_still_needs_it(tmp_path, text, monkeypatch, module
         ("repairs.CollectableDDP", "distributed.distributed_data_parallel", "grad_acc.register_hook(self._make_"),
         ("repairs.apply_repairs", "optimizer", "USING_PYTORCH_OPTIMIZER = False"),
         ("cpu.cuda_type_names", "optimizer.optimizer", "param.type() == 'torch.cuda.FloatTensor'"),
-        ("dispatcher.__init__", "transformer.moe.token_dispatcher", "cuda_dtoh_stream = torch.cuda.Stream()"),
-        ("dispatcher.pad_to", "transformer.moe.token_dispatcher", "self.drop_and_pad = self.config.moe_pad_expert"),
         ("overlap.py", "distributed.distributed_data_parallel", "module.parameters(recurse=False)"),
         ("importing.import_megatron_quickly", "jit", "jit_fuser = torch.compile"),
     ],

@@ -16,6 +16,8 @@ _LAYOUTS = {
     "data": {},
     "tensor": {"parallel.tensor": 2},
     "pipeline": {"parallel.pipeline": 2},
+    "interleaved pipeline": {"parallel.pipeline": 2, "parallel.interleave": 2},
+    "context": {"parallel.context": 2},
     "expert": {"parallel.expert": 2},
 }
 

@@ -79,7 +79,7 @@ class Trial:
 
 def _document(text: Path) -> dict[str, Any]:
     return {
-        "model": {"num_layers": 3, "hidden_size": 64, "num_attention_heads": 2, "window_size": 16},
+        "model": {"num_layers": 4, "hidden_size": 64, "num_attention_heads": 2, "window_size": 16},
         "moe": {"num_experts": 4, "layer_freq": 3, "ffn_hidden_size": 64},
         "batch": {"seq_length": 64, "micro_batch_size": 2, "rampup_batch_size": [4, 4, 12]},
         "data": {"sources": [str(text)]},

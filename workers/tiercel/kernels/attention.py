@@ -1,6 +1,7 @@
 """Causal attention: query t sees key j exactly when 0 <= t - j <= min(window, position of t).
 
 query: [time, batch, heads, size]. key, value: [time, batch, groups, size]. positions: [time, batch].
+Keys and values may begin `earlier` tokens before the queries.
 """
 
 from typing import Any
@@ -19,8 +20,8 @@ _LARGEST_FLASH_HEAD = 256
 def attention_reference(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, window: int) -> Tensor:
     time, _, heads, size = query.shape
     key, value = (at_least_fp32(x).repeat_interleave(heads // x.shape[2], dim=2) for x in (key, value))
-    steps = torch.arange(time, device=query.device)
-    distance = steps[:, None] - steps
+    steps = torch.arange(len(key), device=query.device)
+    distance = steps[-time:, None] - steps
     sees = (distance >= 0) & (distance <= positions.T.clamp(max=window)[:, None, :, None])
     scores = torch.einsum("tbhd,jbhd->bhtj", at_least_fp32(query), key) * size**-0.5
     weights = scores.masked_fill(~sees, -torch.inf).softmax(-1)
@@ -30,27 +31,29 @@ def attention_reference(query: Tensor, key: Tensor, value: Tensor, positions: Te
 class Band:
     """Cuts time into blocks of queries, each with the stretch of keys that it can reach.
 
-    Work and memory are time x (window + block).
+    Work and memory are time x (window + block). The queries of `fold` heads that share their keys are taken as one
+    head's, which makes larger products and a larger mask.
     """
 
-    def __init__(self, positions: Tensor, window: int, dtype: torch.dtype) -> None:
-        self.time, self.batch = positions.shape
-        self.block, self.lookback = band_blocks(window, self.time)
+    def __init__(self, positions: Tensor, window: int, dtype: torch.dtype, earlier: int = 0, fold: int = 1) -> None:
+        (self.time, self.batch), self.fold = positions.shape, fold
+        self.block, self.lookback = band_blocks(window, self.time, earlier, fold)
         self.padding = -self.time % self.block
 
-        steps = torch.arange(self.time, device=positions.device)[:, None]
+        steps = torch.arange(earlier, earlier + self.time, device=positions.device)[:, None]
         # A padding query reaches only itself, which keeps its softmax finite.
         reach = pad(torch.minimum(positions, steps).clamp(max=window), (0, 0, 0, self.padding))
         reach = reach.view(-1, self.block, self.batch).transpose(1, 2).reshape(-1, 1, self.block, 1)
         keys = torch.arange(-self.lookback, self.block, device=positions.device)
         distance = keys[self.lookback :, None] - keys
         hidden = (distance < 0) | (distance > reach)  # [blocks * batch, 1, block, lookback + block]
+        hidden = hidden.repeat(1, 1, fold, 1) if fold > 1 else hidden
         self.bias = operand(torch.zeros_like(hidden, dtype=dtype)).masked_fill_(hidden, -torch.inf)
 
     def blocks(self, x: Tensor, lookback: int) -> Tensor:
         """[time, batch, heads, size] to [blocks * batch, heads, lookback + block, size]."""
         if lookback or self.padding:
-            x = pad(x, (0, 0, 0, 0, 0, 0, lookback, self.padding))
+            x = pad(x, (0, 0, 0, 0, 0, 0, lookback + self.time - len(x), self.padding))
         if lookback:
             return x.unfold(0, lookback + self.block, self.block).transpose(-1, -2).flatten(0, 1)
         return x.unflatten(0, (-1, self.block)).permute(0, 2, 3, 1, 4).flatten(0, 1)
@@ -60,16 +63,16 @@ class Band:
         return joined[: self.time] if self.padding else joined
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        heads, groups = query.shape[2], key.shape[2]
+        heads, groups = query.shape[2] // self.fold, key.shape[2]
 
         def for_every_head(x: Tensor) -> Tensor:
             blocks = self.blocks(operand(x), self.lookback).contiguous()
             return blocks[:, :, None].expand(-1, -1, heads // groups, -1, -1).flatten(1, 2)
 
-        blocks = scaled_dot_product_attention(
-            self.blocks(operand(query), 0), for_every_head(key), for_every_head(value), attn_mask=self.bias
-        )
-        return self.join(blocks).to(query.dtype)
+        queries = self.blocks(operand(query), 0)
+        folded = queries.reshape(len(queries), heads, -1, queries.shape[3])
+        blocks = scaled_dot_product_attention(folded, for_every_head(key), for_every_head(value), attn_mask=self.bias)
+        return self.join(blocks.reshape(queries.shape)).to(query.dtype)
 
 
 class LastQueries:
@@ -93,9 +96,9 @@ class LastQueries:
 class Triangle:
     """With no window: blocks of queries, each with the keys up to its end. That is about half the square."""
 
-    def __init__(self, positions: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, positions: Tensor, dtype: torch.dtype, earlier: int = 0) -> None:
         self.block = triangle_block(time := len(positions))
-        self.ends = [min(start + self.block, time) for start in range(0, time, self.block)]
+        self.ends = [earlier + min(start + self.block, time) for start in range(0, time, self.block)]
         blocks = zip(positions.split(self.block), self.ends, strict=True)
         self.blocks = [LastQueries(own, end, None, dtype) for own, end in blocks]
 
@@ -134,11 +137,12 @@ class _FlashAttention(torch.autograd.Function):
 class Reach:
     """The bounds within which the flash kernel works. It holds no mask, and skips what a document's start hides."""
 
-    def __init__(self, positions: Tensor, window: int) -> None:
-        steps = torch.arange(len(positions), device=positions.device).repeat(positions.shape[1], 1)
-        first_keys = (steps - positions.T.clamp(max=window)).clamp(min=0)
-        ascending = first_keys.flip(1).cummin(1).values.flip(1).contiguous()
-        self.first_keys, self.query_ends = first_keys.int(), torch.searchsorted(ascending, steps, right=True).int()
+    def __init__(self, positions: Tensor, window: int, earlier: int = 0) -> None:
+        steps = torch.arange(earlier + len(positions), device=positions.device).repeat(positions.shape[1], 1)
+        first_keys = (steps[:, earlier:] - positions.T.clamp(max=window)).clamp(min=0)
+        bounds = torch.stack([first_keys.flip(1).cummin(1).values.flip(1), first_keys.cummax(1).values], dim=1)
+        self.first_keys = first_keys.int()
+        self.query_ends = torch.searchsorted(bounds, steps[:, None].repeat(1, 2, 1), right=True).int()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _FlashAttention.apply(query, key, value, self.first_keys, self.query_ends)
@@ -147,8 +151,10 @@ class Reach:
 Window = Band | Triangle | Reach
 
 
-def local_window(positions: Tensor, window: int | None, dtype: torch.dtype, head_size: int) -> Window:
+def local_window(
+    positions: Tensor, window: int | None, dtype: torch.dtype, head_size: int, earlier: int = 0, fold: int = 1
+) -> Window:
     """One serves every such layer of a forward pass. With a window of None, a query sees its whole document."""
     if uses_triton(positions.device) and dtype.itemsize == 2 and head_size <= _LARGEST_FLASH_HEAD:
-        return Reach(positions, len(positions) if window is None else window)
-    return Triangle(positions, dtype) if window is None else Band(positions, window, dtype)
+        return Reach(positions, earlier + len(positions) if window is None else window, earlier)
+    return Triangle(positions, dtype, earlier) if window is None else Band(positions, window, dtype, earlier, fold)

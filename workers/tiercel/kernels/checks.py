@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tiercel.kernels.accumulation import Sink, accumulating
 from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
-from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
-from tiercel.kernels.fp8 import Quantizer, fp8_linear, multiply_reference, multiply_scaled
+from tiercel.kernels.cross_entropy import Head, accumulated_loss, cross_entropy_reference, summed_loss, token_losses
+from tiercel.kernels.fp8 import INPUT, Quantizer, fp8_linear, quantize_reference
 from tiercel.kernels.geglu import geglu, geglu_reference
 from tiercel.kernels.products import grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
-from tiercel.runs.failures import RunFailed
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
@@ -68,6 +68,8 @@ class Sizes:
     lru_width: int = 72
     mlp_width: int = 72
     heads: int = 4
+    key_heads: int = 1
+    earlier_keys: int = 0
     head_size: int = 32
     window: int = 40
     expert_width: int = 40
@@ -75,6 +77,17 @@ class Sizes:
     vocabulary: int = 5003
     soft_cap: float | None = 30.0
     head_tokens: int = 609
+
+
+def _through_a_sink(kernel: Kernel) -> Kernel:
+    """Gives the weight what its sink has gained, once the receipt has come."""
+
+    def run(x: Tensor, weight: Tensor) -> Tensor:
+        total, stand_in = torch.ones_like(weight, dtype=torch.float32), weight.clone()
+        stand_in.register_hook(lambda grad: (total - 1).to(grad.dtype))
+        return kernel(x, weight.detach(), Sink(total, stand_in.flatten()[0].float()))
+
+    return run
 
 
 class _Cases:
@@ -112,7 +125,34 @@ class _Cases:
         """Both sides round their operands to FP8 in the same way, so only the products differ."""
         product = partial(fp8_linear, quantize=Quantizer(torch.float8_e5m2), rows=list(self._sizes.expert_rows))
         inputs = self.grouped_products()[2]
-        return partial(product, multiply=multiply_scaled), partial(product, multiply=multiply_reference), inputs
+        return partial(product, is_emulated=False), partial(product, is_emulated=True), inputs
+
+    def fp8_cast(self, *, is_delayed: bool) -> Case:
+        """Of values that FP8 holds exactly, so that a tie which rounds the other way cannot fail it."""
+        x = self._normal(2, self._sizes.time, self._sizes.width).to(torch.float8_e4m3fn).to(self._dtype)
+        x[0, 0, 0] = 7
+        history = {"amax": x.new_full((3,), 3.5).float(), "seen": x.new_zeros(3).float(), "is_warm": True}
+        quantize = Quantizer(torch.float8_e5m2, **history if is_delayed else {})  # type: ignore[arg-type]
+
+        def restored(x: Tensor) -> Tensor:
+            values, transposed, factor = quantize(x, INPUT)
+            return x * (values.float() + transposed.mT.float()) * factor
+
+        def plainly(x: Tensor) -> Tensor:
+            values, factor = quantize_reference(
+                x.detach(), x.new_tensor(3.5 if is_delayed else 7), torch.float8_e4m3fn, 0
+            )
+            return x * 2 * values.float() * factor
+
+        return restored, plainly, [x]
+
+    def accumulated_products(self) -> Case:
+        (x, weight), rows = self.grouped_products()[2], list(self._sizes.expert_rows)
+
+        def product(x: Tensor, weight: Tensor, sink: Sink) -> Tensor:
+            return accumulating(grouped_linear_reference(x, weight, rows), x, sink, rows)
+
+        return _through_a_sink(product), partial(grouped_linear_reference, rows=rows), [x, weight]
 
     def convolution(self) -> Case:
         positions, width = self._positions(), self._sizes.lru_width
@@ -120,11 +160,12 @@ class _Cases:
         return partial(convolution, positions=positions), partial(convolution_reference, positions=positions), inputs
 
     def attention(self) -> Case:
-        positions, sizes = self._positions(), self._sizes
+        sizes, positions = self._sizes, self._positions() + self._sizes.earlier_keys
+        keys = (sizes.earlier_keys + sizes.time, sizes.batch, sizes.key_heads, sizes.head_size)
         return (
-            local_window(positions, sizes.window, self._dtype, sizes.head_size).attend,
+            local_window(positions, sizes.window, self._dtype, sizes.head_size, sizes.earlier_keys).attend,
             partial(attention_reference, positions=positions, window=sizes.window),
-            [self._sequences(heads, sizes.head_size) for heads in (sizes.heads, 1, 1)],
+            [self._sequences(sizes.heads, sizes.head_size), self._normal(*keys), self._normal(*keys)],
         )
 
     def token_losses(self, kernel: Kernel = token_losses) -> Case:
@@ -141,32 +182,41 @@ class _Cases:
         kernel, per_token, inputs = self.token_losses(summed_loss)
         return kernel, lambda hidden, weight: per_token(hidden, weight).sum(), inputs
 
+    def accumulated_loss(self) -> Case:
+        """Its gradient is 1/8, whatever comes from upstream; the reference's is made so too."""
+        kernel, summed, inputs = self.token_losses(
+            lambda x, weight, sink, labels, head: accumulated_loss(x, weight, labels, head, sink, 0.125)
+        )
+
+        def reference(hidden: Tensor, weight: Tensor) -> Tensor:
+            (loss := summed(hidden, weight).sum()).register_hook(lambda grad: torch.full_like(grad, 0.125))
+            return loss.clone()
+
+        return _through_a_sink(kernel), reference, inputs
+
+
+_CASES: dict[str, Callable[[_Cases], Case]] = {
+    "RG-LRU": _Cases.rglru,
+    "GeGLU": _Cases.geglu,
+    "grouped products": _Cases.grouped_products,
+    "accumulated products": _Cases.accumulated_products,
+    "convolution": _Cases.convolution,
+    "local attention": _Cases.attention,
+    "cross-entropy per token": _Cases.token_losses,
+    "cross-entropy summed": _Cases.summed_loss,
+    "cross-entropy accumulated": _Cases.accumulated_loss,
+    "FP8 products": _Cases.fp8_products,
+    "FP8 cast": partial(_Cases.fp8_cast, is_delayed=False),
+    "FP8 cast, delayed": partial(_Cases.fp8_cast, is_delayed=True),
+}
+
 
 def kernel_checks(
     device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False
 ) -> dict[str, Callable[[], float]]:
     """Each gives its kernel's worst error."""
-    cases: dict[str, Callable[[_Cases], Case]] = {
-        "RG-LRU": _Cases.rglru,
-        "GeGLU": _Cases.geglu,
-        "grouped products": _Cases.grouped_products,
-        "convolution": _Cases.convolution,
-        "local attention": _Cases.attention,
-        "cross-entropy per token": _Cases.token_losses,
-        "cross-entropy summed": _Cases.summed_loss,
-        **({"FP8 products": _Cases.fp8_products} if fp8 else {}),
-    }
 
     def measure(case: Callable[[_Cases], Case]) -> float:
         return worst_error(*case(_Cases(device, dtype, sizes or Sizes())))
 
-    return {name: partial(measure, case) for name, case in cases.items()}
-
-
-def require_sound_kernels(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
-    for name, measure in kernel_checks(device, dtype, Sizes(head_size=head_size)).items():
-        if (error := measure()) > TOLERANCES[dtype]:
-            raise RunFailed(
-                f"the {name} kernel is off by {error:.1e} on {device} in {dtype}, where {TOLERANCES[dtype]:.0e} is "
-                "allowed; run `tiercel doctor` on that machine, and check its driver, torch and Triton"
-            )
+    return {name: partial(measure, case) for name, case in _CASES.items() if fp8 or "FP8" not in name}

@@ -10,12 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tiercel.kernels.backends import backend
-from tiercel.kernels.products import at_least_fp32, linear, linear_into, operand
+from tiercel.kernels.accumulation import Sink
+from tiercel.kernels.backends import backend, uses_triton
+from tiercel.kernels.products import add_product, at_least_fp32, linear, linear_into, operand
 
 # Logits per chunk. A CPU wants them in its cache; a GPU wants few passes over the weight's gradient.
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 2**21, 2**28
 _MIN_CHUNK_TOKENS = 128
+_ALIGNED_VOCABULARY = 64  # a GPU's products and loads are much slower on rows of logits that are not a multiple
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,25 @@ def cross_entropy_reference(hidden: Tensor, weight: Tensor, labels: Tensor, soft
 
 
 def _chunked(
-    hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, d_losses: Tensor | None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    head: Head,
+    d_losses: Tensor | float | None,
+    into: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The losses and, given their gradient, those of `hidden` and `weight` (else empty tensors)."""
+    """The losses and, given their gradient, those of `hidden` and `weight` (else empty tensors).
+
+    The weight's is added to `into`, if there is one.
+    """
     dtype, kernels, cap = hidden.dtype, backend("cross_entropy", hidden.device), float(head.soft_cap or 0)
     hidden, weight, own_labels = operand(hidden), operand(weight), (labels - head.first_token).contiguous()
-    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    losses, real = hidden.new_empty(len(hidden), dtype=torch.float32), len(weight)
     d_hidden = hidden.new_empty(0 if d_losses is None else hidden.shape)
-    d_weight = weight.new_zeros(0 if d_losses is None else weight.shape, dtype=torch.float32)
+    d_weight = weight.new_zeros(0 if d_losses is None else weight.shape, dtype=torch.float32) if into is None else into
     scales = None if d_losses is None else (d_losses * (labels >= 0)).float().contiguous()
+    if uses_triton(hidden.device) and (padding := -real % _ALIGNED_VOCABULARY):
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
 
     ranks = head.group.size() if head.group else 1
     chunk_logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
@@ -53,14 +65,13 @@ def _chunked(
     for start in range(0, len(hidden), chunk_tokens):
         chunk = slice(start, start + chunk_tokens)
         logits = operand(linear(hidden[chunk], weight).to(dtype))
-        peak, total, target = _over_all_ranks(kernels.measure(logits, own_labels[chunk], cap), head.group)
+        peak, total, target = _over_all_ranks(kernels.measure(logits, own_labels[chunk], cap, real), head.group)
         losses[chunk] = total.log() + (peak - target)
         if scales is not None:
-            kernels.differentiate(logits, own_labels[chunk], peak, total, scales[chunk], cap)
+            kernels.differentiate(logits, own_labels[chunk], peak, total, scales[chunk], cap, real)
             d_logits = operand(logits.to(dtype))
             linear_into(d_hidden[chunk], d_logits, weight.T)
-            widening: dict[str, Any] = {} if d_logits.dtype == torch.float32 else {"out_dtype": torch.float32}
-            torch.addmm(d_weight, d_logits.T, hidden[chunk], out=d_weight, **widening)
+            add_product(d_weight[:real], d_logits[:, :real].T, hidden[chunk])
     return losses * (labels >= 0), d_hidden, d_weight
 
 
@@ -103,6 +114,27 @@ class _SummedLoss(torch.autograd.Function):
         return d_hidden * grad, d_weight.mul_(grad), None, None
 
 
+class _AccumulatedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, gradient: Any, total: Tensor, _: Tensor
+    ) -> Tensor:
+        losses, d_hidden, _ = _chunked(hidden, weight, labels, head, gradient, total)
+        ctx.save_for_backward(d_hidden)
+        return losses.sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.saved_tensors, None, None, None, None, None, grad
+
+
+def _as_multiplied(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Autocast would leave the gradients' products in fp32. A CPU multiplies in that anyway."""
+    dtype = None if hidden.is_cpu else _autocast_type(hidden)
+    return (hidden.to(dtype), weight.to(dtype)) if dtype else (hidden, weight)
+
+
 def _autocast_type(tensor: Tensor) -> torch.dtype | None:
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
@@ -110,12 +142,19 @@ def _autocast_type(tensor: Tensor) -> torch.dtype | None:
 
 def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> Tensor:
     """The loss of each token. The backward pass computes the logits a second time."""
-    return _TokenLosses.apply(hidden, weight, labels, head)
+    return _TokenLosses.apply(*_as_multiplied(hidden, weight), labels, head)
 
 
 def summed_loss(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> Tensor:
     """`token_losses(...).sum()`, with the gradients taken while each chunk's logits are at hand."""
     needs_loss_scale = torch.float16 in (hidden.dtype, _autocast_type(hidden))  # which only the backward pass knows
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad) and not needs_loss_scale:
-        return _SummedLoss.apply(hidden, weight, labels, head)
+        return _SummedLoss.apply(*_as_multiplied(hidden, weight), labels, head)
     return token_losses(hidden, weight, labels, head).sum()
+
+
+def accumulated_loss(
+    hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, sink: Sink, gradient: Tensor | float
+) -> Tensor:
+    """`summed_loss`, for a sum that is sure to get this gradient. The weight's goes to the sink at once."""
+    return _AccumulatedLoss.apply(*_as_multiplied(hidden, weight.detach()), labels, head, gradient, *sink)

@@ -36,6 +36,12 @@ def linear_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
         torch.mm(x, weight.T, out=out)
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where `total` is fp32. In the operands' own type, even under autocast."""
+    widening: dict[str, Any] = {} if left.dtype == torch.float32 else {"out_dtype": torch.float32}
+    torch.addmm(total, left, right, out=total, **widening)
+
+
 def linear_onto(base: Tensor, x: Tensor, weight: Tensor, *, beta: float, alpha: float = 1.0) -> Tensor:
     """beta * base + alpha * x @ weight.T, in the operands' own type and with no gradient."""
     if suits_onednn(x, weight):

@@ -8,11 +8,15 @@ Where a document opens, h_t = sigmoid(input_gate_t) x_t. The decay and the state
 bf16 would round any a_t above 0.998 to 1.
 
 x and the three gates: [time, batch, width]. rate: [width]. opens: [time, batch], bool.
+
+A stretch of time maps the state that enters it to `gain * state + offset`, and likewise the gradient that enters it
+from its end. These two are its summary, and summaries are [stretches, 2, batch, width]. Context ranks exchange theirs.
 """
 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from tiercel.kernels.backends import backend
@@ -67,7 +71,7 @@ def _backward(tensors: list[Tensor]) -> list[Tensor]:
 @_forward.register_fake
 def _forward_shapes(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
     x = inputs[0]
-    saved = -(-len(x) // backend("rglru", x.device).STEPS_PER_SAVED_STATE)
+    saved = backend("rglru", x.device).saved_states(len(x))
     return x.new_empty(x.shape), x.new_empty(saved, *x.shape[1:], dtype=torch.float32)
 
 
@@ -77,22 +81,52 @@ def _backward_shapes(tensors: list[Tensor]) -> list[Tensor]:
     return [*(x.new_empty(x.shape) for _ in range(4)), x.new_empty(x.shape[2], dtype=torch.float32)]
 
 
+@torch.library.custom_op("tiercel::rglru_summaries", mutates_args=())
+def _summaries(tensors: list[Tensor], of_gradient: bool) -> Tensor:
+    """Of the inputs, or of the inputs with the output's gradient."""
+    kernels, tensors = backend("rglru", tensors[0].device), [tensor.contiguous() for tensor in tensors]
+    return (kernels.gradient_summaries if of_gradient else kernels.summaries)(*tensors)
+
+
+@_summaries.register_fake
+def _summaries_shape(tensors: list[Tensor], of_gradient: bool) -> Tensor:
+    x = tensors[0]
+    return x.new_empty(backend("rglru", x.device).stretches(x), 2, *x.shape[1:], dtype=torch.float32)
+
+
+def _known_summaries(tensors: list[Tensor], context: Any, *, of_gradient: bool) -> list[Tensor]:
+    """This rank's, with those of the ranks before it, or for the gradient after it. A lone rank leaves them out."""
+    if context is None:
+        return []
+    own = _summaries(tensors, of_gradient)
+    everyones = own.new_empty(context.size() * len(own), *own.shape[1:])
+    dist.all_gather_into_tensor(everyones, own, context)
+    start = context.rank() * len(own)
+    return [everyones[start:] if of_gradient else everyones[: start + len(own)]]
+
+
 class _FusedRGLRU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        out, states = _forward(list(inputs))
+    def forward(ctx: Any, context: Any, *inputs: Tensor) -> Tensor:
+        out, states = _forward([*inputs, *_known_summaries(list(inputs), context, of_gradient=False)])
         ctx.save_for_backward(*inputs, states)
+        ctx.context = context
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward([*ctx.saved_tensors, grad]), None
+        *inputs, states = ctx.saved_tensors
+        later = _known_summaries([*inputs, grad], ctx.context, of_gradient=True)
+        return None, *_backward([*inputs, states, grad, *later]), None
 
 
 def rglru(
-    x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor, opens: Tensor
-) -> Tensor:
-    return _FusedRGLRU.apply(x, recurrence_gate, input_gate, output_gate, rate, opens)
+    x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor, opens: Tensor,
+    context: Any = None,
+) -> Tensor:  # fmt: skip
+    """`context` is the group whose ranks hold the pieces of time, in their order."""
+    others = context if context is not None and context.size() > 1 else None
+    return _FusedRGLRU.apply(others, x, recurrence_gate, input_gate, output_gate, rate, opens)
 
 
 def rglru_from(

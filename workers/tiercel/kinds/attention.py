@@ -1,5 +1,6 @@
 """`attention`: multi-query attention over a window of earlier tokens."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -7,11 +8,14 @@ from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_
 from tiercel.spec.errors import Problem, problem
 
 
-def band_blocks(window: int, time: int) -> tuple[int, int]:
-    """Where there is no flash kernel: the queries in a block, and the earlier keys that it holds too."""
-    block = min(max(32, 16 * (window // 64)), 256)  # smaller ones waste fewer masked keys, but copy each more often
+def band_blocks(window: int, time: int, earlier: int = 0, fold: int = 1) -> tuple[int, int]:
+    """Where there is no flash kernel: the queries in a block, and the earlier keys that it holds too.
+
+    There are `earlier` keys before the first query."""
+    # Smaller ones waste fewer masked keys, but copy each more often.
+    block = min(max(32 if fold == 1 else 64, 16 * (window // 64)), 256)
     lookback = -(-window // 16) * 16  # fused kernels want aligned rows
-    return (time, 0) if time <= lookback + block else (block, lookback)
+    return (time, earlier) if earlier + time <= lookback + block else (block, lookback)
 
 
 def triangle_block(time: int) -> int:
@@ -21,7 +25,7 @@ def triangle_block(time: int) -> int:
 
 class Attention(BlockKind):
     module = "tiercel.model.attention:AttentionBlock"
-    attends = True
+    attends = divides_time = True
     exported_names: ClassVar[Mapping[str, str]] = {
         ".query.": ".q_proj.",
         ".key.": ".k_proj.",
@@ -60,6 +64,11 @@ class Attention(BlockKind):
         if (groups := self.model.num_query_groups) % ranks and ranks % groups:
             yield problem("parallel.tensor", f"{ranks} must divide model.num_query_groups {groups}, or be its multiple")
 
+    def fold(self, ranks: int) -> int:
+        """Where a CPU's paths are fused: the query heads that meet their key head in one product."""
+        heads, groups = self.model.num_attention_heads, self.model.num_query_groups
+        return 1 if self.window is None else math.gcd(heads // max(groups, ranks), 4)
+
     def _key_width(self, ranks: int) -> int:
         return self.model.head_size * max(1, self.model.num_query_groups // ranks)
 
@@ -83,17 +92,23 @@ class Attention(BlockKind):
     def _has_flash(worker: Footprint) -> bool:
         return worker.bytes < FP32 and not worker.on_cpus
 
-    def _blocks(self, time: int) -> tuple[float, float]:
+    def _earlier(self, worker: Footprint) -> int:
+        """The keys that come from other context ranks."""
+        return min(worker.seq_length - worker.piece, worker.seq_length if self.window is None else self.window)
+
+    def _blocks(self, worker: Footprint) -> tuple[float, float]:
         """Without the flash kernel: the keys in a query's mask, and the copies of each key."""
+        time, earlier = worker.piece, self._earlier(worker)
         if self.window is None:
-            return min(time, (time + triangle_block(time)) / 2), 1
-        block, lookback = band_blocks(self.window, time)
-        return lookback + block, 1 + lookback / block
+            return earlier + min(time, (time + triangle_block(time)) / 2), 1 + earlier / time
+        fold = self.fold(worker.tensor) if worker.on_cpus and worker.is_fused else 1
+        block, lookback = band_blocks(self.window, time, earlier, fold)
+        return fold * (lookback + block), 1 + lookback / block
 
     def activations(self, worker: Footprint) -> float:
         hidden, has_flash = self.model.hidden_size, self._has_flash(worker)
         width, key_width = hidden / worker.tensor, self._key_width(worker.tensor)
-        copies = 1 if has_flash else self._blocks(worker.seq_length)[1]
+        copies = 1 + self._earlier(worker) / worker.piece if has_flash else self._blocks(worker)[1]
         blocks = worker.tokens * (width * (2 - has_flash) + 2 * key_width * copies) * worker.operand_bytes
         return (
             blocks
@@ -105,7 +120,7 @@ class Attention(BlockKind):
         """The mask."""
         if self._has_flash(worker):
             return 0
-        return worker.tokens * self._blocks(worker.seq_length)[0] * worker.operand_bytes
+        return worker.tokens * self._blocks(worker)[0] * worker.operand_bytes
 
     def exported_mixer(self) -> dict[str, Any]:
         return {"type": "attention", "window": self.window}

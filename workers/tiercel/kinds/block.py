@@ -28,6 +28,12 @@ class Footprint:
     tensor: int  # ranks
     bytes: int  # of an activation's element
     on_cpus: bool
+    context: int = 1  # ranks, of which this is the last; `tokens` are its own
+    is_fused: bool = False
+
+    @property
+    def piece(self) -> int:
+        return self.seq_length // self.context
 
     @property
     def widens(self) -> bool:
@@ -49,6 +55,7 @@ class BlockKind(ABC):
     module: ClassVar[str]  # a `tiercel.model.block.Block`, by name because it needs torch
     is_recurrent: ClassVar[bool] = False  # to `activations_checkpoint_recurrent`
     attends: ClassVar[bool] = False  # with `num_attention_heads` heads, which FP8 attention can take over
+    divides_time: ClassVar[bool] = False  # among context ranks
     # Replacements that turn its parameters' names into those of transformers' RecurrentGemma.
     exported_names: ClassVar[Mapping[str, str]] = {}
 

@@ -11,7 +11,7 @@ CONVOLUTION_TAPS = 4
 
 class Recurrent(BlockKind):
     module = "tiercel.model.recurrent:RecurrentBlock"
-    is_recurrent = True
+    is_recurrent = divides_time = True
     exported_names: ClassVar[Mapping[str, str]] = {
         ".output.": ".linear_out.",
         ".convolution.": ".conv_1d.",

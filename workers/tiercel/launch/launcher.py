@@ -37,6 +37,10 @@ class Launcher(ABC):
         """While its workers have no place on the cluster."""
         return None
 
+    def has_chosen_nodes(self) -> bool:
+        """For the attempt under way, which would then wait for ever if one of them were lost."""
+        return False
+
     @abstractmethod
     def run(self, attempt: Attempt) -> None:
         """Return when all workers have ended; raise RunFailed if one failed."""

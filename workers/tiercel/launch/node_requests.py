@@ -47,7 +47,10 @@ class NodeRequests:
 
     def free_room(self, gang: Gang, view: View) -> int:
         """With what requests hold, since they give it up at once."""
-        return sum(gang.fitting(self._free_on(node)) for node in view.staying)
+        return sum(self.room_by_node(gang, view).values())
+
+    def room_by_node(self, gang: Gang, view: View) -> dict[str, int]:
+        return {node.id: room for node in view.staying if (room := gang.fitting(self._free_on(node)))}
 
     def _free_on(self, node: Node) -> Counter[str]:
         free: Counter[str] = Counter()

@@ -4,6 +4,6 @@ from importlib import import_module
 
 from numba.core.registry import cpu_target
 
-cpu_target.target_context.refresh()
 for _name in ("convolution", "cross_entropy", "geglu", "rglru"):
     import_module(f"tiercel.kernels.on_cpu.{_name}")
+cpu_target.target_context.refresh()

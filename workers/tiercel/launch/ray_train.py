@@ -4,20 +4,21 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tiercel.control.attempt import Attempt
 from tiercel.data.cache import Entry, Task
+from tiercel.launch import fork_server
 from tiercel.launch.launcher import Launcher
 from tiercel.launch.node_requests import NodeRequests
 from tiercel.launch.private_ray import private_ray
 from tiercel.launch.ray_tokenizing import on_the_cluster
 from tiercel.launch.ray_view import Observer, View
 from tiercel.launch.ray_worker import work
-from tiercel.runs.failures import RunFailed, WorkersLost, as_failure
-from tiercel.spec.capacity import ANY_GPU, Answer, Capacity
+from tiercel.runs.failures import RunFailed, WorkerDied, WorkersLost, as_failure
+from tiercel.spec.capacity import ANY_GPU, Answer, Capacity, nodes_for
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.stores.scratch import scratch_folder
@@ -67,6 +68,8 @@ class RayLauncher(Launcher):
         self._observer, self._requests = Observer(), NodeRequests()
         self._view, self._looked_at = self._observer.look(), time.monotonic()
         self._trainer: AttemptTrainer | None = None
+        self._chosen: list[str] = []
+        self._warmed: set[str] = set()
 
     def _look(self) -> View:
         if time.monotonic() - self._looked_at > _VIEW_LASTS_S:
@@ -137,9 +140,33 @@ class RayLauncher(Launcher):
         is_sure = answer.kind == "coming" if answer else view.total_room(group) >= demand.fewest
         extras = max(0, demand.most - count) // demand.group
         self._requests.update({group: extras} if view.has_autoscaler and is_sure else {}, view)
+        if count > held > 0:
+            self._warm_up(self._requests.room_by_node(group, view), count - held)
         return count
 
+    def _warm_up(self, nodes: Collection[str], workers: int) -> None:
+        """Their fork servers import while Ray Train starts, unless most of them would get none of the workers."""
+        import ray
+
+        for node in set(nodes) - self._warmed if len(nodes) <= 2 * workers and not self._is_private else ():
+            self._warmed.add(node)
+            options: Any = {"num_cpus": 0, "max_retries": 0, "label_selector": {"ray.io/node-id": node}}
+            ray.remote(lambda: fork_server.start_on_this_node()).options(**options).remote()
+
+    def _choose_nodes(self, attempt: Attempt) -> list[str]:
+        """Ray fills whatever room it finds, and would put the ranks that exchange the most on different nodes."""
+        room = self._requests.room_by_node(attempt.spec.demand.gang(attempt.workers), self._look())
+        parallel = attempt.phase.spec.parallel
+        groups = (size for size in (parallel.smallest_group // parallel.pipeline, parallel.tensor) if size > 1)
+        chosen = next(filter(None, (nodes_for(attempt.workers, size, room) for size in groups)), list[str]())
+        self._warm_up(set(chosen) or room, attempt.workers)
+        return chosen if len(room) > 1 else []
+
+    def has_chosen_nodes(self) -> bool:
+        return bool(self._chosen)
+
     def run(self, attempt: Attempt) -> None:
+        self._chosen = self._choose_nodes(attempt)
         from ray.exceptions import RayError
         from ray.train import ControllerError, WorkerGroupError
 
@@ -147,7 +174,7 @@ class RayLauncher(Launcher):
 
         try:
             with scratch_folder() as scratch:
-                self._trainer = AttemptTrainer(work, attempt, scratch)
+                self._trainer = AttemptTrainer(work, attempt, scratch, self._chosen)
                 self._trainer.fit()
         except WorkerGroupError as error:
             raise _first_cause(error.worker_failures) from None
@@ -160,7 +187,7 @@ class RayLauncher(Launcher):
             self._trainer = None
             self._requests.update({}, self._view)
             removed = _remove_placement_groups()
-            if attempt.spec.workers.fewest < attempt.spec.workers.most:
+            if self._chosen or attempt.spec.workers.fewest < attempt.spec.workers.most:
                 self._wait_for_release(removed)
 
     def _wait_for_release(self, groups: set[str]) -> None:
@@ -199,7 +226,7 @@ def _first_cause(failures: dict[int, Exception]) -> RunFailed:
     for rank, error in sorted(failures.items()):
         cause = getattr(error, "_base_exc", None) or error
         if isinstance(cause, RunFailed):
-            ranked.append((2 * isinstance(cause, WorkersLost), cause))
+            ranked.append((1 if isinstance(cause, WorkerDied) else 2 * isinstance(cause, WorkersLost), cause))
         elif "running low on memory" in str(getattr(cause, "health_check_failure", cause)):
             ranked.append((0, as_failure(MemoryError(f"Ray killed worker {rank}, whose node had no memory left"))))
         elif hasattr(cause, "health_check_failure"):

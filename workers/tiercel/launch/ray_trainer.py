@@ -51,13 +51,19 @@ class AttemptTrainer(DataParallelTrainer):
     """One worker group, started once. Ray Train would start it again from the attempt's first checkpoint, and so
     repeat steps: restarts, resizes and time-outs are the driver's."""
 
-    def __init__(self, work: Callable[[dict[str, Any]], None], attempt: Attempt, scratch: Path) -> None:
-        """`scratch` is on the driver's machine. Ray Train wants a folder, though it stores nothing of ours."""
+    def __init__(
+        self, work: Callable[[dict[str, Any]], None], attempt: Attempt, scratch: Path, nodes: list[str]
+    ) -> None:
+        """`scratch` is on the driver's machine. Ray Train wants a folder, though it stores nothing of ours.
+
+        `nodes` has one for each worker, or is empty.
+        """
         workers = attempt.spec.workers
         scaling: Any = ScalingConfig(
             num_workers=attempt.workers,
             use_gpu=workers.accelerator == "gpu",
             resources_per_worker={"CPU": workers.cpus},
+            label_selector=[{"ray.io/node-id": node} for node in nodes] or None,
         )
         run: Any = RunConfig(
             name="ray",

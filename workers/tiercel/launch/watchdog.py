@@ -78,6 +78,9 @@ class Watchdog:
             self._waiting_since = now
         elif now - self._waiting_since < _WAIT_IS_NEWS_AFTER_S:
             return
+        elif self._launcher.has_chosen_nodes():
+            self.resize = "the nodes that it chose have no room any more"
+            return
         elif self._patience_s is not None and now - self._waiting_since > self._patience_s:
             self._stop(f"it gave up {waiting}")
         elif waiting != self._told:

@@ -12,7 +12,7 @@ from tiercel.spec.optimizer import OptimizerSpec
 
 
 def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) -> TransformerConfig:
-    """What Megatron's layers, dispatchers and schedules read. Tiercel's own modules read the spec."""
+    """What Megatron's layers and schedules read. Tiercel's own modules read the spec."""
     expert_ranks, expert_slices = parallel.expert_sizes(moe)
     return TransformerConfig(
         num_layers=model.num_layers,
@@ -29,6 +29,7 @@ def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) 
         tensor_model_parallel_size=parallel.tensor,
         sequence_parallel=parallel.splits_sequence,
         pipeline_model_parallel_size=parallel.pipeline,
+        context_parallel_size=parallel.context,
         pipeline_dtype=torch.float32,
         batch_p2p_sync=False,  # it would wait for the device after every exchange
         expert_model_parallel_size=expert_ranks,

@@ -56,7 +56,9 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 _TORCH_ON_CPU = _view(
     torch,
-    cuda=_view(torch.cuda, current_device=lambda: torch.device("cpu"), synchronize=lambda: None),
+    cuda=_view(
+        torch.cuda, current_device=lambda: torch.device("cpu"), synchronize=lambda: None, current_stream=lambda: None
+    ),
     distributed=_view(dist, all_gather=_uneven_all_gather, reduce_scatter=_uneven_reduce_scatter),
     tensor=_on_cpu(torch.tensor),
     zeros=_on_cpu(torch.zeros),

@@ -32,7 +32,10 @@ class Alone:
 class Groups:
     tensor: Group = Alone()
     pipeline: Group = Alone()
-    data: Group = Alone()
+    context: Group = Alone()
+    time: Group = Alone()  # the tensor and context ranks, in the order of their stretches of a sample
+    data: Group = Alone()  # they divide a batch
+    replicas: Group = Alone()  # the data and context ranks, which hold the same weights
     stage: Group = Alone()  # every rank of this pipeline stage
     # Within a pipeline stage, the same ranks are divided a second time for the experts.
     expert: Group = Alone()  # they hold different experts
@@ -41,9 +44,7 @@ class Groups:
     expert_data: Group = Alone()  # they hold the same slices
 
     def for_megatron(self) -> ProcessGroupCollection:
-        return ProcessGroupCollection(
-            tp=self.tensor, pp=self.pipeline, ep=self.expert, expt_tp=self.expert_tensor, tp_ep=self.expert_and_tensor
-        )
+        return ProcessGroupCollection(tp=self.tensor, pp=self.pipeline)
 
 
 def create_groups(
@@ -57,15 +58,23 @@ def create_groups(
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tensor,
         pipeline_model_parallel_size=parallel.pipeline,
+        context_parallel_size=parallel.context,
         expert_model_parallel_size=expert_ranks,
         expert_tensor_parallel_size=expert_slices,
         create_gloo_process_groups=False,
         distributed_timeout_minutes=timeout / timedelta(minutes=1),
     )
+    if parallel.pipeline > 1:  # NCCL sets a group up at its first call, which must be every member's
+        torch.distributed.all_reduce(
+            torch.zeros(1, device=device), group=parallel_state.get_pipeline_model_parallel_group()
+        )
     return Groups(
         tensor=parallel_state.get_tensor_model_parallel_group(),
         pipeline=parallel_state.get_pipeline_model_parallel_group(),
-        data=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        context=parallel_state.get_context_parallel_group(),
+        time=parallel_state.get_tensor_and_context_parallel_group(),
+        data=parallel_state.get_data_parallel_group(),
+        replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
         stage=parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True),
         expert=parallel_state.get_expert_model_parallel_group(),
         expert_tensor=parallel_state.get_expert_tensor_parallel_group(),

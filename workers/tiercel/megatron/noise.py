@@ -18,3 +18,6 @@ def silence_noise() -> None:
         warnings.filterwarnings("ignore", message=message, module=module)
     # Megatron imports that module, and it complains wherever nvcc is installed without a GPU.
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
+    # The layout that it then computes is the one that it asks its caller to compute.
+    ddp = logging.getLogger("megatron.core.distributed.distributed_data_parallel")
+    ddp.addFilter(lambda record: "full_param_layout not provided" not in str(record.msg))

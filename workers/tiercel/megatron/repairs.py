@@ -1,11 +1,12 @@
-"""Every change that Tiercel makes to megatron-core 0.16.1 on all devices, each with its reason."""
+"""Every change that Tiercel makes to megatron-core on all devices, each with its reason."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import megatron.core.optimizer
 from megatron.core.distributed import DistributedDataParallel
-from torch import nn
+from torch import Tensor, nn
 
 
 class CollectableDDP(DistributedDataParallel):
@@ -14,6 +15,16 @@ class CollectableDDP(DistributedDataParallel):
 
     def _make_backward_post_hook(self, param: nn.Parameter) -> Any:
         return DistributedDataParallel._make_backward_post_hook(weakref.proxy(self), param)
+
+    def gradient_reporter(self) -> Callable[[Tensor], None]:
+        """For a parameter whose gradient has been added to `main_grad` with no part for autograd."""
+        ddp = weakref.proxy(self)
+
+        def report(parameter: Tensor) -> None:
+            if ddp.ddp_config.overlap_grad_reduce:
+                ddp.param_to_bucket_group[parameter].register_grad_ready(parameter, ddp.force_all_reduce)
+
+        return report
 
 
 def apply_repairs() -> None:

@@ -8,16 +8,20 @@ from tiercel.kernels.attention import LastQueries, local_window
 from tiercel.kernels.products import at_least_fp32
 from tiercel.kinds.attention import Attention
 from tiercel.model.block import Block, Positions, State
-from tiercel.model.layers import Blueprint, ColumnLinear, Product, RowLinear
+from tiercel.model.context import tokens_before, with_earlier
+from tiercel.model.layers import Blueprint, ColumnLinear, Linear, RowLinear, together
 from tiercel.model.parameters import Normal, Traits, new_parameter
+from tiercel.model.products import Product
 
 
 class Sight:
     """Which keys each query of a forward pass sees, and how both are turned."""
 
-    def __init__(self, positions: Positions, kind: Attention) -> None:
+    def __init__(self, positions: Positions, kind: Attention, blueprint: Blueprint) -> None:
         self.positions, model = positions.ids, kind.model
-        self.window = local_window(positions.ids, kind.window, positions.dtype, model.head_size)
+        earlier = tokens_before(len(positions.ids), kind.window, blueprint.groups.context.rank())
+        fold = kind.fold(blueprint.groups.tensor.size()) if blueprint.execution.is_fused and positions.ids.is_cpu else 1
+        self.window = local_window(positions.ids, kind.window, positions.dtype, model.head_size, earlier, fold)
         self._pairs = model.rotary_size // 2
         exponents = torch.arange(self._pairs, device=positions.ids.device, dtype=torch.float32) / self._pairs
         angles = positions.ids[:, :, None, None] / model.rotary_base**exponents
@@ -32,8 +36,10 @@ class Sight:
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
-class _SharedHeads(nn.Module):
+class _SharedHeads(Linear, nn.Module):
     """Keys or values when there are fewer such heads than tensor ranks: each rank holds all, and uses one."""
+
+    is_whole = False
 
     def __init__(self, blueprint: Blueprint, outputs: int) -> None:
         super().__init__()
@@ -42,14 +48,13 @@ class _SharedHeads(nn.Module):
         self.weight = new_parameter(Traits((outputs, model.hidden_size), draw, decays=True, role="projection"))
         head = self.group.rank() * model.num_query_groups // self.group.size()
         self.rows = slice(head * model.head_size, (head + 1) * model.head_size)
-        self.outputs, self.product = model.head_size, Product()
+        self.outputs, self.product, self.bias = model.head_size, Product(), None
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = copy_to_tensor_model_parallel_region(self.weight, self.group)  # sums the ranks' gradients
-        return self.product(x, weight[self.rows])
+    def operand(self) -> Tensor:
+        return copy_to_tensor_model_parallel_region(self.weight, self.group)[self.rows]  # sums the ranks' gradients
 
 
-def _key_or_value(blueprint: Blueprint) -> nn.Module:
+def _key_or_value(blueprint: Blueprint) -> _SharedHeads | ColumnLinear:
     model = blueprint.model
     outputs = model.num_query_groups * model.head_size
     if model.num_query_groups < blueprint.groups.tensor.size():
@@ -84,12 +89,16 @@ class AttentionBlock(Block):
         self.output = RowLinear(blueprint, blueprint.model.hidden_size)
 
     def prepare(self, positions: Positions) -> Sight:
-        return Sight(positions, self._kind)
+        return Sight(positions, self._kind, self.blueprint)
 
     def forward(self, x: Tensor, context: Sight, state: State | None = None) -> Tensor:
-        x = self.blueprint.enter_tensor_region(x)
-        query, key, value = (
-            project(x).unflatten(-1, (-1, self.blueprint.model.head_size))
-            for project in (self.query, self.key, self.value)
-        )
-        return self.output(self.attend(context.rotate(query), context.rotate(key), value, context, state))
+        blueprint = self.blueprint
+        # Alone, the products of a few key heads would be too thin to fill a GPU.
+        join = blueprint.execution.is_fused
+        projected = together(blueprint.enter_tensor_region(x), self.query, self.key, self.value, join=join)
+        query, key, value = (each.unflatten(-1, (-1, blueprint.model.head_size)) for each in projected)
+        query, key = context.rotate(query), context.rotate(key)
+        if blueprint.groups.context.size() > 1:
+            both = with_earlier(torch.cat([key, value], dim=2), self._kind.window, blueprint.groups.context)
+            key, value = both.chunk(2, dim=2)
+        return self.output(self.attend(query, key, value, context, state))

@@ -16,11 +16,13 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tiercel.kernels.products import at_least_fp32, grouped_linear, linear
+from tiercel.kernels.products import at_least_fp32
 from tiercel.megatron.groups import Groups
 from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
+from tiercel.model.products import Product
 from tiercel.spec.model import NORM_EPSILON, ModelSpec
 from tiercel.spec.moe import MoESpec
+from tiercel.spec.stages import Stages
 
 
 class Execution:
@@ -29,6 +31,7 @@ class Execution:
     def __init__(self) -> None:
         self.context: Callable[[bool], AbstractContextManager[Any]] = nullcontext  # given `training`
         self.checkpoint: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+        self.is_fused = False  # takes the fast paths that round differently
 
     def run(self, module: nn.Module, *inputs: Any, recompute: bool) -> Any:
         return self.checkpoint(module, *inputs) if recompute and torch.is_grad_enabled() else module(*inputs)
@@ -42,6 +45,7 @@ class Blueprint:
     moe: MoESpec | None
     config: TransformerConfig
     groups: Groups
+    stages: Stages | None = None  # None: one has all layers
     execution: Execution = field(default_factory=Execution)
 
     def output_variance(self, fan_in: int) -> float:
@@ -62,21 +66,27 @@ class Blueprint:
         return tensor_parallel.copy_to_tensor_model_parallel_region(x, group=group)
 
 
-class Product(nn.Module):
-    """How a linear layer multiplies. The precision plugin swaps it for an FP8 one; the weights stay in the layer."""
+class Linear:
+    """What all linear layers have."""
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
-        return grouped_linear(x, weight, rows) if rows else linear(x, weight, bias)
-
-
-class _ThroughProduct:
     product: Product
+    weight: Any
+    bias: Any
+    is_whole = True  # this rank multiplies by all of its `weight`
+
+    def operand(self) -> Tensor:
+        return self.weight
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:  # noqa: A002
         return self.product(input, weight, bias)
 
 
-class ColumnLinear(_ThroughProduct, tensor_parallel.ColumnParallelLinear):
+def together(x: Tensor, *layers: Linear, rows: list[int] | None = None, join: bool = False) -> list[Tensor]:
+    """Each layer's output for one input, which is inside the tensor region. FP8 then quantises it once."""
+    return layers[0].product.several(x, [(each.product, each.operand(), each.bias) for each in layers], rows, join=join)
+
+
+class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
     """Each tensor rank computes some of the outputs."""
 
     def __init__(self, blueprint: Blueprint, outputs: int, *, bias: bool = True) -> None:
@@ -99,10 +109,10 @@ class ColumnLinear(_ThroughProduct, tensor_parallel.ColumnParallelLinear):
             declare(self.bias, Traits((outputs,), ZEROS, splits=splits))
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x)[0]
+        return self.product(x, self.weight, self.bias)
 
 
-class RowLinear(_ThroughProduct, tensor_parallel.RowParallelLinear):
+class RowLinear(Linear, tensor_parallel.RowParallelLinear):
     """Each tensor rank holds some of the inputs; the sum over ranks leaves the tensor region."""
 
     def __init__(self, blueprint: Blueprint, inputs: int, *, bias: bool = True) -> None:

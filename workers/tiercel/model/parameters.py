@@ -81,5 +81,5 @@ def placements(model: nn.Module, groups: Groups) -> Iterator[tuple[Tensor, Place
         offset = tuple(splits[dim].rank() * n if dim in splits else 0 for dim, n in enumerate(shape))
         # Megatron marks the last pipeline stage's copy of the tied embedding as `shared`.
         is_copy = getattr(tensor, "shared", False) or (not splits and groups.tensor.rank() > 0)
-        replicas = groups.expert_data if traits.is_expert else groups.data
+        replicas = groups.expert_data if traits.is_expert else groups.replicas
         yield tensor, Placement(name, traits.whole_shape, offset, shape, is_copy, replicas.rank())

@@ -13,7 +13,8 @@ from tiercel.kernels.products import block_diagonal_linear
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_from
 from tiercel.kinds.recurrent import CONVOLUTION_TAPS, Recurrent
 from tiercel.model.block import Block, Positions, State
-from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
+from tiercel.model.context import with_earlier
+from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, together
 from tiercel.model.parameters import ZEROS, Normal, Traits, new_parameter
 
 
@@ -32,15 +33,19 @@ class Convolution(nn.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         width, splits = blueprint.model.lru_width, {0: blueprint.groups.tensor}
+        self.context = blueprint.groups.context
         draw = Normal(0.01 / CONVOLUTION_TAPS)
         self.weight = new_parameter(Traits((width, CONVOLUTION_TAPS), draw, decays=True, splits=splits))
         self.bias = new_parameter(Traits((width,), ZEROS, splits=splits))
 
     def forward(self, x: Tensor, positions: Tensor, state: State | None) -> Tensor:
         if state is None:
-            return convolution(x, self.weight, self.bias, positions)
-        inputs = torch.cat([state.get("recent", x[:0]), x])
-        state["recent"], earlier = inputs[1 - CONVOLUTION_TAPS :], len(inputs) - len(x)
+            inputs = with_earlier(x, CONVOLUTION_TAPS - 1, self.context)
+        else:
+            inputs = torch.cat([state.get("recent", x[:0]), x])
+            state["recent"] = inputs[1 - CONVOLUTION_TAPS :]
+        if not (earlier := len(inputs) - len(x)):
+            return convolution(inputs, self.weight, self.bias, positions)
         return convolution(inputs, self.weight, self.bias, nn.functional.pad(positions, (0, 0, earlier, 0)))[earlier:]
 
 
@@ -77,11 +82,10 @@ class RecurrentBlock(Block):
         return _Context(positions.ids, positions.ids == 0)
 
     def forward(self, x: Tensor, context: _Context, state: State | None = None) -> Tensor:
-        x = self.blueprint.enter_tensor_region(x)
-        u = self.convolution(self.linear_x(x), context.positions, state)
-        gates = self.recurrence_gate(u), self.input_gate(u), self.linear_y(x)
-        inputs = u, *gates, decay_rate(self.recurrent_param), context.opens
+        x, y = together(self.blueprint.enter_tensor_region(x), self.linear_x, self.linear_y)
+        u = self.convolution(x, context.positions, state)
+        inputs = u, self.recurrence_gate(u), self.input_gate(u), y, decay_rate(self.recurrent_param), context.opens
         if state is None:
-            return self.output(rglru(*inputs))
+            return self.output(rglru(*inputs, self.blueprint.groups.context))
         mixed, state["h"] = rglru_from(state.get("h"), *inputs)
         return self.output(mixed)

@@ -1,7 +1,7 @@
 """The router: which experts take each token, and with what weight.
 
-Tokens are rows in (time, sample) order. Under tensor parallelism a rank holds one stretch of time. Top-k needs no
-other tokens; Sinkhorn and a capacity decide on the whole micro-batch, gathered, so routing equals one rank's.
+Tokens are rows in (time, sample) order. A tensor or context rank holds one stretch of time. Top-k needs no other
+tokens; Sinkhorn and a capacity decide on the whole micro-batch, gathered, so routing equals one rank's.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _BIAS_STEP = 0.001  # Wang et al., arXiv 2408.15664
 
 
 class RouterReport(NamedTuple):
-    """One layer on one micro-batch. The first three are this rank's share of a sum over the tensor ranks."""
+    """One layer on one micro-batch. The first three are this rank's share of a sum over the stretches."""
 
     aux_loss: Tensor
     z_loss: Tensor
@@ -53,7 +53,7 @@ def _sinkhorn(probabilities: Tensor) -> Tensor:
 class Router(nn.Module):
     def __init__(self, blueprint: Blueprint, moe: MoESpec) -> None:
         super().__init__()
-        self.moe, self.group = moe, blueprint.groups.tensor
+        self.moe, self.group = moe, blueprint.groups.time
         width = blueprint.model.hidden_size
         self.weight = new_parameter(Traits((moe.num_experts, width), Normal(1 / width), decays=True))
         blueprint.sum_over_sequence_ranks(self.weight)
@@ -124,7 +124,7 @@ class Router(nn.Module):
 
     @torch.no_grad()
     def _on_all_tokens(self, decide: Callable[[Tensor], Tensor], own: Tensor) -> Tensor:
-        """This rank's rows of a decision on every tensor rank's. Decisions have no gradient."""
+        """This rank's rows of a decision on all stretches. Decisions have no gradient."""
         if self.group.size() == 1:
             return decide(own)
         whole = own.new_empty(self.group.size() * len(own), own.shape[1])

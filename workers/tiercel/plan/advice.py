@@ -14,27 +14,25 @@ USABLE_SHARE = 0.85  # the rest goes to temporaries, fragmentation and the runti
 _MOST_DOUBLINGS = 6
 
 
-def _micro_batches(spec: JobSpec) -> Iterator[tuple[int, int]]:
-    """A number of steps, and how many each of them has."""
+def _micro_batches(spec: JobSpec) -> Iterator[tuple[int, int, int]]:
+    """A number of steps, how many each of them has, and the workers that share one."""
     for phase in spec.course.phases:
         for first, last, size in phase.stretches:
-            yield last - first + 1, size // phase.spec.batch.micro_batch_size
+            yield last - first + 1, size // phase.spec.batch.micro_batch_size, phase.spec.parallel.replica_size
 
 
 def efficient_worker_counts(spec: JobSpec) -> list[int]:
     """Those with which no step needs a filler."""
-    common = math.gcd(*(count for _, count in _micro_batches(spec)))
+    common, group = math.gcd(*(count * size for _, count, size in _micro_batches(spec))), spec.demand.group
     divisors = {d for low in range(1, math.isqrt(common) + 1) if common % low == 0 for d in (low, common // low)}
-    return [
-        d * spec.parallel.tensor * spec.parallel.pipeline for d in sorted(divisors) if d % spec.parallel.expert == 0
-    ]
+    return [count for count in sorted(divisors) if count % group == 0]
 
 
 def idle_share(spec: JobSpec, workers: int) -> float:
     """Of the whole job's micro-batches, those that are fillers."""
-    replicas, found = workers // (spec.parallel.tensor * spec.parallel.pipeline), list(_micro_batches(spec))
-    run = sum(steps * -(-count // replicas) * replicas for steps, count in found)
-    return 1 - sum(steps * count for steps, count in found) / run
+    found = [(steps * size, count, max(1, workers // size)) for steps, count, size in _micro_batches(spec)]
+    run = sum(weight * -(-count // replicas) * replicas for weight, count, replicas in found)
+    return 1 - sum(weight * count for weight, count, _ in found) / run
 
 
 def _layouts(spec: JobSpec) -> Iterator[dict[str, Any]]:
@@ -47,6 +45,8 @@ def _layouts(spec: JobSpec) -> Iterator[dict[str, Any]]:
         for tensor, pipeline, expert in (layout for layout in by_cost if workers % math.prod(layout) == 0):
             layout = {"parallel.tensor": tensor, "parallel.pipeline": pipeline, "parallel.expert": expert}
             yield {"workers.count": workers, **layout, "parallel.distributed_optimizer": True}
+        for context in (2**doublings for doublings in range(1, workers.bit_length()) if workers % 2**doublings == 0):
+            yield {"workers.count": workers, "parallel.context": context, "parallel.distributed_optimizer": True}
 
 
 def overrides_that_fit(spec: JobSpec, memory_bytes: int) -> dict[str, Any] | None:

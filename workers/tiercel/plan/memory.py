@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tiercel.kinds.block import FP32, Footprint
 from tiercel.spec.costs import layer_weights
 from tiercel.spec.job import JobSpec
-from tiercel.spec.layout import stage_layers
+from tiercel.spec.stages import Stages
 
 _BUCKET_WEIGHTS = 40_000_000  # Megatron's default
 
@@ -22,16 +22,21 @@ class Memory:
 class _Stage:
     """A worker of one pipeline stage. The spec is resolved."""
 
-    def __init__(self, spec: JobSpec, workers: int, stage: int) -> None:
+    def __init__(self, spec: JobSpec, workers: int, stages: Stages, stage: int) -> None:
         self._spec, self._model, self._moe, parallel = spec, spec.model, spec.moe, spec.parallel
         self._tensor, self._stage, self._stages = parallel.tensor, stage, parallel.pipeline
-        self._layers = stage_layers(spec.model.num_layers, parallel.pipeline, stage)
+        self._layers, batch = stages.layers(stage), spec.batch
+        rounds = -(-batch.global_batch_size // batch.micro_batch_size // max(1, workers // parallel.replica_size))
+        self._in_flight = stages.in_flight(stage, rounds)
         self._replicas = workers // (parallel.tensor * parallel.pipeline)
         self._is_mixed = spec.precision.mode != "32" and spec.precision.params_dtype != "float32"
         self._bytes = 2 if self._is_mixed else FP32
         self._on_cpus = spec.workers.accelerator == "cpu"
-        self._tokens = spec.batch.micro_batch_size * spec.batch.seq_length
-        self._worker = Footprint(self._tokens, spec.batch.seq_length, parallel.tensor, self._bytes, self._on_cpus)
+        self._tokens = batch.micro_batch_size * batch.seq_length // parallel.context
+        is_fused = spec.train.compile is True or not self._on_cpus
+        self._worker = Footprint(
+            self._tokens, batch.seq_length, parallel.tensor, self._bytes, self._on_cpus, parallel.context, is_fused
+        )
         self._own_share = 1 / parallel.tensor if parallel.splits_sequence else 1
         self._embedding = spec.model.vocabulary * spec.model.hidden_size / parallel.tensor
 
@@ -44,13 +49,21 @@ class _Stage:
             masters = (dense + experts) / self._replicas
         whole = layers.split + layers.whole + layers.experts + embedding * self._tensor
         sizes = [
-            int(held * self._bytes),
+            int(
+                held * self._bytes
+                + self._fp8_copies(layers.projections * (held - embedding) / max(1, whole - embedding * self._tensor))
+            ),
             int(held * (FP32 if self._spec.precision.grad_reduce_in_fp32 else self._bytes)),
             int(masters * FP32 * self._is_mixed + self._state(masters, whole, layers.projections)),
             int(self._activations()),
         ]
         weights, gradients, optimizer, activations = sizes
         return Memory(weights, gradients, optimizer, activations, sum(sizes))
+
+    def _fp8_copies(self, projections: float) -> float:
+        """A GPU keeps each matrix and its transpose through a step."""
+        precision = self._spec.precision
+        return 2 * projections * bool(precision.fp8 and not (self._on_cpus or precision.fp8_param_gather))
 
     def _state(self, masters: float, whole: float, projections: float) -> float:
         """The optimizer's. The stage has `whole` weights, and this rank so many of their masters."""
@@ -69,7 +82,7 @@ class _Stage:
         return min(1.0, matrix * self._replicas / min(whole, _BUCKET_WEIGHTS))
 
     def _activations(self) -> float:
-        model, batch = self._model, self._spec.batch
+        model = self._model
         names = [model.block_at(index) for index in self._layers]
         kinds = {kind.name: kind for kind in model.kinds if kind.name in names}
         mixers = [kinds[name].activations(self._worker) for name in names]
@@ -77,17 +90,17 @@ class _Stage:
         residual = self._tokens * model.hidden_size * self._own_share * self._bytes
         kept, redone = [sum(mixers), sum(rests)], [0.0]
         if model.recompute_granularity:
-            kept, redone = [residual * len(names)], list(map(sum, zip(mixers, rests, strict=True)))
+            kept, redone = [residual * len(names)], [0, *map(sum, zip(mixers, rests, strict=True))]
         elif model.activations_checkpoint_recurrent:
             redone += [mixer for mixer, name in zip(mixers, names, strict=True) if kinds[name].is_recurrent]
             kept += [residual - mixer for mixer in redone[1:]]
         kept += [kind.shared_activations(self._worker) for kind in kinds.values()]
-        rounds = -(-batch.global_batch_size // batch.micro_batch_size // self._replicas)
-        in_flight = min(rounds, self._stages - self._stage)
-        # The loss keeps its two gradients instead of its logits.
-        head = self._norm() + self._tokens * model.hidden_size * self._worker.operand_bytes + self._embedding * FP32
+        # The loss keeps its gradients instead of its logits, unless it adds the embedding's to the step's at once.
+        is_fused = self._worker.is_fused and self._spec.precision.grad_reduce_in_fp32
+        head = self._norm() + self._tokens * model.hidden_size * self._worker.operand_bytes
+        head += self._embedding * (self._bytes if is_fused else FP32)
         is_last = self._stage == self._stages - 1
-        return in_flight * sum(kept) + max(*redone, head * is_last)
+        return self._in_flight * sum(kept) + max(*redone, head * is_last)
 
     def _norm(self) -> float:
         copies = 2 if self._on_cpus and not self._spec.train.compile else 1  # the other kernels are fused
@@ -115,13 +128,14 @@ class _Stage:
 
 
 def stage_memory(spec: JobSpec, workers: int, stage: int) -> Memory:
-    return _Stage(spec, workers, stage).memory()
+    return _Stage(spec, workers, spec.pipeline_stages(workers), stage).memory()
 
 
 def worker_memory(spec: JobSpec, workers: int) -> Memory:
-    """Of the worker that needs most. That is one near an end of the pipeline."""
-    last = spec.parallel.pipeline - 1
-    stages, phases = {0, min(1, last), last}, spec.course.phases
-    return max(
-        (stage_memory(phase.spec, workers, stage) for phase in phases for stage in stages), key=lambda m: m.total
-    )
+    """Of the worker that needs most. That is one near an end of the pipeline, or the one with the most layers."""
+    found, last = [], spec.parallel.pipeline - 1
+    for phase in spec.course.phases:
+        stages = phase.spec.pipeline_stages(workers)
+        fullest = max(range(last + 1), key=lambda stage: len(stages.layers(stage)))
+        found += [_Stage(phase.spec, workers, stages, stage).memory() for stage in {0, min(1, last), fullest, last}]
+    return max(found, key=lambda memory: memory.total)

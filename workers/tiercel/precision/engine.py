@@ -4,6 +4,7 @@ The weights stay where the model declared them, and are lent to the Engine's lin
 layouts and checkpoints are those of every other back end.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -14,10 +15,12 @@ import transformer_engine.pytorch as te
 from torch import Tensor
 from transformer_engine.common import recipe as recipes
 
+from tiercel.kernels.accumulation import Sink
 from tiercel.model.attention import Attend, Sight
 from tiercel.model.block import State
 from tiercel.model.griffin import Griffin
-from tiercel.model.layers import Blueprint, ColumnLinear, Product, RowLinear
+from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
+from tiercel.model.products import Operands, Product
 from tiercel.precision.fp8 import TorchFp8, gradient_type
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.fp8 import engine_alignment
@@ -56,8 +59,6 @@ def _recipe(spec: PrecisionSpec) -> Any:
 
 
 class _EngineProduct(Product):
-    is_traceable = False
-
     def __init__(self, linear: Any, weight_names: list[str], alignment: int) -> None:
         super().__init__()
         self.linear, self.weight_names = linear, weight_names
@@ -65,7 +66,9 @@ class _EngineProduct(Product):
         self.unpad = te.Fp8Unpadding(len(weight_names), align_size=alignment)
         for name in weight_names:
             delattr(linear, name)
+        self._is_first: bool | None = None  # of a step's micro-batches; None outside a step
 
+    @torch.compiler.disable
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
         if not self.training:
             return super().forward(
@@ -73,8 +76,23 @@ class _EngineProduct(Product):
             )
         # Past nn.Module's own __setattr__, which would register the weight a second time.
         vars(self.linear).update(zip(self.weight_names, weight.unbind() if rows else [weight], strict=True))
-        output = self.unpad(self.linear(*self.pad(x, rows)), rows) if rows else self.linear(x)
+        is_first, self._is_first = self._is_first, self._is_first and False  # it keeps the weight that it cast then
+        output = self.linear(*self.pad(x, rows) if rows else [x], is_first_microbatch=is_first)
+        output = self.unpad(output, rows) if rows else output
         return output if bias is None else output + bias
+
+    def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
+        return super().several(x, layers, rows, join=False)
+
+    def accumulate_into(self, sink: Sink) -> None:
+        """The Engine finds `main_grad` on the weight, which an expert's slice of one lacks."""
+        self.linear.fuse_wgrad_accumulation = self.weight_names == ["weight"]
+
+    def begin_step(self, weight: Tensor) -> None:
+        self._is_first = True
+
+    def end_step(self) -> None:
+        self._is_first = None
 
 
 class _EngineAttention(Attend):
@@ -92,6 +110,7 @@ class _EngineAttention(Attend):
             attn_mask_type="causal",
         )
 
+    @torch.compiler.disable
     def forward(self, query: Tensor, key: Tensor, value: Tensor, sight: Sight, state: State | None) -> Tensor:
         if not self.training:
             return super().forward(query, key, value, sight, state)

@@ -1,15 +1,16 @@
 """FP8 through torch, and what it shares with any other back end: which products it replaces, and their amax."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tiercel.kernels.fp8 import Quantizer, fp8_linear
+from tiercel.kernels.accumulation import Sink
+from tiercel.kernels.fp8 import INPUT, Quantized, Quantizer, fp8_linear, quantized_weight
 from tiercel.model.griffin import Griffin
-from tiercel.model.layers import Product
+from tiercel.model.products import Operands, Product
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.precision import PrecisionSpec
 
@@ -33,12 +34,35 @@ class Fp8Product(Product):
         super().__init__()
         self.quantizer = Quantizer(gradient_type(spec), spec.fp8_margin)
         self._wgrad = spec.fp8_wgrad
+        self._weight: Quantized | None = None
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        rows: list[int] | None = None,
+        x8: Quantized | None = None,
+    ) -> Tensor:
         if not self.training:
             return super().forward(x, weight, bias, rows)
-        output = fp8_linear(x, weight, self.quantizer, rows, wgrad=self._wgrad)
+        output = fp8_linear(x, weight, self.quantizer, rows, wgrad=self._wgrad, x8=x8, w8=self._weight)
         return output if bias is None else output + bias
+
+    def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
+        """Never joined, as each weight has its own scale."""
+        others = [cast(Fp8Product, product).quantizer for product, _, _ in layers[1:]]
+        x8 = self.quantizer.rows(x, INPUT, rows, others) if self.training else None
+        return [product(x, weight, bias, rows, x8) for product, weight, bias in layers]
+
+    def accumulate_into(self, sink: Sink) -> None:
+        """`torch._scaled_mm` cannot add to its output."""
+
+    def begin_step(self, weight: Tensor) -> None:
+        self._weight = quantized_weight(weight, self.quantizer)
+
+    def end_step(self) -> None:
+        self._weight = None
 
 
 class TorchFp8:
@@ -62,6 +86,7 @@ class TorchFp8:
             self.names = sorted(set().union(*everyone))
         self.amax = torch.zeros(len(self.names), 3)  # what decides the scales
         self.history = torch.zeros(len(self.names), spec.fp8_amax_history_len, 3)  # newest last
+        self._is_warm = False
         self.hand_out()
 
     @property
@@ -87,10 +112,12 @@ class TorchFp8:
 
     def hand_out(self) -> None:
         """Tensors of their own: torch.compile would copy a view that is not aligned, and `seen` would stay 0."""
+        self._is_warm = bool(self.names) and (self._is_warm or bool(self.amax.all()))  # so only the first steps wait
         for name, amax in zip(self.names, self.amax.to(self.device), strict=True):
             if name in self.products:
                 quantizer = self.products[name].quantizer
                 quantizer.amax, quantizer.seen = amax.clone(), torch.zeros_like(amax)
+                quantizer.is_warm = self._is_warm
 
     def state_dict(self) -> dict[str, Any]:
         """Called by every rank."""
@@ -104,5 +131,5 @@ class TorchFp8:
             if name in stored:
                 self.amax[row] = state["amax"][stored[name]]
                 self.history[row, -length:] = state["history"][stored[name], -length:]
-        self.amax = self.amax.to(self.device)
+        self.amax, self._is_warm = self.amax.to(self.device), False
         self.hand_out()

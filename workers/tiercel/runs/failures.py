@@ -15,6 +15,10 @@ class WorkersLost(RunFailed):
     """An error that another attempt may well not meet."""
 
 
+class WorkerDied(WorkersLost):
+    """The cause, where the other workers' errors are its effect."""
+
+
 class Damaged(RunFailed, InputError):
     """A checkpoint is not as it was written. To a driver it is a reason to go back to an earlier one."""
 

@@ -28,6 +28,14 @@ class Gang(NamedTuple):
         return f"1 worker with {each}" if self.workers == 1 else f"{self.workers} workers with {each} each"
 
 
+def nodes_for(workers: int, group: int, room: Mapping[str, int]) -> list[str]:
+    """A node for each worker, such that every `group` in a row share one, on few nodes. Empty if there are none."""
+    holding_all = [node for node in room if room[node] >= workers]
+    order = [min(holding_all, key=room.__getitem__)] if holding_all else sorted(room, key=lambda node: -room[node])
+    found = [node for node in order for _ in range(room[node] - room[node] % group)]
+    return found[:workers] if len(found) >= workers else []
+
+
 ANY_GPU = Gang(1, 0.001, "gpu")
 
 

@@ -25,7 +25,7 @@ FREE = Row(
 )
 MOVABLE = Row("data.tokenizer", "nothing", in_phases=False, remark="It may move, and must keep its content")
 UNRECORDED = Row(
-    "model.activations_checkpoint_recurrent model.recompute_granularity moe.tp_extend_ep",
+    "model.activations_checkpoint_recurrent model.recompute_granularity moe.tp_extend_ep parallel.context",
     "nothing",
     in_phases=True,
     remark="A change begins no phase",

@@ -1,5 +1,6 @@
 """Parameters and FLOPs, counted from the spec alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tiercel.spec.model import ModelSpec
@@ -23,12 +24,12 @@ def _feed_forward(model: ModelSpec, moe: MoESpec | None, index: int) -> LayerWei
     return LayerWeights((per_unit + inputs) * model.mlp_width, 3 * hidden, 0, per_unit * model.mlp_width)
 
 
-def layer_weights(model: ModelSpec, moe: MoESpec | None, layers: range) -> LayerWeights:
+def layer_weights(model: ModelSpec, moe: MoESpec | None, layers: Sequence[int]) -> LayerWeights:
     """Summed over those layers."""
     blocks, kinds = {kind.name: kind.weights() for kind in model.kinds}, map(model.block_at, layers)
     mixers = (LayerWeights(block.split, block.whole, 0, block.projections) for block in map(blocks.__getitem__, kinds))
     mlps = (_feed_forward(model, moe, index) for index in layers)
-    return LayerWeights(*map(sum, zip(*mixers, *mlps, strict=True)))
+    return LayerWeights(*map(sum, zip(LayerWeights(0, 0, 0, 0), *mixers, *mlps, strict=True)))
 
 
 def _idle(experts: int, moe: MoESpec | None) -> int:
@@ -42,10 +43,17 @@ def count_parameters(model: ModelSpec, moe: MoESpec | None = None, *, active: bo
     return split + whole + experts - active * _idle(experts, moe) + (model.vocabulary + 1) * model.hidden_size
 
 
+def layer_multiplications(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> list[float]:
+    """In each layer's forward pass, for a token."""
+    mixers = {kind.name: kind.multiplications(seq_length) for kind in model.kinds}
+    mlps = (_feed_forward(model, moe, index) for index in range(model.num_layers))
+    router = moe.num_experts * model.hidden_size if moe else 0
+    return [
+        mixers[block] + mlp.projections - _idle(mlp.experts, moe) + router * bool(mlp.experts)
+        for block, mlp in zip(model.blocks, mlps, strict=True)
+    ]
+
+
 def flops_per_token(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> float:
     """Matrix-product FLOPs of a forward and backward pass. Recomputation, masked keys and padding do not count."""
-    mixers = sum(kind.multiplications(seq_length) * model.blocks.count(kind.name) for kind in model.kinds)
-    mlps = [_feed_forward(model, moe, index) for index in range(model.num_layers)]
-    met = sum(mlp.projections - _idle(mlp.experts, moe) for mlp in mlps)
-    routers = len(moe.layers(model)) * moe.num_experts if moe else 0
-    return 6 * (mixers + met + (model.vocabulary + routers) * model.hidden_size)
+    return 6 * (sum(layer_multiplications(model, moe, seq_length)) + model.vocabulary * model.hidden_size)

@@ -34,6 +34,8 @@ def check_fp8(
     if precision.fp8_attention and not model.attends:
         for key in precision.attention_keys:
             yield problem(f"precision.{key}", "no layer of the model has attention; remove the key")
+    if precision.fp8_attention and parallel.context > 1:
+        yield problem("parallel.context", "Transformer Engine's FP8 attention needs a whole sample; set it to 1")
     if precision.fp8_backend == "transformer_engine":
         for name, side in _matrix_sides(model, moe, parallel):
             if side % engine_alignment(precision):
@@ -41,9 +43,9 @@ def check_fp8(
 
 
 def check_fp8_batches(
-    precision: PrecisionSpec, model: ModelSpec, batch: BatchSpec, *, resets: bool
+    precision: PrecisionSpec, model: ModelSpec, batch: BatchSpec, parallel: ParallelSpec, *, resets: bool
 ) -> Iterator[Problem]:
-    tokens = batch.micro_batch_size * batch.seq_length
+    tokens = batch.micro_batch_size * batch.seq_length // parallel.context
     if precision.fp8_backend == "transformer_engine" and tokens % engine_alignment(precision):
         yield _misaligned(precision, "batch.micro_batch_size x batch.seq_length", tokens)
     if precision.fp8_attention and (resets or any(kind.hides_keys(batch.seq_length) for kind in model.kinds)):

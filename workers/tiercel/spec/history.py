@@ -43,6 +43,7 @@ def as_it_was(course: Course, phase: Phase) -> dict[str, Keys]:
     optimizer = phase.spec.optimizer.pinned(course.end.step, course.pace(phase))
     keys = phase_keys(phase.spec.model_copy(update={"optimizer": optimizer}))
     keys.get("moe", {}).pop("tp_extend_ep", None)  # it goes with today's layout
+    keys["parallel"]["context"] = 1  # which suits any length, and any workers
     return keys
 
 

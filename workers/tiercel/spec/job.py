@@ -1,5 +1,6 @@
 """The job spec: the request body, the stored record and the worker's input."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
 from typing import Annotated, Any, Literal, Self
@@ -18,9 +19,10 @@ from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
-from tiercel.spec.phases import MAX_PHASES, PhaseSpec, difference
+from tiercel.spec.phases import MAX_PHASES, PhaseSpec, difference, overlaid
 from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
+from tiercel.spec.stages import Stages
 
 _Rule = Callable[["JobSpec"], Iterator[Problem]]
 BUDGET_KEYS = ("max_steps", "max_samples", "max_tokens")
@@ -176,7 +178,18 @@ class JobSpec(Section):
     @property
     def demand(self) -> Demand:
         workers = self.workers
-        return Demand(workers.fewest, workers.most, self.parallel.smallest_group, workers.cpus, workers.accelerator)
+        group = math.lcm(*(overlaid(self.parallel, each.parallel).smallest_group for each in self.phases))
+        group = group if self.phases else self.parallel.smallest_group
+        return Demand(workers.fewest, workers.most, group, workers.cpus, workers.accelerator)
+
+    def pipeline_stages(self, workers: int) -> Stages:
+        """Of a resolved spec without phases."""
+        batch, replicas = self.batch, max(1, workers // self.parallel.replica_size)
+        rounds, on_gpus = (
+            -(-batch.global_batch_size // batch.micro_batch_size // replicas),
+            self.uses_gpus(available=False),
+        )
+        return self.parallel.stages(self.model, self.moe, batch.seq_length, rounds, on_gpus=on_gpus)
 
     def also_skipping(self, ranges: Iterable[tuple[int, int]]) -> Self:
         skips = tuple(dict.fromkeys((*self.data.skip_samples, *ranges)))
@@ -218,8 +231,9 @@ class JobSpec(Section):
 
     @rule
     def _workers_fill_the_layout(self) -> Iterator[Problem]:
+        layouts = [overlaid(self.parallel, entry.parallel) for entry in getattr(self, "phases", ())]
         for count in sorted({self.workers.fewest, self.workers.most}):
-            yield from check_workers(self.parallel, count)
+            yield from (found for each in layouts or [self.parallel] for found in check_workers(each, count))
 
     @_rule_of_each_phase
     def _sequence_divides(self) -> Iterator[Problem]:
@@ -236,7 +250,7 @@ class JobSpec(Section):
 
     @_rule_of_each_phase
     def _fp8_fits_the_batches(self) -> Iterator[Problem]:
-        return check_fp8_batches(self.precision, self.model, self.batch, resets=self.data.resets)
+        return check_fp8_batches(self.precision, self.model, self.batch, self.parallel, resets=self.data.resets)
 
     @_rule_of_each_phase
     def _the_engine_has_gpus(self) -> Iterator[Problem]:

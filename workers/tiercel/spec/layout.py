@@ -1,12 +1,14 @@
 """The `parallel` section, and whether a model can be cut up that way."""
 
+import math
 from collections.abc import Iterator
 
 from tiercel.kinds.block import check_divisor
 from tiercel.spec.errors import Problem, problem
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
-from tiercel.spec.section import Flag, Section, Size
+from tiercel.spec.section import Flag, Section, Size, rule
+from tiercel.spec.stages import Stages, best_stages, divide_layers
 
 
 class ParallelSpec(Section):
@@ -16,6 +18,11 @@ class ParallelSpec(Section):
     """Stages that divide the layers. Elsewhere: `--pipeline-model-parallel-size`."""
     expert: Size = 1
     """Workers that divide the experts. Elsewhere: `--expert-model-parallel-size`."""
+    context: Size = 1
+    """Workers that divide each sample in time. A phase may set it. Elsewhere: `--context-parallel-size`."""
+    interleave: Size | None = None
+    """Runs of layers on each pipeline stage. Null: on GPUs, as many as shorten a step.
+    Elsewhere: `--num-virtual-stages-per-pipeline-rank`."""
     sequence: Flag | None = None
     """Tensor ranks also divide time. Null: true where `tensor` is above 1. Elsewhere: `--sequence-parallel`."""
     distributed_optimizer: Flag = True
@@ -28,25 +35,37 @@ class ParallelSpec(Section):
     @property
     def smallest_group(self) -> int:
         """Every worker count is a multiple of this."""
-        return self.tensor * self.pipeline * self.expert
+        return self.tensor * self.pipeline * math.lcm(self.context, self.expert)
+
+    @property
+    def replica_size(self) -> int:
+        """The workers that share a micro-batch."""
+        return self.tensor * self.pipeline * self.context
+
+    def stages(
+        self, model: ModelSpec, moe: MoESpec | None, seq_length: int, micro_batches: int, *, on_gpus: bool
+    ) -> Stages:
+        """For a replica that has so many micro-batches in a step."""
+        if self.interleave or not on_gpus:
+            return divide_layers(model, moe, seq_length, self.pipeline, self.interleave or 1)
+        return best_stages(model, moe, seq_length, self.pipeline, micro_batches)
+
+    @rule
+    def _only_a_pipeline_is_interleaved(self) -> Iterator[Problem]:
+        if (self.interleave or 1) > 1 and self.pipeline == 1:
+            yield problem("interleave", "needs a pipeline; remove it, or raise parallel.pipeline")
 
     def expert_sizes(self, moe: MoESpec | None) -> tuple[int, int]:
         """Over how many ranks the experts spread, and into how many slices each is cut."""
         return (self.tensor * self.expert, 1) if moe and moe.tp_extend_ep else (self.expert, self.tensor)
 
 
-def stage_layers(layers: int, stages: int, stage: int) -> range:
-    """Earlier stages take what does not divide, because the last one also has the head."""
-    each, extra = divmod(layers, stages)
-    first = stage * each + min(stage, extra)
-    return range(first, first + each + (stage < extra))
-
-
 def check_workers(parallel: ParallelSpec, count: int) -> Iterator[Problem]:
     if count % parallel.smallest_group:
+        last = "parallel.expert" if parallel.context == 1 else "lcm(parallel.expert, parallel.context)"
         yield problem(
             "workers.count",
-            f"{count} must be a multiple of parallel.tensor x parallel.pipeline x parallel.expert, "
+            f"{count} must be a multiple of parallel.tensor x parallel.pipeline x {last}, "
             f"which is {parallel.smallest_group}",
         )
 
@@ -57,6 +76,11 @@ def check_sequence(parallel: ParallelSpec, seq_length: int) -> Iterator[Problem]
             "parallel.tensor",
             f"{parallel.tensor} does not divide batch.seq_length {seq_length}, which parallel.sequence splits; "
             "use a divisor",
+        )
+    elif (piece := seq_length // (parallel.tensor if parallel.splits_sequence else 1)) % parallel.context:
+        whole = "batch.seq_length" + " / parallel.tensor" * parallel.splits_sequence
+        yield problem(
+            "parallel.context", f"{parallel.context} does not divide {whole}, which is {piece}; use a divisor"
         )
 
 
@@ -72,6 +96,11 @@ def check_model(parallel: ParallelSpec, model: ModelSpec, moe: MoESpec | None) -
         )
     if parallel.pipeline > model.num_layers:
         yield problem("parallel.pipeline", f"{parallel.pipeline} must be at most model.num_layers {model.num_layers}")
+    elif parallel.pipeline * (parallel.interleave or 1) > model.num_layers:
+        most = model.num_layers // parallel.pipeline
+        yield problem("parallel.interleave", f"each run needs a layer; use at most {most}")
+    if parallel.context > 1 and (whole := [kind.name for kind in model.kinds if not kind.divides_time]):
+        yield problem("parallel.context", f"the block {whole[0]} needs a whole sample; set it to 1")
     yield from _check_experts(parallel, moe)
 
 

@@ -9,6 +9,7 @@ from tiercel.spec.batch import BatchSpec
 from tiercel.spec.changes import row_of
 from tiercel.spec.data import DataSpec
 from tiercel.spec.errors import Problem, problem
+from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import LENGTHS, OptimizerSpec
@@ -16,7 +17,7 @@ from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.section import Count, Section, Text, rule
 
 MAX_PHASES = 100
-SECTIONS = ("batch", "data", "optimizer", "model", "moe", "precision")
+SECTIONS = ("batch", "data", "optimizer", "model", "moe", "precision", "parallel")
 WARMUP_KEYS = ("warmup_steps", "warmup_tokens")
 Keys = dict[str, Any]  # of one section, as JSON
 SectionT = TypeVar("SectionT", bound=Section)
@@ -90,6 +91,7 @@ class PhaseSpec(Section):
     model: Annotated[Keys, BeforeValidator(_model_keys)] = Field(default={})
     moe: Annotated[Keys, BeforeValidator(MoESpec.parse_some)] = Field(default={})
     precision: Annotated[Keys, BeforeValidator(_precision_keys)] = Field(default={})
+    parallel: Annotated[Keys, BeforeValidator(ParallelSpec.parse_some)] = Field(default={})
 
     @model_serializer(mode="wrap")
     def _only_what_is_set(self, handler: SerializerFunctionWrapHandler) -> Keys:

@@ -6,8 +6,6 @@ import torch
 from torch import nn
 
 from tiercel.model.griffin import Griffin
-from tiercel.model.layers import RMSNorm
-from tiercel.model.mlp import Activation
 from tiercel.model.moe import MoE
 
 # Choosing among reductions by timing them would let a resumed run round differently.
@@ -23,18 +21,19 @@ def _compile(module: nn.Module, method: str = "forward", *, dynamic: bool = Fals
 
 
 def compile_layers(griffin: Griffin) -> None:
-    """What is left out has shapes that follow the routing, or is an installed block or Transformer Engine's own."""
+    """What is left out has shapes that follow the routing, or is an installed block. Transformer Engine's products
+    break the graph, so that what lies between them is compiled."""
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     for layer in griffin.own_layers().values():
-        if not all(getattr(part, "is_traceable", True) for part in layer.modules()):
-            for part in layer.modules():
-                if isinstance(part, RMSNorm | Activation):
-                    _compile(part, dynamic=isinstance(part, Activation))
-        elif isinstance(layer.mlp, MoE):
-            _compile(layer, "mix")
+        is_traceable = getattr(layer.mixer, "is_traceable", True)
+        if isinstance(layer.mlp, MoE):
+            _compile(*(layer, "mix") if is_traceable else (layer.mixer_norm, "forward"))
             _compile(layer.mlp_norm)
             _compile(layer.mlp.experts.activation, dynamic=not layer.mlp.moe.pads)
             if layer.mlp.shared_expert:
                 _compile(layer.mlp.shared_expert)
-        else:
+        elif is_traceable:
             _compile(layer)
+        else:
+            _compile(layer.mixer_norm)
+            _compile(layer, "feed_forward")

@@ -31,7 +31,7 @@ class StepHasher:
         self._hash: Future[str] = Future()
 
     def start(self, groups: Groups, timeout: timedelta) -> None:
-        self._takes_part = not (groups.tensor.rank() or groups.pipeline.rank())
+        self._takes_part = not (groups.tensor.rank() or groups.pipeline.rank() or groups.context.rank())
         self._rank, self._ranks = groups.data.rank(), groups.data.size()
         if self._ranks > 1:
             # A group of its own, because training's collectives go on meanwhile.

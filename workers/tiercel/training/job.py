@@ -18,7 +18,6 @@ from tiercel.runs.events import EventKind, Record
 from tiercel.runs.failures import RunFailed
 from tiercel.spec.data import Skips
 from tiercel.training.batches import StepBatch
-from tiercel.training.compiling import compile_layers
 from tiercel.training.hashing import StepHasher
 from tiercel.training.health import Health
 from tiercel.training.module import GriffinModule
@@ -52,8 +51,7 @@ class Job(GriffinModule):
             signal.signal(signal.SIGTERM, self._sigterm_handler)
         griffin = self._strategy.replica.griffin
         griffin.register_forward_pre_hook(lambda *_: self._link.advance())
-        if self._spec.train.compile:
-            compile_layers(griffin)
+        self.speed_up(compile_layers=self._spec.train.compile is True)
         self._hasher.start(self._strategy.groups, self._attempt.peer_timeout)
         self._stopwatch, self._saved_at = Stopwatch(self._spec, self.device), time.monotonic()
         if self.trainer.is_global_zero:

@@ -17,6 +17,7 @@ from tiercel.resolving.pretrained import model_folder
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.training import compiling, fusing
 from tiercel.training.batches import StepBatch
 from tiercel.training.replica import Replica, Scorer
 from tiercel.training.routing import RoutingTally
@@ -67,8 +68,9 @@ class GriffinModule(pl.LightningModule):
             return earlier
         config = model_config(self.model_spec, self.moe_spec, strategy.parallel)
         config = strategy.mixed_precision.convert_config(config)
+        stages = strategy.stages(self.model_spec, self.moe_spec)
         with strategy.root_device:
-            self.griffin = Griffin(Blueprint(self.model_spec, self.moe_spec, config, strategy.groups))
+            self.griffin = Griffin(Blueprint(self.model_spec, self.moe_spec, config, strategy.groups, stages))
         self.to(strategy.root_device)
         if earlier is None:
             self._initialize(self.griffin)
@@ -85,6 +87,14 @@ class GriffinModule(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         replica, precision = self._strategy.replica, self._strategy.mixed_precision
         return ShardedOptimizer(self.optimizer_spec, replica.ddp, replica.trained, precision, replica.groups, self.seed)
+
+    def speed_up(self, *, compile_layers: bool) -> None:
+        """As a job does. A CPU that does not compile keeps to the plain paths, and so to its runs' exact results."""
+        replica = self._strategy.replica
+        if compile_layers or replica.device.type != "cpu":
+            fusing.fuse(replica)
+        if compile_layers:
+            compiling.compile_layers(replica.griffin)
 
     def take_step(self, batch: StepBatch) -> StepResult:
         replica, optimizer = self._strategy.replica, cast(ShardedOptimizer, self.optimizers())

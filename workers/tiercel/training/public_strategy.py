@@ -40,6 +40,7 @@ class MegatronStrategy(ShardedStrategy):
             "tensor": tensor_model_parallel_size,
             "pipeline": pipeline_model_parallel_size,
             "expert": expert_model_parallel_size,
+            "interleave": 1,
             "sequence": sequence_parallel,
             "distributed_optimizer": distributed_optimizer,
         }

@@ -1,32 +1,29 @@
 """One rank's part of the model inside Megatron's DDP, and the passes over a step's micro-batches."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import finalize_model_grads
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from tiercel.checkpoints.shards import WEIGHTS, Placement, Shard, shards_of
 from tiercel.megatron.configs import ddp_config
 from tiercel.megatron.overlap import wait_by_module
 from tiercel.megatron.repairs import CollectableDDP
+from tiercel.megatron.schedules import run_schedule
 from tiercel.model.griffin import Griffin
+from tiercel.model.layers import Linear
 from tiercel.model.parameters import placements
 from tiercel.model.router import RouterReport
 from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.spec.layout import ParallelSpec
+from tiercel.spec.stages import Stages
 from tiercel.training.batches import MicroBatch, StepBatch, counted_labels
 from tiercel.training.routing import RoutingTally, with_router_losses
 
 Scorer = Callable[[MicroBatch, Tensor], None]  # is given each label's loss, [batch, time]
-
-
-def _reduce_gradients(model: list[nn.Module], _tokens: Tensor, **options: Any) -> None:
-    """Given no token count, Megatron leaves the summed gradients unscaled."""
-    finalize_model_grads(model, None, **options)
 
 
 def _readers(griffin: Griffin) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -50,16 +47,14 @@ class Replica:
         self.griffin, self.groups = griffin, griffin.blueprint.groups
         config = ddp_config(
             parallel,
-            overlap_reduce=self.groups.data.size() > 1,
+            overlap_reduce=self.groups.replicas.size() > 1,
             overlap_gather=gathers_late and not precision.spec.fp8_param_gather,
         )
         self.ddp = CollectableDDP(griffin.config, precision.convert_config(config), precision.convert_module(griffin))
         if config.overlap_param_gather:
             wait_by_module(self.ddp, _readers(griffin))
         self._precision, self._seed = precision, seed
-        griffin.config.enable_autocast = False  # Megatron's knows only CUDA; `run` enters the plugin's
-        griffin.config.no_sync_func = self.ddp.no_sync
-        griffin.config.finalize_model_grads_func = _reduce_gradients
+        self._stages = griffin.blueprint.stages or Stages(1, [range(griffin.blueprint.model.num_layers)], [1])
         self.device = next(griffin.parameters()).device
         self.trained = {tensor: at for tensor, at in placements(griffin, self.groups) if tensor.requires_grad}
 
@@ -90,17 +85,22 @@ class Replica:
         )
         counted = self._counted_tokens(batch) if backward and "loss_mask" in batch.micro_batches[0] else None
 
-        def forward(
-            numbered: Iterator[tuple[int, MicroBatch]], model: nn.Module
-        ) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            index, micro_batch = next(numbered)
-            is_real = index < batch.real
+        def forward(index: int, run: int) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            is_real, index = (
+                index < batch.real,
+                min(index, len(shares) - 1),
+            )  # a short interleaved step has more fillers
+            micro_batch, reports = self._own_piece(batch.micro_batches[index]), dict[int, RouterReport]()
             weight = is_real * self._precision.loss_scale.value / batch.step.micro_batches
-            reports: dict[int, RouterReport] = {}
+            scale = (
+                weight / (samples * batch.seq_len) if counted is None else weight * batch.step.micro_batches / counted
+            )
             inputs, labels = (micro_batch["input_ids"], micro_batch.get("position_ids")), counted_labels(micro_batch)
-            seed = self._seed, shares[index].start
+            options = {"seed": (self._seed, shares[index].start), "run": run, "gradient": scale if backward else None}
             with self._precision.forward_context():
-                output = model(*inputs, labels=labels, summed=not score, reports=reports, seed=seed)
+                output = self.ddp(*inputs, labels=labels, summed=not score, reports=reports, **options)
+            if not self.griffin.has_the_head(run):  # Megatron's wrapper widens all that the last stage gives
+                output = output.to(self.griffin.config.pipeline_dtype)
             if moe and reports and backward:
                 output = with_router_losses(output, reports, moe, weight)
             if tally and reports and is_real:
@@ -114,26 +114,45 @@ class Replica:
                     totals[1] += (labels >= 0).sum()
                     if score:
                         score(micro_batch, losses)
-                if counted is None:
-                    loss = summed_loss * (weight / (samples * batch.seq_len))
-                else:
-                    loss = summed_loss * (weight * batch.step.micro_batches / counted)
-                before_backward(loss)
+                before_backward(loss := summed_loss * scale)
                 return loss, 0, None
 
             return output, finish
 
-        get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=enumerate(batch.micro_batches),
-            model=self.ddp,
-            num_microbatches=len(batch.micro_batches),
-            seq_length=time,
-            micro_batch_size=samples,
-            forward_only=not backward,
-        )
+        rounds = self._stages.rounds(len(batch.micro_batches))
+        with self._weights_held() if backward and self._precision.fp8 else nullcontext():
+            run_schedule(self.ddp, self.griffin, self._stages, forward, rounds, (samples, time), backward=backward)
         dist.all_reduce(totals)
         return totals
+
+    def _own_piece(self, micro_batch: MicroBatch) -> MicroBatch:
+        context = self.groups.context
+        if context.size() == 1:
+            return micro_batch
+        return {key: each.chunk(context.size(), dim=1)[context.rank()] for key, each in micro_batch.items()}
+
+    @contextmanager
+    def _weights_held(self) -> Iterator[None]:
+        """Tells each layer's products of their weights, before its first pass and after the gather that it awaits."""
+        linears = {
+            layer: [each for each in layer.modules() if isinstance(each, Linear)]
+            for layer in self.griffin.own_layers().values()
+        }
+
+        @torch.no_grad()
+        def begin(layer: Any, _inputs: object) -> None:
+            hooks.pop(layer).remove()
+            for linear in linears[layer]:
+                linear.product.begin_step(linear.operand())
+
+        hooks = {layer: layer.register_forward_pre_hook(begin) for layer in linears}
+        try:
+            yield
+        finally:
+            for hook in hooks.values():
+                hook.remove()
+            for linear in (linear for own in linears.values() for linear in own):
+                linear.product.end_step()
 
     def _counted_tokens(self, batch: StepBatch) -> Tensor:
         """Of the global batch. A mean of the micro-batches' means would depend on how it is cut."""

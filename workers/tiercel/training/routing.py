@@ -38,7 +38,7 @@ class RoutingTally:
 
     def __init__(self, blueprint: Blueprint, moe: MoESpec, device: torch.device) -> None:
         self._moe, self._layers = moe, moe.layers(blueprint.model)
-        self._speaks_for_demand = blueprint.groups.tensor.rank() == 0
+        self._speaks_for_demand = blueprint.groups.time.rank() == 0
         self._factors = advised_factors(moe)
         # A row per layer: the two losses, drops, micro-batches; the overflow at each factor; each expert's demand.
         self._widths = [1, 1, 1, 1, len(self._factors), moe.num_experts]

@@ -1,9 +1,11 @@
 """A job's checkpoints, written in the background from a copy in host memory."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from tiercel.checkpoints.shards import Shard
@@ -14,6 +16,16 @@ from tiercel.control.channel import Link
 from tiercel.runs.checkpoints import Mark
 from tiercel.runs.events import Record
 from tiercel.runs.failures import as_failure
+
+
+def copied_to_host(shards: list[Shard]) -> tuple[list[Shard], Callable[[], None]]:
+    """With a function that waits until they are whole. From a GPU they go to pinned memory, which torch keeps for the
+    next save; only the stream waits for that."""
+    copies = [shard._replace(data=shard.data.to("cpu", copy=True, non_blocking=True)) for shard in shards]
+    if not any(shard.data.is_cuda for shard in shards):
+        return copies, lambda: None
+    (copied := torch.cuda.Event(blocking=True)).record()
+    return copies, copied.synchronize
 
 
 class BackgroundSaver:
@@ -27,10 +39,10 @@ class BackgroundSaver:
 
     def start(self, state: Record, shards: list[Shard]) -> None:
         self.wait()
-        copies = [shard._replace(data=shard.data.to("cpu", copy=True)) for shard in shards if not shard.is_copy]
+        copies, wait_for_copies = copied_to_host([shard for shard in shards if not shard.is_copy])
         self._saving = Future()
         report = {"step": state["global_step"], "rank": self._rank, "keeps_all": self.keeps_all, "mark": self.mark}
-        arguments = (report, None if self._rank else encode(state), copies, self._saving)
+        arguments = (report, None if self._rank else encode(state), copies, wait_for_copies, self._saving)
         # A daemon, so that a worker which has lost its peers can still exit.
         threading.Thread(target=self._save, args=arguments, daemon=True).start()
 
@@ -44,9 +56,12 @@ class BackgroundSaver:
         if saving:
             saving.result()
 
-    def _save(self, report: Record, state: Any, shards: list[Shard], done: Future[None]) -> None:
+    def _save(
+        self, report: Record, state: Any, shards: list[Shard], wait_for_copies: Callable[[], None], done: Future[None]
+    ) -> None:
         folder = self._attempt.folder.checkpoint_folder(step := report["step"])
         try:
+            wait_for_copies()
             part = write_part(folder, self._attempt.number, self._rank, shards, state)
             self._link.send("saved", **report, part=part)
         except Exception as error:

@@ -16,12 +16,16 @@ from tiercel.checkpoints.reading import damage_shared, open_checkpoint
 from tiercel.checkpoints.shards import Shard
 from tiercel.checkpoints.writing import write_together
 from tiercel.data.sampler import MegatronDataSampler, RankBatchSampler
+from tiercel.data.steps import Step
 from tiercel.megatron.groups import Groups, create_groups
 from tiercel.optimizers.sharded import ShardedOptimizer
 from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.runs.checkpoints import Checkpoint
 from tiercel.spec.layout import ParallelSpec
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import Pace
+from tiercel.spec.stages import Stages
 from tiercel.stores import locate
 from tiercel.training.batches import StepLoader
 from tiercel.training.replica import Replica
@@ -81,6 +85,11 @@ class ShardedStrategy(DDPStrategy):
     def pace(self) -> Pace:
         sampler, length = self.data_sampler, self._sample_length
         return Pace(lambda steps: sampler.samples_after(steps) * length, sampler.global_batch_size * length)
+
+    def stages(self, model: ModelSpec, moe: MoESpec | None) -> Stages:
+        sampler, on_gpus = self.data_sampler, self.root_device.type != "cpu"
+        rounds = Step(0, sampler.global_batch_size, sampler.micro_batch_size).rounds(self.groups.data.size())
+        return self.parallel.stages(model, moe, self._sample_length, rounds, on_gpus=on_gpus)
 
     @property
     def _module(self) -> "GriffinModule":
@@ -199,8 +208,8 @@ class ShardedStrategy(DDPStrategy):
         if not is_fitting:
             fill(self.replica.weight_shards())
             return common
+        self.mixed_precision.load_state_dict(common["precision"])  # first, as FP8 weights are made with its scales
         self._optimizer.restore(common["optimizer_states"][0], fill)
-        self.mixed_precision.load_state_dict(common["precision"])
         self.data_sampler.init_consumed_samples = common["consumed_samples"]
         self.data_sampler.init_global_step = common["global_step"]
         self._count_from(common["global_step"])

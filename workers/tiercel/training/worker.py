@@ -17,13 +17,13 @@ from tiercel.control import channel
 from tiercel.control.attempt import Attempt
 from tiercel.data.corpus import Corpus
 from tiercel.kernels.backends import uses_triton
-from tiercel.kernels.checks import require_sound_kernels
 from tiercel.runs.failures import WorkersLost, as_failure
 from tiercel.stores.patience import outlast_outages
 from tiercel.training.allocator import keep_freed_memory
 from tiercel.training.assembly import build_trainer
 from tiercel.training.batches import as_loader
 from tiercel.training.job import Job
+from tiercel.training.kernel_check import require_sound_kernels
 from tiercel.training.nccl import DebugLog, Link, describe_links
 
 _CAUSE_FIRST_S = 3  # a worker that has lost a peer waits, so that the launcher hears of the peer first
@@ -35,8 +35,10 @@ def join_process_group(store: dist.Store, rank: int, workers: int, device: torch
         dist.init_process_group("gloo", store=store, rank=rank, world_size=workers, timeout=timeout)
         return
     torch.cuda.set_device(device)
-    with (log := DebugLog()).during_setup():  # given a device, torch sets the communicator up at once
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=workers, timeout=timeout, device_id=device)
+    # Given `device_id`, torch would split the whole world for each of Megatron's groups, most of which are never used.
+    with (log := DebugLog()).during_setup():
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=workers, timeout=timeout)
+        dist.all_reduce(torch.zeros(1, device=device))  # which sets the first communicator up
     if workers > 1:
         links: list[Any] = [None] * workers
         dist.all_gather_object(links, Link(socket.gethostname(), log.network))
@@ -65,7 +67,7 @@ def _fit(attempt: Attempt, device: torch.device, link: channel.Link) -> None:
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     if uses_triton(device):
-        require_sound_kernels(device, getattr(torch, spec.precision.compute_dtype), spec.model.head_size)
+        require_sound_kernels(device, spec)
 
     corpus = Corpus(attempt.spec, attempt.data, attempt.from_step + 1)
     devices = [device.index] if device.type == "cuda" else 1

@@ -51,11 +51,13 @@ def _differentiate(capped: Array, labels: Array, peaks: Array, totals: Array, sc
         _differentiate_row(capped[token], labels[token], peaks[token], totals[token], scales[token], f32(cap))
 
 
-def measure(logits: Tensor, labels: Tensor, cap: float) -> Tensor:
+def measure(logits: Tensor, labels: Tensor, cap: float, _real: int) -> Tensor:
     """It leaves the logits capped, which is how `differentiate` takes them."""
     launch(_measure, logits, labels, logits.amax(1), cap, found := logits.new_empty(3, len(logits)))
     return found
 
 
-def differentiate(logits: Tensor, labels: Tensor, peaks: Tensor, totals: Tensor, scales: Tensor, cap: float) -> None:
+def differentiate(
+    logits: Tensor, labels: Tensor, peaks: Tensor, totals: Tensor, scales: Tensor, cap: float, _real: int
+) -> None:
     launch(_differentiate, logits, labels, peaks, totals, scales, cap)

@@ -1,5 +1,6 @@
 """The RG-LRU with its gates: one pass each way. Threads divide the width."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,14 @@ from tiercel.kernels.on_cpu.common import (
 )
 from tiercel.kernels.rglru import ROOT_FLOOR
 
-STEPS_PER_SAVED_STATE = 1
+
+def saved_states(time: int) -> int:
+    """All, and the one that enters."""
+    return time + 1
+
+
+def stretches(_: Tensor) -> int:
+    return 1
 
 
 @inline
@@ -32,20 +40,26 @@ def _decay_and_root(log_decay: Any) -> tuple[Any, Any]:
     return decay, np.sqrt(-less_one * (less_one + f32(2)))
 
 
+@inline
+def _times(gain: Any, decay: Any) -> Any:
+    """It stops short of the denormal numbers, on which products crawl."""
+    return f32(0) if gain < f32(1e-12) else gain * decay
+
+
 @serial
 def _forward_channels(
     low: int, high: int, x: Array, recurrence_gate: Array, input_gate: Array, output_gate: Array, rate: Array,
     opens: Array, h: Array, out: Array,
 ) -> None:  # fmt: skip
-    time, batch, width = x.shape
-    state = np.zeros((batch, width), f32)
+    time, batch, _ = x.shape
+    state = h[0].copy()
     for t in range(time):
         for b in range(batch):
             opening = opens[t, b]
             for w in range(low, high):
                 decay, root = _decay_and_root(rate[w] * sigmoid(recurrence_gate[t, b, w]))
                 gated = sigmoid(input_gate[t, b, w]) * x[t, b, w]
-                state[b, w] = h[t, b, w] = gated if opening else decay * state[b, w] + root * gated
+                state[b, w] = h[t + 1, b, w] = gated if opening else decay * state[b, w] + root * gated
             for w in range(low, high):
                 out[t, b, w] = state[b, w] * gelu_and_slope(output_gate[t, b, w])[0]
 
@@ -53,19 +67,19 @@ def _forward_channels(
 @serial
 def _backward_channels(
     low: int, high: int, x: Array, recurrence_gate: Array, input_gate: Array, output_gate: Array, rate: Array,
-    opens: Array, h: Array, d_out: Array, d_x: Array, d_recurrence_gate: Array, d_input_gate: Array,
+    opens: Array, h: Array, d_out: Array, d_last: Array, d_x: Array, d_recurrence_gate: Array, d_input_gate: Array,
     d_output_gate: Array, d_rate: Array,
 ) -> None:  # fmt: skip
     time, batch, width = x.shape
-    d_state, d_rates, no_state = np.zeros((batch, width), f32), np.zeros((batch, width), f32), np.zeros(width, f32)
+    d_state, d_rates = d_last.copy(), np.zeros((batch, width), f32)
     for t in range(time - 1, -1, -1):
         for b in range(batch):
             for w in range(low, high):
                 gelu, slope = gelu_and_slope(output_gate[t, b, w])
                 d_state[b, w] += d_out[t, b, w] * gelu
-                d_output_gate[t, b, w] = d_out[t, b, w] * h[t, b, w] * slope
+                d_output_gate[t, b, w] = d_out[t, b, w] * h[t + 1, b, w] * slope
             going_on = f32(0) if opens[t, b] else f32(1)
-            previous = h[t - 1, b] if t else no_state
+            previous = h[t, b]
             for w in range(low, high):
                 r, i = sigmoid(recurrence_gate[t, b, w]), sigmoid(input_gate[t, b, w])
                 decay, root = _decay_and_root(rate[w] * r)
@@ -95,20 +109,74 @@ def _forward(
 @parallel
 def _backward(
     parts: int, x: Array, r: Array, i: Array, y: Array, rate: Array, opens: Array, h: Array, d_out: Array,
-    d_x: Array, d_r: Array, d_i: Array, d_y: Array, d_rate: Array,
+    d_last: Array, d_x: Array, d_r: Array, d_i: Array, d_y: Array, d_rate: Array,
 ) -> None:  # fmt: skip
     for part in prange(parts):
         low, high = share(part, parts, len(rate))
-        _backward_channels(low, high, x, r, i, y, rate, opens, h, d_out, d_x, d_r, d_i, d_y, d_rate)
+        _backward_channels(low, high, x, r, i, y, rate, opens, h, d_out, d_last, d_x, d_r, d_i, d_y, d_rate)
+
+
+@parallel
+def _summarise(parts: int, x: Array, r: Array, i: Array, rate: Array, opens: Array, gain: Array, offset: Array) -> None:
+    for part in prange(parts):
+        low, high = share(part, parts, len(rate))
+        for t in range(len(x)):
+            for b in range(x.shape[1]):
+                going_on = f32(0) if opens[t, b] else f32(1)
+                for w in range(low, high):
+                    decay, root = _decay_and_root(rate[w] * sigmoid(r[t, b, w]))
+                    gated = sigmoid(i[t, b, w]) * x[t, b, w] * (going_on * root + (f32(1) - going_on))
+                    gain[b, w] = _times(gain[b, w], going_on * decay)
+                    offset[b, w] = going_on * decay * offset[b, w] + gated
+
+
+@parallel
+def _summarise_gradient(
+    parts: int, r: Array, y: Array, rate: Array, opens: Array, d_out: Array, gain: Array, offset: Array
+) -> None:
+    for part in prange(parts):
+        low, high = share(part, parts, len(rate))
+        for t in range(len(r) - 1, -1, -1):
+            for b in range(r.shape[1]):
+                going_on = f32(0) if opens[t, b] else f32(1)
+                for w in range(low, high):
+                    decay = going_on * exp_and_expm1(rate[w] * sigmoid(r[t, b, w]))[0]
+                    gain[b, w] = _times(gain[b, w], decay)
+                    offset[b, w] = decay * (offset[b, w] + d_out[t, b, w] * gelu_and_slope(y[t, b, w])[0])
+
+
+def _summary(kernel: Any, *tensors: Tensor) -> Tensor:
+    summary = tensors[0].new_zeros(1, 2, *tensors[0].shape[1:], dtype=torch.float32)
+    launch(kernel, threads(), *tensors, summary[0, 0].fill_(1), summary[0, 1])
+    return summary
+
+
+def summaries(x: Tensor, r: Tensor, i: Tensor, _y: Tensor, rate: Tensor, opens: Tensor) -> Tensor:
+    return _summary(_summarise, x, r, i, rate, opens)
+
+
+def gradient_summaries(_x: Tensor, r: Tensor, _i: Tensor, y: Tensor, *others: Tensor) -> Tensor:
+    return _summary(_summarise_gradient, r, y, *others)
+
+
+def _entering(x: Tensor, others: Sequence[Tensor]) -> Tensor:
+    state = x.new_zeros(x.shape[1:], dtype=torch.float32)
+    for gain, offset in others:
+        state = gain * state + offset
+    return state
 
 
 def forward(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-    h, out = (torch.empty_like(x, dtype=torch.float32) for _ in range(2))
+    others, known = others[:5], [each for summaries in others[5:] for each in summaries[:-1]]
+    h, out = (x.new_empty(time, *x.shape[1:], dtype=torch.float32) for time in (saved_states(len(x)), len(x)))
+    h[0] = _entering(x, known)
     launch(_forward, threads(), x, *others, h, out)
     return out.to(x.dtype), h
 
 
 def backward(x: Tensor, *others: Tensor) -> list[Tensor]:
+    others, known = others[:7], [each for summaries in others[7:] for each in summaries[1:].flip(0)]
     d_inputs = [torch.empty_like(x, dtype=torch.float32) for _ in range(4)]
-    launch(_backward, threads(), x, *others, *d_inputs, d_rate := x.new_zeros(x.shape[2], dtype=torch.float32))
+    d_rate = x.new_zeros(x.shape[2], dtype=torch.float32)
+    launch(_backward, threads(), x, *others, _entering(x, known), *d_inputs, d_rate)
     return [*(gradient.to(x.dtype) for gradient in d_inputs), d_rate]

@@ -1,12 +1,14 @@
 # mypy: disable-error-code="no-untyped-def"
 """Flash attention over the keys that each query sees. A program owns a block of one head of one sequence.
 
-first_keys: [batch, time], the earliest key of each query. query_ends: [batch, time], one past the last query that may
-see each key. log_totals and deltas: [batch, heads, time]. Exponents are in base 2, which the hardware has.
+The keys begin `earlier` tokens before the queries. first_keys: [batch, time], the earliest key of each query.
+query_ends: [batch, 2, keys], one past the last query that may see each key, and the first for which it is too early.
+log_totals and deltas: [batch, heads, time].
+Exponents are in base 2, which the hardware has. Only blocks on an edge of what is seen are masked.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,11 +17,24 @@ from torch import Tensor
 
 from tiercel.kernels.on_gpu.common import launch
 
-# By head size: the rows that a program owns, the rows that it visits at a time, its warps and its stages.
-# All fit the 99 KiB of shared memory that sm_86 and sm_89 give a program.
-_FORWARD = {64: (128, 64, 8, 3), 128: (128, 64, 8, 2), 256: (64, 32, 8, 2)}
-_FOR_QUERIES = {64: (128, 32, 8, 3), 128: (64, 32, 4, 3), 256: (64, 16, 4, 2)}
-_FOR_KEYS = {64: (128, 32, 8, 3), 128: (64, 32, 4, 3), 256: (32, 16, 8, 2)}
+
+class _Tile(NamedTuple):
+    own: int  # rows
+    visited: int  # rows at a time
+    warps: int
+    stages: int
+
+
+# By head size, for the forward pass, the queries' gradient and the keys'. All fit the 99 KiB of sm_86 and sm_89.
+_TILES = {
+    64: (_Tile(128, 64, 8, 3), _Tile(128, 32, 8, 3), _Tile(128, 32, 8, 3)),
+    128: (_Tile(128, 64, 8, 2), _Tile(64, 32, 4, 3), _Tile(64, 32, 4, 3)),
+    256: (_Tile(64, 32, 8, 2), _Tile(64, 16, 4, 2), _Tile(32, 16, 8, 2)),
+}
+# Hopper's fast product, wgmma, takes 64 rows for every four warps. Both of the keys' gradients would then not fit into
+# the registers at heads of 256, so each has its own launch.
+_HOPPER_TILES = _TILES | {256: (_Tile(128, 32, 8, 3), _Tile(128, 32, 8, 2), _Tile(128, 32, 8, 2))}
+_MOST_SUMS_PER_THREAD = 128
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -52,33 +67,40 @@ def _place(time, groups, OWN: tl.constexpr):
 
 
 @triton.jit
+def _masked(scores, keys, first, last, is_on_an_edge):
+    if is_on_an_edge:
+        scores = tl.where((keys >= first) & (keys <= last), scores, float("-inf"))
+    return scores
+
+
+@triton.jit(do_not_specialize=["earlier"])
 def forward_kernel(
-    query, key, value, first_keys, out, log_totals, time, groups,
+    query, key, value, first_keys, out, log_totals, time, earlier, groups,
     SCALE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
 ):  # fmt: skip
     steps, head, heads, group, at_sequence, at_head = _place(time, groups, OWN)
     q = _load(query, steps, head, heads, time, SIZE, PADDED)
-    first = tl.load(first_keys + at_sequence + steps, mask=steps < time, other=time)
+    first = tl.load(first_keys + at_sequence + tl.minimum(steps, time - 1))
+    latest_first, corner = tl.max(first, 0), tl.program_id(0) * OWN + earlier
     peak, total = tl.full([OWN], -1e30, tl.float32), tl.zeros([OWN], tl.float32)  # finite: a block may hide every key
     mixed = tl.zeros([OWN, PADDED], tl.float32)
-    for start in range(tl.min(first, 0) // VISITED * VISITED, tl.minimum((tl.program_id(0) + 1) * OWN, time), VISITED):
-        keys = start + tl.arange(0, VISITED)
-        k = _load(key, keys, group, groups, time, SIZE, PADDED)
-        sees = (keys[None, :] >= first[:, None]) & (keys[None, :] <= steps[:, None])
-        scores = tl.where(sees, tl.dot(q, tl.trans(k)) * (SCALE * _LOG2_E), float("-inf"))
+    for start in range(tl.min(first, 0) // VISITED * VISITED, tl.minimum(corner + OWN, time + earlier), VISITED):
+        keys, is_on_an_edge = start + tl.arange(0, VISITED), (start < latest_first) | (start + VISITED - 1 > corner)
+        k = _load(key, keys, group, groups, time + earlier, SIZE, PADDED)
+        scores = tl.dot(q, tl.trans(k)) * (SCALE * _LOG2_E)
+        scores = _masked(scores, keys[None, :], first[:, None], steps[:, None] + earlier, is_on_an_edge)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        v = _load(value, keys, group, groups, time, SIZE, PADDED)
+        v = _load(value, keys, group, groups, time + earlier, SIZE, PADDED)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None])
         peak, total = higher, total * fade + tl.sum(weights, 1)
-    total = tl.where(steps < time, total, 1.0)
     _store(out, mixed / total[:, None], steps, head, heads, time, SIZE, PADDED)
     tl.store(log_totals + at_head + steps, peak + tl.log2(total), mask=steps < time)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["earlier"])
 def query_kernel(
-    query, key, value, first_keys, out, log_totals, d_out, deltas, d_query, time, groups,
+    query, key, value, first_keys, out, log_totals, d_out, deltas, d_query, time, earlier, groups,
     SCALE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
 ):  # fmt: skip
     steps, head, heads, group, at_sequence, at_head = _place(time, groups, OWN)
@@ -86,57 +108,78 @@ def query_kernel(
     grad = _load(d_out, steps, head, heads, time, SIZE, PADDED)
     delta = tl.sum(_load(out, steps, head, heads, time, SIZE, PADDED).to(tl.float32) * grad.to(tl.float32), 1)
     tl.store(deltas + at_head + steps, delta, mask=steps < time)
-    first = tl.load(first_keys + at_sequence + steps, mask=steps < time, other=time)
+    first = tl.load(first_keys + at_sequence + tl.minimum(steps, time - 1))
+    latest_first, corner = tl.max(first, 0), tl.program_id(0) * OWN + earlier
     log_total = tl.load(log_totals + at_head + steps, mask=steps < time, other=0.0)
     d_q = tl.zeros([OWN, PADDED], tl.float32)
-    for start in range(tl.min(first, 0) // VISITED * VISITED, tl.minimum((tl.program_id(0) + 1) * OWN, time), VISITED):
-        keys = start + tl.arange(0, VISITED)
-        k = _load(key, keys, group, groups, time, SIZE, PADDED)
-        v = _load(value, keys, group, groups, time, SIZE, PADDED)
-        sees = (keys[None, :] >= first[:, None]) & (keys[None, :] <= steps[:, None])
-        weights = tl.where(sees, tl.exp2(tl.dot(q, tl.trans(k)) * (SCALE * _LOG2_E) - log_total[:, None]), 0.0)
+    for start in range(tl.min(first, 0) // VISITED * VISITED, tl.minimum(corner + OWN, time + earlier), VISITED):
+        keys, is_on_an_edge = start + tl.arange(0, VISITED), (start < latest_first) | (start + VISITED - 1 > corner)
+        k = _load(key, keys, group, groups, time + earlier, SIZE, PADDED)
+        v = _load(value, keys, group, groups, time + earlier, SIZE, PADDED)
+        scores = tl.dot(q, tl.trans(k)) * (SCALE * _LOG2_E) - log_total[:, None]
+        weights = tl.exp2(_masked(scores, keys[None, :], first[:, None], steps[:, None] + earlier, is_on_an_edge))
         d_q = tl.dot((weights * (tl.dot(grad, tl.trans(v)) - delta[:, None])).to(k.dtype), k, d_q)
     _store(d_query, d_q * SCALE, steps, head, heads, time, SIZE, PADDED)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["earlier"])
 def key_kernel(
-    query, key, value, first_keys, query_ends, log_totals, d_out, deltas, d_keys, d_values, time, groups,
+    query, key, value, first_keys, query_ends, log_totals, d_out, deltas, d_keys, d_values, time, earlier, groups,
     SCALE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
+    OF_KEYS: tl.constexpr, OF_VALUES: tl.constexpr,
 ):  # fmt: skip
-    """Each query head gets gradients of its own: one shared head alone would give too few programs."""
+    """Each query head gets gradients of its own: one shared head alone would give too few programs.
+
+    Queries past the end are zeros, and so add nothing.
+    """
     keys, head, heads, group, at_sequence, at_head = _place(time, groups, OWN)
-    k = _load(key, keys, group, groups, time, SIZE, PADDED)
-    v = _load(value, keys, group, groups, time, SIZE, PADDED)
-    end = tl.max(tl.load(query_ends + at_sequence + keys, mask=keys < time, other=0), 0)
+    k = _load(key, keys, group, groups, time + earlier, SIZE, PADDED)
+    v = _load(value, keys, group, groups, time + earlier, SIZE, PADDED)
+    query_ends += 2 * (at_sequence + tl.program_id(2).to(tl.int64) * earlier)
+    end, corner = tl.max(tl.load(query_ends + keys, mask=keys < time + earlier, other=0), 0), tl.program_id(0) * OWN
+    open_until = tl.load(query_ends + time + earlier + corner)
     d_k, d_v = tl.zeros([OWN, PADDED], tl.float32), tl.zeros([OWN, PADDED], tl.float32)
-    for start in range(tl.program_id(0) * OWN, end, VISITED):
+    for start in range(tl.maximum(corner - earlier, 0) // VISITED * VISITED, end, VISITED):
         steps = start + tl.arange(0, VISITED)
         q = _load(query, steps, head, heads, time, SIZE, PADDED)
         grad = _load(d_out, steps, head, heads, time, SIZE, PADDED)
-        first = tl.load(first_keys + at_sequence + steps, mask=steps < time, other=time)
         log_total = tl.load(log_totals + at_head + steps, mask=steps < time, other=0.0)
-        delta = tl.load(deltas + at_head + steps, mask=steps < time, other=0.0)
-        sees = (keys[:, None] >= first[None, :]) & (keys[:, None] <= steps[None, :])
-        weights = tl.where(sees, tl.exp2(tl.dot(k, tl.trans(q)) * (SCALE * _LOG2_E) - log_total[None, :]), 0.0)
-        d_v = tl.dot(weights.to(q.dtype), grad, d_v)
-        d_k = tl.dot((weights * (tl.dot(v, tl.trans(grad)) - delta[None, :])).to(q.dtype), q, d_k)
-    _store(d_keys, d_k * SCALE, keys, head, heads, time, SIZE, PADDED)
-    _store(d_values, d_v, keys, head, heads, time, SIZE, PADDED)
+        scores = tl.dot(k, tl.trans(q)) * (SCALE * _LOG2_E) - log_total[None, :]
+        if (start + earlier < corner + OWN - 1) | (start + VISITED > open_until):
+            first = tl.load(first_keys + at_sequence + steps, mask=steps < time, other=0)
+            scores = _masked(scores, keys[:, None], first[None, :], steps[None, :] + earlier, True)
+        weights = tl.exp2(scores)
+        if OF_VALUES:
+            d_v = tl.dot(weights.to(q.dtype), grad, d_v)
+        if OF_KEYS:
+            delta = tl.load(deltas + at_head + steps, mask=steps < time, other=0.0)
+            d_k = tl.dot((weights * (tl.dot(v, tl.trans(grad)) - delta[None, :])).to(q.dtype), q, d_k)
+    if OF_KEYS:
+        _store(d_keys, d_k * SCALE, keys, head, heads, time + earlier, SIZE, PADDED)
+    if OF_VALUES:
+        _store(d_values, d_v, keys, head, heads, time + earlier, SIZE, PADDED)
 
 
-def _run(kernel: triton.JITFunction, tiles: dict[int, Any], query: Tensor, key: Tensor, *others: Tensor) -> None:
+def _padded(query: Tensor) -> int:
+    return max(16, triton.next_power_of_2(query.shape[3]))
+
+
+def _tiles(query: Tensor) -> tuple[_Tile, _Tile, _Tile]:
+    is_hopper = not query.is_cpu and torch.cuda.get_device_capability(query.device)[0] == 9
+    return (_HOPPER_TILES if is_hopper else _TILES)[max(64, _padded(query))]
+
+
+def _run(kernel: triton.JITFunction, tile: _Tile, query: Tensor, key: Tensor, *others: Tensor, **wanted: bool) -> None:
     time, batch, heads, size = query.shape
-    padded = max(16, triton.next_power_of_2(size))
-    own, visited, warps, stages = tiles[max(64, padded)]
-    sizes = {"SCALE": size**-0.5, "SIZE": size, "PADDED": padded, "OWN": own, "VISITED": visited}
-    grid = (triton.cdiv(time, own), heads, batch)
-    launch(kernel, grid, query, key, *others, time, key.shape[2], **sizes, num_warps=warps, num_stages=stages)
+    sizes = {"SCALE": size**-0.5, "SIZE": size, "PADDED": _padded(query), "OWN": tile.own, "VISITED": tile.visited}
+    grid = (triton.cdiv(len(key) if wanted else time, tile.own), heads, batch)
+    arguments = (key, *others, time, len(key) - time, key.shape[2])
+    launch(kernel, grid, query, *arguments, **sizes, **wanted, num_warps=tile.warps, num_stages=tile.stages)
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor) -> tuple[Tensor, Tensor]:
     out, log_totals = torch.empty_like(query), query.new_empty(*query.shape[1:3], len(query), dtype=torch.float32)
-    _run(forward_kernel, _FORWARD, query, key, value, first_keys, out, log_totals)
+    _run(forward_kernel, _tiles(query)[0], query, key, value, first_keys, out, log_totals)
     return out, log_totals
 
 
@@ -144,7 +187,11 @@ def backward(
     query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, query_ends: Tensor, out: Tensor, log_totals: Tensor,
     d_out: Tensor,
 ) -> list[Tensor]:  # fmt: skip
-    deltas, (d_query, *by_head) = torch.empty_like(log_totals), (torch.empty_like(query) for _ in range(3))
-    _run(query_kernel, _FOR_QUERIES, query, key, value, first_keys, out, log_totals, d_out, deltas, d_query)
-    _run(key_kernel, _FOR_KEYS, query, key, value, first_keys, query_ends, log_totals, d_out, deltas, *by_head)
+    deltas, d_query = torch.empty_like(log_totals), torch.empty_like(query)
+    by_head, (_, for_queries, for_keys) = [query.new_empty(len(key), *query.shape[1:]) for _ in range(2)], _tiles(query)
+    _run(query_kernel, for_queries, query, key, value, first_keys, out, log_totals, d_out, deltas, d_query)
+    both_fit = 2 * for_keys.own * _padded(query) <= _MOST_SUMS_PER_THREAD * 32 * for_keys.warps
+    for of_keys, of_values in [(True, True)] if both_fit else [(True, False), (False, True)]:
+        tensors = (query, key, value, first_keys, query_ends, log_totals, d_out, deltas, *by_head)
+        _run(key_kernel, for_keys, *tensors, OF_KEYS=of_keys, OF_VALUES=of_values)
     return [d_query, *(gradient.unflatten(2, (key.shape[2], -1)).sum(3) for gradient in by_head)]

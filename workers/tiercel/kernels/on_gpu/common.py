@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], first: Tensor, *others: Any, **options: Any) -> None:
     with torch.cuda.device_of(first):
@@ -17,6 +19,36 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], first: Tensor, *ot
 @triton.jit
 def load_wide(pointer, offsets, mask):
     return tl.load(pointer + offsets, mask=mask, other=0.0).to(tl.float32)
+
+
+# Triton's own exponential, division and root spend most of their instructions on denormal numbers. These three are
+# one instruction each, and exact to two units in the last place. The interpreter has no assembly.
+@triton.jit
+def exp(x):
+    if _IS_INTERPRETED:
+        return tl.exp(x)
+    return tl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * 1.4426950408889634], tl.float32, True, 1
+    )
+
+
+@triton.jit
+def reciprocal(x):
+    if _IS_INTERPRETED:
+        return 1.0 / x
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def sqrt(x):
+    if _IS_INTERPRETED:
+        return tl.sqrt(x)
+    return tl.inline_asm_elementwise("sqrt.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def sigmoid(x):
+    return reciprocal(1.0 + exp(-x))
 
 
 @triton.jit

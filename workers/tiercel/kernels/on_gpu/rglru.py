@@ -1,11 +1,15 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment, var-annotated"
 """The RG-LRU with its gates. A program owns some channels of one chunk of one sequence, and scans it tile by tile.
 
 Where whole sequences give too few programs to fill a GPU, time is cut into chunks. A first pass then summarises what
 each chunk does to a state that enters it, and the second starts each chunk from the summaries before it. Only the
 state that enters each tile is kept, and the backward pass scans the tile again.
+
+A scan across threads costs many more instructions than the recurrence. So a tile is cut into segments, whose steps
+each thread takes one after another, and only the segments' summaries are scanned.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +18,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tiercel.kernels import rglru
-from tiercel.kernels.on_gpu.common import block_of, launch, load_wide
+from tiercel.kernels.on_gpu.common import block_of, exp, launch, load_wide, reciprocal, sigmoid, sqrt
 
-STEPS_PER_SAVED_STATE = 32
-_TILE_WIDTH = 32
-_TILE: dict[str, Any] = {"TILE_TIME": STEPS_PER_SAVED_STATE, "TILE_WIDTH": _TILE_WIDTH}
+_SEGMENTS, _STEPS, _TILE_WIDTH = 8, 4, 32
+_TILE_TIME = _SEGMENTS * _STEPS
+_TILE: dict[str, Any] = {"SEGMENTS": _SEGMENTS, "STEPS": _STEPS, "TILE_WIDTH": _TILE_WIDTH, "num_warps": 4}
+_TILE["maxnreg"] = 200  # left to itself, the assembler takes fewer and spills
 # An H100 has 132 multiprocessors. Constants, so that the rounding does not depend on the device.
 _ENOUGH_PROGRAMS, _PROGRAMS_WHEN_CUT = 256, 512
 _ROOT_FLOOR = tl.constexpr(rglru.ROOT_FLOOR)
@@ -30,15 +35,20 @@ def _compose(first_decay, first_input, second_decay, second_input):
 
 
 @triton.jit
-def _compose_gradients(later_gain, later_grad, later_decay, gain, grad, decay):
-    """A step gives its state the gradient `grad + gain * incoming`, and passes that on times its `decay`."""
-    between = gain * later_decay
-    return between * later_gain, grad + between * later_grad, decay
+def _row(tile, ROW: tl.constexpr):
+    """In every row."""
+    return tl.gather(tile, tl.full(tile.shape, ROW, tl.int32), 0)
 
 
 @triton.jit
-def _row(tile, ROW: tl.constexpr):
-    return tl.sum(tl.where((tl.arange(0, tile.shape[0]) == ROW)[:, None], tile, 0.0), 0)
+def _through_segments(gain, offset, state, REVERSE: tl.constexpr):
+    """What enters each segment, what leaves the tile, and the tile's gain."""
+    gains, offsets = tl.associative_scan((gain, offset), 0, _compose, reverse=REVERSE)
+    leaving, last = gains * state + offsets, gain.shape[0] - 1
+    before = tl.broadcast_to(tl.arange(0, gain.shape[0])[:, None], gain.shape) + (1 if REVERSE else -1)
+    entering = tl.where((before < 0) | (before > last), state, tl.gather(leaving, before & last, 0))
+    END: tl.constexpr = 0 if REVERSE else gain.shape[0] - 1
+    return entering, _row(leaving, END), _row(gains, END)
 
 
 @triton.jit
@@ -46,12 +56,12 @@ def _root(log_decay, decay):
     """sqrt(1 - a^2). Near a = 1 the subtraction would cancel, so a series stands in for it."""
     z = 2.0 * log_decay
     series = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * (1 / 720))))))
-    return tl.sqrt(-tl.where(z > -0.25, series, decay * decay - 1.0))
+    return sqrt(-tl.where(z > -0.25, series, decay * decay - 1.0))
 
 
 @triton.jit
 def _gelu_and_slope(y):
-    opened = tl.sigmoid(y * (1.5957691216 + 0.0713548163 * y * y))  # 2 sqrt(2 / pi) (1 + 0.044715 y^2)
+    opened = sigmoid(y * (1.5957691216 + 0.0713548163 * y * y))  # 2 sqrt(2 / pi) (1 + 0.044715 y^2)
     return y * opened, opened + y * opened * (1.0 - opened) * (1.5957691216 + 3 * 0.0713548163 * y * y)
 
 
@@ -62,10 +72,13 @@ def _slot(index, batch, width, channels):
 
 
 @triton.jit
-def _tile(tile, opens, time, batch, width, channels, TILE_TIME: tl.constexpr):
-    t = (tile * TILE_TIME + tl.arange(0, TILE_TIME))[:, None]
-    opening = tl.load(opens + _slot(t, batch, 1, 0), mask=t < time, other=1) != 0
-    return _slot(t, batch, width, channels[None, :]), (t < time) & (channels < width)[None, :], opening
+def _step(t, recurrence_gate, rates, opens, time, batch, width, channels):
+    """Offsets and their mask; the recurrence gate, the decay and the input's scale. Past the end a state stays."""
+    offsets, inside = _slot(t, batch, width, channels), (t < time) & (channels < width)
+    opening = tl.load(opens + _slot(t, batch, 1, 0), mask=t < time, other=0) != 0
+    r = tl.where(t < time, sigmoid(load_wide(recurrence_gate, offsets, inside)), 0.0)
+    decay = exp(rates * r)
+    return offsets, inside, r, tl.where(opening, 0.0, decay), tl.where(opening, 1.0, _root(rates * r, decay))
 
 
 @triton.jit
@@ -80,109 +93,151 @@ def _entering(summaries, first, count, STEP: tl.constexpr, batch, width, channel
 
 
 @triton.jit
-def _summarise(summaries, gain, offset, batch, width, channels):
-    tl.store(summaries + _slot(2 * tl.program_id(1), batch, width, channels), gain, mask=channels < width)
-    tl.store(summaries + _slot(2 * tl.program_id(1) + 1, batch, width, channels), offset, mask=channels < width)
+def _store_row(pointer, tile, index, batch, width, channels):
+    """All its rows are alike."""
+    rows = tl.arange(0, tile.shape[0])[:, None]
+    tl.store(pointer + _slot(index, batch, width, channels) + 0 * rows, tile, mask=(channels < width) & (rows == 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["known", "chunk_tiles"])
 def forward_kernel(
-    x, recurrence_gate, input_gate, output_gate, rate, opens, saved, out, summaries, time, batch, width, chunk_tiles,
-    SUMMARY: tl.constexpr, TILE_TIME: tl.constexpr, TILE_WIDTH: tl.constexpr,
+    x, recurrence_gate, input_gate, output_gate, rate, opens, saved, out, summaries, known, time, batch, width,
+    chunk_tiles, SUMMARY: tl.constexpr, SEGMENTS: tl.constexpr, STEPS: tl.constexpr, TILE_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    channels, chunk = block_of(0, TILE_WIDTH), tl.program_id(1)
-    rates, gain = load_wide(rate, channels, channels < width)[None, :], tl.full([TILE_WIDTH], 1, tl.float32)
-    state = _entering(summaries, 0, 0 if SUMMARY else chunk, 1, batch, width, channels)
-    end = tl.minimum((chunk + 1) * chunk_tiles, tl.cdiv(time, TILE_TIME))
+    """The last of the `known` summaries are those of this tensor's chunks."""
+    channels, chunk = block_of(0, TILE_WIDTH)[None, :], tl.program_id(1)
+    rates, ones = load_wide(rate, channels, channels < width), tl.full([SEGMENTS, TILE_WIDTH], 1, tl.float32)
+    earlier = 0 if SUMMARY else known - tl.num_programs(1) + chunk
+    state, chunk_gain = ones * _entering(summaries, 0, earlier, 1, batch, width, channels), ones
+    end = tl.minimum((chunk + 1) * chunk_tiles, tl.cdiv(time, SEGMENTS * STEPS))
     for tile in tl.range(chunk * chunk_tiles, end, num_stages=3):
-        offsets, inside, opening = _tile(tile, opens, time, batch, width, channels, TILE_TIME)
-        log_decay = rates * tl.sigmoid(load_wide(recurrence_gate, offsets, inside))
-        gated = tl.sigmoid(load_wide(input_gate, offsets, inside)) * load_wide(x, offsets, inside)
-        decay = tl.exp(log_decay)
-        inputs = tl.where(opening, gated, _root(log_decay, decay) * gated)
-        decays, h = tl.associative_scan((tl.where(opening, 0.0, decay), inputs), 0, _compose)
-        h += decays * state[None, :]
+        firsts, gain, offset, steps = (tile * SEGMENTS + tl.arange(0, SEGMENTS)[:, None]) * STEPS, ones, 0 * ones, ()
+        for step in tl.static_range(STEPS):
+            at, inside, _, decay, root = _step(
+                firsts + step, recurrence_gate, rates, opens, time, batch, width, channels
+            )
+            gated = sigmoid(load_wide(input_gate, at, inside)) * load_wide(x, at, inside)
+            gain, offset = gain * decay, offset * decay + root * gated
+            steps = steps + ((at, inside, gain, offset),)  # noqa: RUF005 - Triton has no unpacking
+        if not SUMMARY:
+            _store_row(saved, state, tile, batch, width, channels)
+        entering, state, tile_gain = _through_segments(gain, offset, state, False)
         if SUMMARY:
-            gain *= _row(decays, TILE_TIME - 1)
+            chunk_gain *= tile_gain
         else:
-            gelu, _ = _gelu_and_slope(load_wide(output_gate, offsets, inside))
-            tl.store(out + offsets, h * gelu, mask=inside)
-            tl.store(saved + _slot(tile, batch, width, channels), state, mask=channels < width)
-        state = _row(h, TILE_TIME - 1)
+            for step in tl.static_range(STEPS):
+                at, inside, gain, offset = steps[step]
+                gelu, _slope = _gelu_and_slope(load_wide(output_gate, at, inside))
+                tl.store(out + at, (gain * entering + offset) * gelu, mask=inside)
     if SUMMARY:
-        _summarise(summaries, gain, state, batch, width, channels)
+        _store_row(summaries, chunk_gain, 2 * chunk, batch, width, channels)
+        _store_row(summaries, state, 2 * chunk + 1, batch, width, channels)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["known", "chunk_tiles"])
 def backward_kernel(
     x, recurrence_gate, input_gate, output_gate, rate, opens, saved, d_out,
-    d_x, d_recurrence_gate, d_input_gate, d_output_gate, d_rate, summaries, time, batch, width, chunk_tiles,
-    SUMMARY: tl.constexpr, TILE_TIME: tl.constexpr, TILE_WIDTH: tl.constexpr,
+    d_x, d_recurrence_gate, d_input_gate, d_output_gate, d_rate, summaries, known, time, batch, width, chunk_tiles,
+    SUMMARY: tl.constexpr, SEGMENTS: tl.constexpr, STEPS: tl.constexpr, TILE_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    channels, chunk, last = block_of(0, TILE_WIDTH), tl.program_id(1), tl.num_programs(1) - 1
-    rates, gain = load_wide(rate, channels, channels < width)[None, :], tl.full([TILE_WIDTH], 1, tl.float32)
-    incoming = _entering(summaries, last, 0 if SUMMARY else last - chunk, -1, batch, width, channels)
-    d_rates = tl.zeros([TILE_TIME, TILE_WIDTH], tl.float32)
-    end = tl.minimum((chunk + 1) * chunk_tiles, tl.cdiv(time, TILE_TIME))
+    """The first of the `known` summaries are those of this tensor's chunks."""
+    channels, chunk = block_of(0, TILE_WIDTH)[None, :], tl.program_id(1)
+    rates, ones = load_wide(rate, channels, channels < width), tl.full([SEGMENTS, TILE_WIDTH], 1, tl.float32)
+    later = 0 if SUMMARY else known - 1 - chunk
+    incoming, chunk_gain, d_rates = (
+        ones * _entering(summaries, known - 1, later, -1, batch, width, channels),
+        ones,
+        0 * ones,
+    )
+    end = tl.minimum((chunk + 1) * chunk_tiles, tl.cdiv(time, SEGMENTS * STEPS))
     for done in tl.range(0, end - chunk * chunk_tiles, num_stages=3):
         tile = end - 1 - done
-        offsets, inside, opening = _tile(tile, opens, time, batch, width, channels, TILE_TIME)
-        r, grad = tl.sigmoid(load_wide(recurrence_gate, offsets, inside)), load_wide(d_out, offsets, inside)
-        gelu, slope = _gelu_and_slope(load_wide(output_gate, offsets, inside))
-        decay = tl.where(opening, 0.0, tl.exp(rates * r))
-        steps = (tl.full(decay.shape, 1, tl.float32), grad * gelu, decay)
-        gains, d_h, _ = tl.associative_scan(steps, 0, _compose_gradients, reverse=True)
-        d_h += gains * incoming[None, :]
-        incoming = _row(decay * d_h, 0)
+        firsts, steps = (tile * SEGMENTS + tl.arange(0, SEGMENTS)[:, None]) * STEPS, ()
+        gain, offset, passed_back = ones, 0 * ones, 0 * ones
+        for step in tl.static_range(STEPS):
+            at, inside, r, decay, root = _step(
+                firsts + step, recurrence_gate, rates, opens, time, batch, width, channels
+            )
+            grad = load_wide(d_out, at, inside)
+            gelu, slope = _gelu_and_slope(load_wide(output_gate, at, inside))
+            gain *= decay
+            passed_back += gain * grad * gelu
+            if not SUMMARY:
+                i = sigmoid(load_wide(input_gate, at, inside))
+                gated = i * load_wide(x, at, inside)
+                offset = offset * decay + root * gated
+                steps = steps + ((at, inside, r, decay, root, i, gated, grad * gelu, grad * slope, gain, offset),)  # noqa: RUF005
+        d_h, incoming, tile_gain = _through_segments(gain, passed_back, incoming, True)
         if SUMMARY:
-            gain *= _row(decay * gains, 0)
+            chunk_gain *= tile_gain
         else:
-            i = tl.sigmoid(load_wide(input_gate, offsets, inside))
-            gated, root = i * load_wide(x, offsets, inside), tl.where(opening, 1.0, _root(rates * r, decay))
-            decays, h = tl.associative_scan((decay, root * gated), 0, _compose)
-            h += decays * load_wide(saved, _slot(tile, batch, width, channels), channels < width)[None, :]
-            # h less this step's input is the decayed state before it.
-            d_log_decay = d_h * (h - root * gated - gated * decay * decay / tl.maximum(root, _ROOT_FLOOR))
-            d_log_decay = tl.where(opening, 0.0, d_log_decay)
-            tl.store(d_x + offsets, d_h * root * i, mask=inside)
-            tl.store(d_recurrence_gate + offsets, d_log_decay * rates * r * (1.0 - r), mask=inside)
-            tl.store(d_input_gate + offsets, d_h * root * gated * (1.0 - i), mask=inside)
-            tl.store(d_output_gate + offsets, grad * h * slope, mask=inside)
-            d_rates += d_log_decay * r
+            state = ones * load_wide(saved, _slot(tile, batch, width, channels), channels < width)
+            entering = _through_segments(gain, offset, state, False)[0]
+            for step in tl.static_range(STEPS - 1, -1, -1):
+                at, inside, r, decay, root, i, gated, direct, to_gate, gain, offset = steps[step]
+                d_h += direct
+                h = gain * entering + offset
+                # h less this step's input is the decayed state before it.
+                d_log_decay = d_h * (
+                    h - root * gated - gated * decay * decay * reciprocal(tl.maximum(root, _ROOT_FLOOR))
+                )
+                d_r = tl.where(decay == 0, 0.0, d_log_decay) * r
+                tl.store(d_x + at, d_h * root * i, mask=inside)
+                tl.store(d_recurrence_gate + at, d_r * rates * (1.0 - r), mask=inside)
+                tl.store(d_input_gate + at, d_h * root * gated * (1.0 - i), mask=inside)
+                tl.store(d_output_gate + at, to_gate * h, mask=inside)
+                d_rates, d_h = d_rates + d_r, d_h * decay
     if SUMMARY:
-        _summarise(summaries, gain, incoming, batch, width, channels)
+        _store_row(summaries, chunk_gain, 2 * chunk, batch, width, channels)
+        _store_row(summaries, incoming, 2 * chunk + 1, batch, width, channels)
     else:
-        tl.store(d_rate + _slot(chunk, batch, width, channels), tl.sum(d_rates, 0), mask=channels < width)
+        tl.store(d_rate + _slot(chunk, batch, width, channels), tl.sum(d_rates, 0)[None, :], mask=channels < width)
 
 
-def _chunks(x: Tensor) -> tuple[int, int]:
-    """How many, and the tiles in each."""
-    tiles, programs = triton.cdiv(len(x), STEPS_PER_SAVED_STATE), x.shape[1] * triton.cdiv(x.shape[2], _TILE_WIDTH)
-    chunk_tiles = (
-        tiles if programs >= _ENOUGH_PROGRAMS else triton.cdiv(tiles, triton.cdiv(_PROGRAMS_WHEN_CUT, programs))
-    )
-    return triton.cdiv(tiles, chunk_tiles), chunk_tiles
+def saved_states(time: int) -> int:
+    return triton.cdiv(time, _TILE_TIME)
 
 
-def _scan(kernel: triton.JITFunction, warps: int, x: Tensor, *others: Tensor) -> None:
-    (time, batch, width), (chunks, chunk_tiles) = x.shape, _chunks(x)
-    tensors = [tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor for tensor in (x, *others)]
-    tensors.append(x.new_empty(chunks, 2, batch, width, dtype=torch.float32))
-    grid = (triton.cdiv(width, _TILE_WIDTH), chunks, batch)
-    for is_summary in (True, False) if chunks > 1 else (False,):
-        launch(kernel, grid, *tensors, time, batch, width, chunk_tiles, SUMMARY=is_summary, num_warps=warps, **_TILE)
+def _chunk_tiles(x: Tensor) -> int:
+    tiles, programs = saved_states(len(x)), x.shape[1] * triton.cdiv(x.shape[2], _TILE_WIDTH)
+    return tiles if programs >= _ENOUGH_PROGRAMS else triton.cdiv(tiles, triton.cdiv(_PROGRAMS_WHEN_CUT, programs))
+
+
+def stretches(x: Tensor) -> int:
+    """Its chunks."""
+    return triton.cdiv(saved_states(len(x)), _chunk_tiles(x))
+
+
+def _scan(kernel: triton.JITFunction, tensors: Sequence[Tensor], known: Tensor | None, *, is_summary: bool) -> Tensor:
+    x, tensors = tensors[0], [each.view(torch.uint8) if each.dtype == torch.bool else each for each in tensors]
+    known = x.new_empty(stretches(x), 2, *x.shape[1:], dtype=torch.float32) if known is None else known
+    grid = (triton.cdiv(x.shape[2], _TILE_WIDTH), stretches(x), x.shape[1])
+    launch(kernel, grid, *tensors, known, len(known), *x.shape, _chunk_tiles(x), SUMMARY=is_summary, **_TILE)
+    return known
+
+
+def summaries(x: Tensor, *others: Tensor) -> Tensor:
+    unused = x.new_empty(1, dtype=torch.float32), x.new_empty(1)
+    return _scan(forward_kernel, (x, *others, *unused), None, is_summary=True)
+
+
+def gradient_summaries(x: Tensor, *others: Tensor) -> Tensor:
+    unused, wide = x.new_empty(1), x.new_empty(1, dtype=torch.float32)
+    return _scan(backward_kernel, (x, *others[:5], wide, others[5], *[unused] * 4, wide), None, is_summary=True)
 
 
 def forward(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-    saved = x.new_empty(triton.cdiv(len(x), STEPS_PER_SAVED_STATE), *x.shape[1:], dtype=torch.float32)
-    _scan(forward_kernel, 4, x, *others, saved, out := torch.empty_like(x))
+    inputs, known = (x, *others[:5]), others[5] if others[5:] else summaries(x, *others) if stretches(x) > 1 else None
+    saved, out = x.new_empty(saved_states(len(x)), *x.shape[1:], dtype=torch.float32), torch.empty_like(x)
+    _scan(forward_kernel, (*inputs, saved, out), known, is_summary=False)
     return out, saved
 
 
 def backward(x: Tensor, *others: Tensor) -> list[Tensor]:
-    d_inputs, d_rate = (
-        [torch.empty_like(x) for _ in range(4)],
-        x.new_empty(_chunks(x)[0], *x.shape[1:], dtype=torch.float32),
-    )
-    _scan(backward_kernel, 8, x, *others, *d_inputs, d_rate)
+    inputs, known = (x, *others[:7]), others[7] if others[7:] else None
+    if known is None and stretches(x) > 1:
+        known = gradient_summaries(*inputs[:6], inputs[7])
+    d_inputs = [torch.empty_like(x) for _ in range(4)]
+    d_rate = x.new_empty(stretches(x), *x.shape[1:], dtype=torch.float32)
+    _scan(backward_kernel, (*inputs, *d_inputs, d_rate), known, is_summary=False)
     return [*d_inputs, d_rate.sum((0, 1))]

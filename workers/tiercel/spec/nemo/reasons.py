@@ -65,7 +65,7 @@ _REASONS = {
     "Tiercel always saves, and keeps the latest train.keep_checkpoints": "exp_manager.*checkpoint_callback*",
     "run folders, resuming and trackers are set outside the spec": "exp_manager.* trainer.log*",
     "Tiercel has no such setting": (
-        "model.virtual_pipeline_model_parallel_size model.context_parallel_size model.onnx_safe model.qk_layernorm "
+        "model.onnx_safe model.qk_layernorm "
         "model.rotary_interleaved model.fp32_residual_connection model.fp16_lm_cross_entropy model.bias model.qkv_bias "
         "model.share_embeddings_and_output_weights model.data.eod_mask_loss model.data.masked_lm_prob "
         "model.data.short_seq_prob"

@@ -9,10 +9,12 @@ _RENAMED = {
     "model.data.dataloader_type": "batch.dataloader_type",
     "model.tensor_model_parallel_size": "parallel.tensor",
     "model.pipeline_model_parallel_size": "parallel.pipeline",
+    "model.context_parallel_size": "parallel.context",
+    "model.virtual_pipeline_model_parallel_size": "parallel.interleave",
     "model.sequence_parallel": "parallel.sequence",
 }
 _IMPLIED = {
-    **dict.fromkeys(("trainer.accumulate_grad_batches", "trainer.num_nodes", "model.context_parallel_size"), (1,)),
+    **dict.fromkeys(("trainer.accumulate_grad_batches", "trainer.num_nodes"), (1,)),
     **dict.fromkeys(("trainer.logger", "trainer.enable_checkpointing", "trainer.use_distributed_sampler"), (False,)),
     **dict.fromkeys(("trainer.max_epochs", "trainer.max_steps"), (-1,)),
     **dict.fromkeys(("exp_manager.create_checkpoint_callback", f"{_SAVING}.save_last"), (True,)),

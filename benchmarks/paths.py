@@ -1,0 +1,193 @@
+"""Each of a GPU's fast paths beside the path that it replaced, at griffin-1.3b's sizes. A CPU rehearses it small."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.core.transformer.moe.moe_utils import permute, unpermute
+from torch import Tensor
+
+from benchmarks.machine import DEVICE, ON_GPU, heading, row, seconds
+from tiercel.checkpoints.shards import whole_shard
+from tiercel.doctor.checkup import fp8_choices
+from tiercel.kernels import cross_entropy
+from tiercel.kernels.accumulation import Sink
+from tiercel.kernels.attention import local_window
+from tiercel.kernels.fp8 import INPUT, Quantizer, quantize_reference
+from tiercel.kernels.products import grouped_linear
+from tiercel.kernels.rglru import rglru
+from tiercel.launch import fork_server
+from tiercel.megatron.groups import DEFAULT_TIMEOUT, Groups
+from tiercel.model.dispatch import Dispatch
+from tiercel.model.products import Product
+from tiercel.training.saving import copied_to_host
+from tiercel.training.worker import join_process_group
+
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+TIME, BATCH, WIDTH, VOCABULARY = (4096, 2, 2048, 50_257) if ON_GPU else (32, 2, 32, 257)
+TOKENS, EXPERTS = TIME * BATCH, 16
+Pair = tuple[float, float]  # seconds of the path, and of the one that it replaced
+
+
+def _normal(*shape: int) -> Tensor:
+    return (torch.randn(shape, device=DEVICE.type) / shape[-1] ** 0.5).to(DTYPE).requires_grad_()
+
+
+def _both_passes(forward: Callable[[], Tensor], within: AbstractContextManager | None = None) -> float:
+    with within or nullcontext():
+        upstream = torch.ones_like(forward())
+        return seconds(lambda: forward().backward(upstream))
+
+
+def _summed_as_megatron_does(weight: Tensor) -> Sink:
+    total = torch.zeros_like(weight, dtype=torch.float32)
+
+    def add(_: Tensor) -> None:
+        if weight.grad is not None:
+            total.add_(weight.grad)
+        weight.grad = None
+
+    weight.register_post_accumulate_grad_hook(add)
+    return Sink(total, total.new_zeros(()).requires_grad_())
+
+
+def accumulated_product() -> Pair:
+    x, weight, fused = _normal(TOKENS, WIDTH), _normal(3 * WIDTH, WIDTH), Product()
+    fused.accumulate_into(_summed_as_megatron_does(weight))
+    return _both_passes(partial(fused, x, weight)), _both_passes(partial(Product(), x, weight))
+
+
+def joined_projections() -> Pair:
+    x, layers = _normal(TOKENS, WIDTH), [(Product(), _normal(WIDTH // share, WIDTH), None) for share in (1, 16, 16)]
+
+    def project(join: bool) -> Tensor:
+        return sum(each[0].sum() for each in Product().several(x, layers, None, join=join))
+
+    return _both_passes(partial(project, True)), _both_passes(partial(project, False))
+
+
+def _head() -> tuple:
+    labels, head = torch.randint(VOCABULARY, (TOKENS,), device=DEVICE), cross_entropy.Head(30.0, VOCABULARY)
+    return _normal(TOKENS, WIDTH), _normal(VOCABULARY, WIDTH), labels, head
+
+
+def accumulated_head() -> Pair:
+    sink = _summed_as_megatron_does((inputs := _head())[1])
+    fused = _both_passes(partial(cross_entropy.accumulated_loss, *inputs, sink, 1.0))
+    return fused, _both_passes(partial(cross_entropy.summed_loss, *inputs))
+
+
+def padded_vocabulary() -> Pair:
+    loss = partial(cross_entropy.summed_loss, *_head())
+    return _both_passes(loss), _both_passes(loss, mock.patch.object(cross_entropy, "_ALIGNED_VOCABULARY", 1))
+
+
+def fp8_cast() -> Pair:
+    x, ones = _normal(1, TOKENS, 3 * WIDTH).detach(), torch.ones(3, device=DEVICE)
+
+    def eagerly() -> None:
+        quantize_reference(x, x.abs().amax().float(), torch.float8_e4m3fn, 0)[0].mT.contiguous()
+
+    return seconds(partial(Quantizer(torch.float8_e5m2, 0, ones, ones.clone(), True), x, INPUT)), seconds(eagerly)
+
+
+def attention_tiles() -> Pair:
+    from tiercel.kernels.on_gpu import attention
+
+    window = local_window(torch.arange(TIME, device=DEVICE)[:, None].repeat(1, BATCH), TIME // 2, DTYPE, 256)
+    attend = partial(window.attend, *(_normal(TIME, BATCH, heads, 256) for heads in (10, 1, 1)))
+    return _both_passes(attend), _both_passes(attend, mock.patch.object(attention, "_HOPPER_TILES", attention._TILES))
+
+
+def rglru_segments() -> Pair:
+    from tiercel.kernels.on_gpu import rglru as kernels
+
+    opens, rate = torch.zeros(TIME, BATCH, dtype=torch.bool, device=DEVICE), -torch.rand(WIDTH, device=DEVICE)
+    scan = partial(rglru, *(_normal(TIME, BATCH, WIDTH) for _ in range(4)), rate, opens)
+    every_step = mock.patch.dict(kernels._TILE, SEGMENTS=kernels._TILE_TIME, STEPS=1, num_warps=8)
+    return _both_passes(scan), _both_passes(scan, every_step)
+
+
+def _routed() -> tuple[Tensor, Tensor, Tensor]:
+    scores = torch.rand(TOKENS, EXPERTS, device=DEVICE.type, requires_grad=True)
+    return _normal(TOKENS, WIDTH), scores, scores >= scores.topk(2).values[:, 1:]
+
+
+def dispatch() -> Pair:
+    x, weights, taken = _routed()
+
+    def by_megatron() -> Tensor:
+        rows, own, order, *_ = permute(x, taken, weights, 2 * TOKENS)
+        return unpermute(rows * own[:, None].to(DTYPE), order, x.shape)
+
+    ours = Dispatch(lambda rows, _, own: rows * own[:, None].to(DTYPE), Groups(), 2, 1)
+    return _both_passes(partial(ours.all_to_all, x, weights, taken, None)), _both_passes(by_megatron)
+
+
+def _exchange_on_a_rank(rank: int, folder: str) -> None:
+    join_process_group(dist.FileStore(f"{folder}/store", 2), rank, 2, torch.device(DEVICE.type, rank), DEFAULT_TIMEOUT)
+    weight, groups = (
+        _normal(EXPERTS // 2, WIDTH, WIDTH),
+        Groups(expert=dist.group.WORLD, expert_and_tensor=dist.group.WORLD),
+    )
+
+    def experts(x: Tensor, rows: list[int], own: Tensor) -> Tensor:
+        return grouped_linear(grouped_linear(x, weight, rows) * own[:, None].to(DTYPE), weight, rows)
+
+    ways = (partial(Dispatch(experts, groups, 2, portions).all_to_all, *_routed(), TOKENS // 8) for portions in (2, 1))
+    Path(folder, str(rank)).write_text(" ".join(str(_both_passes(way)) for way in ways))
+
+
+def overlapped_experts() -> Pair:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        torch.multiprocessing.spawn(_exchange_on_a_rank, (folder,), 2)
+        return tuple(map(float, Path(folder, "0").read_text().split()))
+
+
+def pinned_save() -> Pair:
+    shards = [whole_shard("weight", _normal(8 * WIDTH, WIDTH).float()) for _ in range(8)]
+    return seconds(lambda: copied_to_host(shards)[1]()), seconds(lambda: [s.data.to("cpu", copy=True) for s in shards])
+
+
+def _use_the_device(_: list[int]) -> float:
+    return torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu").sum().item()
+
+
+def forked_worker() -> Pair:
+    """It raises if the server cannot give a child the GPU."""
+    server, script = fork_server.start("benchmark", os.getpid()), f"import {__name__} as own; own._use_the_device([])"
+    forked = seconds(partial(fork_server.run, server, _use_the_device), 1)
+    return forked, timeit.timeit(partial(subprocess.run, [sys.executable, "-c", script], check=True), number=1)
+
+
+def paths() -> dict[str, Callable[[], Pair]]:
+    """Those that this machine can run."""
+    found = {
+        "A product adds its weight's gradient": (accumulated_product, True),
+        "Queries, keys and values in one product": (joined_projections, True),
+        "The head adds its gradient": (accumulated_head, True),
+        "A padded vocabulary": (padded_vocabulary, True),
+        "An FP8 cast in one pass": (fp8_cast, bool(fp8_choices())),
+        "Hopper's tiles at heads of 256": (attention_tiles, ON_GPU),
+        "The RG-LRU in segments": (rglru_segments, ON_GPU),
+        "Dispatch to experts": (dispatch, True),
+        "A save's copy to pinned memory": (pinned_save, True),
+        "The experts' exchange beside their products": (overlapped_experts, torch.cuda.device_count() != 1),
+        "A worker from the fork server": (forked_worker, True),
+    }
+    return {name: measure for name, (measure, applies) in found.items() if applies}
+
+
+def main() -> None:
+    heading("Path", "Time", "Of the path that it replaced")
+    for name, measure in paths().items():
+        row(name, *(f"{1e3 * taken:,.2f} ms" for taken in measure()))

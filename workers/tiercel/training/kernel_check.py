@@ -1,0 +1,73 @@
+"""Before its first step, a GPU worker checks the kernels that its job will run against their references."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from tiercel.kernels.checks import TOLERANCES, Sizes, kernel_checks
+from tiercel.kinds.attention import Attention
+from tiercel.kinds.recurrent import Recurrent
+from tiercel.model.context import tokens_before
+from tiercel.runs.failures import RunFailed
+from tiercel.spec.job import JobSpec
+
+_ALIGNMENT = 16  # Triton builds a kernel anew for a size that is 1, or a multiple of this, or neither
+
+
+def _shortened(size: int, to: int) -> int:
+    """`to` is aligned, so both get the same build."""
+    return min(size, to + size % _ALIGNMENT)
+
+
+def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple[str, Callable[[], float]]]:
+    """At that worker's own widths, and short enough for the references."""
+    model, moe, parallel, batch, precision = spec.model, spec.moe, spec.parallel, spec.batch, spec.precision
+    piece, context_rank = batch.seq_length // parallel.context, rank // parallel.tensor % parallel.context
+    rows = -(-model.vocabulary // parallel.tensor)
+    sizes = Sizes(
+        time=_shortened(piece, 320),
+        batch=_shortened(batch.micro_batch_size, _ALIGNMENT),
+        document=200,
+        width=64,
+        lru_width=model.lru_width // parallel.tensor,
+        heads=max(1, model.num_attention_heads // parallel.tensor),
+        key_heads=max(1, model.num_query_groups // parallel.tensor),
+        head_size=model.head_size,
+        expert_width=48,
+        expert_rows=(64,) * 2 if not moe or moe.pads else (131, 0, 1, 71),
+        vocabulary=min(rows, model.vocabulary - rank % parallel.tensor * rows),
+        soft_cap=model.logits_soft_cap,
+        head_tokens=128,
+    )
+    wanted = [("cross-entropy per token", sizes), ("cross-entropy accumulated", sizes), ("accumulated products", sizes)]
+    wanted += [("grouped products", sizes)] * bool(moe)
+    for kind in model.kinds:
+        if isinstance(kind, Recurrent):
+            wanted += [
+                ("RG-LRU", sizes),
+                ("convolution", replace(sizes, time=sizes.time + tokens_before(piece, 3, context_rank))),
+            ]
+        elif isinstance(kind, Attention):
+            window, earlier = min(kind.window or 0, 256), min(tokens_before(piece, kind.window, context_rank), 200)
+            wanted += [
+                (
+                    "local attention",
+                    replace(sizes, window=window if kind.window is not None else 999, earlier_keys=earlier),
+                )
+            ]
+    if precision.fp8 and precision.fp8_backend == "torch":
+        cast = "FP8 cast, delayed" if precision.fp8_recipe == "delayed" else "FP8 cast"
+        wanted += [(cast, sizes), ("FP8 products", sizes)]
+    dtype = getattr(torch, precision.compute_dtype)
+    return ((name, kernel_checks(device, dtype, own, fp8=True)[name]) for name, own in wanted)
+
+
+def require_sound_kernels(device: torch.device, spec: JobSpec) -> None:
+    dtype = getattr(torch, spec.precision.compute_dtype)
+    for name, measure in checks_for(device, spec, torch.distributed.get_rank()):
+        if (error := measure()) > TOLERANCES[dtype]:
+            raise RunFailed(
+                f"the {name} kernel is off by {error:.1e} on {device} in {dtype}, where {TOLERANCES[dtype]:.0e} is "
+                "allowed; run `tiercel doctor` on that machine, and check its driver, torch and Triton"
+            )
