@@ -81,7 +81,7 @@ def test_a_job_outlives_the_death_of_every_part(tmp_path, text, undisturbed):
         blows = [
             lambda: worker(run_dir, 1).kill,
             lambda: worker(run_dir, 0).suspend,
-            lambda: named("ray::TrainController").kill,
+            lambda: named("ray::RayTrainWorker").kill,
             lambda: named("-m tiercel_service drive").kill,
             lambda: named("gcs_server").kill,
         ]
@@ -106,7 +106,7 @@ def test_a_job_outlives_the_death_of_every_part(tmp_path, text, undisturbed):
         assert watched == list(third.client.events(job["id"]))
     assert_close(weights(run_dir), weights(undisturbed), atol=0, rtol=0)
     reasons = "\n".join(event.data["reason"] or "" for event in watched if event.kind == "state")
-    for cause in ("worker 1 died", "frozen: worker 0", "controller was lost", "driver died"):
+    for cause in ("worker 1 died", "frozen: worker 0", "driver died"):
         assert cause in reasons
     assert {event.data["step"] for event in watched if event.kind == "rewind"} <= {5, 10, 15}
 

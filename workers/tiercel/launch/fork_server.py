@@ -118,7 +118,7 @@ def _work(line: socket.socket) -> NoReturn:
 def _import_the_worker() -> bool:
     """Gives whether a child could still use a GPU, which it cannot once its parent has started CUDA."""
     import_module("tiercel.launch.preload")
-    import_module("tiercel.launch.ray_worker")
+    import_module("tiercel.launch.ray_rank")
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -5,12 +5,12 @@ import os
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from tiercel.control.attempt import Attempt
 from tiercel.data.cache import Entry, Task
-from tiercel.launch import fork_server
+from tiercel.launch import fork_server, janitor
 from tiercel.launch.launcher import Launcher
 from tiercel.launch.node_requests import NodeRequests
 from tiercel.launch.private_ray import private_ray
@@ -27,9 +27,6 @@ if TYPE_CHECKING:
     from tiercel.launch.ray_trainer import AttemptTrainer
 
 _RAY_SETTINGS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the workers' end is noticed only by this poll
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drains itself
-    "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",  # it holds lines back, and advertises itself
     "RAY_COLOR_PREFIX": "0",  # the output is often a file
     "RAY_SCHEDULER_EVENTS": "0",  # the autoscaler's remarks on everyone's requests
@@ -69,7 +66,7 @@ class RayLauncher(Launcher):
         self._view, self._looked_at = self._observer.look(), time.monotonic()
         self._trainer: AttemptTrainer | None = None
         self._chosen: list[str] = []
-        self._warmed: set[str] = set()
+        self._warmed = {self._own_node} if janitor.MARK in os.environ else set()  # a private Ray starts with a server
 
     def _look(self) -> View:
         if time.monotonic() - self._looked_at > _VIEW_LASTS_S:
@@ -148,7 +145,7 @@ class RayLauncher(Launcher):
         """Their fork servers import while Ray Train starts, unless most of them would get none of the workers."""
         import ray
 
-        for node in set(nodes) - self._warmed if len(nodes) <= 2 * workers and not self._is_private else ():
+        for node in set(nodes) - self._warmed if len(nodes) <= 2 * workers else ():
             self._warmed.add(node)
             options: Any = {"num_cpus": 0, "max_retries": 0, "label_selector": {"ray.io/node-id": node}}
             ray.remote(lambda: fork_server.start_on_this_node()).options(**options).remote()
@@ -181,9 +178,8 @@ class RayLauncher(Launcher):
         except ControllerError as error:
             raise WorkersLost(f"Ray Train could not run the workers ({_gist(error.controller_failure)})") from None
         except RayError as error:
-            raise WorkersLost(f"Ray Train's controller was lost ({_gist(error)})") from None
+            raise WorkersLost(f"Ray could not be reached ({_gist(error)})") from None
         finally:
-            self.abort(None)
             self._trainer = None
             self._requests.update({}, self._view)
             removed = _remove_placement_groups()
@@ -198,14 +194,14 @@ class RayLauncher(Launcher):
                 return
 
     def abort(self, reason: str | None) -> None:
-        import ray
-
-        if (trainer := self._trainer) and trainer.controller:
-            ray.kill(trainer.controller)  # its workers go with it
+        if trainer := self._trainer:
+            trainer.abort()
+            with suppress(Exception):  # a cluster that does not answer ends the attempt by itself
+                _remove_placement_groups()  # their workers go with them
 
 
 def _remove_placement_groups() -> set[str]:
-    """All of this Ray job's. A killed controller leaves its own behind, and the next attempt would find no room."""
+    """All of this Ray job's."""
     import ray
     from ray.util.placement_group import PlacementGroup
 

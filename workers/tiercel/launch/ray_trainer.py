@@ -1,22 +1,37 @@
-"""Ray Train's trainer, as Tiercel uses it. Importing this imports Ray."""
+"""Ray Train's trainer, as Tiercel uses it. Ray's workers import this too, so it leaves the spec's modules alone."""
 
+import asyncio
+import logging
 import os
+import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
+from ray.runtime_context import RuntimeContext
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.config import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from tiercel.control.attempt import Attempt
+if TYPE_CHECKING:
+    from tiercel.control.attempt import Attempt
 
 _NO_RETRIES = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
-_FOR_EVER_S = 10**8
+_FOR_EVER_S = str(10**8)
+_CONTROLLER_SETTINGS = {
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": _FOR_EVER_S,
+    "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": _FOR_EVER_S,
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the workers' end is noticed only by this poll
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drains itself
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_CONTROLLER_STRUCTURED_LOGGING": "0",  # it would take over the driver's logging
+}
 
 
 class _Backend(Backend):
@@ -36,9 +51,16 @@ class _NoDatasets(WorkerGroupCallback):
         return {"dataset_shard_provider": [None] * len(workers)}
 
 
-class _NoRequests(FixedScalingPolicy):
+class _UntilAborted(FixedScalingPolicy):
     """The workers' placement group is request enough. Ray Train would add one that overwrites other people's, and that
     keeps idle nodes for three minutes after its controller was killed."""
+
+    is_aborted = False
+
+    def make_decision_for_running_worker_group(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_aborted:
+            raise RuntimeError("the driver has ended the attempt")
+        return super().make_decision_for_running_worker_group(*args, **kwargs)
 
     def after_controller_start(self, train_run_context: Any) -> None:
         pass
@@ -52,7 +74,7 @@ class AttemptTrainer(DataParallelTrainer):
     repeat steps: restarts, resizes and time-outs are the driver's."""
 
     def __init__(
-        self, work: Callable[[dict[str, Any]], None], attempt: Attempt, scratch: Path, nodes: list[str]
+        self, work: Callable[[dict[str, Any]], None], attempt: "Attempt", scratch: Path, nodes: list[str]
     ) -> None:
         """`scratch` is on the driver's machine. Ray Train wants a folder, though it stores nothing of ours.
 
@@ -71,26 +93,34 @@ class AttemptTrainer(DataParallelTrainer):
             failure_config=_NO_RETRIES,
             logging_config=LoggingConfig("CRITICAL"),
         )
-        os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(_FOR_EVER_S)
-        os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(attempt.peer_timeout.total_seconds())
+        os.environ.update(_CONTROLLER_SETTINGS)
         super().__init__(
             work,
-            train_loop_config={"attempt": attempt, "scratch": scratch},
+            train_loop_config={"attempt": pickle.dumps(attempt), "scratch": scratch},
             backend_config=_BackendConfig(),
             scaling_config=scaling,
             run_config=run,
         )
-        self._scaling_policy = _NoRequests(scaling)
-        self.controller: Any = None
+        self._scaling_policy = _UntilAborted(scaling)
+
+    def abort(self) -> None:
+        """`fit` then raises, even if a frozen node keeps its workers from dying."""
+        self._scaling_policy.is_aborted = True
 
     def _initialize_and_run_controller(self, **parts: Any) -> Any:
-        return super()._initialize_and_run_controller(**{**parts, "scaling_policy": self._scaling_policy})
+        """In this process: an actor would take seconds to start, on the same node, and be one more thing to die."""
+
+        async def control() -> Any:
+            controller = TrainController(**{**parts, "scaling_policy": self._scaling_policy})
+            await controller.run()
+            return controller.get_result()
+
+        logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+        # Workers are given the controller's handle, for Ray Train's own checkpoints.
+        with patch.object(RuntimeContext, "current_actor", None):
+            return asyncio.run(control())
 
     def _create_default_callbacks(self) -> list[Any]:
         """Two processes fewer start. The cleaner fails beside a second Ray, so the launcher does its work."""
         wanted = (c for c in super()._create_default_callbacks() if not isinstance(c, PlacementGroupCleanerCallback))
         return [_NoDatasets() if isinstance(callback, DatasetsCallback) else callback for callback in wanted]
-
-    def _register_sigint_handler(self, controller: Any) -> None:
-        """Ray Train would take Ctrl-C and abort without saving. Here it also shows its controller."""
-        self.controller = controller
