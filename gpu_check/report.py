@@ -112,7 +112,7 @@ def _say(name: str, text: str) -> None:
 
 
 def _in_brief(figures: dict[str, Any]) -> str:
-    return "; ".join(f"{key} {value}" for key, value in figures.items() if not isinstance(value, list | None))
+    return "; ".join(f"{key} {value}" for key, value in figures.items() if not isinstance(value, list | dict | None))
 
 
 def _outcome(section: _Section) -> str:

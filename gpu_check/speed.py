@@ -66,7 +66,7 @@ def _timed(document: Document, trace: Path, **remarks: str) -> Iterator[Entry]:
     spec, started, steps = resolved(document), time.time(), _WARMUP_STEPS + _TIMED_STEPS
     trace.unlink(missing_ok=True)
     yield Planned(["speed", "the loss falls", "profile"])
-    yield Measured("job", {**_describe(spec), **remarks})
+    yield Measured("job", {**_describe(spec), **remarks, **_for_plans(spec)})
     with tempfile.TemporaryDirectory() as run_dir:
         profiled = {**document, "train": {**document["train"], "profile_steps": [steps + 1]}}
         curve = []
@@ -92,6 +92,13 @@ def _describe(spec: JobSpec) -> dict[str, Any]:
         "micro_batch": f"{spec.batch.micro_batch_size} x {spec.batch.seq_length}",
         "tokens_per_step": spec.batch.global_batch_size * spec.batch.seq_length,
     }
+
+
+def _for_plans(spec: JobSpec) -> dict[str, Any]:
+    """`tiercel plan --measured` reads these. The data's paths are left out."""
+    keys = spec.model_dump(mode="json")
+    keys["data"]["sources"] = []
+    return {"device": torch.cuda.get_device_name(DEVICE) if ON_GPU else "cpu", "spec": keys}
 
 
 def _figures(spec: JobSpec, rates: list[float], mfu: float | None, peak_bytes: int) -> dict[str, Any]:

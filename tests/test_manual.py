@@ -33,7 +33,9 @@ def test_every_command_and_route_is_described():
     ]
     paths = create_app(None).openapi()["paths"]
     assert not [
-        path for path in paths if f"/{path.rpartition('/')[2]}".replace("job_", "").replace("token_", "") not in routes
+        path
+        for path in paths
+        if f"/{path.rpartition('/')[2]}".replace("job_", "").replace("token_", "").replace("sweep_", "") not in routes
     ]
 
 

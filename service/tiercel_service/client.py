@@ -4,21 +4,32 @@ import json
 import os
 import tarfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel_service.settings import Settings
-from tiercel_service.shapes import EXPORT_FAILED, Checkpoint, Event, Job, JobState, Metrics, Record, RoleName, Token
+from tiercel_service.shapes import (
+    EXPORT_FAILED,
+    FINISHED,
+    Checkpoint,
+    Event,
+    Job,
+    JobState,
+    Metrics,
+    Record,
+    RoleName,
+    Sweep,
+    Token,
+)
 
 _RECONNECT_FOR_S, _RECONNECT_EVERY_S = 300, 0.5
 _WHILE_RESTARTING = (502, 503, 504)  # as a proxy answers
-_FINISHED = ("succeeded", "failed", "cancelled")
 _Result = TypeVar("_Result")
 _SLOW = httpx.Timeout(60, read=3600)
 
@@ -41,7 +52,7 @@ class Client:
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         settings = Settings()
-        self._url = url or settings.url
+        self._url, self._was_reached = url or settings.url, False
         token = token or settings.find_token()
         try:
             base = httpx.URL(self._url if "://" in self._url else f"http://{self._url}")
@@ -64,8 +75,9 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def plan(self, spec: Any) -> Record:
-        return self._post("/plans", _document(spec))
+    def plan(self, spec: Any, **query: str | float) -> Record:
+        """`query` is that of the route, such as `gpu="h100"`."""
+        return self._post("/plans", _document(spec), params=query)
 
     def submit(self, spec: Any, *, idempotency_key: str | None = None) -> Job:
         """`spec` is a `JobSpec` or a mapping. Relative paths start at the service's first data root."""
@@ -127,9 +139,87 @@ class Client:
     def unpin(self, job_id: str, step: int) -> list[Checkpoint]:
         return self._json("DELETE", _job_path(job_id, f"/checkpoints/{step:d}/pin"))["checkpoints"]
 
-    def metrics(self, job_id: str, *, attempt: int | None = None, max_points: int | None = None) -> Iterator[Metrics]:
+    def changes(self, job_id: str) -> list[Record]:
+        """Who has done what to it."""
+        return self._json("GET", _job_path(job_id, "/changes"))["changes"]
+
+    def metrics(
+        self,
+        job_id: str,
+        *,
+        attempt: int | None = None,
+        max_points: int | None = None,
+        from_step: int | None = None,
+        to_step: int | None = None,
+    ) -> Iterator[Metrics]:
         """The true curve, or all that one attempt recorded. `max_points` thins it, and keeps its spikes."""
-        return self._pages(_job_path(job_id, "/metrics"), "metrics", attempt=attempt, max_points=max_points)
+        return self._pages(
+            _job_path(job_id, "/metrics"),
+            "metrics",
+            attempt=attempt,
+            max_points=max_points,
+            from_step=from_step,
+            to_step=to_step,
+        )
+
+    def trends(self, job_id: str, *, points: int = 1000, from_step: int = 1, to_step: int | None = None) -> Record:
+        """Each metric's mean and extremes, in stretches of steps."""
+        query = {"points": points, "from_step": from_step} | ({"to_step": to_step} if to_step else {})
+        return self._json("GET", _job_path(job_id, "/trends"), params=query)
+
+    def submit_sweep(
+        self,
+        grid: Mapping[str, Sequence[Any]],
+        *,
+        spec: Any = None,
+        job: str | None = None,
+        step: int | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Sweep:
+        """From a `spec`, or from the checkpoint of `job` at `step`. `grid` has the values of each dotted key."""
+        origin = {"spec": None if spec is None else _document(spec), "job": job, "step": step}
+        return self._post(
+            "/sweeps", {**origin, "overrides": dict(overrides or {}), "grid": dict(grid)}, idempotency_key
+        )
+
+    def sweep(self, sweep_id: str) -> Sweep:
+        return self._json("GET", f"/sweeps/{_segment(sweep_id)}")
+
+    def sweeps(self) -> Iterator[Sweep]:
+        return self._pages("/sweeps", "sweeps")
+
+    def pause_sweep(self, sweep_id: str) -> Sweep:
+        return self._json("POST", f"/sweeps/{_segment(sweep_id)}/pause")
+
+    def resume_sweep(self, sweep_id: str) -> Sweep:
+        return self._json("POST", f"/sweeps/{_segment(sweep_id)}/resume")
+
+    def cancel_sweep(self, sweep_id: str) -> Sweep:
+        return self._json("POST", f"/sweeps/{_segment(sweep_id)}/cancel")
+
+    def me(self) -> Record:
+        return self._json("GET", "/me")
+
+    def limits(self) -> list[Record]:
+        return self._json("GET", "/limits")["limits"]
+
+    def limit(self, user: str) -> Record:
+        return self._json("GET", f"/limits/{_segment(user)}")
+
+    def set_limit(self, user: str, *, max_workers: int | None = None, max_priority: int | None = None) -> Record:
+        limit = {"max_workers": max_workers, "max_priority": max_priority}
+        return self._json("PUT", f"/limits/{_segment(user)}", json=limit)
+
+    def remove_limit(self, user: str) -> Record:
+        return self._json("DELETE", f"/limits/{_segment(user)}")
+
+    def usage(self, *, days: int | None = None) -> list[Record]:
+        return self._json("GET", "/usage", params={"days": days} if days else {})["usage"]
+
+    def patiently(self, call: Callable[[str], _Result], argument: str) -> _Result:
+        """One of the calls that change nothing, repeated while the service restarts."""
+        return despite_restarts(lambda: call(argument), was_reached=self._was_reached)
 
     def export(self, job_id: str, file: str | os.PathLike[str], *, step: int | None = None) -> None:
         """Download the model, as a tar of the folder that `tiercel export` writes."""
@@ -148,8 +238,9 @@ class Client:
     def tokens(self) -> list[Token]:
         return self._json("GET", "/tokens")["tokens"]
 
-    def revoke_token(self, token_id: str) -> Token:
-        return self._json("DELETE", f"/tokens/{_segment(token_id)}")
+    def revoke_token(self, token_id: str, *, jobs: Literal["pause", "cancel"] | None = None) -> Token:
+        """The answer lists its user's jobs that have not ended; `jobs` stops them."""
+        return self._json("DELETE", f"/tokens/{_segment(token_id)}", params={"jobs": jobs} if jobs else {})
 
     def capacity(self, job_id: str, *, from_step: int = 1, to_step: int | None = None) -> Record:
         """What other capacity factors would have dropped and wasted in those steps."""
@@ -179,7 +270,7 @@ class Client:
                 # Through a proxy, a stream whose server was killed can end as cleanly as a finished one.
                 if had_finished and after == began_after:
                     return
-                if had_finished := self.job(job_id)["state"] in _FINISHED:
+                if had_finished := self.job(job_id)["state"] in FINISHED:
                     continue
             except ServiceError as error:
                 if was_reached and error.status == httpx.codes.NOT_FOUND:  # the job has been deleted
@@ -199,12 +290,14 @@ class Client:
                 return
             query["after"] = page["next"]
 
-    def _post(self, path: str, body: Record, idempotency_key: str | None = None) -> Any:
+    def _post(self, path: str, body: Record, idempotency_key: str | None = None, **options: Any) -> Any:
         headers = {"Content-Type": "application/json"} | (
             {"Idempotency-Key": idempotency_key} if idempotency_key else {}
         )
         # A branch of a long run is answered only once its curve has been copied.
-        return self._json("POST", path, content=json.dumps(body, default=str), headers=headers, timeout=_SLOW)
+        return self._json(
+            "POST", path, content=json.dumps(body, default=str), headers=headers, timeout=_SLOW, **options
+        )
 
     def _json(self, method: str, path: str, **options: Any) -> Any:
         with self._request(method, path, **options) as response:
@@ -214,6 +307,7 @@ class Client:
     def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         try:
             with self._http.stream(method, path, **options) as response:
+                self._was_reached = True
                 if not response.is_success:
                     raise _refusal(response)
                 yield response
@@ -223,14 +317,17 @@ class Client:
             ) from None
 
 
-def despite_restarts(call: Callable[[], _Result]) -> _Result:
-    """Repeats a call for as long as `Client.events` would, while a proxy finds no service behind it."""
+def despite_restarts(call: Callable[[], _Result], *, was_reached: bool = False) -> _Result:
+    """Repeats a call for up to five minutes while the service restarts."""
     give_up_at = time.monotonic() + _RECONNECT_FOR_S
     while True:
         try:
             return call()
         except ServiceError as error:
-            if error.status not in _WHILE_RESTARTING or time.monotonic() > give_up_at:
+            if (
+                not (error.status in _WHILE_RESTARTING or (was_reached and not error.status))
+                or time.monotonic() > give_up_at
+            ):
                 raise
         time.sleep(_RECONNECT_EVERY_S)
 

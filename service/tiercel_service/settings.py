@@ -39,6 +39,7 @@ class Settings:
     data_roots: str = _variable("DATA_ROOTS", ".")
     database_url: str | None = _variable("DATABASE_URL", is_secret=True)
     ray_address: str | None = _variable("RAY_ADDRESS")
+    webhook_url: str | None = _variable("WEBHOOK_URL", is_secret=True)
 
     def __post_init__(self) -> None:
         self.home = Path(self.home).expanduser().absolute()
@@ -86,6 +87,11 @@ class Settings:
         if not url.startswith(("http://", "https://")) or url.endswith((":6379", "://auto")):
             raise InputError("TIERCEL_RAY_ADDRESS: give the address of Ray's dashboard, as in http://HEAD:8265")
         return url
+
+    def resolve_webhook_url(self) -> str | None:
+        if self.webhook_url and not re.fullmatch(r"https?://[^\s/?#]+\S*", self.webhook_url.strip()):
+            raise InputError("TIERCEL_WEBHOOK_URL: write it as https://HOST/PATH, or unset it")
+        return self.webhook_url and self.webhook_url.strip()
 
     def find_token(self) -> str | None:
         if self.token:

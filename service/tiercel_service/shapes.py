@@ -6,6 +6,7 @@ Record = dict[str, Any]
 JobState = Literal["queued", "starting", "running", "stopping", "paused", "succeeded", "failed", "cancelled"]
 RoleName = Literal["admin", "user", "viewer"]
 
+FINISHED = ("succeeded", "failed", "cancelled")
 EXPORT_FAILED = b"the export has failed: "  # with the reason, it ends a download that had already begun
 
 
@@ -28,6 +29,25 @@ class Job(TypedDict):
     owner: str
     parent: str | None
     parent_step: int | None
+    val_loss: float | None
+    sweep: str | None
+    held_by: str | None
+    workers: int
+    worker_hours: float
+    seconds_left: float | None
+    stepped_at: float | None
+
+
+class Sweep(TypedDict):
+    id: str
+    owner: str
+    created_at: float
+    parent: str | None
+    parent_step: int | None
+    grid: dict[str, list[Any]]
+    warnings: list[str]
+    jobs: list[Job]
+    points: dict[str, Record]
 
 
 class Metrics(TypedDict):
@@ -76,6 +96,7 @@ class Token(TypedDict):
     created_at: float
     revoked_at: float | None
     token: NotRequired[str]  # only when it is made
+    jobs: NotRequired[list[Job]]  # only when it is revoked
 
 
 class Event(NamedTuple):

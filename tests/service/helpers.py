@@ -4,6 +4,11 @@ from tiercel_service.jobs.ingest import ingest
 from tiercel_service.store.queries import get_job
 
 
+def as_user(api, user, role):
+    token = api.post("/tokens", json={"user": user, "role": role}).json()
+    return token, {"headers": {"Authorization": f"Bearer {token['token']}"}}
+
+
 def submit(api, *overrides, **options):
     return api.post("/jobs", json=document("text", *overrides), **options)
 

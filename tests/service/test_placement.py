@@ -2,8 +2,9 @@ from tiercel.launch.node_requests import Reply
 from tiercel.launch.scout import Report
 from tiercel.spec.capacity import ANY_GPU, REFUSED, Answer, Capacity, Demand, Gang
 from tiercel_service.cluster.external import PATIENCE_S, Growth
+from tiercel_service.jobs.fairness import Claim
 from tiercel_service.jobs.lifecycle import State
-from tiercel_service.jobs.placement import Claim, place
+from tiercel_service.jobs.placement import place
 
 COMING = Answer("coming", "nodes are on their way")
 NODE = {"CPU": 4.0}
@@ -37,7 +38,7 @@ def test_a_worker_must_fit_one_node_and_cpu_jobs_leave_the_gpu_nodes_alone():
 def test_a_higher_priority_preempts_only_what_it_must():
     running = [claim("first", 2, state=State.RUNNING), claim("second", 2, state=State.RUNNING)]
     decided = placed(*running, claim("urgent", 2, priority=1))
-    assert (decided.start, decided.preempt) == ([], {"second": "urgent"})
+    assert (decided.start, decided.preempt) == ([], {"second": "preempted by urgent, which has a higher priority"})
     assert not placed(*running, claim("equal", 2)).preempt
     assert not placed(*running, claim("too big", 5, priority=1)).preempt
     saving = placed(running[0], running[1]._replace(state=State.STOPPING), claim("urgent", 2, priority=1))
@@ -76,7 +77,7 @@ def test_auto_waits_to_hear_of_gpus_and_then_asks_for_them():
 def test_a_higher_priority_preempts_only_when_no_node_will_come():
     jobs = (claim("old", 4, state=State.RUNNING), claim("urgent", 4, priority=1))
     assert not scaled(*jobs, nodes=[NODE], answers={cpus(4): COMING}).preempt
-    assert scaled(*jobs, nodes=[NODE], answers={cpus(4): REFUSED}).preempt == {"old": "urgent"}
+    assert scaled(*jobs, nodes=[NODE], answers={cpus(4): REFUSED}).preempt.keys() == {"old"}
 
 
 def test_other_peoples_jobs_take_room_and_a_job_behind_them_holds_up_nobody():

@@ -7,7 +7,7 @@ from collections import Counter
 import httpx
 import pytest
 
-from tests.service.helpers import submit
+from tests.service.helpers import as_user, submit
 from tests.support import record
 from tiercel.runs.drivers import DriverFiles, Verdict
 from tiercel.runs.folder import RunFolder
@@ -118,6 +118,10 @@ class History:
         self.chance, self.api, self.service = random.Random(seed), api, service
         self.world = World(self.chance, service.settings, has_autoscaler=seed % 2)
         self.wanted = {}  # the state in which each job should end
+        self.users = {name: as_user(api, name, "user")[1] for name in "abc"}
+        self.limits = {"a": 5, "b": 6} if seed % 4 < 2 else {}
+        for user, most in self.limits.items():
+            api.put(f"/limits/{user}", json={"max_workers": most})
         self.restart()
 
     def restart(self):
@@ -129,7 +133,8 @@ class History:
 
     def post(self):
         count, priority = self.chance.choice([1, 1, 2, 3, 5, [1, 4], [2, 9], 9]), self.chance.choice([0, 0, 0, 1, 2])
-        job = submit(self.api, f"workers.count={count}", f"priority={priority}", "train.max_restarts=100").json()
+        keys = (f"workers.count={count}", f"priority={priority}", "train.max_restarts=100")
+        job = submit(self.api, *keys, **self.users["c" if count == 9 else self.chance.choice("aabc")]).json()
         self.wanted[job["id"]] = "queued" if count == 9 else "succeeded"
 
     def request(self):
@@ -160,6 +165,8 @@ class History:
         if started:  # an elastic job's limit may count on room that is being left: it takes only what is free
             assert sum(map(self.promised, staying)) <= cpus, "the cluster will be overfilled"
             assert sum(map(fewest, [*staying, *map(on_cluster.get, leaving)])) <= cpus, "the cluster is overfilled"
+        for user, most in self.limits.items():
+            assert sum(job["workers"] for job in on_cluster.values() if job["owner"] == user) <= most, "over a limit"
         for driver in self.world.living():
             if self.chance.random() < 0.7:
                 self.world.advance(driver, self.chance.random() < finish_rate)
@@ -179,7 +186,9 @@ def fewest(job):
     ],
     indirect=["service"],
 )
-def test_no_job_is_lost_or_started_twice_and_the_cluster_is_never_overfilled(api, service, seed, monkeypatch):
+def test_no_job_is_lost_or_started_twice_and_neither_the_cluster_nor_a_limit_is_overfilled(
+    api, service, seed, monkeypatch
+):
     monkeypatch.setattr(following, "FIRST_RETRY_S", 0)
     history = History(seed, api, service)
     world, moves = history.world, [history.post, history.request, history.world.mishap, history.restart, lambda: None]

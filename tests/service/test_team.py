@@ -8,16 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
-from tests.service.helpers import catch_up, record_steps, submit
+from tests.service.helpers import as_user, catch_up, record_steps, submit
 from tests.support import column, document, record, run_job
 from tiercel_service.api.app import create_app
 from tiercel_service.api.schemas import Job
 from tiercel_service.shapes import Job as JobShape
-
-
-def as_user(api, user, role):
-    token = api.post("/tokens", json={"user": user, "role": role}).json()
-    return token, {"headers": {"Authorization": f"Bearer {token['token']}"}}
 
 
 def test_roles_and_revocation(api, service):

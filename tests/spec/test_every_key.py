@@ -36,6 +36,7 @@ CHANGES = {
 ELSEWHERE = {
     "service/test_team.py": "name labels",
     "service/test_placement.py": "priority workers.cpus workers.accelerator",
+    "service/test_trackers.py": "trackers",
     "spec/test_validation.py": "model.preset",
     "phases/test_course.py": "phases optimizer.warmup_from_step",
     "phases/test_runs.py": "train.keep_every train.checkpoint_every_s",

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiercel.spec.capacity import nodes_for
-from tiercel.spec.costs import layer_multiplications
+from tiercel.spec.costs import layer_types, multiplications_by_type
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.stages import best_stages, divide_layers
@@ -15,7 +15,8 @@ from tiercel.spec.stages import best_stages, divide_layers
 def test_no_other_division_has_a_shorter_longest_run(layers, stages, vocabulary, every):
     model = ModelSpec(num_layers=layers, hidden_size=32, num_attention_heads=2, vocab_size=vocabulary)
     found = divide_layers(model, moe := MoESpec(num_experts=4, layer_freq=every), 64, stages)
-    costs = [*map(round, layer_multiplications(model, moe, 64)), 32 * vocabulary]
+    types = layer_types(model.block_pattern, model.num_layers, moe.layers(model) if moe else range(0))
+    costs = [*(round(multiplications_by_type(model, moe, 64)[layer]) for layer in types), 32 * vocabulary]
     divisions = (pairwise([0, *cuts, layers + 1]) for cuts in combinations(range(1, layers + 1), stages - 1))
     assert max(found.work) == min(max(sum(costs[start:stop]) for start, stop in each) for each in divisions)
     assert [layer for run in found.runs for layer in run] == list(range(layers))

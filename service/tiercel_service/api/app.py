@@ -12,12 +12,14 @@ from sqlalchemy.exc import InternalError, OperationalError
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.stores.patience import is_full
-from tiercel_service.api import changes, checkpoints, cluster, export, jobs, progress, tokens
+from tiercel_service.api import changes, checkpoints, cluster, export, jobs, plans, progress, sweeps, tokens, users
 from tiercel_service.api.context import Service, authenticate
 from tiercel_service.api.dashboard import add_dashboard
-from tiercel_service.api.schemas import REFUSALS, Branch, NewToken, Resume
+from tiercel_service.api.grids import NewSweep
+from tiercel_service.api.schemas import REFUSALS, Branch, NewLimit, NewToken, Resume
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.queue import published
+from tiercel_service.jobs.requests import Forbidden
 from tiercel_service.store.queries import NotFound
 from tiercel_service.store.tables import FactRow
 
@@ -26,7 +28,7 @@ class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """With the bodies that routes read by hand."""
         description = super().openapi()
-        for body in (JobSpec, Resume, Branch, NewToken):
+        for body in (JobSpec, Resume, Branch, NewSweep, NewToken, NewLimit):
             schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
             description["components"]["schemas"].update(schema.pop("$defs", {}), **{body.__name__: schema})
         return description
@@ -55,10 +57,11 @@ def _store_failed(_: Request, error: Exception) -> Response:
 def create_app(service: Service) -> FastAPI:
     app = _Api(title="Tiercel", version=version("tiercel"), summary="Pre-train Griffin language models.")
     app.state.service = service
-    for routes in (jobs, changes, progress, checkpoints, export, cluster, tokens):
+    for routes in (jobs, changes, progress, checkpoints, export, sweeps, plans, cluster, tokens, users):
         app.include_router(routes.router, dependencies=[Depends(authenticate)], responses=REFUSALS)
     app.add_exception_handler(InputError, _bad_input)
     app.add_exception_handler(RequestValidationError, _bad_input)
+    app.add_exception_handler(Forbidden, lambda _, error: _refusal(403, str(error)))
     app.add_exception_handler(NotFound, lambda _, error: _refusal(404, str(error)))
     app.add_exception_handler(Conflict, lambda _, error: _refusal(409, str(error)))
     app.add_exception_handler(OSError, _store_failed)

@@ -8,9 +8,10 @@ from tiercel.runs import retention
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel_service.api.context import Caller, Service, ServiceDep, Writer
+from tiercel_service.api.context import Service, ServiceDep, Writer
 from tiercel_service.api.jobs import stored_job
 from tiercel_service.api.schemas import Checkpoint, Checkpoints
+from tiercel_service.jobs.requests import Caller, record_change
 
 router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["progress"])
 
@@ -19,7 +20,7 @@ router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["progress"])
 def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
     """Those in the store, oldest first, each with the reasons for which it is kept."""
     job = stored_job(service, job_id)
-    found = retention.listing(RunFolder(service.settings.run_dir(job.id)), JobSpec.restore(job.spec))
+    found = retention.listing(service.folder(job), JobSpec.restore(job.spec))
     return Checkpoints(checkpoints=[Checkpoint(**each._asdict()) for each in found])
 
 
@@ -28,9 +29,11 @@ def _change(
 ) -> Checkpoints:
     caller.require_owner_of(job := stored_job(service, job_id))
     try:
-        change(folder := RunFolder(service.settings.run_dir(job.id)), step)
+        change(folder := service.folder(job), step)
     except InputError as error:
         raise HTTPException(404, str(error).replace(str(folder), "the job")) from None
+    with service.database.writing() as session:
+        record_change(session, caller, job.id, change.__name__, step=step)
     return list_checkpoints(service, job_id)
 
 

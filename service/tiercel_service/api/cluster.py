@@ -1,16 +1,14 @@
-"""Routes about the cluster as a whole: plans, resources, the queue, and Prometheus."""
+"""Routes about the cluster as a whole: resources, the queue, and Prometheus."""
 
 from collections.abc import Iterator
-from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from tiercel.plan.plan import Plan, make_plan
-from tiercel_service.api.context import Document, Service, ServiceDep, described_body
-from tiercel_service.api.schemas import SPEC_EXAMPLE, Cluster, PlanQuery, QueuedJob, Resource
+from tiercel_service.api.context import Service, ServiceDep
+from tiercel_service.api.schemas import Cluster, QueuedJob, Resource
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
 from tiercel_service.jobs.queue import demand_of, published
 from tiercel_service.store.queries import count_by_state, jobs_in_turn
@@ -28,15 +26,6 @@ _JOB_GAUGES = (
 )
 
 router = APIRouter(tags=["cluster"])
-
-
-@router.post("/plans", openapi_extra=described_body("JobSpec", SPEC_EXAMPLE))
-def plan_job(service: ServiceDep, document: Document, query: Annotated[PlanQuery, Query()]) -> Plan:
-    """What a spec would do and need. Nothing is queued. `gpu_memory_gib` plans for other hardware than this."""
-    with service.database.reading() as session:
-        survey, _ = published(session)
-    memory = int(query.gpu_memory_gib * 2**30) if query.gpu_memory_gib else None
-    return make_plan(service.validate(document), survey.capacity if survey else None, memory)
 
 
 @router.get("/cluster")

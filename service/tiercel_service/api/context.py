@@ -4,7 +4,7 @@ import logging
 import secrets
 import threading
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, cast
 
 from fastapi import Depends, HTTPException, Request, status
 from fastapi.concurrency import run_in_threadpool
@@ -13,6 +13,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from tiercel.resolving.paths import anchor_paths
 from tiercel.resolving.sources import Roots
 from tiercel.resolving.validation import validate_spec
+from tiercel.runs.folder import RunFolder
 from tiercel.spec.documents import parse_document
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
@@ -20,10 +21,12 @@ from tiercel.spec.text import decode_text
 from tiercel.stores import Place
 from tiercel.stores.patience import is_full, may_pass
 from tiercel_service.api.feed import Feed
-from tiercel_service.api.schemas import ADMINISTRATOR, Role
+from tiercel_service.api.schemas import ADMINISTRATOR
 from tiercel_service.jobs.queue import published
+from tiercel_service.jobs.requests import Caller
 from tiercel_service.jobs.scheduler import Scheduler
 from tiercel_service.settings import Settings
+from tiercel_service.shapes import RoleName
 from tiercel_service.store.database import Database
 from tiercel_service.store.tables import JobRow
 from tiercel_service.store.tokens import find_token
@@ -58,14 +61,25 @@ class Service:
             settings, database, Scheduler(settings, database), Feed(database), roots, settings.find_or_create_token()
         )
 
-    def validate(self, document: dict[str, Any], begun: JobSpec | None = None) -> JobSpec:
+    def folder(self, job: JobRow) -> RunFolder:
+        return RunFolder(self.settings.run_dir(job.id))
+
+    def validate(
+        self,
+        document: dict[str, Any],
+        begun: JobSpec | None = None,
+        *,
+        for_a_plan: bool = False,
+        elsewhere: bool = False,
+    ) -> JobSpec:
+        """A plan needs no corpus yet, and may be for hardware `elsewhere`."""
         anchor_paths(document, self.data_roots.folders[0])
-        has_engine = None
-        if self.settings.ray_address:  # until the cluster has been seen, its driver is left to judge
+        has_engine = elsewhere or None
+        if self.settings.ray_address and not elsewhere:  # until the cluster has been seen, its driver is left to judge
             with self.database.reading() as session:
                 survey, _ = published(session)
             has_engine = not survey or survey.has_engine
-        return validate_spec(document, self.data_roots, has_engine=has_engine, begun=begun)
+        return validate_spec(document, self.data_roots, has_engine=has_engine, begun=begun, needs_corpus=not for_a_plan)
 
 
 async def _service(request: Request) -> Service:
@@ -76,24 +90,15 @@ ServiceDep = Annotated[Service, Depends(_service)]
 _Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-class Caller(NamedTuple):
-    user: str
-    role: Role
-
-    def require_owner_of(self, job: JobRow) -> None:
-        if self.role is not Role.ADMIN and job.owner != self.user:
-            raise HTTPException(status.HTTP_403_FORBIDDEN, f"this job is {job.owner}'s; ask them, or an admin")
-
-
 def _look_up(service: Service, secret: str) -> Caller | None:
     with service.database.reading() as session:
         token = find_token(session, secret)
-    return Caller(token.user, Role(token.role)) if token else None
+    return Caller(token.user, cast(RoleName, token.role)) if token else None
 
 
 async def authenticate(service: ServiceDep, credentials: _Credentials) -> Caller:
     if credentials and secrets.compare_digest(credentials.credentials.encode(), service.token.encode()):
-        return Caller(ADMINISTRATOR, Role.ADMIN)
+        return Caller(ADMINISTRATOR, "admin")
     if credentials and (caller := await run_in_threadpool(_look_up, service, credentials.credentials)):
         return caller
     raise HTTPException(
@@ -108,14 +113,14 @@ Reader = Annotated[Caller, Depends(authenticate)]
 
 
 async def _writer(caller: Reader) -> Caller:
-    if caller.role is Role.VIEWER:
+    if caller.role == "viewer":
         raise HTTPException(status.HTTP_403_FORBIDDEN, "a viewer's token changes nothing; ask an admin for a user's")
     return caller
 
 
 async def require_admin(caller: Reader) -> None:
-    if caller.role is not Role.ADMIN:
-        raise HTTPException(status.HTTP_403_FORBIDDEN, "only an admin manages tokens")
+    if caller.role != "admin":
+        raise HTTPException(status.HTTP_403_FORBIDDEN, "only an admin manages tokens and limits")
 
 
 Writer = Annotated[Caller, Depends(_writer)]

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response, status
-from sqlalchemy import Row
+from sqlalchemy import Row, select
+from sqlalchemy.orm import Session
 
-from tiercel_service.api.context import Caller, Document, Service, ServiceDep, Writer, described_body
-from tiercel_service.api.schemas import SPEC_EXAMPLE, Job, JobPage, JobsQuery, page_of
-from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, Status, after_cancel, after_pause
-from tiercel_service.jobs.records import enqueue, erase, new_job, set_status, status_of
+from tiercel_service.api.context import Document, Service, ServiceDep, Writer, described_body
+from tiercel_service.api.schemas import SPEC_EXAMPLE, Change, Changes, Job, JobPage, JobsQuery, page_of
+from tiercel_service.jobs import requests
+from tiercel_service.jobs.records import erase, new_job
+from tiercel_service.jobs.requests import Caller
 from tiercel_service.store.queries import get_job, newest_jobs
-from tiercel_service.store.tables import JobRow
+from tiercel_service.store.tables import ChangeRow, JobRow
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -37,7 +39,7 @@ def submit_job(
     spec = service.validate(document)
     job = new_job(caller.user, idempotency_key, spec.model_dump(mode="json"))
     with service.database.writing() as session:
-        job = enqueue(session, job, spec)
+        job = requests.submit(session, caller, job, spec)
     return created(job, response)
 
 
@@ -50,10 +52,10 @@ def _listed(job: Row[Any]) -> str:
 @router.get("", response_model=JobPage)
 def list_jobs(service: ServiceDep, query: Annotated[JobsQuery, Query()]) -> Response:
     """Newest first. Pass `next` as `after` for the following page. A `label` is key=value, and may be repeated."""
-    columns = query.model_dump(include={"state", "name", "owner", "parent"}, exclude_none=True)
+    columns = query.model_dump(include={"state", "name", "owner", "parent", "sweep"}, exclude_none=True)
     labels = [(key, value) for key, _, value in (label.partition("=") for label in query.label)]
     with service.database.reading() as session:
-        rows = newest_jobs(session, query.limit + 1, query.after, columns, labels)
+        rows = newest_jobs(session, query.limit + 1, query.after, columns, labels, query.search)
     page = rows[: query.limit]
     cursor = str(page[-1].number) if len(rows) > query.limit else None
     return page_of("jobs", map(_listed, page), cursor)
@@ -64,32 +66,37 @@ def read_job(service: ServiceDep, job_id: str) -> Job:
     return Job.model_validate(stored_job(service, job_id))
 
 
-def _change(service: Service, caller: Caller, job_id: str, after: Callable[[Status], Status]) -> Job:
+def _change(service: Service, caller: Caller, job_id: str, act: Callable[[Session, Caller, JobRow], None]) -> Job:
     with service.database.writing() as session:
-        caller.require_owner_of(job := get_job(session, job_id))
-        set_status(session, job, after(status_of(job)))
+        act(session, caller, job := get_job(session, job_id))
     return Job.model_validate(job)
 
 
 @router.post("/{job_id}/cancel")
 def cancel_job(service: ServiceDep, caller: Writer, job_id: str) -> Job:
     """A running job saves at its next step boundary, and is `stopping` until then."""
-    return _change(service, caller, job_id, after_cancel)
+    return _change(service, caller, job_id, requests.cancel)
 
 
 @router.post("/{job_id}/pause")
 def pause_job(service: ServiceDep, caller: Writer, job_id: str) -> Job:
     """A running job saves at its next step boundary, and is `stopping` until then."""
-    return _change(service, caller, job_id, after_pause)
+    return _change(service, caller, job_id, requests.pause)
 
 
 @router.delete("/{job_id}")
 def delete_job(service: ServiceDep, caller: Writer, job_id: str) -> Job:
     """Remove a job that holds no workers, with its curve and its run folder. Its branches stay whole."""
-    with service.database.writing() as session:
-        caller.require_owner_of(job := get_job(session, job_id))
-        if job.state in ON_CLUSTER:
-            raise Conflict(f"the job is {job.state}; cancel it, and delete it once it has stopped")
-        session.delete(job)
+    job = _change(service, caller, job_id, requests.remove)
     erase(service.database, job.id, service.settings.run_dir(job.id))
-    return Job.model_validate(job)
+    return job
+
+
+@router.get("/{job_id}/changes")
+def list_changes(service: ServiceDep, job_id: str) -> Changes:
+    """Who has done what to it, oldest first. The list outlives the job."""
+    with service.database.reading() as session:
+        query = select(ChangeRow).filter_by(job_id=job_id).order_by(ChangeRow.id)
+        if not (rows := session.scalars(query).all() if job_id.isprintable() else ()):
+            get_job(session, job_id)
+        return Changes(changes=[Change.model_validate(row) for row in rows])

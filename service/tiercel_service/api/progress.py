@@ -8,13 +8,14 @@ from typing import Annotated
 from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import EventSourceResponse
+from pydantic_core import to_json
 
 from tiercel.data.inspection import ShownStep, show_step
 from tiercel.data.preparation import stored_tokenizer
 from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.drivers import read_output
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
+from tiercel.spec.errors import InputError, SpecError, problem
 from tiercel_service.api.context import Service, ServiceDep
 from tiercel_service.api.schemas import (
     History,
@@ -22,11 +23,14 @@ from tiercel_service.api.schemas import (
     MetricsPage,
     MetricsQuery,
     StepsQuery,
+    Trends,
+    TrendsQuery,
     page_of,
 )
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.store.curves import marks, metrics_after, thinned, validations
 from tiercel_service.store.queries import get_job
+from tiercel_service.store.stretches import trends
 
 _PAGE, _HISTORY = 1000, 500
 _MOST_TOKENS_SHOWN = 2**24
@@ -34,20 +38,37 @@ _MOST_TOKENS_SHOWN = 2**24
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 
 
+def _last_step(first: int, last: int | None) -> int:
+    if last is not None and last < first:
+        raise SpecError([problem("to_step", f"{last} is before from_step {first}; raise it")])
+    return last or 2**62
+
+
 @router.get("/metrics", response_model=MetricsPage)
 def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery, Query()]) -> Response:
-    """The true curve after step `after`: each step once. With `attempt`, all that one attempt recorded.
+    """The true curve from `from_step` to `to_step`: each step once. With `attempt`, all that one attempt recorded.
 
     `max_points` thins all of it into one page, which keeps both ends and the highest loss of each stretch.
     """
+    steps = range(max(query.after + 1, query.from_step), _last_step(query.from_step, query.to_step) + 1)
     with service.database.reading() as session:
         get_job(session, job_id)
         if query.max_points:
             count = min(query.max_points, query.limit or query.max_points)
-            return page_of("metrics", thinned(session, job_id, query.after, count, query.attempt))
-        rows = metrics_after(session, job_id, query.after, (limit := query.limit or _PAGE) + 1, query.attempt)
+            return page_of("metrics", thinned(session, job_id, steps, count, query.attempt))
+        rows = metrics_after(session, job_id, steps, (limit := query.limit or _PAGE) + 1, query.attempt)
     cursor = str(rows[limit - 1][0]) if len(rows) > limit else None
     return page_of("metrics", (record for _, record in rows[:limit]), cursor)
+
+
+@router.get("/trends", response_model=Trends)
+def read_trends(service: ServiceDep, job_id: str, query: Annotated[TrendsQuery, Query()]) -> Response:
+    """Every metric's mean and extremes, in about `points` stretches of equal width that cover those steps."""
+    with service.database.reading() as session:
+        get_job(session, job_id)
+        last = _last_step(query.from_step, query.to_step)
+        width, stretches = trends(session, job_id, query.from_step, last, query.points)
+    return Response(to_json({"width": width, "stretches": stretches}), media_type="application/json")
 
 
 @router.get("/history", response_model=History)
@@ -84,7 +105,7 @@ def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
 def started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
     with service.database.reading() as session:
         job = get_job(session, job_id)
-    if not (folder := RunFolder(service.settings.run_dir(job.id))).exists():
+    if not (folder := service.folder(job)).exists():
         raise Conflict(
             f"the run folder {folder} has been deleted"
             if job.step

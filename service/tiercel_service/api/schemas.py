@@ -8,12 +8,17 @@ from typing import Annotated, Any, Literal
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from tiercel.plan.hardware import GpuName
+from tiercel.runs.trends import Trend
 from tiercel.spec.section import Count, Section
 from tiercel_service.jobs.lifecycle import State
+from tiercel_service.shapes import RoleName
 
 ADMINISTRATOR = "admin"  # whose token is TIERCEL_TOKEN
+USER_NAME = r"[\w.@+-]{1,64}"
 
 Cursor = Annotated[int, Field(ge=0, lt=2**63)]
+Step = Annotated[int, Field(ge=1, lt=2**62)]
 _Word = Annotated[str, Field(max_length=256, pattern=r"^[^\x00]*$")]
 
 
@@ -48,6 +53,13 @@ class Job(BaseModel):
     owner: str
     parent: str | None
     parent_step: int | None
+    val_loss: float | None
+    sweep: str | None
+    held_by: str | None
+    workers: int
+    worker_hours: float
+    seconds_left: float | None
+    stepped_at: float | None
 
 
 class ChangedJob(Job):
@@ -57,6 +69,41 @@ class ChangedJob(Job):
 class JobPage(BaseModel):
     jobs: list[Job]
     next: str | None
+
+
+class Change(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    time: float
+    user: str
+    action: Literal["submit", "branch", "pause", "resume", "cancel", "pin", "unpin", "delete"]
+    detail: dict[str, Any]
+
+
+class Changes(BaseModel):
+    changes: list[Change]
+
+
+class Sweep(BaseModel):
+    id: str
+    owner: str
+    created_at: float
+    parent: str | None
+    parent_step: int | None
+    grid: dict[str, list[Any]]
+    warnings: list[str]
+    jobs: list[Job]
+    points: dict[str, dict[str, Any]]  # each job's values
+
+
+class SweepPage(BaseModel):
+    sweeps: list[Sweep]
+    next: str | None
+
+
+class SweepsQuery(BaseModel, extra="forbid"):
+    limit: Annotated[int, Field(ge=1, le=100)] = 20
+    after: Cursor | None = None
 
 
 class MetricsPage(BaseModel):
@@ -76,6 +123,8 @@ class JobsQuery(BaseModel, extra="forbid"):
     name: _Word | None = None
     owner: _Word | None = None
     parent: _Word | None = None
+    sweep: _Word | None = None
+    search: _Word | None = None  # part of a name, an owner or an id, in any case
     label: Annotated[list[Annotated[str, Field(pattern=r"^[^\x00]*=[^\x00]*$")]], Field(max_length=16)] = []
 
 
@@ -84,11 +133,24 @@ class MetricsQuery(BaseModel, extra="forbid"):
     after: Cursor = 0
     attempt: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     max_points: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    from_step: Step = 1
+    to_step: Step | None = None
 
 
 class StepsQuery(BaseModel, extra="forbid"):
     from_step: Annotated[int, Field(ge=1)] = 1
     to_step: Annotated[int, Field(ge=1)] | None = None
+
+
+class TrendsQuery(BaseModel, extra="forbid"):
+    from_step: Step = 1
+    to_step: Step | None = None
+    points: Annotated[int, Field(ge=1, le=4000)] = 1000
+
+
+class Trends(BaseModel):
+    width: int  # steps
+    stretches: list[Trend]
 
 
 class LogsQuery(BaseModel, extra="forbid"):
@@ -102,6 +164,7 @@ class ExportQuery(BaseModel, extra="forbid"):
 class Mark(BaseModel):
     kind: Literal["checkpoint", "restart", "spike"]
     step: int
+    reason: str | None = None  # of a restart
 
 
 class History(BaseModel):
@@ -111,6 +174,11 @@ class History(BaseModel):
 
 class PlanQuery(BaseModel, extra="forbid"):
     gpu_memory_gib: Annotated[float, Field(ge=0.001, le=10**6)] | None = None
+    gpu: GpuName | None = None
+    gpus: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    gpus_per_node: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    price: Annotated[float, Field(ge=0, le=10**9)] | None = None  # of a worker for an hour
+    measured: _Word | None = None  # a job
 
 
 class Resume(Section):
@@ -136,7 +204,7 @@ class Checkpoints(BaseModel):
 
 
 class NewToken(Section):
-    user: Annotated[str, Field(pattern=r"^[\w.@+-]{1,64}$")]
+    user: Annotated[str, Field(pattern=rf"^{USER_NAME}$")]
     role: Role = Role.USER
 
 
@@ -156,6 +224,50 @@ class IssuedToken(Token):
 
 class Tokens(BaseModel):
     tokens: list[Token]
+
+
+class RevokeQuery(BaseModel, extra="forbid"):
+    jobs: Literal["pause", "cancel"] | None = None
+
+
+class RevokedToken(Token):
+    jobs: list[Job]
+
+
+class NewLimit(Section):
+    max_workers: Annotated[int, Field(strict=True, ge=0, lt=2**31)] | None = None
+    max_priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] | None = None
+
+
+class UserLimit(BaseModel):
+    user: str
+    max_workers: int | None
+    max_priority: int | None
+
+
+class AllLimits(BaseModel):
+    limits: list[UserLimit]
+
+
+class Me(BaseModel):
+    user: str
+    role: RoleName
+    limits: NewLimit
+
+
+class UsageQuery(BaseModel, extra="forbid"):
+    days: Annotated[int, Field(ge=1, le=100_000)] | None = None
+
+
+class UserUsage(BaseModel):
+    user: str
+    workers: int  # now
+    worker_hours: float
+    tokens: int
+
+
+class Usage(BaseModel):
+    usage: list[UserUsage]
 
 
 class Resource(BaseModel):

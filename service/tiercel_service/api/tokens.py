@@ -1,10 +1,27 @@
 """Routes with which an admin manages tokens."""
 
-from fastapi import APIRouter, Depends, status
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, status
+from sqlalchemy import select
 
 from tiercel.spec.errors import SpecError, problem
-from tiercel_service.api.context import Document, ServiceDep, described_body, require_admin
-from tiercel_service.api.schemas import ADMINISTRATOR, IssuedToken, NewToken, Role, Token, Tokens
+from tiercel_service.api.context import Document, Reader, ServiceDep, described_body, require_admin
+from tiercel_service.api.schemas import (
+    ADMINISTRATOR,
+    IssuedToken,
+    Job,
+    NewToken,
+    RevokedToken,
+    RevokeQuery,
+    Role,
+    Token,
+    Tokens,
+)
+from tiercel_service.jobs import requests
+from tiercel_service.jobs.lifecycle import FINISHED, Conflict
+from tiercel_service.store.tables import JobRow
 from tiercel_service.store.tokens import all_tokens, create_token, revoke_token
 
 router = APIRouter(prefix="/tokens", tags=["tokens"], dependencies=[Depends(require_admin)])
@@ -30,6 +47,13 @@ def list_tokens(service: ServiceDep) -> Tokens:
 
 
 @router.delete("/{token_id}")
-def revoke(service: ServiceDep, token_id: str) -> Token:
+def revoke(service: ServiceDep, caller: Reader, token_id: str, query: Annotated[RevokeQuery, Query()]) -> RevokedToken:
+    """Gives its user's jobs that have not ended. `jobs` pauses or cancels them; the request may be repeated."""
     with service.database.writing() as session:
-        return Token.model_validate(revoke_token(session, token_id))
+        token = Token.model_validate(revoke_token(session, token_id))
+        own = select(JobRow).filter_by(owner=token.user).order_by(JobRow.number)
+        live = session.scalars(own.where(JobRow.state.not_in(FINISHED))).all()
+        for job in live if query.jobs else ():
+            with suppress(Conflict):
+                (requests.pause if query.jobs == "pause" else requests.cancel)(session, caller, job)
+    return RevokedToken(**token.model_dump(), jobs=[Job.model_validate(job) for job in live])

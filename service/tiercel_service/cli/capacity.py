@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tiercel_service.cli.common import AsJson, JobOrRun, is_run_folder, print_rows
-from tiercel_service.cli.jobs import connected
+from tiercel_service.cli.common import AsJson, JobOrRun, connected, is_run_folder, print_rows
 
 _TITLES = {"drop_rate": "Assignments dropped", "padding_waste": "Padded slots left empty"}
 

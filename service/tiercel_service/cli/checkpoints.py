@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tiercel_service.cli.common import AsJson, JobOrRun, is_run_folder, local_time, print_rows, size_in_words
-from tiercel_service.cli.jobs import connected
+from tiercel_service.cli.common import AsJson, JobOrRun, connected, is_run_folder, local_time, print_rows, size_in_words
 
 
 def _of_folder(run_dir: str) -> list[dict[str, Any]]:

@@ -3,14 +3,18 @@
 import re
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tiercel.spec.errors import SpecError
+
+if TYPE_CHECKING:
+    from tiercel_service.client import Client
 
 FAILED = 1
 BAD_INPUT = 2
@@ -24,6 +28,7 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in optimizer.lr=1e-3."),
 ]
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
+JobOrSweep = Annotated[str, typer.Argument(metavar="JOB", help="The id of a job or a sweep.")]
 JobOrRun = Annotated[str, typer.Argument(metavar="JOB_OR_RUN_DIR", help="A job's id, or a run folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
@@ -34,6 +39,22 @@ class CommandFailed(Exception):
     def __init__(self, message: str, status: int = FAILED, *, log: str = "") -> None:
         super().__init__(message)
         self.status, self.log = status, log
+
+
+@contextmanager
+def connected(url: str | None = None, token: str | None = None) -> Iterator["Client"]:
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # its own command, half of its import time
+    from tiercel_service.client import Client
+
+    try:
+        with Client(url, token) as client:
+            yield client
+    except Client.Error as error:
+        raise CommandFailed(str(error), BAD_INPUT if error.status and error.status < 500 else FAILED) from None
+
+
+def is_sweep(name: str) -> bool:
+    return name.startswith("sweep-") and not Path(name).is_dir()
 
 
 def is_run_folder(job_or_run: str) -> bool:
@@ -80,6 +101,13 @@ def print_error(error: object) -> None:
     if isinstance(error, CommandFailed) and error.log:
         lines.append(indented(error.log))
     print("error:", "\n".join(lines), file=sys.stderr, flush=True)
+
+
+def duration_in_words(seconds: float) -> str:
+    for unit, length, least in (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
+        if seconds >= least * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s"
 
 
 def size_in_words(count: int) -> str:

@@ -11,8 +11,7 @@ import typer
 
 from tiercel.spec.errors import InputError
 from tiercel.stores import locate
-from tiercel_service.cli.common import AsJson, Overrides, is_run_folder, one_line, printable, warn
-from tiercel_service.cli.jobs import connected
+from tiercel_service.cli.common import AsJson, Overrides, connected, is_run_folder, one_line, printable, warn
 
 if TYPE_CHECKING:
     from tiercel.data.tokenizer import Tokenizer

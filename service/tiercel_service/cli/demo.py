@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tiercel_service.cli.common import CommandFailed
-from tiercel_service.cli.jobs import connected, follow
+from tiercel_service.cli.common import CommandFailed, connected
+from tiercel_service.cli.jobs import follow
 from tiercel_service.cli.models import generate
 from tiercel_service.shapes import Metrics
 

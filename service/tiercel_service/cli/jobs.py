@@ -2,9 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,40 +14,33 @@ from tiercel_service.cli.common import (
     AsJson,
     CommandFailed,
     JobId,
+    JobOrSweep,
     Overrides,
     SpecFile,
+    connected,
+    duration_in_words,
+    is_sweep,
     local_time,
     print_rows,
     printable_log,
 )
 from tiercel_service.cli.phases import DryRun, preview_text
-from tiercel_service.shapes import Job, JobState
+from tiercel_service.cli.sweeps import print_sweep
+from tiercel_service.shapes import Job, JobState, Record
 
 if TYPE_CHECKING:
     from tiercel_service.client import Client
 
 
-@contextmanager
-def connected(url: str | None = None, token: str | None = None) -> Iterator["Client"]:
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # its own command, half of its import time
-    from tiercel_service.client import Client
-
-    try:
-        with Client(url, token) as client:
-            yield client
-    except Client.Error as error:
-        raise CommandFailed(str(error), BAD_INPUT if error.status and error.status < 500 else FAILED) from None
-
-
 def follow(client: "Client", job: Job) -> Job:
     """Show the job's progress until it ends."""
+    from tiercel.spec.job import JobSpec
     from tiercel_service.cli.progress import ProgressView
-    from tiercel_service.client import despite_restarts
 
-    with ProgressView(job["total_steps"]) as view:
+    with ProgressView(JobSpec.restore(job["spec"])) as view:
         for event in client.events(job["id"]):
             view.show(event.kind, event.data)
-    return despite_restarts(lambda: client.job(job["id"]))
+    return client.patiently(client.job, job["id"])
 
 
 def _exit_as(job: Job) -> None:
@@ -56,20 +48,25 @@ def _exit_as(job: Job) -> None:
         raise typer.Exit(FAILED)
 
 
-def _print_job(job: Job, as_json: bool) -> None:
+def _print_job(job: Job, as_json: bool, changes: Sequence[Record] = ()) -> None:
     if as_json:
         print(json.dumps(job))
         return
     rows: list[tuple[str, object]] = [
         *(("id", job["id"]), ("name", job["name"]), ("owner", job["owner"])),
         ("parent", job["parent"] and f"{job['parent']} at step {job['parent_step']}"),
+        *(("sweep", job["sweep"]), ("held_by", job["held_by"])),
         *(("state", job["state"]), ("reason", job["reason"]), ("attempt", job["attempt"])),
         ("step", f"{job['step']} of {job['total_steps']}"),
         *(("consumed_samples", job["consumed_samples"]), ("global_batch_size", job["global_batch_size"])),
         ("loss", job["loss"] and f"{job['loss']:.4f}"),
+        ("val_loss", job["val_loss"] and f"{job['val_loss']:.4f}"),
+        ("time left", job["seconds_left"] and f"about {duration_in_words(job['seconds_left'])}"),
+        ("worker_hours", f"{job['worker_hours']:,.2f}"),
         ("created_at", local_time(job["created_at"])),
         ("started_at", local_time(job["started_at"])),
         ("finished_at", local_time(job["finished_at"])),
+        *((change["action"], f"by {change['user']} at {local_time(change['time'])}") for change in changes),
     ]
     print_rows([row for row in rows if row[1] not in (None, "")])
 
@@ -116,7 +113,7 @@ def branch(
     """Start a new job from a checkpoint of this one, and print its id."""
     with connected() as client:
         _preview(client, job_id, step, overrides, dry_run=dry_run, as_json=as_json)
-        job = client.branch(job_id, step, _anchored(overrides), idempotency_key=idempotency_key)
+        job = client.branch(job_id, step, _from_here(overrides), idempotency_key=idempotency_key)
         _announce(client, job, watch=watch, as_json=as_json)
 
 
@@ -150,18 +147,19 @@ def jobs(
     print_rows([["ID", "STATE", "STEP", "OWNER", "CREATED", "NAME"], *rows])
 
 
-def status(job_id: JobId, as_json: AsJson = False) -> None:
-    """Show one job."""
+def status(job_id: JobOrSweep, as_json: AsJson = False) -> None:
+    """Show one job, and who has changed it; or a sweep's jobs, best first."""
     with connected() as client:
-        _print_job(client.job(job_id), as_json)
+        if is_sweep(job_id):
+            print_sweep(client.sweep(job_id), as_json)
+        else:
+            _print_job(client.job(job_id), as_json, () if as_json else client.changes(job_id))
 
 
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job's progress until it ends. Ctrl-C leaves the job running."""
     with connected() as client:
-        from tiercel_service.client import despite_restarts
-
-        job = follow(client, despite_restarts(lambda: client.job(job_id)))
+        job = follow(client, client.patiently(client.job, job_id))
     _print_job(job, as_json)
     _exit_as(job)
 
@@ -173,47 +171,52 @@ def logs(job_id: JobId, as_json: AsJson = False) -> None:
     print(json.dumps({"logs": text}) + "\n" if as_json else printable_log(text), end="")
 
 
-def pause(job_id: JobId, as_json: AsJson = False) -> None:
+def pause(job_id: JobOrSweep, as_json: AsJson = False) -> None:
     """Have a job save at its next step and give up its workers."""
     with connected() as client:
-        _print_job(client.pause(job_id), as_json)
+        if is_sweep(job_id):
+            print_sweep(client.pause_sweep(job_id), as_json)
+        else:
+            _print_job(client.pause(job_id), as_json)
 
 
-def resume(job_id: JobId, overrides: Overrides = None, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+def resume(job_id: JobOrSweep, overrides: Overrides = None, dry_run: DryRun = False, as_json: AsJson = False) -> None:
     """Queue a paused or failed job again. What --set changes of its result holds from its newest checkpoint on."""
     with connected() as client:
+        if is_sweep(job_id):
+            if overrides or dry_run:
+                raise CommandFailed("a sweep resumes as it is; change its jobs one by one", BAD_INPUT)
+            print_sweep(client.resume_sweep(job_id), as_json)
+            return
         _preview(client, job_id, None, overrides, dry_run=dry_run, as_json=as_json)
-        _print_job(client.resume(job_id, _anchored(overrides)), as_json)
+        _print_job(client.resume(job_id, _from_here(overrides)), as_json)
 
 
 def _preview(
     client: "Client", job_id: str, step: int | None, overrides: list[str] | None, *, dry_run: bool, as_json: bool
 ) -> None:
     if dry_run:
-        found = client.preview(job_id, step, _anchored(overrides))
+        found = client.preview(job_id, step, _from_here(overrides))
         print(json.dumps(found) if as_json else preview_text(found))
         raise typer.Exit
     with suppress(client.Error):  # the request itself tells what is wrong; a repeated one may outlive its checkpoint
-        if overrides and (found := client.preview(job_id, step, _anchored(overrides)))["keys"]:
+        if overrides and (found := client.preview(job_id, step, _from_here(overrides)))["keys"]:
             print(preview_text(found), file=sys.stderr)
 
 
-def _anchored(overrides: list[str] | None) -> dict[str, Any]:
-    """With no spec file to start from, relative paths start here."""
-    from tiercel.resolving.paths import anchor_paths
-    from tiercel.spec.documents import apply_override
+def _from_here(overrides: list[str] | None) -> dict[str, Any]:
+    from tiercel.resolving.paths import overrides_from_here
 
-    document: dict[str, Any] = {}
-    for override in overrides or ():
-        apply_override(document, override)
-    anchor_paths(document, Path.cwd())
-    return document
+    return overrides_from_here(overrides or ())
 
 
-def cancel(job_id: JobId, as_json: AsJson = False) -> None:
+def cancel(job_id: JobOrSweep, as_json: AsJson = False) -> None:
     """Cancel a job. A running one saves first."""
     with connected() as client:
-        _print_job(client.cancel(job_id), as_json)
+        if is_sweep(job_id):
+            print_sweep(client.cancel_sweep(job_id), as_json)
+        else:
+            _print_job(client.cancel(job_id), as_json)
 
 
 def delete(job_id: JobId, as_json: AsJson = False) -> None:

@@ -9,6 +9,7 @@ from tiercel.spec.errors import InputError
 from tiercel_service.cli import (
     capacity,
     checkpoints,
+    compare,
     data,
     demo,
     doctor,
@@ -20,8 +21,11 @@ from tiercel_service.cli import (
     nemo,
     plan,
     serve,
+    sweeps,
     tokens,
+    tracking,
     train,
+    users,
 )
 from tiercel_service.cli.common import BAD_INPUT, FAILED, CommandFailed, print_error
 
@@ -33,7 +37,7 @@ app = typer.Typer(
 )
 
 for panel, commands in {
-    "On this machine": (serve.serve, demo.demo, plan.plan, train.train, doctor.doctor, drain.drain),
+    "On this machine": (serve.serve, demo.demo, plan.plan, train.train, doctor.doctor, drain.drain, tracking.track),
     "Through a service": (
         jobs.submit,
         jobs.jobs,
@@ -45,10 +49,20 @@ for panel, commands in {
         jobs.branch,
         jobs.cancel,
         jobs.delete,
+        sweeps.sweep,
+        sweeps.sweeps,
         jobs.cluster,
+        users.limits,
+        users.usage,
     ),
     "With a model": (models.export, models.evaluate, models.generate, nemo.import_nemo),
-    "On a job or a run folder": (metrics.metrics, capacity.capacity, checkpoints.checkpoints, checkpoints.pin),
+    "On a job or a run folder": (
+        metrics.metrics,
+        compare.compare,
+        capacity.capacity,
+        checkpoints.checkpoints,
+        checkpoints.pin,
+    ),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

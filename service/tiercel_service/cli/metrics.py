@@ -10,8 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tiercel_service.cli.common import JobOrRun, is_run_folder, one_line
-from tiercel_service.cli.jobs import connected
+from tiercel_service.cli.common import JobOrRun, connected, is_run_folder, one_line
 
 
 class Format(StrEnum):

@@ -23,7 +23,11 @@ def phase_lines(phase: Mapping[str, Any], *, estimated: bool) -> Iterator[str]:
         f"tokens in micro-batches of {phase['micro_batch_size']}"
     )
     for source in phase["sources"]:
-        epochs = "too short" if source["epochs"] is None else f"{'about ' * estimated}{source['epochs']:.3g} epochs"
+        epochs = (
+            "too short, or missing"
+            if source["epochs"] is None
+            else f"{'about ' * estimated}{source['epochs']:.3g} epochs"
+        )
         counted = f"; {source['counted']:.1%} of its tokens count" * (source["counted"] < 1)
         yield f"  {source['share']:.1%} from {source['name'] or source['path']}: {epochs} by then{counted}"
 

@@ -3,13 +3,16 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from tiercel.plan.time_left import Clock, Timetable
 from tiercel.runs.events import GOES_ON
-from tiercel_service.cli.common import one_line
+from tiercel.spec.job import JobSpec
+from tiercel_service.cli.common import duration_in_words, one_line
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -55,19 +58,19 @@ def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 class ProgressView:
-    def __init__(self, total_steps: int) -> None:
+    def __init__(self, spec: JobSpec) -> None:
+        self._timetable, self._clock = cache(partial(Timetable, spec)), Clock()  # by the number of workers
         self._console = _console()
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False),
-            TimeRemainingColumn(),
             console=self._console,
             transient=True,
             disable=not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("starting", total=total_steps)
-        self._total_steps = total_steps
+        self._task = self._bar.add_task("starting", total=spec.total_steps)
+        self._total_steps = spec.total_steps
         self._batch_size = 0
         self._printed_at = 0.0
 
@@ -109,7 +112,9 @@ class ProgressView:
                 self._say(f"back from step {data['from_step']} to the checkpoint of step {data['step']}")
 
     def _show_step(self, record: dict[str, Any]) -> None:
-        self._bar.update(self._task, completed=record["step"], description=_summary(record))
+        self._clock = self._clock.after(record, timetable := self._timetable(record["workers"]))
+        left = f"  {duration_in_words(seconds)} left" if (seconds := self._clock.seconds_left(timetable)) else ""
+        self._bar.update(self._task, completed=record["step"], description=_summary(record) + left)
         is_due = self._bar.disable and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
         is_notable = "val_loss" in record or record["skipped"] or record["global_batch_size"] != self._batch_size
         if is_due or is_notable or record["step"] == self._total_steps:
@@ -126,7 +131,7 @@ class ProgressView:
                 line += f"  {task} {'not finite' if accuracy is None else format(accuracy, '.1%')}"
             if "loss_scale" in record:
                 line += f"  loss scale {record['loss_scale']:g}"
-            self._say(line + ("  update skipped" if record["skipped"] else ""))
+            self._say(line + ("  update skipped" if record["skipped"] else "") + left)
 
     def _say(self, line: str) -> None:
         self._console.print(one_line(line))

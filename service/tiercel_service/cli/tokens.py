@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tiercel_service.cli.common import AsJson, local_time, one_line, print_rows
-from tiercel_service.cli.jobs import connected
+from tiercel_service.cli.common import AsJson, connected, local_time, one_line, print_rows
 
 app = typer.Typer(help="Make, list and revoke users' tokens. For admins.", no_args_is_help=True)
 
@@ -41,9 +40,15 @@ def list_tokens(as_json: AsJson = False) -> None:
 
 @app.command()
 def revoke(
-    token_id: Annotated[str, typer.Argument(metavar="ID", help="As listed; never the secret.")], as_json: AsJson = False
+    token_id: Annotated[str, typer.Argument(metavar="ID", help="As listed; never the secret.")],
+    jobs: Annotated[Literal["pause", "cancel"] | None, typer.Option(help="Also stop its user's jobs.")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """End a token's use. Its user's jobs run on."""
+    """End a token's use, and show its user's jobs that have not ended."""
     with connected() as client:
-        token = client.revoke_token(token_id)
+        token = client.revoke_token(token_id, jobs=jobs)
     print(json.dumps(token) if as_json else f"revoked {token['id']} of {one_line(token['user'])}")
+    if token["jobs"] and not as_json:
+        print_rows([["ID", "STATE", "NAME"], *([job["id"], job["state"], job["name"]] for job in token["jobs"])])
+        if not jobs:
+            print("these jobs go on; to stop them, repeat this with --jobs pause or --jobs cancel", file=sys.stderr)

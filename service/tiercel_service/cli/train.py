@@ -130,7 +130,7 @@ def watch(spec: "JobSpec") -> Iterator["Listener"]:
     """Show the run's events as they happen. A reader that falls behind holds nothing up."""
     from tiercel_service.cli.progress import ProgressView
 
-    with ProgressView(spec.total_steps) as view, ThreadPoolExecutor(1, "progress") as printer:
+    with ProgressView(spec) as view, ThreadPoolExecutor(1, "progress") as printer:
 
         def show(kind: str, data: dict[str, Any]) -> None:
             printer.submit(view.show, kind, data)

@@ -21,7 +21,7 @@ class EmbeddedRay:
 
     def __init__(self, log: Path) -> None:
         # Jobs inherit the head's environment, and have no use for the service's secrets.
-        hidden = ("TIERCEL_TOKEN", "TIERCEL_DATABASE_URL", "PGPASSWORD")
+        hidden = ("TIERCEL_TOKEN", "TIERCEL_DATABASE_URL", "TIERCEL_WEBHOOK_URL", "PGPASSWORD")
         with log.open("ab") as errors:
             self._log, self._log_begins_at = log, errors.tell()
             self._head = subprocess.Popen(

@@ -16,6 +16,7 @@ from tiercel_service.cluster.survey import Ray
 from tiercel_service.jobs import attempts
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status, after_driver
+from tiercel_service.jobs.notices import notify
 from tiercel_service.jobs.records import set_status, status_of
 from tiercel_service.settings import Settings
 from tiercel_service.store.database import Database
@@ -108,4 +109,6 @@ class Follower:
                 job.failures = failures_after(job.failures, "end", {"outcome": outcome})
             may_restart = job.failures <= job.spec["train"]["max_restarts"]
             set_status(session, job, after_driver(status_of(job), outcome, reason, may_restart=may_restart))
+            if outcome == "lost" and job.state == State.QUEUED and job.outcome != "lost":  # else the log has told
+                notify(session, job, "restarted", reason)
         log.info("%s %s%s", job.id, job.state, f": {job.reason!a}" if job.reason else "")

@@ -4,21 +4,25 @@ import time
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import insert, update
+from sqlalchemy import ColumnElement, insert, update
 from sqlalchemy.orm import Session
 
 from tiercel.runs.events import GOES_ON, Event, Record, failures_after
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
 from tiercel_service.jobs.lifecycle import State, Status
+from tiercel_service.jobs.metering import Meter
+from tiercel_service.jobs.notices import notify
 from tiercel_service.jobs.records import set_spec, set_status
-from tiercel_service.store.curves import NOT_FINITE, refresh_peaks
+from tiercel_service.store.curves import NOT_FINITE, newest_val_loss, refresh_peaks
 from tiercel_service.store.database import Database
 from tiercel_service.store.queries import get_job
+from tiercel_service.store.stretches import forget_stretches, summarize
 from tiercel_service.store.tables import EventRow, JobRow
 
 _EVENTS_PER_TRANSACTION = 500
 _STREAMED = ("metrics", "checkpoint", "damaged", "rewind", "spike")
+_MISHAPS = ("lost", "rolled_back", "damaged")  # a resize or a new phase is no news
 
 
 def ingest(database: Database, job: JobRow, folder: RunFolder, *, for_s: float = float("inf")) -> None:
@@ -41,6 +45,7 @@ class _Batch:
         self._session, self._job, self._spec = session, job, spec
         self._rows: list[dict[str, Any]] = []
         self._unchanged_until: int | None = None
+        self._meter = Meter(job)
 
     def apply(self, events: list[Event]) -> None:
         for kind, data, _ in events:
@@ -62,11 +67,18 @@ class _Batch:
                 self._set_status(Status(State.STARTING, data["reason"]))
             elif kind == "end" and is_current:
                 self._end(data)
+            elif kind == "spike" and is_current:
+                self._spike(data)
+            elif kind in ("pruned", "damaged"):
+                self._abandon(("checkpoint",), EventRow.step.in_(data["steps"] if kind == "pruned" else [data["step"]]))
+            self._meter.add(kind, data)
             if kind in _STREAMED and not (kind in ("checkpoint", "damaged") and self._is_inherited(data["step"])):
                 self._add_row(kind, data)
+        self._meter.store(self._session)
         self._flush()
         if self._unchanged_until is not None:
             refresh_peaks(self._session, self._job.id, self._unchanged_until)
+            summarize(self._session, self._job)
 
     def _is_inherited(self, step: int) -> bool:
         """A branch stands at its parent's step from the first, however long the curve before that takes to arrive."""
@@ -95,6 +107,7 @@ class _Batch:
         if job.state == State.STARTING and is_current:
             self._set_status(Status(State.RUNNING))
         self._changes_after(record["step"] - 1)
+        job.val_loss = record.get("val_loss", job.val_loss)
         if self._is_inherited(record["step"]):
             return
         job.step, job.consumed_samples = record["step"], record["consumed_samples"]
@@ -106,13 +119,25 @@ class _Batch:
         job.outcome, job.failure = end["outcome"], end["reason"] and end["reason"].replace("\0", "")
         if job.outcome in GOES_ON and job.state in (State.STARTING, State.RUNNING):
             self._set_status(Status(State.STARTING, "restarting: " * (job.outcome != "next_phase") + str(job.failure)))
+            if job.outcome in _MISHAPS:
+                notify(self._session, job, "restarted", job.failure)
+
+    def _spike(self, spike: Record) -> None:
+        rise = f"from {spike['baseline']:.3g} to {spike['loss']:.3g}" if spike["loss"] else "beyond all bounds"
+        steps = f"steps {spike['from_step']:,} to {spike['to_step']:,}"
+        notify(self._session, self._job, "spiked", f"the loss rose {rise} in {steps}")
+
+    def _abandon(self, kinds: tuple[str, ...], steps: ColumnElement[bool]) -> None:
+        self._flush()
+        rows = update(EventRow).where(EventRow.job_id == self._job.id, EventRow.kind.in_(kinds), steps)
+        self._session.connection().execute(rows.values(abandoned=True))
 
     def _rewind(self, step: int) -> None:
-        self._flush()
+        self._abandon(("metrics", "checkpoint"), EventRow.step > step)
         job, course = self._job, JobSpec.restore(self._job.spec).course
-        replayed = (EventRow.job_id == job.id, EventRow.kind == "metrics", EventRow.step > step)
-        self._session.connection().execute(update(EventRow).where(*replayed).values(abandoned=True))
         self._changes_after(step)
+        forget_stretches(self._session, job, step)
+        job.val_loss = newest_val_loss(self._session, job.id)
         if self._is_inherited(step):
             job.step, job.global_batch_size = job.parent_step or 0, None
             return

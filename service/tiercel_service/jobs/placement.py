@@ -6,30 +6,24 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import zip_longest
 from types import MappingProxyType
-from typing import NamedTuple
 
 from tiercel.spec.capacity import ANY_GPU, ASKED, Answer, Capacity, Demand, Gang, Resources
+from tiercel_service.jobs.fairness import Claim, Shares
 from tiercel_service.jobs.lifecycle import State
+from tiercel_service.store.limits import Limits
 
 _MOST_GANGS = 64  # different ones that the autoscaler is asked for at a time
-_BEHIND = "waiting behind a job with a higher priority or an earlier submission"
-
-
-class Claim(NamedTuple):
-    job: str
-    priority: int
-    demand: Demand
-    state: State  # queued, or on the cluster
-    held: int  # workers
+_BEHIND = "waiting behind a job with a higher priority or an earlier turn"
 
 
 @dataclass
 class Decisions:
     start: list[str] = field(default_factory=list)
     wait: dict[str, str] = field(default_factory=dict)  # why
-    preempt: dict[str, str] = field(default_factory=dict)  # for which job
+    preempt: dict[str, str] = field(default_factory=dict)  # why
     workers: dict[str, int] = field(default_factory=dict)  # that each job which has a place may use
     ask: Counter[Gang] = field(default_factory=Counter)  # of the autoscaler
+    overtaken: list[str] = field(default_factory=list)
 
 
 class _Pool:
@@ -57,20 +51,26 @@ class _Pool:
 
 
 def place(
-    claims: Sequence[Claim], capacity: Capacity, answers: Mapping[Gang, Answer] = MappingProxyType({})
+    claims: Sequence[Claim],
+    capacity: Capacity,
+    answers: Mapping[Gang, Answer] = MappingProxyType({}),
+    limits: Limits | None = None,
+    recent_hours: Mapping[str, float] = MappingProxyType({}),
 ) -> Decisions:
     """`claims` come by priority, then age. `answers` are the autoscaler's, to what earlier decisions asked.
 
-    Places on the living nodes go down that order, each job with its fewest workers. A job that finds none asks for
+    Places on the living nodes go to them in turn, each job with its fewest workers. A job that finds none asks for
     nodes. If it gets none, lower priorities make way, and no queued job overtakes it while this service's own jobs are
     all that is in its way. What is left goes to the elastic jobs, which ask for the rest.
     """
-    return _Round(claims, capacity, answers).decide()
+    return _Round(claims, capacity, answers, Shares(claims, limits or Limits(), recent_hours)).decide()
 
 
 class _Round:
-    def __init__(self, claims: Sequence[Claim], capacity: Capacity, answers: Mapping[Gang, Answer]) -> None:
-        self._claims, self._capacity, self._answers = claims, capacity, answers
+    def __init__(
+        self, claims: Sequence[Claim], capacity: Capacity, answers: Mapping[Gang, Answer], shares: Shares
+    ) -> None:
+        self._claims, self._capacity, self._answers, self._shares = claims, capacity, answers, shares
         self._settle, self._why_too_small = cache(capacity.settle), cache(capacity.why_too_small)
         self._can_grow = capacity.growth == "autoscaler"
         on_cluster = [(self._settle(claim.demand), claim) for claim in claims if claim.state is not State.QUEUED]
@@ -86,26 +86,30 @@ class _Round:
         self._expected: dict[str, int] = {}  # workers of each queued job whose nodes are coming
 
     def decide(self) -> Decisions:
-        for claim in sorted(self._claims, key=lambda claim: (-claim.priority, claim.state is State.QUEUED)):
+        for claim in self._shares.in_turn():
             if claim.state is State.QUEUED:
-                if reason := self._admit(claim.job, claim.demand):
+                if reason := self._admit(claim):
                     self._decisions.wait[claim.job] = reason
             elif claim.state is not State.STOPPING:
-                self._keep_or_preempt(claim.job, self._settle(claim.demand))
+                self._keep_or_preempt(claim, self._settle(claim.demand))
         for claim in self._claims:
             if claim.job in self._decisions.workers or claim.job in self._expected:
-                self._stretch(claim.job, self._settle(claim.demand))
+                self._stretch(claim, self._settle(claim.demand))
+        self._decisions.overtaken = self._shares.overtaken_by(self._decisions.start)
         return self._decisions
 
-    def _grant(self, job: str, demand: Demand) -> None:
+    def _grant(self, claim: Claim, demand: Demand) -> None:
         self._planned.take(demand, demand.fewest)
-        self._decisions.workers[job] = demand.fewest
+        self._shares.plan(claim.owner, demand.fewest)
+        self._decisions.workers[claim.job] = demand.fewest
 
-    def _keep_or_preempt(self, job: str, demand: Demand) -> None:
-        if self._entitled and not self._planned.holds(demand):
-            self._decisions.preempt[job] = self._entitled
+    def _keep_or_preempt(self, claim: Claim, demand: Demand) -> None:
+        if self._shares.room(claim.owner) < demand.fewest:
+            self._decisions.preempt[claim.job] = f"stopped to stay within {self._shares.limit_in_words(claim.owner)}"
+        elif self._entitled and not self._planned.holds(demand):
+            self._decisions.preempt[claim.job] = f"preempted by {self._entitled}, which has a higher priority"
         else:
-            self._grant(job, demand)
+            self._grant(claim, demand)
 
     def _ask(self, gang: Gang, copies: int = 1) -> Answer:
         if gang not in self._decisions.ask and len(self._decisions.ask) >= _MOST_GANGS:
@@ -113,16 +117,16 @@ class _Round:
         self._decisions.ask[gang] += copies
         return self._answers.get(gang, ASKED)
 
-    def _admit(self, job: str, wanted: Demand) -> str | None:
+    def _admit(self, claim: Claim) -> str | None:
         """Start a queued job, or say why it waits."""
-        demand = self._settle(wanted)
+        job, demand = claim.job, self._settle(claim.demand)
         if not self._can_grow and (too_small := self._why_too_small(demand)):
             if self._capacity.growth == "none":
                 return f"{too_small}; cancel it, or pause it and resume it with other `workers`"
             return f"{too_small}; it starts once nodes have been added"
-        if self._is_blocked:
-            return _BEHIND
-        if wanted.accelerator == "auto" and self._capacity.has_gpus is None:
+        if reason := self._shares.why_waiting(claim) or _BEHIND * self._is_blocked:
+            return reason
+        if claim.demand.accelerator == "auto" and self._capacity.has_gpus is None:
             self._decisions.ask[ANY_GPU] = 1
             of_gpus = self._answers.get(ANY_GPU, ASKED)
             self._is_blocked = of_gpus.is_promising
@@ -130,28 +134,31 @@ class _Round:
 
         answer = None
         if self._can_grow and not (self._spare.holds(demand) and self._planned.holds(demand)):
-            answer = self._ask_for_nodes(job, demand)
+            answer = self._ask_for_nodes(claim, demand)
         if (answer and answer.is_promising) or not self._planned.holds(demand):
             return self._wait_for_room(demand, answer)
         has_room_now = self._free.holds(demand)
-        self._grant(job, demand)
+        self._grant(claim, demand)
         self._spare.take(demand, demand.fewest)
         if not has_room_now:
             self._is_blocked, self._entitled = True, job
             return "waiting for other jobs to save and make way"
         self._free.take(demand, demand.fewest)
+        if not self._shares.start(claim):
+            return f"waiting for other jobs to make room within {self._shares.limit_in_words(claim.owner)}"
         self._decisions.start.append(job)
         return None
 
-    def _ask_for_nodes(self, job: str, demand: Demand) -> Answer:
+    def _ask_for_nodes(self, claim: Claim, demand: Demand) -> Answer:
         answer = self._ask(demand.gang(demand.fewest))
         if answer.kind == "coming":
-            self._expected[job] = demand.fewest
+            self._expected[claim.job] = demand.fewest
         idle = min(self._free.room(demand), self._planned.room(demand), demand.fewest)
         yielded = self._planned.room(demand) - idle  # by the jobs that would have to make way
         if answer.kind == "refused" and 0 < yielded < demand.fewest - idle:
             answer = self._ask(demand.gang(demand.fewest - yielded))
         if answer.is_promising:  # the autoscaler counts on the idle room
+            self._shares.expect(claim.owner, demand.fewest)
             for pool in (self._planned, self._spare, self._free):
                 pool.take(demand, idle)
         return answer
@@ -168,9 +175,13 @@ class _Round:
         causes = ["jobs from outside this service hold some"] * bool(of_others) + ([answer.detail] if answer else [])
         return f"{waiting}: {', and '.join(causes)}; later jobs go first"
 
-    def _stretch(self, job: str, demand: Demand) -> None:
-        if not (count := self._expected.get(job)):
-            count = self._decisions.workers[job] = demand.within(demand.fewest + self._planned.room(demand))
+    def _stretch(self, claim: Claim, demand: Demand) -> None:
+        if not (count := self._expected.get(claim.job)):
+            held = demand.fewest if claim.job in self._decisions.start else claim.most_held
+            count = self._shares.stretch(claim, demand.fewest + self._planned.room(demand), held)
+            self._decisions.workers[claim.job] = count
             self._planned.take(demand, count - demand.fewest)
-        if self._can_grow and (groups := (demand.most - count) // demand.group):
+        extras = min(demand.most - count, self._shares.room_to_come(claim.owner))
+        if self._can_grow and (groups := int(extras) // demand.group) > 0:
+            self._shares.expect(claim.owner, groups * demand.group)
             self._ask(demand.gang(demand.group), groups)

@@ -4,17 +4,20 @@ import hashlib
 import json
 import secrets
 import time
+from typing import TypeVar
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from tiercel.spec.job import JobSpec
 from tiercel.stores import Place
-from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status, after_resume
+from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status
+from tiercel_service.jobs.notices import notify
 from tiercel_service.store.database import Database
-from tiercel_service.store.tables import EventRow, JobRow, LabelRow
+from tiercel_service.store.tables import EventRow, JobRow, LabelRow, SweepRow
 
 _EVENTS_PER_DELETE = 2000
+_Made = TypeVar("_Made", JobRow, SweepRow)
 
 
 def status_of(job: JobRow) -> Status:
@@ -31,11 +34,15 @@ def set_status(session: Session, job: JobRow, status: Status) -> None:
         return
     if status.state is State.STARTING and job.state == State.QUEUED:  # a new driver
         job.attempt = job.submission = job.attempt + 1
-        job.outcome = job.failure = None
+        job.outcome, job.failure, job.overtaken = None, None, 0
         job.started_at = job.started_at or time.time()
     job.state, job.reason, job.bound_for = status
     job.finished_at = time.time() if status.state in FINISHED else None
+    job.track_at = job.finished_at if job.spec.get("trackers") else None
     _announce(session, job)
+    if job.finished_at:
+        job.seconds_left = None
+        notify(session, job, status.state.value, status.reason)
 
 
 def set_spec(session: Session, job: JobRow, spec: JobSpec) -> None:
@@ -48,38 +55,34 @@ def set_spec(session: Session, job: JobRow, spec: JobSpec) -> None:
         session.add_all(LabelRow(job_id=job.id, key=key, value=value) for key, value in spec.labels.items())
 
 
-def resume_job(session: Session, job: JobRow, spec: JobSpec) -> None:
-    set_status(session, job, after_resume(status_of(job)))
-    set_spec(session, job, spec)
-    job.failures = 0
+def digest_of(request: object) -> str:
+    """Of what makes two uses of an idempotency key the same."""
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
 def new_job(owner: str, idempotency_key: str | None, request: object) -> JobRow:
-    """Not yet stored. `request` is what makes two uses of a key the same."""
-    digest = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+    """Not yet stored."""
     return JobRow(
         id=f"job-{secrets.token_hex(6)}",
         owner=owner,
         idempotency_key=idempotency_key,
-        submitted_digest=digest,
+        submitted_digest=digest_of(request),
         state=State.QUEUED,
         created_at=time.time(),
     )
 
 
-def made_before(session: Session, job: JobRow) -> JobRow | None:
-    """The job that the same owner made with the same key."""
-    if not job.idempotency_key:
+def made_before(session: Session, new: _Made) -> _Made | None:
+    """The job or sweep that the same owner made with the same key."""
+    if not new.idempotency_key:
         return None
-    earlier = session.scalar(select(JobRow).filter_by(idempotency_key=job.idempotency_key, owner=job.owner))
-    if earlier and earlier.submitted_digest != job.submitted_digest:
-        raise Conflict(f"this Idempotency-Key made job {earlier.id} from another request; use a new key")
+    earlier = session.scalar(select(type(new)).filter_by(idempotency_key=new.idempotency_key, owner=new.owner))
+    if earlier and earlier.submitted_digest != new.submitted_digest:
+        raise Conflict(f"this Idempotency-Key made {new.noun} {earlier.id} from another request; use a new key")
     return earlier
 
 
 def enqueue(session: Session, job: JobRow, spec: JobSpec) -> JobRow:
-    if earlier := made_before(session, job):
-        return earlier
     set_spec(session, job, spec)
     session.flush()
     _announce(session, job)

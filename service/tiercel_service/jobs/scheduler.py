@@ -3,9 +3,10 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 import httpx
@@ -18,13 +19,16 @@ from tiercel_service.cluster.external import ExternalRay, find_ray_token
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Phase, RayJobs, describe_error
 from tiercel_service.cluster.survey import STARTING, ClusterUnusable, Ray, Survey
 from tiercel_service.jobs import attempts
+from tiercel_service.jobs.catching_up import catch_trackers_up
 from tiercel_service.jobs.following import Follower, backoff_s
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
+from tiercel_service.jobs.notices import Webhook
 from tiercel_service.jobs.queue import Wishes, advance_queue, publish
 from tiercel_service.settings import Settings
 from tiercel_service.store.database import Database
 from tiercel_service.store.queries import NotFound, branches_without_their_curve, jobs_in_turn
+from tiercel_service.store.stretches import summarize_old_curves
 from tiercel_service.store.tables import JobRow
 
 log = logging.getLogger("tiercel")
@@ -32,7 +36,7 @@ log = logging.getLogger("tiercel")
 _TICK_S = 0.05
 _TICKS_PER_RAY_POLL = 10
 _PAUSE_AFTER_ERROR_S = 2
-_CURVES = "inherited curves"
+_POLLS_TO_OBEY = 10  # within which a driver that grows by its limit has said so
 
 
 class _Errands:
@@ -68,6 +72,13 @@ class Scheduler:
         self._leads: bool | None = None
         self._survey: Survey | str = STARTING  # or why there is none
         self._wishes, self.errands = Wishes(), _Errands()
+        self._lately: deque[Wishes] = deque(maxlen=_POLLS_TO_OBEY)
+        self._chores: dict[str, Callable[[], None]] = {
+            "inherited curves": self._ingest_inherited_curves,
+            "old curves": cache(partial(summarize_old_curves, database)),
+            "the webhook": Webhook(settings.resolve_webhook_url(), database).deliver,
+            "trackers": partial(catch_trackers_up, database, settings),
+        }
         self._failed_starts = 0  # of an embedded Ray, in a row
         self._followers: dict[str, Follower] = {}
         self._due: set[str] = set()  # jobs about which Ray is to be asked
@@ -141,8 +152,9 @@ class Scheduler:
 
     def tick(self, ray: Ray, *, ask_ray: bool = True) -> None:
         """One pass over the queue and the jobs. Steps are ingested even while Ray does not answer."""
-        if (is_round := ask_ray) and not self.errands.is_busy(_CURVES):
-            self.errands.start(_CURVES, self._ingest_inherited_curves)
+        for name, chore in self._chores.items() if (is_round := ask_ray) else ():
+            if not self.errands.is_busy(name):
+                self.errands.start(name, chore)
         if ask_ray and not self._closing.is_set():
             ask_ray = self._place(ray)
         jobs = self._jobs(*ON_CLUSTER)
@@ -174,7 +186,8 @@ class Scheduler:
             cpus, gpus = (survey.capacity.total(name, at_most=False) for name in ("CPU", "GPU"))
             self._tell(f"Ray is ready, with {cpus:g} CPUs and {gpus:g} GPUs")
         publish(self._database, survey)
-        self._wishes = advance_queue(self._database, survey)
+        self._wishes = advance_queue(self._database, survey, self._lately)
+        self._lately.append(self._wishes)
 
     def _tell(self, news: str) -> None:
         if news != self._news:

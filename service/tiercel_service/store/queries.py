@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Row, Text, cast, func, select
+from sqlalchemy import Row, Text, cast, func, or_, select
 from sqlalchemy.orm import Session
 
-from tiercel_service.store.tables import EventRow, FactRow, JobRow, LabelRow
+from tiercel_service.store.tables import EventRow, FactRow, JobRow, LabelRow, SweepRow
 
 
 class NotFound(LookupError):
@@ -20,14 +20,29 @@ def get_job(session: Session, job_id: str) -> JobRow:
     return job
 
 
+def get_sweep(session: Session, sweep_id: str) -> SweepRow:
+    sweep = session.scalar(select(SweepRow).filter_by(id=sweep_id)) if sweep_id.isprintable() else None
+    if sweep is None:
+        raise NotFound(f"there is no sweep {sweep_id!r}; `tiercel sweeps` lists them")
+    return sweep
+
+
 def newest_jobs(
-    session: Session, limit: int, before: int | None, columns: Mapping[str, object], labels: Iterable[tuple[str, str]]
+    session: Session,
+    limit: int,
+    before: int | None,
+    columns: Mapping[str, object],
+    labels: Iterable[tuple[str, str]],
+    search: str | None,
 ) -> Sequence[Row[Any]]:
     """Those whose `columns` have these values, and that carry all these labels. Each `spec` is left as JSON."""
     as_stored = (cast(column, Text) if column.key == "spec" else column for column in JobRow.__table__.c)
     query = select(*as_stored).filter_by(**columns).order_by(JobRow.number.desc()).limit(limit)
     if before is not None:
         query = query.where(JobRow.number < before)
+    if search:
+        searched = (JobRow.name, JobRow.owner, JobRow.id)
+        query = query.where(or_(*(column.icontains(search, autoescape=True) for column in searched)))
     for key, value in labels:
         query = query.where(JobRow.id.in_(select(LabelRow.job_id).filter_by(key=key, value=value)))
     return session.execute(query).all()

@@ -25,6 +25,7 @@ class Base(DeclarativeBase):
 
 class JobRow(Base):
     __tablename__ = "jobs"
+    noun = "job"
     __table_args__ = (UniqueConstraint("idempotency_key", "owner"), _NEVER_REUSE_NUMBERS)
 
     number: Mapped[int] = mapped_column(_Serial, primary_key=True)  # the order of submission
@@ -33,16 +34,19 @@ class JobRow(Base):
     owner: Mapped[str] = mapped_column(Text, index=True)
     parent: Mapped[str | None] = mapped_column(String(32), index=True)
     parent_step: Mapped[int | None] = mapped_column(BigInteger)
+    sweep: Mapped[str | None] = mapped_column(String(32), index=True)
     idempotency_key: Mapped[str | None] = mapped_column(Text)
     submitted_digest: Mapped[str] = mapped_column(String(64))  # of the spec before any `auto` was resolved
 
     # What the queue needs of the spec, so that it can pass over thousands of jobs without reading theirs.
     priority: Mapped[int]
     demand: Mapped[str] = mapped_column(Text)
+    overtaken: Mapped[int] = mapped_column(default=0, server_default="0")  # by younger jobs, since it was queued
 
     state: Mapped[str] = mapped_column(String(16), index=True)
     reason: Mapped[str | None] = mapped_column(Text)
     bound_for: Mapped[str | None] = mapped_column(String(16))  # the state that follows `stopping`
+    held_by: Mapped[str | None] = mapped_column(Text)  # the admin who paused it
     attempt: Mapped[int] = mapped_column(default=0)
     submission: Mapped[int] = mapped_column(default=0)  # the first attempt of the newest driver
     failures: Mapped[int] = mapped_column(default=0)  # since the last checkpoint
@@ -55,14 +59,52 @@ class JobRow(Base):
     consumed_samples: Mapped[int] = mapped_column(BigInteger, default=0)
     global_batch_size: Mapped[int | None]
     loss: Mapped[float | None] = mapped_column(Double)
+    val_loss: Mapped[float | None] = mapped_column(Double)
     tokens_per_second: Mapped[float | None] = mapped_column(Double)
+    worker_hours: Mapped[float] = mapped_column(Double, default=0.0, server_default="0")
+    seconds_left: Mapped[float | None] = mapped_column(Double)
+    clock: Mapped[list[Any] | None] = mapped_column(JSON)  # from which those two go on
+    summarized: Mapped[int] = mapped_column(BigInteger, default=0, server_default="0")  # steps that stretches cover
     log_cursor: Mapped[int] = mapped_column(BigInteger, default=0)  # bytes of the event log already ingested
     log_attempt: Mapped[int] = mapped_column(default=0)  # the newest in them
 
     created_at: Mapped[float] = mapped_column(Double)  # Unix seconds
     started_at: Mapped[float | None] = mapped_column(Double)
+    stepped_at: Mapped[float | None] = mapped_column(Double)
     finished_at: Mapped[float | None] = mapped_column(Double)
+    track_at: Mapped[float | None] = mapped_column(Double, index=True)  # when to see to its trackers, once it has ended
     spec: Mapped[dict[str, Any]] = mapped_column(JSON)
+
+
+class SweepRow(Base):
+    __tablename__ = "sweeps"
+    __table_args__ = (UniqueConstraint("idempotency_key", "owner"), _NEVER_REUSE_NUMBERS)
+    noun = "sweep"
+
+    number: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    id: Mapped[str] = mapped_column(String(32), unique=True)
+    owner: Mapped[str] = mapped_column(Text)
+    idempotency_key: Mapped[str | None] = mapped_column(Text)
+    submitted_digest: Mapped[str] = mapped_column(String(64))
+    parent: Mapped[str | None] = mapped_column(String(32))
+    parent_step: Mapped[int | None] = mapped_column(BigInteger)
+    created_at: Mapped[float] = mapped_column(Double)
+    grid: Mapped[dict[str, Any]] = mapped_column(JSON)
+    points: Mapped[dict[str, Any]] = mapped_column(JSON)  # by job
+    warnings: Mapped[list[str]] = mapped_column(JSON)
+
+
+class ChangeRow(Base):
+    """Who did what to a job. It outlives the job."""
+
+    __tablename__ = "changes"
+
+    id: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    job_id: Mapped[str] = mapped_column(String(32), index=True)
+    time: Mapped[float] = mapped_column(Double)
+    user: Mapped[str] = mapped_column(Text)
+    action: Mapped[str] = mapped_column(String(16))
+    detail: Mapped[dict[str, Any]] = mapped_column(JSON)
 
 
 class LabelRow(Base):
@@ -90,7 +132,7 @@ class EventRow(Base):
     kind: Mapped[str] = mapped_column(String(16))
     attempt: Mapped[int]
     step: Mapped[int] = mapped_column(BigInteger)
-    abandoned: Mapped[bool] = mapped_column(default=False)  # a later attempt replays this step
+    abandoned: Mapped[bool] = mapped_column(default=False)  # a step that is replayed, or a checkpoint that is gone
     height: Mapped[float | None] = mapped_column(Double)  # a step's loss; the largest float if that is not finite
     validated: Mapped[bool] = mapped_column(default=False)
     data: Mapped[dict[str, Any]] = mapped_column(JSON)
@@ -104,6 +146,45 @@ class PeakRow(Base):
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
     step: Mapped[int] = mapped_column(BigInteger, primary_key=True)
     height: Mapped[float] = mapped_column(Double)
+
+
+class StretchRow(Base):
+    """Every metric's mean and extremes over `width` steps of a true curve, once it has them all."""
+
+    __tablename__ = "stretches"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    width: Mapped[int] = mapped_column(BigInteger, primary_key=True)
+    last_step: Mapped[int] = mapped_column(BigInteger, primary_key=True)
+    data: Mapped[list[Any]] = mapped_column(JSON)
+
+
+class LimitRow(Base):
+    __tablename__ = "limits"
+
+    user: Mapped[str] = mapped_column(Text, primary_key=True)
+    max_workers: Mapped[int | None]
+    max_priority: Mapped[int | None]
+
+
+class UsageRow(Base):
+    __tablename__ = "usage"
+
+    day: Mapped[int] = mapped_column(primary_key=True)  # since 1970, in UTC
+    user: Mapped[str] = mapped_column(Text, primary_key=True)
+    worker_hours: Mapped[float] = mapped_column(Double)
+    tokens: Mapped[int] = mapped_column(BigInteger)
+
+
+class NoticeRow(Base):
+    """A request that the webhook has yet to get."""
+
+    __tablename__ = "notices"
+    __table_args__ = _NEVER_REUSE_NUMBERS
+
+    id: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    time: Mapped[float] = mapped_column(Double)
+    body: Mapped[dict[str, Any]] = mapped_column(JSON)
 
 
 class TokenRow(Base):

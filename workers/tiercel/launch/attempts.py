@@ -1,5 +1,6 @@
 """A driver's attempts, one after another until the job ends or stops."""
 
+import time
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -129,7 +130,7 @@ class Attempts:
             outcome, reason = "stopped", None
         elif outcome == "stopped" and self._goes_on_after(step):
             outcome, reason = "next_phase", f"phase {self._manifest.spec.course.at(step + 1).label} begins"
-        events.append("end", step=step, outcome=outcome, reason=reason)
+        events.append("end", step=step, outcome=outcome, reason=reason, time=time.time())
         with suppress(OSError):
             events.flush()
         return outcome, reason, step

@@ -22,6 +22,7 @@ from tiercel.spec.history import differences
 from tiercel.spec.job import JobSpec
 from tiercel.stores import Located
 from tiercel.stores.patience import outlast_outages
+from tiercel.tracking.followers import catch_up, following, require_usable
 
 Watch = Callable[[JobSpec], AbstractContextManager[Listener]]
 
@@ -48,6 +49,7 @@ def train(
     `announce` hears of a change before it takes effect. `watch` surrounds all attempts.
     """
     folder = RunFolder(run_dir)
+    require_usable(spec.trackers)
     try:
         with ExitStack() as stack:
             # Each is started when it is first needed, so that bad input is refused quickly and leaves nothing.
@@ -71,6 +73,8 @@ def train(
             resumption = Resumption(folder, inputs.spec.total_steps, stop_at)
             if folder.exists():
                 if done := resumption.is_over_already():
+                    for fault in catch_up(folder):
+                        warn(fault)
                     return done
                 events()
             previous = folder.read_manifest().spec if folder.exists() else None
@@ -84,7 +88,7 @@ def train(
             oversight = Oversight(workers(), threading.Event(), worker_limit, handover.patience_s)
             with handling_stop_signals(set_on_signal(oversight.stopping)):
                 manifest = inputs.store(resolved, folder, events())
-                with TensorBoard(folder), watch(resolved) as show:
+                with TensorBoard(folder), following(folder, resolved.trackers, warn), watch(resolved) as show:
                     events().listeners.append(show)
                     try:
                         return Attempts(manifest, resumption, events(), oversight, handover).until_the_end()

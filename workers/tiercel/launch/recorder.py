@@ -1,5 +1,6 @@
 """What a driver does with what its workers tell it: record their steps, and commit their checkpoints."""
 
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -40,7 +41,9 @@ class Recorder:
                 self._events.append(body["event"], **body["data"])
             case "joined":
                 members = sorted(self._pulse.members.values())
-                self._events.append("joined", processes=[[member.host, member.pid] for member in members])
+                self._events.append(
+                    "joined", processes=[[member.host, member.pid] for member in members], time=time.time()
+                )
             case "loaded" if self._rewind:
                 self._events.append("rewind", **self._rewind)
             case "saved":
@@ -55,7 +58,10 @@ class Recorder:
             if mark := reports[0].get("mark"):
                 mark_file(folder, events.attempt, mark).write(b"")
             commit(folder, events.attempt, (reports[rank]["part"] for rank in sorted(reports)))
-            events.append("checkpoint", step=step, consumed_samples=self._spec.course.after(step).samples)
+            may_be_left = {"in_spike": True} if reports[0]["keeps_all"] else {}
+            events.append(
+                "checkpoint", step=step, consumed_samples=self._spec.course.after(step).samples, **may_be_left
+            )
             prune(self._folder, events, self._spec, keeps_all=reports[0]["keeps_all"])
         except Exception as error:
             failure = as_failure(error)

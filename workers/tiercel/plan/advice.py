@@ -1,17 +1,15 @@
-"""What a plan says about a job that would not fit, or would waste its workers."""
+"""What a plan says about a job that would waste its workers."""
 
 import math
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from itertools import islice
 
-from tiercel.plan.memory import worker_memory
-from tiercel.spec.errors import SpecError
+from tiercel.spec.costs import flops_per_token
+from tiercel.spec.course import Phase
 from tiercel.spec.job import JobSpec
-from tiercel.spec.overrides import with_overrides
 
-USABLE_SHARE = 0.85  # the rest goes to temporaries, fragmentation and the runtime
-_MOST_DOUBLINGS = 6
+_IDLE_PIPELINE = 0.3  # of its time
+_ROOMY_VOCABULARY = 1.25  # times the tokenizer's
 
 
 def _micro_batches(spec: JobSpec) -> Iterator[tuple[int, int, int]]:
@@ -35,43 +33,51 @@ def idle_share(spec: JobSpec, workers: int) -> float:
     return 1 - sum(weight * count for weight, count, _ in found) / run
 
 
-def _layouts(spec: JobSpec) -> Iterator[dict[str, Any]]:
-    """The mildest first: the same workers before more, and less communication before more."""
-    parallel = spec.parallel
-    experts = {parallel.expert, *((2, 4, 8, spec.moe.num_experts) if spec.moe else ())}
-    sizes = product({parallel.tensor, 2, 4, 8}, {parallel.pipeline, 2, 4, 8}, experts)
-    by_cost = sorted(sizes, key=lambda layout: (layout[0] * layout[1], layout[1], layout[2]))
-    for workers in (spec.workers.fewest << doublings for doublings in range(_MOST_DOUBLINGS + 1)):
-        for tensor, pipeline, expert in (layout for layout in by_cost if workers % math.prod(layout) == 0):
-            layout = {"parallel.tensor": tensor, "parallel.pipeline": pipeline, "parallel.expert": expert}
-            yield {"workers.count": workers, **layout, "parallel.distributed_optimizer": True}
-        for context in (2**doublings for doublings in range(1, workers.bit_length()) if workers % 2**doublings == 0):
-            yield {"workers.count": workers, "parallel.context": context, "parallel.distributed_optimizer": True}
+def _idle_pipeline(phase: Phase, workers: int) -> Iterator[str]:
+    batch, parallel, stages = phase.spec.batch, phase.spec.parallel, phase.spec.pipeline_stages(workers)
+    replicas = max(1, workers // parallel.replica_size)
+    steps = [
+        (last - first + 1, -(-size // batch.micro_batch_size // replicas)) for first, last, size in phase.stretches
+    ]
+    turns, used = sum(n * stages.turns(rounds) for n, rounds in steps), sum(n * rounds for n, rounds in steps)
+    if (idle := 1 - used * sum(stages.work) / (turns * max(stages.work) * stages.stages)) > _IDLE_PIPELINE:
+        is_starved = used * stages.interleave < (1 - idle / 2) * turns
+        cause = f"a replica has at most {steps[-1][1]} micro-batches in a step" if is_starved else "they differ in work"
+        cure = "Lower parallel.pipeline" + " or batch.micro_batch_size" * (is_starved and batch.micro_batch_size > 1)
+        yield f"The pipeline's {stages.stages} stages idle {idle:.0%} of the time: {cause}. {cure}."
 
 
-def overrides_that_fit(spec: JobSpec, memory_bytes: int) -> dict[str, Any] | None:
-    document, micro = spec.model_dump(), spec.batch.micro_batch_size
-    sizes = [micro, *(size for size in (16, 8, 4, 2, 1) if size < micro and micro % size == 0)]
-    recompute = {"model.recompute_granularity": "full", "model.activations_checkpoint_recurrent": False}
-    savings = [{"batch.micro_batch_size": size, **extra} for extra in ({}, recompute) for size in sizes]
-
-    def fits(overrides: dict[str, Any]) -> bool:
-        """As `--set` on a file would, they leave each phase its own keys."""
-        try:
-            changed = JobSpec.parse(
-                with_overrides(document | {"phases": []}, overrides) | {"phases": document["phases"]}
+def _across_nodes(phase: Phase, workers: int, per_node: int) -> Iterator[str]:
+    parallel = phase.spec.parallel
+    for key, size in (("tensor", parallel.tensor), ("expert", parallel.expert), ("context", parallel.context)):
+        span = size * (1 if key == "tensor" else parallel.tensor)
+        if size > 1 and workers > per_node and per_node % span:
+            keys = "parallel.tensor" if span == size and key == "tensor" else f"parallel.tensor x parallel.{key}"
+            yield (
+                f"The {key} groups reach across nodes of {per_node} GPUs, so every layer waits for the network. "
+                f"Make {keys}, which is {span}, a divisor of {per_node}."
             )
-        except SpecError:
-            return False
-        return worker_memory(changed, changed.workers.fewest).total <= USABLE_SHARE * memory_bytes
-
-    for layout in _layouts(spec):
-        if fits(layout | savings[-1]):  # the leanest
-            found = next(layout | saving for saving in savings if fits(layout | saving))
-            return {key: value for key, value in found.items() if _at(document, key) != value}
-    return None
 
 
-def _at(document: dict[str, Any], key: str) -> Any:
-    section, name = key.split(".")
-    return document[section][name]
+def layout_warnings(spec: JobSpec, per_node: int) -> list[str]:
+    """Of each kind, the first phase's."""
+    workers, phases, on_gpus = spec.workers.most, spec.course.phases, spec.workers.accelerator == "gpu"
+    idle = (found for phase in phases if spec.parallel.pipeline > 1 for found in _idle_pipeline(phase, workers))
+    across = (found for phase in phases if on_gpus for found in _across_nodes(phase, workers, per_node))
+    return [*islice(idle, 1), *dict.fromkeys(across)]
+
+
+def vocabulary_warning(spec: JobSpec, tokens: int) -> Iterator[str]:
+    """`tokens` is the number of the tokenizer's."""
+    model = spec.model
+    if model.vocabulary > _ROOMY_VOCABULARY * tokens + 1024 and not model.init_from:
+        share = (
+            6
+            * (model.vocabulary - tokens)
+            * model.hidden_size
+            / flops_per_token(model, spec.moe, spec.batch.seq_length)
+        )
+        yield (
+            f"model.vocab_size is {model.vocabulary:,}, and the tokenizer has {tokens:,} tokens: {share:.0%} of the "
+            "work is for tokens that never occur. Use --set model.vocab_size=null."
+        )

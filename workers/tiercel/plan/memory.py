@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from tiercel.kinds.block import FP32, Footprint
-from tiercel.spec.costs import layer_weights
+from tiercel.spec.costs import count_types, layer_weights
 from tiercel.spec.job import JobSpec
 from tiercel.spec.stages import Stages
 
+USABLE_SHARE = 0.85  # of a worker's memory; the rest goes to temporaries, fragmentation and the runtime
 _BUCKET_WEIGHTS = 40_000_000  # Megatron's default
 
 
@@ -25,7 +26,7 @@ class _Stage:
     def __init__(self, spec: JobSpec, workers: int, stages: Stages, stage: int) -> None:
         self._spec, self._model, self._moe, parallel = spec, spec.model, spec.moe, spec.parallel
         self._tensor, self._stage, self._stages = parallel.tensor, stage, parallel.pipeline
-        self._layers, batch = stages.layers(stage), spec.batch
+        self._runs, batch = stages.of(stage), spec.batch
         rounds = -(-batch.global_batch_size // batch.micro_batch_size // max(1, workers // parallel.replica_size))
         self._in_flight = stages.in_flight(stage, rounds)
         self._replicas = workers // (parallel.tensor * parallel.pipeline)
@@ -41,7 +42,7 @@ class _Stage:
         self._embedding = spec.model.vocabulary * spec.model.hidden_size / parallel.tensor
 
     def memory(self) -> Memory:
-        layers, expert_ranks = layer_weights(self._model, self._moe, self._layers), self._spec.parallel.expert
+        layers, expert_ranks = layer_weights(self._model, self._moe, self._runs), self._spec.parallel.expert
         embedding = self._embedding * (self._stage in (0, self._stages - 1))
         dense, experts = layers.split / self._tensor + layers.whole + embedding, layers.experts / self._tensor
         held = masters = dense + experts / expert_ranks
@@ -83,17 +84,17 @@ class _Stage:
 
     def _activations(self) -> float:
         model = self._model
-        names = [model.block_at(index) for index in self._layers]
-        kinds = {kind.name: kind for kind in model.kinds if kind.name in names}
-        mixers = [kinds[name].activations(self._worker) for name in names]
-        rests = [self._mlp(index) + 2 * self._norm() for index in self._layers]
+        counts = count_types(model, self._moe, self._runs)
+        kinds = {kind.name: kind for kind in model.kinds if any(kind.name == name for name, _ in counts)}
         residual = self._tokens * model.hidden_size * self._own_share * self._bytes
-        kept, redone = [sum(mixers), sum(rests)], [0.0]
-        if model.recompute_granularity:
-            kept, redone = [residual * len(names)], [0, *map(sum, zip(mixers, rests, strict=True))]
-        elif model.activations_checkpoint_recurrent:
-            redone += [mixer for mixer, name in zip(mixers, names, strict=True) if kinds[name].is_recurrent]
-            kept += [residual - mixer for mixer in redone[1:]]
+        kept, redone = [], [0.0]
+        for (name, has_experts), count in counts.items():
+            mixer, rest = kinds[name].activations(self._worker), self._mlp(has_experts) + 2 * self._norm()
+            if model.recompute_granularity:
+                redone, mixer, rest = [*redone, mixer + rest], residual, 0
+            elif model.activations_checkpoint_recurrent and kinds[name].is_recurrent:
+                redone, mixer = [*redone, mixer], residual
+            kept.append(count * (mixer + rest))
         kept += [kind.shared_activations(self._worker) for kind in kinds.values()]
         # The loss keeps its gradients instead of its logits, unless it adds the embedding's to the step's at once.
         is_fused = self._worker.is_fused and self._spec.precision.grad_reduce_in_fp32
@@ -114,9 +115,9 @@ class _Stage:
         copies = 1 + gated + (0 if self._on_cpus or self._spec.train.compile else gated + extra_copies)  # unfused
         return products + self._tokens * rows * width * self._bytes * copies
 
-    def _mlp(self, index: int) -> float:
+    def _mlp(self, has_experts: bool) -> float:
         model, moe = self._model, self._moe
-        if not moe or index not in moe.layers(model):
+        if not (moe and has_experts):
             return self._geglu(1, model.mlp_width / self._tensor, 1)
         spread, slices = self._spec.parallel.expert_sizes(moe)
         load = moe.router_topk * (min(moe.drop_factor, moe.drop_factor if moe.pads else 1) if moe.drop_factor else 1)
@@ -136,6 +137,6 @@ def worker_memory(spec: JobSpec, workers: int) -> Memory:
     found, last = [], spec.parallel.pipeline - 1
     for phase in spec.course.phases:
         stages = phase.spec.pipeline_stages(workers)
-        fullest = max(range(last + 1), key=lambda stage: len(stages.layers(stage)))
+        fullest = max(range(last + 1), key=lambda stage: sum(map(len, stages.of(stage))))
         found += [_Stage(phase.spec, workers, stages, stage).memory() for stage in {0, min(1, last), fullest, last}]
     return max(found, key=lambda memory: memory.total)

@@ -17,7 +17,7 @@ class Share:
     name: str | None
     path: str
     share: float
-    epochs: float | None  # by the last step, at this `seq_length`; None: it has no sample
+    epochs: float | None  # by the last step, at this `seq_length`; None: it has no sample, or does not exist yet
     counted: float  # the share of its samples' positions that count in the loss
     padding: float  # and of those that hold no token
     too_long: int  # records that are left out
@@ -63,7 +63,9 @@ def plan_steps(course: Course, mix: Mix, sizes: Mapping[SourceKey, SourceSize], 
             source.name,
             source.path,
             float(share),
-            mix.drawn_from(index, reach) / lane.size if lane.size else None,
+            mix.drawn_from(index, reach) / lane.size
+            if lane.size and not sizes[key_of(source, data)].is_missing
+            else None,
             *_use_of_positions(sizes[key_of(source, data)], batch.seq_length),
         )
         for index, (source, share, lane) in enumerate(zip(data.sources, mix.shares, mix.lanes, strict=True))

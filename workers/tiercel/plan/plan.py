@@ -1,20 +1,24 @@
 """The plan. It calls the same schedules as the workers, so its counts are the run's."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from tiercel.data.mixing import Mix, positions_of
 from tiercel.data.preparation import find_tokenizer, source_warnings, too_long_note, with_tokenizer
+from tiercel.data.tokenizer import Tokenizer
 from tiercel.kinds.block import FP32
-from tiercel.plan.advice import USABLE_SHARE, efficient_worker_counts, idle_share, overrides_that_fit
-from tiercel.plan.memory import Memory, worker_memory
+from tiercel.plan.advice import efficient_worker_counts, idle_share, layout_warnings, vocabulary_warning
+from tiercel.plan.forecast import Forecast, Forecaster, Question, gpus_per_node
+from tiercel.plan.hardware import GPUS
+from tiercel.plan.layouts import Layout, Overrides, Search, as_arguments, changed
+from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
 from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
 from tiercel.plan.sizes import SourceSize, source_sizes
 from tiercel.spec.capacity import Capacity
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
 from tiercel.spec.course import Course, Phase
+from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import Listed, key_of, listed_sources
 
@@ -45,6 +49,7 @@ class SourcePlan:
     epochs: float | None
     estimated: bool  # until it has been tokenized
     left_out: dict[str, str]  # files beside the data, each with what it is
+    missing: bool  # it does not exist yet, and has no tokens here
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Fit:
     fits: bool | None  # None where the cluster is not known, or only its autoscaler could tell
     reason: str | None
     memory_per_worker: int | None
-    overrides: dict[str, Any] | None  # with which the job would fit that memory
+    overrides: Overrides | None  # with which the job would fit that memory
 
 
 @dataclass(frozen=True)
@@ -84,12 +89,37 @@ class Plan:
     efficient_worker_counts: list[int]
     idle_share: float
     cluster: Fit
+    forecast: Forecast | None  # None where neither the GPU nor a measured speed is known
+    assumptions: list[str]
+    layouts: list[Layout]  # for a named GPU: those that fit, fastest first
     warnings: list[str]
 
 
-def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int | None = None) -> Plan:
-    """`memory_per_worker` overrides what `capacity` says, and makes `auto` mean a GPU."""
-    tokenizer = find_tokenizer(spec)
+def _as_asked(spec: JobSpec, question: Question) -> tuple[JobSpec, Overrides, list[str]]:
+    """On the GPUs that the question names, with the overrides that put it there and a warning where none do."""
+    if question.gpus and not question.gpu:
+        raise InputError("gpus: name their kind too, as with --gpu h100; or set workers.count")
+    given: Overrides = {"workers.accelerator": "gpu"} if question.gpu and spec.workers.accelerator == "cpu" else {}
+    spec = (
+        spec.model_copy(update={"workers": spec.workers.model_copy(update={"accelerator": "gpu"})}) if given else spec
+    )
+    if question.gpus in (None, spec.workers.count):
+        return spec, given, []
+    if resized := changed(spec, {"workers.count": question.gpus}):
+        return resized, given | {"workers.count": question.gpus}, []
+    return spec, given, [f"The spec's layout cannot use {question.gpus} GPUs, so only the other layouts are for those."]
+
+
+def make_plan(
+    spec: JobSpec,
+    capacity: Capacity | None,
+    memory_per_worker: int | None = None,
+    question: Question = Question(),  # noqa: B008 - immutable
+) -> Plan:
+    """`memory_per_worker`, or else the question's GPU, overrides what `capacity` says, and makes `auto` mean a GPU."""
+    spec, given, unasked = _as_asked(spec, question)
+    memory_per_worker = memory_per_worker or (int(GPUS[question.gpu].memory_gib * 2**30) if question.gpu else None)
+    tokenizer = find_tokenizer(spec) or (None if spec.model.vocab_size else Tokenizer())
     has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
     is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus)
@@ -99,7 +129,13 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
     phases = [plan_steps(course, mixes[each.place], by_key, each.first_step, each.last_step) for each in course.phases]
     sources = _sources(listed, sizes, course, mixes)
     memory, parameters = worker_memory(spec, spec.workers.fewest), count_parameters(spec.model, spec.moe)
-    fit = _fit(spec, memory, capacity, memory_per_worker)
+    search = Search(spec, partial(_room, capacity, memory_per_worker))
+    fit, forecaster = (
+        _fit(spec, memory, capacity, memory_per_worker, search, given),
+        Forecaster.of(spec, question, capacity),
+    )
+    if question.price is not None and not forecaster:
+        raise InputError("price: there is no time to put it on; name a GPU, or an earlier job as measured")
     return Plan(
         parameters=parameters,
         active_parameters=count_parameters(spec.model, spec.moe, active=True),
@@ -122,8 +158,16 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
         efficient_worker_counts=efficient_worker_counts(spec),
         idle_share=idle_share(spec, spec.workers.most),
         cluster=fit,
+        forecast=forecaster.forecast(spec) if forecaster else None,
+        assumptions=list(forecaster.assumptions(spec)) if forecaster else [],
+        layouts=search.fastest(question.gpus or spec.workers.most, forecaster, given)
+        if forecaster and question.gpu
+        else [],
         warnings=[
+            *unasked,
             *_warnings(spec, sources, phases, fit),
+            *layout_warnings(spec, gpus_per_node(question, capacity)),
+            *(vocabulary_warning(spec, tokenizer.vocabulary) if tokenizer else ()),
             *_too_long(listed, sizes),
             *[_GPUS_UNKNOWN] * bool(is_a_guess),
         ],
@@ -131,7 +175,7 @@ def make_plan(spec: JobSpec, capacity: Capacity | None, memory_per_worker: int |
 
 
 def _checkpoint_bytes(spec: JobSpec, parameters: int) -> int:
-    projections = layer_weights(spec.model, spec.moe, range(spec.model.num_layers)).projections
+    projections = layer_weights(spec.model, spec.moe).projections
     state = spec.optimizer.kind.state_size(parameters, projections)
     return int(FP32 * parameters + state.elementwise + state.owned)
 
@@ -171,22 +215,35 @@ def _sources(listed: list[Listed], sizes: list[SourceSize], course: Course, mixe
     return [
         SourcePlan(
             each.source.path,
-            size.tokens,
-            own[0][1],
+            0 if size.is_missing else size.tokens,
+            0 if size.is_missing else own[0][1],
             sum(drawn for drawn, _ in own) / positions.stop,
-            sum(drawn / samples for drawn, samples in own) if all(samples for _, samples in own) else None,
+            sum(drawn / samples for drawn, samples in own)
+            if all(samples for _, samples in own) and not size.is_missing
+            else None,
             size.is_estimate,
             size.left_out or {},
+            size.is_missing,
         )
         for each, size, own in zip(listed, sizes, taken, strict=True)
     ]
 
 
-def _fit(spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | None) -> Fit:
+def _room(capacity: Capacity | None, given: int | None, spec: JobSpec) -> float:
+    """More workers may find no place, or share a machine's memory."""
+    if given or not capacity:
+        return given or 0
+    has_place = capacity.growth == "autoscaler" or not capacity.why_too_small(spec.demand)
+    return has_place * (capacity.memory_per_worker(spec.demand) or 0)
+
+
+def _fit(
+    spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | None, search: Search, asked: Overrides
+) -> Fit:
     available = given or (capacity.memory_per_worker(spec.demand) if capacity else None)
     if available and memory.total > USABLE_SHARE * available:
-        overrides = overrides_that_fit(spec, available)
-        cure = " ".join(f"--set {key}={json.dumps(value)}" for key, value in (overrides or {}).items())
+        overrides = (found := search.mildest()) and asked | found
+        cure = as_arguments(overrides or {})
         reason = (
             f"a worker needs {memory.total / 2**30:.1f} GiB for tensors, and can use {USABLE_SHARE:.0%} of its "
             f"{available / 2**30:.1f}; " + (f"it would fit with {cure}" if cure else "no usual layout would fit")
@@ -220,7 +277,9 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan],
     wrapped = {share.path for plan in once for share in plan.sources if (share.epochs or 0) > 1}
     for source in sources:
         about = "about " * source.estimated
-        if source.epochs is None:
+        if source.missing:
+            yield f"{source.path} does not exist yet. The plan takes it to be large enough; a job needs it."
+        elif source.epochs is None:
             yield f"{source.path} has {about}{source.tokens} tokens, too few for one training sample."
         elif source.path in wrapped:
             yield f"{source.path} would be read {about}{source.epochs:.2f} times, which dataloader_type single refuses."

@@ -18,7 +18,7 @@ from tiercel.data.readers import read_chunks
 from tiercel.data.settings import Settings, encoding_of
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import Tokenizer
-from tiercel.resolving.sources import is_tokenized, list_source
+from tiercel.resolving.sources import Missing, is_tokenized, list_source
 from tiercel.runs.manifest import Packing
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
@@ -34,6 +34,7 @@ class SourceSize(NamedTuple):
     packings: dict[int, Packing] | None = None
     is_estimate: bool = False
     left_out: dict[str, str] | None = None
+    is_missing: bool = False
 
     def at(self, seq_length: int) -> Sized:
         return Sized.of(self.content, self.tokens, self.packings[seq_length] if self.packings else None)
@@ -46,6 +47,8 @@ def source_sizes(
     for source in sources:
         try:
             sizes.append(_source_size(spec, source, len(sources), tokenizer, settings))
+        except Missing:  # taken to be large enough
+            sizes.append(SourceSize(source.key, 2 * spec.course.end.tokens + 1, is_estimate=True, is_missing=True))
         except InputError as error:
             problems.append(Problem(source.path, str(error)))
     if problems:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from tiercel.spec.data import is_hub_name
-from tiercel.spec.documents import apply_override, parse_document
+from tiercel.spec.documents import apply_override, merge_overrides, parse_document
 from tiercel.spec.text import read_text
 from tiercel.spec.urls import is_url
 from tiercel.stores import Located, locate
@@ -51,6 +53,23 @@ def anchor_paths(document: dict[str, Any], folder: Located) -> None:
         for key in ("sources", "validation", "tasks", "chat_template"):
             if isinstance(keys, dict) and key in keys:
                 keys[key] = list(map(anchor, keys[key])) if isinstance(keys[key], list) else anchor(keys[key])
+
+
+def anchored_value(key: str, value: Any, folder: Located) -> Any:
+    """Of a dotted key."""
+    document: Any = {}
+    merge_overrides(document, {key: value}, replace=True)
+    anchor_paths(document, folder)
+    return reduce(getitem, key.split("."), document)
+
+
+def overrides_from_here(overrides: Iterable[str]) -> dict[str, Any]:
+    """With no spec file to start from, relative paths start in the working folder."""
+    document: dict[str, Any] = {}
+    for override in overrides:
+        apply_override(document, override)
+    anchor_paths(document, Path.cwd())
+    return document
 
 
 def read_document(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:

@@ -24,6 +24,10 @@ class Roots(NamedTuple):
     secrets: Sequence[str] = ()  # files that may lie inside them; their companions, such as `.db-wal`, count too
 
 
+class Missing(InputError):
+    """A source has no files, or none yet."""
+
+
 class Listing(NamedTuple):
     files: list[File]  # in stream order, a token pair by its .idx
     left_out: dict[Place, str]  # each with what it is
@@ -63,7 +67,7 @@ def _on_disk(path: Path, roots: Roots | None) -> list[Path]:
         return [Path(f"{path}.idx")]
     pattern = path.relative_to(fixed)
     if not glob.has_magic(str(pattern)):
-        raise InputError(f"{path} does not exist; {_CURE}")
+        raise Missing(f"{path} does not exist; {_CURE}")
     if ".." in pattern.parts:
         raise InputError(f"{path}: '..' cannot follow a wildcard; name the folder directly")
     found = (fixed / name for name in glob.iglob(str(pattern), root_dir=fixed, recursive=True))  # noqa: PTH207
@@ -95,7 +99,7 @@ def _in_bucket(url: Place, roots: Roots | None) -> list[File]:
         return [file for file in listed if _fits(file.place.parts[len(fixed) :], url.parts[len(fixed) :])]
     halves = (locate(f"{url}{suffix}") for suffix in (".idx", ".bin") if len(url.parts) > 3)
     if not (found := [half.stat() for half in halves if half.exists()]):
-        raise InputError(f"{url} does not exist; {_CURE}")
+        raise Missing(f"{url} does not exist; {_CURE}")
     return found
 
 
@@ -117,7 +121,7 @@ def list_source(source: str, reading: Reading, roots: Roots | None = None) -> Li
         raise InputError(f"cannot read {source}: {error.strerror}") from None
     if not files:
         only = next((f"; {file.name} is {what}" for file, what in reversed(left_out.items())), "")
-        raise InputError(f"{source} holds no {'data' if only else 'files'}{only}; {_CURE}")
+        raise (InputError if only else Missing)(f"{source} holds no {'data' if only else 'files'}{only}; {_CURE}")
     return Listing([file for file in files if file.place.suffix.lower() != ".bin"], left_out)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tiercel.resolving.pretrained import with_init_from
-from tiercel.resolving.sources import Roots, is_tokenized, list_source, require_inside, tokenizer_file
+from tiercel.resolving.sources import Missing, Roots, is_tokenized, list_source, require_inside, tokenizer_file
 from tiercel.spec.changes import SHAPE
 from tiercel.spec.data import BYTE_VOCABULARY, DataSpec, Reading, is_hub_name
 from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
@@ -26,8 +26,8 @@ _LONGEST_TEMPLATE = 2**20  # bytes
 class _FileRules:
     """In this order: the first two find the files that the others look at."""
 
-    def __init__(self, roots: Roots | None, begun: JobSpec | None) -> None:
-        self._roots, self._begun = roots, begun and begun.data
+    def __init__(self, roots: Roots | None, begun: JobSpec | None, *, needs_corpus: bool) -> None:
+        self._roots, self._begun, self._needs_corpus = roots, begun and begun.data, needs_corpus
         self._kept_tokenizer = begun and begun.data.tokenizer
         self._known = {each.source.path for role in ROLES for each in listed_sources(begun, role)} if begun else ()
         self._templates = {data.chat_template for data in data_by_phase(begun)} if begun else ()
@@ -48,7 +48,8 @@ class _FileRules:
                 self._files[role, source.path] = files = list_source(source.path, reading, self._roots).files
             except InputError as error:
                 may_be_past = source.path in self._known and places[-1] < len(data_by_phase(spec)) - 1
-                if not (may_be_past and _is_gone(source.path, reading)):
+                may_come = isinstance(error, Missing) and not self._needs_corpus
+                if not (may_come or (may_be_past and _is_gone(source.path, reading))):
                     yield Problem(path, str(error), "source")
             else:
                 if source.text_key and (is_tokenized(files) or source.format == "text"):
@@ -80,7 +81,8 @@ class _FileRules:
         for place, data in enumerate(data_by_phase(spec)):
             own = spec.phases[place].data if getattr(spec, "phases", ()) else {}
             named: list[tuple[KeyPath, str, bool]] = [
-                (("tasks", index), task, task in self._tasks) for index, task in enumerate(data.tasks)
+                (("tasks", index), task, task in self._tasks or not self._needs_corpus)
+                for index, task in enumerate(data.tasks)
             ]
             if template := data.chat_template:
                 named.append((("chat_template",), template, template in self._templates))
@@ -145,7 +147,12 @@ def _optimizer_takes_each_phase(spec: JobSpec) -> Iterator[Problem]:
 
 
 def validate_spec(
-    document: Any, data_roots: Roots | None = None, *, has_engine: bool | None = None, begun: JobSpec | None = None
+    document: Any,
+    data_roots: Roots | None = None,
+    *,
+    has_engine: bool | None = None,
+    begun: JobSpec | None = None,
+    needs_corpus: bool = True,
 ) -> JobSpec:
     """Check the keys, the rules between them, and that the files and the plug-ins exist.
 
@@ -162,7 +169,7 @@ def validate_spec(
         found = problems_in(error)
         spec = JobSpec.salvage(document, (each.path for each in found))
         problems += [each for each in found if not (problems and each.path[:1] == ("model",))]
-    files = _FileRules(data_roots, begun)
+    files = _FileRules(data_roots, begun, needs_corpus=needs_corpus)
     rules = (
         files.sources_exist,
         files.validation_exists,

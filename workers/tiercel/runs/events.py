@@ -73,6 +73,8 @@ class Summary:
     manifest: str | None = None
     holder: Record | None = None  # of the lease
     old_attempt: int | None = None  # the last in format 1, once the log has gone on
+    settled: int = 0  # the step up to which only a damaged checkpoint could have the run go back
+    outcome: Outcome | None = None  # of the newest attempt
 
     @classmethod
     def restore(cls, stored: Record) -> "Summary":
@@ -93,8 +95,13 @@ class Summary:
                 step = self.reached = data["step"]
                 self.rewinds = (*(pair for pair in self.rewinds if pair[1] < step), (data["attempt"], step))
                 self.spike, self.first_saved = None, self.first_saved * (self.first_saved <= step)
+                self.settled = min(self.settled, step)
             case "checkpoint":
                 self.first_saved = self.first_saved or data["step"]
+                self.settled = self.settled if data.get("in_spike") else data["step"]
+            case "start" | "end":
+                self.outcome = data.get("outcome")
+                self.settled = data["step"] if self.outcome == "succeeded" else self.settled
             case "spike" if data["rollback"]:
                 self.spike = data
             case "damaged":
@@ -104,7 +111,7 @@ class Summary:
             case "manifest":
                 self.manifest = data["name"]
             case "branch":
-                self.spike, self.holder, self.pruning = None, None, ()
+                self.spike, self.holder, self.pruning, self.outcome = None, None, (), None
             case "driver" | "released":
                 self.holder = data if kind == "driver" else None
                 self.old_attempt = self.attempt if self.old_attempt is None else self.old_attempt

@@ -110,6 +110,9 @@ class RunFolder:
             raise InputError(f"{self} has no checkpoint of step {step}; it has {', '.join(map(str, found))}")
         return found[step or max(found)]
 
+    def tracking_file(self, name: str) -> Place:
+        return self.place / names.TRACKERS / name
+
     def profile_file(self, step: int, rank: int) -> Place:
         return self.place / names.PROFILES / names.profile(step, rank)
 

@@ -13,6 +13,7 @@ DRIVERS = "drivers"
 LOGS = "logs"
 PROFILES = "profiles"
 TENSORBOARD = "tensorboard"
+TRACKERS = "trackers"
 
 # A pack is named by its end, so that a listing from any cursor on shows all that a reader needs.
 PIECE = re.compile(r"(?:(?P<end>\d{16})-from-)?(?P<start>\d{16})\.jsonl(?P<sealed>\.gz)?")

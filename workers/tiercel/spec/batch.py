@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Annotated, Literal, NamedTuple
 
@@ -51,8 +52,19 @@ class BatchSchedule:
 
     def starting_at(self, consumed_samples: int) -> "BatchSchedule":
         """The rest of this schedule, with steps and samples counted from `consumed_samples`."""
+        if not consumed_samples:
+            return self
         later = [(start - consumed_samples, size) for start, size in self._sizes if start > consumed_samples]
         return BatchSchedule([(0, self.size_at(consumed_samples)), *later])
+
+
+@lru_cache(maxsize=128)
+def _ramp(start: int, increment: int, rises: int, samples: int) -> BatchSchedule:
+    """Rise k holds from the first count c with floor(c * rises / samples) = k."""
+    return BatchSchedule([(-(-k * samples // rises), start + k * increment) for k in range(rises + 1)])
+
+
+_listed = lru_cache(maxsize=128)(BatchSchedule)
 
 
 class BatchSpec(Section):
@@ -73,13 +85,12 @@ class BatchSpec(Section):
 
     def batch_schedule(self) -> BatchSchedule:
         if self.schedule:
-            return BatchSchedule(self.schedule)
+            return _listed(self.schedule)
         start, increment, samples = self.rampup_batch_size or (self.global_batch_size, 1, 0)
         rises = (self.global_batch_size - start) // increment
         if not (0 < rises < MAX_BATCH_SIZES and samples):  # no ramp, or one that the rules below refuse
             return BatchSchedule([(0, self.global_batch_size)])
-        # Rise k holds from the first count c with floor(c * rises / samples) = k.
-        return BatchSchedule([(-(-k * samples // rises), start + k * increment) for k in range(rises + 1)])
+        return _ramp(start, increment, rises, samples)
 
     @rule
     def _ramp_reaches_the_global_size(self) -> Iterator[Problem]:

@@ -1,10 +1,15 @@
 """Parameters and FLOPs, counted from the spec alone."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
+
+LayerType = tuple[str, bool]  # its block, and whether it has experts
 
 
 class LayerWeights(NamedTuple):
@@ -14,22 +19,45 @@ class LayerWeights(NamedTuple):
     projections: int  # those of all three that are a dense projection's
 
 
-def _feed_forward(model: ModelSpec, moe: MoESpec | None, index: int) -> LayerWeights:
+def _feed_forward(model: ModelSpec, moe: MoESpec | None) -> LayerWeights:
     """With the layer's two norms."""
     hidden, inputs = model.hidden_size, 2 if model.gated_linear_unit else 1
     per_unit = (inputs + 1) * hidden  # of an MLP's inner width
-    if moe and index in moe.layers(model):
+    if moe:
         shared, experts = per_unit * (moe.shared_expert_size or 0), per_unit * moe.num_experts * moe.expert_width(model)
         return LayerWeights(shared, (2 + moe.num_experts) * hidden, experts, shared + experts)
     return LayerWeights((per_unit + inputs) * model.mlp_width, 3 * hidden, 0, per_unit * model.mlp_width)
 
 
-def layer_weights(model: ModelSpec, moe: MoESpec | None, layers: Sequence[int]) -> LayerWeights:
-    """Summed over those layers."""
-    blocks, kinds = {kind.name: kind.weights() for kind in model.kinds}, map(model.block_at, layers)
-    mixers = (LayerWeights(block.split, block.whole, 0, block.projections) for block in map(blocks.__getitem__, kinds))
-    mlps = (_feed_forward(model, moe, index) for index in layers)
-    return LayerWeights(*map(sum, zip(LayerWeights(0, 0, 0, 0), *mixers, *mlps, strict=True)))
+@lru_cache(maxsize=16)
+def layer_types(pattern: tuple[str, ...], layers: int, with_experts: range) -> list[LayerType]:
+    """Whatever is counted, is counted once for each type."""
+    return [(pattern[index % len(pattern)], index in with_experts) for index in range(layers)]
+
+
+@lru_cache(maxsize=4096)
+def _count_types(
+    pattern: tuple[str, ...], layers: int, with_experts: range, runs: tuple[range, ...]
+) -> Counter[LayerType]:
+    types = layer_types(pattern, layers, with_experts)
+    return Counter(chain.from_iterable(types[run.start : run.stop] for run in runs))
+
+
+def count_types(model: ModelSpec, moe: MoESpec | None, runs: Sequence[range] | None = None) -> Mapping[LayerType, int]:
+    """In those runs of layers, or in all."""
+    runs = [range(model.num_layers)] if runs is None else runs
+    return _count_types(model.block_pattern, model.num_layers, moe.layers(model) if moe else range(0), tuple(runs))
+
+
+def layer_weights(model: ModelSpec, moe: MoESpec | None, runs: Sequence[range] | None = None) -> LayerWeights:
+    """Summed over those runs of layers, or over all."""
+    blocks, parts = {kind.name: kind.weights() for kind in model.kinds}, [[0, 0, 0, 0]]
+    for (name, has_experts), count in count_types(model, moe, runs).items():
+        mixer = LayerWeights(blocks[name].split, blocks[name].whole, 0, blocks[name].projections)
+        parts += (
+            [count * size for size in part] for part in (mixer, _feed_forward(model, moe if has_experts else None))
+        )
+    return LayerWeights(*map(sum, zip(*parts, strict=True)))
 
 
 def _idle(experts: int, moe: MoESpec | None) -> int:
@@ -39,21 +67,26 @@ def _idle(experts: int, moe: MoESpec | None) -> int:
 
 def count_parameters(model: ModelSpec, moe: MoESpec | None = None, *, active: bool = False) -> int:
     """All of them, or with `active` those that one token meets."""
-    split, whole, experts, _ = layer_weights(model, moe, range(model.num_layers))
+    split, whole, experts, _ = layer_weights(model, moe)
     return split + whole + experts - active * _idle(experts, moe) + (model.vocabulary + 1) * model.hidden_size
 
 
-def layer_multiplications(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> list[float]:
-    """In each layer's forward pass, for a token."""
-    mixers = {kind.name: kind.multiplications(seq_length) for kind in model.kinds}
-    mlps = (_feed_forward(model, moe, index) for index in range(model.num_layers))
-    router = moe.num_experts * model.hidden_size if moe else 0
-    return [
-        mixers[block] + mlp.projections - _idle(mlp.experts, moe) + router * bool(mlp.experts)
-        for block, mlp in zip(model.blocks, mlps, strict=True)
-    ]
+def multiplications_by_type(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> dict[LayerType, float]:
+    """In a layer's forward pass, for a token."""
+    mixers, found = {kind.name: kind.multiplications(seq_length) for kind in model.kinds}, {}
+    for name, has_experts in count_types(model, moe):
+        mlp = _feed_forward(model, own := moe if has_experts else None)
+        router = own.num_experts * model.hidden_size if own else 0
+        found[name, has_experts] = mixers[name] + mlp.projections - _idle(mlp.experts, moe) + router
+    return found
+
+
+def multiplications(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> float:
+    """In all layers."""
+    each = multiplications_by_type(model, moe, seq_length)
+    return sum(count * each[layer] for layer, count in count_types(model, moe).items())
 
 
 def flops_per_token(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> float:
     """Matrix-product FLOPs of a forward and backward pass. Recomputation, masked keys and padding do not count."""
-    return 6 * (sum(layer_multiplications(model, moe, seq_length)) + model.vocabulary * model.hidden_size)
+    return 6 * (multiplications(model, moe, seq_length) + model.vocabulary * model.hidden_size)

@@ -139,6 +139,11 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     return parsed
 
 
+def parse_choices(key: str, text: str) -> list[Any]:
+    """Values for one key, with commas between them."""
+    return _parse_value(f"[{text}]", f"--grid {key}")
+
+
 def _override_value(key: str, text: str) -> Any:
     name = f"--set {key}"
     if not text.strip(" ") and _needs_a_value(key):

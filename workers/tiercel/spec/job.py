@@ -23,6 +23,7 @@ from tiercel.spec.phases import MAX_PHASES, PhaseSpec, difference, overlaid
 from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
 from tiercel.spec.stages import Stages
+from tiercel.spec.trackers import TrackerSpec
 
 _Rule = Callable[["JobSpec"], Iterator[Problem]]
 BUDGET_KEYS = ("max_steps", "max_samples", "max_tokens")
@@ -149,6 +150,8 @@ class JobSpec(Section):
     train: TrainSpec
     workers: WorkersSpec = WorkersSpec()
     parallel: ParallelSpec = ParallelSpec()
+    trackers: Annotated[tuple[TrackerSpec, ...], Field(max_length=4)] = ()
+    """Each `{kind: mlflow or wandb, project: NAME}`, to [send the curve there](tracking.md)."""
     phases: Annotated[tuple[PhaseSpec, ...], Field(max_length=MAX_PHASES)] = ()
     """Each an overlay on the keys above, for [a part of the run](phases.md)."""
 
@@ -218,6 +221,11 @@ class JobSpec(Section):
     @rule
     def _phases_follow_each_other(self) -> Iterator[Problem]:
         return check_course(self)
+
+    @rule
+    def _one_tracker_of_a_kind(self) -> Iterator[Problem]:
+        if len({tracker.kind for tracker in self.trackers}) < len(self.trackers):
+            yield problem("trackers", "a kind is listed twice; keep one project for each")
 
     @rule
     def _profiled_steps_exist(self) -> Iterator[Problem]:

@@ -1,10 +1,11 @@
 """Which layers each pipeline stage has. They are divided by their work, and the last stage's includes the head."""
 
 from bisect import bisect_left, bisect_right
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from tiercel.spec.costs import layer_multiplications
+from tiercel.spec.costs import LayerType, layer_types, multiplications_by_type
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 
@@ -36,10 +37,13 @@ class Stages(NamedTuple):
         rounds = self.rounds(micro_batches)
         return next(n for n in range(min(self.stages, rounds), rounds + 1) if not 0 < rounds % n < self.stages)
 
+    def turns(self, micro_batches: int) -> int:
+        """Through a run of layers, one after another, in a step."""
+        return self.rounds(micro_batches) * self.interleave + self.stages - 1
+
     def busy_share(self, micro_batches: int) -> float:
         """Of the stages' time in a step, if each turn lasts as long as the longest run."""
-        turns = self.rounds(micro_batches) * self.interleave + self.stages - 1
-        return micro_batches * sum(self.work) / (turns * max(self.work) * self.stages)
+        return micro_batches * sum(self.work) / (self.turns(micro_batches) * max(self.work) * self.stages)
 
     def in_flight(self, stage: int, micro_batches: int) -> float:
         """How many times a stage holds its layers' activations."""
@@ -64,18 +68,33 @@ def _within(limit: int, before: list[int], parts: int) -> list[int]:
 
 def divide_layers(model: ModelSpec, moe: MoESpec | None, seq_length: int, stages: int, interleave: int = 1) -> Stages:
     """So that the longest run is as short as it can be. Equal numbers of layers are kept where they do as well."""
-    costs = [*layer_multiplications(model, moe, seq_length), model.vocabulary * model.hidden_size]
-    before, parts = [0, *accumulate(map(round, costs))], stages * interleave
+    each = tuple((layer, round(cost)) for layer, cost in multiplications_by_type(model, moe, seq_length).items())
+    experts, head = moe.layers(model) if moe else range(0), model.vocabulary * model.hidden_size
+    return _divided(model.block_pattern, model.num_layers, experts, each, head, stages, interleave)
+
+
+@lru_cache(maxsize=512)
+def _divided(
+    pattern: tuple[str, ...],
+    layers: int,
+    experts: range,
+    each: tuple[tuple[LayerType, int], ...],
+    head: int,
+    stages: int,
+    interleave: int,
+) -> Stages:
+    costs = [*map(dict(each).__getitem__, layer_types(pattern, layers, experts)), head]
+    before, parts = [0, *accumulate(costs)], stages * interleave
 
     def work(edges: list[int]) -> list[float]:
         return [before[stop] - before[start] for start, stop in pairwise(edges)]
 
-    edges = [*_evenly(model.num_layers, parts)[:-1], len(costs)]
+    edges = [*_evenly(layers, parts)[:-1], len(costs)]
     if parts > 1:
         limits = range(int(max(work(edges))))
         too_low = bisect_right(limits, False, key=lambda limit: max(work(_within(limit, before, parts))) <= limit)
         edges = _within(too_low, before, parts) if too_low in limits else edges
-    return Stages(stages, [range(start, min(stop, model.num_layers)) for start, stop in pairwise(edges)], work(edges))
+    return Stages(stages, [range(start, min(stop, layers)) for start, stop in pairwise(edges)], work(edges))
 
 
 def best_stages(model: ModelSpec, moe: MoESpec | None, seq_length: int, stages: int, micro_batches: int) -> Stages:

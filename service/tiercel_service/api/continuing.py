@@ -1,0 +1,62 @@
+"""Going on from a job's checkpoint with other settings, as resumes, branches and sweeps do."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from tiercel.data.preparation import stored_tokenizer, with_tokenizer
+from tiercel.runs.branches import create_branch
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import Manifest
+from tiercel.spec.errors import InputError
+from tiercel.spec.history import join
+from tiercel.spec.job import JobSpec
+from tiercel.spec.overrides import with_overrides
+from tiercel_service.api.context import Service
+from tiercel_service.jobs.lifecycle import Conflict
+from tiercel_service.store.queries import NotFound, get_job
+from tiercel_service.store.tables import JobRow
+
+
+class Continuation(NamedTuple):
+    earlier: JobSpec
+    spec: JobSpec
+    step: int
+    manifest: Manifest | None
+
+
+def checkpoint_step(folder: RunFolder, step: int | None) -> int:
+    try:
+        return folder.checkpoint(step).step
+    except InputError as error:
+        raise Conflict(str(error).replace(str(folder), "the job")) from None
+
+
+def continuation(service: Service, job: JobRow, overrides: dict[str, Any], step: int) -> Continuation:
+    folder, document = service.folder(job), with_overrides(job.spec, overrides, step)
+    if not folder.exists():
+        earlier = JobSpec.restore(job.spec)
+        return Continuation(earlier, join(earlier, service.validate(document), 0), 0, None)
+    earlier = (manifest := folder.read_manifest()).spec
+    spec = with_tokenizer(service.validate(document, earlier), stored_tokenizer(folder), earlier)
+    spec = spec.also_skipping(manifest.rollbacks).resolve(gpus_available=False, previous=earlier)
+    return Continuation(earlier, join(earlier, spec, step), step, manifest)
+
+
+@contextmanager
+def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[JobRow, JobSpec]]) -> Iterator[None]:
+    """Gives each job its run folder. That goes again unless the job has been stored by the end."""
+    try:
+        for job, spec in jobs:
+            job.attempt = create_branch(service.folder(parent), step, service.folder(job), spec)
+            job.parent, job.parent_step = parent.id, step
+            job.step, job.consumed_samples = step, spec.course.after(step).samples
+        yield
+    finally:
+        for job, _ in jobs:
+            try:
+                with service.database.reading() as session:
+                    get_job(session, job.id)
+            except NotFound:
+                with suppress(OSError):
+                    service.folder(job).place.delete_all()

@@ -1,0 +1,88 @@
+"""A sweep's request, and the specs of its grid."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Annotated, Any
+
+from pydantic import Field, JsonValue
+
+from tiercel.spec.errors import InputError, Problem, SpecError, problem
+from tiercel.spec.job import JobSpec
+from tiercel.spec.resuming import shown
+from tiercel.spec.section import Count, Section, Text, rule
+
+MOST_JOBS = 100
+_DECIDE_BATCHES = (
+    *("seed", "batch.seq_length", "batch.global_batch_size", "batch.rampup_batch_size", "batch.schedule"),
+    *("data.sources", "data.shuffle", "data.skip_samples", "data.tokenizer", "data.validation_fraction"),
+)
+
+Point = dict[str, Any]  # a value for each key of the grid
+
+
+class NewSweep(Section):
+    spec: dict[str, Any] | None = None
+    job: Text | None = None
+    step: Count | None = None  # None: the newest checkpoint
+    overrides: dict[str, Any] = Field(default_factory=dict)  # for all jobs
+    grid: Annotated[dict[Text, Annotated[list[JsonValue], Field(min_length=1)]], Field(min_length=1, max_length=16)]
+
+    @property
+    def points(self) -> list[Point]:
+        return [dict(zip(self.grid, values, strict=True)) for values in product(*self.grid.values())]
+
+    @rule
+    def _one_origin(self) -> Iterator[Problem]:
+        if (self.spec is None) == (self.job is None):
+            yield problem("spec", "give either a spec, or the job from whose checkpoint the sweep starts")
+        elif self.step and not self.job:
+            yield problem("step", "is that of a job's checkpoint; remove it, or give job instead of spec")
+
+    @rule
+    def _a_grid_of_bounded_size(self) -> Iterator[Problem]:
+        if (size := math.prod(map(len, self.grid.values()))) > MOST_JOBS:
+            yield problem("grid", f"it has {size:,} points, and a sweep at most {MOST_JOBS}; divide it")
+            return
+        for key, values in self.grid.items():
+            if any(other.startswith(f"{key}.") for other in self.grid):
+                yield Problem(("grid", key), "another key of the grid lies inside it; keep one of them")
+            if twice := [value for place, value in enumerate(values) if value in values[:place]]:
+                yield Problem(("grid", key), f"{shown(twice[0])} is listed twice; keep one")
+
+
+def in_words(point: Point) -> str:
+    return ", ".join(f"{key}={shown(value)}" for key, value in point.items())
+
+
+def specs_of(request: NewSweep, make: Callable[[Point], JobSpec]) -> list[JobSpec]:
+    """One for each point, or every point's problems. Each is told once."""
+    specs, points, found = [], request.points, dict[Problem, list[Point]]()
+    for point in points:
+        try:
+            specs.append(make(point))
+        except InputError as error:
+            for each in error.problems if isinstance(error, SpecError) else [Problem(("grid",), str(error))]:
+                found.setdefault(each, []).append(point)
+    problems = []
+    for each, where in found.items():
+        key = ".".join(map(str, each.path))
+        path = ("grid", key) if key in request.grid else (*["spec"] * (key != "grid" and not request.job), *each.path)
+        context = f"with {in_words(where[0])}: " * (len(where) < len(points))
+        problems.append(Problem(path, context + each.message, each.kind))
+    if problems:
+        raise SpecError(problems)
+    return specs
+
+
+def differing_batches(specs: Sequence[JobSpec]) -> list[str]:
+    """A warning, where the grid itself keeps the jobs from seeing the same samples."""
+
+    def values(spec: JobSpec, key: str) -> str:
+        section, _, name = key.rpartition(".")
+        owners = (getattr(phase.spec, section) if section else spec for phase in spec.course.phases[-1:])
+        return json.dumps([getattr(owner, name) for owner in owners], default=repr)
+
+    keys = [key for key in _DECIDE_BATCHES if len({values(spec, key) for spec in specs}) > 1]
+    return [f"The jobs differ in {' and '.join(keys)}, and so in their batches."] * bool(keys)

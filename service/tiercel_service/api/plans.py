@@ -1,0 +1,51 @@
+"""The route for plans."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from tiercel.plan.forecast import Question
+from tiercel.plan.measured import STEPS_READ, Measurement, from_records
+from tiercel.plan.plan import Plan, make_plan
+from tiercel.spec.capacity import Capacity
+from tiercel.spec.job import JobSpec
+from tiercel_service.api.context import Document, ServiceDep, described_body
+from tiercel_service.api.schemas import SPEC_EXAMPLE, PlanQuery
+from tiercel_service.jobs.lifecycle import Conflict
+from tiercel_service.jobs.queue import published
+from tiercel_service.store.curves import newest_records
+from tiercel_service.store.queries import get_job
+from tiercel_service.store.tables import JobRow
+
+router = APIRouter(tags=["cluster"])
+
+_JOBS_TRIED = 5
+
+
+def _measurement(session: Session, job: JobRow) -> Measurement | None:
+    return from_records(job.id, JobSpec.restore(job.spec), newest_records(session, job.id, STEPS_READ))
+
+
+def _measurements(session: Session, named: str | None) -> list[Measurement]:
+    """The named job's, or those of the jobs that stepped last."""
+    if named:
+        if not (found := _measurement(session, get_job(session, named))):
+            raise Conflict(f"measured: {named} has too few steps to tell its speed; name another job")
+        return [found]
+    stepped = select(JobRow).where(JobRow.stepped_at.is_not(None)).order_by(JobRow.stepped_at.desc())
+    return [found for job in session.scalars(stepped.limit(_JOBS_TRIED)) if (found := _measurement(session, job))]
+
+
+@router.post("/plans", openapi_extra=described_body("JobSpec", SPEC_EXAMPLE))
+def plan_job(service: ServiceDep, document: Document, query: Annotated[PlanQuery, Query()]) -> Plan:
+    """What a spec would do, need and cost. Nothing is queued. `gpu` or `gpu_memory_gib` plans for other hardware."""
+    with service.database.reading() as session:
+        survey, _ = published(session)
+        measured = _measurements(session, query.measured)
+    capacity: Capacity | None = survey.capacity if survey else None
+    memory = int(query.gpu_memory_gib * 2**30) if query.gpu_memory_gib else None
+    question = Question(query.gpu, query.gpus, query.gpus_per_node, query.price, measured, bool(query.measured))
+    spec = service.validate(document, for_a_plan=True, elsewhere=bool(query.gpu))
+    return make_plan(spec, capacity, memory, question)

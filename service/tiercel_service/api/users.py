@@ -1,0 +1,68 @@
+"""Routes for users' limits and usage."""
+
+from collections import Counter
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Path, Query
+from sqlalchemy import delete
+
+from tiercel_service.api.context import Document, Reader, ServiceDep, described_body, require_admin
+from tiercel_service.api.schemas import USER_NAME, AllLimits, Me, NewLimit, Usage, UsageQuery, UserLimit, UserUsage
+from tiercel_service.jobs.lifecycle import ON_CLUSTER
+from tiercel_service.store.limits import Used, read_limits, usage_by_user
+from tiercel_service.store.queries import NotFound, jobs_in_turn
+from tiercel_service.store.tables import LimitRow
+
+router = APIRouter(tags=["users"])
+
+_User = Annotated[str, Path(pattern=rf"^(\*|{USER_NAME})$", description="`*` is everyone without limits of their own")]
+_FOR_ADMINS = [Depends(require_admin)]
+
+
+@router.get("/me")
+def read_me(service: ServiceDep, caller: Reader) -> Me:
+    with service.database.reading() as session:
+        return Me(user=caller.user, role=caller.role, limits=NewLimit(**read_limits(session).of(caller.user)._asdict()))
+
+
+@router.get("/limits")
+def list_limits(service: ServiceDep) -> AllLimits:
+    with service.database.reading() as session:
+        return AllLimits(limits=[UserLimit(user=user, **own._asdict()) for user, own in read_limits(session).items()])
+
+
+@router.get("/limits/{user}")
+def read_limit(service: ServiceDep, user: _User) -> UserLimit:
+    """Those that hold for the user: their own, or else everyone's."""
+    with service.database.reading() as session:
+        return UserLimit(user=user, **read_limits(session).of(user)._asdict())
+
+
+@router.put("/limits/{user}", dependencies=_FOR_ADMINS, openapi_extra=described_body("NewLimit", {"max_workers": 16}))
+def set_limit(service: ServiceDep, user: _User, document: Document) -> UserLimit:
+    """It replaces both. Running jobs that are over a lowered limit shrink, or save and go back into the queue."""
+    limit = NewLimit.parse(document).model_dump()
+    with service.database.writing() as session:
+        session.merge(LimitRow(user=user, **limit))
+    return UserLimit(user=user, **limit)
+
+
+@router.delete("/limits/{user}", dependencies=_FOR_ADMINS)
+def remove_limit(service: ServiceDep, user: _User) -> UserLimit:
+    """Gives those that hold from now on."""
+    with service.database.writing() as session:
+        if not session.connection().execute(delete(LimitRow).filter_by(user=user)).rowcount:
+            raise NotFound(f"no limits are set for {user}; `tiercel limits` lists them")
+    return read_limit(service, user)
+
+
+@router.get("/usage")
+def read_usage(service: ServiceDep, query: Annotated[UsageQuery, Query()]) -> Usage:
+    """Of all time, or of the last `days` in UTC. Deleted jobs and replayed steps count, and inherited steps do not."""
+    workers = Counter[str]()
+    with service.database.reading() as session:
+        used = usage_by_user(session, query.days)
+        for job in jobs_in_turn(session, ON_CLUSTER):
+            workers[job.owner] += job.workers
+    users = sorted(used.keys() | workers.keys())
+    return Usage(usage=[UserUsage(user=u, workers=workers[u], **used.get(u, Used(0, 0))._asdict()) for u in users])

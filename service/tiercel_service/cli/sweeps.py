@@ -1,0 +1,107 @@
+"""`tiercel sweep` and `tiercel sweeps`."""
+
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tiercel.spec.errors import InputError
+from tiercel_service.cli.common import FAILED, AsJson, Overrides, connected, local_time, print_rows, warn
+from tiercel_service.shapes import FINISHED, Sweep
+
+if TYPE_CHECKING:
+    from tiercel_service.client import Client
+
+_WATCH_EVERY_S = 1
+
+
+def print_sweep(sweep: Sweep, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(sweep))
+        return
+    rows = [
+        [
+            job["id"],
+            job["state"],
+            f"{job['step']}/{job['total_steps']}",
+            None if job["val_loss"] is None else f"{job['val_loss']:.4f}",
+            *(json.dumps(value, ensure_ascii=False) for value in sweep["points"][job["id"]].values()),
+        ]
+        for job in sweep["jobs"]
+    ]
+    print_rows([["ID", "STATE", "STEP", "VAL_LOSS", *sweep["grid"]], *rows])
+
+
+def _grid(entries: list[str], folder: Path) -> dict[str, list[Any]]:
+    """Each value is read as `--set` would read it."""
+    from tiercel.resolving.paths import anchored_value
+    from tiercel.spec.documents import parse_choices
+
+    grid = {}
+    for key, equals, values in (entry.partition("=") for entry in entries):
+        if not (equals and key.strip() and values.strip()):
+            raise InputError(f"--grid {key}: write it as key=a,b, for example optimizer.lr=1e-3,3e-3")
+        if (key := key.strip()) in grid:
+            raise InputError(f"--grid {key} is given twice; list all its values at once")
+        grid[key] = [anchored_value(key, value, folder) for value in parse_choices(key, values)]
+    return grid
+
+
+def _wait_for(client: "Client", sweep: Sweep) -> Sweep:
+    while any(job["state"] not in FINISHED for job in sweep["jobs"]):
+        time.sleep(_WATCH_EVERY_S)
+        sweep = client.patiently(client.sweep, sweep["id"])
+    return sweep
+
+
+def sweep(
+    grid: Annotated[list[str], typer.Option(metavar="KEY=A,B", help="A key's values. Several make a grid.")],
+    spec_file: Annotated[Path | None, typer.Argument(metavar="SPEC", help="With --from: what to change.")] = None,
+    origin: Annotated[str | None, typer.Option("--from", metavar="JOB@STEP", help="Branch from a checkpoint.")] = None,
+    overrides: Overrides = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Wait for all jobs, and rank them.")] = False,
+    idempotency_key: Annotated[str | None, typer.Option(help="The same key makes no second sweep.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a job for each point of a grid, and print the sweep's id."""
+    from tiercel.resolving.paths import overrides_from_here, read_document
+
+    job, at, step = (origin or "").partition("@")
+    if not (spec_file or job) or (at and not step.isdecimal()):
+        raise InputError("name a spec, or a checkpoint as --from JOB@STEP; without @STEP it is the newest")
+    document = read_document(spec_file, overrides or ()) if spec_file else overrides_from_here(overrides or ())
+    values = _grid(grid, spec_file.absolute().parent if spec_file else Path.cwd())
+    start: dict[str, Any] = {"job": job, "step": int(step) if at else None, "overrides": document}
+    with connected() as client:
+        made = client.submit_sweep(values, **start if job else {"spec": document}, idempotency_key=idempotency_key)
+        for warning in made["warnings"]:
+            warn(warning)
+        if not as_json:
+            print(made["id"], flush=True)
+        made = _wait_for(client, made) if watch else made
+    if watch or as_json:
+        print_sweep(made, as_json)
+    if watch and not any(job["state"] == "succeeded" for job in made["jobs"]):
+        raise typer.Exit(FAILED)
+
+
+def sweeps(as_json: AsJson = False) -> None:
+    """List sweeps, newest first. `status`, `pause`, `resume`, `cancel` and `compare` take their ids."""
+    with connected() as client:
+        found = list(client.sweeps())
+    if as_json:
+        print(json.dumps(found))
+        return
+    rows = [
+        [
+            each["id"],
+            f"{sum(job['state'] in FINISHED for job in each['jobs'])}/{len(each['jobs'])}",
+            each["owner"],
+            local_time(each["created_at"]),
+            ", ".join(each["grid"]),
+        ]
+        for each in found
+    ]
+    print_rows([["ID", "ENDED", "OWNER", "CREATED", "KEYS"], *rows])

@@ -1,0 +1,128 @@
+"""Users' shares in one round of placement: their limits, and whose job is next among equal priorities."""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from tiercel.spec.capacity import Demand
+from tiercel_service.jobs.lifecycle import State
+from tiercel_service.store.limits import Limits
+
+MOST_OVERTAKINGS = 8  # after so many, a job goes first whatever its owner uses
+
+
+class Claim(NamedTuple):
+    job: str
+    priority: int
+    demand: Demand
+    state: State  # queued, or on the cluster
+    held: int  # workers
+    owner: str = ""
+    allowed: int = 0  # workers that an elastic job was lately told it may use, and so may be about to
+    overtaken: int = 0  # times, by younger jobs
+
+    @property
+    def most_held(self) -> int:
+        return 0 if self.state is State.QUEUED else max(self.held, self.allowed)
+
+
+class Shares:
+    """`claims` come by priority, then age. Without any limit, that is also their turn."""
+
+    def __init__(self, claims: Sequence[Claim], limits: Limits, recent_hours: Mapping[str, float]) -> None:
+        self._limits, self._recent_hours = limits, recent_hours
+        self._claims = [claim._replace(priority=limits.of(claim.owner).priority(claim.priority)) for claim in claims]
+        self._age = {claim.job: place for place, claim in enumerate(claims)}
+        self._held = Counter[str]()  # now, and by the jobs that start or grow in this round
+        self._planned = Counter[str]()  # by the claims so far
+        self._expected = Counter[str]()  # on nodes that are asked for
+        self._stalled = set[str]()  # owners with a job that waits for their limit
+        for claim in claims:
+            self._held[claim.owner] += claim.most_held
+
+    def _limit(self, owner: str) -> float:
+        return math.inf if (most := self._limits.of(owner).max_workers) is None else most
+
+    def in_turn(self) -> Iterator[Claim]:
+        """Each turn follows from what was decided about the claims before it."""
+
+        def rank(claim: Claim) -> tuple[int, bool]:
+            return -claim.priority, claim.state is State.QUEUED
+
+        for (_, are_queued), group in groupby(sorted(self._claims, key=rank), rank):
+            equals = list(group)
+            yield from self._least_served_first(equals) if are_queued and self._limits else equals
+
+    def _least_served_first(self, claims: Sequence[Claim]) -> Iterator[Claim]:
+        lines: dict[str, deque[Claim]] = defaultdict(deque)
+        for claim in claims:
+            lines[claim.owner].append(claim)
+
+        def need(owner: str) -> tuple[float, ...]:
+            first = lines[owner][0]
+            use = self._held[owner], self._recent_hours.get(owner, 0)
+            return *(use if first.overtaken < MOST_OVERTAKINGS else (-1, 0)), self._age[first.job]
+
+        while lines:
+            yield lines[owner := min(lines, key=need)].popleft()
+            if not lines[owner]:
+                del lines[owner]
+
+    def overtaken_by(self, started: Sequence[str]) -> list[str]:
+        """The job at the head of each user's line, once for each younger one of its priority that starts."""
+        queued = [claim for claim in reversed(self._claims) if claim.state is State.QUEUED and self._limits]
+        heads = {
+            (claim.owner, claim.priority): claim.job
+            for claim in queued
+            if claim.job not in started and claim.demand.fewest <= self._limit(claim.owner)
+        }
+        return [
+            job
+            for winner in (claim for claim in queued if claim.job in started)
+            for (owner, priority), job in heads.items()
+            if priority == winner.priority and self._age[job] < self._age[winner.job] and owner not in self._stalled
+        ]
+
+    def room(self, owner: str) -> float:
+        return self._limit(owner) - self._planned[owner]
+
+    def room_to_come(self, owner: str) -> float:
+        return self.room(owner) - self._expected[owner]
+
+    def limit_in_words(self, owner: str) -> str:
+        return f"{owner}'s limit of {self._limit(owner)} worker{'s' * (self._limit(owner) != 1)}"
+
+    def why_waiting(self, claim: Claim) -> str | None:
+        """For its owner's limit. Their later jobs then wait too, and nobody else's."""
+        owner, needed = claim.owner, claim.demand.fewest
+        if needed > self._limit(owner):
+            return f"it needs {needed} workers, over {self.limit_in_words(owner)}; ask an admin, or use fewer"
+        if needed > self.room_to_come(owner) or owner in self._stalled:
+            self._stalled.add(owner)
+            return f"waiting for room within {self.limit_in_words(owner)}"
+        return None
+
+    def plan(self, owner: str, workers: int) -> None:
+        self._planned[owner] += workers
+
+    def expect(self, owner: str, workers: int) -> None:
+        self._expected[owner] += workers
+
+    def start(self, claim: Claim) -> bool:
+        """Unless its owner's other jobs have yet to shrink or stop."""
+        if self._held[claim.owner] + claim.demand.fewest > self._limit(claim.owner):
+            self._stalled.add(claim.owner)
+            return False
+        self._held[claim.owner] += claim.demand.fewest
+        return True
+
+    def stretch(self, claim: Claim, wanted: int, held: int) -> int:
+        """How many of the `wanted` workers an elastic job may use. It has, or is about to have, `held`."""
+        owner, demand = claim.owner, claim.demand
+        now = held + max(0, self._limit(owner) - self._held[owner])
+        count = demand.within(int(min(wanted, demand.fewest + self.room(owner), now)))
+        self._planned[owner] += count - demand.fewest
+        self._held[owner] += max(0, count - max(held, demand.fewest))
+        return count

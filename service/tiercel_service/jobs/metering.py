@@ -1,0 +1,55 @@
+"""What a job's events cost its owner, and how long it has left."""
+
+import json
+from functools import lru_cache
+
+from sqlalchemy.orm import Session
+
+from tiercel.plan.time_left import Clock, Timetable
+from tiercel.runs.events import EventKind, Record
+from tiercel.spec.job import JobSpec
+from tiercel_service.store.limits import DAY_S, Used, charge
+from tiercel_service.store.tables import JobRow
+
+
+@lru_cache(maxsize=256)
+def _timetable(spec: str, workers: int) -> Timetable:
+    return Timetable(JobSpec.restore(json.loads(spec)), workers)
+
+
+class Meter:
+    """For one batch of a job's events. Workers count from when they have joined until their attempt ends."""
+
+    def __init__(self, job: JobRow) -> None:
+        self._job, self._clock = job, Clock(*job.clock or ())
+        self._by_day: dict[int, Used] = {}
+        self._timetable: Timetable | None = None
+
+    def add(self, kind: EventKind, data: Record) -> None:
+        job, clock, tokens = self._job, self._clock, 0
+        if kind == "start":
+            self._timetable = None
+        # The log of a branch begins with its parent's, and the clock stands until its own first attempt.
+        if kind == "start" and data["attempt"] >= job.submission > 0:
+            self._clock = Clock(data["attempt"])
+        is_inherited = job.parent and not clock.attempt and data.get("step", 0) <= (job.parent_step or 0)
+        if kind not in ("joined", "metrics", "end") or "time" not in data or is_inherited:
+            return
+        workers = data.get("workers", job.workers)
+        seconds = max(0, data["time"] - clock.time) if clock.time and clock.attempt == data["attempt"] else None
+        if kind == "metrics":
+            self._timetable = timetable = self._timetable or _timetable(json.dumps(job.spec), workers)
+            tokens = timetable.tokens(data["step"])
+            seconds = tokens / data["tokens_per_second"] if seconds is None else seconds
+            self._clock = clock.after(data, timetable)
+            job.seconds_left, job.stepped_at = self._clock.seconds_left(timetable), data["time"]
+        else:
+            self._clock = Clock(data["attempt"], data["time"])
+        hours, so_far = workers * (seconds or 0) / 3600, self._by_day.get(day := int(data["time"] // DAY_S), Used(0, 0))
+        job.worker_hours += hours
+        self._by_day[day] = Used(so_far.worker_hours + hours, so_far.tokens + tokens)
+
+    def store(self, session: Session) -> None:
+        self._job.clock = list(self._clock)
+        for day, used in self._by_day.items():
+            charge(session, self._job.owner, day, used)

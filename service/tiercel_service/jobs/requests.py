@@ -1,0 +1,96 @@
+"""What people ask for a job. Each request is checked, carried out and recorded in its caller's transaction."""
+
+import json
+import time
+from typing import Any, NamedTuple
+
+from sqlalchemy import delete, exists, select
+from sqlalchemy.orm import Session
+
+from tiercel.spec.job import JobSpec
+from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, State, after_cancel, after_pause, after_resume
+from tiercel_service.jobs.records import enqueue, made_before, set_spec, set_status, status_of
+from tiercel_service.shapes import RoleName
+from tiercel_service.store.limits import read_limits
+from tiercel_service.store.tables import ChangeRow, JobRow, SweepRow
+
+
+class Forbidden(Exception):
+    """The caller's role, or a limit, does not allow the request."""
+
+
+class Caller(NamedTuple):
+    user: str
+    role: RoleName
+
+    def require_owner_of(self, owned: JobRow | SweepRow) -> None:
+        if self.role != "admin" and owned.owner != self.user:
+            raise Forbidden(f"this {owned.noun} is {owned.owner}'s; ask them, or an admin")
+
+    def require_may_resume(self, job: JobRow) -> None:
+        self.require_owner_of(job)
+        if job.held_by and self.role != "admin":
+            raise Forbidden(f"the admin {job.held_by} paused {job.id}; ask an admin to resume it")
+
+
+def record_change(session: Session, caller: Caller, job_id: str, action: str, **detail: Any) -> None:
+    given = json.loads(json.dumps({key: value for key, value in detail.items() if value}, default=str))
+    session.add(ChangeRow(job_id=job_id, time=time.time(), user=caller.user, action=action, detail=given))
+
+
+def _require_within_limits(session: Session, owner: str, spec: JobSpec) -> None:
+    """An elastic job may name more workers; it just never gets them."""
+    limit = read_limits(session).of(owner)
+    for key, name, wanted, most in (
+        ("workers.count", "max_workers", spec.workers.fewest, limit.max_workers),
+        ("priority", "max_priority", spec.priority, limit.max_priority),
+    ):
+        if most is not None and wanted > most:
+            raise Forbidden(f"{key}: {wanted} is over {owner}'s {name} of {most}; lower it, or ask an admin")
+
+
+def submit(session: Session, caller: Caller, job: JobRow, spec: JobSpec, **detail: Any) -> JobRow:
+    """Gives the job that the same request made before, if it did."""
+    if earlier := made_before(session, job):
+        return earlier
+    _require_within_limits(session, job.owner, spec)
+    action = "branch" if job.parent else "submit"
+    record_change(session, caller, job.id, action, parent=job.parent, step=job.parent_step, **detail)
+    return enqueue(session, job, spec)
+
+
+def pause(session: Session, caller: Caller, job: JobRow) -> None:
+    """An admin may also take over the pause of a job's owner."""
+    caller.require_owner_of(job)
+    takes_over = job.state == State.PAUSED and caller.role == "admin" and not job.held_by
+    if not takes_over:
+        set_status(session, job, after_pause(status_of(job)))
+    if caller.role == "admin":
+        job.held_by = caller.user
+    record_change(session, caller, job.id, "pause")
+
+
+def resume(session: Session, caller: Caller, job: JobRow, spec: JobSpec, **detail: Any) -> None:
+    caller.require_may_resume(job)
+    _require_within_limits(session, job.owner, spec)
+    set_status(session, job, after_resume(status_of(job)))
+    set_spec(session, job, spec)
+    job.failures, job.held_by = 0, None
+    record_change(session, caller, job.id, "resume", **detail)
+
+
+def cancel(session: Session, caller: Caller, job: JobRow) -> None:
+    caller.require_owner_of(job)
+    set_status(session, job, after_cancel(status_of(job)))
+    record_change(session, caller, job.id, "cancel")
+
+
+def remove(session: Session, caller: Caller, job: JobRow) -> None:
+    """A sweep goes with its last job."""
+    caller.require_owner_of(job)
+    if job.state in ON_CLUSTER:
+        raise Conflict(f"the job is {job.state}; cancel it, and delete it once it has stopped")
+    session.delete(job)
+    record_change(session, caller, job.id, "delete")
+    if job.sweep and not session.scalar(select(exists().where(JobRow.sweep == job.sweep))):
+        session.execute(delete(SweepRow).filter_by(id=job.sweep))

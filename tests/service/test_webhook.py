@@ -1,0 +1,71 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from tests.service.helpers import catch_up, submit
+from tests.support import SPIKY, run_job
+from tiercel.spec.capacity import Capacity
+from tiercel.spec.errors import InputError
+from tiercel_service.cluster.survey import Survey
+from tiercel_service.jobs import notices
+from tiercel_service.jobs.notices import Webhook
+from tiercel_service.jobs.queue import advance_queue
+from tiercel_service.settings import Settings
+
+
+@pytest.fixture
+def receiver():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status = server.statuses.pop(0) if server.statuses else 200
+            server.taken += [body] * (status == 200)
+            self.send_response(status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.statuses, server.taken = f"http://127.0.0.1:{server.server_port}/secret", [], []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_notices_come_in_order_through_failures_and_a_restart_and_keep_text_as_text(
+    api, service, receiver, monkeypatch
+):
+    jobs = [submit(api, f"name='{name}'").json()["id"] for name in ("<!channel> & <https://a|b>", "refused", "last")]
+    for job in jobs:
+        api.post(f"/jobs/{job}/cancel")
+    receiver.statuses = [503, 429, 200, 400]
+    Webhook(receiver.url, service.database).deliver()
+    assert (receiver.taken, receiver.statuses) == ([], [429, 200, 400])
+    monkeypatch.setattr(notices, "FIRST_RETRY_S", 0)
+    for _ in range(2):
+        Webhook(receiver.url, service.database).deliver()
+    assert [body["metadata"]["event_payload"]["job"] for body in receiver.taken] == [jobs[0], jobs[2]]
+    assert receiver.taken[0]["text"].startswith("admin's job &lt;!channel&gt; &amp; &lt;https://a|b&gt; (job-")
+    assert "<" not in json.dumps(receiver.taken)
+
+
+@pytest.mark.slow
+def test_a_spike_and_its_restart_are_told_once_and_not_again_by_a_branch(api, service, receiver, spiky):
+    keys = (*SPIKY, "train.on_spike=rollback")
+    job = submit(api, *keys, f"data.sources=[{spiky}]").json()["id"]
+    advance_queue(service.database, Survey(Capacity([{"CPU": 1}], [{"CPU": 1}]), False))
+    run_job(service.settings.run_dir(job), spiky, *keys)
+    catch_up(service, job)
+    api.post(f"/jobs/{job}/branch", json={"overrides": {"train.max_steps": 60}}).raise_for_status()
+    Webhook(receiver.url, service.database).deliver()
+    assert [body["metadata"]["event_payload"]["event"] for body in receiver.taken] == ["spiked", "restarted"]
+    marks = api.get(f"/jobs/{job}/history").json()["marks"]
+    assert [(mark["kind"], mark["step"]) for mark in marks] == [("checkpoint", 50), ("spike", 36), ("restart", 30)]
+
+
+def test_a_bad_url_is_refused_without_being_shown():
+    with pytest.raises(InputError, match=r"^TIERCEL_WEBHOOK_URL: write it as https://HOST/PATH, or unset it$"):
+        Settings(webhook_url="hooks.example/secret").resolve_webhook_url()

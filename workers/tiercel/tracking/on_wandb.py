@@ -1,0 +1,30 @@
+"""Weights & Biases. Offline, each opening writes a folder of its own, and `wandb sync` joins them by their id."""
+
+from collections.abc import Sequence
+
+import wandb
+
+from tiercel.runs.events import Outcome, Record, scalars
+from tiercel.tracking.tracker import Subject, Tracker
+
+
+class Wandb(Tracker):
+    def __init__(self, project: str, subject: Subject) -> None:
+        # This process is not the one that trains, so its machine, output and code would mislead.
+        quiet = wandb.Settings(
+            console="off", silent=True, x_disable_stats=True, x_disable_meta=True, disable_git=True, save_code=False
+        )
+        self._run = wandb.init(
+            project=project, id=subject.id, name=subject.title, resume="allow", reinit="finish_previous", settings=quiet
+        )
+        self.last_step = None if self._run.offline else max(0, self._run.starting_step - 1)
+
+    def describe(self, subject: Subject) -> None:
+        self._run.config.update({**subject.spec, "tiercel": subject.facts}, allow_val_change=True)
+
+    def send(self, records: Sequence[Record]) -> None:
+        for record in records:
+            self._run.log({**scalars(record), "_timestamp": record["time"]}, step=record["step"], commit=True)
+
+    def close(self, outcome: Outcome | None) -> None:
+        self._run.finish(exit_code=int(outcome == "failed"))
