@@ -1,7 +1,7 @@
 import pytest
 
 from tiercel.resolving.paths import read_document
-from tiercel.spec.documents import parse_document
+from tiercel.spec.documents import parse_document, parse_overrides
 from tiercel.spec.errors import InputError
 
 YAML = "name: café\noptimizer:\n  lr: 1e-3\nlabels: {day: 2025-01-31}\n"
@@ -30,7 +30,7 @@ def test_files_as_people_save_them(tmp_path, content):
         (YAML.encode("latin-1"), "job.yaml, line 1: not valid UTF-8"),
         (YAML.encode("utf-16-le"), "job.yaml.*save it as UTF-8"),
         (b"a: 1\nb: [1\nc: 2\n", "job.yaml, line 3: not valid YAML"),
-        (b"a:\n  lr: 1\n  lr: 2\n", "'lr' appears twice in the mapping at line 2"),
+        (b"a:\n  lr: 1\n  lr: 2\n", "'lr' appears twice, again at line 3"),
         (b'{"lr": 1, "lr": 2}', "'lr' appears twice"),
         (b"", "expected a mapping"),
         (b"a: !!python/object/apply:os.getcwd []", "not valid YAML"),
@@ -64,3 +64,21 @@ def test_overrides_and_paths(tmp_path):
     for override in ("optimizer.lr", "data.sources.path=x", "a..b=1"):
         with pytest.raises(InputError, match=override.partition("=")[0]):
             read_document(tmp_path / "job.yaml", [override])
+
+
+@pytest.mark.parametrize("name", ["3e-4", "0123", "12:30", "1.10", "0x1F", "1_000", "no", "-0"])
+def test_a_name_stays_as_it_was_typed(name):
+    text = (
+        f"name: {name}\nlabels: {{{name}: {name}}}\nphases: [{{name: {name}, data: {{sources: [{{name: {name}}}]}}}}]"
+    )
+    phase = {"name": name, "data": {"sources": [{"name": name}]}}
+    assert parse_document(text, "job") == {"name": name, "labels": {name: name}, "phases": [phase]}
+    assert parse_overrides([f"name={name}", f"labels.a={name}", "seed=1"]) == {
+        "name": name,
+        "labels.a": name,
+        "seed": 1,
+    }
+    assert parse_document('{"name": 3e-4, "optimizer": {"lr": 3e-4}}', "job") == {
+        "name": "3e-4",
+        "optimizer": {"lr": 3e-4},
+    }

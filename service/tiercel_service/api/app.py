@@ -11,6 +11,7 @@ from sqlalchemy.exc import InternalError, OperationalError
 
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
+from tiercel.spec.lines import lines_of
 from tiercel.stores.patience import is_full
 from tiercel_service.api import changes, checkpoints, cluster, export, jobs, plans, progress, sweeps, tokens, users
 from tiercel_service.api.context import Service, authenticate
@@ -39,13 +40,15 @@ def _refusal(status: int, detail: object) -> Response:
     return Response(json.dumps({"detail": detail}), status, media_type="application/json")
 
 
-def _bad_input(_: Request, error: Exception) -> Response:
+def _bad_input(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         return _refusal(422, [{key: line[key] for key in ("type", "loc", "msg")} for line in error.errors()])
     problems = error.problems if isinstance(error, SpecError) else [Problem((), str(error))]
-    return _refusal(
-        422, [{"type": found.kind, "loc": ["body", *found.path], "msg": found.message} for found in problems]
-    )
+    detail: list[dict[str, Any]] = [{"type": p.kind, "loc": ["body", *p.path], "msg": p.message} for p in problems]
+    if request.headers.get("Prefer") == "lines":
+        for entry, line in zip(detail, lines_of(problems, getattr(request.state, "text", "")), strict=True):
+            entry["line"] = line
+    return _refusal(422, detail)
 
 
 def _store_failed(_: Request, error: Exception) -> Response:

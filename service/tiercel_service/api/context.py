@@ -133,7 +133,7 @@ async def _document(request: Request) -> dict[str, Any]:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise HTTPException(413, f"a request's body may have at most {MAX_BODY_BYTES:,} bytes")
-    text = decode_text(bytes(body), "the request body")
+    text = request.state.text = decode_text(bytes(body), "the request body")
     return await run_in_threadpool(parse_document, text, "the request body") if text.strip() else {}
 
 

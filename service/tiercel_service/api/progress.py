@@ -16,6 +16,7 @@ from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.drivers import read_output
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError, SpecError, problem
+from tiercel.spec.job import JobSpec
 from tiercel_service.api.context import Service, ServiceDep
 from tiercel_service.api.schemas import (
     History,
@@ -73,11 +74,13 @@ def read_trends(service: ServiceDep, job_id: str, query: Annotated[TrendsQuery, 
 
 @router.get("/history", response_model=History)
 def read_history(service: ServiceDep, job_id: str) -> Response:
-    """What a thinned curve leaves out: up to 500 validated steps, and the newest checkpoints, restarts and spikes."""
+    """Up to 500 validated steps; the newest checkpoints, restarts and spikes; and the phases."""
     with service.database.reading() as session:
-        get_job(session, job_id)
+        course = JobSpec.restore(get_job(session, job_id).spec).course
         records, found = ",".join(validations(session, job_id, _HISTORY)), marks(session, job_id, _HISTORY)
-    return Response(f'{{"validations":[{records}],"marks":{json.dumps(found)}}}', media_type="application/json")
+    phases = [{"phase": each.label, "from_step": each.first_step, "to_step": each.last_step} for each in course.phases]
+    others = json.dumps({"marks": found, "phases": phases})
+    return Response(f'{{"validations":[{records}],{others[1:]}', media_type="application/json")
 
 
 @router.get("/capacity")

@@ -167,9 +167,16 @@ class Mark(BaseModel):
     reason: str | None = None  # of a restart
 
 
+class PhaseSteps(BaseModel):
+    phase: str | int
+    from_step: int
+    to_step: int
+
+
 class History(BaseModel):
     validations: list[dict[str, Any]]
     marks: list[Mark]
+    phases: list[PhaseSteps]
 
 
 class PlanQuery(BaseModel, extra="forbid"):

@@ -10,6 +10,7 @@ import yaml
 
 from tiercel.spec.characters import explain_character
 from tiercel.spec.errors import InputError
+from tiercel.spec.spelling import Spelt, read_by_key
 from tiercel.spec.syntax import Slip, comment_in_json, json_slip, stray_character, yaml_slip
 
 MAX_VALUES = 100_000  # after YAML aliases are expanded
@@ -29,6 +30,10 @@ class _Loader(yaml.SafeLoader):
         _check_tree(node)
         return super().construct_document(node)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        return Spelt(value, node.value) if isinstance(value, int | float) else value
+
 
 # YAML 1.1 reads 1e-3 as text, and 2025-01-31 as a date, which no key takes.
 _Loader.add_implicit_resolver(
@@ -44,17 +49,24 @@ def _check_tree(root: yaml.Node) -> None:
         if (seen := seen + 1) + len(pending) > MAX_VALUES:
             raise yaml.YAMLError(f"it expands to more than {MAX_VALUES} values")
         if isinstance(node, yaml.MappingNode):
-            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-            _refuse_duplicates(keys, f" in the mapping at line {node.start_mark.line + 1}")
+            keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            _refuse_duplicates([key.value for key in keys], {key.value: key.start_mark.line + 1 for key in keys})
             pending.extend(part for pair in node.value for part in pair)
         elif isinstance(node, yaml.SequenceNode):
             pending.extend(node.value)
 
 
-def _refuse_duplicates(keys: Iterable[str], place: str = "") -> None:
+def _refuse_duplicates(keys: Iterable[str], last_lines: Mapping[str, int] | None = None) -> None:
     for key, count in Counter(keys).items():
         if count > 1:
+            place = f", again at line {last_lines[key]}" if last_lines else ""
             raise yaml.YAMLError(f"the key {key!r} appears twice{place}; keep one")
+
+
+_JSON_NUMBERS: dict[str, Any] = {
+    "parse_int": lambda text: Spelt(int(text), text),
+    "parse_float": lambda text: Spelt(float(text), text),
+}
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -72,7 +84,7 @@ def _load_yaml(text: str) -> Any:
 
 def _load(text: str) -> Any | Slip:
     try:  # YAML refuses JSON that is indented with tabs
-        return json.loads(text, object_pairs_hook=_json_object)
+        return json.loads(text, object_pairs_hook=_json_object, **_JSON_NUMBERS)
     except json.JSONDecodeError as error:
         as_json = json_slip(error)
     if len(text) > MAX_YAML_CHARACTERS:
@@ -86,9 +98,9 @@ def _load(text: str) -> Any | Slip:
         return Slip(text.count("\n", 0, error.position) + 1, explain_character(text[error.position]))
 
 
-def _parse_value(text: str, name: str) -> Any:
+def _parse_value(text: str, name: str, key: str = "") -> Any:
     try:
-        value = _load(text)
+        value = read_by_key(_load(text), key)
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"{name}: {error}") from None
     except RecursionError:
@@ -141,14 +153,14 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
 
 def parse_choices(key: str, text: str) -> list[Any]:
     """Values for one key, with commas between them."""
-    return _parse_value(f"[{text}]", f"--grid {key}")
+    return _parse_value(f"[{text}]", f"--grid {key}", key)
 
 
 def _override_value(key: str, text: str) -> Any:
     name = f"--set {key}"
     if not text.strip(" ") and _needs_a_value(key):
         raise InputError(f"{name}: there is nothing after =; write a value, or null for the default")
-    value = _parse_value(text, name)
+    value = _parse_value(text, name, key)
     if slip := stray_character(key + text, {key: value}):
         raise InputError(f"{name}: {slip.message}")
     return value

@@ -1,69 +1,69 @@
-// What can be done to a job, and the dialogs that go with it.
+// What can be done to a job, and the forms that go with it.
 
-import { call, jobPath, post } from "./api.js";
-import { fill, h, openDialog } from "./dom.js";
+import { create, jobPath, post, session } from "./api.js";
+import { ask, button, explain, fill, h, latest } from "./dom.js";
+import { editAsNew } from "./editor.js";
+import { previewParts } from "./plans.js";
+import { hasEnded, whole } from "./words.js";
 
-const SAMPLES_SHOWN = 64;
-const ALLOWED = {
-  Pause: ["queued", "starting", "running"],
-  Resume: ["paused", "failed"],
-  Cancel: ["queued", "starting", "running", "stopping", "paused"],
-};
+const TYPING_MS = 400;
 
-const explain = (error) => openDialog("That did not work", h("p.notice.bad", error.message));
-
-// A form whose refusal appears inside it.
-function ask(heading, verb, fields, send) {
-  const [refusal, button] = [h("p.notice.bad", { hidden: true }), h("button.main", verb)];
-  async function onsubmit(event) {
-    event.preventDefault();
-    button.disabled = true;
-    await send().then(() => dialog.close(), (error) => Object.assign(refusal, { hidden: false, textContent: error.message }));
-    button.disabled = false;
-  }
-  const dialog = openDialog(heading, h("form.stack", { onsubmit }, fields, refusal, h(".row", button)));
+// Lines of key=value, also as a shell has them after --set, become YAML.
+function asYaml(text) {
+  const lines = text.split(/\n|\s(?=--set\s)/).map((line) => line.replace(/^--set\s+(['"]?)(.*?)\1[\s\\]*$/, "$2").replace(/^([\w.]+)\s*=\s*/, "$1: "));
+  return text.trim() ? `overrides:\n${lines.map((line) => `  ${line}\n`).join("")}` : "";
 }
 
-function overridesField(placeholder) {
-  const box = h("textarea", { rows: 4, placeholder, spellcheck: false });
-  const asYaml = () => (box.value.trim() ? `overrides:\n${box.value.replace(/^/gm, "  ")}\n` : "");
-  return [h("label", "Overrides, in YAML", box), asYaml];
+// A field for overrides, and under it what they would do.
+function overridesForm(id, placeholder, step) {
+  const [box, preview] = [h("textarea", { rows: 4, placeholder, spellcheck: false }), h(".stack", { ariaLive: "polite" })];
+  const body = () => asYaml(box.value) + (step ? `step: ${step.value}\n` : "");
+  const look = latest(() => post(jobPath(id, "/preview"), body()), (found, error) => fill(preview, error ? h("p.notice", error.message) : previewParts(found)), TYPING_MS);
+  box.oninput = look;
+  if (step) step.onchange = look;
+  look();
+  return [[h("label", "Overrides, as key=value or YAML", box), preview], body];
 }
 
-async function branch(id) {
-  const { checkpoints } = await call(jobPath(id, "/checkpoints"));
-  if (!checkpoints.length) throw new Error("The job has no checkpoint yet.");
-  const step = h("select", checkpoints.reverse().map(({ step }) => h("option", { value: step }, `Step ${step}`)));
-  const [field, asYaml] = overridesField("optimizer.lr: 1e-4");
-  ask("Branch this job", "Start the branch", [h("label", "From the checkpoint of", step), field], async () => {
-    location.hash = `#/jobs/${(await post(jobPath(id, "/branch"), `step: ${step.value}\n${asYaml()}`)).id}`;
+function branch(id, checkpoints) {
+  const step = h("select", checkpoints.toReversed().map(({ step }) => h("option", { value: step }, `Step ${whole(step)}`)));
+  const [fields, body] = overridesForm(id, "optimizer.lr=1e-4", step);
+  ask("Branch this job", "Start the branch", [h("label", "From the checkpoint of", step), fields], async () => {
+    location.hash = `#/jobs/${(await create(jobPath(id, "/branch"), body())).id}`;
   });
 }
 
 function resume(id) {
-  const [field, asYaml] = overridesField("workers.count: 16");
-  ask("Resume this job", "Resume now", field, () => post(jobPath(id, "/resume"), asYaml()));
+  const [fields, body] = overridesForm(id, "workers.count=16");
+  ask("Resume this job", "Resume now", fields, () => post(jobPath(id, "/resume"), body()));
 }
 
 function cancel(id) {
   ask("Cancel this job?", "Cancel the job", h("p", "It saves first. It cannot be resumed, but it can be branched."), () => post(jobPath(id, "/cancel")));
 }
 
-export function actions({ id, state, step }) {
-  const handlers = { Pause: () => post(jobPath(id, "/pause")).catch(explain), Resume: () => resume(id), Cancel: () => cancel(id) };
-  const buttons = Object.entries(handlers).map(([name, onclick]) => ALLOWED[name].includes(state) && h("button", { onclick }, name));
-  return [buttons, h("button", { disabled: !step, onclick: () => branch(id).catch(explain) }, "Branch")];
+export const mayResume = (job) => session.mayChange(job) && (!job.held_by || session.me.role === "admin");
+
+export function actions(job, checkpoints) {
+  const { id, state } = job;
+  if (!session.mayWrite) return h("span.soft", "A viewer's token changes nothing.");
+  return [
+    session.mayChange(job) && [
+      button("Pause", () => post(jobPath(id, "/pause")).catch(explain), ["queued", "starting", "running"].includes(state)),
+      button("Resume", () => resume(id), ["paused", "failed"].includes(state) && mayResume(job)),
+      button("Cancel", () => cancel(id), !hasEnded(job)),
+    ],
+    button("Branch", () => branch(id, checkpoints), checkpoints.length),
+    button("Copy to the editor", () => editAsNew(job.spec)),
+  ];
 }
 
-export async function showSamples(id, step) {
-  const body = h(".stack", h("p.soft", "Reading…"));
-  openDialog(`The samples of step ${step}`, body);
-  const shown = (sample) => h("",
-    h("p.soft", `Sample ${sample.position} · ${sample.file ?? sample.source} · document ${sample.document} · epoch ${sample.epoch}`),
-    h("pre", sample.text ?? sample.tokens.join(" ")),
-  );
-  await call(jobPath(id, `/steps/${step}/samples`)).then(
-    ({ samples }) => fill(body, samples.slice(0, SAMPLES_SHOWN).map(shown), samples.length > SAMPLES_SHOWN && h("p.soft", `tiercel data show prints all ${samples.length}.`)),
-    (error) => fill(body, h("p.notice.bad", error.message)),
+// For a job that has failed.
+export function nextSteps(job, checkpoints) {
+  const from = checkpoints.length ? `its checkpoint of step ${whole(checkpoints.at(-1).step)}` : "the beginning, as it has no checkpoint";
+  return h("ul",
+    h("li", `Mend the cause, then ${mayResume(job) ? "" : `ask ${job.held_by ? "an admin" : job.owner} to `}resume it. It goes on from ${from}, and takes overrides such as batch.micro_batch_size=1.`),
+    checkpoints.length > 1 && h("li", "If the training itself went wrong, branch from an earlier checkpoint, with a lower rate or other data."),
+    h("li", "The log at the end of this page has what the workers printed."),
   );
 }

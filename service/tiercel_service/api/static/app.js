@@ -7,61 +7,71 @@ import { h } from "./dom.js";
 import { editorPage } from "./editor.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
+import { sweepPage, sweepsPage } from "./sweeps.js";
+import { teamPage } from "./team.js";
 
 const REFRESH_MS = 1000;
-const main = document.querySelector("main");
-const trouble = document.querySelector("#trouble");
+const [main, trouble] = [document.querySelector("main"), document.querySelector("#trouble")];
 let shown;
 
-function signInPage() {
-  const token = h("input", { type: "password", required: true, autofocus: true, autocomplete: "off" });
-  const refusal = h("p.notice.bad", { hidden: true });
-  async function onsubmit(event) {
+function signInPage(why) {
+  const token = h("input", { type: "password", required: true, autocomplete: "off", pattern: "[ -~]+" });
+  function onsubmit(event) {
     event.preventDefault();
     session.token = token.value.trim();
-    try {
-      await call("cluster");
-      show();
-    } catch (error) {
-      session.token = null;
-      Object.assign(refusal, { hidden: false, textContent: error.status === 401 ? "That token is not valid." : error.message });
-    }
+    show();
   }
-  const hint = "Ask an admin for one, or find the service's own in the file “token” under TIERCEL_HOME.";
-  const form = h("form.card.narrow.stack", { onsubmit }, h("h1", "Sign in"), h("label", "Token", token), h("p.soft", hint), refusal, h("button.main", "Sign in"));
-  return { parts: [form] };
+  const hint = h("p.soft", "Ask an admin for one, or find the service's own in the file “token” under TIERCEL_HOME.");
+  const refusal = why && h("p.notice.bad", { role: "alert" }, why);
+  return { parts: [h("form.card.narrow.stack", { onsubmit }, h("h1", "Sign in"), h("label", "Token", token), hint, refusal, h("button.main", "Sign in"))], focus: token };
 }
 
-function choosePage() {
-  const [, name, argument = ""] = location.hash.split("/").map(decodeURIComponent);
-  if (!session.token) return signInPage();
-  if (name === "jobs") return jobPage(argument);
-  if (name === "compare") return comparePage(argument.split(","));
-  return name === "new" ? editorPage() : jobsPage();
+function whoIsItPage() {
+  async function refresh() {
+    session.me = await call("me");
+    show();
+  }
+  return { parts: [h("h1.soft", "Signing in…")], refresh };
 }
 
-function signOut() {
-  session.token = null;
-  show();
+function choosePage(why) {
+  const [path, query] = location.hash.split("?");
+  const [, name, argument] = path.split("/").map((part) => new URLSearchParams(`p=${part}`).get("p"));
+  if (!session.token) return signInPage(why);
+  if (!session.me) return whoIsItPage();
+  if (name === "jobs" && argument) return jobPage(argument);
+  if (name === "compare" && argument) return comparePage([...new Set(argument.split(","))]);
+  if (name === "sweeps") return argument ? sweepPage(argument) : sweepsPage();
+  if (name === "team") return teamPage();
+  return name === "new" ? editorPage() : jobsPage(new URLSearchParams(query));
 }
 
 // A page is its elements, and optionally a `refresh` that is called for as long as it is shown.
-async function show() {
-  const page = (shown = choosePage());
-  document.querySelector("nav").hidden = !session.token;
+async function show(why) {
+  const [page, scrolled] = [(shown = choosePage(why)), history.state?.scrolled];
+  for (const part of document.querySelectorAll("nav, #account")) part.hidden = !session.me;
+  document.querySelector("#who").textContent = session.me && `${session.me.user} (${session.me.role})`;
   trouble.hidden = true;
   forgetCharts(main);
   main.replaceChildren(...page.parts);
-  while (page === shown && page.refresh) {
+  (page.focus ?? main).focus({ preventScroll: true });
+  scrollTo(0, 0);
+  for (let isNew = true; page === shown && page.refresh; ) {
     const error = document.hidden ? null : await page.refresh().then(() => null, (failure) => failure);
     if (page !== shown) return;
-    if (error?.status === 401) return signOut();
-    if (error?.status === 404) return main.replaceChildren(h(".card.empty", error.message));
-    Object.assign(trouble, { hidden: !error, textContent: error && `Trying again: ${error.message}` });
+    if (error?.status === 404) return main.replaceChildren(h(".card.empty.stack", h("h1", "Not found"), error.message));
+    if (error && error.status === undefined) reportError(error);
+    if (isNew && !error && scrolled) scrollTo(0, scrolled);
+    isNew &&= Boolean(error);
+    Object.assign(trouble, { hidden: !error, textContent: error && `This page is not up to date: ${error.message}. Trying again.` });
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   }
 }
 
-document.querySelector("#sign-out").onclick = signOut;
-addEventListener("hashchange", show);
+// Back returns to where the reader was.
+history.scrollRestoration = "manual";
+addEventListener("click", () => history.replaceState({ ...history.state, scrolled: scrollY }, ""), true);
+document.querySelector("#sign-out").onclick = () => session.end();
+addEventListener("signedout", ({ detail }) => show(detail));
+addEventListener("hashchange", () => show());
 show();

@@ -2,17 +2,19 @@
 
 import { h } from "./dom.js";
 
-export const COLOURS = ["#2457c5", "#d9730d", "#17753f", "#a3399b", "#0e8a9a", "#b4232a", "#6b5bd2", "#5d6878"];
-export const AXES = { step: "Step", consumed_tokens: "Tokens" };
-export const SCALES = { loss_scale: { type: "log" }, moe_drop_rate: { tickformat: ".0%", rangemode: "tozero" }, lr: { exponentformat: "e" } };
+export const COLOURS = ["#2457c5", "#d9730d", "#17753f", "#a3399b", "#0e8a9a", "#b4232a", "#6b5bd2", "#5d6878", "#8a5a00", "#e0569b", "#7a9a01", "#1b2430"];
 
-const CONFIG = { responsive: true, displayModeBar: false };
-const GRID = { gridcolor: "#edf0f4", zeroline: false, automargin: true, ticklabelstandoff: 4 };
+const CONFIG = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
+const GRID = { gridcolor: "#edf0f4", zeroline: false, ticklabelstandoff: 4 };
+const [TAP_PX, DOUBLE_TAP_MS] = [8, 450];
 
 // Its megabytes load while a page fetches its data, and only once a page has a chart.
 let library;
-function loadPlotly() {
-  library ??= new Promise((onload, onerror) => document.head.append(h("script", { src: "static/plotly.min.js", onload, onerror })));
+export function loadPlotly() {
+  library ??= new Promise((onload, reject) => {
+    const onerror = () => reject(Object.assign(new Error("the charts cannot be loaded"), { status: null }));
+    document.head.append(h("script", { src: "static/plotly.min.js", onload, onerror }));
+  });
   library.catch(() => (library = undefined));
   return library;
 }
@@ -21,58 +23,66 @@ function loadPlotly() {
 export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 export class Chart {
-  constructor(name, { wide = false, onclick } = {}) {
+  #tappedAt = -Infinity;
+  #zoom;
+
+  // `pick` is given a function that measures, in pixels, how far a point lies to the right of and above the tap.
+  constructor(name, { wide = false, tools, pick, zoom } = {}) {
     loadPlotly();
-    this.plot = h(".plot");
-    this.element = h(wide ? "section.card.wide" : "section.card", { hidden: true }, h("h2", name), this.plot);
-    // Plotly's own click needs a hover before it, which each redraw of a live chart forgets.
-    this.plot.onclick = ({ target, clientX }) => target.matches(".nsewdrag") && onclick?.(this.#stepAt(clientX, target));
+    this.plot = h(".plot", { role: "img", ariaLabel: `Chart: ${name}` });
+    this.legend = h(".legend");
+    this.element = h(wide ? "section.card.wide" : "section.card", { hidden: true }, h(".row", h("h2", name), tools), this.plot, this.legend);
+    this.#zoom = zoom;
+    // Plotly's own clicks need a hover before them, which a finger lacks and each redraw of a live chart forgets.
+    if (pick) this.plot.addEventListener("pointerdown", (down) => this.#awaitTap(down, pick), true);
   }
 
-  #stepAt(pixel, area) {
-    const [{ left, width }, [from, to]] = [area.getBoundingClientRect(), this.plot.layout.xaxis.range];
-    const [{ x, customdata }, wanted] = [this.plot.data[0], from + ((to - from) * (pixel - left)) / width];
-    const distances = x.map((value) => Math.abs(value - wanted));
-    return customdata[distances.indexOf(Math.min(...distances))];
+  #awaitTap(down, pick) {
+    const ended = new AbortController();
+    const options = { capture: true, signal: ended.signal };
+    addEventListener("pointercancel", () => ended.abort(), options);
+    addEventListener("pointerup", (up) => {
+      ended.abort();
+      if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > TAP_PX) return;
+      const isDouble = up.timeStamp - this.#tappedAt < DOUBLE_TAP_MS;
+      this.#tappedAt = isDouble ? -Infinity : up.timeStamp;
+      isDouble ? this.#zoom(null) : pick(this.#offsetsFrom(down));
+    }, options);
   }
 
-  // A chart with nothing to show is hidden.
+  #offsetsFrom({ clientX, clientY }) {
+    const { left, bottom, width, height } = this.plot.querySelector(".nsewdrag").getBoundingClientRect();
+    const { xaxis, yaxis } = this.plot.layout;
+    const share = ({ range: [from, to], type }, value) => ((type === "log" ? Math.log10(value) : value) - from) / (to - from);
+    return (x, y) => [left + width * share(xaxis, x) - clientX, clientY - bottom + height * share(yaxis, y)];
+  }
+
+  // A chart with nothing to show is hidden, unless it is only zoomed to where it has nothing.
   async draw(traces, { x = {}, y = {}, ...layout } = {}) {
-    this.element.hidden = !traces.some((trace) => trace.y.length);
+    this.element.hidden = !x.range && !traces.some((trace) => trace.y.length);
     await loadPlotly();
     if (this.element.hidden || !this.plot.isConnected) return;
-    Plotly.react(this.plot, traces, {
-      margin: { l: 56, r: 10, t: traces.length > 1 ? 42 : 6, b: 28 },  // one that has to grow draws the chart again
+    const isNew = !this.plot.data;
+    await Plotly.react(this.plot, traces, {
+      margin: { l: 56, r: 10, t: 6, b: 24 },
       font: { family: "system-ui, sans-serif", size: 11, color: "#5d6878" },
-      xaxis: { ...GRID, ...x },
-      yaxis: { ...GRID, exponentformat: "SI", ...y },
-      showlegend: traces.length > 1,
-      legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+      xaxis: { ...GRID, fixedrange: !this.#zoom, ...x },
+      yaxis: { ...GRID, exponentformat: "SI", fixedrange: true, ...y },
+      showlegend: false,
       hovermode: "x",
-      uirevision: x.uirevision ?? "kept",
+      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",  // a finger scrolls the page
       ...layout,
     }, CONFIG);
+    if (isNew) this.plot.on("plotly_relayout", (change) => "xaxis.range[0]" in change && this.#zoom([...this.plot.layout.xaxis.range]));
   }
 }
 
-export function line(records, axis, key, name, colour = COLOURS[0], extra = {}) {
-  const shown = records.filter((record) => key in record);
-  return {
-    x: shown.map((record) => record[axis]),
-    y: shown.map((record) => record[key]),
-    customdata: shown.map((record) => record.step),
-    name: plain(name),
-    mode: shown.length < 2 ? "markers" : "lines",
-    line: { color: colour, width: 1.6, shape: key === "global_batch_size" ? "vh" : "linear" },
-    hovertemplate: "%{y:.5~g}<extra></extra>",
-    ...extra,
-  };
+export function line(x, y, name, colour = COLOURS[0], shape = "linear") {
+  const mode = x.length < 40 ? "lines+markers" : "lines";
+  return { x, y, name: plain(name), mode, line: { color: colour, width: 1.6, shape }, marker: { size: 4 }, hovertemplate: "%{y:.5~g}<extra></extra>" };
 }
 
-export function axisChoice(onchange) {
-  const options = Object.entries(AXES).map(([value, name]) => h("option", { value }, `By ${name.toLowerCase()}`));
-  return h("select", { onchange, ariaLabel: "Horizontal axis" }, options);
-}
+export const swatch = (colour, sign = "━") => h("span.swatch", { style: `color: ${colour}`, ariaHidden: true }, sign);
 
 export function forgetCharts(root) {
   root.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));

@@ -1,52 +1,79 @@
 // Several jobs' curves, and where their specs differ.
 
-import { call, jobPath } from "./api.js";
-import { Chart, COLOURS, SCALES, axisChoice, line } from "./charts.js";
+import { call, jobPath, nullIfGone } from "./api.js";
+import { Board } from "./board.js";
+import { COLOURS, swatch } from "./charts.js";
 import { Curve } from "./curve.js";
-import { card, fill, h, jobLink, table, title } from "./dom.js";
+import { card, fill, h, keyed, link, notices, table } from "./dom.js";
+import { SERIES } from "./series.js";
+import { title, written } from "./words.js";
 
-const SERIES = {
-  loss: "Loss",
-  val_loss: "Validation loss",
-  lr: "Learning rate",
-  grad_norm: "Gradient norm",
-  global_batch_size: "Global batch size",
-  tokens_per_second: "Tokens per second",
-  moe_drop_rate: "Drop rate",
-};
+const KEYS_IN_A_LABEL = 3;
+const COMPARED = [
+  { name: "Loss", keys: { loss: "" }, wide: true },
+  { name: "Validation loss", keys: { val_loss: "" } },
+  ...SERIES.filter(({ name }) => ["Bits per byte", "Gradient norm", "Learning rate", "Global batch size", "Tokens per second", "Drop rate"].includes(name)),
+];
 
 function flatten(section, prefix = "") {
-  return Object.entries(section).flatMap(([key, value]) =>
-    value?.constructor === Object ? flatten(value, `${prefix}${key}.`) : [[prefix + key, JSON.stringify(value)]]);
+  return Object.entries(section).flatMap(([key, value]) => (value?.constructor === Object ? flatten(value, `${prefix}${key}.`) : [[prefix + key, written(value)]]));
 }
 
+// Each key that differs, with the jobs' values.
 function differences(jobs) {
   const specs = jobs.map((job) => new Map(flatten(job.spec)));
   const keys = [...new Set(specs.flatMap((spec) => [...spec.keys()]))].filter((key) => key !== "name");
-  const rows = keys.map((key) => [key, ...specs.map((spec) => spec.get(key) ?? "null")]).filter(([, ...values]) => new Set(values).size > 1);
-  return rows.length ? table(["Key", ...jobs.map((job) => jobLink(job.id, title(job)))], rows) : h("p.soft", "The specs are the same.");
+  return keys.map((key) => [key, specs.map((spec) => spec.get(key) ?? "null")]).filter(([, values]) => new Set(values).size > 1);
+}
+
+// A job's name and its values of the keys that tell most jobs apart; and its id, where that is not enough.
+function labels(jobs) {
+  const telling = differences(jobs).filter(([, values]) => values.every((value) => value.length < 30)).sort(([, a], [, b]) => new Set(b).size - new Set(a).size);
+  const told = jobs.map((job, index) => [job.name?.slice(0, 40), ...telling.slice(0, KEYS_IN_A_LABEL).map(([key, values]) => `${key}=${values[index]}`)].filter(Boolean).join(", "));
+  return told.map((text, index) => (text && told.indexOf(text) === told.lastIndexOf(text) ? text : `${text} ${jobs[index].id}`.trim()));
+}
+
+// The curves of as many jobs as there are colours.
+export class Comparison {
+  #lines = new Map();
+
+  constructor() {
+    this.board = new Board(COMPARED, ({ keys }) => {
+      const [metric] = Object.keys(keys);
+      return [...this.#lines.values()].filter(({ curve }) => curve.metrics.has(metric)).map((each) => ({ ...each, metric, label: metric.endsWith("loss") ? each.label : "" }));
+    });
+    this.board.element.hidden = true;
+  }
+
+  swatch(job) { return this.#lines.has(job.id) && swatch(this.#lines.get(job.id).colour); }
+
+  async update(all) {
+    const [jobs, before] = [all.slice(0, COLOURS.length), this.#lines];
+    const free = COLOURS.filter((colour) => !jobs.some(({ id }) => before.get(id)?.colour === colour));
+    const lines = labels(jobs).map((label, index) => ({ ...(before.get(jobs[index].id) ?? { curve: new Curve(jobs[index].id), colour: free.shift() }), label }));
+    const changes = await Promise.all(lines.map(({ curve }, index) => curve.update(jobs[index]).catch(nullIfGone)));
+    this.#lines = new Map(lines.map((each) => [each.curve.id, each]));
+    this.board.curves = lines.map(({ curve }) => curve);
+    if (changes.includes(true) || before.size !== lines.length) await this.board.update();
+  }
 }
 
 export function comparePage(ids) {
-  const [curves, axis, differing] = [ids.map(() => new Curve()), axisChoice(draw), h("")];
-  const charts = Object.entries(SERIES).map(([key, name]) => [key, new Chart(name, { wide: key === "loss" })]);
-  let jobs = [];
-
-  function draw() {
-    const names = jobs.map((job) => (jobs.filter((other) => title(other) === title(job)).length > 1 ? job.id : title(job)));
-    for (const [key, chart] of charts) {
-      const traces = curves.map((curve, index) => line(key === "val_loss" ? curve.validations : curve.records, axis.value, key, names[index], COLOURS[index % COLOURS.length]));
-      chart.draw(traces, { x: { uirevision: axis.value }, y: SCALES[key], showlegend: key === "loss" });
-    }
-  }
+  const [comparison, remarks, differing] = [new Comparison(), h(".stack"), h("")];
 
   async function refresh() {
-    jobs = await Promise.all(ids.map((id) => call(jobPath(id))));
-    const changes = await Promise.all(jobs.map((job, index) => curves[index].update(job)));
-    fill(differing, differences(jobs));
-    if (changes.includes(true)) draw();
+    const found = await Promise.all(ids.map((id) => call(jobPath(id)).catch(nullIfGone)));
+    const jobs = found.filter(Boolean);
+    await comparison.update(jobs);
+    fill(remarks, notices([
+      ...ids.filter((_, index) => !found[index]).map((id) => `${id} has been deleted, or never existed.`),
+      ...(jobs.length > COLOURS.length ? [`Only the first ${COLOURS.length} are drawn.`] : []),
+      ...(jobs.length && !jobs.some((job) => job.step) ? ["No steps yet."] : []),
+    ]));
+    const heads = jobs.map((job) => h("", h(".cut", comparison.swatch(job), link("jobs", job.id, title(job))), job.name && h(".small", job.id)));
+    const rows = differences(jobs).map(([key, values]) => keyed(key, [key, ...values]));
+    fill(differing, table("Differences", ["Key", ...heads], rows), !rows.length && h("p.soft", "The specs are the same."));
   }
 
-  const heading = h(".row", h("h1", `Compare ${ids.length} jobs`), h("span.rest", axis));
-  return { parts: [heading, card("Differences between the specs", differing), h(".charts", charts.map(([, chart]) => chart.element))], refresh };
+  return { parts: [h("h1", `Compare ${ids.length} jobs`), remarks, card("Differences between the specs", differing), comparison.board.element], refresh };
 }

@@ -1,78 +1,96 @@
-// A new job: the spec, its errors beside their keys, and its plan.
+// A new job: the spec, its problems by line, and its plan.
 
-import { post } from "./api.js";
+import { create, post, session, withQuery } from "./api.js";
 import { Chart, line } from "./charts.js";
-import { card, figure, fill, h, short, size, table, whole } from "./dom.js";
+import { button, fill, h, latest } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
+import { planParts } from "./plans.js";
+import { price, priceField } from "./words.js";
 
-const PAUSE_MS = 400;
-const [LINE_PX, PADDING_PX] = [22, 11];  // of the text area
+const TYPING_MS = 400;
+const GPUS = ["a100", "a100-40g", "b200", "h100", "h200", "l40s"];
 
-// The line of the deepest key of `path` that is written down. It reads block and flow YAML, and JSON.
-function lineOf(text, { path, message }) {
-  if (!path.length) return (message.match(/line (\d+)/)?.[1] ?? 1) - 1;
-  let at = 0;
-  for (const [depth, key] of path.filter((part) => typeof part === "string").entries()) {
-    const before = depth || text.trimStart().startsWith("{") ? "(?<![\\w])" : "^";
-    const found = text.slice(at).search(new RegExp(`${before}["']?${key.replace(/\W/g, "\\$&")}["']?\\s*:`, "m"));
-    if (found < 0) break;
-    at += found;
-  }
-  return text.slice(0, at).split("\n").length - 1;
+// The draft that it takes the place of can be had back, unless that was an untouched example.
+function replaceDraft(text) {
+  const draft = sessionStorage.getItem("draft");
+  if (draft && draft !== text && !Object.values(EXAMPLES).includes(draft)) sessionStorage.setItem("replaced", draft);
+  sessionStorage.setItem("draft", text);
 }
 
-function planParts(plan) {
-  const { total, ...parts } = plan.memory;
-  const about = (source) => (source.estimated ? "about " : "");
-  const sources = plan.sources.map((source) => [source.path, about(source) + short(source.tokens), about(source) + (source.epochs?.toFixed(2) ?? "–")]);
-  return [
-    plan.warnings.map((warning) => h("p.notice", warning)),
-    h(".figures",
-      figure("Parameters", short(plan.parameters)), figure("Active parameters", short(plan.active_parameters)), figure("Steps", whole(plan.total_steps)),
-      figure("Tokens", short(plan.total_tokens)), figure("Memory per worker", size(total)), figure("Checkpoint", size(plan.checkpoint_bytes)),
-    ),
-    card("Memory of a worker", table(Object.keys(parts), [Object.values(parts).map(size)])),
-    card("Data", table(["Source", "Tokens", "Epochs"], sources)),
-  ];
+export function editAsNew(spec) {
+  replaceDraft(JSON.stringify(spec, null, 2));
+  location.hash = "#/new";
 }
 
 export function editorPage() {
-  const box = h("textarea", { spellcheck: false, ariaLabel: "Spec", oninput: () => edited(), value: sessionStorage.getItem("draft") ?? Object.values(EXAMPLES)[0] });
-  const [beside, problems, summary] = [h(""), h("p.notice.bad", { hidden: true }), h(".stack")];
+  const box = h("textarea", { spellcheck: false, autocapitalize: "off", wrap: "off", ariaLabel: "Spec", oninput: edited });
+  const [gutter, problems, summary] = [h(".gutter", { ariaHidden: true }), h(".stack.problems", { ariaLive: "polite" }), h(".stack")];
   const [sizes, rates] = [new Chart("Global batch size"), new Chart("Learning rate")];
-  const submit = h("button.main", { disabled: true, onclick }, "Submit");
-  const choices = Object.keys(EXAMPLES).map((name) => h("option", name));
-  const examples = h("select.rest", { ariaLabel: "Examples", onchange: () => edited(EXAMPLES[examples.value]) }, h("option", { value: "", hidden: true }, "Start from an example"), choices);
-  let timer;
+  const submit = h("button.main", { disabled: true, hidden: !session.mayWrite, onclick: send }, "Submit");
+  const restore = button("Back to my draft", () => load(sessionStorage.getItem("replaced")));
+  const examples = h("select", { ariaLabel: "Examples", onchange: () => load(EXAMPLES[examples.value]) }, h("option", { value: "", hidden: true }, "Start from an example"), Object.keys(EXAMPLES).map((name) => h("option", name)));
+  const gpu = h("select", { onchange: edited }, h("option", { value: "" }, "this cluster"), GPUS.map((name) => h("option", name)));
+  const look = latest(plan, show, TYPING_MS);
 
-  function show(plan, error) {
-    Object.assign(problems, { hidden: !error, textContent: error?.message });
-    fill(beside, (error?.problems ?? []).map((problem) => h(".beside", { title: problem.message, style: `top: ${PADDING_PX + LINE_PX * lineOf(box.value, problem)}px` }, problem.message)));
-    fill(summary, plan ? planParts(plan) : h(".card.empty", "The plan appears once the spec is valid."));
-    const stages = (plan?.batch_stages ?? []).flatMap(({ from_step, to_step, global_batch_size }) => [from_step, to_step].map((step) => ({ step, global_batch_size })));
-    sizes.draw([line(stages, "step", "global_batch_size", "size")], { y: { rangemode: "tozero" } });
-    rates.draw([line(plan?.learning_rate ?? [], "step", "lr", "rate")], { y: { exponentformat: "e" } });
-    submit.disabled = !plan;
+  // A price can only be put on a time, and whether there is one is for the plan to say.
+  async function plan() {
+    const made = await post(withQuery("plans", { gpu: gpu.value }), box.value);
+    for (const { forecast } of [made, ...made.layouts]) if (forecast && price()) forecast.cost = forecast.worker_hours.map((hours) => hours * price());
+    return made;
   }
 
-  function edited(text = box.value) {
-    if (text !== box.value) box.value = text;
-    box.rows = Math.max(20, text.split("\n").length + 1);
-    sessionStorage.setItem("draft", text);
+  function goTo(number) {
+    const lines = box.value.split("\n");
+    const start = lines.slice(0, number - 1).reduce((sum, text) => sum + text.length + 1, 0);
+    box.focus({ preventScroll: true });
+    box.setSelectionRange(start, start + (lines[number - 1]?.length ?? 0));
+    gutter.children[number - 1]?.scrollIntoView({ block: "center" });
+  }
+
+  function showProblems(error, retry) {
+    const found = error?.problems ?? [];
+    const each = ({ line, text }) => h("p.notice.bad", line && [h("button.quiet.link", { onclick: () => goTo(line) }, `Line ${line}`), " · "], text);
+    const failure = error && !found.length && h("p.notice", `The request failed: ${error.message}. `, button("Try again", retry));
+    fill(problems, found.map(each), failure);
+    fill(gutter, box.value.split("\n").map((_, index) => h(found.some(({ line }) => line === index + 1) ? ".wrong" : "", `${index + 1}`)));
+  }
+
+  function show(made, error) {
+    showProblems(error, look);
+    fill(summary, made ? planParts(made) : h(".card.empty", error.problems?.length ? "The plan appears once the spec is valid." : "The spec has not been checked."));
+    const stages = made?.batch_stages ?? [];
+    const shapes = (made?.phases ?? []).slice(1).map(({ from_step: x }) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { width: 1, dash: "dot" } }));
+    const rate = made?.learning_rate ?? [];
+    Promise.allSettled([
+      sizes.draw([line(stages.flatMap((each) => [each.from_step, each.to_step]), stages.flatMap((each) => [each.global_batch_size, each.global_batch_size]), "size")], { y: { rangemode: "tozero" }, shapes }),
+      rates.draw([line(rate.map(({ step }) => step), rate.map(({ lr }) => lr), "rate")], { y: { exponentformat: "e" }, shapes }),
+    ]);
+    submit.disabled = !made || made.sources.some((source) => source.missing);
+  }
+
+  function edited() {
+    box.rows = Math.max(20, box.value.split("\n").length + 1);
+    sessionStorage.setItem("draft", box.value);
+    restore.hidden = [null, box.value].includes(sessionStorage.getItem("replaced"));
     submit.disabled = true;
-    clearTimeout(timer);
-    timer = setTimeout(async () => {
-      const answer = await post("plans", text).then((plan) => [plan], (error) => [null, error]);
-      if (text === box.value) show(...answer);
-    }, PAUSE_MS);
+    showProblems(null);
+    look();
   }
 
-  async function onclick() {
+  function load(text) {
+    replaceDraft(text);
+    [box.value, examples.value] = [text, ""];
+    edited();
+  }
+
+  async function send() {
     submit.disabled = true;
-    await post("jobs", box.value).then((job) => (location.hash = `#/jobs/${job.id}`), (error) => show(null, error));
+    await create("jobs", box.value).then((job) => (location.hash = `#/jobs/${job.id}`), (error) => showProblems(error, send));
+    submit.disabled = false;
   }
 
-  edited();
-  const editor = h(".stack", h(".editor", box, beside), problems);
-  return { parts: [h(".row", h("h1", "New job"), examples, submit), h(".halves", editor, h(".stack", summary, sizes.element, rates.element))] };
+  load(sessionStorage.getItem("draft") ?? Object.values(EXAMPLES)[0]);
+  const settings = h(".row", h("label.inline", "Plan for", gpu), priceField(look));
+  const halves = h(".halves", h(".stack", h(".editor", gutter, box), problems), h(".stack", settings, summary, sizes.element, rates.element));
+  return { parts: [h(".row", h("h1", "New job"), h(".row.rest", restore, examples, submit)), halves] };
 }

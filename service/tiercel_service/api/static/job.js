@@ -1,84 +1,112 @@
-// One job: its curves, its routing, its text and its log.
+// One job: its curves, its routing, its checkpoints and its log.
 
-import { actions, showSamples } from "./actions.js";
+import { actions, nextSteps } from "./actions.js";
 import { call, jobPath } from "./api.js";
-import { Chart, COLOURS, SCALES, axisChoice, line } from "./charts.js";
+import { Board } from "./board.js";
+import { checkpointTable, isMilestone } from "./checkpoints.js";
 import { Curve } from "./curve.js";
-import { badge, card, decimal, figure, fill, h, jobLink, short, title, when, whole } from "./dom.js";
+import { card, figure, fill, h, link, notices, table } from "./dom.js";
 import { Routing } from "./routing.js";
+import { showSamples } from "./samples.js";
+import { SERIES, linesOf } from "./series.js";
+import { amount, badge, decimal, duration, price, priceField, short, silence, title, when, whole, written } from "./words.js";
 
-const LOG_BYTES = 20000;
-const SERIES = {
-  global_batch_size: "Global batch size",
-  consumed_samples: "Consumed samples",
-  lr: "Learning rate",
-  grad_norm: "Gradient norm",
-  tokens_per_second: "Tokens per second",
-  loss_scale: "Loss scale",
-  moe_drop_rate: "Drop rate",
-};
-const MARKS = {
-  checkpoint: { name: "checkpoint", symbol: "line-ns-open", color: "#5d6878" },
-  restart: { name: "restart", symbol: "triangle-up", color: "#a3399b" },
-  spike: { name: "spike", symbol: "x", color: "#b4232a" },
-};
+const [LOG_BYTES, STORE_EVERY_MS] = [20000, 5000];
 
-function markTraces(curve, axis) {
-  return Object.entries(MARKS).flatMap(([kind, { name, ...marker }]) => {
-    const steps = curve.marks.filter((mark) => mark.kind === kind && mark.step).map((mark) => mark.step);
-    const trace = { x: steps.map((step) => curve.place(step, axis)), y: steps.map(() => 0.03), customdata: steps, yaxis: "y2" };
-    return steps.length ? [{ ...trace, name, mode: "markers", marker: { ...marker, size: 9 }, hovertemplate: `${name}<extra></extra>` }] : [];
-  });
+function facts(job) {
+  const origin = job.parent && [" · branch of ", link("jobs", job.parent), ` at step ${whole(job.parent_step)}`];
+  return [`${job.id} · ${job.owner} · submitted ${when(job.created_at)}`, origin, job.sweep && [" · in ", link("sweeps", job.sweep)]];
+}
+
+function news(job, checkpoints) {
+  if (job.state === "failed") return h(".notice.bad.stack", h("h2", "Why it failed"), h("p", job.reason), h("h2", "What to do next"), nextSteps(job, checkpoints));
+  const quiet = silence(job) && `No step for ${duration(silence(job))}. It may be validating or saving; workers that make no progress for ${duration(job.spec.train.stall_timeout_s)} are replaced.`;
+  return notices([job.reason, job.held_by && `The admin ${job.held_by} paused it, so only an admin can resume it.`, quiet].filter(Boolean));
+}
+
+function figures(job, curve) {
+  const hoursLeft = (job.seconds_left * job.workers) / 3600;
+  const spent = (rate, name) => figure(name, amount(rate * job.worker_hours), job.seconds_left != null && `about ${amount(rate * (job.worker_hours + hoursLeft))} in all`);
+  const isNotFinite = job.loss == null && job.step > 0 && curve.points("not_finite").at(-1)?.high.step >= job.step - curve.width + 1;
+  return [
+    figure("Step", whole(job.step), `of ${whole(job.total_steps)}`),
+    figure("Loss", isNotFinite ? "not finite" : decimal(job.loss)),
+    figure("Validation loss", decimal(job.val_loss)),
+    figure("Global batch size", whole(job.global_batch_size), `${whole(job.consumed_samples)} samples so far`),
+    figure("Tokens per second", short(job.tokens_per_second)),
+    figure("Time left", duration(job.seconds_left), job.seconds_left != null && "as an estimate"),
+    price() ? spent(price(), "Cost") : spent(1, "Worker-hours"),
+  ];
+}
+
+function marksOf(job, curve, checkpoints) {
+  return [
+    ...checkpoints.map((each) => ({ kind: isMilestone(each) ? "milestone" : "checkpoint", step: each.step })),
+    ...curve.marks.filter((mark) => mark.kind !== "checkpoint"),
+    ...curve.points("not_finite").map(({ low }) => ({ kind: "not finite", step: low.step })),
+    ...(silence(job) ? [{ kind: "no steps since", step: job.step }] : []),
+  ];
+}
+
+function changeTable(changes) {
+  const detail = (change) => Object.entries(change.detail).map(([key, value]) => `${key} ${written(value)}`).join(", ");
+  const rows = changes.map((change) => [when(change.time), change.user, [change.action, h(".soft.small", detail(change))]]);
+  return rows.length ? table("Changes", ["When", "Who", "What"], rows) : h("p.soft", "None has been recorded.");
 }
 
 export function jobPage(id) {
-  const [heading, buttons, facts, figures, log, spec] = [h(".row"), h(".row.rest"), h("p.soft"), h(".figures"), h("pre"), h("pre")];
-  const [reason, nothing] = [h("p", { hidden: true }), h(".card.empty", { hidden: true }, "No steps yet.")];
-  const [curve, routing, axis] = [new Curve(), new Routing(id), axisChoice(draw)];
-  const onclick = (step) => showSamples(id, step);
-  const loss = new Chart("Loss", { wide: true, onclick });
-  const others = Object.entries(SERIES).map(([key, name]) => [key, new Chart(name, { onclick })]);
-  const tools = h(".row", { hidden: true }, h("span.soft", "Click a step to read its samples."), h("span.rest", axis));
+  const [heading, buttons, origin, state, numbers, saved, changed] = [h(".row"), h(".row.rest"), h("p.soft"), h(".stack"), h(".figures"), h(""), h("")];
+  const [log, spec] = ["Log", "Spec"].map((ariaLabel) => h("pre", { tabIndex: 0, role: "region", ariaLabel }));
+  const [curve, routing, nothing] = [new Curve(id), new Routing(id), h(".card.empty", { hidden: true }, "No steps yet.")];
+  const board = new Board(SERIES, (series) => linesOf(series, curve), {
+    open: (step) => showSamples(id, step, job.total_steps),
+    marks: () => marksOf(job, curve, checkpoints),
+  });
+  let [job, checkpoints, askedAt, drawn] = [null, [], -Infinity, ""];
+  board.curves = [curve];
+  board.grid.append(...routing.parts);
 
-  function draw() {
-    const x = { uirevision: axis.value };
-    const validated = line(curve.validations, axis.value, "val_loss", "validation", COLOURS[1], { mode: curve.validations.length < 60 ? "lines+markers" : "lines" });
-    const traces = [line(curve.records, axis.value, "loss", "training"), validated, ...markTraces(curve, axis.value)];
-    loss.draw(curve.records.length ? traces : [], { x, yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } });
-    for (const [key, chart] of others) chart.draw([line(curve.records, axis.value, key, key)], { x, y: SCALES[key] });
+  function describe() {
+    board.totalSteps = job.total_steps;
+    fill(heading, h("h1", title(job)), badge(job));
+    fill(buttons, actions(job, checkpoints));
+    fill(origin, facts(job));
+    fill(state, news(job, checkpoints));
+    fill(numbers, figures(job, curve));
+    fill(spec, JSON.stringify(job.spec, null, 2));
+    nothing.hidden = curve.lastStep > 0;
   }
 
-  function describe(job) {
-    fill(heading, h("h1", title(job)), badge(job));
-    fill(buttons, actions(job));
-    fill(facts, `${job.id} · ${job.owner} · submitted ${when(job.created_at)}`, job.parent && [" · branch of ", jobLink(job.parent, job.parent), ` at step ${job.parent_step}`]);
-    Object.assign(reason, { hidden: !job.reason, textContent: job.reason, className: job.state === "failed" ? "notice bad" : "notice" });
-    fill(figures,
-      figure("Step", `${short(job.step)} of ${short(job.total_steps)}`),
-      figure("Loss", decimal(job.loss)),
-      figure("Validation loss", decimal(curve.validations.at(-1)?.val_loss)),
-      figure("Global batch size", whole(job.global_batch_size)),
-      figure("Consumed samples", whole(job.consumed_samples)),
-      figure("Tokens per second", short(job.tokens_per_second)),
-    );
-    fill(spec, JSON.stringify(job.spec, null, 2));
-    [nothing.hidden, tools.hidden] = [curve.records.length > 0, !curve.records.length];
+  function showCheckpoints(found) {
+    checkpoints = found;
+    fill(saved, checkpointTable(job, checkpoints, showCheckpoints));
+  }
+
+  // A bucket charges for each look. One that is out of reach must not take the curves with it.
+  async function readTheStore() {
+    askedAt = performance.now();
+    const [found, text] = await Promise.allSettled([call(jobPath(id, "/checkpoints")), call(jobPath(id, `/logs?tail=${LOG_BYTES}`))]);
+    found.reason ? fill(saved, h("p.notice.bad", found.reason.message)) : showCheckpoints(found.value.checkpoints);
+    const follows = log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
+    if (!text.reason) fill(log, text.value || "Nothing has been printed yet.");
+    if (follows) log.scrollTop = log.scrollHeight;
+    fill(changed, changeTable((await call(jobPath(id, "/changes"))).changes));
   }
 
   async function refresh() {
-    const job = await call(jobPath(id));
-    const [hasChanged, text] = await Promise.all([curve.update(job), call(jobPath(id, `/logs?tail=${LOG_BYTES}`))]);
-    describe(job);
-    const follows = log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
-    fill(log, text || "Nothing has been printed yet.");
-    if (follows) log.scrollTop = log.scrollHeight;
-    if (hasChanged) {
-      draw();
-      await routing.update(job, curve.validations.at(-1));
-    }
+    const [before, now] = [job?.state, await call(jobPath(id))];
+    job = now;
+    const isDue = before !== job.state || performance.now() - askedAt > STORE_EVERY_MS;
+    const [hasChanged] = await Promise.all([curve.update(job), isDue && readTheStore()]);
+    describe();
+    const marks = JSON.stringify(board.marks());
+    if (!hasChanged && marks === drawn) return;
+    drawn = "";
+    await board.update();
+    await routing.update(job, curve.validations.at(-1));
+    drawn = marks;
   }
 
-  const charts = h(".charts", loss.element, others.map(([, chart]) => chart.element), routing.parts);
-  const parts = [h(".row", heading, buttons), facts, reason, figures, nothing, tools, charts, h(".halves", card("Log", log), card("Spec", spec))];
-  return { parts, refresh };
+  const parts = [h(".row", heading, buttons), state, origin, numbers, h(".row", h(".rest", priceField(() => job && describe()))), nothing, board.element];
+  return { parts: [...parts, h(".halves", card("Checkpoints", saved), card("Changes", changed), card("Log", log), card("Spec", spec))], refresh };
 }

@@ -2,13 +2,14 @@
 
 import { call, jobPath } from "./api.js";
 import { Chart } from "./charts.js";
-import { fill, h, percent, table } from "./dom.js";
+import { fill, h, table } from "./dom.js";
+import { percent } from "./words.js";
 
 const ADVISE_EVERY_MS = 30000;  // it reads the whole run
 
 export class Routing {
   #load = new Chart("Load on each expert at the last validation, as a multiple of an even share", { wide: true });
-  #advice = h("section.card.wide.scrolls", { hidden: true });
+  #advice = h("section.card.wide", { hidden: true });
   #advisedAt = -Infinity;
 
   constructor(id) {
@@ -22,7 +23,7 @@ export class Routing {
     const y = z.map((_, index) => `layer ${index * job.spec.moe.layer_freq}`);
     const colorscale = [[0, "#2457c5"], [0.5, "#f5f6f8"], [1, "#d9730d"]];
     const map = { type: "heatmap", z, y, zmin: 0, zmax: 2, colorscale, xgap: 2, ygap: 2, colorbar: { thickness: 8 } };
-    this.#load.draw([{ ...map, hovertemplate: "%{y}, expert %{x}: %{z:.2f}<extra></extra>" }], { x: { dtick: Math.ceil(job.spec.moe.num_experts / 8), showgrid: false }, y: { autorange: "reversed", showgrid: false }, hovermode: "closest" });
+    await this.#load.draw([{ ...map, hovertemplate: "%{y}, expert %{x}: %{z:.2f}<extra></extra>" }], { x: { dtick: Math.ceil(job.spec.moe.num_experts / 8), showgrid: false }, y: { autorange: "reversed", automargin: true, showgrid: false }, hovermode: "closest" });
     if (job.state === "running" && performance.now() - this.#advisedAt < ADVISE_EVERY_MS) return;
     this.#advisedAt = performance.now();
     this.#show(await call(jobPath(this.id, `/capacity?from_step=${Math.ceil(job.step / 2)}`)).catch(() => null));
@@ -32,12 +33,12 @@ export class Routing {
     this.#advice.hidden = !advice;
     if (!advice) return;
     const { factors, layers, capacity_factor: own } = advice;
-    const cell = (cost) => [percent(cost.drop_rate), h(".soft", percent(cost.padding_waste))];
+    const cell = (cost) => [percent(cost.drop_rate), h(".soft.small", percent(cost.padding_waste))];
     const rows = layers.map((layer, index) => [`Layer ${layer}`, ...factors.map((entry) => cell(entry.by_layer[index]))]);
     fill(this.#advice,
       h("h2", "Capacity advisor"),
       h("p.soft", `What each factor would have dropped in steps ${advice.from_step} to ${advice.to_step}, and under it the padding that it would have wasted.`),
-      table(["Factor", ...factors.map(({ factor }) => (factor === own ? `${factor} (this run)` : `${factor}`))], [["All", ...factors.map(cell)], ...rows]),
+      table("Capacity factors", ["Factor", ...factors.map(({ factor }) => (factor === own ? `${factor} (this run)` : `${factor}`))], [["All", ...factors.map(cell)], ...rows]),
     );
   }
 }

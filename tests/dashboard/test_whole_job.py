@@ -2,19 +2,19 @@
 
 import json
 import re
-import shutil
 import tarfile
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from torch.testing import assert_close
 
+from tests.dashboard.browsing import button, drawn, pixel, press, section, until
 from tests.service.running import RunningService
-from tests.support import require, weights
+from tests.support import weights
 
 pytestmark = pytest.mark.ray
 
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+MARKUP = "<img src=x onerror=alert(1)><b>b</b>"
 SPEC = f"""\
 name: {json.dumps(MARKUP)}
 model: {{num_layers: 3, hidden_size: 32, num_attention_heads: 2, window_size: 8}}
@@ -36,54 +36,17 @@ def service(tmp_path):
         yield running
 
 
-@pytest.fixture
-def page(service):
-    require(chromium := shutil.which("chromium"), "Chromium is not installed")
-    expect.set_options(timeout=120_000)
-    with sync_playwright() as playwright:
-        opened, faults, asked = playwright.chromium.launch(executable_path=chromium).new_page(), [], []
-        opened.on("pageerror", faults.append)
-        opened.on("request", lambda request: asked.append(request.url))
-        opened.goto(service.url)
-        yield opened
-    assert not faults
-    assert not [url for url in asked if not url.startswith(service.url) or service.token in url]
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def chart(page, name):
-    return page.locator("section", has=page.get_by_role("heading", name=name, exact=True)).locator(".plot")
-
-
-def drawn(page, name):
-    expect(chart(page, name).locator(".main-svg").first).to_be_visible()
-    return chart(page, name).evaluate("plot => plot.data.map(({name, x, y}) => ({name, x, y}))")
-
-
 def assert_shown_as_text(locator):
     expect(locator).to_contain_text(MARKUP)
     assert locator.page.locator("main img, main b").count() == 0
 
 
-def sign_in(page, token):
-    page.get_by_label("Token").fill("wrong")
-    press(page, "Sign in")
-    expect(page.get_by_text("That token is not valid.")).to_be_visible()
-    page.get_by_label("Token").fill(token)
-    press(page, "Sign in")
-    expect(page.get_by_text("No jobs yet.")).to_be_visible()
-
-
 def submit_from_the_editor(page):
     page.get_by_role("link", name="New job").click()
     (box := page.get_by_label("Spec")).fill(SPEC)
-    expect(error := page.locator(".beside", has_text="did you mean global_batch_size")).to_be_visible()
-    assert (error.bounding_box()["y"] - box.bounding_box()["y"]) // 22 == 6, "it is not beside its key"
+    expect(page.locator(".problems p", has_text="did you mean global_batch_size")).to_contain_text("Line 7")
     box.fill(SPEC.replace("sise", "size"))
-    assert set(drawn(page, "Global batch size")[0]["y"]) == {16}
+    until(page, lambda: button(page, "Submit").is_enabled() and set(drawn(page, "Global batch size")[0]["y"]) == {16})
     press(page, "Submit")
     page.wait_for_url(re.compile("#/jobs/"))
     return page.url.rpartition("/")[2]
@@ -96,17 +59,17 @@ def watch(page):
     for name in ("Consumed samples", "Learning rate", "Gradient norm", "Tokens per second", "Loss scale", "Drop rate"):
         assert drawn(page, name)[0]["y"]
     page.get_by_label("Horizontal axis").select_option("consumed_tokens")
-    assert drawn(page, "Loss")[0]["x"][:2] == [16 * 96, 32 * 96]
-    chart(page, "Learning rate").locator(".nsewdrag").click(force=True, position={"x": 1, "y": 50})
+    until(page, lambda: drawn(page, "Loss")[0]["x"][:2] == [16 * 96, 32 * 96])
+    page.mouse.click(*pixel(page, "Consumed samples", 16 * 96, 16))
+    press(page, "Read its text")
     expect(page.get_by_role("heading", name=re.compile("The samples of step [123]$"))).to_be_visible()
-    press(page, "Close")
-    chart(page, "Loss").locator(".nsewdrag").first.click(force=True)
+    expect(page.locator(".figures .card", has_text="Time left")).to_contain_text("as an estimate")
     assert_shown_as_text(page.locator("dialog pre").first)
     press(page, "Close")
 
 
-def test_a_job_from_the_editor_to_its_branch_and_its_download(page, service, tmp_path):
-    sign_in(page, service.token)
+def test_a_job_from_the_editor_to_its_branch_and_its_download(browser, service, tmp_path):
+    page = browser.open(service.url, service.token)
     job, state = submit_from_the_editor(page), page.locator(".state")
     assert_shown_as_text(page.locator("h1"))
     watch(page)
@@ -119,16 +82,17 @@ def test_a_job_from_the_editor_to_its_branch_and_its_download(page, service, tmp
     paused_at, run_dir = service.client.job(job)["step"], service.home / "runs" / job
     with next((run_dir / "logs").iterdir()).open("a") as log:
         log.write(MARKUP)
-    assert_shown_as_text(page.locator("section", has_text="Log").locator("pre").first)
-    service.client.export(job, tmp_path / "model.tar")
-    with tarfile.open(tmp_path / "model.tar") as archive:
+    assert_shown_as_text(page.get_by_role("region", name="Log"))
+    with page.expect_download(timeout=120_000) as download:
+        button(page, "Export").first.click()
+    with tarfile.open(download.value.path()) as archive:
         archive.extractall(tmp_path, filter="data")
     assert_close(weights(tmp_path / f"{job}-step-{paused_at}"), weights(run_dir), atol=0, rtol=0)
 
     press(page, "Resume")
     press(page, "Resume now")
     expect(state).to_have_text("running")
-    expect(chart(page, "Loss").locator(".legend")).to_contain_text("checkpointrestart")
+    expect(section(page, "Loss").locator(".legend")).to_contain_text("checkpoint▲restart")
     press(page, "Cancel")
     press(page, "Cancel the job")
     expect(state).to_have_text("cancelled")
@@ -142,12 +106,12 @@ def test_a_job_from_the_editor_to_its_branch_and_its_download(page, service, tmp
     press(page, "Start the branch")
     expect(state).to_have_text("succeeded")
 
-    page.get_by_role("link", name="Jobs").click()
-    assert_shown_as_text(page.locator("table"))
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    assert_shown_as_text(page.get_by_role("region", name="Jobs"))
     for box in page.get_by_role("checkbox").all():
         box.check()
     press(page, "Compare")
     expect(page.locator("tbody tr td:first-child")).to_have_text(["moe.capacity_factor", "train.max_steps", "phases"])
     child, parent = drawn(page, "Loss")
     assert (child["y"][:paused_at], len(child["y"])) == (parent["y"][:paused_at], paused_at + 2)
-    assert_shown_as_text(chart(page, "Loss").locator(".legend"))
+    assert_shown_as_text(section(page, "Loss").locator(".legend"))

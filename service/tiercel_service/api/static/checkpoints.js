@@ -1,0 +1,39 @@
+// A job's checkpoints: why each is kept, its pin, and its model as a download.
+
+import { call, jobPath, request, session } from "./api.js";
+import { button, explain, h, keyed, openDialog, table } from "./dom.js";
+import { size, when, whole } from "./words.js";
+
+const REASONS = { pinned: "pinned", keep_every: "keep_every", phase_end: "the end of a phase", before_decay: "before the decay", recent: "recent", timed: "by the clock" };
+const FAILED = /the export has failed: (.*)/s;
+const END_BYTES = 1024;  // of zeros, with which a whole tar ends
+
+export const isMilestone = ({ reasons }) => reasons.some((reason) => reason !== "recent" && reason !== "timed");
+
+async function download(id, step) {
+  const dialog = openDialog(`Export step ${whole(step)}`, h("p", "The model is being made and fetched. That can take minutes."));
+  try {
+    const tar = await (await request(jobPath(id, `/export?step=${step}`))).blob();
+    if (tar.size < END_BYTES || /[^\0]/.test(await tar.slice(-END_BYTES).text())) {
+      throw new Error((await tar.slice(0, 2 ** 14).text()).match(FAILED)?.[1] ?? "The download was cut short. Try again.");
+    }
+    const href = URL.createObjectURL(tar);
+    h("a", { href, download: `${id}-step-${step}.tar` }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60000);
+  } finally {
+    dialog.close();
+  }
+}
+
+export function checkpointTable(job, checkpoints, onchange) {
+  function pin({ step, pinned }) {
+    call(jobPath(job.id, `/checkpoints/${step}/pin`), { method: pinned ? "DELETE" : "PUT" }).then((answer) => onchange(answer.checkpoints), explain);
+  }
+  const rows = checkpoints.toReversed().map((each) => keyed(each.step, [
+    [whole(each.step), h(".soft.small", size(each.bytes))],
+    when(each.time),
+    each.reasons.map((reason) => REASONS[reason]).join(", ") || "goes at the next save",
+    h(".row", session.mayChange(job) && h("button", { onclick: () => pin(each) }, each.pinned ? "Unpin" : "Pin"), button("Export", () => download(job.id, each.step).catch(explain))),
+  ]));
+  return rows.length ? table("Checkpoints", ["Step", "Saved?", "Kept as", h("span.unseen", "Actions")], rows) : h("p.soft", "None yet.");
+}

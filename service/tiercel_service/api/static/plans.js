@@ -1,0 +1,59 @@
+// A plan, and the preview of a change.
+
+import { card, figure, h, notices, table } from "./dom.js";
+import { amount, duration, percent, precise, short, size, span, whole, written } from "./words.js";
+
+function phaseTable(label, phases) {
+  const source = (each) => h(".small", `${percent(each.share)} ${each.name ?? each.path}`, each.epochs != null && `, ${precise(each.epochs)} epochs`, each.counted < 1 && `, ${percent(each.counted)} count`);
+  const rows = phases.map((phase) => [
+    `${phase.phase}`,
+    span([phase.from_step, phase.to_step], whole),
+    span(phase.lr, precise),
+    `${span(phase.global_batch_size, whole)} × ${whole(phase.seq_length)}`,
+    phase.sources.map(source),
+  ]);
+  return table(label, ["Phase", "Steps", "Rate", "Batch", "Sources"], rows);
+}
+
+function layoutTable(layouts) {
+  const rows = layouts.map(({ forecast, memory, arguments: flags }) => [
+    [span(forecast.seconds, duration), forecast.cost && h(".soft.small", `costs ${span(forecast.cost, amount)}`)],
+    size(memory),
+    h("code", flags || "as it is"),
+  ]);
+  return table("Layouts", ["Time", "Memory", "With"], rows);
+}
+
+export function planParts(plan) {
+  const [{ total, ...parts }, { forecast }] = [plan.memory, plan];
+  const about = (source, text) => (source.missing ? "not there yet" : (source.estimated ? "about " : "") + text);
+  const sources = plan.sources.map((source) => [source.path, about(source, short(source.tokens)), about(source, precise(source.epochs))]);
+  return [
+    notices(plan.warnings),
+    h(".figures",
+      figure("Parameters", short(plan.parameters), `${short(plan.active_parameters)} active`),
+      figure("Steps", whole(plan.total_steps)),
+      figure("Tokens", short(plan.total_tokens), plan.counted < 1 && `${percent(plan.counted)} count`),
+      figure("Memory per worker", size(total)),
+      figure("Checkpoint", size(plan.checkpoint_bytes), `${size(plan.storage_bytes)} for all`),
+      forecast && figure("Time", duration(forecast.estimate), span(forecast.seconds, duration)),
+      forecast && figure(forecast.cost ? "Cost" : "Worker-hours", span(forecast.cost ?? forecast.worker_hours, short)),
+    ),
+    h("p.soft.small", forecast ? plan.assumptions.join(" ") : "Choose a GPU, or run a job first, to see the time and the cost."),
+    plan.layouts.length > 0 && card("Layouts that fit, fastest first", layoutTable(plan.layouts)),
+    plan.phases.length > 1 && card("Phases", phaseTable("Phases", plan.phases)),
+    plan.milestones.length > 0 && card("Milestones", plan.milestones.map(({ step, reason }) => `${whole(step)} (${reason})`).join(", ")),
+    card("Memory of a worker", table("Memory", Object.keys(parts), [Object.values(parts).map(size)])),
+    card("Data", table("Data", ["Source", "Tokens", "Epochs"], sources)),
+  ];
+}
+
+export function previewParts({ step, keys, before, after, warnings }) {
+  const rows = keys.map((change) => [change.key, written(change.before), written(change.after)]);
+  return [
+    notices(warnings),
+    h("h2", `After step ${whole(step)}`),
+    rows.length ? table("Changed keys", ["Key", "Was", "Becomes"], rows) : h("p.soft", "Nothing that decides the result changes."),
+    phaseTable("Phases", [...(before ? [{ ...before, phase: "so far" }] : []), ...after]),
+  ];
+}

@@ -1,0 +1,64 @@
+// Which metrics are drawn together, and how.
+
+import { COLOURS, line, plain } from "./charts.js";
+
+const SHARE = { tickformat: ".0%", rangemode: "tozero" };
+
+// A key that ends in a slash stands for one line for each name after it.
+export const SERIES = [
+  { name: "Loss", keys: { loss: "training", val_loss: "validation" }, wide: true },
+  { name: "Validation loss by source", keys: { "val_loss_by_source/": "" }, fewest: 2 },
+  { name: "Bits per byte", keys: { val_bits_per_byte: "" } },
+  { name: "Task accuracy", keys: { "task_accuracy/": "" }, y: SHARE },
+  { name: "Gradient norm", keys: { grad_norm: "" } },
+  { name: "Learning rate", keys: { lr: "" }, y: { exponentformat: "e" } },
+  { name: "Global batch size", keys: { global_batch_size: "" }, shape: "vh" },
+  { name: "Consumed samples", keys: { consumed_samples: "" } },
+  { name: "Tokens per second", keys: { tokens_per_second: "" } },
+  { name: "Loss scale", keys: { loss_scale: "" }, y: { type: "log" } },
+  { name: "Drop rate", keys: { moe_drop_rate: "" }, y: SHARE },
+  { name: "The router's losses", keys: { moe_aux_loss: "balance", moe_z_loss: "z" } },
+  { name: "Tokens that count", keys: { loss_tokens: "" } },
+  { name: "MFU", keys: { mfu: "" }, y: SHARE },
+  { name: "Peak memory in bytes", keys: { peak_memory_bytes: "" } },
+  { name: "Workers", keys: { workers: "" }, shape: "vh", y: { rangemode: "tozero" } },
+];
+
+export const MARKS = {
+  checkpoint: { sign: "|", symbol: "line-ns-open", color: "#5d6878" },
+  milestone: { sign: "◆", symbol: "diamond", color: "#17753f" },
+  restart: { sign: "▲", symbol: "triangle-up", color: "#a3399b" },
+  spike: { sign: "✕", symbol: "x", color: "#b4232a" },
+  "not finite": { sign: "■", symbol: "square", color: "#b4232a" },
+  "no steps since": { sign: "▶", symbol: "triangle-right", color: "#8a5a00" },
+};
+
+export function linesOf({ keys, fewest = 1 }, curve) {
+  const known = [...curve.metrics];
+  const found = Object.entries(keys).flatMap(([key, label]) =>
+    known.filter((metric) => (key.endsWith("/") ? metric.startsWith(key) : metric === key)).map((metric) => ({ metric, label: label || metric.slice(key.length) })));
+  return found.length < fewest ? [] : found.map((each, index) => ({ ...each, curve, colour: COLOURS[index % COLOURS.length] }));
+}
+
+// The mean, and around it the band from each stretch's lowest step to its highest.
+export function tracesOf({ curve, metric, label, colour }, axis, shape) {
+  const points = curve.points(metric);
+  const along = (part) => [points.map((point) => curve.place(point[part].step, axis)), points.map((point) => point[part].value)];
+  const mean = line(...along("mean"), label || metric, colour, curve.width === 1 ? shape : undefined);
+  if (points.every(({ low, high }) => low.value === high.value)) return [mean];
+  const edge = ([x, y]) => ({ x, y, mode: "lines", line: { color: `${colour}70`, width: 1, simplify: false }, hoverinfo: "skip" });
+  return [mean, edge(along("low")), { ...edge(along("high")), fill: "tonexty", fillcolor: `${colour}28` }];
+}
+
+export function markTraces(marks, curve, axis) {
+  return [...Map.groupBy(marks, (mark) => mark.kind)].map(([name, own]) => ({
+    name,
+    x: own.map((mark) => curve.place(mark.step, axis)),
+    y: own.map(() => 0.03),
+    text: own.map((mark) => plain(`${name}${mark.reason ? `: ${mark.reason.slice(0, 80)}` : ""}`)),
+    yaxis: "y2",
+    mode: "markers",
+    marker: { symbol: MARKS[name].symbol, color: MARKS[name].color, size: 9 },
+    hovertemplate: "%{text}<extra></extra>",
+  }));
+}

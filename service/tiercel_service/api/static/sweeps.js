@@ -1,0 +1,67 @@
+// All sweeps, and one with its jobs in their order.
+
+import { mayResume } from "./actions.js";
+import { call, post, session, withQuery } from "./api.js";
+import { COLOURS } from "./charts.js";
+import { Comparison } from "./compare.js";
+import { ask, button, explain, fill, h, keyed, link, notices, table } from "./dom.js";
+import { badge, decimal, hasEnded, progress, when, whole, written } from "./words.js";
+
+export function sweepsPage() {
+  const [list, paging, cursors] = [h(".card"), h(".row"), []];
+  const row = ({ id, grid, jobs, owner, created_at }) => keyed(id, [
+    [link("sweeps", id), h(".soft.small", Object.keys(grid).join(", "))],
+    `${jobs.filter(hasEnded).length} of ${jobs.length}`,
+    decimal(jobs[0].val_loss),
+    owner,
+    when(created_at),
+  ]);
+
+  async function refresh() {
+    const { sweeps, next } = await call(withQuery("sweeps", { after: cursors.at(-1) }));
+    const nothing = h("p.empty", "No sweeps yet. Start one with ", h("code", "tiercel sweep job.yaml --grid optimizer.lr=1e-3,3e-3"), ".");
+    fill(list, sweeps.length ? table("Sweeps", ["Sweep", "Ended", "Best validation loss", "Owner?", "Submitted?"], sweeps.map(row)) : nothing);
+    fill(paging, (cursors.length > 0 || next) && [button("Newer", () => cursors.pop(), cursors.length), button("Older", () => cursors.at(-1) === next || cursors.push(next), next)]);
+  }
+
+  return { parts: [h("h1", "Sweeps"), list, paging], refresh };
+}
+
+function sweepActions(path, sweep) {
+  const paused = sweep.jobs.filter((job) => job.state === "paused");
+  const cancel = () => ask("Cancel this sweep?", "Cancel its jobs", h("p", "They save first, and cannot be resumed."), () => post(`${path}/cancel`));
+  return session.mayChange(sweep) && [
+    button("Pause", () => post(`${path}/pause`).catch(explain), sweep.jobs.some((job) => ["queued", "starting", "running"].includes(job.state))),
+    button("Resume", () => post(`${path}/resume`).catch(explain), paused.length && paused.every(mayResume)),
+    button("Cancel", cancel, !sweep.jobs.every(hasEnded)),
+  ];
+}
+
+export function sweepPage(id) {
+  const [path, comparison] = [`sweeps/${encodeURIComponent(id)}`, new Comparison()];
+  const [buttons, facts, remarks, ranking] = [h(".row.rest"), h("p.soft"), h(".stack"), h(".card")];
+
+  async function refresh() {
+    const sweep = await call(path);
+    const { jobs, points, grid } = sweep;
+    await comparison.update(jobs);
+    fill(buttons, sweepActions(path, sweep));
+    fill(facts, `${sweep.owner} · submitted ${when(sweep.created_at)}`, sweep.parent && [" · from ", link("jobs", sweep.parent), ` at step ${whole(sweep.parent_step)}`]);
+    const isUneven = new Set(jobs.filter((job) => job.val_loss != null).map((job) => job.step / job.total_steps)).size > 1;
+    fill(remarks, notices([
+      ...sweep.warnings,
+      ...(isUneven ? ["The jobs have not come equally far, so their order may mislead."] : []),
+      ...(jobs.length > COLOURS.length ? [`Only the best ${COLOURS.length} are drawn.`] : []),
+    ]));
+    const rows = jobs.map((job, place) => keyed(job.id, [
+      h(".cut", job.val_loss == null ? "–" : `${place + 1}`, " ", comparison.swatch(job)),
+      link("jobs", job.id, Object.values(points[job.id]).map(written).join(", ")),
+      decimal(job.val_loss),
+      badge(job),
+      progress(job),
+    ]));
+    fill(ranking, table("Jobs, best first", ["Rank", h("span", Object.keys(grid).join(", ")), "Validation loss", "State", "Steps?"], rows));
+  }
+
+  return { parts: [h(".row", h("h1", id), buttons), facts, remarks, ranking, comparison.board.element], refresh };
+}

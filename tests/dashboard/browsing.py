@@ -1,0 +1,80 @@
+import shutil
+
+from playwright.sync_api import expect
+
+from tests.support import require
+
+PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
+_PIXEL = """(plot, [x, y]) => {
+    const box = plot.querySelector(".nsewdrag").getBoundingClientRect();
+    const share = ({ range: [from, to] }, value) => (value - from) / (to - from);
+    return [box.left + box.width * share(plot.layout.xaxis, x), box.bottom - box.height * share(plot.layout.yaxis, y)];
+}"""
+
+
+class Browser:
+    def __init__(self, playwright):
+        require(chromium := shutil.which("chromium"), "Chromium is not installed")
+        self._chromium, self.faults = playwright.chromium.launch(executable_path=chromium), []
+
+    def open(self, url, token, address="", **device):
+        page = self._chromium.new_page(**device)
+        page.on("pageerror", self.faults.append)
+        page.on("request", lambda asked: self._check(asked.url, url, token))
+        page.goto(f"{url}/#/{address}")
+        if token:
+            sign_in(page, token)
+        return page
+
+    def _check(self, asked, url, token):
+        if not asked.removeprefix("blob:").startswith(url) or (token and token in asked):
+            self.faults.append(asked)
+
+
+def sign_in(page, token):
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def press(page, name):
+    button(page, name).click()
+
+
+def section(page, name):
+    return page.locator("section", has=page.get_by_role("heading", name=name, exact=True))
+
+
+def chart(page, name):
+    expect((plot := section(page, name).locator(".plot")).locator(".main-svg").first).to_be_visible()
+    return plot
+
+
+def drawn(page, name):
+    return chart(page, name).evaluate("plot => plot.data.map(({name, x, y}) => ({name, x, y}))")
+
+
+def pixel(page, name, x, y):
+    (plot := chart(page, name)).evaluate("plot => plot.scrollIntoView({block: 'center'})")
+    return plot.evaluate(_PIXEL, [x, y])
+
+
+def until(page, condition):
+    for _ in range(600):
+        if found := condition():
+            return found
+        page.wait_for_timeout(100)
+    raise AssertionError("the page never got there")
+
+
+def tab_to(page, target):
+    """By keyboard alone."""
+    expect(target).to_be_visible()
+    for _ in range(150):
+        if target.evaluate("element => element === document.activeElement"):
+            return
+        page.keyboard.press("Tab")
+    raise AssertionError("the keyboard cannot reach it")

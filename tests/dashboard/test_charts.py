@@ -1,0 +1,99 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.browsing import PHONE, button, chart, drawn, pixel, press, section, tab_to, until
+from tests.dashboard.scenes import long_run, swept, tuned
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "steps", [20_000, pytest.param(1_000_000, marks=[pytest.mark.thorough, pytest.mark.timeout(1800)])]
+)
+def test_a_long_run_shows_its_trend_and_every_spike_and_leads_to_their_text(api, service, text, visit, steps):
+    spike, broken = steps * 3 // 5 + 7, steps // 4
+    job = long_run(api, service, text, steps, {spike: {"grad_norm": 5.0}, broken: {"loss": None}})
+    page = visit(f"jobs/{job}")
+    mean, low, high, *marks = drawn(page, "Loss")
+    assert mean["y"][1:-1] == pytest.approx([2] * (len(mean["y"]) - 2), abs=0.012)
+    assert (min(low["y"]) < 1.94, max(high["y"][1:]) > 2.06) == (True, True)
+    assert {mark["name"]: mark["x"] for mark in marks} == {
+        "checkpoint": [2],
+        "not finite": [broken],
+        "no steps since": [steps],
+    }
+    expect(page.get_by_text("No step for 10")).to_be_visible()
+    expect(page.locator(".figures .card").first).to_have_text(f"Step{steps:,}of {steps + 1:,}")
+
+    def reads_the_spike(page):
+        expect(page.get_by_role("heading", name=f"The samples of step {spike:,}")).to_be_visible()
+        expect(page.locator("dialog pre").first).to_contain_text(" times ")
+        page.keyboard.press("Escape")
+
+    x, y = pixel(page, "Gradient norm", spike, 3.5)
+    page.mouse.click(x + 3, y)
+    press(page, "Read its text")
+    reads_the_spike(page)
+
+    while len(whole := drawn(page, "Gradient norm")) > 1:  # a band is drawn until every step is
+        press(page, "Zoom in")
+        until(page, lambda: drawn(page, "Gradient norm") != whole)
+    assert whole[0]["y"][whole[0]["x"].index(spike)] == 5
+    page.mouse.dblclick(*pixel(page, "Gradient norm", spike, 3))
+    until(page, lambda: drawn(page, "Loss")[0] == mean)
+    page.mouse.move(*pixel(page, "Loss", steps * 0.5, 3))
+    page.mouse.down()
+    page.mouse.move(*pixel(page, "Loss", steps * 0.55, 3), steps=3)
+    page.mouse.up()
+    until(page, lambda: 0.49 * steps < drawn(page, "Learning rate")[0]["x"][0] < 0.51 * steps)
+    page.close()
+
+    phone = visit(f"jobs/{job}", **PHONE)
+    phone.touchscreen.tap(*pixel(phone, "Gradient norm", spike, 3.5))
+    button(phone, "Read its text").tap()
+    reads_the_spike(phone)
+
+    phone.get_by_label("Step", exact=True).fill("1")
+    tab_to(phone, button(phone, "Largest spike of Gradient norm"))
+    for _ in range(2):
+        phone.keyboard.press("Enter")
+    reads_the_spike(phone)
+
+
+def test_phases_sources_tasks_counted_tokens_pins_and_previews(api, service, text, visit, tmp_path):
+    page = visit(f"jobs/{(job := tuned(api, service, text, tmp_path))}")
+    expect(chart(page, "Loss").locator(".annotation-text")).to_have_text(["phase first", "phase anneal"])
+    assert {mark["name"]: mark["x"] for mark in drawn(page, "Loss")[2:]} == {"milestone": [6], "checkpoint": [8, 10]}
+    records = api.get(f"/jobs/{job}/history").json()["validations"]
+    by_source = {line["name"]: line["y"][-1] for line in drawn(page, "Validation loss by source")}
+    assert by_source == records[-1]["val_loss_by_source"]
+    assert drawn(page, "Bits per byte")[0]["y"] == [record["val_bits_per_byte"] for record in records]
+    assert drawn(page, "Task accuracy")[0]["name"] == "quiz"
+
+    page.get_by_label("Step", exact=True).fill("3")
+    page.keyboard.press("Enter")
+    expect(page.locator("dialog pre mark").first).to_have_text(re.compile(r"^\d+"))
+    page.keyboard.press("Escape")
+    button(page, "Pin").first.click()
+    expect(section(page, "Checkpoints")).to_contain_text("pinned, recent")
+
+    press(page, "Branch")
+    page.get_by_label("Overrides").fill("--set name=12:30 --set 'train.max_steps=20'\noptimizer.lr: 5e-4")
+    expect(page.get_by_role("region", name="Changed keys")).to_contain_text("train.max_steps1020")
+    press(page, "Start the branch")
+    expect(page.locator("h1")).to_have_text("12:30")
+
+
+def test_a_sweep_is_ranked_and_a_comparison_outlives_a_deleted_job(api, service, text, visit):
+    page = visit(f"sweeps/{(sweep := swept(api, service, text, [1e-4, 1e-2, 1e-3]))['id']}")
+    expect(page.locator("tbody a")).to_have_text(["0.01", "0.001", "0.0001"])
+    assert [line["name"] for line in drawn(page, "Loss")] == [
+        f"rates, optimizer.lr={lr}" for lr in (0.01, 0.001, 0.0001)
+    ]
+    page.evaluate("jobs => location.hash = `#/compare/${jobs}`", jobs := list(sweep["points"]))
+    expect(page.get_by_role("region", name="Differences")).to_contain_text("optimizer.lr0.00010.010.001")
+    api.delete(f"/jobs/{jobs[0]}")
+    expect(page.get_by_text(f"{jobs[0]} has been deleted")).to_be_visible()
+    until(page, lambda: len(drawn(page, "Loss")) == 2)

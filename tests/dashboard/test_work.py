@@ -1,0 +1,138 @@
+"""Nothing that the reader has done is lost."""
+
+import random
+import re
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.browsing import button, press, sign_in, until
+from tests.dashboard.scenes import move
+from tests.service.helpers import as_user, submit
+from tests.support import document
+from tiercel import JobSpec
+from tiercel_service.jobs.records import enqueue, new_job
+
+pytestmark = pytest.mark.slow
+
+SPEC = """\
+name: 3e-4
+labels: {run: 0123, 12:30: 1.10}
+model: {num_layers: 3, hidden_size: 32, num_attention_heads: 2}
+# batch: {seq_length: 1}
+batch: {seq_length: 32}
+data:
+  sources:
+    - path: text
+    - path: text
+train: {max_steps: 10}
+"""
+
+
+def test_the_list_keeps_clicks_selection_focus_and_place_while_500_jobs_change(service, text, visit):
+    spec, chance, done = JobSpec.parse(document(text)), random.Random(0), threading.Event()
+    with service.database.writing() as session:
+        named = (spec.model_copy(update={"name": f"run {n} " + "long" * 60 * (n % 2)}) for n in range(500))
+        jobs = [enqueue(session, new_job(f"user{n % 2}", None, None), each).id for n, each in enumerate(named)]
+
+    def churn():
+        while not done.wait(0.02):
+            move(
+                service,
+                chance.choice(jobs[400:] * 4 + jobs),
+                *chance.choice([("queued", "wait " * 50), ("paused", None)]),
+            )
+
+    page = visit()
+    (thread := threading.Thread(target=churn)).start()
+    try:
+        press(page, "Older")
+        expect(page.locator("tbody a").first).to_contain_text("run 449")
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        boxes = page.get_by_role("checkbox")
+        for place in range(30, 33):
+            boxes.nth(place).click(delay=700)
+        page.evaluate("getSelection().selectAllChildren(document.querySelectorAll('tbody tr')[31].cells[1])")
+        look = """[scrollY, `${getSelection()}`, document.activeElement.value,
+            document.querySelectorAll(":checked:is(input)").length]"""
+        before, rows = page.evaluate(look), page.locator("tbody").inner_text()
+        until(page, lambda: page.locator("tbody").inner_text() != rows)
+        assert page.evaluate(look) == before
+        assert (before[0] > 0, "run 418" in before[1], before[2:]) == (True, True, [jobs[417], 3])
+
+        page.locator("tbody a").nth(31).click(delay=1200)
+        expect(page.locator("h1")).to_have_text("run 418")
+        page.go_back()
+        until(page, lambda: page.evaluate("scrollY") == before[0])
+        expect(page.locator("input:checked")).to_have_count(3)
+    finally:
+        done.set()
+        thread.join()
+    page.get_by_label("Search").fill("RUN 42 ")
+    expect(page.locator("tbody a")).to_have_count(11)
+    page.get_by_label("Search").fill("%")
+    expect(page.get_by_text("No job matches.")).to_be_visible()
+
+
+def test_the_editor(api, service, visit):
+    token, _ = as_user(api, "one", "user")
+    page = visit("new", token["token"])
+    expect(page.locator("#who")).to_have_text("one (user)")
+    (box := page.get_by_label("Spec")).fill(
+        SPEC.replace("32}", "0, x: 1}").replace("text\ntrain", "text\n      kind: 1\ntrain")
+    )
+    expect(page.locator(".gutter .wrong")).to_have_text(["5", "10"])
+    expect(page.locator(".problems p")).to_have_count(3)
+    box.fill(SPEC + "name: again\n")
+    expect(page.locator(".gutter .wrong")).to_have_text(["11"])
+
+    box.fill(SPEC)
+    for example in page.get_by_label("Examples").locator("option").all_inner_texts()[1:]:
+        with page.expect_response(re.compile("/plans")) as answer:
+            page.get_by_label("Examples").select_option(example)
+        assert answer.value.ok
+    page.get_by_label("Plan for").select_option("h100")
+    page.get_by_label("Price").fill("2")
+    expect(page.get_by_role("region", name="Layouts")).to_contain_text("costs")
+    press(page, "Back to my draft")
+    expect(box).to_have_value(SPEC)
+
+    page.route("**/jobs", lambda route: (route.fetch(), route.abort()), times=1)  # only the answer is lost
+    press(page, "Submit")
+    expect(page.locator(".problems")).to_contain_text("The request failed: the service cannot be reached")
+    expect(page.locator(".problems .bad")).to_have_count(0)
+    press(page, "Try again")
+    expect(page.locator("h1")).to_have_text("3e-4")
+    (job,) = api.get("/jobs").json()["jobs"]
+    assert job["spec"]["labels"] == {"run": "0123", "12:30": "1.10"}
+
+    page.get_by_role("link", name="New job").click()
+    api.delete(f"/tokens/{token['id']}")
+    box.fill(SPEC + "# private")
+    expect(page.get_by_text("Your token is no longer valid.")).to_be_visible()
+    sign_in(page, service.token)
+    expect(box).to_have_value(re.compile("^name: tiny"))
+    expect(button(page, "Back to my draft")).to_be_hidden()
+
+
+def test_nobody_sees_a_button_that_would_be_refused(api, service, visit):
+    (one, mine), (two, _), (viewer, _) = (
+        as_user(api, *who) for who in (("one", "user"), ("two", "user"), ("v", "viewer"))
+    )
+    api.post(f"/jobs/{(job := submit(api, **mine).json()['id'])}/pause")
+    for token, enabled in ((one, ["Cancel", "Copy to the editor"]), (two, ["Copy to the editor"]), (viewer, [])):
+        page = visit(f"jobs/{job}", token["token"])
+        expect(page.get_by_text("only an admin can resume it")).to_be_visible()
+        expect(page.locator("main button:enabled:visible")).to_have_text(enabled)
+        page.close()
+
+    page = visit("team")
+    press(page, "Set limits")
+    page.get_by_label("User, or").fill("*")
+    page.get_by_label("Most workers").fill("4")
+    press(page, "Save")
+    expect(page.get_by_role("region", name="Limits")).to_contain_text("Everyone else4none")
+    move(service, job, "failed", "a worker ran out of memory")
+    page.evaluate("job => location.hash = `#/jobs/${job}`", job)
+    expect(page.locator("main > *").nth(1)).to_contain_text("Why it faileda worker ran out of memoryWhat to do next")
