@@ -16,13 +16,16 @@ test: $(VENV)/.installed-dev
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -m "not thorough and not ray and not slow" --numprocesses 2 --dist worksteal
 
-# The tests cannot reach the hub, so their tokenizers are fetched first.
+# The tests cannot reach the hub, so their tokenizers are fetched first. MLflow's server would hold pyarrow back.
 test-thorough: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]'
 	for model in openai-community/gpt2 google-t5/t5-small HuggingFaceTB/SmolLM2-135M-Instruct; do \
 		$(BIN)/hf download --quiet $$model --include '*.json' --exclude '*/*' || exit; \
 	done
-	$(BIN)/pytest -m thorough
+	[ -x .tools/mlflow/bin/mlflow ] \
+		|| { $(BIN)/python -m venv --without-pip .tools/mlflow && $(BIN)/pip --python .tools/mlflow/bin/python install --quiet mlflow; }
+	npm install --silent --no-save --prefix .tools axe-core azurite
+	PATH="$$PATH:$(CURDIR)/.tools/bin:$(CURDIR)/.tools/node_modules/.bin" $(BIN)/pytest -m thorough
 
 # Needs root, buildah and debootstrap, but no registry.
 test-image:

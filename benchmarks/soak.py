@@ -1,102 +1,154 @@
-"""Kills a job at 100 seeded random moments, and compares its end with a run that nothing disturbed.
+"""Does a job seeded harm, and compares its end with a run that nothing disturbed: `python -m benchmarks.soak FOLDER`.
 
-Four kills in five hit a worker, and the rest the driver with all its processes. The runs go into a folder, or under
-the URL that is given: `python -m benchmarks.soak [URL]`.
+The job has phases, experts and Muon, and lives in a MinIO whose data is in the folder. Stop the soak at any time; the
+same command takes it up again.
 """
 
+import argparse
 import json
 import os
 import random
 import signal
 import statistics
 import subprocess
-import sys
-import sysconfig
-import tempfile
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
-import torch
+from tests.sealed_network import seal_network
 
-import tiercel
-from tiercel.runs.folder import RunFolder
-from tiercel.stores import locate
+IS_SEALED = seal_network()  # before any thread has started
 
-KILLS, STEPS, SEED, LONGEST_WAIT_S = 100, 1000, 0, 0.4
-SPEC = {
-    "model": {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 2, "window_size": 16},
-    "moe": {"num_experts": 4, "layer_freq": 2, "capacity_factor": 1.0},
-    "precision": {"mode": 16, "fp16_initial_loss_scale": 2**16, "fp16_loss_scale_window": 50},
-    "batch": {"seq_length": 64, "micro_batch_size": 2, "global_batch_size": 16, "rampup_batch_size": [4, 4, 4000]},
-    "data": {"sources": [f"{sysconfig.get_path('stdlib')}/*.py"]},
-    "train": {"max_steps": STEPS, "checkpoint_every": 5, "val_samples": 8, "max_restarts": KILLS},
-    "workers": {"count": 2, "accelerator": "cpu"},
-    "parallel": {"expert": 2},
-}
-RESULTS = ("step", "data_hash", "loss", "grad_norm", "loss_scale", "val_loss")
+from tests.stores import Minio  # noqa: E402
+from tests.support import TIERCEL, assert_undisturbed  # noqa: E402
+from tiercel.runs.events import Record  # noqa: E402
+from tiercel.runs.folder import RunFolder  # noqa: E402
+
+SEED, STEPS_PER_FAULT, LAST_STEPS, LONGEST_WAIT_S, LONGEST_OUTAGE_S = 0, 4, 200, 0.2, 3
+FAULTS = {"a worker is killed": 45, "a worker freezes": 15, "a checkpoint is damaged": 15, "the store is out": 20}
+FAULTS |= {"the driver is killed": 5}
 
 
-def start(run: RunFolder) -> subprocess.Popen:
-    command = [sys.executable, "-m", "tiercel_service", "train", os.environ["TIERCEL_HOME"] + "/job.json", "--no-ray"]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen([*command, "--run-dir", str(run)], start_new_session=True, **quiet)
+def spec(text: Path, steps: int) -> dict:
+    return {
+        "model": {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 2, "window_size": 16},
+        "moe": {"num_experts": 4, "layer_freq": 2, "capacity_factor": 1.0},
+        "precision": {"mode": 16, "fp16_initial_loss_scale": 2**16, "fp16_loss_scale_window": 50},
+        "batch": {"seq_length": 64, "micro_batch_size": 2, "global_batch_size": 8, "rampup_batch_size": [4, 4, steps]},
+        "data": {"sources": [str(text)]},
+        "optimizer": {"name": "muon"},
+        "train": {"max_steps": steps, "checkpoint_every": 3, "keep_checkpoints": 8, "val_samples": 8}
+        | {"max_restarts": 1000, "stall_timeout_s": LONGEST_OUTAGE_S + 2, "checkpoint_every_s": None},
+        "workers": {"count": 2, "accelerator": "cpu"},
+        "parallel": {"expert": 2},
+        "phases": [
+            {"until_step": steps // 3},
+            {"until_step": 2 * steps // 3, "moe": {"capacity_factor": 1.5}},
+            {"batch": {"seq_length": 128, "global_batch_size": 4}},
+        ],
+    }
 
 
-def next_step(run: RunFolder, driver: subprocess.Popen, after_attempt: int, cursor: int, least: int = 1) -> dict:
-    while driver.poll() is None:
-        for kind, data, _ in run.events.read(cursor):
-            if kind == "metrics" and data["attempt"] > after_attempt and data["step"] >= least:
-                return data
-        time.sleep(0.05)
-    raise SystemExit(f"the driver exited with {driver.returncode} before the last kill")
+class Job:
+    def __init__(self, spec_file: Path, run: RunFolder, store: Minio) -> None:
+        self._spec_file, self.run, self._store = spec_file, run, store
+        self._cursor, self._workers, self.newest = 0, [], {"step": 0, "attempt": 0, "time": 0}
+        self._start()
 
+    def _start(self) -> None:
+        command = [*TIERCEL, "train", self._spec_file, "--no-ray", "--run-dir", str(self.run)]
+        with (self._spec_file.parent / "output.log").open("a") as log:
+            self.driver = subprocess.Popen(command, start_new_session=True, stdout=log, stderr=log)
 
-def disturb(run: RunFolder) -> dict[str, list[float]]:
-    """Gives the seconds from each kill to the next finished step."""
-    chance, recoveries, driver = random.Random(SEED), defaultdict(list), start(run)
-    attempt, cursor = 1, 0
-    # By step and not by the clock, so that the kills cover the whole run on a machine of any speed.
-    for moment in sorted(chance.sample(range(1, STEPS - 30), KILLS)):
-        next_step(run, driver, attempt - 1, cursor, moment)
-        time.sleep(chance.uniform(0, LONGEST_WAIT_S))
-        victim, cursor, killed_at = (
-            "worker" if chance.random() < 0.8 else "driver",
-            run.events.summary().cursor,
-            time.time(),
-        )
-        if victim == "worker":
-            processes = [data["processes"] for kind, data, _ in run.events.read() if kind == "joined"][-1]
-            os.kill(processes[chance.randrange(2)][1], signal.SIGKILL)
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.driver.pid, signal.SIGKILL)
+        self.driver.wait()
+
+    def next_step(self, after: float, attempt: int = 0, least: int = 0) -> Record:
+        while self.driver.poll() is None:
+            for kind, data, cursor in self.run.events.read(self._cursor):
+                self._cursor, self.newest = cursor, data if kind == "metrics" else self.newest
+                self._workers = [pid for _, pid in data["processes"]] if kind == "joined" else self._workers
+            if self.newest["time"] > after and self.newest["attempt"] >= attempt and self.newest["step"] >= least:
+                return self.newest
+            time.sleep(0.1)
+        raise SystemExit(f"the driver exited with {self.driver.returncode} before the last fault; see output.log")
+
+    def _damage_the_newest_checkpoint(self, chance: random.Random) -> None:
+        """Never the last one that is whole."""
+        summary = self.run.events.summary()
+        if (whole := [each for each in self.run.checkpoints() if (each.attempt, each.step) not in summary.damaged])[2:]:
+            file = chance.choice([file.place for file in whole[-1].files if file.place.suffix == ".bin"])
+            file.write(file.read_bytes()[::-1])
+
+    def suffer(self, fault: str, chance: random.Random) -> None:
+        """Returns at the first step after it."""
+        worker, attempt = chance.choice(self._workers), self.newest["attempt"]
+        if fault == "the store is out":
+            with self._store.frozen():
+                time.sleep(chance.uniform(0, LONGEST_OUTAGE_S))
+        elif fault == "the driver is killed":
+            self.kill()
+            self._start()
         else:
-            os.killpg(driver.pid, signal.SIGKILL)
-            driver.wait()
-            driver = start(run)
-        step = next_step(run, driver, attempt, cursor)
-        attempt = step["attempt"]
-        recoveries[victim].append(step["time"] - killed_at)
-    if driver.wait():
-        raise SystemExit(f"the driver exited with {driver.returncode}")
-    return recoveries
+            with suppress(ProcessLookupError):  # its phase has just ended
+                os.kill(worker, signal.SIGSTOP)
+                if fault == "a checkpoint is damaged":
+                    self._damage_the_newest_checkpoint(chance)
+                if fault != "a worker freezes":
+                    os.kill(worker, signal.SIGKILL)
+        self.next_step(time.time(), attempt + (fault != "the store is out"))
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TIERCEL_HOME"] = scratch
-        Path(scratch, "job.json").write_text(json.dumps(SPEC))
-        store = locate(sys.argv[1] if sys.argv[1:] else scratch)
-        os.environ["TIERCEL_STORE"] = str(store)
-        runs = calm, disturbed = RunFolder(store / "calm"), RunFolder(store / "disturbed")
-        start(calm).wait()
-        for victim, seconds in disturb(disturbed).items():
-            usual, longest = statistics.median(seconds), max(seconds)
-            print(f"{victim}: {len(seconds)} kills; recovery in {usual:.1f} s, at most {longest:.1f}")
-        curves = [[[record.get(key) for key in RESULTS] for record in run.events.true_curve()] for run in runs]
-        torch.testing.assert_close(*(dict(tiercel.load(str(run)).named_parameters()) for run in runs), atol=0, rtol=0)
-        if curves[0] != curves[1]:
-            raise SystemExit("the curves differ")
-        print(f"all {len(curves[0])} steps and the final weights are bit for bit the same")
+def disturb(job: Job, faults: int, journal: Path) -> None:
+    """By step and not by the clock, so that the faults cover the whole run on a machine of any speed."""
+    for number in range(len(journal.read_text().splitlines()), faults):
+        chance = random.Random(f"{SEED} {number}")
+        (fault,) = chance.choices(list(FAULTS), list(FAULTS.values()))
+        job.next_step(time.time(), least=STEPS_PER_FAULT * number + 10)
+        time.sleep(chance.uniform(0, LONGEST_WAIT_S))
+        began = time.time()
+        job.suffer(fault, chance)
+        with journal.open("a") as lines:
+            print(json.dumps([fault, job.newest["time"] - began]), file=lines)
+
+
+def main(folder: Path, faults: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (text := folder / "text.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(50_000)))
+    (spec_file := folder / "job.json").write_text(json.dumps(spec(text, STEPS_PER_FAULT * faults + LAST_STEPS)))
+    (journal := folder / "faults.jsonl").touch()
+    with Minio(data=folder / "minio") as store:
+        if not (name := folder / "bucket").exists():
+            name.write_text(store.new_bucket())
+        os.environ.update(store.env, TIERCEL_STORE=(bucket := name.read_text()))
+        calm, disturbed = RunFolder(f"{bucket}/calm"), RunFolder(f"{bucket}/disturbed")
+        for run in (disturbed, calm):
+            job = Job(spec_file, run, store)
+            try:
+                disturb(job, faults, journal)
+                if job.driver.wait():
+                    raise SystemExit(f"the driver exited with {job.driver.returncode}; see output.log")
+            finally:
+                job.kill()
+        seconds = defaultdict(list)
+        for fault, took in map(json.loads, journal.read_text().splitlines()):
+            seconds[fault].append(took)
+        for fault, own in seconds.items():
+            print(
+                f"{fault}: {len(own)} times; the next step after {statistics.median(own):.1f} s, at most {max(own):.1f}"
+            )
+        assert_undisturbed(disturbed.place, calm.place)
+        print("all steps and the final weights are bit for bit the same")
 
 
 if __name__ == "__main__":
-    main()
+    if not IS_SEALED:
+        raise SystemExit("storage clients run only in a sealed network, which needs root or user namespaces")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--faults", type=int, default=1000)
+    main((arguments := parser.parse_args()).folder.absolute(), arguments.faults)

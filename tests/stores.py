@@ -83,12 +83,14 @@ class Server:
 
 
 class Minio(Server):
-    def __init__(self, host="127.0.0.1"):
-        """With no host it listens on every address of the sealed network."""
+    def __init__(self, host="127.0.0.1", data=None):
+        """With no host it listens on every address of the sealed network. A `data` folder outlasts it."""
         super().__init__("minio")
         settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
         settings.update(MINIO_ROOT_USER=ACCESS_KEY, MINIO_ROOT_PASSWORD=SECRET_KEY)
-        self.start("minio", "server", self.folder / "data", "--address", f"{host or ''}:{self.port}", **settings)
+        self.start(
+            "minio", "server", data or self.folder / "data", "--address", f"{host or ''}:{self.port}", **settings
+        )
         self.env = s3_env(self.url)
 
     def new_bucket(self):

@@ -48,6 +48,37 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
+def test_every_message_that_is_explained_is_one_that_the_source_has():
+    source = "".join(file.read_text() for root in ("workers", "service") for file in (ROOT / root).rglob("*.py"))
+    messages = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(messages) > 20
+    assert [message for message in messages if message not in source] == []
+
+
+@pytest.mark.ray
+@pytest.mark.thorough
+def test_the_walk_through(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "walkthrough.md").read_text(), re.DOTALL)
+    script, path = (
+        "trap 'kill %1; wait' EXIT\n" + "".join(blocks),
+        f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    )
+    run = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.search(r"VAL_LOSS.*\njob-.* 0\.01\n", run.stdout), run.stdout
+    step = re.search(r"--step (\d+)", script)[1]
+    for words in ("restarting: worker 1 died", "phase anneal begins", f"in steps {step} to"):
+        assert words in run.stderr, run.stderr
+    assert (
+        "junk.txt" in run.stdout.partition(f"step {step}")[2],
+        "\nOslo\n" in run.stdout,
+        run.stdout.split()[-1],
+    ) == (True, True, "Lima"), run.stdout
+
+
 def test_the_readmes_make_targets_exist():
     targets = re.findall(r"make ([\w-]+)", README_BLOCKS[0])
     assert subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, capture_output=True).returncode == 0

@@ -5,12 +5,13 @@ import os
 import tarfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
+from httpx_sse import EventSource
 
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel_service.settings import Settings
@@ -217,10 +218,6 @@ class Client:
     def usage(self, *, days: int | None = None) -> list[Record]:
         return self._json("GET", "/usage", params={"days": days} if days else {})["usage"]
 
-    def patiently(self, call: Callable[[str], _Result], argument: str) -> _Result:
-        """One of the calls that change nothing, repeated while the service restarts."""
-        return despite_restarts(lambda: call(argument), was_reached=self._was_reached)
-
     def export(self, job_id: str, file: str | os.PathLike[str], *, step: int | None = None) -> None:
         """Download the model, as a tar of the folder that `tiercel export` writes."""
         options: Record = {"params": {"step": step} if step else {}, "timeout": _SLOW}
@@ -257,29 +254,28 @@ class Client:
 
     def events(self, job_id: str, *, after: str | None = None) -> Iterator[Event]:
         """Every event from the start, or after the one with that id, until the job ends. Outlasts a restart."""
-        lost_at: float | None = None
-        was_reached = had_finished = False
-        while True:
-            began_after, headers = after, {"Last-Event-ID": after} if after else {}
-            try:
-                with self._request("GET", _job_path(job_id, "/events"), headers=headers) as response:
-                    was_reached, lost_at = True, None
-                    for event in _parse_events(response.iter_lines()):
-                        after = event.id
-                        yield event
-                # Through a proxy, a stream whose server was killed can end as cleanly as a finished one.
-                if had_finished and after == began_after:
-                    return
-                if had_finished := self.job(job_id)["state"] in FINISHED:
-                    continue
-            except ServiceError as error:
-                if was_reached and error.status == httpx.codes.NOT_FOUND:  # the job has been deleted
-                    return
-                may_pass = error.status in _WHILE_RESTARTING or (was_reached and not error.status)
-                lost_at = lost_at or time.monotonic()
-                if not may_pass or time.monotonic() > lost_at + _RECONNECT_FOR_S:
-                    raise
-            time.sleep(_RECONNECT_EVERY_S)
+        had_finished = has_begun = False
+        try:
+            while True:
+                began_after, stream = after, despite_restarts(self, self._open_events, job_id, after)
+                has_begun = True
+                with closing(stream), suppress(httpx.TransportError):
+                    for event in EventSource(stream).iter_sse():
+                        if event.retry:
+                            raise httpx.ReadError("the service is shutting down")
+                        if event.data:  # a keep-alive has none
+                            yield Event(after := event.id, event.event, event.json())
+                    # Through a proxy, a stream whose server was killed can end as cleanly as a finished one.
+                    if had_finished and after == began_after:
+                        return
+                if not (had_finished := despite_restarts(self, self.job, job_id)["state"] in FINISHED):
+                    time.sleep(_RECONNECT_EVERY_S)
+        except ServiceError as error:
+            if not (has_begun and error.status == httpx.codes.NOT_FOUND):  # else the job has been deleted
+                raise
+
+    def _open_events(self, job_id: str, after: str | None) -> httpx.Response:
+        return self._open("GET", _job_path(job_id, "/events"), headers={"Last-Event-ID": after} if after else {})
 
     def _pages(self, path: str, key: str, **filters: Any) -> Iterator[Any]:
         query = {name: value for name, value in filters.items() if value is not None}
@@ -304,32 +300,38 @@ class Client:
             return json.loads(response.read())
 
     @contextmanager
-    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+    def _reaching(self) -> Iterator[None]:
         try:
-            with self._http.stream(method, path, **options) as response:
-                self._was_reached = True
-                if not response.is_success:
-                    raise _refusal(response)
-                yield response
+            yield
         except httpx.TransportError as error:
             raise ServiceError(
                 f"cannot reach the service at {self._url} ({error}); start `tiercel serve`, or set TIERCEL_URL"
             ) from None
 
+    def _open(self, method: str, path: str, **options: Any) -> httpx.Response:
+        with self._reaching():
+            response = self._http.send(self._http.build_request(method, path, **options), stream=True)
+            self._was_reached = True
+            if not response.is_success:
+                raise _refusal(response)
+        return response
 
-def despite_restarts(call: Callable[[], _Result], *, was_reached: bool = False) -> _Result:
-    """Repeats a call for up to five minutes while the service restarts."""
-    give_up_at = time.monotonic() + _RECONNECT_FOR_S
-    while True:
-        try:
-            return call()
-        except ServiceError as error:
-            if (
-                not (error.status in _WHILE_RESTARTING or (was_reached and not error.status))
-                or time.monotonic() > give_up_at
-            ):
-                raise
-        time.sleep(_RECONNECT_EVERY_S)
+    @contextmanager
+    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        with closing(self._open(method, path, **options)) as response, self._reaching():
+            yield response
+
+
+def despite_restarts(client: Client, call: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Repeats a call that changes nothing. A service that has never answered is more likely misnamed."""
+    from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
+
+    def may_pass(error: BaseException) -> bool:
+        statuses = (*_WHILE_RESTARTING, *[None] * client._was_reached)
+        return isinstance(error, ServiceError) and error.status in statuses
+
+    limits: Record = {"stop": stop_after_delay(_RECONNECT_FOR_S), "wait": wait_fixed(_RECONNECT_EVERY_S)}
+    return Retrying(retry=retry_if_exception(may_pass), reraise=True, **limits)(call, *arguments)
 
 
 def _require_whole_tar(file: Path) -> None:
@@ -365,16 +367,3 @@ def _refusal(response: httpx.Response) -> Exception:
     if isinstance(detail, list):
         return SpecError(Problem(tuple(line["loc"][1:]), line["msg"], line["type"]) for line in detail)
     return ServiceError(detail, response.status_code)
-
-
-def _parse_events(lines: Iterator[str]) -> Iterator[Event]:
-    fields: dict[str, str] = {}
-    for line in lines:
-        if line.startswith("retry:"):
-            raise httpx.ReadError("the service is shutting down")
-        if line:
-            name, _, value = line.partition(": ")
-            fields[name] = value
-        elif "data" in fields:
-            yield Event(fields["id"], fields["event"], json.loads(fields["data"]))
-            fields = {}

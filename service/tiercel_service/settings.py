@@ -5,15 +5,18 @@ import re
 import secrets
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tiercel.resolving.sources import Roots
 from tiercel.spec.errors import InputError
 from tiercel.spec.urls import is_url
 from tiercel.stores import Place, locate
 
+_Secret = Annotated[str | None, Field(repr=False)]
 _DATA_ROOT = re.compile(r"[a-z0-9]+://[^/:]*(?::\d+(?=[/:]|$))?[^:]*|[^:]+")
 
 
@@ -24,25 +27,17 @@ def _located(variable: str, name: str) -> Place:
         raise InputError(f"{variable}: {error}") from None
 
 
-def _variable(name: str, default: str | None = None, *, is_secret: bool = False) -> Any:
-    return field(default_factory=lambda: os.environ.get(f"TIERCEL_{name}") or default, repr=not is_secret)
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TIERCEL_", env_ignore_empty=True)
 
-
-@dataclass
-class Settings:
-    """No pydantic here: importing it would be a third of a client command's time."""
-
-    home: Path = _variable("HOME", "~/.tiercel")  # noqa: RUF009
-    store: str | None = _variable("STORE")
-    url: str = _variable("URL", "http://127.0.0.1:8000")
-    token: str | None = _variable("TOKEN", is_secret=True)
-    data_roots: str = _variable("DATA_ROOTS", ".")
-    database_url: str | None = _variable("DATABASE_URL", is_secret=True)
-    ray_address: str | None = _variable("RAY_ADDRESS")
-    webhook_url: str | None = _variable("WEBHOOK_URL", is_secret=True)
-
-    def __post_init__(self) -> None:
-        self.home = Path(self.home).expanduser().absolute()
+    home: Annotated[Path, AfterValidator(lambda home: home.expanduser().absolute())] = Path("~/.tiercel")
+    store: str | None = None
+    url: str = "http://127.0.0.1:8000"
+    token: _Secret = None
+    data_roots: str = "."
+    database_url: _Secret = None
+    ray_address: str | None = None
+    webhook_url: _Secret = None
 
     @property
     def token_file(self) -> Path:

@@ -1,15 +1,14 @@
 """`tiercel serve`: the API on uvicorn, beside the scheduler."""
 
-import fcntl
 import gc
 import logging
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from types import FrameType
 
 import uvicorn
+from filelock import FileLock, Timeout
 
 from tiercel.spec.errors import InputError
 from tiercel_service.api.app import create_app
@@ -41,19 +40,14 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-@contextmanager
-def _alone_in(home: Path) -> Iterator[None]:
+def _alone_in(home: Path) -> AbstractContextManager[object]:
     """SQLite needs a local disk with locks anyway. The kernel lets go when the holder dies."""
     try:
-        lock = (home / ".lock").open("a")
+        return FileLock(home / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another service is using {home}; stop it, or set another TIERCEL_HOME") from None
     except OSError as error:
         raise InputError(f"cannot write to {home}: {error.strerror}; set another TIERCEL_HOME") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another service is using {home}; stop it, or set another TIERCEL_HOME") from None
-        yield
 
 
 def serve(settings: Settings, host: str, port: int) -> None:

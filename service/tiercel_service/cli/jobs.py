@@ -36,11 +36,12 @@ def follow(client: "Client", job: Job) -> Job:
     """Show the job's progress until it ends."""
     from tiercel.spec.job import JobSpec
     from tiercel_service.cli.progress import ProgressView
+    from tiercel_service.client import despite_restarts
 
     with ProgressView(JobSpec.restore(job["spec"])) as view:
         for event in client.events(job["id"]):
             view.show(event.kind, event.data)
-    return client.patiently(client.job, job["id"])
+    return despite_restarts(client, client.job, job["id"])
 
 
 def _exit_as(job: Job) -> None:
@@ -159,7 +160,9 @@ def status(job_id: JobOrSweep, as_json: AsJson = False) -> None:
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job's progress until it ends. Ctrl-C leaves the job running."""
     with connected() as client:
-        job = follow(client, client.patiently(client.job, job_id))
+        from tiercel_service.client import despite_restarts
+
+        job = follow(client, despite_restarts(client, client.job, job_id))
     _print_job(job, as_json)
     _exit_as(job)
 

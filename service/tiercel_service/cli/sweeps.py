@@ -50,9 +50,11 @@ def _grid(entries: list[str], folder: Path) -> dict[str, list[Any]]:
 
 
 def _wait_for(client: "Client", sweep: Sweep) -> Sweep:
+    from tiercel_service.client import despite_restarts
+
     while any(job["state"] not in FINISHED for job in sweep["jobs"]):
         time.sleep(_WATCH_EVERY_S)
-        sweep = client.patiently(client.sweep, sweep["id"])
+        sweep = despite_restarts(client, client.sweep, sweep["id"])
     return sweep
 
 

@@ -3,10 +3,8 @@
 A migration keeps each event at its byte, so that a service's cursor into the log stays true.
 """
 
-import fcntl
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from tiercel.runs import names
 from tiercel.runs.log import EventLog, Piece, parse
@@ -50,15 +48,13 @@ def locked(run: Place, wait_s: float) -> Iterator[None]:
     if not isinstance(run, OnDisk):
         yield
         return
-    deadline = time.monotonic() + wait_s
-    with (run / names.OLD_LOCK).path.open("a") as lock:
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() >= deadline:
-                raise InputError(f"another process is training in {run}; stop it, or use another run folder")
-            time.sleep(0.2)
+    from filelock import FileLock, Timeout
+
+    try:
+        held = FileLock((run / names.OLD_LOCK).path).acquire(wait_s, poll_interval=0.2)
+    except Timeout:
+        raise InputError(f"another process is training in {run}; stop it, or use another run folder") from None
+    with held:
         yield
 
 

@@ -1,24 +1,15 @@
 """Users' text files, however their editor saved them."""
 
-import codecs
+import json
 from typing import Protocol
 
 from tiercel.spec.errors import InputError
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-
 
 def encoding_of(beginning: bytes, name: str) -> str:
     """UTF-8, or what a byte-order mark announces. The codec drops the mark."""
-    encoding = next((codec for mark, codec in _BYTE_ORDER_MARKS if beginning.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in beginning[:2]:
+    encoding = json.detect_encoding(beginning)
+    if encoding.endswith(("-le", "-be")):  # a guess from NULs, which binary files have too
         raise InputError(f"{name}: looks like UTF-16 without a byte-order mark; save it as UTF-8")
     return encoding
 

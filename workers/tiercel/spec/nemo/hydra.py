@@ -1,39 +1,40 @@
 """A Hydra config as dotted keys, with its references followed."""
 
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-_REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
-_LONGEST_CHAIN = 16
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tiercel.spec.errors import InputError
 
 
 def dotted(config: dict[str, Any]) -> dict[str, Any]:
-    values = dict(_flattened(config))
-    return {key: _resolved(key, value, values) for key, value in values.items()}
+    OmegaConf.clear_resolver("oc.env")  # a spec must not depend on where it was imported
+    try:
+        return dict(_flattened(config, OmegaConf.create(config)))
+    except OmegaConfBaseException as error:
+        raise InputError(f"Hydra would not take this config either ({str(error).splitlines()[0]}); check it") from None
 
 
 def is_unresolved(value: Any) -> bool:
     return value == "???" or "${" in str(value)
 
 
-def _flattened(section: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(section: dict[Any, Any], node: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        if isinstance(value, dict):
+            yield from _flattened(value, node[key], f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _resolved(value, node, key)
 
 
-def _resolved(key: str, value: Any, values: dict[str, Any], depth: int = 0) -> Any:
-    """Hydra's references. One that leads nowhere, or calls a function, stays as it is."""
-
-    def target(found: re.Match[str]) -> Any:
-        name = ".".join([*key.split(".")[: -len(found[1])], found[2]]) if found[1] else found[2]
-        return (
-            _resolved(name, values[name], values, depth + 1) if name in values and depth < _LONGEST_CHAIN else found[0]
-        )
-
-    if isinstance(value, list):
-        return [_resolved(key, item, values, depth) for item in value]
-    if not isinstance(value, str):
-        return value
-    whole = _REFERENCE.fullmatch(value)
-    return target(whole) if whole else _REFERENCE.sub(lambda found: str(target(found)), value)
+def _resolved(written: Any, node: Any, key: Any) -> Any:
+    """A reference stays as it is where it leads nowhere, to a section, or to a function of NeMo's."""
+    if isinstance(written, list):
+        return [_resolved(item, node[key], place) for place, item in enumerate(written)]
+    with suppress(OmegaConfBaseException, RecursionError):
+        if not isinstance(value := node[key], DictConfig):
+            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_list(value) else value
+    return written
