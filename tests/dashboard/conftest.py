@@ -31,7 +31,7 @@ def service(tmp_path, text):
 
 @pytest.fixture
 def api(service):
-    server = uvicorn.Server(uvicorn.Config(create_app(service), log_level="warning"))
+    server = uvicorn.Server(uvicorn.Config(create_app(service), log_level="warning", lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()

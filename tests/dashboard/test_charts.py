@@ -83,7 +83,7 @@ def test_phases_sources_tasks_counted_tokens_pins_and_previews(api, service, tex
     page.get_by_label("Overrides").fill("--set name=12:30 --set 'train.max_steps=20'\noptimizer.lr: 5e-4")
     expect(page.get_by_role("region", name="Changed keys")).to_contain_text("train.max_steps1020")
     press(page, "Start the branch")
-    expect(page.locator("h1")).to_have_text("12:30")
+    expect(page.locator("h1")).to_have_text(["12:30"])
 
 
 def test_a_sweep_is_ranked_and_a_comparison_outlives_a_deleted_job(api, service, text, visit):

@@ -22,7 +22,7 @@ function update(old, next) {
   for (const name of old.getAttributeNames()) if (!next.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of next.attributes) if (name !== "style" && old.getAttribute(name) !== value) old.setAttribute(name, value);
   if (next.style.length) old.style.cssText = next.style.cssText;
-  for (const [name, value] of Object.entries(properties.get(next) ?? {})) if (name.startsWith("on") || name === "checked") old[name] = value;
+  for (const [name, value] of Object.entries(properties.get(next) ?? {})) if (name.startsWith("on")) old[name] = value;
   adopt(old, [...next.childNodes]);
   return old;
 }
