@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -25,7 +26,8 @@ print(sum(event.kind == "metrics" for event in client.events(job)), client.job(j
 @pytest.mark.parametrize("file", sorted(FIXTURES.glob("surface-*.txt")), ids=lambda file: file.stem)
 def test_all_that_was_public_still_is_and_needs_nothing_more(file):
     then, now = set(file.read_text().splitlines()), surface()
-    assert sorted(then - now - {fact + REQUIRED for fact in now}) == []
+    gone = then - now - {fact + REQUIRED for fact in now}
+    assert sorted(fact for fact in gone if re.sub("may be '.*", "may be any text", fact) not in now) == []
     owners = {fact.removesuffix(REQUIRED).removesuffix(" exists").partition(" takes ")[0] for fact in then}
     newly_required = (fact.removesuffix(REQUIRED) for fact in now - then if fact.endswith(REQUIRED))
     parents = {

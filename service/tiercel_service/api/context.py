@@ -74,7 +74,7 @@ class Service:
     ) -> JobSpec:
         """A plan needs no corpus yet, and may be for hardware `elsewhere`."""
         anchor_paths(document, self.data_roots.folders[0])
-        has_engine = elsewhere or None
+        has_engine: bool | None = elsewhere or None
         if self.settings.ray_address and not elsewhere:  # until the cluster has been seen, its driver is left to judge
             with self.database.reading() as session:
                 survey, _ = published(session)

@@ -12,7 +12,7 @@ from tiercel.data.settings import Settings, encoding_of
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import JsonTokenizer, Tokenizer, load_tokenizer
 from tiercel.resolving.overlaps import leaks
-from tiercel.resolving.sources import Listing, Missing, is_tokenized, list_source, source_files, tokenizer_file
+from tiercel.resolving.sources import Lister, Listing, Missing, is_tokenized, list_source, source_files, tokenizer_file
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Packing, PreparedData, PreparedSource
 from tiercel.spec.data import EDITION, is_hub_name
@@ -80,18 +80,19 @@ def left_out_notes(source: str, listing: Listing) -> Iterator[str]:
         yield f"{source} is read without {', '.join(names[:_NAMED_FILES])}{more} ({what})."
 
 
-def _listings(sources: Iterable[Listed]) -> Iterator[tuple[str, Listing]]:
+def _listings(sources: Iterable[Listed], lister: Lister) -> Iterator[tuple[str, Listing]]:
     for each in sources:
         with suppress(Missing):  # a plan may come before its corpus
-            yield each.source.path, list_source(*each.key)
+            yield each.source.path, lister(*each.key)
 
 
-def source_warnings(spec: JobSpec, step: int = 0) -> list[str]:
+def source_warnings(spec: JobSpec, step: int = 0, lister: Lister = list_source) -> list[str]:
     """Files that are left out, and text that is both trained on and held out, in the phases after that step."""
     course = spec.course
     first = course.at(step + 1).place
     trained, validated = (
-        list(_listings(each for each in listed_sources(spec, role) if each.places[-1] >= first)) for role in ROLES
+        list(_listings((each for each in listed_sources(spec, role) if each.places[-1] >= first), lister))
+        for role in ROLES
     )
     notes = [note for source, listing in (*trained, *validated) for note in left_out_notes(source, listing)]
     files = ([(source, listing.files) for source, listing in each] for each in (trained, validated))

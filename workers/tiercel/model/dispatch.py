@@ -147,7 +147,7 @@ class Dispatch(NamedTuple):
         whole = _everyones_counts(taken, slots, self.groups.expert_and_tensor)
         whole = whole.reshape(holders.size(), slices.size(), holders.size(), -1).swapaxes(0, 1)
         # [portions, the sender's slice, its place among the holders, the receiver's, experts there]
-        counts: Counts = np.diff([whole * end // self.portions for end in range(self.portions + 1)], axis=0)
+        counts = np.diff([whole * end // self.portions for end in range(self.portions + 1)], axis=0).astype(np.int64)
         sent, arriving = counts[:, slices.rank(), holders.rank()], counts[:, :, :, holders.rank()]
         sizes = [
             (own.sum(1).tolist(), come[slices.rank()].sum(1).tolist()) for own, come in zip(sent, arriving, strict=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from tiercel.data.mixing import Mix, positions_of
 from tiercel.data.preparation import find_tokenizer, source_warnings, too_long_note, with_tokenizer
@@ -15,6 +15,7 @@ from tiercel.plan.layouts import Layout, Overrides, Search, as_arguments, change
 from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
 from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
 from tiercel.plan.sizes import SourceSize, source_sizes
+from tiercel.resolving.sources import list_source
 from tiercel.spec.capacity import Capacity
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
 from tiercel.spec.course import Course, Phase
@@ -124,7 +125,7 @@ def make_plan(
     is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus)
     course, listed = spec.course, listed_sources(spec, "sources")
-    sizes = source_sizes(spec, listed, tokenizer)
+    sizes = source_sizes(spec, listed, tokenizer, lister=(lister := cache(list_source)))
     mixes = planned_mixes(course, by_key := {each.key: size for each, size in zip(listed, sizes, strict=True)})
     phases = [plan_steps(course, mixes[each.place], by_key, each.first_step, each.last_step) for each in course.phases]
     sources = _sources(listed, sizes, course, mixes)
@@ -166,6 +167,7 @@ def make_plan(
         warnings=[
             *unasked,
             *_warnings(spec, sources, phases, fit),
+            *source_warnings(spec, lister=lister),
             *layout_warnings(spec, gpus_per_node(question, capacity)),
             *(vocabulary_warning(spec, tokenizer.vocabulary) if tokenizer else ()),
             *_too_long(listed, sizes),
@@ -268,7 +270,6 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan],
     if (idle := idle_share(spec, spec.workers.most)) > 0.005:
         counts = ", ".join(map(str, efficient_worker_counts(spec)[-6:])) or "no count"
         yield f"{spec.workers.most} workers idle in {idle:.0%} of their micro-batches; {counts} would waste nothing."
-    yield from source_warnings(spec)
     course = spec.course
     yield from rate_jumps(course)
     once = (

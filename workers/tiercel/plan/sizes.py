@@ -18,7 +18,7 @@ from tiercel.data.readers import read_chunks
 from tiercel.data.settings import Settings, encoding_of
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import Tokenizer
-from tiercel.resolving.sources import Missing, is_tokenized, list_source
+from tiercel.resolving.sources import Lister, Listing, Missing, is_tokenized, list_source
 from tiercel.runs.manifest import Packing
 from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
@@ -41,12 +41,16 @@ class SourceSize(NamedTuple):
 
 
 def source_sizes(
-    spec: JobSpec, sources: Sequence[Listed], tokenizer: Tokenizer | None, settings: Settings | None = None
+    spec: JobSpec,
+    sources: Sequence[Listed],
+    tokenizer: Tokenizer | None,
+    settings: Settings | None = None,
+    lister: Lister = list_source,
 ) -> list[SourceSize]:
     sizes, problems = [], []
     for source in sources:
         try:
-            sizes.append(_source_size(spec, source, len(sources), tokenizer, settings))
+            sizes.append(_source_size(spec, source, lister(*source.key), len(sources), tokenizer, settings))
         except Missing:  # taken to be large enough
             sizes.append(SourceSize(source.key, 2 * spec.course.end.tokens + 1, is_estimate=True, is_missing=True))
         except InputError as error:
@@ -57,9 +61,9 @@ def source_sizes(
 
 
 def _source_size(
-    spec: JobSpec, source: Listed, among: int, tokenizer: Tokenizer | None, settings: Settings | None
+    spec: JobSpec, source: Listed, listing: Listing, among: int, tokenizer: Tokenizer | None, settings: Settings | None
 ) -> SourceSize:
-    files, left_out = list_source(*source.key)
+    files, left_out = listing
     sized = partial(SourceSize, source.key, left_out={str(file): what for file, what in left_out.items()})
     if is_tokenized(files):
         return sized(sum(files[0].place.each(lambda file: TokenFile.open(file.place).size, files)))

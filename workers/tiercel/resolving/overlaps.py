@@ -41,10 +41,13 @@ def leaks(
     """Each source is a name and its files. With `holds_out`, the end of each trained one is for validation."""
     sources = [*trained, *validated]
     identities = _identities([files for _, files in sources])
-    contents = list(map(set, identities))
-    for first, second in combinations(range(len(sources)), 2):
-        if first >= len(trained) or not (shared := contents[first] & contents[second]):
-            continue
+    contents, holders = list(map(set, identities)), defaultdict(list)
+    for number, content in enumerate(contents):
+        for identity in content:
+            holders[identity].append(number)
+    pairs = {pair for group in set(map(tuple, holders.values())) for pair in combinations(group, 2)}
+    for first, second in sorted(pair for pair in pairs if pair[0] < len(trained)):
+        shared = contents[first] & contents[second]
         filled = (file for file in sources[first][1] if file.size)
         example = next(file.place for file, known in zip(filled, identities[first], strict=True) if known in shared)
         both = f"{sources[first][0]} and {sources[second][0]} both hold {example.name}"

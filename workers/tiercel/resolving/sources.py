@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
@@ -31,6 +31,9 @@ class Missing(InputError):
 class Listing(NamedTuple):
     files: list[File]  # in stream order, a token pair by its .idx
     left_out: dict[Place, str]  # each with what it is
+
+
+Lister = Callable[[str, Reading], Listing]
 
 
 def require_inside(place: Place | Path, roots: Roots | None) -> None:

@@ -218,11 +218,13 @@ class Section(BaseModel):
         return cls._without_nulls(cls.expand({} if raw is None else raw))  # a YAML key with nothing under it is null
 
     @classmethod
-    def _rules(cls) -> Iterator[Rule]:
+    @cache
+    def _rules(cls) -> tuple[Rule, ...]:
         members = (member for kind in cls.__mro__ if issubclass(kind, Section) for member in vars(kind).values())
-        return (member for member in members if getattr(member, "is_rule", False))
+        return tuple(member for member in members if getattr(member, "is_rule", False))
 
     @classmethod
+    @cache
     def _subsection(cls, name: str) -> "type[Section] | None":
         annotation = cls.model_fields[name].annotation
         options = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)

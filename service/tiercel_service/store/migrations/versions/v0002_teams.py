@@ -23,8 +23,8 @@ def upgrade() -> None:
         ("track_at", sa.Double()),
     ):
         op.add_column("jobs", sa.Column(name, kind))
-    for name, kind in (("overtaken", sa.Integer()), ("worker_hours", sa.Double()), ("summarized", sa.BigInteger())):
-        op.add_column("jobs", sa.Column(name, kind, nullable=False, server_default="0"))
+    for name, number in (("overtaken", sa.Integer()), ("worker_hours", sa.Double()), ("summarized", sa.BigInteger())):
+        op.add_column("jobs", sa.Column(name, number, nullable=False, server_default="0"))
     op.create_index("ix_jobs_sweep", "jobs", ["sweep"])
     op.create_index("ix_jobs_track_at", "jobs", ["track_at"])
     op.create_table(
