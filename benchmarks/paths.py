@@ -20,7 +20,7 @@ from benchmarks.machine import DEVICE, ON_GPU, heading, row, seconds
 from tiercel.checkpoints.shards import whole_shard
 from tiercel.doctor.checkup import fp8_choices
 from tiercel.kernels import cross_entropy
-from tiercel.kernels.accumulation import Sink
+from tiercel.kernels.accumulation import GradientSink
 from tiercel.kernels.attention import local_window
 from tiercel.kernels.fp8 import INPUT, Quantizer, quantize_reference
 from tiercel.kernels.products import grouped_linear
@@ -28,7 +28,7 @@ from tiercel.kernels.rglru import rglru
 from tiercel.launch import fork_server
 from tiercel.megatron.groups import DEFAULT_TIMEOUT, Groups
 from tiercel.model.dispatch import Dispatch
-from tiercel.model.products import Product
+from tiercel.model.products import LinearProduct
 from tiercel.training.saving import copied_to_host
 from tiercel.training.worker import join_process_group
 
@@ -48,7 +48,7 @@ def _both_passes(forward: Callable[[], Tensor], within: AbstractContextManager |
         return seconds(lambda: forward().backward(upstream))
 
 
-def _summed_as_megatron_does(weight: Tensor) -> Sink:
+def _summed_as_megatron_does(weight: Tensor) -> GradientSink:
     total = torch.zeros_like(weight, dtype=torch.float32)
 
     def add(_: Tensor) -> None:
@@ -57,20 +57,23 @@ def _summed_as_megatron_does(weight: Tensor) -> Sink:
         weight.grad = None
 
     weight.register_post_accumulate_grad_hook(add)
-    return Sink(total, total.new_zeros(()).requires_grad_())
+    return GradientSink(total, total.new_zeros(()).requires_grad_())
 
 
 def accumulated_product() -> Pair:
-    x, weight, fused = _normal(TOKENS, WIDTH), _normal(3 * WIDTH, WIDTH), Product()
+    x, weight, fused = _normal(TOKENS, WIDTH), _normal(3 * WIDTH, WIDTH), LinearProduct()
     fused.accumulate_into(_summed_as_megatron_does(weight))
-    return _both_passes(partial(fused, x, weight)), _both_passes(partial(Product(), x, weight))
+    return _both_passes(partial(fused, x, weight)), _both_passes(partial(LinearProduct(), x, weight))
 
 
 def joined_projections() -> Pair:
-    x, layers = _normal(TOKENS, WIDTH), [(Product(), _normal(WIDTH // share, WIDTH), None) for share in (1, 16, 16)]
+    x, layers = (
+        _normal(TOKENS, WIDTH),
+        [(LinearProduct(), _normal(WIDTH // share, WIDTH), None) for share in (1, 16, 16)],
+    )
 
     def project(join: bool) -> Tensor:
-        return sum(each[0].sum() for each in Product().several(x, layers, None, join=join))
+        return sum(each[0].sum() for each in LinearProduct().several(x, layers, None, join=join))
 
     return _both_passes(partial(project, True)), _both_passes(partial(project, False))
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from gpu_check.wheels import ROOT
 from tiercel.kernels.checks import Sizes
-from tiercel.plan.advice import USABLE_SHARE
-from tiercel.plan.memory import worker_memory
+from tiercel.plan.memory import USABLE_SHARE, worker_memory
 from tiercel.resolving.paths import read_document
 from tiercel.spec.documents import merge_overrides
 from tiercel.spec.job import JobSpec

@@ -18,7 +18,7 @@ PARTS = {
     "Layer.": "Residuals",
     "RecurrentBlock.": "Recurrent blocks",
     "AttentionBlock.": "Attention blocks",
-    "Sight.": "Positions and rotation",
+    "AttentionContext.": "Positions and rotation",
     "MLP.": "MLPs",
     "Activation.": "GeGLU",
     "Router.": "Router",

@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.support import TIERCEL, curve, document, reached, spec_file, wait_for, worker
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Hub, Link
-from tiercel.control.pulse import Pulse
+from tiercel.control.stalls import StallDetector
 from tiercel.launch.local import LocalLauncher
 from tiercel.launch.recorder import Recorder
 from tiercel.launch.watchdog import Oversight, Watchdog
@@ -44,7 +44,7 @@ def simulate(attempt: Attempt, ranks: list[int], must_hang: "multiprocessing.Eve
 def many_ranks(run_dir: Path, ranks: int, silent: int, measured_s: float, timeout_s: float) -> tuple[float, str]:
     """The share of a core that the driver uses, and what it says once a rank is frozen and the rest wait for it."""
     spec, folder = JobSpec.parse(document("text", f"train.stall_timeout_s={timeout_s}")), RunFolder(run_dir)
-    pulse, context = Pulse(ranks, timeout_s), multiprocessing.get_context("spawn")
+    pulse, context = StallDetector(ranks, timeout_s), multiprocessing.get_context("spawn")
     with (
         folder.writing() as events,
         Recorder(spec, folder, events, pulse, None) as recorder,

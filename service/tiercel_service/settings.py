@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, AnyHttpUrl, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tiercel.resolving.sources import Roots
@@ -84,9 +84,10 @@ class Settings(BaseSettings):
         return url
 
     def resolve_webhook_url(self) -> str | None:
-        if self.webhook_url and not re.fullmatch(r"https?://[^\s/?#]+\S*", self.webhook_url.strip()):
-            raise InputError("TIERCEL_WEBHOOK_URL: write it as https://HOST/PATH, or unset it")
-        return self.webhook_url and self.webhook_url.strip()
+        try:
+            return self.webhook_url and str(AnyHttpUrl(self.webhook_url))
+        except ValidationError:
+            raise InputError("TIERCEL_WEBHOOK_URL: write it as https://HOST/PATH, or unset it") from None
 
     def find_token(self) -> str | None:
         if self.token:

@@ -77,7 +77,7 @@ def test_a_long_record_is_tokenized_in_pieces_with_the_same_tokens(tmp_path, tex
 def test_only_a_models_own_tokenizer_asks_for_a_beginning_token(letters, of_a_model, expected):
     loaded = load_tokenizer(str(letters))
     rules = settled(TextRules(), loaded, of_a_model=of_a_model)
-    assert (prompt_tokens("a", loaded, rules), prompt_tokens("<s>a", loaded, rules)) == (expected, [BOS, A])
+    assert prompt_tokens(["a", "<s>a"], loaded, rules) == [expected, [BOS, A]]
 
 
 def test_bytes_have_no_beginning_token_until_one_is_named(text):

@@ -100,7 +100,7 @@ def test_offsets_beyond_32_bits_read_back(tmp_path):
         writer.write(np.array([1, 255_999, 3, 4, 5]), np.array([2, 5]))
         writer.finish()
     sample = TokenStream([TokenFile.open(locate(tmp_path / "a.idx"))], 256_000).sample(
-        1_250_000_000, 4, reset_at_documents=True
+        1_250_000_000, 4, resets=True, with_mask=False
     )
     assert (sample["input_ids"].tolist(), sample["position_ids"].tolist()) == ([1, 255_999, 3, 4], [0, 1, 0, 1])
     theirs = IndexedDataset(str(tmp_path / "a"))

@@ -14,8 +14,9 @@ from packaging.utils import canonicalize_name
 from gpu_check import wheels
 from tests.support import ROOT
 
-# Imported only by what the check does not run: Ray, buckets, Parquet sources, and FP8 where the engine is installed.
-OPTIONAL = {"ray", "obstore", "pyarrow", "transformer_engine"}
+# Imported only by what the check does not run: Ray, buckets, Parquet sources, NeMo's files, trackers, and FP8 where
+# the engine is installed.
+OPTIONAL = {"ray", "obstore", "pyarrow", "omegaconf", "mlflow", "wandb", "transformer_engine"}
 OURS = {"tiercel", "gpu_check", "benchmarks"}
 # Some of transformers' releases need these and others do not, so the machine may lack them.
 NOT_TO_RELY_ON = {"typer"}

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support import ROOT
 from tiercel.kernels import onednn
-from tiercel.kernels.attention import Band, LastQueries, attention_reference, local_window
+from tiercel.kernels.attention import BandedWindow, LastQueries, attention_reference, local_window
 from tiercel.kernels.checks import packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
@@ -100,7 +100,7 @@ def test_convolution(time, batch, width, first_position):
 @given(times, batches, st.integers(0, 70), st.sampled_from([1, 2, 4]), st.sampled_from([5, 500]), st.integers(0, 2))
 def test_local_attention(time, batch, window, groups, document, first_position):
     positions = positions_for(time, batch, document) + first_position
-    kernel = Band(positions, window, torch.float32).attend
+    kernel = BandedWindow(positions, window, torch.float32).attend
     reference = partial(attention_reference, positions=positions, window=window)
     assert worst_error(kernel, reference, [torch.randn(time, batch, n, 8) for n in (4, groups, groups)]) < 1e-4
 
@@ -187,7 +187,7 @@ def test_rglru_runs_no_operation_per_time_step():
 def test_attention_grows_with_time_and_not_with_its_square():
     def largest(time):
         positions = torch.arange(time)[:, None]
-        return footprint(Band(positions, 64, torch.float32).attend, *[(time, 1, 1, 8)] * 3).largest
+        return footprint(BandedWindow(positions, 64, torch.float32).attend, *[(time, 1, 1, 8)] * 3).largest
 
     assert largest(4096) == 4 * largest(1024) < 4096 * 128
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from tiercel.kernels.attention import Reach, attention_reference
+from tiercel.kernels.attention import FlashWindow, attention_reference
 from tiercel.kernels.checks import Sizes, kernel_checks, packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, token_losses
@@ -52,7 +52,7 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
         flash._TILES, positions = tiles, positions_for(earlier + time, batch, document)[earlier:]
         reference = partial(attention_reference, positions=positions, window=window)
         inputs = [normal(time, batch, 2 * groups, size), *normal(2, earlier + time, batch, groups, size)]
-        compare("attention", Reach(positions, window, earlier).attend, reference, inputs)
+        compare("attention", FlashWindow(positions, window, earlier).attend, reference, inputs)
 
     for vocabulary, cap in [(3, None), (4097, 2.0), (9000, 30.0)]:
         kernel, reference = (
@@ -84,7 +84,7 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
 
 # torch.compile takes the operators' shapes on trust.
 x, positions = normal(33, 2, 1, 16), positions_for(33, 2, 9)
-reach, checked = Reach(positions, 4), partial(torch.library.opcheck, test_utils="test_faketensor")
+reach, checked = FlashWindow(positions, 4), partial(torch.library.opcheck, test_utils="test_faketensor")
 inputs = [*[x[:, :, 0, :2]] * 4, -torch.ones(2), positions == 0]
 checked(torch.ops.tiercel.rglru, (inputs,))
 checked(torch.ops.tiercel.rglru_backward, ([*inputs, *torch.ops.tiercel.rglru(inputs)[::-1]],))

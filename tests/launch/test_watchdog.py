@@ -16,7 +16,7 @@ from tests.support import document, events, wait_for
 from tiercel.control import channel
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Hub, Link
-from tiercel.control.pulse import Member, Pulse
+from tiercel.control.stalls import Member, StallDetector
 from tiercel.launch.local import LocalLauncher
 from tiercel.launch.recorder import Recorder
 from tiercel.launch.watchdog import Oversight, Watchdog
@@ -28,7 +28,7 @@ from tiercel.spec.job import JobSpec
 @contextmanager
 def watched(run_dir, workers, *overrides):
     spec, folder, stopping = JobSpec.parse(document("text", *overrides)), RunFolder(run_dir), threading.Event()
-    pulse = Pulse(workers, spec.train.stall_timeout_s)
+    pulse = StallDetector(workers, spec.train.stall_timeout_s)
     with (
         folder.writing() as events,
         Recorder(spec, folder, events, pulse, None) as recorder,
@@ -60,7 +60,7 @@ def test_a_worker_that_lives_but_hangs_is_named(tmp_path):
 
 
 def test_a_driver_that_was_frozen_does_not_blame_its_workers(monkeypatch):
-    pulse, now = Pulse(1, 10), time.monotonic()
+    pulse, now = StallDetector(1, 10), time.monotonic()
     pulse.join(Member(0, "host", 1, None))
     pulse.beat(0, 1, True)
     monkeypatch.setattr(time, "monotonic", lambda: now + 3600)

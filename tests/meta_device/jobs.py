@@ -39,7 +39,6 @@ def assert_only_known_waits(found, spec, rank=0):
     """Only experts that are not padded wait in a micro-batch. Every other wait comes after the step's last."""
     step = Counter({"ShardedOptimizer._gradient_norm": 1, "step_record": 1})
     # Lightning sends its SIGTERM flag to the device, broadcasts it and reads it.
-    step["_TrainingEpochLoop._broadcast_sigterm_tensor"] = 2 * (spec.workers.fewest > 1)
     validation = Counter()  # up to the loss, which the job then reads
     if spec.moe:
         step["RoutingTally.finish"] = validation["RoutingTally.finish"] = 1

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT, document, run_job, spec_file, tiercel_here
 from tiercel import JobSpec
-from tiercel.plan.forecast import Question
+from tiercel.plan.forecast import PlanOptions
 from tiercel.plan.hardware import GPUS
 from tiercel.plan.layouts import as_arguments
 from tiercel.plan.measured import read_measurements
@@ -21,7 +21,7 @@ LARGE = ("model={preset: griffin-7b, vocab_size: null}", "batch={seq_length: 409
 
 
 def plan(source, *overrides, capacity=None, **question):
-    return make_plan(JobSpec.parse(document(source, *overrides)), capacity, None, Question(**question))
+    return make_plan(JobSpec.parse(document(source, *overrides)), capacity, None, PlanOptions(**question))
 
 
 def random_keys(chance):
@@ -116,7 +116,7 @@ def test_a_measured_job_gives_its_own_time_back(tmp_path, text):
     run = tiercel_here("plan", spec_file(tmp_path, text, *steady), "--measured", tmp_path / "run", "--json")
     assert json.loads(run.stdout)["forecast"]["estimate"] == pytest.approx(7 * seconds)
     with pytest.raises(InputError, match="did not run on GPUs"):
-        plan(text, gpu="h100", measured=read_measurements(str(tmp_path / "run")), insists=True)
+        plan(text, gpu="h100", measured=read_measurements(str(tmp_path / "run")), requires_measurement=True)
 
 
 def test_time_left_knows_of_the_ramp_and_of_a_longer_phase(text):

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support import document
+from tiercel import JobSpec
 from tiercel.spec.errors import SpecError, problem
 from tiercel_service.cli import jobs
 from tiercel_service.cli.common import CommandFailed, one_line, print_error, print_rows, printable
@@ -55,7 +57,7 @@ def test_a_jobs_log_keeps_its_lines_and_loses_its_codes(capsys, monkeypatch):
 
 
 def test_a_reason_is_one_line_of_progress(capsys):
-    with ProgressView(1) as view:
+    with ProgressView(JobSpec.parse(document("text.txt"))) as view:
         view.show("state", {"state": "failed", "reason": NAME})
     assert capsys.readouterr().err.rstrip("\n") == f"failed: {SHOWN}"
 

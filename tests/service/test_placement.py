@@ -5,6 +5,7 @@ from tiercel_service.cluster.external import PATIENCE_S, Growth
 from tiercel_service.jobs.fairness import Claim
 from tiercel_service.jobs.lifecycle import State
 from tiercel_service.jobs.placement import place
+from tiercel_service.store.limits import Limit, Limits
 
 COMING = Answer("coming", "nodes are on their way")
 NODE = {"CPU": 4.0}
@@ -26,6 +27,13 @@ def test_no_job_overtakes_one_that_waits_and_one_that_never_fits_blocks_nobody()
     assert decided.wait["never"].startswith("it needs 5 workers with 1 CPU each, and the cluster has only room for 4")
     assert decided.wait["waits"] == "waiting for room for 2 workers with 1 CPU each"
     assert decided.wait["small"].startswith("waiting behind")
+
+
+def test_a_capped_priority_also_decides_who_gets_the_spare_workers():
+    capped = claim("capped", 1, priority=100, state=State.RUNNING, most=4)._replace(owner="a", number=2)
+    other = claim("other", 1, priority=5, state=State.RUNNING, most=4)._replace(owner="b", number=1)
+    decided = place([capped, other], Capacity([NODE], [NODE]), limits=Limits({"a": Limit(None, 0)}))
+    assert decided.workers == {"other": 3, "capped": 1}
 
 
 def test_a_worker_must_fit_one_node_and_cpu_jobs_leave_the_gpu_nodes_alone():

@@ -16,7 +16,7 @@ from tests.support import ROOT, SPIKY, TIERCEL, curve, events, reached, require,
 from tiercel.runs.events import scalars
 from tiercel.runs.manifest import Origin
 from tiercel.spec.errors import SpecError
-from tiercel_service.jobs.catching_up import catch_trackers_up
+from tiercel_service.jobs.trackers import catch_trackers_up
 from tiercel_service.store.queries import get_job
 
 SERVER = ROOT / ".tools" / "mlflow" / "bin" / "mlflow"

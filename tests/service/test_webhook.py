@@ -10,8 +10,8 @@ from tiercel.spec.capacity import Capacity
 from tiercel.spec.errors import InputError
 from tiercel_service.cluster.survey import Survey
 from tiercel_service.jobs import notices
-from tiercel_service.jobs.notices import Webhook
 from tiercel_service.jobs.queue import advance_queue
+from tiercel_service.jobs.webhook import Webhook
 from tiercel_service.settings import Settings
 
 

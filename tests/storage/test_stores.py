@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tests.support import wait_for
 from tiercel.spec.errors import InputError
 from tiercel.stores import locate, patience
 from tiercel.stores.patience import may_pass
+from tiercel.stores.scratch import scratch_folder
 
 every_store = pytest.mark.parametrize(
     "store", ["folder", "s3", pytest.param("az", marks=pytest.mark.thorough)], indirect=True
@@ -133,3 +135,16 @@ def test_scratch_goes_with_a_process_that_is_killed_with_its_group_and_children(
         shell.kill()
         os.killpg(owner.pid, signal.SIGKILL)
     wait_for(lambda: not folder.exists(), "the folder to go", 10)
+
+
+def test_a_forked_child_leaves_its_parents_scratch_folder_alone():
+    with scratch_folder() as outer:
+        folder = (inner := scratch_folder(outer)).__enter__()
+        if not (child := os.fork()):
+            inner.__exit__(None, None, None)
+            os._exit(0)
+        os.waitpid(child, 0)
+        time.sleep(0.2)
+        assert folder.exists()
+        inner.__exit__(None, None, None)
+        assert not folder.exists()

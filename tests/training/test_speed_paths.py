@@ -62,12 +62,15 @@ def test_compiled_layers_give_the_plain_run_and_resume_bit_for_bit(tmp_path, tex
 
 
 @THOROUGH
-def test_tensor_ranks_compile_without_a_graph_break(tmp_path, text):
-    keys = ("workers.count=4", "parallel.tensor=2", "train.compile=true")
+@pytest.mark.parametrize(
+    ("workers", "layout"), [(4, "tensor: 2"), (2, "tensor: 2, sequence: false"), (3, "context: 3")]
+)
+def test_split_layers_compile_without_a_graph_break(tmp_path, text, workers, layout):
+    keys = (f"workers.count={workers}", f"parallel={{{layout}}}", "train.compile=true", "batch.seq_length=48")
     command = ("train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir", tmp_path / "run")
     run = tiercel(*command, env={"TORCH_LOGS": "graph_breaks"})
     assert (run.returncode, "Graph break" in run.stderr) == (0, False), run.stderr
-    assert_same_run(run_job(tmp_path / "run", text, *keys), run_job(tmp_path / "plain", text), 1e-4)
+    assert_same_run(run_job(tmp_path / "run", text, *keys), run_job(tmp_path / "plain", text, keys[-1]), 1e-4)
 
 
 @THOROUGH

@@ -13,7 +13,7 @@ from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.lines import lines_of
 from tiercel.stores.patience import is_full
-from tiercel_service.api import changes, checkpoints, cluster, export, jobs, plans, progress, sweeps, tokens, users
+from tiercel_service.api import branches, checkpoints, cluster, export, jobs, plans, progress, sweeps, tokens, users
 from tiercel_service.api.context import Service, authenticate
 from tiercel_service.api.dashboard import add_dashboard
 from tiercel_service.api.grids import NewSweep
@@ -60,7 +60,7 @@ def _store_failed(_: Request, error: Exception) -> Response:
 def create_app(service: Service) -> FastAPI:
     app = _Api(title="Tiercel", version=version("tiercel"), summary="Pre-train Griffin language models.")
     app.state.service = service
-    for routes in (jobs, changes, progress, checkpoints, export, sweeps, plans, cluster, tokens, users):
+    for routes in (jobs, branches, progress, checkpoints, export, sweeps, plans, cluster, tokens, users):
         app.include_router(routes.router, dependencies=[Depends(authenticate)], responses=REFUSALS)
     app.add_exception_handler(InputError, _bad_input)
     app.add_exception_handler(RequestValidationError, _bad_input)

@@ -14,6 +14,7 @@ from tiercel.spec.job import JobSpec
 from tiercel.spec.overrides import with_overrides
 from tiercel_service.api.context import Service
 from tiercel_service.jobs.lifecycle import Conflict
+from tiercel_service.jobs.requests import require_within_limits
 from tiercel_service.store.queries import NotFound, get_job
 from tiercel_service.store.tables import JobRow
 
@@ -46,6 +47,9 @@ def continuation(service: Service, job: JobRow, overrides: dict[str, Any], step:
 @contextmanager
 def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[JobRow, JobSpec]]) -> Iterator[None]:
     """Gives each job its run folder. That goes again unless the job has been stored by the end."""
+    with service.database.reading() as session:  # before any checkpoint is copied
+        for job, spec in jobs:
+            require_within_limits(session, job.owner, spec)
     try:
         for job, spec in jobs:
             job.attempt = create_branch(service.folder(parent), step, service.folder(job), spec)

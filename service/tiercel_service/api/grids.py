@@ -1,9 +1,8 @@
 """A sweep's request, and the specs of its grid."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from itertools import groupby, product
 from typing import Annotated, Any
 
 from pydantic import Field, JsonValue
@@ -17,6 +16,8 @@ MOST_JOBS = 100
 _DECIDE_BATCHES = (
     *("seed", "batch.seq_length", "batch.global_batch_size", "batch.rampup_batch_size", "batch.schedule"),
     *("data.sources", "data.shuffle", "data.skip_samples", "data.tokenizer", "data.validation_fraction"),
+    *("data.add_bos", "data.bos_token_id", "data.eod_token_id", "data.special_tokens", "data.text_key"),
+    "data.chat_template",
 )
 
 Point = dict[str, Any]  # a value for each key of the grid
@@ -76,13 +77,14 @@ def specs_of(request: NewSweep, make: Callable[[Point], JobSpec]) -> list[JobSpe
     return specs
 
 
-def differing_batches(specs: Sequence[JobSpec]) -> list[str]:
+def differing_batches(specs: Sequence[JobSpec], after_step: int) -> list[str]:
     """A warning, where the grid itself keeps the jobs from seeing the same samples."""
 
-    def values(spec: JobSpec, key: str) -> str:
+    def values(spec: JobSpec, key: str) -> tuple[str, ...]:
         section, _, name = key.rpartition(".")
-        owners = (getattr(phase.spec, section) if section else spec for phase in spec.course.phases[-1:])
-        return json.dumps([getattr(owner, name) for owner in owners], default=repr)
+        to_come = (phase.spec for phase in spec.course.phases if phase.last_step > after_step)
+        found = (getattr(getattr(each, section) if section else each, name) for each in to_come)
+        return tuple(value for value, _ in groupby(map(repr, found)))
 
     keys = [key for key in _DECIDE_BATCHES if len({values(spec, key) for spec in specs}) > 1]
     return [f"The jobs differ in {' and '.join(keys)}, and so in their batches."] * bool(keys)

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from tiercel.plan.forecast import Question
+from tiercel.plan.forecast import PlanOptions
 from tiercel.plan.measured import STEPS_READ, Measurement, from_records
 from tiercel.plan.plan import Plan, make_plan
 from tiercel.spec.capacity import Capacity
@@ -46,6 +46,6 @@ def plan_job(service: ServiceDep, document: Document, query: Annotated[PlanQuery
         measured = _measurements(session, query.measured)
     capacity: Capacity | None = survey.capacity if survey else None
     memory = int(query.gpu_memory_gib * 2**30) if query.gpu_memory_gib else None
-    question = Question(query.gpu, query.gpus, query.gpus_per_node, query.price, measured, bool(query.measured))
-    spec = service.validate(document, for_a_plan=True, elsewhere=bool(query.gpu))
-    return make_plan(spec, capacity, memory, question)
+    options = PlanOptions(query.gpu, query.gpus, query.gpus_per_node, query.price, measured, bool(query.measured))
+    spec = service.validate(document, for_a_plan=True, elsewhere=bool(query.gpu or memory))
+    return make_plan(spec, capacity, memory, options)

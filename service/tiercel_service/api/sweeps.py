@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Annotated
 
@@ -22,7 +22,7 @@ from tiercel_service.api.schemas import SPEC_EXAMPLE, Job, Sweep, SweepPage, Swe
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.lifecycle import Conflict, State
 from tiercel_service.jobs.records import digest_of, made_before, new_job
-from tiercel_service.jobs.requests import Caller
+from tiercel_service.jobs.requests import Caller, Forbidden
 from tiercel_service.store.queries import get_sweep
 from tiercel_service.store.tables import JobRow, SweepRow
 
@@ -56,7 +56,7 @@ def _make(service: Service, caller: Caller, request: NewSweep, sweep: SweepRow) 
     jobs = [(new_job(caller.user, None, None), spec) for spec in specs]
     jumps = dict.fromkeys(jump for spec in specs for jump in rate_jumps(spec.course, step))
     sweep.points = {job.id: point for (job, _), point in zip(jobs, request.points, strict=True)}
-    sweep.grid, sweep.warnings = request.grid, [*differing_batches(specs), *jumps]
+    sweep.grid, sweep.warnings = request.grid, [*differing_batches(specs, step), *jumps]
     sweep.parent, sweep.parent_step = (parent.id, step) if parent else (None, None)
     with branched(service, parent, step, jobs) if parent else nullcontext(), service.database.writing() as session:
         if earlier := made_before(session, sweep):
@@ -101,18 +101,28 @@ def read_sweep(service: ServiceDep, sweep_id: str) -> Sweep:
 
 
 def _change(service: Service, caller: Caller, sweep_id: str, act: Callable[[Session, Caller, JobRow], None]) -> Sweep:
-    """Each of its jobs whose state allows it."""
+    """Each of its jobs whose state, limits and admin allow it. A refusal is raised only if no job has changed."""
     with service.database.writing() as session:
         caller.require_owner_of(sweep := get_sweep(session, sweep_id))
+        refusals, has_changed = [], False
         for job in _jobs_of(session, sweep):
-            with suppress(Conflict):
+            try:
                 act(session, caller, job)
+            except Conflict:
+                continue
+            except Forbidden as refusal:
+                refusals.append(refusal)
+            else:
+                has_changed = True
+        if refusals and not has_changed:
+            raise refusals[0]
     return read_sweep(service, sweep_id)
 
 
 def _resume_if_paused(session: Session, caller: Caller, job: JobRow) -> None:
-    if job.state == State.PAUSED:
-        requests.resume(session, caller, job, JobSpec.restore(job.spec))
+    if job.state != State.PAUSED:
+        raise Conflict(f"the job is {job.state}")
+    requests.resume(session, caller, job, JobSpec.restore(job.spec))
 
 
 @router.post("/{sweep_id}/pause")

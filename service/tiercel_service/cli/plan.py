@@ -78,14 +78,14 @@ def plan(
 ) -> None:
     """Show what a job would do, need and cost, without running it."""
     gc.disable()  # collections during the imports would be a tenth of this short command's time
-    from tiercel.plan.forecast import Question
+    from tiercel.plan.forecast import PlanOptions
     from tiercel.plan.plan import make_plan
     from tiercel.resolving.paths import read_document
     from tiercel.resolving.validation import validate_spec
 
     document = read_document(spec_file, overrides or ())
     spec = validate_spec(document, has_engine=True if gpu or gpu_memory_gib else None, needs_corpus=False)
-    question = Question(gpu, gpus, gpus_per_node, price, _measurements(measured) if measured else (), bool(measured))
+    question = PlanOptions(gpu, gpus, gpus_per_node, price, _measurements(measured) if measured else (), bool(measured))
     made = make_plan(spec, _this_machine(), int(gpu_memory_gib * 2**30) if gpu_memory_gib else None, question)
     if as_json:
         print(json.dumps(asdict(made)))

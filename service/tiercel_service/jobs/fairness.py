@@ -22,6 +22,7 @@ class Claim(NamedTuple):
     owner: str = ""
     allowed: int = 0  # workers that an elastic job was lately told it may use, and so may be about to
     overtaken: int = 0  # times, by younger jobs
+    number: int = 0  # rises with each job that is made
 
     @property
     def most_held(self) -> int:
@@ -29,12 +30,13 @@ class Claim(NamedTuple):
 
 
 class Shares:
-    """`claims` come by priority, then age. Without any limit, that is also their turn."""
+    """`claims` go by the priority that their owners may use, then by age. Without any limit, that is their turn."""
 
     def __init__(self, claims: Sequence[Claim], limits: Limits, recent_hours: Mapping[str, float]) -> None:
         self._limits, self._recent_hours = limits, recent_hours
-        self._claims = [claim._replace(priority=limits.of(claim.owner).priority(claim.priority)) for claim in claims]
-        self._age = {claim.job: place for place, claim in enumerate(claims)}
+        capped = (claim._replace(priority=limits.of(claim.owner).priority(claim.priority)) for claim in claims)
+        self.claims = sorted(capped, key=lambda claim: (-claim.priority, claim.number))
+        self._age = {claim.job: place for place, claim in enumerate(self.claims)}
         self._held = Counter[str]()  # now, and by the jobs that start or grow in this round
         self._planned = Counter[str]()  # by the claims so far
         self._expected = Counter[str]()  # on nodes that are asked for
@@ -51,7 +53,7 @@ class Shares:
         def rank(claim: Claim) -> tuple[int, bool]:
             return -claim.priority, claim.state is State.QUEUED
 
-        for (_, are_queued), group in groupby(sorted(self._claims, key=rank), rank):
+        for (_, are_queued), group in groupby(sorted(self.claims, key=rank), rank):
             equals = list(group)
             yield from self._least_served_first(equals) if are_queued and self._limits else equals
 
@@ -72,7 +74,7 @@ class Shares:
 
     def overtaken_by(self, started: Sequence[str]) -> list[str]:
         """The job at the head of each user's line, once for each younger one of its priority that starts."""
-        queued = [claim for claim in reversed(self._claims) if claim.state is State.QUEUED and self._limits]
+        queued = [claim for claim in reversed(self.claims) if claim.state is State.QUEUED and self._limits]
         heads = {
             (claim.owner, claim.priority): claim.job
             for claim in queued
@@ -118,7 +120,7 @@ class Shares:
         self._held[claim.owner] += claim.demand.fewest
         return True
 
-    def stretch(self, claim: Claim, wanted: int, held: int) -> int:
+    def grow(self, claim: Claim, wanted: int, held: int) -> int:
         """How many of the `wanted` workers an elastic job may use. It has, or is about to have, `held`."""
         owner, demand = claim.owner, claim.demand
         now = held + max(0, self._limit(owner) - self._held[owner])

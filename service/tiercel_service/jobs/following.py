@@ -16,8 +16,9 @@ from tiercel_service.cluster.survey import Ray
 from tiercel_service.jobs import attempts
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status, after_driver
-from tiercel_service.jobs.notices import notify
+from tiercel_service.jobs.queue import demand_of
 from tiercel_service.jobs.records import set_status, status_of
+from tiercel_service.jobs.webhook import notify
 from tiercel_service.settings import Settings
 from tiercel_service.store.database import Database
 from tiercel_service.store.queries import get_job
@@ -32,7 +33,7 @@ def backoff_s(failures: int) -> float:
     return min(FIRST_RETRY_S * 2 ** min(failures, 10), _LONGEST_RETRY_S)
 
 
-class Follower:
+class JobFollower:
     """For one submission. All of its requests to the store are made here, so that they delay no other job."""
 
     def __init__(self, job: JobRow, settings: Settings, database: Database) -> None:
@@ -54,6 +55,8 @@ class Follower:
             return
         try:
             ingest(self._database, job, self.folder)
+            if seen and seen.phase is Phase.UNKNOWN and (demand := demand_of(job.demand)).most > demand.fewest:
+                limit = limit or job.workers  # the cluster may not have been seen since the job got its place
             if limit and seen and seen.phase in (Phase.ALIVE, Phase.UNKNOWN):
                 self._files.limit_workers(limit)
             if seen and seen.phase is not Phase.ALIVE:

@@ -12,8 +12,8 @@ from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
 from tiercel_service.jobs.lifecycle import State, Status
 from tiercel_service.jobs.metering import Meter
-from tiercel_service.jobs.notices import notify
 from tiercel_service.jobs.records import set_spec, set_status
+from tiercel_service.jobs.webhook import notify
 from tiercel_service.store.curves import NOT_FINITE, newest_val_loss, refresh_peaks
 from tiercel_service.store.database import Database
 from tiercel_service.store.queries import get_job

@@ -30,9 +30,10 @@ class Meter:
         if kind == "start":
             self._timetable = None
         # The log of a branch begins with its parent's, and the clock stands until its own first attempt.
-        if kind == "start" and data["attempt"] >= job.submission > 0:
+        is_own = data.get("attempt", 0) >= job.submission > 0
+        if kind == "start" and is_own:
             self._clock = Clock(data["attempt"])
-        is_inherited = job.parent and not clock.attempt and data.get("step", 0) <= (job.parent_step or 0)
+        is_inherited = job.parent and not (clock.attempt or is_own)
         if kind not in ("joined", "metrics", "end") or "time" not in data or is_inherited:
             return
         workers = data.get("workers", job.workers)

@@ -57,20 +57,18 @@ def place(
     limits: Limits | None = None,
     recent_hours: Mapping[str, float] = MappingProxyType({}),
 ) -> Decisions:
-    """`claims` come by priority, then age. `answers` are the autoscaler's, to what earlier decisions asked.
+    """`answers` are the autoscaler's, to what earlier decisions asked.
 
     Places on the living nodes go to them in turn, each job with its fewest workers. A job that finds none asks for
     nodes. If it gets none, lower priorities make way, and no queued job overtakes it while this service's own jobs are
     all that is in its way. What is left goes to the elastic jobs, which ask for the rest.
     """
-    return _Round(claims, capacity, answers, Shares(claims, limits or Limits(), recent_hours)).decide()
+    return _Round(capacity, answers, Shares(claims, limits or Limits(), recent_hours)).decide()
 
 
 class _Round:
-    def __init__(
-        self, claims: Sequence[Claim], capacity: Capacity, answers: Mapping[Gang, Answer], shares: Shares
-    ) -> None:
-        self._claims, self._capacity, self._answers, self._shares = claims, capacity, answers, shares
+    def __init__(self, capacity: Capacity, answers: Mapping[Gang, Answer], shares: Shares) -> None:
+        self._capacity, self._answers, self._shares, claims = capacity, answers, shares, shares.claims
         self._settle, self._why_too_small = cache(capacity.settle), cache(capacity.why_too_small)
         self._can_grow = capacity.growth == "autoscaler"
         on_cluster = [(self._settle(claim.demand), claim) for claim in claims if claim.state is not State.QUEUED]
@@ -92,9 +90,9 @@ class _Round:
                     self._decisions.wait[claim.job] = reason
             elif claim.state is not State.STOPPING:
                 self._keep_or_preempt(claim, self._settle(claim.demand))
-        for claim in self._claims:
+        for claim in self._shares.claims:
             if claim.job in self._decisions.workers or claim.job in self._expected:
-                self._stretch(claim, self._settle(claim.demand))
+                self._grow(claim, self._settle(claim.demand))
         self._decisions.overtaken = self._shares.overtaken_by(self._decisions.start)
         return self._decisions
 
@@ -175,10 +173,10 @@ class _Round:
         causes = ["jobs from outside this service hold some"] * bool(of_others) + ([answer.detail] if answer else [])
         return f"{waiting}: {', and '.join(causes)}; later jobs go first"
 
-    def _stretch(self, claim: Claim, demand: Demand) -> None:
+    def _grow(self, claim: Claim, demand: Demand) -> None:
         if not (count := self._expected.get(claim.job)):
             held = demand.fewest if claim.job in self._decisions.start else claim.most_held
-            count = self._shares.stretch(claim, demand.fewest + self._planned.room(demand), held)
+            count = self._shares.grow(claim, demand.fewest + self._planned.room(demand), held)
             self._decisions.workers[claim.job] = count
             self._planned.take(demand, count - demand.fewest)
         extras = min(demand.most - count, self._shares.room_to_come(claim.owner))

@@ -48,13 +48,14 @@ def published(session: Session) -> tuple[Survey | None, str | None]:
 
 def _rows(session: Session) -> list[Any]:
     columns = (JobRow.id, JobRow.priority, JobRow.demand, JobRow.state, JobRow.workers, JobRow.owner)
-    query = select(*columns, JobRow.overtaken, JobRow.reason).where(JobRow.state.in_((State.QUEUED, *ON_CLUSTER)))
+    query = select(*columns, JobRow.overtaken, JobRow.number, JobRow.reason)
+    query = query.where(JobRow.state.in_((State.QUEUED, *ON_CLUSTER)))
     return list(session.connection().execute(query.order_by(JobRow.priority.desc(), JobRow.number)))
 
 
 class Wishes(NamedTuple):
     gangs: Mapping[Gang, int] = {}  # to ask the autoscaler for
-    limits: Mapping[str, int] = {}  # of each elastic job's workers
+    workers: Mapping[str, int] = {}  # that each elastic job may use
 
 
 def advance_queue(database: Database, survey: Survey | str, lately: Sequence[Wishes] = ()) -> Wishes:
@@ -65,10 +66,10 @@ def advance_queue(database: Database, survey: Survey | str, lately: Sequence[Wis
     if isinstance(survey, str):
         decisions = Decisions(wait={row.id: survey for row in rows if row.state == State.QUEUED})
     else:
-        allowed = dict(sorted((pair for wishes in lately for pair in wishes.limits.items()), key=lambda pair: pair[1]))
+        allowed = dict(sorted((pair for wishes in lately for pair in wishes.workers.items()), key=lambda pair: pair[1]))
         claims = [
-            Claim(job, priority, demand_of(need), State(state), held, owner, allowed.get(job, 0), overtaken)
-            for job, priority, need, state, held, owner, overtaken, _ in rows
+            Claim(job, priority, demand_of(need), State(state), held, owner, allowed.get(job, 0), overtaken, number)
+            for job, priority, need, state, held, owner, overtaken, number, _ in rows
         ]
         decisions = place(claims, survey.capacity, survey.answers, limits, hours)
     _apply(database, decisions, rows, limits)

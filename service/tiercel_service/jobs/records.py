@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from tiercel.spec.job import JobSpec
 from tiercel.stores import Place
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status
-from tiercel_service.jobs.notices import notify
+from tiercel_service.jobs.webhook import notify
 from tiercel_service.store.database import Database
 from tiercel_service.store.tables import EventRow, JobRow, LabelRow, SweepRow
 
@@ -38,7 +38,9 @@ def set_status(session: Session, job: JobRow, status: Status) -> None:
         job.started_at = job.started_at or time.time()
     job.state, job.reason, job.bound_for = status
     job.finished_at = time.time() if status.state in FINISHED else None
-    job.track_at = job.finished_at if job.spec.get("trackers") else None
+    is_at_rest = status.state in (*FINISHED, State.PAUSED)
+    job.track_at = time.time() if is_at_rest and job.spec.get("trackers") else None
+    job.held_by = None if status.state in (State.SUCCEEDED, State.CANCELLED) else job.held_by
     _announce(session, job)
     if job.finished_at:
         job.seconds_left = None

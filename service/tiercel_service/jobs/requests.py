@@ -38,7 +38,7 @@ def record_change(session: Session, caller: Caller, job_id: str, action: str, **
     session.add(ChangeRow(job_id=job_id, time=time.time(), user=caller.user, action=action, detail=given))
 
 
-def _require_within_limits(session: Session, owner: str, spec: JobSpec) -> None:
+def require_within_limits(session: Session, owner: str, spec: JobSpec) -> None:
     """An elastic job may name more workers; it just never gets them."""
     limit = read_limits(session).of(owner)
     for key, name, wanted, most in (
@@ -53,7 +53,7 @@ def submit(session: Session, caller: Caller, job: JobRow, spec: JobSpec, **detai
     """Gives the job that the same request made before, if it did."""
     if earlier := made_before(session, job):
         return earlier
-    _require_within_limits(session, job.owner, spec)
+    require_within_limits(session, job.owner, spec)
     action = "branch" if job.parent else "submit"
     record_change(session, caller, job.id, action, parent=job.parent, step=job.parent_step, **detail)
     return enqueue(session, job, spec)
@@ -72,7 +72,7 @@ def pause(session: Session, caller: Caller, job: JobRow) -> None:
 
 def resume(session: Session, caller: Caller, job: JobRow, spec: JobSpec, **detail: Any) -> None:
     caller.require_may_resume(job)
-    _require_within_limits(session, job.owner, spec)
+    require_within_limits(session, job.owner, spec)
     set_status(session, job, after_resume(status_of(job)))
     set_spec(session, job, spec)
     job.failures, job.held_by = 0, None

@@ -19,12 +19,12 @@ from tiercel_service.cluster.external import ExternalRay, find_ray_token
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Phase, RayJobs, describe_error
 from tiercel_service.cluster.survey import STARTING, ClusterUnusable, Ray, Survey
 from tiercel_service.jobs import attempts
-from tiercel_service.jobs.catching_up import catch_trackers_up
-from tiercel_service.jobs.following import Follower, backoff_s
+from tiercel_service.jobs.following import JobFollower, backoff_s
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
-from tiercel_service.jobs.notices import Webhook
 from tiercel_service.jobs.queue import Wishes, advance_queue, publish
+from tiercel_service.jobs.trackers import catch_trackers_up
+from tiercel_service.jobs.webhook import Webhook
 from tiercel_service.settings import Settings
 from tiercel_service.store.database import Database
 from tiercel_service.store.queries import NotFound, branches_without_their_curve, jobs_in_turn
@@ -80,7 +80,7 @@ class Scheduler:
             "trackers": partial(catch_trackers_up, database, settings),
         }
         self._failed_starts = 0  # of an embedded Ray, in a row
-        self._followers: dict[str, Follower] = {}
+        self._followers: dict[str, JobFollower] = {}
         self._due: set[str] = set()  # jobs about which Ray is to be asked
         self._news = ""
         self._closing = threading.Event()
@@ -206,9 +206,11 @@ class Scheduler:
         with self._database.reading() as session:
             return list(jobs_in_turn(session, states))
 
-    def _follower(self, job: JobRow) -> Follower:
+    def _follower(self, job: JobRow) -> JobFollower:
         known = self._followers.get(job.id)
-        return known if known and known.submission == job.submission else Follower(job, self._settings, self._database)
+        return (
+            known if known and known.submission == job.submission else JobFollower(job, self._settings, self._database)
+        )
 
     def _follow(self, ray: Ray, job: JobRow, *, may_ask: bool, is_round: bool) -> None:
         name, follower = attempts.submission_name(job), self._followers[job.id]
@@ -223,7 +225,7 @@ class Scheduler:
                 ray.jobs.stop(name)
         if is_free and (seen or is_round or not follower.folder.place.is_remote):  # a bucket charges for each look
             has_gpus = None if isinstance(self._survey, str) else self._survey.capacity.has_gpus
-            limit = self._wishes.limits.get(job.id)
+            limit = self._wishes.workers.get(job.id)
             self.errands.start(job.id, partial(follower.follow, ray, seen, limit, has_gpus, closing=closing))
 
     def _ingest_inherited_curves(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
-from tiercel.data.validation import Yardsticks
+from tiercel.data.validation import ValidationInputs
 from tiercel.runs.checkpoints import Checkpoint
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import PreparedData
@@ -38,7 +38,7 @@ class Attempt:
         None  # the step after which a spike may be rolled back; a branch's parent has the rest
     )
     initial_weights: str | None = None  # the folder of `model.init_from`, while there is no checkpoint
-    yardsticks: Yardsticks = Yardsticks()  # noqa: RUF009 - immutable
+    validation_inputs: ValidationInputs = ValidationInputs()  # noqa: RUF009 - immutable
 
     @property
     def from_step(self) -> int:

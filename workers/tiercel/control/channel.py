@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, Self
 
 from tiercel.control.attempt import Address, Attempt
-from tiercel.control.pulse import Member, Pulse
+from tiercel.control.stalls import Member, StallDetector
 from tiercel.runs.events import EventKind, Record
 from tiercel.runs.failures import WorkersLost
 
@@ -65,7 +65,7 @@ class Hub:
     With a thread for each rank, a thousand of them spend their time asking for the interpreter's lock.
     """
 
-    def __init__(self, host: str, pulse: Pulse, hear: Callable[[str, Record], None]) -> None:
+    def __init__(self, host: str, pulse: StallDetector, hear: Callable[[str, Record], None]) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * pulse.workers + 1024)), hard))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -151,7 +151,7 @@ class Link:
 
     def __init__(self, attempt: Attempt, rank: int, node: str | None = None, patience_s: float | None = None) -> None:
         self._driver, self._member = attempt.driver, Member(rank, socket.gethostname(), os.getpid(), node)
-        self._interval = Pulse.interval(attempt.spec.train.stall_timeout_s)
+        self._interval = StallDetector.interval(attempt.spec.train.stall_timeout_s)
         self._patience_s = patience_s or attempt.peer_timeout.total_seconds()
         self._thread = threading.Thread(target=self._run, name="link", daemon=True)
         self._work, self._has_stepped, self._is_leaving = 0, False, False

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -72,6 +73,8 @@ class ChatTemplate(NamedTuple):
                 from tiercel.data.rendering import MOST_SECONDS
 
                 _retire(process)
+                if process.returncode != -signal.SIGPROF:
+                    raise InputError(f"the process that renders chats ended with status {process.returncode}") from None
                 raise TemplateFailed(f"it takes more than {MOST_SECONDS} s", len(answers)) from None
             except BaseException:  # the rest of its replies would be taken for the next request's
                 _retire(process)

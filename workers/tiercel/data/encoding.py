@@ -32,7 +32,7 @@ def settled(rules: RulesT, tokenizer: Tokenizer, *, of_a_model: bool) -> RulesT:
     return rules.model_copy(update={"eod_token_id": end, "add_bos": adds, "bos_token_id": beginning})
 
 
-def under(rules: TextRules, tokenizer: Tokenizer) -> Tokenizer:
+def tokenizer_for_rules(rules: TextRules, tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer.with_special_tokens_as_text() if rules.special_tokens == "text" else tokenizer
 
 
@@ -50,7 +50,7 @@ class Encoding:
     end_of_document: int
     beginning: int | None
     reading: Reading
-    template: ChatTemplate | None  # of chats
+    template: ChatTemplate | None = None  # of chats
 
     @classmethod
     def of(
@@ -61,7 +61,7 @@ class Encoding:
             raise InputError("the tokenizer names no token that ends a document; set data.eod_token_id")
         if reading.kind == "chat" and not template:
             raise InputError("the tokenizer came without a chat template; name a Jinja file in data.chat_template")
-        return cls(under(rules, tokenizer), rules.eod_token_id, rules.opening_token, reading, template)
+        return cls(tokenizer_for_rules(rules, tokenizer), rules.eod_token_id, rules.opening_token, reading, template)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -137,6 +137,6 @@ class Framer:
 
 def prompt_tokens(prompts: Sequence[str], tokenizer: Tokenizer, rules: TextRules) -> list[list[int]]:
     """As documents that begin so would have them."""
-    (tokens, lengths), opening = under(rules, tokenizer).encode(prompts), rules.opening_token
+    (tokens, lengths), opening = tokenizer_for_rules(rules, tokenizer).encode(prompts), rules.opening_token
     each = (part.tolist() for part in np.split(tokens, np.cumsum(lengths[:-1], dtype=int)))
     return [own if opening is None or own[:1] == [opening] else [opening, *own] for own in each]

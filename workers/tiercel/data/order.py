@@ -75,7 +75,7 @@ class Blend:
     def drawn_from(self, source: int, count: int) -> int:
         """How many of the first `count` positions `source` fills."""
         low, high = 0, len(self._before) - 1
-        while high - low > 1:
+        while count and high - low > 1:  # sources of no weight get none
             middle = (low + high) // 2
             left = self._going_left(count, low, middle, high)
             low, high, count = (low, middle, left) if source < middle else (middle, high, count - left)

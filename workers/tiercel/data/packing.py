@@ -59,7 +59,7 @@ class PackedSample(NamedTuple):
         return np.concatenate([[len(self.numbers)], *self])
 
 
-class Packer:
+class RecordPacker:
     """Takes a source's records in their order, and counts what it does with them."""
 
     def __init__(self, seq_length: int) -> None:
@@ -132,7 +132,7 @@ def packed(name: str, source: PreparedSource, seq_length: int, held_out: float) 
 
 
 def _write(index: Path, files: Sequence[TokenFile], seq_length: int, held_out: float) -> list[int]:
-    records, packer, ends = sum(file.documents for file in files), Packer(seq_length), []
+    records, packer, ends = sum(file.documents for file in files), RecordPacker(seq_length), []
     with TokenWriter(index, RECORD_TYPE) as writer:
         for numbers in pairwise((0, first_held_out(records, held_out), records)):
             for sample in packer.pack(_records(files, range(*numbers))):

@@ -38,7 +38,7 @@ def completions(chunk: Chunk, tokenizer: Tokenizer, beginning: int | None, end: 
     for (line, _), (prompt, _), found in zip(read, pairs, tokenizer.locate(list(map("".join, pairs))), strict=True):
         opening = np.array([] if beginning is None or found.ids[:1].tolist() == [beginning] else [beginning], int)
         counts = np.concatenate([np.zeros(len(opening), bool), found.stops > len(prompt), [True]])
-        if len(counts) == 1:
+        if not len(found.ids):
             raise chunk.fault(line, "the prompt and the completion are both empty; remove the record")
         records.append(_marked(np.concatenate([opening, found.ids, [end]]), counts))
     return records
@@ -57,7 +57,10 @@ def _chat(chunk: Chunk, line: int, record: dict[str, Any]) -> Chat:
     if "assistant" not in (roles := dict.fromkeys(message["role"] for message in messages)):
         found = f", only {', '.join(map(repr, roles))[:200]}" * bool(roles)
         raise chunk.fault(line, f"no message has the role 'assistant'{found}; rename the role, or remove the record")
-    return {"messages": messages, "tools": record.get("tools")}
+    tools = record.get("tools")
+    if not (tools is None or (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))):
+        raise chunk.fault(line, "'tools' is not a list of objects; write it as one, without quotes, or remove it")
+    return {"messages": messages, "tools": tools}
 
 
 def chats(chunk: Chunk, tokenizer: Tokenizer, template: ChatTemplate) -> list[Record]:

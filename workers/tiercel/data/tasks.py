@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.data.encoding import prompt_tokens, under
+from tiercel.data.encoding import prompt_tokens, tokenizer_for_rules
 from tiercel.data.packing import best_fit
 from tiercel.data.readers import Chunk, read_chunks
 from tiercel.data.records import RECORD_TYPE
@@ -84,8 +84,8 @@ def read_task(path: str, tokenizer: Tokenizer, rules: TextRules, seq_length: int
     """A context that is too long for a sample loses its beginning."""
     if not (file := locate(path)).exists():
         raise InputError(f"{path} is not a file; name a JSONL file of context, choices and answer")
-    tokenizer, records, firsts, answers, size = under(rules, tokenizer), [], [0], [], 0
-    for chunk in read_chunks(file.stat(), Reading("jsonl", kind="completion"), tokenizer, lambda _: None):
+    tokenizer, records, firsts, answers, size = tokenizer_for_rules(rules, tokenizer), [], [0], [], 0
+    for chunk in read_chunks(file.stat(), Reading(kind="completion"), tokenizer, lambda _: None):
         for line, record in chunk.objects("the keys 'context', 'choices' and 'answer'"):
             question = _question(chunk, line, record)
             size += sum(len(question.context) + len(choice) for choice in question.choices)

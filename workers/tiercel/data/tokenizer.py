@@ -146,6 +146,8 @@ class JsonTokenizer(Tokenizer):
         return built
 
     def with_special_tokens_as_text(self) -> Self:
+        if not self.reads_special_tokens:  # a copy would have to be built again
+            return self
         (changed := copy(self)).reads_special_tokens, changed._sibling = False, self._sibling
         return changed
 

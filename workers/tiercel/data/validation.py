@@ -17,7 +17,7 @@ from tiercel.spec.errors import InputError, Problem, SpecError
 _FEWEST_SAMPLES = 64  # of each source, where it has them and `val_samples` is no lower
 
 
-class Yardsticks(NamedTuple):
+class ValidationInputs(NamedTuple):
     """What takes the tokenizer, which only the driver loads."""
 
     token_bytes: NDArray[np.int32] | None = None  # [vocabulary]
@@ -36,11 +36,11 @@ def read_tasks(phase: Phase, tokenizer: Tokenizer | None) -> list[Task]:
     return tasks
 
 
-def yardsticks(phase: Phase, tokenizer: Tokenizer | None) -> Yardsticks:
+def validation_inputs(phase: Phase, tokenizer: Tokenizer | None) -> ValidationInputs:
     spec = phase.spec
     if not (tokenizer and spec.train.val_every):
-        return Yardsticks()
-    return Yardsticks(tokenizer.token_bytes(spec.model.vocabulary, spec.data), read_tasks(phase, tokenizer))
+        return ValidationInputs()
+    return ValidationInputs(tokenizer.token_bytes(spec.model.vocabulary, spec.data), read_tasks(phase, tokenizer))
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ def run_checks() -> Iterator[Finding]:
     """On the GPUs if there are any, and otherwise on the CPU."""
     gpus = _gpus()
     for device, dtype in product(gpus or [torch.device("cpu")], MODES):
-        yield from map(Check.examine, checks_of_kernels(device, dtype))
+        has_fp8 = dtype == torch.bfloat16 and bool(fp8_choices())
+        yield from map(Check.examine, checks_of_kernels(device, dtype, fp8=has_fp8))
     training = TrainingChecks("gpu" if gpus else "cpu", workers=2 if len(gpus) > 1 else 1)
     checks = [training.resume(mode) for mode in MODES.values()]
     if gpus:  # where jobs compile unless they say otherwise

@@ -83,7 +83,12 @@ def describe(folder: Place, tokenizer_name: str | None = None, step: int | None 
     if tokenizer_name:
         rules = found.rules.model_copy(update={"eod_token_id": None, "bos_token_id": None})
         tokenizer = load_tokenizer(tokenizer_name)
-        found = found._replace(tokenizer=tokenizer, rules=rules, tokenizer_settings=tokenizer.settings())
+        own = (
+            {"chat_template": found.tokenizer_settings["chat_template"]}
+            if found.data and found.data.chat_template
+            else {}
+        )
+        found = found._replace(tokenizer=tokenizer, rules=rules, tokenizer_settings=tokenizer.settings() | own)
     if not found.tokenizer:
         return found
     if found.tokenizer.vocabulary > (size := found.model.vocabulary):

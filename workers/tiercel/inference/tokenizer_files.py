@@ -5,13 +5,13 @@ from typing import Any
 from tokenizers import processors
 
 from tiercel.data.chat import named_tokens
-from tiercel.data.encoding import under
+from tiercel.data.encoding import tokenizer_for_rules
 from tiercel.inference.described import Described
 
 
 def definition(described: Described) -> str:
     """The tokenizer.json, with the beginning token as its only template."""
-    tokenizer = under(described.rules, described.require_tokenizer())
+    tokenizer = tokenizer_for_rules(described.rules, described.require_tokenizer())
     built, opening = tokenizer.build(), described.rules.opening_token
     special = [] if opening is None else [{"id": "opening", "ids": [opening], "tokens": [_spelt(described, opening)]}]
     single, second = ([*(["opening"] if special else []), text] for text in ("$A", "$B"))
@@ -33,7 +33,7 @@ def tokenizer_config(described: Described) -> dict[str, Any]:
         elif not key.endswith("_token"):
             config[key] = value
     config |= named_tokens(tokenizer, rules, described.tokenizer_settings)
-    reads_spellings = under(rules, tokenizer).reads_special_tokens or described.end_of_turn() is not None
+    reads_spellings = tokenizer_for_rules(rules, tokenizer).reads_special_tokens or described.end_of_turn() is not None
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "padding_side": "left",

@@ -11,7 +11,7 @@ from torch import Tensor
 from tiercel.kernels.products import add_product, operand
 
 
-class Sink(NamedTuple):
+class GradientSink(NamedTuple):
     total: Tensor  # fp32, shaped like the weight
     receipt: Tensor  # a scalar leaf, which gets a gradient in the weight's place once all has been added
 
@@ -30,20 +30,22 @@ def _accumulate(total: Tensor, grad: Tensor, x: Tensor, rows: list[int]) -> Tens
 _accumulate.register_fake(lambda total, *_: total.new_empty(()))
 
 
-class _Tap(torch.autograd.Function):
+class _AccumulateWeightGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, x: Tensor, total: Tensor, receipt: Tensor, rows: list[int] | None) -> Tensor:
         ctx.save_for_backward(x, total)
-        ctx.rows = rows
+        device = x.device.type
+        is_autocast = not x.is_cpu and torch.is_autocast_enabled(device)  # a CPU multiplies in fp32 all the same
+        ctx.rows, ctx.dtype = rows, torch.get_autocast_dtype(device) if is_autocast else output.dtype
         return output.view_as(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, total = ctx.saved_tensors
-        x, flat = x.flatten(0, -2).to(grad.dtype), grad.flatten(0, -2)
+        x, flat = x.flatten(0, -2).to(ctx.dtype), grad.flatten(0, -2).to(ctx.dtype)
         return grad, None, None, _accumulate(total, flat, x, ctx.rows or [x.shape[0]]), None
 
 
-def accumulating(output: Tensor, x: Tensor, sink: Sink, rows: list[int] | None = None) -> Tensor:
+def accumulating(output: Tensor, x: Tensor, sink: GradientSink, rows: list[int] | None = None) -> Tensor:
     """`output` is the product of `x` and the detached weight."""
-    return _Tap.apply(output, x.detach(), *sink, rows)
+    return _AccumulateWeightGradient.apply(output, x.detach(), *sink, rows)

@@ -28,7 +28,7 @@ def attention_reference(query: Tensor, key: Tensor, value: Tensor, positions: Te
     return torch.einsum("bhtj,jbhd->tbhd", weights, value).to(query.dtype)
 
 
-class Band:
+class BandedWindow:
     """Cuts time into blocks of queries, each with the stretch of keys that it can reach.
 
     Work and memory are time x (window + block). The queries of `fold` heads that share their keys are taken as one
@@ -134,7 +134,7 @@ class _FlashAttention(torch.autograd.Function):
         return *_backward([*ctx.saved_tensors, grad]), None, None
 
 
-class Reach:
+class FlashWindow:
     """The bounds within which the flash kernel works. It holds no mask, and skips what a document's start hides."""
 
     def __init__(self, positions: Tensor, window: int, earlier: int = 0) -> None:
@@ -148,7 +148,7 @@ class Reach:
         return _FlashAttention.apply(query, key, value, self.first_keys, self.query_ends)
 
 
-Window = Band | Triangle | Reach
+Window = BandedWindow | Triangle | FlashWindow
 
 
 def local_window(
@@ -156,5 +156,7 @@ def local_window(
 ) -> Window:
     """One serves every such layer of a forward pass. With a window of None, a query sees its whole document."""
     if uses_triton(positions.device) and dtype.itemsize == 2 and head_size <= _LARGEST_FLASH_HEAD:
-        return Reach(positions, earlier + len(positions) if window is None else window, earlier)
-    return Triangle(positions, dtype, earlier) if window is None else Band(positions, window, dtype, earlier, fold)
+        return FlashWindow(positions, earlier + len(positions) if window is None else window, earlier)
+    return (
+        Triangle(positions, dtype, earlier) if window is None else BandedWindow(positions, window, dtype, earlier, fold)
+    )

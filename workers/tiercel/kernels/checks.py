@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tiercel.kernels.accumulation import Sink, accumulating
+from tiercel.kernels.accumulation import GradientSink, accumulating
 from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, accumulated_loss, cross_entropy_reference, summed_loss, token_losses
-from tiercel.kernels.fp8 import INPUT, Quantizer, fp8_linear, quantize_reference
+from tiercel.kernels.fp8 import GRADIENT, INPUT, Quantizer, fp8_linear, quantize_reference
 from tiercel.kernels.geglu import geglu, geglu_reference
 from tiercel.kernels.products import grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
@@ -85,7 +85,7 @@ def _through_a_sink(kernel: Kernel) -> Kernel:
     def run(x: Tensor, weight: Tensor) -> Tensor:
         total, stand_in = torch.ones_like(weight, dtype=torch.float32), weight.clone()
         stand_in.register_hook(lambda grad: (total - 1).to(grad.dtype))
-        return kernel(x, weight.detach(), Sink(total, stand_in.flatten()[0].float()))
+        return kernel(x, weight.detach(), GradientSink(total, stand_in.flatten()[0].float()))
 
     return run
 
@@ -127,21 +127,20 @@ class _Cases:
         inputs = self.grouped_products()[2]
         return partial(product, is_emulated=False), partial(product, is_emulated=True), inputs
 
-    def fp8_cast(self, *, is_delayed: bool) -> Case:
+    def fp8_cast(self, *, is_delayed: bool, role: int = INPUT) -> Case:
         """Of values that FP8 holds exactly, so that a tie which rounds the other way cannot fail it."""
-        x = self._normal(2, self._sizes.time, self._sizes.width).to(torch.float8_e4m3fn).to(self._dtype)
+        kind = torch.float8_e5m2 if role == GRADIENT else torch.float8_e4m3fn
+        x = self._normal(2, self._sizes.time, self._sizes.width).to(kind).to(self._dtype)
         x[0, 0, 0] = 7
         history = {"amax": x.new_full((3,), 3.5).float(), "seen": x.new_zeros(3).float(), "is_warm": True}
         quantize = Quantizer(torch.float8_e5m2, **history if is_delayed else {})  # type: ignore[arg-type]
 
         def restored(x: Tensor) -> Tensor:
-            values, transposed, factor = quantize(x, INPUT)
+            values, transposed, factor = quantize(x, role)
             return x * (values.float() + transposed.mT.float()) * factor
 
         def plainly(x: Tensor) -> Tensor:
-            values, factor = quantize_reference(
-                x.detach(), x.new_tensor(3.5 if is_delayed else 7), torch.float8_e4m3fn, 0
-            )
+            values, factor = quantize_reference(x.detach(), x.new_tensor(3.5 if is_delayed else 7), kind, 0)
             return x * 2 * values.float() * factor
 
         return restored, plainly, [x]
@@ -149,7 +148,7 @@ class _Cases:
     def accumulated_products(self) -> Case:
         (x, weight), rows = self.grouped_products()[2], list(self._sizes.expert_rows)
 
-        def product(x: Tensor, weight: Tensor, sink: Sink) -> Tensor:
+        def product(x: Tensor, weight: Tensor, sink: GradientSink) -> Tensor:
             return accumulating(grouped_linear_reference(x, weight, rows), x, sink, rows)
 
         return _through_a_sink(product), partial(grouped_linear_reference, rows=rows), [x, weight]
@@ -207,6 +206,7 @@ _CASES: dict[str, Callable[[_Cases], Case]] = {
     "cross-entropy accumulated": _Cases.accumulated_loss,
     "FP8 products": _Cases.fp8_products,
     "FP8 cast": partial(_Cases.fp8_cast, is_delayed=False),
+    "FP8 cast of a gradient": partial(_Cases.fp8_cast, is_delayed=False, role=GRADIENT),
     "FP8 cast, delayed": partial(_Cases.fp8_cast, is_delayed=True),
 }
 

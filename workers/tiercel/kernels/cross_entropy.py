@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tiercel.kernels.accumulation import Sink
+from tiercel.kernels.accumulation import GradientSink
 from tiercel.kernels.backends import backend, uses_triton
 from tiercel.kernels.products import add_product, at_least_fp32, linear, linear_into, operand
 
@@ -154,7 +154,7 @@ def summed_loss(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> T
 
 
 def accumulated_loss(
-    hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, sink: Sink, gradient: Tensor | float
+    hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, sink: GradientSink, gradient: Tensor | float
 ) -> Tensor:
     """`summed_loss`, for a sum that is sure to get this gradient. The weight's goes to the sink at once."""
     return _AccumulatedLoss.apply(*_as_multiplied(hidden, weight.detach()), labels, head, gradient, *sink)

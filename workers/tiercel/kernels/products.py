@@ -77,10 +77,11 @@ class _ProductPerGroup(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        d_x, d_weight = x.new_empty(x.shape), weight.new_empty(weight.shape)
+        d_x, d_weight = x.new_empty(x.shape), weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
         for group, (part, d_part, d_out) in enumerate(zip(*(t.split(ctx.rows) for t in (x, d_x, grad)), strict=True)):
             torch.mm(d_out, weight[group], out=d_part)
-            torch.mm(d_out.T, part, out=d_weight[group])
+            if d_weight is not None:
+                torch.mm(d_out.T, part, out=d_weight[group])
         return d_x, d_weight, None
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Hub
-from tiercel.control.pulse import Pulse
+from tiercel.control.stalls import StallDetector
 from tiercel.data.cache import cache_folder
 from tiercel.data.preparation import stored_tokenizer
-from tiercel.data.validation import Yardsticks, yardsticks
+from tiercel.data.validation import ValidationInputs, validation_inputs
 from tiercel.launch.inputs import reopened
 from tiercel.launch.recorder import Recorder
 from tiercel.launch.watchdog import Oversight, Watchdog
@@ -85,8 +85,8 @@ class Attempts:
     def _count(self, kind: EventKind, data: Record) -> None:
         self._failures = failures_after(self._failures, kind, data)
 
-    def _yardsticks_of(self, phase: int) -> Yardsticks:
-        return yardsticks(self._manifest.spec.course.phases[phase], stored_tokenizer(self._folder))
+    def _yardsticks_of(self, phase: int) -> ValidationInputs:
+        return validation_inputs(self._manifest.spec.course.phases[phase], stored_tokenizer(self._folder))
 
     def until_the_end(self) -> Result:
         stopping, resumption = self._oversight.stopping, self._resumption
@@ -171,7 +171,7 @@ class Attempts:
         name = None if resumption.checkpoint else spec.model.init_from
         weights = name and str(model_folder(name, cache_folder() / "hub"))
         measures = self._yardsticks(spec.course.at(resumption.step + 1).place)
-        pulse = Pulse(launcher.choose_count(spec, limit=self._oversight.worker_limit()), train.stall_timeout_s)
+        pulse = StallDetector(launcher.choose_count(spec, limit=self._oversight.worker_limit()), train.stall_timeout_s)
         recorder = Recorder(spec, self._folder, self._events, pulse, self._begin(summary, pulse.workers))
         error = None
         with recorder, Hub(launcher.host, pulse, recorder.hear) as hub:
@@ -186,7 +186,7 @@ class Attempts:
                 stop_at=resumption.stop_at,
                 rolls_back_after=(origin.step if origin else 0) if may_roll_back else None,
                 initial_weights=weights,
-                yardsticks=measures,
+                validation_inputs=measures,
             )
             try:
                 with Watchdog(attempt, hub, recorder, self._oversight) as watchdog:

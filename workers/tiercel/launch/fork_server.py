@@ -29,6 +29,7 @@ from tiercel.launch import janitor
 
 _IDLE_S = 900  # after which a server on a shared cluster gives its memory back
 _POLL_MS = 100
+_ANSWERS_WITHIN_S = 180  # its imports included; after that a worker imports for itself
 _READ_ON_IMPORT = ("TORCH", "PYTORCH", "MKL_", "NUMBA_", "TRITON_", "NVTE_", "LD_")  # prefixes of variables
 _SET_PARENT_DEATH_SIGNAL, _CUDA_NOT_INITIALIZED = 1, 3
 
@@ -81,6 +82,7 @@ def run(address: str, work: Callable[[list[int]], object], files: Sequence[int] 
     """What `work` gives in a child, which gets copies of those file descriptors. EOFError: the child has died."""
     with socket.socket(socket.AF_UNIX) as line:
         try:
+            line.settimeout(_ANSWERS_WITHIN_S)
             line.connect(address)
             if not _is_ours(line):
                 raise Unavailable
@@ -89,6 +91,7 @@ def run(address: str, work: Callable[[list[int]], object], files: Sequence[int] 
                 raise Unavailable
         except OSError:
             raise Unavailable from None
+        line.setblocking(True)
         with Connection(line.detach()) as child:
             try:
                 child.send((dict(os.environ), sys.path, str(Path.cwd()), pickle.dumps(work)))
@@ -127,6 +130,18 @@ def _import_the_worker() -> bool:
     return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_NOT_INITIALIZED
 
 
+def _answer(listener: socket.socket, lines: dict[int, socket.socket], *, may_fork: bool) -> None:
+    with listener.accept()[0] as line:
+        if not (may_fork and _is_ours(line)):
+            return
+        if child := os.fork():
+            lines[child] = socket.socket(fileno=line.detach())
+            return
+        for other in (listener, *lines.values()):
+            other.close()
+        _work(line)
+
+
 def _serve(listener: socket.socket, owner: int, *, stays: bool) -> None:
     import psutil
 
@@ -144,15 +159,9 @@ def _serve(listener: socket.socket, owner: int, *, stays: bool) -> None:
             if os.waitpid(child, os.WNOHANG)[0]:
                 lines.pop(child).close()
         if listener.fileno() in ready:
-            line = listener.accept()[0]
-            if not (may_fork and _is_ours(line)):
-                line.close()
-            elif child := os.fork():
-                lines[child] = line
-            else:
-                for other in (listener, *lines.values()):
-                    other.close()
-                _work(line)
+            # The other jobs' children would die with the server. A caller that is hung up on works in place.
+            with suppress(OSError):
+                _answer(listener, lines, may_fork=may_fork)
 
 
 if __name__ == "__main__":

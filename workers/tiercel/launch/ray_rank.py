@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Link
-from tiercel.launch.ray_worker import Seat
+from tiercel.launch.ray_worker import RankPlacement
 from tiercel.runs.failures import RunFailed, as_failure, is_unexplained
 from tiercel.stores import locate
 from tiercel.stores.patience import outlast_outages
@@ -35,7 +35,7 @@ def _require_the_store(attempt: Attempt, host: str) -> None:
             require(index.exists(), *what)
 
 
-def train(attempt: Attempt, seat: Seat, listeners: list[int]) -> RunFailed | None:
+def train(attempt: Attempt, seat: RankPlacement, listeners: list[int]) -> RunFailed | None:
     try:
         with Link(attempt, seat.rank, seat.node) as link:
             _require_the_store(attempt, seat.host)

@@ -13,7 +13,7 @@ import psutil
 from tiercel.launch import fork_server
 
 
-class Seat(NamedTuple):
+class RankPlacement(NamedTuple):
     rank: int
     node: str  # Ray's id
     host: str
@@ -30,7 +30,9 @@ def work(config: dict[str, Any]) -> None:
     host, gpus = ray.util.get_node_ip_address(), ray.get_gpu_ids()
     gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(gpus[0])) if gpus else None
     meeting, listeners = _agree_on_a_meeting(rank, host, config["scratch"])
-    train = partial(_train, config["attempt"], Seat(rank, ray.get_runtime_context().get_node_id(), host, gpu, meeting))
+    train = partial(
+        _train, config["attempt"], RankPlacement(rank, ray.get_runtime_context().get_node_id(), host, gpu, meeting)
+    )
     try:
         failure = fork_server.run(server, train, listeners)
     except fork_server.Unavailable:
@@ -58,7 +60,7 @@ def _agree_on_a_meeting(rank: int, host: str, scratch: Path) -> tuple[Path | tup
     return broadcast_from_rank_zero((host, listener.getsockname()[1])), [listener.detach()]
 
 
-def _train(attempt: bytes, seat: Seat, listeners: list[int]) -> Exception | None:
+def _train(attempt: bytes, seat: RankPlacement, listeners: list[int]) -> Exception | None:
     from tiercel.launch.ray_rank import train
 
     return train(pickle.loads(attempt), seat, listeners)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
-from tiercel.control.pulse import Pulse
+from tiercel.control.stalls import StallDetector
 from tiercel.runs.checkpoints import commit, mark_file
 from tiercel.runs.events import Record
 from tiercel.runs.failures import RunFailed, as_failure
@@ -18,7 +18,9 @@ from tiercel.spec.job import JobSpec
 class Recorder:
     """For one attempt. `rewind` is recorded once its checkpoint has loaded, so that a damaged one costs no step."""
 
-    def __init__(self, spec: JobSpec, folder: RunFolder, events: EventWriter, pulse: Pulse, rewind: Record | None):
+    def __init__(
+        self, spec: JobSpec, folder: RunFolder, events: EventWriter, pulse: StallDetector, rewind: Record | None
+    ):
         self._spec, self._folder, self._events, self._pulse, self._rewind = spec, folder, events, pulse, rewind
         self._saves: dict[int, dict[int, Record]] = defaultdict(dict)  # by step and rank
         self._committer = ThreadPoolExecutor(1, "commit")

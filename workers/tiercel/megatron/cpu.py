@@ -19,7 +19,6 @@ ADAPTED_MODULES = (
     "pipeline_parallel.p2p_communication",
     "pipeline_parallel.schedules",
     "tensor_parallel.mappings",
-    "utils",
 )
 
 

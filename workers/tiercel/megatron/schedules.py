@@ -8,7 +8,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from tiercel.spec.stages import Stages
+from tiercel.spec.stages import PipelineStages
 
 # Is given a micro-batch's number and which of the stage's runs it is for. Gives the output, and what makes its loss.
 Forward = Callable[[int, int], tuple[Tensor, Callable[[Tensor], Any]]]
@@ -26,7 +26,7 @@ class _Run(nn.Module):
 def run_schedule(
     ddp: Any,
     griffin: Any,
-    stages: Stages,
+    stages: PipelineStages,
     forward: Forward,
     micro_batches: int,
     shape: tuple[int, int],

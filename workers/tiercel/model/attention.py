@@ -11,10 +11,10 @@ from tiercel.model.block import Block, Positions, State
 from tiercel.model.context import tokens_before, with_earlier
 from tiercel.model.layers import Blueprint, ColumnLinear, Linear, RowLinear, together
 from tiercel.model.parameters import Normal, Traits, new_parameter
-from tiercel.model.products import Product
+from tiercel.model.products import LinearProduct
 
 
-class Sight:
+class AttentionContext:
     """Which keys each query of a forward pass sees, and how both are turned."""
 
     def __init__(self, positions: Positions, kind: Attention, blueprint: Blueprint) -> None:
@@ -48,7 +48,7 @@ class _SharedHeads(Linear, nn.Module):
         self.weight = new_parameter(Traits((outputs, model.hidden_size), draw, decays=True, role="projection"))
         head = self.group.rank() * model.num_query_groups // self.group.size()
         self.rows = slice(head * model.head_size, (head + 1) * model.head_size)
-        self.outputs, self.product, self.bias = model.head_size, Product(), None
+        self.outputs, self.product, self.bias = model.head_size, LinearProduct(), None
 
     def operand(self) -> Tensor:
         return copy_to_tensor_model_parallel_region(self.weight, self.group)[self.rows]  # sums the ranks' gradients
@@ -69,7 +69,9 @@ class Attend(nn.Module):
         super().__init__()
         self.window = window
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, sight: Sight, state: State | None) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, sight: AttentionContext, state: State | None
+    ) -> Tensor:
         if state is None:
             return sight.window.attend(query, key, value).flatten(2)
         key, value = (torch.cat([state.get(name, new[:0]), new]) for name, new in (("keys", key), ("values", value)))
@@ -88,10 +90,10 @@ class AttentionBlock(Block):
         self.attend = Attend(kind.window)
         self.output = RowLinear(blueprint, blueprint.model.hidden_size)
 
-    def prepare(self, positions: Positions) -> Sight:
-        return Sight(positions, self._kind, self.blueprint)
+    def prepare(self, positions: Positions) -> AttentionContext:
+        return AttentionContext(positions, self._kind, self.blueprint)
 
-    def forward(self, x: Tensor, context: Sight, state: State | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext, state: State | None = None) -> Tensor:
         blueprint = self.blueprint
         # Alone, the products of a few key heads would be too thin to fill a GPU.
         join = blueprint.execution.is_fused

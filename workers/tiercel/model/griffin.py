@@ -9,7 +9,7 @@ from megatron.core.enums import ModelType
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
-from tiercel.kernels.accumulation import Sink
+from tiercel.kernels.accumulation import GradientSink
 from tiercel.kernels.cross_entropy import Head, accumulated_loss, capped_logits, summed_loss, token_losses
 from tiercel.model.block import Block, Positions, State
 from tiercel.model.layers import Blueprint, Embedding, RMSNorm
@@ -68,7 +68,7 @@ class Griffin(nn.Module):
         if self.post_process:
             self.final_norm = RMSNorm(blueprint)
         self._received: list[Tensor] = []
-        self.head_sink: Sink | None = None
+        self.head_sink: GradientSink | None = None
         self.embedding_scale = embedding_scale(model)
 
     def set_input_tensor(self, received: list[Tensor]) -> None:

@@ -19,10 +19,10 @@ from torch.utils.checkpoint import checkpoint
 from tiercel.kernels.products import at_least_fp32
 from tiercel.megatron.groups import Groups
 from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
-from tiercel.model.products import Product
+from tiercel.model.products import LinearProduct
 from tiercel.spec.model import NORM_EPSILON, ModelSpec
 from tiercel.spec.moe import MoESpec
-from tiercel.spec.stages import Stages
+from tiercel.spec.stages import PipelineStages
 
 
 class Execution:
@@ -45,7 +45,7 @@ class Blueprint:
     moe: MoESpec | None
     config: TransformerConfig
     groups: Groups
-    stages: Stages | None = None  # None: one has all layers
+    stages: PipelineStages | None = None  # None: one has all layers
     execution: Execution = field(default_factory=Execution)
 
     def output_variance(self, fan_in: int) -> float:
@@ -69,7 +69,7 @@ class Blueprint:
 class Linear:
     """What all linear layers have."""
 
-    product: Product
+    product: LinearProduct
     weight: Any
     bias: Any
     is_whole = True  # this rank multiplies by all of its `weight`
@@ -100,7 +100,7 @@ class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
             disable_grad_reduce=True,
             tp_group=group,
         )
-        self.product = Product()
+        self.product = LinearProduct()
         splits = {0: group}
         declare(
             self.weight, Traits((outputs, inputs), Normal(1 / inputs), decays=True, splits=splits, role="projection")
@@ -127,7 +127,7 @@ class RowLinear(Linear, tensor_parallel.RowParallelLinear):
             skip_bias_add=False,
             tp_group=group,
         )
-        self.product = Product()
+        self.product = LinearProduct()
         draw = Normal(blueprint.output_variance(inputs))
         declare(self.weight, Traits((outputs, inputs), draw, decays=True, splits={1: group}, role="projection"))
         if bias:

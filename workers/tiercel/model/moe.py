@@ -6,7 +6,7 @@ from tiercel.model.dispatch import Dispatch
 from tiercel.model.layers import Blueprint, Linear, together
 from tiercel.model.mlp import MLP, Activation
 from tiercel.model.parameters import Normal, Traits, new_parameter
-from tiercel.model.products import Product
+from tiercel.model.products import LinearProduct
 from tiercel.model.router import Router, RouterReport
 from tiercel.spec.moe import MoESpec
 
@@ -23,7 +23,7 @@ class ExpertLinear(Linear, nn.Module):
         draw = Normal(blueprint.output_variance(inner) if is_output else 1 / hidden)
         splits = {0: groups.expert, 2 if is_output else 1: groups.expert_tensor}
         self.weight = new_parameter(Traits(shape, draw, decays=True, splits=splits, is_expert=True, role="projection"))
-        self.product, self.bias = Product(), None
+        self.product, self.bias = LinearProduct(), None
 
     def forward(self, x: Tensor, rows: list[int]) -> Tensor:
         return self.product(x, self.weight, rows=rows)

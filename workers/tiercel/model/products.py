@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tiercel.kernels.accumulation import Sink, accumulating
+from tiercel.kernels.accumulation import GradientSink, accumulating
 from tiercel.kernels.products import grouped_linear, linear
 
-Operands = tuple["Product", Tensor, Tensor | None]  # with a weight and a bias
+Operands = tuple["LinearProduct", Tensor, Tensor | None]  # with a weight and a bias
 
 
-class Product(nn.Module):
-    sink: Sink | None = None
+class LinearProduct(nn.Module):
+    sink: GradientSink | None = None
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
         """With `rows`, the weight has a matrix for each run of so many rows."""
@@ -30,7 +30,7 @@ class Product(nn.Module):
         outputs = linear(x, joined).split([len(weight) for _, weight, _ in layers], dim=-1)
         return [product._tapped(output, x) for (product, _, _), output in zip(layers, outputs, strict=True)]
 
-    def accumulate_into(self, sink: Sink) -> None:
+    def accumulate_into(self, sink: GradientSink) -> None:
         self.sink = sink
 
     def begin_step(self, weight: Tensor) -> None:

@@ -17,7 +17,7 @@ _USUAL_NODE = 8  # GPUs
 _UNMEASURED, _MEASURED = (0.85, 1.5), (0.8, 1.25)  # times the estimate
 
 
-class Question(NamedTuple):
+class PlanOptions(NamedTuple):
     """What a plan is asked beyond the spec."""
 
     gpu: str | None = None
@@ -25,7 +25,7 @@ class Question(NamedTuple):
     gpus_per_node: int | None = None
     price: float | None = None  # of a worker for an hour
     measured: Sequence[Measurement] = ()
-    insists: bool = False  # on one of those, which is otherwise used only where it suits
+    requires_measurement: bool = False  # on one of those, which is otherwise used only where it suits
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Forecast:
     measured: str | None  # whose speed it uses
 
 
-def gpus_per_node(question: Question, capacity: Capacity | None) -> int:
-    sizes = [int(node["GPU"]) for node in capacity.at_most if node.get("GPU")] if capacity and not question.gpu else []
-    return question.gpus_per_node or max(sizes, default=_USUAL_NODE)
+def gpus_per_node(options: PlanOptions, capacity: Capacity | None) -> int:
+    sizes = [int(node["GPU"]) for node in capacity.at_most if node.get("GPU")] if capacity and not options.gpu else []
+    return options.gpus_per_node or max(sizes, default=_USUAL_NODE)
 
 
 class Forecaster(NamedTuple):
@@ -51,26 +51,26 @@ class Forecaster(NamedTuple):
     scale: float
 
     @classmethod
-    def of(cls, spec: JobSpec, question: Question, capacity: Capacity | None) -> "Forecaster | None":
+    def of(cls, spec: JobSpec, options: PlanOptions, capacity: Capacity | None) -> "Forecaster | None":
         """None where neither the hardware nor a speed is known."""
         accelerator, here = spec.workers.accelerator, gpu_of(capacity)
-        suits = question.insists or not question.gpu or GPUS[question.gpu] == here
-        usable = [each for each in question.measured if suits and each.spec.workers.accelerator == accelerator]
-        if question.insists and not usable:
-            source = question.measured[0].source
+        suits = options.requires_measurement or not options.gpu or GPUS[options.gpu] == here
+        usable = [each for each in options.measured if suits and each.spec.workers.accelerator == accelerator]
+        if options.requires_measurement and not usable:
+            source = options.measured[0].source
             raise InputError(
                 f"measured: {source} did not run on {accelerator.upper()}s, as this job would; name another"
             )
         measurement = min(usable, key=lambda each: bool(each.spec.moe) != bool(spec.moe), default=None)
-        known = GPUS[question.gpu] if question.gpu else here if accelerator == "gpu" else None
-        per_node = gpus_per_node(question, capacity) if accelerator == "gpu" else 2**20
+        known = GPUS[options.gpu] if options.gpu else here if accelerator == "gpu" else None
+        per_node = gpus_per_node(options, capacity) if accelerator == "gpu" else 2**20
         if not measurement:
-            return known and cls(known, per_node, question.price, None, 1.0)
+            return known and cls(known, per_node, options.price, None, 1.0)
         if accelerator == "cpu":
             hardware, measured_on = cpu(spec.workers.cpus), cpu(measurement.spec.workers.cpus)
         else:
             hardware = measured_on = known or measurement.gpu or GPUS["h100"]._replace(name="gpu")
-        return cls(hardware, per_node, question.price, measurement, measurement.scale(measured_on, per_node))
+        return cls(hardware, per_node, options.price, measurement, measurement.scale(measured_on, per_node))
 
     def forecast(self, spec: JobSpec) -> Forecast:
         """An elastic job's ranges reach from its most workers to its fewest."""

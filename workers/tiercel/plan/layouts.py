@@ -49,7 +49,7 @@ def changed(spec: JobSpec, overrides: Overrides) -> JobSpec | None:
         return None
 
 
-def _news(spec: JobSpec, overrides: Overrides) -> Overrides:
+def _differing_overrides(spec: JobSpec, overrides: Overrides) -> Overrides:
     found = ((key, value, key.split(".")) for key, value in overrides.items())
     return {key: value for key, value, (section, name) in found if getattr(getattr(spec, section), name) != value}
 
@@ -60,7 +60,7 @@ class _Sketch(NamedTuple):
     phase: Phase
     steps: float  # of that size, that would take as many samples
 
-    def under(self, overrides: Overrides) -> JobSpec | None:
+    def tokenizer_for_rules(self, overrides: Overrides) -> JobSpec | None:
         spec, sections = self.phase.spec, {"batch": {"rampup_batch_size": None, "schedule": None}}
         for key, value in overrides.items():
             section, name = key.split(".")
@@ -76,7 +76,7 @@ class _Sketch(NamedTuple):
         return None if refused or spec.workers.fewest % parallel.smallest_group else spec
 
 
-class Search:
+class LayoutSearch:
     """Among thousands of layouts, by the phase with the most tokens and by the one with the longest samples."""
 
     def __init__(self, spec: JobSpec, room: Room) -> None:
@@ -96,7 +96,7 @@ class Search:
         """Empty unless they fit."""
         specs = []
         for sketch in self._sketches:
-            if not ((spec := sketch.under(overrides)) and self._fits(spec)):
+            if not ((spec := sketch.tokenizer_for_rules(overrides)) and self._fits(spec)):
                 return []
             specs.append(spec)
         return specs
@@ -129,7 +129,10 @@ class Search:
         counts = (self._spec.workers.fewest << doublings for doublings in range(_MOST_DOUBLINGS + 1))
         promising = (each for count in counts for each in self._divisions(count) if self._sketched(each | savings[-1]))
         found = (each | saving for each in promising for saving in savings if self._sketched(each | saving))
-        return next((_news(self._spec, each) for each in islice(found, _MOST_CHECKED) if self._confirmed(each)), None)
+        return next(
+            (_differing_overrides(self._spec, each) for each in islice(found, _MOST_CHECKED) if self._confirmed(each)),
+            None,
+        )
 
     def _fastest_of(self, division: Overrides, forecaster: Forecaster) -> tuple[float, Overrides] | None:
         best = None
@@ -157,7 +160,7 @@ class Search:
         ranked = [overrides for _, overrides in sorted(tried, key=lambda pair: pair[0])][:_MOST_CHECKED]
         found = []
         for overrides, spec in islice(((each, own) for each in ranked if (own := self._confirmed(each))), _SHOWN):
-            news = given | _news(self._spec, overrides)
+            news = given | _differing_overrides(self._spec, overrides)
             found.append(
                 Layout(news, as_arguments(news), worker_memory(spec, workers).total, forecaster.forecast(spec))
             )

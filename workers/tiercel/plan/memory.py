@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tiercel.kinds.block import FP32, Footprint
 from tiercel.spec.costs import count_types, layer_weights
 from tiercel.spec.job import JobSpec
-from tiercel.spec.stages import Stages
+from tiercel.spec.stages import PipelineStages
 
 USABLE_SHARE = 0.85  # of a worker's memory; the rest goes to temporaries, fragmentation and the runtime
 _BUCKET_WEIGHTS = 40_000_000  # Megatron's default
@@ -23,7 +23,7 @@ class Memory:
 class _Stage:
     """A worker of one pipeline stage. The spec is resolved."""
 
-    def __init__(self, spec: JobSpec, workers: int, stages: Stages, stage: int) -> None:
+    def __init__(self, spec: JobSpec, workers: int, stages: PipelineStages, stage: int) -> None:
         self._spec, self._model, self._moe, parallel = spec, spec.model, spec.moe, spec.parallel
         self._tensor, self._stage, self._stages = parallel.tensor, stage, parallel.pipeline
         self._runs, batch = stages.of(stage), spec.batch

@@ -9,9 +9,9 @@ from tiercel.data.preparation import find_tokenizer, source_warnings, too_long_n
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.kinds.block import FP32
 from tiercel.plan.advice import efficient_worker_counts, idle_share, layout_warnings, vocabulary_warning
-from tiercel.plan.forecast import Forecast, Forecaster, Question, gpus_per_node
+from tiercel.plan.forecast import Forecast, Forecaster, PlanOptions, gpus_per_node
 from tiercel.plan.hardware import GPUS
-from tiercel.plan.layouts import Layout, Overrides, Search, as_arguments, changed
+from tiercel.plan.layouts import Layout, LayoutSearch, Overrides, as_arguments, changed
 from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
 from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
 from tiercel.plan.sizes import SourceSize, source_sizes
@@ -96,47 +96,49 @@ class Plan:
     warnings: list[str]
 
 
-def _as_asked(spec: JobSpec, question: Question) -> tuple[JobSpec, Overrides, list[str]]:
-    """On the GPUs that the question names, with the overrides that put it there and a warning where none do."""
-    if question.gpus and not question.gpu:
+def _as_asked(spec: JobSpec, options: PlanOptions) -> tuple[JobSpec, Overrides, list[str]]:
+    """On the GPUs that the options names, with the overrides that put it there and a warning where none do."""
+    if options.gpus and not options.gpu:
         raise InputError("gpus: name their kind too, as with --gpu h100; or set workers.count")
-    given: Overrides = {"workers.accelerator": "gpu"} if question.gpu and spec.workers.accelerator == "cpu" else {}
+    given: Overrides = {"workers.accelerator": "gpu"} if options.gpu and spec.workers.accelerator == "cpu" else {}
     spec = (
         spec.model_copy(update={"workers": spec.workers.model_copy(update={"accelerator": "gpu"})}) if given else spec
     )
-    if question.gpus in (None, spec.workers.count):
+    if options.gpus in (None, spec.workers.count):
         return spec, given, []
-    if resized := changed(spec, {"workers.count": question.gpus}):
-        return resized, given | {"workers.count": question.gpus}, []
-    return spec, given, [f"The spec's layout cannot use {question.gpus} GPUs, so only the other layouts are for those."]
+    if resized := changed(spec, {"workers.count": options.gpus}):
+        return resized, given | {"workers.count": options.gpus}, []
+    return spec, given, [f"The spec's layout cannot use {options.gpus} GPUs, so only the other layouts are for those."]
 
 
 def make_plan(
     spec: JobSpec,
     capacity: Capacity | None,
     memory_per_worker: int | None = None,
-    question: Question = Question(),  # noqa: B008 - immutable
+    options: PlanOptions = PlanOptions(),  # noqa: B008 - immutable
 ) -> Plan:
-    """`memory_per_worker`, or else the question's GPU, overrides what `capacity` says, and makes `auto` mean a GPU."""
-    spec, given, unasked = _as_asked(spec, question)
-    memory_per_worker = memory_per_worker or (int(GPUS[question.gpu].memory_gib * 2**30) if question.gpu else None)
+    """`memory_per_worker`, or else the options's GPU, overrides what `capacity` says, and makes `auto` mean a GPU."""
+    spec, given, unasked = _as_asked(spec, options)
+    memory_per_worker = memory_per_worker or (int(GPUS[options.gpu].memory_gib * 2**30) if options.gpu else None)
+    is_elsewhere = bool(memory_per_worker)
     tokenizer = find_tokenizer(spec) or (None if spec.model.vocab_size else Tokenizer())
     has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
     is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
-    spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus)
+    spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus, has_engine=is_elsewhere)
     course, listed = spec.course, listed_sources(spec, "sources")
     sizes = source_sizes(spec, listed, tokenizer, lister=(lister := cache(list_source)))
     mixes = planned_mixes(course, by_key := {each.key: size for each, size in zip(listed, sizes, strict=True)})
     phases = [plan_steps(course, mixes[each.place], by_key, each.first_step, each.last_step) for each in course.phases]
     sources = _sources(listed, sizes, course, mixes)
     memory, parameters = worker_memory(spec, spec.workers.fewest), count_parameters(spec.model, spec.moe)
-    search = Search(spec, partial(_room, capacity, memory_per_worker))
+    search = LayoutSearch(spec, partial(_room, capacity, memory_per_worker))
     fit, forecaster = (
         _fit(spec, memory, capacity, memory_per_worker, search, given),
-        Forecaster.of(spec, question, capacity),
+        Forecaster.of(spec, options, capacity),
     )
-    if question.price is not None and not forecaster:
+    if options.price is not None and not forecaster:
         raise InputError("price: there is no time to put it on; name a GPU, or an earlier job as measured")
+    lacks_fp8 = bool(spec.precision.fp8 and options.gpu and not GPUS[options.gpu].has_fp8)
     return Plan(
         parameters=parameters,
         active_parameters=count_parameters(spec.model, spec.moe, active=True),
@@ -161,14 +163,15 @@ def make_plan(
         cluster=fit,
         forecast=forecaster.forecast(spec) if forecaster else None,
         assumptions=list(forecaster.assumptions(spec)) if forecaster else [],
-        layouts=search.fastest(question.gpus or spec.workers.most, forecaster, given)
-        if forecaster and question.gpu
+        layouts=search.fastest(options.gpus or spec.workers.most, forecaster, given)
+        if forecaster and options.gpu
         else [],
         warnings=[
             *unasked,
+            *[f"The {options.gpu} has no FP8, so the job would be refused; set precision.fp8=null."] * lacks_fp8,
             *_warnings(spec, sources, phases, fit),
             *source_warnings(spec, lister=lister),
-            *layout_warnings(spec, gpus_per_node(question, capacity)),
+            *layout_warnings(spec, gpus_per_node(options, capacity)),
             *(vocabulary_warning(spec, tokenizer.vocabulary) if tokenizer else ()),
             *_too_long(listed, sizes),
             *[_GPUS_UNKNOWN] * bool(is_a_guess),
@@ -240,7 +243,7 @@ def _room(capacity: Capacity | None, given: int | None, spec: JobSpec) -> float:
 
 
 def _fit(
-    spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | None, search: Search, asked: Overrides
+    spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | None, search: LayoutSearch, asked: Overrides
 ) -> Fit:
     available = given or (capacity.memory_per_worker(spec.demand) if capacity else None)
     if available and memory.total > USABLE_SHARE * available:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tiercel.data.cache import count_cached
 from tiercel.data.encoding import Encoding, Framer
 from tiercel.data.mixing import Sized
-from tiercel.data.packing import Packer, find_packing, first_held_out
+from tiercel.data.packing import RecordPacker, find_packing, first_held_out
 from tiercel.data.preparation import packed_lengths
 from tiercel.data.readers import read_chunks
 from tiercel.data.settings import Settings, encoding_of
@@ -74,13 +74,13 @@ def _source_size(
         if len(packings) == len(lengths):
             return sized(cached[0], packings)
     sampled = files[:: -(-len(files) // max(1, _SAMPLED_FILES // among))]
-    tastes = [_taste(file, encoding, _SAMPLED_BYTES // (len(sampled) * among)) for file in sampled]
+    tastes = [_estimate_tokens(file, encoding, _SAMPLED_BYTES // (len(sampled) * among)) for file in sampled]
     tokens_per_byte = sum(tokens for tokens, _ in tastes) / max(1, sum(file.size for file in sampled))
     tokens, records = round(tokens_per_byte * sum(file.size for file in files)), [r for _, own in tastes for r in own]
     return sized(tokens, {n: _packing_like(records, tokens, n, held_out) for n in lengths}, is_estimate=True)
 
 
-def _taste(file: File, encoding: Encoding, limit: int) -> tuple[float, list[NDArray[Any]]]:
+def _estimate_tokens(file: File, encoding: Encoding, limit: int) -> tuple[float, list[NDArray[Any]]]:
     """Its tokens, from the tokens per character of its first chunks and the characters per byte of some more; and
     the records of those chunks."""
     tokens = tokenized = characters = 0
@@ -101,7 +101,7 @@ def _packing_like(records: list[NDArray[Any]], tokens: int, seq_length: int, hel
     """Of a source that has so many tokens in such records. They are repeated, so that long samples fill up."""
     scale = tokens / max(1, sum(map(len, records)))
     copies = max(1, min(int(scale), 64 * seq_length * round(scale) // max(1, tokens)))
-    records, scale, packer, ends = records * copies, scale / copies, Packer(seq_length), []
+    records, scale, packer, ends = records * copies, scale / copies, RecordPacker(seq_length), []
     for start, stop in pairwise((0, first_held_out(len(records), held_out), len(records))):
         ends.append(sum(1 for _ in packer.pack(enumerate(records[start:stop]))))
     counts = (*ends, len(records), packer.too_long, packer.tokens, packer.counted)

@@ -15,12 +15,12 @@ import transformer_engine.pytorch as te
 from torch import Tensor
 from transformer_engine.common import recipe as recipes
 
-from tiercel.kernels.accumulation import Sink
-from tiercel.model.attention import Attend, Sight
+from tiercel.kernels.accumulation import GradientSink
+from tiercel.model.attention import Attend, AttentionContext
 from tiercel.model.block import State
 from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
-from tiercel.model.products import Operands, Product
+from tiercel.model.products import LinearProduct, Operands
 from tiercel.precision.fp8 import TorchFp8, gradient_type
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.fp8 import engine_alignment
@@ -58,7 +58,7 @@ def _recipe(spec: PrecisionSpec) -> Any:
     return recipe
 
 
-class _EngineProduct(Product):
+class _EngineProduct(LinearProduct):
     def __init__(self, linear: Any, weight_names: list[str], alignment: int) -> None:
         super().__init__()
         self.linear, self.weight_names = linear, weight_names
@@ -84,7 +84,7 @@ class _EngineProduct(Product):
     def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
         return super().several(x, layers, rows, join=False)
 
-    def accumulate_into(self, sink: Sink) -> None:
+    def accumulate_into(self, sink: GradientSink) -> None:
         """The Engine finds `main_grad` on the weight, which an expert's slice of one lacks."""
         self.linear.fuse_wgrad_accumulation = self.weight_names == ["weight"]
 
@@ -111,7 +111,9 @@ class _EngineAttention(Attend):
         )
 
     @torch.compiler.disable
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, sight: Sight, state: State | None) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, sight: AttentionContext, state: State | None
+    ) -> Tensor:
         if not self.training:
             return super().forward(query, key, value, sight, state)
         if self.window is not None and len(query) > self.window + 1:
@@ -143,7 +145,7 @@ class EngineFp8(TorchFp8):
         group = stage if isinstance(stage, dist.ProcessGroup) else None
         return te.autocast(enabled=True, recipe=self._recipe, amax_reduction_group=group)
 
-    def product_for(self, linear: Any) -> Product:
+    def product_for(self, linear: Any) -> LinearProduct:
         weight, alignment = linear.weight, engine_alignment(self.spec)
         outputs, inputs = getattr(linear, "outputs", weight.shape[-2]), weight.shape[-1]
         if weight.ndim == 3:

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tiercel.kernels.accumulation import Sink
+from tiercel.kernels.accumulation import GradientSink
 from tiercel.kernels.fp8 import INPUT, Quantized, Quantizer, fp8_linear, quantized_weight
 from tiercel.model.griffin import Griffin
-from tiercel.model.products import Operands, Product
+from tiercel.model.products import LinearProduct, Operands
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.precision import PrecisionSpec
 
@@ -27,7 +27,7 @@ def require_fp8_hardware(device: torch.device) -> None:
         raise SpecError([problem("precision.fp8", f"{name} has no FP8, which came with sm_89; remove the key")])
 
 
-class Fp8Product(Product):
+class Fp8Product(LinearProduct):
     """Evaluation is not quantised, so it neither touches an amax nor depends on its batches."""
 
     def __init__(self, spec: PrecisionSpec) -> None:
@@ -55,7 +55,7 @@ class Fp8Product(Product):
         x8 = self.quantizer.rows(x, INPUT, rows, others) if self.training else None
         return [product(x, weight, bias, rows, x8) for product, weight, bias in layers]
 
-    def accumulate_into(self, sink: Sink) -> None:
+    def accumulate_into(self, sink: GradientSink) -> None:
         """`torch._scaled_mm` cannot add to its output."""
 
     def begin_step(self, weight: Tensor) -> None:
@@ -76,7 +76,7 @@ class TorchFp8:
         layers = spec.fp8_layers(griffin.blueprint.model.num_layers)
         self.products: dict[str, Any] = {}
         for name, linear in list(griffin.layers.named_modules(prefix="layers")):
-            if isinstance(getattr(linear, "product", None), Product) and int(name.split(".")[1]) in layers:
+            if isinstance(getattr(linear, "product", None), LinearProduct) and int(name.split(".")[1]) in layers:
                 self.products[name] = linear.product = self.product_for(linear).train(linear.training)
 
         self.names = sorted(self.products) if spec.fp8_recipe == "delayed" else []
@@ -93,7 +93,7 @@ class TorchFp8:
     def device(self) -> torch.device:
         return next(self.griffin.parameters()).device
 
-    def product_for(self, linear: nn.Module) -> Product:
+    def product_for(self, linear: nn.Module) -> LinearProduct:
         """The one place that chooses how a linear layer multiplies."""
         return Fp8Product(self.spec)
 

@@ -8,13 +8,13 @@ from tiercel.runs.events import Summary
 from tiercel.runs.folder import RunFolder, identity
 from tiercel.runs.log import EventLog, parse
 from tiercel.runs.manifest import Manifest, Origin, PreparedData, by_source
-from tiercel.runs.packing import Packer
+from tiercel.runs.packing import LogPacker
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, listed_sources
 
 
-def _inherit_log(parent: EventLog, summary: Summary, step: int, child: EventLog) -> Packer:
+def _inherit_log(parent: EventLog, summary: Summary, step: int, child: EventLog) -> LogPacker:
     """Up to that step. Sealed packs are linked or copied within the store, and never read."""
     since = max((attempt for attempt, kept in summary.rewinds if kept < step), default=0)
 
@@ -27,7 +27,7 @@ def _inherit_log(parent: EventLog, summary: Summary, step: int, child: EventLog)
     copies += [(parent.summary_file(p.start, p.end), child.summary_file(p.start, p.end)) for p in before]
     list(child.run.each(lambda pair: pair[0].copy_to(pair[1]), copies))
 
-    packer = Packer(child, before[-1] if before else None)
+    packer = LogPacker(child, before[-1] if before else None)
     for line in parent.lines(packer.start):
         if has_the_step(packer.summary) and (line.isspace() or parse(line)[0] != "spike"):
             break

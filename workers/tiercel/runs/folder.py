@@ -10,7 +10,7 @@ from tiercel.runs.checkpoints import Checkpoint
 from tiercel.runs.events import Summary
 from tiercel.runs.log import EventLog
 from tiercel.runs.manifest import Manifest
-from tiercel.runs.packing import Packer
+from tiercel.runs.packing import LogPacker
 from tiercel.runs.writer import EventWriter
 from tiercel.spec.errors import InputError
 from tiercel.stores import Located, Place, locate
@@ -78,7 +78,7 @@ class RunFolder:
         """From here on it is a run, of today's format."""
         self._marker.write(json.dumps({"format": RUN_FORMAT}).encode() + b"\n")
 
-    def write_manifest(self, manifest: Manifest, events: EventWriter | Packer, attempt: int) -> None:
+    def write_manifest(self, manifest: Manifest, events: EventWriter | LogPacker, attempt: int) -> None:
         """It counts once the log names it."""
         name = names.manifest(attempt, hashlib.sha256(content := manifest.to_json()).hexdigest())
         (self.place / names.MANIFESTS / name).write(content)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tiercel.runs import names
 from tiercel.runs.log import EventLog, Piece, parse
-from tiercel.runs.packing import Packer
+from tiercel.runs.packing import LogPacker
 from tiercel.spec.errors import InputError
 from tiercel.stores import OnDisk, Place
 
@@ -64,7 +64,7 @@ def copy_forward(run: Place) -> None:
     for leftovers in (names.EVENTS, names.SUMMARIES):
         (run / leftovers).delete_all()
     (run / names.MANIFESTS / names.FIRST_MANIFEST).write((run / names.MARKER).read_bytes())
-    packer = Packer(EventLog(run))
+    packer = LogPacker(EventLog(run))
     for line in OldEventLog(run).lines():
         packer.add(line)
         if packer.is_full:

@@ -13,7 +13,7 @@ from tiercel.runs.routing import stretches
 SEALED_FROM = 2**22  # bytes
 
 
-class Packer:
+class LogPacker:
     """Holds the lines that follow a sealed pack, or the log's beginning."""
 
     def __init__(self, log: EventLog, after: Piece | None = None) -> None:

@@ -12,7 +12,7 @@ from tiercel.runs import lease, names
 from tiercel.runs.events import EventKind, Record, Summary, as_line
 from tiercel.runs.failures import RunFailed
 from tiercel.runs.log import LONGEST_SEGMENT, EventLog, parse
-from tiercel.runs.packing import Packer
+from tiercel.runs.packing import LogPacker
 from tiercel.stores import Place
 
 Listener = Callable[[EventKind, Record], None]
@@ -53,7 +53,7 @@ class EventWriter:
 
     def _claim(self, cursor: int) -> bool:
         sealed = self._log.sealed()
-        self._packer = Packer(self._log, sealed[-1] if sealed else None)
+        self._packer = LogPacker(self._log, sealed[-1] if sealed else None)
         for line in self._log.lines(self._packer.start):
             self._packer.add(line)
         self.attempt, self._fence = self._packer.summary.attempt, self._segment_at(cursor)

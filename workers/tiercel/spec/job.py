@@ -22,7 +22,7 @@ from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.spec.phases import MAX_PHASES, PhaseSpec, difference, overlaid
 from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
-from tiercel.spec.stages import Stages
+from tiercel.spec.stages import PipelineStages
 from tiercel.spec.trackers import TrackerSpec
 
 _Rule = Callable[["JobSpec"], Iterator[Problem]]
@@ -185,7 +185,7 @@ class JobSpec(Section):
         group = group if self.phases else self.parallel.smallest_group
         return Demand(workers.fewest, workers.most, group, workers.cpus, workers.accelerator)
 
-    def pipeline_stages(self, workers: int) -> Stages:
+    def pipeline_stages(self, workers: int) -> PipelineStages:
         """Of a resolved spec without phases."""
         batch, replicas = self.batch, max(1, workers // self.parallel.replica_size)
         rounds, on_gpus = (
@@ -201,8 +201,8 @@ class JobSpec(Section):
     def uses_gpus(self, *, available: bool) -> bool:
         return self.workers.accelerator == "gpu" or (self.workers.accelerator == "auto" and available)
 
-    def resolve(self, *, gpus_available: bool, previous: "JobSpec | None" = None) -> Self:
-        """Settle every `auto`. A resume reuses what its `previous` start chose."""
+    def resolve(self, *, gpus_available: bool, previous: "JobSpec | None" = None, has_engine: bool = False) -> Self:
+        """Settle every `auto`. A resume reuses what its `previous` start chose. A plan may assume it `has_engine`."""
         raw = self.model_dump()
         if previous:
             gpus_available = previous.workers.accelerator == "gpu"
@@ -210,11 +210,13 @@ class JobSpec(Section):
         raw["workers"]["accelerator"] = "gpu" if on_gpus else "cpu"
         if self.train.compile == "auto":
             raw["train"]["compile"] = previous.train.compile if previous else on_gpus
-        raw["precision"] = self.precision.settled(on_gpus=on_gpus, previous=previous.precision if previous else None)
+        raw["precision"] = self.precision.settled(
+            on_gpus=on_gpus, previous=previous.precision if previous else None, has_engine=has_engine
+        )
         for phase in self.course.phases:
             if phase.entry.precision:
                 before = previous.at(phase.first_step).precision if previous else None
-                own = phase.spec.precision.settled(on_gpus=on_gpus, previous=before)
+                own = phase.spec.precision.settled(on_gpus=on_gpus, previous=before, has_engine=has_engine)
                 raw["phases"][phase.place]["precision"] = difference(raw["precision"], own)
         return self.parse(raw)
 

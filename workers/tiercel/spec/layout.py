@@ -8,14 +8,14 @@ from tiercel.spec.errors import Problem, problem
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.section import Flag, Section, Size, rule
-from tiercel.spec.stages import Stages, best_stages, divide_layers
+from tiercel.spec.stages import PipelineStages, best_stages, divide_layers
 
 
 class ParallelSpec(Section):
     tensor: Size = 1
     """Workers that divide each layer's weights. Elsewhere: `--tensor-model-parallel-size`."""
     pipeline: Size = 1
-    """Stages that divide the layers. Elsewhere: `--pipeline-model-parallel-size`."""
+    """PipelineStages that divide the layers. Elsewhere: `--pipeline-model-parallel-size`."""
     expert: Size = 1
     """Workers that divide the experts. Elsewhere: `--expert-model-parallel-size`."""
     context: Size = 1
@@ -44,7 +44,7 @@ class ParallelSpec(Section):
 
     def stages(
         self, model: ModelSpec, moe: MoESpec | None, seq_length: int, micro_batches: int, *, on_gpus: bool
-    ) -> Stages:
+    ) -> PipelineStages:
         """For a replica that has so many micro-batches in a step."""
         if self.interleave or not on_gpus:
             return divide_layers(model, moe, seq_length, self.pipeline, self.interleave or 1)

@@ -127,13 +127,13 @@ class PrecisionSpec(Section):
         first, end = self.num_layers_at_start_in_bf16, num_layers - self.num_layers_at_end_in_bf16
         return range(first, end) if self.fp8 else range(0)
 
-    def settled(self, *, on_gpus: bool, previous: Self | None = None) -> dict[str, Any]:
+    def settled(self, *, on_gpus: bool, previous: Self | None = None, has_engine: bool = False) -> dict[str, Any]:
         """The keys with no `auto` left. A resume reuses what its `previous` start chose."""
         keys = self.model_dump()
         if self.mode == "auto":
             keys["mode"] = previous.mode if previous else "bf16-mixed" if on_gpus or self.fp8 else "32"
         if self.fp8 and self.fp8_backend == "auto":
-            default = "transformer_engine" if on_gpus and engine_is_installed() else "torch"
+            default = "transformer_engine" if on_gpus and (has_engine or engine_is_installed()) else "torch"
             keys["fp8_backend"] = previous.fp8_backend if previous and previous.fp8 else default
         return keys
 

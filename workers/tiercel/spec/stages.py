@@ -13,7 +13,7 @@ _TRIED_INTERLEAVINGS = (2, 3, 4)
 _WORTH_INTERLEAVING = 0.95  # of a step's time; it costs memory and messages
 
 
-class Stages(NamedTuple):
+class PipelineStages(NamedTuple):
     stages: int
     runs: list[range]  # of layers, in the model's order; run i is on stage i mod `stages`
     work: list[float]  # of each run
@@ -66,7 +66,9 @@ def _within(limit: int, before: list[int], parts: int) -> list[int]:
     return [0, *edges[-2::-1]]
 
 
-def divide_layers(model: ModelSpec, moe: MoESpec | None, seq_length: int, stages: int, interleave: int = 1) -> Stages:
+def divide_layers(
+    model: ModelSpec, moe: MoESpec | None, seq_length: int, stages: int, interleave: int = 1
+) -> PipelineStages:
     """So that the longest run is as short as it can be. Equal numbers of layers are kept where they do as well."""
     each = tuple((layer, round(cost)) for layer, cost in multiplications_by_type(model, moe, seq_length).items())
     experts, head = moe.layers(model) if moe else range(0), model.vocabulary * model.hidden_size
@@ -82,7 +84,7 @@ def _divided(
     head: int,
     stages: int,
     interleave: int,
-) -> Stages:
+) -> PipelineStages:
     costs = [*map(dict(each).__getitem__, layer_types(pattern, layers, experts)), head]
     before, parts = [0, *accumulate(costs)], stages * interleave
 
@@ -94,10 +96,12 @@ def _divided(
         limits = range(int(max(work(edges))))
         too_low = bisect_right(limits, False, key=lambda limit: max(work(_within(limit, before, parts))) <= limit)
         edges = _within(too_low, before, parts) if too_low in limits else edges
-    return Stages(stages, [range(start, min(stop, layers)) for start, stop in pairwise(edges)], work(edges))
+    return PipelineStages(stages, [range(start, min(stop, layers)) for start, stop in pairwise(edges)], work(edges))
 
 
-def best_stages(model: ModelSpec, moe: MoESpec | None, seq_length: int, stages: int, micro_batches: int) -> Stages:
+def best_stages(
+    model: ModelSpec, moe: MoESpec | None, seq_length: int, stages: int, micro_batches: int
+) -> PipelineStages:
     """Interleaved where that shortens a step."""
     best = divide_layers(model, moe, seq_length, stages)
     for interleave in (each for each in _TRIED_INTERLEAVINGS if 1 < stages <= model.num_layers // each):

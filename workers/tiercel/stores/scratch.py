@@ -1,5 +1,6 @@
 """Local folders that go when their process does, even if it is killed."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ def removed_afterwards(folder: Path) -> Iterator[Path]:
     # The shell's input closes however this process ends, and its own session spares it a signal to the group.
     # A subshell does the work, because a Ray worker kills its own children as it ends.
     command = ["/bin/sh", "-c", '(read _; command -p rm -rf -- "$0"); :', str(folder)]
-    quiet = subprocess.DEVNULL
+    quiet, owner = subprocess.DEVNULL, os.getpid()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
         try:
             yield folder
         finally:
-            shell.communicate(b"\n")  # a forked child may hold the pipe too
+            if os.getpid() == owner:  # and not a forked child, which also comes here when it drops its copy
+                shell.communicate(b"\n")  # such a child may hold the pipe too
 
 
 @contextmanager

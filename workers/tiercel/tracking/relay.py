@@ -82,9 +82,14 @@ class Relay:
             self._tracker.describe(_subject(self._folder))
             self._manifest = summary.manifest
         events = self._unsent(summary) if summary.settled > self._progress.step else iter(())
-        while batch := list(islice(events, _STEPS_PER_SEND)):
+
+        def is_outdated() -> bool:
+            """Once the run has been resumed, the new driver's own follower goes on."""
+            return closes and self._folder.events.summary().attempt != summary.attempt
+
+        while (batch := list(islice(events, _STEPS_PER_SEND))) and not is_outdated():
             self._tracker.send([event.data for event in batch])
             self._note(Progress(batch[-1].cursor, batch[-1].data["step"]))
-        if closes:
+        if closes and not is_outdated():
             self._tracker.close(summary.outcome)
             self._note(self._progress._replace(closed_at=(summary.attempt, summary.settled)))

@@ -40,7 +40,7 @@ def build_trainer(phase: Phase, accelerator: Any, devices: list[int] | int, time
         schedule=batch.schedule,
     )
     sampler.whole_shares = True
-    return pl.Trainer(
+    trainer = pl.Trainer(
         accelerator=accelerator,
         devices=devices,
         strategy=ShardedStrategy(spec.parallel, sampler, _JoinedGroup(), timeout, gathers_late=True),
@@ -52,3 +52,6 @@ def build_trainer(phase: Phase, accelerator: Any, devices: list[int] | int, time
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    # A job's stops come from its driver. Lightning would wait for the device in each step, to ask about SIGTERM.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    return trainer

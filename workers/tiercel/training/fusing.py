@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tiercel.kernels.accumulation import Sink
+from tiercel.kernels.accumulation import GradientSink
 from tiercel.model.layers import Linear
 from tiercel.training.replica import Replica
 
@@ -14,7 +14,7 @@ _MOST_EXPERTS = 8  # of a rank; more are faster in one grouped product, which ca
 _ALIGNMENT = 16  # bytes; torch.compile would copy an input that is not aligned, and the sum would go to the copy
 
 
-def _sink(weight: Tensor, when_added: Callable[[], None]) -> Sink | None:
+def _sink(weight: Tensor, when_added: Callable[[], None]) -> GradientSink | None:
     total = getattr(weight, "main_grad", None)
     if total is None or total.dtype != torch.float32 or total.storage_offset() * 4 % _ALIGNMENT:
         return None
@@ -24,7 +24,7 @@ def _sink(weight: Tensor, when_added: Callable[[], None]) -> Sink | None:
         when_added()
 
     (receipt := total.new_zeros(()).requires_grad_()).register_post_accumulate_grad_hook(acknowledge)
-    return Sink(total.data, receipt)
+    return GradientSink(total.data, receipt)
 
 
 def fuse(replica: Replica) -> None:

@@ -74,7 +74,7 @@ class Job(GriffinModule):
             self._record("routing", step=step, **result.routing.for_advisor())
 
         if train.val_every and (step in self._turns or step % train.val_every == 0):
-            record |= validate(self, self._corpus, self._attempt.yardsticks)
+            record |= validate(self, self._corpus, self._attempt.validation_inputs)
         self._record("metrics", **record)
         self._link.advance(stepped=True)
 

@@ -13,6 +13,7 @@ from tiercel.runs.failures import RunFailed
 from tiercel.spec.job import JobSpec
 
 _ALIGNMENT = 16  # Triton builds a kernel anew for a size that is 1, or a multiple of this, or neither
+_UNEVEN_ROWS = (131, 0, 1, 71)
 
 
 def _shortened(size: int, to: int) -> int:
@@ -28,20 +29,21 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
     sizes = Sizes(
         time=_shortened(piece, 320),
         batch=_shortened(batch.micro_batch_size, _ALIGNMENT),
-        document=200,
+        document=min(200, piece / 2),
         width=64,
         lru_width=model.lru_width // parallel.tensor,
         heads=max(1, model.num_attention_heads // parallel.tensor),
         key_heads=max(1, model.num_query_groups // parallel.tensor),
         head_size=model.head_size,
         expert_width=48,
-        expert_rows=(64,) * 2 if not moe or moe.pads else (131, 0, 1, 71),
+        expert_rows=(64,) * 2 if not moe or moe.pads else _UNEVEN_ROWS,
         vocabulary=min(rows, model.vocabulary - rank % parallel.tensor * rows),
         soft_cap=model.logits_soft_cap,
         head_tokens=128,
     )
     wanted = [("cross-entropy per token", sizes), ("cross-entropy accumulated", sizes), ("accumulated products", sizes)]
-    wanted += [("grouped products", sizes)] * bool(moe)
+    for rows_of_experts in dict.fromkeys((sizes.expert_rows, _UNEVEN_ROWS)) if moe else ():  # validation pads nothing
+        wanted += [("grouped products", replace(sizes, expert_rows=rows_of_experts))]
     for kind in model.kinds:
         if isinstance(kind, Recurrent):
             wanted += [
@@ -58,7 +60,7 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
             ]
     if precision.fp8 and precision.fp8_backend == "torch":
         cast = "FP8 cast, delayed" if precision.fp8_recipe == "delayed" else "FP8 cast"
-        wanted += [(cast, sizes), ("FP8 products", sizes)]
+        wanted += [(cast, sizes), ("FP8 cast of a gradient", sizes), ("FP8 products", sizes)]
     dtype = getattr(torch, precision.compute_dtype)
     return ((name, kernel_checks(device, dtype, own, fp8=True)[name]) for name, own in wanted)
 
@@ -71,3 +73,6 @@ def require_sound_kernels(device: torch.device, spec: JobSpec) -> None:
                 f"the {name} kernel is off by {error:.1e} on {device} in {dtype}, where {TOLERANCES[dtype]:.0e} is "
                 "allowed; run `tiercel doctor` on that machine, and check its driver, torch and Triton"
             )
+    if device.type == "cuda":  # the references' memory is no part of the job's
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)

@@ -19,7 +19,7 @@ from tiercel.model.parameters import placements
 from tiercel.model.router import RouterReport
 from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.spec.layout import ParallelSpec
-from tiercel.spec.stages import Stages
+from tiercel.spec.stages import PipelineStages
 from tiercel.training.batches import MicroBatch, StepBatch, counted_labels
 from tiercel.training.routing import RoutingTally, with_router_losses
 
@@ -54,7 +54,7 @@ class Replica:
         if config.overlap_param_gather:
             wait_by_module(self.ddp, _readers(griffin))
         self._precision, self._seed = precision, seed
-        self._stages = griffin.blueprint.stages or Stages(1, [range(griffin.blueprint.model.num_layers)], [1])
+        self._stages = griffin.blueprint.stages or PipelineStages(1, [range(griffin.blueprint.model.num_layers)], [1])
         self.device = next(griffin.parameters()).device
         self.trained = {tensor: at for tensor, at in placements(griffin, self.groups) if tensor.requires_grad}
 

@@ -25,7 +25,13 @@ def copied_to_host(shards: list[Shard]) -> tuple[list[Shard], Callable[[], None]
     if not any(shard.data.is_cuda for shard in shards):
         return copies, lambda: None
     (copied := torch.cuda.Event(blocking=True)).record()
-    return copies, copied.synchronize
+    device = torch.cuda.current_device()
+
+    def wait() -> None:
+        torch.cuda.set_device(device)  # a new thread would start CUDA on the first GPU
+        copied.synchronize()
+
+    return copies, wait
 
 
 class BackgroundSaver:

@@ -25,7 +25,7 @@ from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import Pace
-from tiercel.spec.stages import Stages
+from tiercel.spec.stages import PipelineStages
 from tiercel.stores import locate
 from tiercel.training.batches import StepLoader
 from tiercel.training.replica import Replica
@@ -86,7 +86,7 @@ class ShardedStrategy(DDPStrategy):
         sampler, length = self.data_sampler, self._sample_length
         return Pace(lambda steps: sampler.samples_after(steps) * length, sampler.global_batch_size * length)
 
-    def stages(self, model: ModelSpec, moe: MoESpec | None) -> Stages:
+    def stages(self, model: ModelSpec, moe: MoESpec | None) -> PipelineStages:
         sampler, on_gpus = self.data_sampler, self.root_device.type != "cpu"
         rounds = Step(0, sampler.global_batch_size, sampler.micro_batch_size).rounds(self.groups.data.size())
         return self.parallel.stages(model, moe, self._sample_length, rounds, on_gpus=on_gpus)

@@ -10,7 +10,7 @@ const TYPING_MS = 400;
 
 // Lines of key=value, also as a shell has them after --set, become YAML.
 function asYaml(text) {
-  const lines = text.split(/\n|\s(?=--set\s)/).map((line) => line.replace(/^--set\s+(['"]?)(.*?)\1[\s\\]*$/, "$2").replace(/^([\w.]+)\s*=\s*/, "$1: "));
+  const lines = text.split(/\n|\s(?=--set\s)/).map((line) => line.replace(/^--set\s+(['"]?)(.*?)\1[\s\\]*$/, "$2").replace(/^([^\s=:]+)\s*=\s*(?=\S)/, "$1: "));
   return text.trim() ? `overrides:\n${lines.map((line) => `  ${line}\n`).join("")}` : "";
 }
 
@@ -58,12 +58,12 @@ export function actions(job, checkpoints) {
   ];
 }
 
-// For a job that has failed.
+// For a job that has failed. `checkpoints` is null until the store has answered.
 export function nextSteps(job, checkpoints) {
-  const from = checkpoints.length ? `its checkpoint of step ${whole(checkpoints.at(-1).step)}` : "the beginning, as it has no checkpoint";
+  const from = !checkpoints ? "its newest checkpoint" : checkpoints.length ? `its checkpoint of step ${whole(checkpoints.at(-1).step)}` : "the beginning, as it has no checkpoint";
   return h("ul",
     h("li", `Mend the cause, then ${mayResume(job) ? "" : `ask ${job.held_by ? "an admin" : job.owner} to `}resume it. It goes on from ${from}, and takes overrides such as batch.micro_batch_size=1.`),
-    checkpoints.length > 1 && h("li", "If the training itself went wrong, branch from an earlier checkpoint, with a lower rate or other data."),
+    checkpoints?.length > 1 && h("li", "If the training itself went wrong, branch from an earlier checkpoint, with a lower rate or other data."),
     h("li", "The log at the end of this page has what the workers printed."),
   );
 }

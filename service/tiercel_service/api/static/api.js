@@ -18,7 +18,7 @@ export const session = {
 };
 
 // Without a status, the service was not reached. Only bad input has `problems`.
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(status, detail) {
     const problems = Array.isArray(detail) ? detail.map(({ loc, msg, line }) => ({ line, text: (loc.length > 1 ? `${loc.slice(1).join(".")}: ` : "") + msg })) : [];
     super(problems.map(({ text }) => text).join("\n") || detail);

@@ -68,8 +68,9 @@ export class Board {
 
   // Around the chosen step, or else the middle.
   #zoomBy(factor) {
-    const [axis, [first]] = [this.#axis.value, this.curves];
-    const end = Math.max(...this.curves.map((curve) => curve.place(curve.lastStep, axis)));
+    const [axis, first] = [this.#axis.value, this.curves.find((curve) => curve.lastStep)];
+    if (!first) return;
+    const end = Math.max(...this.curves.map((curve) => curve.place(curve.lastStep, axis) || 0));
     const [from, to] = this.#range ?? [0, end];
     const middle = this.#step.value ? first.place(this.#step.valueAsNumber, axis) : (from + to) / 2;
     const width = Math.max((to - from) * factor, (FEWEST_STEPS * end) / first.lastStep);

@@ -10,7 +10,7 @@ const [TAP_PX, DOUBLE_TAP_MS] = [8, 450];
 
 // Its megabytes load while a page fetches its data, and only once a page has a chart.
 let library;
-export function loadPlotly() {
+function loadPlotly() {
   library ??= new Promise((onload, reject) => {
     const onerror = () => reject(Object.assign(new Error("the charts cannot be loaded"), { status: null }));
     document.head.append(h("script", { src: "static/plotly.min.js", onload, onerror }));

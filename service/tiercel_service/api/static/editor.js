@@ -10,10 +10,11 @@ import { price, priceField } from "./words.js";
 const TYPING_MS = 400;
 const GPUS = ["a100", "a100-40g", "b200", "h100", "h200", "l40s"];
 
-// The draft that it takes the place of can be had back, unless that was an untouched example.
+// The draft that it takes the place of can be had back, unless that was loaded and never edited.
 function replaceDraft(text) {
-  const draft = sessionStorage.getItem("draft");
-  if (draft && draft !== text && !Object.values(EXAMPLES).includes(draft)) sessionStorage.setItem("replaced", draft);
+  const [draft, own] = ["draft", "replaced"].map((key) => sessionStorage.getItem(key));
+  if (draft && draft !== text && draft !== sessionStorage.getItem("loaded")) sessionStorage.setItem("replaced", draft);
+  if (text !== draft) sessionStorage.setItem("loaded", text === own ? "" : text);
   sessionStorage.setItem("draft", text);
 }
 

@@ -6,12 +6,12 @@ import { Board } from "./board.js";
 import { checkpointTable, isMilestone } from "./checkpoints.js";
 import { Curve } from "./curve.js";
 import { card, figure, fill, h, link, notices, table } from "./dom.js";
-import { Routing } from "./routing.js";
+import { Routing } from "./experts.js";
 import { showSamples } from "./samples.js";
 import { SERIES, linesOf } from "./series.js";
 import { amount, badge, decimal, duration, price, priceField, short, silence, title, when, whole, written } from "./words.js";
 
-const [LOG_BYTES, STORE_EVERY_MS] = [20000, 5000];
+const [LOG_BYTES, STORE_EVERY_MS, STORE_PATIENCE_MS] = [20000, 5000, 1000];
 
 function facts(job) {
   const origin = job.parent && [" · branch of ", link("jobs", job.parent), ` at step ${whole(job.parent_step)}`];
@@ -60,16 +60,16 @@ export function jobPage(id) {
   const [curve, routing, nothing] = [new Curve(id), new Routing(id), h(".card.empty", { hidden: true }, "No steps yet.")];
   const board = new Board(SERIES, (series) => linesOf(series, curve), {
     open: (step) => showSamples(id, step, job.total_steps),
-    marks: () => marksOf(job, curve, checkpoints),
+    marks: () => marksOf(job, curve, checkpoints ?? []),
   });
-  let [job, checkpoints, askedAt, drawn] = [null, [], -Infinity, ""];
+  let [job, checkpoints, askedAt, drawn] = [null, null, -Infinity, ""];
   board.curves = [curve];
   board.grid.append(...routing.parts);
 
   function describe() {
     board.totalSteps = job.total_steps;
     fill(heading, h("h1", title(job)), badge(job));
-    fill(buttons, actions(job, checkpoints));
+    fill(buttons, actions(job, checkpoints ?? []));
     fill(origin, facts(job));
     fill(state, news(job, checkpoints));
     fill(numbers, figures(job, curve));
@@ -84,8 +84,9 @@ export function jobPage(id) {
 
   // A bucket charges for each look. One that is out of reach must not take the curves with it.
   async function readTheStore() {
-    askedAt = performance.now();
+    askedAt = Infinity;
     const [found, text] = await Promise.allSettled([call(jobPath(id, "/checkpoints")), call(jobPath(id, `/logs?tail=${LOG_BYTES}`))]);
+    askedAt = performance.now();
     found.reason ? fill(saved, h("p.notice.bad", found.reason.message)) : showCheckpoints(found.value.checkpoints);
     const follows = log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
     if (!text.reason) fill(log, text.value || "Nothing has been printed yet.");
@@ -97,7 +98,8 @@ export function jobPage(id) {
     const [before, now] = [job?.state, await call(jobPath(id))];
     job = now;
     const isDue = before !== job.state || performance.now() - askedAt > STORE_EVERY_MS;
-    const [hasChanged] = await Promise.all([curve.update(job), isDue && readTheStore()]);
+    const asked = isDue && Promise.race([readTheStore(), new Promise((go) => setTimeout(go, STORE_PATIENCE_MS))]);
+    const [hasChanged] = await Promise.all([curve.update(job), asked]);
     describe();
     const marks = JSON.stringify(board.marks());
     if (!hasChanged && marks === drawn) return;

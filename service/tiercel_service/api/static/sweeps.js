@@ -8,7 +8,7 @@ import { ask, button, explain, fill, h, keyed, link, notices, table } from "./do
 import { badge, decimal, hasEnded, progress, when, whole, written } from "./words.js";
 
 export function sweepsPage() {
-  const [list, paging, cursors] = [h(".card"), h(".row"), []];
+  const [list, paging, cursors] = [h(".card"), h(".row"), history.state?.cursors ?? []];
   const row = ({ id, grid, jobs, owner, created_at }) => keyed(id, [
     [link("sweeps", id), h(".soft.small", Object.keys(grid).join(", "))],
     `${jobs.filter(hasEnded).length} of ${jobs.length}`,
@@ -17,11 +17,13 @@ export function sweepsPage() {
     when(created_at),
   ]);
 
+  const turn = (move) => () => (move(), history.replaceState({ ...history.state, cursors }, ""));
+
   async function refresh() {
     const { sweeps, next } = await call(withQuery("sweeps", { after: cursors.at(-1) }));
     const nothing = h("p.empty", "No sweeps yet. Start one with ", h("code", "tiercel sweep job.yaml --grid optimizer.lr=1e-3,3e-3"), ".");
     fill(list, sweeps.length ? table("Sweeps", ["Sweep", "Ended", "Best validation loss", "Owner?", "Submitted?"], sweeps.map(row)) : nothing);
-    fill(paging, (cursors.length > 0 || next) && [button("Newer", () => cursors.pop(), cursors.length), button("Older", () => cursors.at(-1) === next || cursors.push(next), next)]);
+    fill(paging, (cursors.length > 0 || next) && [button("Newer", turn(() => cursors.pop()), cursors.length), button("Older", turn(() => cursors.at(-1) === next || cursors.push(next)), next)]);
   }
 
   return { parts: [h("h1", "Sweeps"), list, paging], refresh };
@@ -32,7 +34,7 @@ function sweepActions(path, sweep) {
   const cancel = () => ask("Cancel this sweep?", "Cancel its jobs", h("p", "They save first, and cannot be resumed."), () => post(`${path}/cancel`));
   return session.mayChange(sweep) && [
     button("Pause", () => post(`${path}/pause`).catch(explain), sweep.jobs.some((job) => ["queued", "starting", "running"].includes(job.state))),
-    button("Resume", () => post(`${path}/resume`).catch(explain), paused.length && paused.every(mayResume)),
+    button("Resume", () => post(`${path}/resume`).catch(explain), paused.some(mayResume)),
     button("Cancel", cancel, !sweep.jobs.every(hasEnded)),
   ];
 }

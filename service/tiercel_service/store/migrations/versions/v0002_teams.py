@@ -96,12 +96,13 @@ def _count_past_steps(usage: sa.Table) -> None:
     connection, hours, tokens = op.get_bind(), Counter[tuple[int, str]](), Counter[tuple[int, str]]()
     steps = sa.text("SELECT data, abandoned FROM events WHERE job_id = :id AND kind = 'metrics' ORDER BY id")
     records = steps.columns(data=sa.JSON).execution_options(yield_per=10_000)
-    for job, owner, inherited in connection.execute(sa.text("SELECT id, owner, parent_step FROM jobs")).all():
+    jobs = connection.execute(sa.text("SELECT id, owner, parent, created_at FROM jobs")).all()
+    for job, owner, parent, created_at in jobs:
         own = {"id": job, "hours": 0.0, "val_loss": None}
         for record, is_abandoned in connection.execute(records, {"id": job}):
             if "val_loss" in record and not is_abandoned:
                 own["val_loss"] = record["val_loss"]
-            if record["step"] > (inherited or 0):
+            if not parent or record["time"] > created_at:
                 count = record["consumed_tokens"] * record["global_batch_size"] // record["consumed_samples"]
                 spent = record["workers"] * count / record["tokens_per_second"] / 3600
                 tokens[key := (int(record["time"] // _DAY_S), owner)] += count

@@ -1,4 +1,4 @@
-"""Trackers that were out of reach when their job ended get the rest of it from the service."""
+"""Trackers that were out of reach when their job ended or paused get the rest of it from the service."""
 
 import logging
 import time
@@ -30,7 +30,7 @@ def catch_trackers_up(database: Database, settings: Settings) -> None:
         faults = [str(error)]
     for fault in faults:
         log.warning("%s: %a", job.id, fault)
-    age = time.time() - (job.finished_at or 0)
+    age = time.time() - (job.finished_at or job.stepped_at or job.created_at)
     again = time.time() + min(max(_FIRST_RETRY_S, age / 2), _LONGEST_RETRY_S)
     with database.writing() as session:
         unchanged = update(JobRow).filter_by(id=job.id, track_at=job.track_at)

@@ -16,7 +16,7 @@ class Member(NamedTuple):
     node: str | None  # Ray's id
 
 
-class Pulse:
+class StallDetector:
     """Its clock moves only with `tick`, so a driver that was frozen does not blame its workers."""
 
     def __init__(self, workers: int, timeout_s: float) -> None:
