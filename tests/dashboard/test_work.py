@@ -97,6 +97,9 @@ def test_the_editor(api, service, visit):
     expect(page.get_by_role("region", name="Layouts")).to_contain_text("costs")
     press(page, "Back to my draft")
     expect(box).to_have_value(SPEC)
+    page.get_by_label("Examples").select_option(index=1)
+    press(page, "Back to my draft")
+    expect(box).to_have_value(SPEC)
 
     page.route("**/jobs", lambda route: (route.fetch(), route.abort()), times=1)  # only the answer is lost
     press(page, "Submit")

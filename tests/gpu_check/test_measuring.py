@@ -9,8 +9,7 @@ from benchmarks.timed_job import first_steps, write_text
 from gpu_check.shapes import dense_job, kernel_sizes, moe_job, resolved
 from gpu_check.traces import summarize
 from tests.support import column
-from tiercel.plan.advice import USABLE_SHARE
-from tiercel.plan.memory import worker_memory
+from tiercel.plan.memory import USABLE_SHARE, worker_memory
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.presets import PRESETS

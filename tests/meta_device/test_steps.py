@@ -111,6 +111,12 @@ def test_a_job_stays_on_the_device_and_waits_only_where_it_must(job, rank, shows
 
 
 @pytest.mark.slow
+def test_under_autocast_a_weights_gradient_is_multiplied_in_half_precision():
+    products = names(run(spec_of(*GEMMA, AUTOCAST)).step, "product")
+    assert (products["addmm.dtype_out"] > 0, products["addmm.out"]) == (True, 0)
+
+
+@pytest.mark.slow
 def test_every_triton_kernel_is_launched():
     files = (PACKAGE / "kernels" / "on_gpu").glob("[a-z]*.py")
     modules = {file.stem: import_module(f"tiercel.kernels.on_gpu.{file.stem}") for file in files}

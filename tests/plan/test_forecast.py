@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+from functools import partial
 
 import pytest
 
@@ -98,10 +99,25 @@ def test_wasteful_specs_are_warned_of(text, keys, words):
     assert not [each for each in ("stages idle", "across nodes", "vocab_size") if each in sound]
 
 
+def test_fp8_is_planned_for_the_named_gpu_and_not_for_this_machine():
+    plan = partial(tiercel_here, "plan", ROOT / "examples" / "moe-fp8.yaml", "--set", "data={sources: [to-come]}")
+    assert "through transformer_engine" in plan("--gpu", "b200", "--set", "precision.fp8_recipe=mxfp8").stdout
+    assert "The a100 has no FP8" in "".join(plan("--gpu", "a100").output.splitlines())
+
+
 def test_a_plan_needs_no_corpus_and_a_job_does(tmp_path):
     sources = f"data.sources=[{tmp_path}/web, {tmp_path}/code/*.jsonl]"
     run = tiercel_here(
-        "plan", ROOT / "examples" / "recurrentgemma-2b.yaml", "--set", sources, "--gpu", "H100", "--price", 2
+        "plan",
+        ROOT / "examples" / "recurrentgemma-2b.yaml",
+        "--set",
+        sources,
+        "--gpu",
+        "H100",
+        "--gpus",
+        16,
+        "--price",
+        2,
     )
     for words in ("web does not exist yet", "on the h100, as an estimate", "cost ", "fastest first"):
         assert words in run.stdout

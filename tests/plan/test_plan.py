@@ -81,6 +81,7 @@ def test_a_job_that_does_not_fit_is_told_what_would(text, preset):
 def test_the_command_plans_every_example_without_torch(tmp_path, text, example):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
     sources = ("--set", f"data={{sources: [{text}]}}", "--set", "batch.dataloader_type=cyclic")
+    sources += ("--set", "model.vocab_size=49152") * (example.stem == "griffin-1.3b")  # as its tokenizer has
     run = tiercel("plan", example, *sources, "--gpu-memory-gib", 79, env={"PYTHONPATH": str(tmp_path)})
     assert ["fits", "yes"] in map(str.split, run.stdout.splitlines()), run.stdout + run.stderr
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.dashboard.scenes import move
 from tests.service.helpers import as_user, catch_up, submit
 from tests.support import column, document, run_job
 from tiercel.spec.capacity import Answer, Capacity, Demand, Gang
@@ -159,6 +160,7 @@ def test_usage_counts_what_was_trained_and_outlives_the_job(api, service, text):
     records = run_job(service.settings.run_dir(parent), text, "train.checkpoint_every=8", "train.keep_checkpoints=9")
     catch_up(service, parent)
     branch = api.post(f"/jobs/{parent}/branch", json={"step": 8}, **user).json()["id"]
+    move(service, branch, "starting")
     assert column(api.get("/usage").json()["usage"], "user") == ["admin"]
     run_job(service.settings.run_dir(branch), text)
     catch_up(service, branch)

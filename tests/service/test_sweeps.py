@@ -61,6 +61,21 @@ def test_roles(api):
         assert column(api.get(path, **viewer).json()["jobs"], "state") == [state] * 2
 
 
+def test_a_job_that_an_admin_holds_keeps_no_other_of_its_sweep_paused(api):
+    _, one = as_user(api, "one", "user")
+    path = f"/sweeps/{(made := sweep(api, RATES, **one).json())['id']}"
+    api.post(f"{path}/pause", **one)
+    api.post(held := f"/jobs/{made['jobs'][0]['id']}/pause")
+    assert column(api.post(f"{path}/resume", **one).json()["jobs"], "state") == ["paused", "queued"]
+    assert api.post(held.replace("pause", "cancel"), **one).json()["held_by"] is None
+
+
+def test_batches_that_differ_only_in_an_earlier_phase_are_warned_of(api):
+    phases = "phases=[{until_step: 5}, {batch: {seq_length: 16}}]"
+    made = api.post("/sweeps", json={"spec": document("text", phases), "grid": {"batch.seq_length": [32, 64]}}).json()
+    assert "batch.seq_length" in made["warnings"][0]
+
+
 @pytest.mark.slow
 def test_a_sweep_from_a_checkpoint_ranks_its_branches_on_identical_batches(api, service, text, tmp_path):
     keys = ("optimizer.decay=constant", "train.checkpoint_every=6", "train.keep_checkpoints=9")
@@ -122,5 +137,10 @@ def test_six_rates_under_a_limit_of_two_workers_outlast_a_restart_of_the_service
         compared = second.command("compare", made, "--plot", tmp_path / "plot.html").stdout.splitlines()
         assert compared[-2].split()[-6:] == [row[3] for row in ranked]
         assert second.command("usage").stdout.split()[-1] == f"{6 * 88 * 32:,}"
+        best = f"{ranked[0][0]}@10"
+        keys = ("--set", "train.max_steps=12", "--grid", "optimizer.weight_decay=0,0.1", "--watch")
+        assert second.command("sweep", "--from", best, *keys).stdout.count("succeeded") == 2
+        assert second.command("limits", "*", "--max-priority", 0).stdout.split()[-1] == "0"
+        assert second.command("limits", "*", "--max-priority", "none").stdout.split()[-1] == "none"
         assert "time " in second.command("plan", spec, "--measured", ranked[0][0]).stdout
-        assert second.client.plan(document(text))["forecast"]["measured"] in [row[0] for row in ranked]
+        assert second.client.plan(document(text))["forecast"]["measured"] in column(second.client.jobs(), "id")

@@ -7,7 +7,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 from torch.testing import assert_close
 
-from tests.support import SPIKY, column, curve, results, run_job, spec_file, tiercel, weights
+from tests.support import SPIKY, column, curve, results, run_job, spec_file, tiercel, tiercel_here, weights
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Origin
 from tiercel.spec.errors import InputError
@@ -98,6 +98,9 @@ def test_the_from_option_and_tensorboard(tmp_path, text, parent):
     assert run.returncode == 0, run.stderr
     assert results(curve(tmp_path / "run")) == results(curve(parent))
     assert tensorboard_losses(tmp_path / "run") == pytest.approx(column(curve(parent), "loss"))
+    longer = ("train", tmp_path / "job.json", "--set", "train.max_steps=20", "--set", "optimizer.lr=1e-4", "--amend")
+    tiercel_here(*longer, "--run-dir", tmp_path / "run", "--no-ray")
+    assert curve(tmp_path / "run")[-1]["lr"] == 1e-4
 
 
 def spikes(run_dir):

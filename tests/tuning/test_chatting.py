@@ -1,5 +1,6 @@
 """A model is pre-trained, tuned and exported, and then answers."""
 
+import json
 import random
 from itertools import product
 
@@ -54,6 +55,10 @@ def test_a_tuned_model_answers_questions_that_it_has_not_seen(tmp_path, text, to
         assert [messages[-1]["content"] for messages in said] == list(map(answer, unseen))
     greedy = ["--chat", "--temperature", "0"]
     assert tiercel_here("generate", out, *greedy, "--prompt", unseen[0]).stdout == f"{answer(unseen[0])}\n"
+    (scored,) = json.loads(tiercel_here("evaluate", out, tmp_path / "a.jsonl", "--kind", "chat", "--json").stdout)
+    assert scored["loss"] < 0.1
+    told = ("--system", "Be brief.", "--top-k", 1, "--max-tokens", 9, "--prompt", unseen[0])
+    assert tiercel_here("generate", out, "--chat", *told).stdout == tiercel_here("generate", out, *greedy, *told).stdout
     typed = CliRunner().invoke(app, ["generate", str(run), *greedy], input="\n".join(unseen[:2]))
     assert typed.stdout.split() == list(map(answer, unseen[:2]))
 

@@ -3,19 +3,24 @@
 import json
 import math
 import os
+import re
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 import tokenizers
 import torch
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
-from tests.support import column, corpus_of, document, run_job, tiercel_here, weights
+from tests.support import ROOT, column, corpus_of, document, require, run_job, tiercel_here, weights
 from tests.tuning.helpers import jsonl, questions, sums
 from tiercel import load
+from tiercel.data.order import Blend
 from tiercel.data.tasks import read_task
 from tiercel.data.tokenizer import Tokenizer, load_tokenizer
 from tiercel.data.validation import beyond_the_blend
@@ -56,6 +61,7 @@ def test_each_source_and_task_is_what_evaluate_finds(run):
     assert last["val_loss_by_source"] == pytest.approx(expected, rel=1e-5)
     assert last["task_accuracy"] == {"times.v1": task["accuracy"]}
     assert evaluated(run[0], sources[2]["source"], "--kind", "completion") == [sources[2]]
+    assert evaluated(run[0], "--step", 10) == [*sources, task]
     assert scalars(last)["task_accuracy/times.v1"] == task["accuracy"]
     assert f"times.v1  23         {task['accuracy']:.2%}" in tiercel_here("evaluate", run[0]).stdout
 
@@ -138,6 +144,26 @@ def test_choices_are_scored_from_where_the_first_merges_with_the_context(tmp_pat
     reader = load_tokenizer(str(tokenizer))
     task = read_task(str(file), reader, RULES, 32)
     assert reader.decode(task.tokens[task.tokens >= 0].tolist()) == " times tix"
+
+
+def test_a_task_in_parquet_and_one_from_the_manuals_recipe_for_hellaswag(tmp_path):
+    """The row has the keys of the set's own hellaswag_val.jsonl."""
+    require(shutil.which("jq"), "jq is not installed")
+    row = {"ind": 1, "activity_label": "Falconry", "ctx": "A bird", "label": 1, "endings": ["swims.", "dives."]}
+    jsonl(tmp_path / "hellaswag_val.jsonl", [row] * 3)
+    recipe = re.search(r"jq -c .*?hellaswag\.jsonl", (ROOT / "docs" / "evaluation.md").read_text(), re.DOTALL)[0]
+    subprocess.run(["bash", "-eo", "pipefail", "-c", recipe], cwd=tmp_path, check=True)
+    pyarrow.parquet.write_table(pyarrow.json.read_json(tmp_path / "hellaswag.jsonl"), tmp_path / "hellaswag.parquet")
+    for name in ("hellaswag.jsonl", "hellaswag.parquet"):
+        task = read_task(str(tmp_path / name), Tokenizer(), RULES, 32)
+        assert (task.answers.tolist(), bytes(task[1]["input_ids"][:22].tolist())) == (
+            [1] * 3,
+            b"Falconry: A bird dives",
+        )
+
+
+def test_sources_with_nothing_held_out_get_no_samples():
+    assert [Blend([5, 0, 0]).drawn_from(source, 5) for source in range(3)] == [5, 0, 0]
 
 
 def test_a_long_context_loses_its_beginning(tmp_path):

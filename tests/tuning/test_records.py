@@ -133,6 +133,7 @@ def test_parquet_gives_what_jsonl_gives(tmp_path, tokenizer):
         ("chat", {"messages": [{"role": "gpt", "content": "a"}]}, "no message has the role 'assistant', only 'gpt'"),
         ("chat", chat("a", [{"text": "b"}]), "'content' is .*, not text"),
         ("chat", chat("a", "\ufdd0"), "noncharacters"),
+        ("chat", chat("a", "b") | {"tools": "[]"}, "'tools' is not a list of objects"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -51,7 +51,6 @@ def _alone_in(home: Path) -> AbstractContextManager[object]:
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
     with suppress(OSError):  # what needs the folder says so
         settings.home.mkdir(parents=True, exist_ok=True)

@@ -15,5 +15,5 @@ def uses_triton(device: torch.device) -> bool:
 
 
 def backend(name: str, device: torch.device) -> ModuleType:
-    """Imported on first use: a GPU worker never needs Numba, and a CPU build of torch has no Triton."""
+    """Imported on first use: Numba takes a second, and a CPU build of torch has no Triton."""
     return import_module(f"tiercel.kernels.{'on_gpu' if uses_triton(device) else 'on_cpu'}.{name}")

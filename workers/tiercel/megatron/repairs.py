@@ -1,4 +1,4 @@
-"""Every change that Tiercel makes to megatron-core on all devices, each with its reason."""
+"""Faults of megatron-core that Tiercel mends on all devices, each with its reason."""
 
 import weakref
 from collections.abc import Callable

@@ -44,7 +44,7 @@ _RAY_NAMES = {
 
 
 def cpu(threads: float) -> Hardware:
-    """Only its proportions count, as a measured job gives the scale. They are fitted to a Xeon."""
+    """Only its proportions count, as a measured job gives the scale. `benchmarks.plans` checks them."""
     cores = max(1.0, threads)
     return Hardware("cpu", 0, 70e9 * cores, 70e9 * cores, 5e9 * cores, 1e9, 1e9, False, 2e-3, 4e-3)
 

@@ -148,7 +148,7 @@ class DataSpec(TextRules):
     text_key: Annotated[Text, Field(min_length=1)] = "text"
     """The JSON key or Parquet column. Elsewhere: `--json-keys`."""
     shuffle: Flag = True
-    """False: file order."""
+    """False: file order, or for records the order of their packed samples."""
     validation_fraction: Annotated[Number, Field(lt=1)] | None = None
     """Held out at the end of each source. Null: 0.01, unless there is `validation`. Elsewhere: `--split`."""
     validation: Sources | None = None

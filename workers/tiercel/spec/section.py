@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, Self, TypeVar, cast, get_args
 
 from pydantic import (
@@ -161,6 +161,7 @@ class Section(BaseModel):
         return {key: value for key, value in raw.items() if value is not None or not cls.null_is_absence(key)}
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def null_is_absence(cls, key: str) -> bool:
         """Of a dotted key."""
         name, _, rest = str(key).partition(".")

@@ -25,9 +25,6 @@ class PipelineStages(NamedTuple):
     def of(self, stage: int) -> list[range]:
         return self.runs[stage :: self.stages]
 
-    def layers(self, stage: int) -> list[int]:
-        return [layer for run in self.of(stage) for layer in run]
-
     def rounds(self, micro_batches: int) -> int:
         """Megatron's interleaved schedule needs one for each stage."""
         return max(micro_batches, self.stages if self.interleave > 1 else 0)

@@ -7,6 +7,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from tiercel.stores.patience import patient
@@ -44,7 +45,7 @@ class OnDisk(Place):
     is_remote = False
     READ_AHEAD = 2**16
 
-    @property
+    @cached_property
     def path(self) -> Path:
         return Path(self.address)
 

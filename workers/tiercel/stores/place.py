@@ -2,12 +2,13 @@
 
 import errno
 import io
+import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from tiercel.spec.errors import InputError
@@ -69,7 +70,7 @@ class Place(ABC):
 
     @property
     def suffix(self) -> str:
-        return PurePosixPath(self.name).suffix
+        return os.path.splitext(self.name)[1]  # noqa: PTH122 - pathlib takes ten times as long
 
     def with_suffix(self, suffix: str) -> Self:
         return type(self)(self.address.removesuffix(self.suffix) + suffix)
