@@ -213,13 +213,13 @@ def _fingerprint(entries: Sequence[Entry]) -> str:
     return fingerprints.of_text(text.digest for entry in entries for text in entry.files if text.documents)
 
 
-def count_cached(files: Sequence[File], encoding: Encoding) -> tuple[int, str] | None:
+def count_cached(files: Sequence[File], encoding: Encoding, *, may_read: bool = True) -> tuple[int, str] | None:
     """The tokens and their fingerprint, where they are cached and that takes no time to learn."""
     whole = Task(files, encoding, cache_folder())
     with suppress(OSError):
         if index := whole.find_in_format_1():
             return TokenFile.open(index).size, ""
-        tasks, is_quick = list(_split(whole)), whole.size <= _QUICK_BYTES
+        tasks, is_quick = list(_split(whole)), may_read and whole.size <= _QUICK_BYTES
         answers = whole.cache.each(lambda task: task.find(may_read=is_quick), tasks)
         if len(found := list(filter(None, takewhile(bool, answers)))) == len(tasks):
             return sum(entry.tokens for entry in found), _fingerprint(found)

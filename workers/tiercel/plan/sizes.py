@@ -69,7 +69,7 @@ def _source_size(
         return sized(sum(files[0].place.each(lambda file: TokenFile.open(file.place).size, files)))
     encoding = encoding_of(spec, source.key[1], tokenizer, settings)
     lengths, held_out = ([], 0.0) if source.source.kind == "text" else packed_lengths(spec, source)
-    if cached := count_cached(files, encoding):
+    if cached := count_cached(files, encoding, may_read=among <= _SAMPLED_FILES):
         packings = {n: found for n in lengths if (found := find_packing(cached[1], n, held_out))}
         if len(packings) == len(lengths):
             return sized(cached[0], packings)
