@@ -23,6 +23,7 @@ BLOCKS = {
     "Griffin": ["recurrent", "recurrent", "attention"],
     "Transformer": ["global_attention"],
 }
+RATES = {"Hawk": 1e-2, "Griffin": 1e-2, "Transformer": 2e-3}  # at 1e-2 the Transformer forgets its first lesson
 # Each length, and its last step. A sample holds many short puzzles, whose answers soon end the first plateau.
 LESSONS = {16: 150, 64: 200, TRAINED_LENGTH: 1700}
 BATCH = 8
@@ -62,7 +63,7 @@ def train(folder, name, phases):
         "batch": {"seq_length": TRAINED_LENGTH + 1, "micro_batch_size": BATCH, "global_batch_size": BATCH},
         "data": phases[-1]["data"],
         # The gates must go on closing when the loss is all but gone. A usual eps or weight decay would stop them.
-        "optimizer": {"lr": 1e-2, "warmup_steps": 50, "eps": 1e-16, "weight_decay": 0.02},
+        "optimizer": {"lr": RATES[name], "warmup_steps": 50, "eps": 1e-16, "weight_decay": 0.02},
         "train": {"max_steps": LESSONS[TRAINED_LENGTH], "val_every": 250, "val_samples": 64},
         "phases": phases,
     }
@@ -80,11 +81,11 @@ def accuracy(model, length):
 
 
 def accuracies(model):
-    """A model that has fallen to chance is given nothing longer, which for a Transformer would take long."""
+    """A model that mostly fails is given nothing longer, which for a Transformer would take long."""
     found = {}
     for length in TESTED_LENGTHS:
         found[length] = accuracy(model, length)
-        if found[length] < 2 / len(LETTERS):
+        if found[length] < 0.5:
             break
     return found
 
@@ -98,7 +99,7 @@ def plot(found, file):
     axes.set(xscale="log", xlabel="Tokens in a puzzle", ylabel="Accuracy", ylim=(0, 1.05))
     axes.set_xticks(TESTED_LENGTHS, [f"{length:,}" for length in TESTED_LENGTHS])
     axes.minorticks_off()
-    axes.legend()
+    axes.legend(loc="center left")
     plt.savefig(file)
 
 

@@ -15,7 +15,7 @@ from tests.support import column, run_job, wait_for
 from tiercel.runs.drivers import Handover
 from tiercel.spec.errors import InputError
 from tiercel.stores import OnDisk, patience
-from tiercel_service.api import changes
+from tiercel_service.api import branches
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
 from tiercel_service.cluster.ray_jobs import Phase, Submission
@@ -143,7 +143,7 @@ def test_a_deleted_run_is_not_resumed_from_step_0(api, service, text):
 @on_sqlite
 @pytest.mark.slow
 def test_a_long_inherited_curve_arrives_after_the_branch_is_made(team, service, text, monkeypatch):
-    monkeypatch.setattr(changes, "_INGEST_WHILE_ASKED_S", 0)
+    monkeypatch.setattr(branches, "_INGEST_WHILE_ASKED_S", 0)
     team.world.nodes, name = 0, submit(team.api).json()["id"]
     run_job(service.settings.run_dir(name), text, stop_at=7)
     branch = team.api.post(f"/jobs/{name}/branch", json={"step": 6}).json()

@@ -9,7 +9,7 @@ from tests.support import SPIKY, run_job
 from tiercel.spec.capacity import Capacity
 from tiercel.spec.errors import InputError
 from tiercel_service.cluster.survey import Survey
-from tiercel_service.jobs import notices
+from tiercel_service.jobs import webhook
 from tiercel_service.jobs.queue import advance_queue
 from tiercel_service.jobs.webhook import Webhook
 from tiercel_service.settings import Settings
@@ -44,7 +44,7 @@ def test_notices_come_in_order_through_failures_and_a_restart_and_keep_text_as_t
     receiver.statuses = [503, 429, 200, 400]
     Webhook(receiver.url, service.database).deliver()
     assert (receiver.taken, receiver.statuses) == ([], [429, 200, 400])
-    monkeypatch.setattr(notices, "FIRST_RETRY_S", 0)
+    monkeypatch.setattr(webhook, "FIRST_RETRY_S", 0)
     for _ in range(2):
         Webhook(receiver.url, service.database).deliver()
     assert [body["metadata"]["event_payload"]["job"] for body in receiver.taken] == [jobs[0], jobs[2]]

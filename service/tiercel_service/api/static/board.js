@@ -33,6 +33,7 @@ export class Board {
   #step = h("input.number", { type: "number", min: 1, required: true });
   #hint = h("p.soft.small");
   #charts;
+  #draws = 0;
 
   // `lines` gives those of a series. For a single job, `open` shows a step, and `marks` gives those of the first chart.
   constructor(series, lines, { open, marks = () => [] } = {}) {
@@ -95,6 +96,7 @@ export class Board {
   }
 
   async draw() {
+    const turn = ++this.#draws;
     const [axis, [first]] = [this.#axis.value, this.curves.filter((curve) => curve.lastStep)];
     this.element.hidden = this.tools.hidden = !first;
     if (!first) return;
@@ -114,6 +116,7 @@ export class Board {
       const x = this.#range && traces.length ? { range: [...this.#range] } : {};
       const extras = index ? {} : { annotations, yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } };
       await chart.draw(traces, { x, y: series.y, shapes, ...extras });
+      if (turn !== this.#draws) return;
     }
   }
 }

@@ -8,7 +8,7 @@ const CONFIG = { responsive: true, displayModeBar: false, doubleClick: false, sh
 const GRID = { gridcolor: "#edf0f4", zeroline: false, ticklabelstandoff: 4 };
 const [TAP_PX, DOUBLE_TAP_MS] = [8, 450];
 
-// Its megabytes load while a page fetches its data, and only once a page has a chart.
+// Its megabytes are run while a page fetches its data, and only once a page has a chart.
 let library;
 function loadPlotly() {
   library ??= new Promise((onload, reject) => {
@@ -74,6 +74,7 @@ export class Chart {
       ...layout,
     }, CONFIG);
     if (isNew) this.plot.on("plotly_relayout", (change) => "xaxis.range[0]" in change && this.#zoom([...this.plot.layout.xaxis.range]));
+    if (isNew) await new Promise((resolve) => setTimeout(resolve));  // so that it shows while the next is drawn
   }
 }
 
