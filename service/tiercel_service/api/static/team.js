@@ -24,7 +24,7 @@ export function teamPage() {
 
   async function refresh() {
     const [{ usage }, { limits }, me] = await Promise.all([call(withQuery("usage", { days: period.value })), call("limits"), call("me")]);
-    fill(own, `Your limits: ${shown(me.limits.max_workers)} on workers, and ${shown(me.limits.max_priority)} on priority.`);
+    fill(own, `Your limit on workers: ${shown(me.limits.max_workers)}. On priority: ${shown(me.limits.max_priority)}.`);
     const uses = usage.map((each) => keyed(each.user, [each.user, whole(each.workers), amount(each.worker_hours), short(each.tokens)]));
     fill(used, uses.length ? table("Usage", ["User", "Workers now", "Worker-hours", "Tokens"], uses) : h("p.soft", "Nothing has been trained in this time."));
     const rows = limits.map((each) => keyed(each.user, [
