@@ -100,6 +100,11 @@ class Cluster:
         self.nodes[address] = (node, wait_for(lambda: self._alive(address), f"node {address}"))
         return address
 
+    def node_of(self, process):
+        """By its network, as a forked worker is no descendant of its node."""
+        nets = {Path(f"/proc/{node.pid}/ns/net").stat().st_ino: address for address, (node, _) in self.nodes.items()}
+        return nets[Path(f"/proc/{process.pid}/ns/net").stat().st_ino]
+
     def kill_node(self, address):
         _kill_tree(self.nodes.pop(address)[0])
 

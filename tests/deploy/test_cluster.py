@@ -237,7 +237,7 @@ def test_a_node_that_outstays_its_drain_repeats_no_step(cluster, tmp_path, text,
         try:
             reached(run_dir, 7)
             (frozen := worker(run_dir, 1)).suspend()
-            doomed = next(address for address, (node, _) in cluster.nodes.items() if node in frozen.parents())
+            doomed = cluster.node_of(frozen)
             assert cluster.drain(doomed, "--seconds", "3").returncode == 1
             time.sleep(10)
             cluster.kill_node(doomed)

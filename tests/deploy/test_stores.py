@@ -82,7 +82,7 @@ def test_a_job_is_killed_paused_and_branched_and_comes_out_the_same(apart, tmp_p
     psutil.Process(events(run, "driver")[-1]["pid"]).kill()
     running(65, 3)
     victim = worker(run, 0)
-    cluster.kill_node(next(address for address, (node, _) in cluster.nodes.items() if node in victim.parents()))
+    cluster.kill_node(cluster.node_of(victim))
     cluster.add_node(setup)
     running(85, 4)
     client.pause(job["id"])
