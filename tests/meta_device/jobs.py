@@ -31,14 +31,13 @@ def _stage(spec, rank):
 def _dropless_waits(spec, rank, passes):
     """A layer's sizes follow its routing, so the host has to read them, once."""
     own = spec.parallel.stages(spec.model, spec.moe, spec.batch.seq_length, MICRO_BATCHES, on_gpus=True)
-    calls = passes * len(set(own.layers(_stage(spec, rank))) & set(spec.moe.layers(spec.model)))
+    calls = passes * len(set().union(*own.of(_stage(spec, rank))) & set(spec.moe.layers(spec.model)))
     return Counter({"Dispatch.all_gather" if spec.moe.dispatcher == "allgather" else "_everyones_counts": calls})
 
 
 def assert_only_known_waits(found, spec, rank=0):
     """Only experts that are not padded wait in a micro-batch. Every other wait comes after the step's last."""
     step = Counter({"ShardedOptimizer._gradient_norm": 1, "step_record": 1})
-    # Lightning sends its SIGTERM flag to the device, broadcasts it and reads it.
     validation = Counter()  # up to the loss, which the job then reads
     if spec.moe:
         step["RoutingTally.finish"] = validation["RoutingTally.finish"] = 1

@@ -1,6 +1,7 @@
 """A GPU's branches of training and validation run, keep every tensor on the device, and wait only where they must."""
 
 import ast
+import math
 from importlib import import_module
 
 import pytest
@@ -19,6 +20,7 @@ from tests.meta_device.jobs import (
     spec_of,
 )
 from tests.support import ROOT
+from tiercel.kernels import checks
 from tiercel.training.kernel_check import checks_for
 
 PACKAGE = ROOT / "workers" / "tiercel"
@@ -146,7 +148,8 @@ def test_recomputation_runs_the_forward_pass_again():
         pytest.param(MOE_FP8, 0, marks=pytest.mark.thorough),
     ],
 )
-def test_the_start_up_check_runs_the_builds_that_the_job_runs(job, rank):
+def test_the_start_up_check_runs_the_builds_that_the_job_runs(job, rank, monkeypatch):
+    monkeypatch.setattr(checks, "_MOST_DRAWN_ON_THE_HOST", math.inf)  # `meta` has no generator
     trained = run(spec := spec_of(*job), rank=rank).builds
     with meta_as_gpu(0, 1) as ledger:
         for _, measure in checks_for(META, spec, rank):
