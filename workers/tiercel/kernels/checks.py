@@ -12,7 +12,7 @@ from tiercel.kernels.accumulation import GradientSink, accumulating
 from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, accumulated_loss, cross_entropy_reference, summed_loss, token_losses
-from tiercel.kernels.fp8 import GRADIENT, INPUT, Quantizer, fp8_linear, quantize_reference
+from tiercel.kernels.fp8 import GRADIENT, INPUT, WEIGHT, Quantizer, fp8_linear, quantize_reference
 from tiercel.kernels.geglu import geglu, geglu_reference
 from tiercel.kernels.products import grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
@@ -127,23 +127,29 @@ class _Cases:
         inputs = self.grouped_products()[2]
         return partial(product, is_emulated=False), partial(product, is_emulated=True), inputs
 
-    def fp8_cast(self, *, is_delayed: bool, role: int = INPUT) -> Case:
+    def fp8_cast(self, *, is_delayed: bool) -> Case:
         """Of values that FP8 holds exactly, so that a tie which rounds the other way cannot fail it."""
-        kind = torch.float8_e5m2 if role == GRADIENT else torch.float8_e4m3fn
-        x = self._normal(2, self._sizes.time, self._sizes.width).to(kind).to(self._dtype)
-        x[0, 0, 0] = 7
-        history = {"amax": x.new_full((3,), 3.5).float(), "seen": x.new_zeros(3).float(), "is_warm": True}
+        kinds = {INPUT: torch.float8_e4m3fn, WEIGHT: torch.float8_e4m3fn, GRADIENT: torch.float8_e5m2}
+        rows = {INPUT: self._sizes.time, WEIGHT: self._sizes.width, GRADIENT: self._sizes.time}
+        inputs = [self._normal(2, rows[role], self._sizes.width).to(kinds[role]).to(self._dtype) for role in kinds]
+        for x in inputs:
+            x[0, 0, 0] = 7
+        seen = torch.zeros(3, device=self._device)
+        history = {"amax": seen + 3.5, "seen": seen, "is_warm": True}
         quantize = Quantizer(torch.float8_e5m2, **history if is_delayed else {})  # type: ignore[arg-type]
 
-        def restored(x: Tensor) -> Tensor:
+        def restored(x: Tensor, role: int) -> Tensor:
             values, transposed, factor = quantize(x, role)
             return x * (values.float() + transposed.mT.float()) * factor
 
-        def plainly(x: Tensor) -> Tensor:
-            values, factor = quantize_reference(x.detach(), x.new_tensor(3.5 if is_delayed else 7), kind, 0)
+        def plainly(x: Tensor, role: int) -> Tensor:
+            values, factor = quantize_reference(x.detach(), x.new_tensor(3.5 if is_delayed else 7), kinds[role], 0)
             return x * 2 * values.float() * factor
 
-        return restored, plainly, [x]
+        def in_each_role(cast: Kernel, *inputs: Tensor) -> Tensor:
+            return torch.cat([cast(x, role) for x, role in zip(inputs, kinds, strict=True)], dim=1)
+
+        return partial(in_each_role, restored), partial(in_each_role, plainly), inputs
 
     def accumulated_products(self) -> Case:
         (x, weight), rows = self.grouped_products()[2], list(self._sizes.expert_rows)
@@ -206,7 +212,6 @@ _CASES: dict[str, Callable[[_Cases], Case]] = {
     "cross-entropy accumulated": _Cases.accumulated_loss,
     "FP8 products": _Cases.fp8_products,
     "FP8 cast": partial(_Cases.fp8_cast, is_delayed=False),
-    "FP8 cast of a gradient": partial(_Cases.fp8_cast, is_delayed=False, role=GRADIENT),
     "FP8 cast, delayed": partial(_Cases.fp8_cast, is_delayed=True),
 }
 

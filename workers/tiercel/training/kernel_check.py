@@ -60,7 +60,7 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
             ]
     if precision.fp8 and precision.fp8_backend == "torch":
         cast = "FP8 cast, delayed" if precision.fp8_recipe == "delayed" else "FP8 cast"
-        wanted += [(cast, sizes), ("FP8 cast of a gradient", sizes), ("FP8 products", sizes)]
+        wanted += [(cast, sizes), ("FP8 products", sizes)]
     dtype = getattr(torch, precision.compute_dtype)
     return ((name, kernel_checks(device, dtype, own, fp8=True)[name]) for name, own in wanted)
 
