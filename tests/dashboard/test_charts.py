@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "steps", [5000, pytest.param(1_000_000, marks=[pytest.mark.thorough, pytest.mark.timeout(1800)])]
+    "steps", [20_000, pytest.param(1_000_000, marks=[pytest.mark.thorough, pytest.mark.timeout(1800)])]
 )
 def test_a_long_run_shows_its_trend_and_every_spike_and_leads_to_their_text(api, service, text, visit, steps):
     spike, broken = steps * 3 // 5 + 7, steps // 4

@@ -23,7 +23,7 @@ def test_decisions_reach_the_jobs_the_cluster_route_and_prometheus(api, service)
         return advance_queue(service.database, survey)
 
     first, second = (submit(api, f"workers.count={count}").json()["id"] for count in ("[3, 8]", 2))
-    assert advance().limits == {first: 4}
+    assert advance().workers == {first: 4}
     urgent = submit(api, "workers.count=2", "priority=1").json()["id"]
     advance()
     assert api.get(f"/jobs/{first}").json()["reason"] == f"preempted by {urgent}, which has a higher priority"

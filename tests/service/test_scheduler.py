@@ -145,7 +145,7 @@ class History:
 
     def promised(self, job):
         count = job["spec"]["workers"]["count"]
-        return count if isinstance(count, int) else self.scheduler._wishes.limits[job["id"]]
+        return count if isinstance(count, int) else self.scheduler._wishes.workers[job["id"]]
 
     def tick(self):
         before = self.jobs()

@@ -15,7 +15,7 @@ class ParallelSpec(Section):
     tensor: Size = 1
     """Workers that divide each layer's weights. Elsewhere: `--tensor-model-parallel-size`."""
     pipeline: Size = 1
-    """PipelineStages that divide the layers. Elsewhere: `--pipeline-model-parallel-size`."""
+    """Stages that divide the layers. Elsewhere: `--pipeline-model-parallel-size`."""
     expert: Size = 1
     """Workers that divide the experts. Elsewhere: `--expert-model-parallel-size`."""
     context: Size = 1
