@@ -188,7 +188,7 @@ def test_the_search_for_a_document_is_plain_bisection(tmp_path_factory, lengths)
     assert [file.document_at(token) for token in tokens] == [bisect_right(starts, token) - 1 for token in tokens]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_five_thousand_files_train_under_a_low_limit_of_open_files(tmp_path):
     (tmp_path / "many").mkdir()
     build(tmp_path / "one", [list(range(40))])

@@ -34,15 +34,15 @@ def test_the_kernels_build_for_an_h100_without_spills(name):
     assert {build.products for build in found} == {"wgmma" if "Attention" in name else ""}
 
 
-@pytest.mark.parametrize(
-    ("dtype", "capability"), [(torch.float16, 80), pytest.param(torch.bfloat16, 89, marks=pytest.mark.thorough)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("dtype", "capability"), [(torch.float16, 80), (torch.bfloat16, 89)])
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernels_fit_smaller_gpus(name, dtype, capability):
     capability = max(capability, 89) if "FP8" in name else capability
     assert max(build.shared_bytes for build in builds(*CASES[name], dtype, capability)) <= SMALLEST_SHARED_MEMORY
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", list(CASES)[:4])
 def test_the_kernels_build_with_sizes_of_one(name):
     """Triton compiles an argument that equals 1 as a constant."""

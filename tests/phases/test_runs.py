@@ -84,7 +84,9 @@ def test_three_phases_do_what_the_plan_and_data_show_say(tmp_path, text, sums):
     assert [load_griffin(locate(run), step).blueprint.model.window_size for step in (10, 12)] == [8, 64]
 
 
-@pytest.mark.parametrize("weights", [(1, 1), (1, 3), (0, 1)])
+@pytest.mark.parametrize(
+    "weights", [(1, 3), *(pytest.param(each, marks=pytest.mark.thorough) for each in ((1, 1), (0, 1)))]
+)
 def test_an_anneal_from_the_kept_checkpoint_is_the_run_that_planned_it(tmp_path, text, sums, stable, weights):
     assert kept(stable) == {9: ["before_decay"], 12: ["recent"]}
     sources = mixed(text, sums, weights)

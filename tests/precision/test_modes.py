@@ -65,7 +65,16 @@ def test_every_setting_has_an_effect_and_follows_fp32(straight):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["fp32", "bf16", "autocast", "dynamic", "history", "tensorwise", "fp16 and FP8"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        *("bf16", "dynamic", "history"),
+        *(
+            pytest.param(mode, marks=pytest.mark.thorough)
+            for mode in ("fp32", "autocast", "tensorwise", "fp16 and FP8")
+        ),
+    ],
+)
 def test_twenty_steps_equal_ten_and_ten(tmp_path, text, straight, mode):
     run_job(tmp_path, text, *keys(mode), stop_at=10)
     resumed = run_job(tmp_path, text, *keys(mode), "model.recompute_granularity=full")

@@ -182,7 +182,7 @@ def fewest(job):
     ("service", "seed"),
     [
         ("postgresql", 0),
-        *(pytest.param("sqlite", seed, marks=[pytest.mark.thorough] * (seed > 4)) for seed in range(1, 40)),
+        *(pytest.param("sqlite", seed, marks=[pytest.mark.thorough] * (seed > 2)) for seed in range(1, 40)),
     ],
     indirect=["service"],
 )
