@@ -159,9 +159,9 @@ def test_a_wrong_kernel_fails_it(check, monkeypatch):
 
 
 @pytest.mark.thorough
-@pytest.mark.slow
+@pytest.mark.timeout(1900)
 def test_the_whole_rehearsal(tmp_path):
-    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"OUT={tmp_path}"]
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"OUT={tmp_path}", "MINUTES=30"]
     assert subprocess.run(command, cwd=ROOT, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}).returncode == 0
     parts = json.loads((tmp_path / "report.json").read_text())["parts"]
     assert {name for name, part in parts.items() if part["status"] != "passed"} == {"compiled", "engine"}
