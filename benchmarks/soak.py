@@ -151,4 +151,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--faults", type=int, default=1000)
-    main((arguments := parser.parse_args()).folder.absolute(), arguments.faults)
+    try:
+        main((arguments := parser.parse_args()).folder.absolute(), arguments.faults)
+    except KeyboardInterrupt:
+        raise SystemExit("stopped; the same command takes the soak up again") from None
