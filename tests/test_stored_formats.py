@@ -1,5 +1,6 @@
 """What each release stored must open, and go on, in this one. See tests/fixtures/store_a_home.py."""
 
+import json
 import tarfile
 
 import pytest
@@ -33,20 +34,19 @@ def test_the_database_has_its_tokens_jobs_and_curves_and_takes_a_branch(stored):
         for job in jobs:
             assert api.get(f"/jobs/{job['id']}/metrics").json()["metrics"] == curve(run_named(stored, job["name"]))
         body, admin = {"overrides": {"data.sources": ["squares.txt"]}}, {"Authorization": f"Bearer {service.token}"}
-        assert api.post(f"/jobs/{jobs[0]['id']}/branch", json=body, headers=admin).json()["parent_step"] == 3
+        branch = api.post(f"/jobs/{jobs[0]['id']}/branch", json=body, headers=admin)
+        assert branch.json().get("parent_step") == 3, branch.text
     service.database.close()
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("dense", 1e-4), ("experts", 2e-2)])  # FP8 magnifies any rounding
 def test_a_run_resumes_into_the_steps_that_it_had(stored, name, tolerance):
     expected, spec = curve(run_dir := run_named(stored, name)), RunFolder(run_dir).read_manifest().spec
-    sections = [
-        f"{key}={getattr(spec, key).model_dump_json()}"
-        for key in ("model", "moe", "precision", "train")
-        if getattr(spec, key)
-    ]
+    written = spec.model_dump(mode="json", include={"model", "moe", "precision", "optimizer", "train", "phases"})
+    sections = [f"{key}={json.dumps(value)}" for key, value in written.items() if value]
     replayed = run_job(run_dir, stored / "data" / "squares.txt", *sections)
-    assert column(replayed, "attempt") == [1, 1, 1, 2, 2, 2]
+    attempts = column(expected, "attempt")
+    assert column(replayed, "attempt") == [*attempts[:3], *[attempts[-1] + 1] * 3]
     assert column(replayed, "loss_scale") == column(expected, "loss_scale")
     assert_same_run(replayed, expected, tolerance)
 
@@ -56,5 +56,6 @@ def test_an_export_holds_its_checkpoints_weights_and_trains_on(stored, name):
     export, run_dir = stored / "exports" / name, run_named(stored, name)
     assert_close(weights(export), weights(run_dir), atol=0, rtol=0)
     keys = (f"model={{init_from: {export}}}", "optimizer.lr=1e-30", "train={max_steps: 1, val_samples: 4}")
-    (record,) = run_job(stored / "new", stored / "data" / "squares.txt", *keys)
+    length = RunFolder(run_dir).read_manifest().spec.course.at(3).spec.batch.seq_length
+    (record,) = run_job(stored / "new", stored / "data" / "squares.txt", *keys, f"batch.seq_length={length}")
     assert record["val_loss"] == pytest.approx(curve(run_dir)[2]["val_loss"], rel=1e-3)
