@@ -9,6 +9,12 @@ from tests.dashboard.scenes import long_run, swept, tuned
 pytestmark = pytest.mark.slow
 
 
+def loss_with_checkpoints(page):
+    """The curves do not wait for a store that is slow to list its checkpoints."""
+    until(page, lambda: any(line["name"] == "checkpoint" for line in drawn(page, "Loss")))
+    return drawn(page, "Loss")
+
+
 @pytest.mark.parametrize(
     "steps", [20_000, pytest.param(1_000_000, marks=[pytest.mark.thorough, pytest.mark.timeout(1800)])]
 )
@@ -16,7 +22,7 @@ def test_a_long_run_shows_its_trend_and_every_spike_and_leads_to_their_text(api,
     spike, broken = steps * 3 // 5 + 7, steps // 4
     job = long_run(api, service, text, steps, {spike: {"grad_norm": 5.0}, broken: {"loss": None}})
     page = visit(f"jobs/{job}")
-    mean, low, high, *marks = drawn(page, "Loss")
+    mean, low, high, *marks = loss_with_checkpoints(page)
     assert mean["y"][1:-1] == pytest.approx([2] * (len(mean["y"]) - 2), abs=0.012)
     assert (min(low["y"]) < 1.94, max(high["y"][1:]) > 2.06) == (True, True)
     assert {mark["name"]: mark["x"] for mark in marks} == {
@@ -65,7 +71,8 @@ def test_a_long_run_shows_its_trend_and_every_spike_and_leads_to_their_text(api,
 def test_phases_sources_tasks_counted_tokens_pins_and_previews(api, service, text, visit, tmp_path):
     page = visit(f"jobs/{(job := tuned(api, service, text, tmp_path))}")
     expect(chart(page, "Loss").locator(".annotation-text")).to_have_text(["phase first", "phase anneal"])
-    assert {mark["name"]: mark["x"] for mark in drawn(page, "Loss")[2:]} == {"milestone": [6], "checkpoint": [8, 10]}
+    marks = loss_with_checkpoints(page)[2:]
+    assert {mark["name"]: mark["x"] for mark in marks} == {"milestone": [6], "checkpoint": [8, 10]}
     records = api.get(f"/jobs/{job}/history").json()["validations"]
     by_source = {line["name"]: line["y"][-1] for line in drawn(page, "Validation loss by source")}
     assert by_source == records[-1]["val_loss_by_source"]
