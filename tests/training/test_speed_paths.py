@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import assert_same_run, column, curve, results, run_job, spec_file, tiercel
 from tiercel.kernels import checks
 from tiercel.kernels.convolution import convolution
+from tiercel.launch import local
 from tiercel.runs.failures import RunFailed
 from tiercel.training import compiling, worker
 
@@ -61,16 +62,40 @@ def test_compiled_layers_give_the_plain_run_and_resume_bit_for_bit(tmp_path, tex
     assert results(run_job(tmp_path / "resumed", text, *keys, "train.compile=true")) == results(compiled)
 
 
+def _child_that_only_traces(*arguments):
+    compiling._INDUCTOR = {"backend": "aot_eager"}
+    local._child(*arguments)
+
+
+def test_compiled_replicas_sum_their_gradients(tmp_path, text, monkeypatch):
+    monkeypatch.setattr(local, "_child", _child_that_only_traces)
+    keys = ("model.num_layers=1", "train.max_steps=3")
+    compiled = run_job(tmp_path / "compiled", text, *keys, "workers.count=2", "train.compile=true")
+    assert_same_run(compiled, run_job(tmp_path / "plain", text, *keys), 1e-4)
+
+
 @THOROUGH
 @pytest.mark.parametrize(
-    ("workers", "layout"), [(4, "tensor: 2"), (2, "tensor: 2, sequence: false"), (3, "context: 3")]
+    ("workers", "layout", "model"),
+    [
+        (4, "tensor: 2", ()),
+        (2, "tensor: 2, sequence: false", ()),
+        (3, "context: 3", ()),
+        (4, "pipeline: 2, interleave: 2", ("model.num_layers=4",)),
+        (2, "", ("precision=bf16", "model.recompute_granularity=full")),
+        (2, "", ("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true")),
+        (2, "expert: 2", (*EXPERTS, "moe.shared_expert_size=8")),
+        (4, "tensor: 2, expert: 2", (*EXPERTS, "moe.capacity_factor=1", "optimizer.name=muon")),
+    ],
 )
-def test_split_layers_compile_without_a_graph_break(tmp_path, text, workers, layout):
-    keys = (f"workers.count={workers}", f"parallel={{{layout}}}", "train.compile=true", "batch.seq_length=48")
+def test_split_layers_compile_without_a_graph_break(tmp_path, text, workers, layout, model):
+    model = (*model, "batch.seq_length=48")
+    keys = (*model, f"workers.count={workers}", f"parallel={{{layout}}}", "train.compile=true")
     command = ("train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir", tmp_path / "run")
     run = tiercel(*command, env={"TORCH_LOGS": "graph_breaks"})
     assert (run.returncode, "Graph break" in run.stderr) == (0, False), run.stderr
-    assert_same_run(run_job(tmp_path / "run", text, *keys), run_job(tmp_path / "plain", text, keys[-1]), 1e-4)
+    plain = run_job(tmp_path / "plain", text, *model)
+    assert_same_run(run_job(tmp_path / "run", text, *keys), plain, 1e-2 if "precision" in model[0] else 1e-4)
 
 
 @THOROUGH

@@ -14,7 +14,9 @@ class CollectableDDP(DistributedDataParallel):
     Each finished Trainer would keep its model, its optimizer and its groups' polling threads for ever."""
 
     def _make_backward_post_hook(self, param: nn.Parameter) -> Any:
-        return DistributedDataParallel._make_backward_post_hook(weakref.proxy(self), param)
+        """A compiled graph calls the hook of every weight that it reads, also of one that it gives no gradient."""
+        hook = DistributedDataParallel._make_backward_post_hook(weakref.proxy(self), param)
+        return lambda *_: None if param.grad is None else hook()
 
     def gradient_reporter(self) -> Callable[[Tensor], None]:
         """For a parameter whose gradient has been added to `main_grad` with no part for autograd."""

@@ -77,9 +77,6 @@ class Linear:
     def operand(self) -> Tensor:
         return self.weight
 
-    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:  # noqa: A002
-        return self.product(input, weight, bias)
-
 
 def together(x: Tensor, *layers: Linear, rows: list[int] | None = None, join: bool = False) -> list[Tensor]:
     """Each layer's output for one input, which is inside the tensor region. FP8 then quantises it once."""
@@ -135,8 +132,13 @@ class RowLinear(Linear, tensor_parallel.RowParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.input_size_per_partition == self.input_size:
-            return self._forward_impl(x, self.weight, self.bias)
+            return self.product(x, self.weight, self.bias)
         return super().forward(x)[0]
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:  # noqa: A002
+        """Megatron may sum this over the ranks in place, which the compiler forbids on a product's view."""
+        part = self.product(input, weight, bias)
+        return part.clone() if torch.compiler.is_compiling() and not self.sequence_parallel else part
 
 
 class Embedding(tensor_parallel.VocabParallelEmbedding):
