@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 from tests.model.plain_moe import plain_moe
 from tests.support import TINY_MODEL
+from tiercel.model.dispatch import Dispatch
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
 from tiercel.model.moe import MoE
@@ -79,6 +80,14 @@ def test_padding_makes_every_experts_input_the_capacity(factor, capacity):
     if factor == 4:
         assert report.dropped == 0
         assert_close(output, layer()(tokens())[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_sum_over_a_tokens_experts_rounds_a_tie_to_even(dtype):
+    x, weights = torch.ones(1, 32, dtype=dtype), torch.tensor([[1, torch.finfo(dtype).eps / 2]], dtype=dtype)
+    dispatch = Dispatch(lambda rows, _, weights: rows * weights[:, None], layer().blueprint.groups, top_k=2, portions=1)
+    output = dispatch.all_to_all(x.requires_grad_(), weights, weights > 0, None)
+    assert_close((output, *torch.autograd.grad(output.sum(), x)), (x, x), atol=0, rtol=0)
 
 
 def test_a_capacity_is_exact_where_floats_would_round_up():

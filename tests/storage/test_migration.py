@@ -161,3 +161,26 @@ def test_a_branch_that_the_first_release_stored_resumes_as_it_did(tmp_path, text
     run_job(tmp_path / "copy", text, *as_stored, amend=True)  # as the service starts it
     for name in ("stopped", "copy"):
         assert_undisturbed(tmp_path / name, tmp_path / "whole")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("precision={mode: 16, fp16_initial_loss_scale: 256}", "moe={num_experts: 4, capacity_factor: 1}"),
+        ("precision={mode: bf16, autocast_enabled: true}", "moe={num_experts: 4, router_topk: 3}"),
+        ("precision={mode: bf16, fp8: hybrid}", "moe={num_experts: 4, capacity_factor: 1.5}"),
+        ("precision={mode: bf16, fp8: e4m3, fp8_recipe: tensorwise}",),
+        ("precision={mode: bf16, grad_reduce_in_fp32: false}", "workers.count=2", "parallel.pipeline=2"),
+        ("precision=bf16", "moe.num_experts=4", "workers.count=2", "parallel.expert=2"),
+        ("precision=bf16", "moe={num_experts: 4, dispatcher: allgather}", "workers.count=2", "parallel.expert=2"),
+        ("precision=bf16", "moe={num_experts: 4, capacity_factor: 1}", "workers.count=2", "parallel.tensor=2"),
+    ],
+    ids=" ".join,
+)
+def test_a_spec_gives_the_bits_that_it_gave_in_the_first_release(tmp_path, text, keys):
+    env, keys = {"PYTHONPATH": first_release(tmp_path)}, (*keys, "train.max_steps=4")
+    train = ("train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir", tmp_path / "then")
+    tiercel(*train, env=env, check=True)
+    run_job(tmp_path / "now", text, *keys)
+    assert_undisturbed(tmp_path / "now", tmp_path / "then")

@@ -17,6 +17,7 @@ from megatron.core.tensor_parallel import (
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tiercel.kernels.products import operand
 from tiercel.megatron.exchanges import Exchange
 from tiercel.megatron.groups import Group, Groups
 
@@ -54,9 +55,9 @@ class _Collect(torch.autograd.Function):
         ctx.save_for_backward(tokens, places, is_taken)
         if not len(rows):
             return rows.new_zeros(len(places), rows.shape[1])
-        return torch.nn.functional.embedding_bag(
-            places, rows.detach().contiguous(), mode="sum", per_sample_weights=is_taken.to(rows.dtype)
-        )
+        terms = operand(rows.detach()).contiguous()  # a CPU's own bf16 sum rounds every tie away from zero
+        sums = torch.nn.functional.embedding_bag(places, terms, mode="sum", per_sample_weights=is_taken.to(terms.dtype))
+        return sums.to(rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
