@@ -135,7 +135,7 @@ def meta_as_gpu(rank: int, workers: int) -> Iterator[Ledger]:
     def wait(*_: Any, **__: Any) -> None:
         watch.ledger.add_wait()
 
-    def gather_objects(everyones: list[Any], own: Any) -> None:
+    def gather_objects(everyones: list[Any], own: Any, group: Any = None) -> None:
         everyones[:] = [own] * len(everyones)
         wait()
 
@@ -146,6 +146,7 @@ def meta_as_gpu(rank: int, workers: int) -> Iterator[Ledger]:
         (torch.cuda, "current_device", lambda: META),
         (torch.cuda, "get_device_capability", lambda _=None: _H100),
         (torch.cuda, "synchronize", wait),
+        (torch.cuda, "current_stream", lambda: None),  # Megatron asks for it, and uses it only under CUDA graphs
         (torch.cuda, "is_available", lambda: False),  # a real GPU, if the machine has one, stays out of it
         # These refuse `meta`. The precision plugin switches the CPU's autocast together with CUDA's.
         (torch, "autocast", _asking_the_cpu(torch.autocast)),

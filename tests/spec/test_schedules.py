@@ -1,4 +1,5 @@
 from fractions import Fraction
+from importlib.metadata import version
 from itertools import accumulate
 
 import pytest
@@ -45,6 +46,7 @@ def test_closed_forms_agree_with_the_rule_taken_step_by_step(ramp):
         consumed += size
 
 
+@pytest.mark.skipif(version("megatron-core") != "0.16.1", reason="the newer megatron-core has no ramp")
 @given(ramps)
 def test_the_ramp_is_megatrons_apart_from_its_float_rounding(ramp):
     from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBatchesCalculator

@@ -6,6 +6,7 @@ import warnings
 # Message, and the module that gives it.
 _NOISE = (
     ("(Transformer Engine and Apex are|Apex is) not installed", r"megatron\."),  # for code that is not used
+    (r"absl\.logging is not installed|MimoModelConfig is experimental", r"megatron\."),  # the same
     ("full scope is deprecated", r"megatron\."),  # its own default
     (r"The \.grad attribute of a Tensor that is not a leaf", r"megatron\."),  # its optimizer's shards
     (r"`torch\.distributed\.(reduce_scatter|all_gather_into)_tensor` is deprecated", r"(torch|megatron)\."),
