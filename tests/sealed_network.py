@@ -13,6 +13,8 @@ from pathlib import Path
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
+_CAPABILITY_VERSION, _CAP_NET_ADMIN, _CAP_SYS_ADMIN = 0x20080522, 12, 21
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 
 
 def seal_network():
@@ -35,6 +37,18 @@ def _enter_user_namespace(unshare, uid, gid):
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
     Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+    _pass_on(_CAP_NET_ADMIN, _CAP_SYS_ADMIN)
+
+
+def _pass_on(*capabilities):
+    """To `ip` and `unshare`, which give Ray's nodes their networks. They hold only inside the new user namespace."""
+    libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
+    libc.capget(header, sets)
+    sets[2] = sum(1 << each for each in capabilities)  # the inheritable set
+    if libc.capset(header, sets) or any(
+        libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, each, 0, 0) for each in capabilities
+    ):
+        raise OSError("the capabilities cannot be passed on")
 
 
 def _raise_loopback():
