@@ -24,6 +24,7 @@ if find_spec("hypothesis"):
 for name in [name for name in os.environ if name.startswith(("TIERCEL_", "RAY_", "AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[name]
 
+os.environ["PATH"] += ":/usr/sbin"  # nginx and nft, which Debian keeps off an ordinary user's path
 
 # Tests run side by side, and threads that spin while they wait would slow each other down. Jobs set their own count.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")

@@ -64,6 +64,10 @@ def shared_file(name):
     return path
 
 
+def unpack(archive, folder):
+    subprocess.run(["tar", "--extract", "--no-same-owner", "--file", archive, "--directory", folder], check=True)
+
+
 def first_release(folder):
     """Unpacks its source from the history. Gives the PYTHONPATH that runs it."""
     archive = subprocess.run(["git", "archive", FIRST_RELEASE, "workers", "service"], cwd=ROOT, capture_output=True)

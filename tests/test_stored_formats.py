@@ -1,13 +1,12 @@
 """What each release stored must open, and go on, in this one. See tests/fixtures/store_a_home.py."""
 
 import json
-import tarfile
 
 import pytest
 from fastapi.testclient import TestClient
 from torch.testing import assert_close
 
-from tests.support import FIXTURES, assert_same_run, column, curve, run_job, weights
+from tests.support import FIXTURES, assert_same_run, column, curve, run_job, unpack, weights
 from tiercel.runs.folder import RunFolder
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
@@ -16,8 +15,7 @@ from tiercel_service.settings import Settings
 
 @pytest.fixture(params=sorted((FIXTURES / "stored").iterdir()), ids=lambda path: path.name)
 def stored(request, tmp_path):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(request.param, tmp_path)
     return tmp_path
 
 

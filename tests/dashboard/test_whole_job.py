@@ -2,7 +2,6 @@
 
 import json
 import re
-import tarfile
 
 import pytest
 from playwright.sync_api import expect
@@ -10,7 +9,7 @@ from torch.testing import assert_close
 
 from tests.dashboard.browsing import button, drawn, pixel, press, section, until
 from tests.service.running import RunningService
-from tests.support import weights
+from tests.support import unpack, weights
 
 pytestmark = pytest.mark.ray
 
@@ -85,8 +84,7 @@ def test_a_job_from_the_editor_to_its_branch_and_its_download(browser, service, 
     assert_shown_as_text(page.get_by_role("region", name="Log"))
     with page.expect_download(timeout=120_000) as download:
         button(page, "Export").first.click()
-    with tarfile.open(download.value.path()) as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(download.value.path(), tmp_path)
     assert_close(weights(tmp_path / f"{job}-step-{paused_at}"), weights(run_dir), atol=0, rtol=0)
 
     press(page, "Resume")

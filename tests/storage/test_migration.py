@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import subprocess
-import tarfile
 
 import pytest
 
@@ -26,6 +25,7 @@ from tests.support import (
     run_job,
     spec_file,
     tiercel,
+    unpack,
     weights,
 )
 from tiercel.runs import packing
@@ -40,8 +40,7 @@ from tiercel.stores import OnDisk
 @pytest.fixture
 def old(tmp_path):
     """The run with experts."""
-    with tarfile.open(FIXTURES / "stored" / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(FIXTURES / "stored" / "format-1.tar.xz", tmp_path)
     return next(run for run in (tmp_path / "home" / "runs").iterdir() if RunFolder(run).read_manifest().spec.moe)
 
 
