@@ -76,26 +76,26 @@ def test_compiled_replicas_sum_their_gradients(tmp_path, text, monkeypatch):
 
 @THOROUGH
 @pytest.mark.parametrize(
-    ("workers", "layout", "model"),
+    ("workers", "layout", "model", "tolerance"),
     [
-        (4, "tensor: 2", ()),
-        (2, "tensor: 2, sequence: false", ()),
-        (3, "context: 3", ()),
-        (4, "pipeline: 2, interleave: 2", ("model.num_layers=4",)),
-        (2, "", ("precision=bf16", "model.recompute_granularity=full")),
-        (2, "", ("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true")),
-        (2, "expert: 2", (*EXPERTS, "moe.shared_expert_size=8")),
-        (4, "tensor: 2, expert: 2", (*EXPERTS, "moe.capacity_factor=1", "optimizer.name=muon")),
+        (4, "tensor: 2", (), 1e-4),
+        (2, "tensor: 2, sequence: false", (), 1e-4),
+        (3, "context: 3", (), 1e-4),
+        (4, "pipeline: 2, interleave: 2", ("model.num_layers=4",), 1e-4),
+        (2, "", ("precision=bf16", "model.recompute_granularity=full"), 1e-2),
+        (2, "", ("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true"), 1e-2),
+        (2, "expert: 2", (*EXPERTS, "moe.shared_expert_size=8"), 1e-4),
+        (4, "tensor: 2, expert: 2", (*EXPERTS, "moe.capacity_factor=1", "optimizer.name=muon"), 1e-4),
     ],
 )
-def test_split_layers_compile_without_a_graph_break(tmp_path, text, workers, layout, model):
+def test_split_layers_compile_without_a_graph_break(tmp_path, text, workers, layout, model, tolerance):
     model = (*model, "batch.seq_length=48")
     keys = (*model, f"workers.count={workers}", f"parallel={{{layout}}}", "train.compile=true")
     command = ("train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir", tmp_path / "run")
     run = tiercel(*command, env={"TORCH_LOGS": "graph_breaks"})
     assert (run.returncode, "Graph break" in run.stderr) == (0, False), run.stderr
     plain = run_job(tmp_path / "plain", text, *model)
-    assert_same_run(run_job(tmp_path / "run", text, *keys), plain, 1e-2 if "precision" in model[0] else 1e-4)
+    assert_same_run(run_job(tmp_path / "run", text, *keys), plain, tolerance)
 
 
 @THOROUGH
