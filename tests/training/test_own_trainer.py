@@ -67,6 +67,12 @@ def test_a_lightning_step_is_an_optimizer_step_and_validation_consumes_nothing()
     assert len(set(logged["val_loss"]) - {None}) == 3
 
 
+def test_the_world_is_not_bound_to_a_device_which_would_set_up_every_group():
+    with mock.patch.object(torch.distributed, "init_process_group", wraps=torch.distributed.init_process_group) as init:
+        trainer_for(max_steps=1)[0].fit(MegatronGriffinModel(MODEL), DataLoader(SAMPLES))
+    assert set(init.call_args.kwargs) == {"rank", "world_size", "timeout"}
+
+
 def test_lightnings_checkpoints_and_epochs_do_not_disturb_the_run(tmp_path):
     trainer, straight = trainer_for(
         callbacks=[ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)]

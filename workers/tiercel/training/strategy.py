@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, cast
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins import ClusterEnvironment
+from lightning.fabric.utilities.distributed import _init_dist_connection
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
@@ -111,6 +113,13 @@ class ShardedStrategy(DDPStrategy):
         # Even with nothing to launch, Lightning's launcher would overrule the process's thread count.
         if not (self.cluster_environment and self.cluster_environment.creates_processes_externally):
             super()._configure_launcher()
+
+    def setup_distributed(self) -> None:
+        """As Lightning's, but with no `device_id`, for the reason that `join_process_group` gives."""
+        reset_seed()
+        self.set_world_ranks()
+        backend = self._process_group_backend = self._get_process_group_backend()
+        _init_dist_connection(cast(ClusterEnvironment, self.cluster_environment), backend, timeout=self._timeout)
 
     def setup_environment(self) -> None:
         super().setup_environment()
