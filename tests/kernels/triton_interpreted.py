@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -10,7 +11,9 @@ from tiercel.kernels.attention import FlashWindow, attention_reference
 from tiercel.kernels.checks import Sizes, kernel_checks, packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, token_losses
+from tiercel.kernels.fp8 import GRADIENT, Quantizer
 from tiercel.kernels.on_gpu import attention as flash
+from tiercel.kernels.on_gpu import fp8 as casting
 from tiercel.kernels.on_gpu import rglru as scan
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 
@@ -65,6 +68,13 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
     dtype = normal(1).dtype
     casts = kernel_checks(torch.device("cpu"), dtype, Sizes(time=131, width=140), fp8=True)
     errors[f"FP8 casts in {dtype}"] = [casts[name]() for name in ("FP8 cast", "FP8 cast, delayed")]
+    for x in (normal(2, 131, 40), normal(1, 3, 5) * torch.inf):  # compiled, the amax comes from outside the kernel
+        cast = partial(Quantizer(torch.float8_e5m2), role=GRADIENT)
+        compiled = torch.compile(cast, backend="aot_eager", fullgraph=True, dynamic=False)
+        for ours, theirs in zip(compiled(x), cast(x), strict=True) if x.isfinite().all() else ():
+            torch.testing.assert_close(ours.float(), theirs.float(), atol=0, rtol=0)
+        with mock.patch.object(casting, "amax_kernel", None):
+            assert compiled(x).factor.isnan() != x.isfinite().all()
 
     # Three context ranks, which each cut their piece in two.
     scan._PROGRAMS_WHEN_CUT, opens = 2, positions_for(120, 1, 70) == 0

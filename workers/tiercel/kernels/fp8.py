@@ -79,14 +79,20 @@ class Quantizer:
         dtype, x = self.gradient_type if role == GRADIENT else torch.float8_e4m3fn, x.detach()
         seen = [each.seen for each in (self, *others) if each.seen is not None]
         if uses_triton(x.device) and x.numel():
-            amax = self.amax if self.is_warm or self.amax is None else self.amax.where(self.amax > 0, x.abs().amax())
-            values, transposed, factor, own = _quantize(x, amax, role, dtype, self.margin)
+            values, transposed, factor, own = _quantize(x, self._known_amax(x), role, dtype, self.margin)
             return Quantized(values, transposed, _note(seen, role, own, factor) if seen else factor)
         amax = own = x.abs().amax().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
         if self.amax is not None:
             amax = torch.where(self.amax[role] > 0, self.amax[role], own)
         values, factor = quantize_reference(x, amax, dtype, self.margin)
         return Quantized(values, values.mT, _note(seen, role, own, factor))
+
+    def _known_amax(self, x: Tensor) -> Tensor | None:
+        """[3], or None if the kernel must find it in a pass of its own."""
+        if self.amax is not None:
+            return self.amax if self.is_warm else self.amax.where(self.amax > 0, x.abs().amax())
+        # The compiler puts this into the kernel that writes `x`. Row by row, that kernel still fills a GPU.
+        return x.abs().amax(-1).float().amax().expand(3) if torch.compiler.is_compiling() else None
 
     def rows(self, x: Tensor, role: int, rows: list[int] | None, others: Sequence["Quantizer"] = ()) -> Quantized:
         """x: [..., columns]. Runs of equal length become groups, so that each has a transpose of its own."""
