@@ -20,9 +20,10 @@ from benchmarks.machine import DEVICE, ON_GPU, heading, row, seconds
 from tiercel.checkpoints.shards import whole_shard
 from tiercel.doctor.checkup import fp8_choices
 from tiercel.kernels import cross_entropy
-from tiercel.kernels.accumulation import GradientSink
+from tiercel.kernels.accumulation import GradientSink, accumulated_look_up
 from tiercel.kernels.attention import local_window
 from tiercel.kernels.fp8 import INPUT, Quantizer, quantize_reference
+from tiercel.kernels.geglu import geglu_reference
 from tiercel.kernels.products import grouped_linear
 from tiercel.kernels.rglru import rglru
 from tiercel.launch import fork_server
@@ -78,6 +79,35 @@ def joined_projections() -> Pair:
     return _both_passes(partial(project, True)), _both_passes(partial(project, False))
 
 
+def _gate_and_up(*, join: bool = False, shares_input: bool = False) -> float:
+    x, weights = _normal(TOKENS, WIDTH), [_normal(3 * WIDTH, WIDTH) for _ in range(2)]
+    layers = [(LinearProduct(), weight, None) for weight in weights]
+    for product, weight, _ in layers:
+        product.accumulate_into(_summed_as_megatron_does(weight))
+
+    def project() -> list[Tensor]:
+        if join or shares_input:
+            return layers[0][0].several(x, layers, None, join=join)
+        return [product(x, weight) for product, weight, _ in layers]
+
+    upstream = [torch.ones_like(output) for output in project()]
+    return seconds(lambda: torch.autograd.backward(project(), upstream))
+
+
+def shared_input() -> Pair:
+    return _gate_and_up(shares_input=True), _gate_and_up()
+
+
+def shared_input_or_joined() -> Pair:
+    return _gate_and_up(shares_input=True), _gate_and_up(join=True)
+
+
+def accumulated_embedding() -> Pair:
+    ids, weight = torch.randint(VOCABULARY, (TIME, BATCH), device=DEVICE), _normal(VOCABULARY, WIDTH)
+    fused = _both_passes(partial(accumulated_look_up, ids, weight, _summed_as_megatron_does(weight)))
+    return fused, _both_passes(partial(torch.nn.functional.embedding, ids, weight))
+
+
 def _head() -> tuple:
     labels, head = torch.randint(VOCABULARY, (TOKENS,), device=DEVICE), cross_entropy.Head(30.0, VOCABULARY)
     return _normal(TOKENS, WIDTH), _normal(VOCABULARY, WIDTH), labels, head
@@ -101,6 +131,13 @@ def fp8_cast() -> Pair:
         quantize_reference(x, x.abs().amax().float(), torch.float8_e4m3fn, 0)[0].mT.contiguous()
 
     return seconds(partial(Quantizer(torch.float8_e5m2, 0, ones, ones.clone(), True), x, INPUT)), seconds(eagerly)
+
+
+def compiled_amax() -> Pair:
+    gate, up = (_normal(1, TOKENS, 3 * WIDTH).detach() for _ in range(2))
+    quantize, activation = Quantizer(torch.float8_e5m2), torch.compile(geglu_reference)
+    together = torch.compile(lambda: quantize(geglu_reference(gate, up), INPUT))
+    return seconds(together), seconds(lambda: quantize(activation(gate, up), INPUT))
 
 
 def attention_tiles() -> Pair:
@@ -177,9 +214,13 @@ def paths() -> dict[str, Callable[[], Pair]]:
     found = {
         "A product adds its weight's gradient": (accumulated_product, True),
         "Queries, keys and values in one product": (joined_projections, True),
+        "Gate and up sum their input's gradient": (shared_input, True),
+        "The same, beside one product of their joined weights": (shared_input_or_joined, True),
+        "The embedding adds its gradient": (accumulated_embedding, True),
         "The head adds its gradient": (accumulated_head, True),
         "A padded vocabulary": (padded_vocabulary, True),
         "An FP8 cast in one pass": (fp8_cast, bool(fp8_choices())),
+        "A tensorwise amax in the kernel before it": (compiled_amax, ON_GPU and bool(fp8_choices())),
         "Hopper's tiles at heads of 256": (attention_tiles, ON_GPU),
         "The RG-LRU in segments": (rglru_segments, ON_GPU),
         "Dispatch to experts": (dispatch, True),

@@ -17,7 +17,8 @@ from triton.runtime.jit import create_function_from_signature
 from benchmarks.meta_device.ledger import Entry, Ledger, calling_function
 from benchmarks.meta_device.values import InventedValues, tensors_in
 
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "dot", "_scaled_mm", "_grouped_mm"}
+_ADDING_PRODUCTS = {"addmm", "addmm_", "baddbmm", "baddbmm_"}
+_PRODUCTS = {*_ADDING_PRODUCTS, "mm", "bmm", "mv", "dot", "_scaled_mm", "_grouped_mm"}
 _COPIES = {"copy_", "_to_copy"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _LAUNCH_NOTHING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
@@ -53,10 +54,12 @@ def _written(operator: Any, args: tuple, kwargs: dict) -> Iterator[Tensor]:
 
 def _traffic(name: str, args: tuple, kwargs: dict, outputs: list[Tensor]) -> int:
     read = [*args, *(value for key, value in kwargs.items() if key != "out")]
-    if name in _IGNORE_THEIR_FIRST or name in _OVERWRITE_THEIR_FIRST:
+    if name in _IGNORE_THEIR_FIRST or name in _OVERWRITE_THEIR_FIRST or kwargs.get("beta") == 0:
         read = read[1:]
     elif name in _READ_WHAT_THEY_PICK:
         read[0] = outputs
+    elif name == "index_put_" and args[3:] == (True,):  # it adds to the rows that it picks
+        read[0] = outputs = [args[2]]
     elif name in _BAGS:
         return (args[1].numel() + len(outputs[0])) * _bytes(args[0][:1])
     elif name == "_fused_adamw_":  # it declares a write to the gradients, which only a gradient scaler asks for
@@ -157,7 +160,7 @@ class Watch(TorchDispatchMode):
         ):
             raise WouldFailOnGpu(f"{operator} mixes a CPU tensor with the device's")
         if name in _PRODUCTS and name != "_scaled_mm":
-            first, second = args[1:3] if name in ("addmm", "baddbmm") else args[:2]
+            first, second = args[1:3] if name in _ADDING_PRODUCTS else args[:2]
             is_widened = "dtype" in operator._overloadname
             alike = [first, second] if is_widened else [tensor for tensor in inputs if tensor.is_floating_point()]
             if len(types := {str(tensor.dtype) for tensor in alike}) > 1:

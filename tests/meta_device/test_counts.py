@@ -56,14 +56,17 @@ def test_a_steps_bytes_follow_from_the_models_sizes():
     # Each parameter's gradient is exchanged in fp32 and its value in bf16. No bucket of this model is padded.
     assert total(step, name="reduce_scatter_tensor_coalesced") == 4 * size
     assert total(step, name="allgather_into_tensor_coalesced") == 2 * size
-    # A projection's gradient is added by its own product.
-    copied = sum(weight.numel() for weight in held if weight.traits.role != "projection")
+    # A projection's gradient is added by its own product, and the embedding's by the head and the look-up.
+    embedding = spec.model.vocabulary * spec.model.hidden_size
+    copied = sum(weight.numel() for weight in held if weight.traits.role != "projection") - embedding
     assert total(step, part="Gradient accumulation", name="add_.Tensor") == MICRO_BATCHES * (2 + 4 + 4) * copied
     # An MLP has three projections, each with three products. The forward one also reads a bias, and the last
-    # reads and writes the gradient in fp32.
+    # reads and writes the gradient in fp32. Of the gate and the way up, the second reads the input's gradient so far.
     tokens, width, inner = 2 * 4096, 2048, 6144
-    one_mlp = 9 * (tokens * width + tokens * inner) + 3 * 6 * width * inner + 2 * inner + width
+    one_mlp = 9 * (tokens * width + tokens * inner) + 3 * 6 * width * inner + 2 * inner + width + tokens * width
     assert total(step, part="MLPs", kind="product") == 2 * one_mlp * spec.model.num_layers * MICRO_BATCHES
+    assert not total(step, part="MLPs", name="add.Tensor")
+    assert total(step, name="index_put_") == MICRO_BATCHES * tokens * (8 + 3 * 4 * width)
 
 
 @pytest.mark.slow
@@ -77,7 +80,7 @@ def test_both_passes_of_an_fp8_product_belong_to_its_layer():
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "passes"), [("delayed", 1), ("tensorwise", 2)])
 def test_fp8_quantises_each_weight_once_a_step_and_each_input_once(recipe, passes):
-    """Tensorwise scaling has to read a tensor for its amax first."""
+    """Outside a compiled layer, tensorwise scaling has to read a tensor for its amax first."""
     step = run(spec_of(*MOE_FP8, f"precision.fp8_recipe={recipe}")).step
     weights, inputs, gradients = (
         2 * 3 + 4 + 3 * 3,

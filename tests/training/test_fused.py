@@ -20,6 +20,7 @@ _EXPERTS = "moe.num_experts=4 moe.ffn_hidden_size=32"
 MODELS = {
     "dense": "model.num_layers=4",
     "a large head": "model.vocab_size=4000",
+    "an odd vocabulary": "model.vocab_size=259 model.num_layers=1",
     "fp16": "precision.mode=16-mixed precision.fp16_loss_scale=64",
     "dropless": f"{_EXPERTS} moe.router_topk=3 model.recompute_granularity=full",
     "capacity": f"{_EXPERTS} moe.capacity_factor=0.9 model.num_layers=4",
@@ -30,6 +31,8 @@ CASES = [
     ("dropless", 2, "expert=2", False),
     ("fp16", 1, "", True),
     ("dense", 4, "tensor=2", True),
+    ("an odd vocabulary", 2, "tensor=2", False),
+    ("an odd vocabulary", 2, "tensor=2 sequence=false", True),
     ("dense", 2, "distributed_optimizer=false", True),
     ("a large head", 4, "pipeline=2", True),
     ("dropless", 4, "tensor=2 expert=2", True),

@@ -8,18 +8,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tiercel.kernels.accumulation import GradientSink, accumulating
+from tiercel.kernels.accumulation import GradientSink, accumulated_look_up, accumulating, sharing_input
 from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, accumulated_loss, cross_entropy_reference, summed_loss, token_losses
 from tiercel.kernels.fp8 import GRADIENT, INPUT, WEIGHT, Quantizer, fp8_linear, quantize_reference
 from tiercel.kernels.geglu import geglu, geglu_reference
-from tiercel.kernels.products import grouped_linear, grouped_linear_reference
+from tiercel.kernels.products import grouped_linear, grouped_linear_reference, linear
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 _MOST_DRAWN_ON_THE_HOST = 2**22  # elements
+_LOOKED_UP_ROWS = 50
 
 Kernel = Callable[..., Tensor]
 Case = tuple[Kernel, Kernel, list[Tensor]]  # a kernel, its reference and their inputs
@@ -159,6 +160,25 @@ class _Cases:
 
         return _through_a_sink(product), partial(grouped_linear_reference, rows=rows), [x, weight]
 
+    def shared_input(self, *, is_grouped: bool) -> Case:
+        x, weight = self.grouped_products()[2]
+        weights, rows = [weight, self._normal(*weight.shape)], list(self._sizes.expert_rows) if is_grouped else None
+
+        def apart(x: Tensor, *weights: Tensor) -> list[Tensor]:
+            return [grouped_linear_reference(x, each, rows) if rows else linear(x, each) for each in weights]
+
+        return (
+            lambda x, *weights: torch.cat(sharing_input(apart(x.detach(), *weights), x, weights, rows)),
+            lambda *inputs: torch.cat(apart(*inputs)),
+            [x, *(each if is_grouped else each[0] for each in weights)],
+        )
+
+    def accumulated_look_up(self) -> Case:
+        """Few rows, so that most tokens repeat."""
+        ids = torch.randint(_LOOKED_UP_ROWS, (self._sizes.time, self._sizes.batch), generator=self._generator)
+        ids, weight = ids.to(self._device), self._normal(_LOOKED_UP_ROWS + 1, self._sizes.width)
+        return partial(_through_a_sink(accumulated_look_up), ids), partial(torch.nn.functional.embedding, ids), [weight]
+
     def convolution(self) -> Case:
         positions, width = self._positions(), self._sizes.lru_width
         inputs = [self._sequences(width), self._normal(width, 4), self._normal(width)]
@@ -205,6 +225,9 @@ _CASES: dict[str, Callable[[_Cases], Case]] = {
     "GeGLU": _Cases.geglu,
     "grouped products": _Cases.grouped_products,
     "accumulated products": _Cases.accumulated_products,
+    "shared input": partial(_Cases.shared_input, is_grouped=False),
+    "shared input of experts": partial(_Cases.shared_input, is_grouped=True),
+    "accumulated look-up": _Cases.accumulated_look_up,
     "convolution": _Cases.convolution,
     "local attention": _Cases.attention,
     "cross-entropy per token": _Cases.token_losses,

@@ -42,6 +42,20 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     torch.addmm(total, left, right, out=total, **widening)
 
 
+def multiply_onto(total: Tensor, left: Tensor, right: Tensor, rows: list[int] | None, *, adds: bool) -> None:
+    """Writes or adds left @ right, all in one type. With `rows`, `right` has a matrix for each run of so many rows."""
+    if rows and len(set(rows)) == 1:
+        runs = len(rows), rows[0]
+        total.unflatten(0, runs).baddbmm_(left.unflatten(0, runs), right, beta=int(adds))
+    elif rows:
+        for place, part, matrix in zip(total.split(rows), left.split(rows), right, strict=True):
+            place.addmm_(part, matrix, beta=int(adds))
+    elif suits_onednn(left, right.T):
+        (total.add_ if adds else total.copy_)(onednn_linear(left, right.T, None))
+    else:
+        total.addmm_(left, right, beta=int(adds))
+
+
 def linear_onto(base: Tensor, x: Tensor, weight: Tensor, *, beta: float, alpha: float = 1.0) -> Tensor:
     """beta * base + alpha * x @ weight.T, in the operands' own type and with no gradient."""
     if suits_onednn(x, weight):

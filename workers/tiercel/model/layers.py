@@ -16,6 +16,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tiercel.kernels.accumulation import GradientSink, accumulated_look_up
 from tiercel.kernels.products import at_least_fp32
 from tiercel.megatron.groups import Groups
 from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
@@ -159,6 +160,7 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         if blueprint.groups.pipeline.size() > 1:  # the first and last stages each hold it, and sum their gradients
             self.weight.shared_embedding, self.weight.shared = True, blueprint.groups.pipeline.rank() > 0
         self.padding_rows = max(0, self.vocab_end_index - model.vocabulary)
+        self.sink: GradientSink | None = None
 
     @property
     def real_rows(self) -> Tensor:
@@ -166,9 +168,22 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """[batch, time] to [time, batch, width]."""
+        if self.sink:
+            return self._accumulating(input_ids.T, self.sink)
         if self.num_embeddings_per_partition == self.num_embeddings:
             return nn.functional.embedding(input_ids.T, self.weight)
         return super().forward(input_ids if self.reduce_scatter_embeddings else input_ids.T)
+
+    def _accumulating(self, ids: Tensor, sink: GradientSink) -> Tensor:
+        if self.num_embeddings_per_partition == self.num_embeddings:
+            return accumulated_look_up(ids, self.weight, sink)
+        # Other ranks' tokens add zeros to rows all over the table: a GPU would add them to one row one by one.
+        own = ids % self.num_embeddings_per_partition
+        is_elsewhere = own + self.vocab_start_index != ids
+        rows = accumulated_look_up(own, self.weight, sink).masked_fill(is_elsewhere[..., None], 0)
+        if self.reduce_scatter_embeddings:
+            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows, group=self.tp_group)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(rows, group=self.tp_group)
 
 
 class RMSNorm(nn.Module):

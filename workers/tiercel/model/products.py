@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tiercel.kernels.accumulation import GradientSink, accumulating
+from tiercel.kernels.accumulation import GradientSink, accumulating, sharing_input
 from tiercel.kernels.products import grouped_linear, linear
 
 Operands = tuple["LinearProduct", Tensor, Tensor | None]  # with a weight and a bias
@@ -23,12 +23,19 @@ class LinearProduct(nn.Module):
         return accumulating(output, x, self.sink, rows) if self.sink and self.training else output
 
     def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
-        """Of layers that read one input; this is the first one's product. `join` makes them one, and needs no bias."""
-        if not join:
-            return [product(x, weight, bias, rows) for product, weight, bias in layers]
-        joined = torch.cat([weight.detach() if product.sink else weight for product, weight, _ in layers])
-        outputs = linear(x, joined).split([len(weight) for _, weight, _ in layers], dim=-1)
-        return [product._tapped(output, x) for (product, _, _), output in zip(layers, outputs, strict=True)]
+        """Of layers that read one input; this is the first one's product.
+
+        `join` makes them one, and needs no bias. It copies the weights and the outputs' gradients, so it pays only
+        for thin layers.
+        """
+        if join:
+            joined = torch.cat([weight.detach() if product.sink else weight for product, weight, _ in layers])
+            outputs = linear(x, joined).split([len(weight) for _, weight, _ in layers], dim=-1)
+            return [product._tapped(output, x) for (product, _, _), output in zip(layers, outputs, strict=True)]
+        if self.training and all(product.sink for product, _, _ in layers):
+            apart = [product(x.detach(), weight, bias, rows) for product, weight, bias in layers]
+            return sharing_input(apart, x, [weight for _, weight, _ in layers], rows)
+        return [product(x, weight, bias, rows) for product, weight, bias in layers]
 
     def accumulate_into(self, sink: GradientSink) -> None:
         self.sink = sink

@@ -36,6 +36,8 @@ def fuse(replica: Replica) -> None:
         has_few_matrices = layer.weight.ndim == 2 or len(layer.weight) <= _MOST_EXPERTS
         if has_few_matrices and (sink := _sink(layer.weight, partial(report, layer.weight))):
             layer.product.accumulate_into(sink)
+    if griffin.pre_process:
+        griffin.embedding.sink = _sink(griffin.embedding.weight, partial(report, griffin.embedding.weight))
     if griffin.post_process:  # where the embedding is also looked up, that reports its gradient, and later
         weight = griffin.embedding.weight
         griffin.head_sink = _sink(weight, (lambda: None) if griffin.pre_process else partial(report, weight))

@@ -14,6 +14,11 @@ from tiercel.spec.job import JobSpec
 
 _ALIGNMENT = 16  # Triton builds a kernel anew for a size that is 1, or a multiple of this, or neither
 _UNEVEN_ROWS = (131, 0, 1, 71)
+_OF_EVERY_JOB = (
+    *("cross-entropy per token", "cross-entropy accumulated"),
+    *("accumulated products", "shared input", "accumulated look-up"),
+)
+_OF_EXPERTS = ("grouped products", "shared input of experts")
 
 
 def _shortened(size: int, to: int) -> int:
@@ -41,9 +46,9 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
         soft_cap=model.logits_soft_cap,
         head_tokens=128,
     )
-    wanted = [("cross-entropy per token", sizes), ("cross-entropy accumulated", sizes), ("accumulated products", sizes)]
+    wanted = [(name, sizes) for name in _OF_EVERY_JOB]
     for rows_of_experts in dict.fromkeys((sizes.expert_rows, _UNEVEN_ROWS)) if moe else ():  # validation pads nothing
-        wanted += [("grouped products", replace(sizes, expert_rows=rows_of_experts))]
+        wanted += [(name, replace(sizes, expert_rows=rows_of_experts)) for name in _OF_EXPERTS]
     for kind in model.kinds:
         if isinstance(kind, Recurrent):
             wanted += [
