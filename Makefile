@@ -18,7 +18,7 @@ test-quick: $(VENV)/.installed-dev
 
 # The tests cannot reach the hub, so their tokenizers are fetched first. MLflow's server would hold pyarrow back.
 test-thorough: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]'
+	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]' matplotlib
 	for model in openai-community/gpt2 google-t5/t5-small HuggingFaceTB/SmolLM2-135M-Instruct; do \
 		$(BIN)/hf download --quiet $$model --include '*.json' --exclude '*/*' || exit; \
 	done
