@@ -1,7 +1,8 @@
 """Does a job seeded harm, and compares its end with a run that nothing disturbed: `python -m benchmarks.soak FOLDER`.
 
 The job has phases, experts and Muon, and lives in a MinIO whose data is in the folder. Stop the soak at any time; the
-same command takes it up again.
+same command takes it up again. How many steps pass between two faults depends on the machine, so a job that nears its
+end too soon is amended with more. The undisturbed run is the stored spec, trained from step 0.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import statistics
 import subprocess
 import time
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from tests.sealed_network import seal_network
@@ -54,23 +55,39 @@ class Job:
     def __init__(self, spec_file: Path, run: RunFolder, store: Minio) -> None:
         self._spec_file, self.run, self._store = spec_file, run, store
         self._cursor, self._workers, self.newest = 0, [], {"step": 0, "attempt": 0, "time": 0}
+        spec = run.read_manifest().spec.model_dump() if run.exists() else json.loads(spec_file.read_text())
+        self.last_step = spec["train"]["max_steps"]
+        self._catch_up()
         self._start()
 
-    def _start(self) -> None:
-        command = [*TIERCEL, "train", self._spec_file, "--no-ray", "--run-dir", str(self.run)]
+    def _start(self, *flags: str) -> None:
+        command = [*TIERCEL, "train", self._spec_file, "--no-ray", "--run-dir", str(self.run), *flags]
+        command += ["--set", f"train.max_steps={self.last_step}"]
         with (self._spec_file.parent / "output.log").open("a") as log:
             self.driver = subprocess.Popen(command, start_new_session=True, stdout=log, stderr=log)
 
-    def kill(self) -> None:
+    def close(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self.driver.pid, signal.SIGKILL)
         self.driver.wait()
 
+    def finish(self) -> None:
+        if self.driver.wait():
+            raise SystemExit(f"the driver exited with {self.driver.returncode}; see output.log")
+
+    def lengthen(self, steps: int) -> None:
+        self.finish()
+        self.last_step += steps
+        self._start("--amend")
+
+    def _catch_up(self) -> None:
+        for kind, data, cursor in self.run.events.read(self._cursor):
+            self._cursor, self.newest = cursor, data if kind == "metrics" else self.newest
+            self._workers = [pid for _, pid in data["processes"]] if kind == "joined" else self._workers
+
     def next_step(self, after: float, attempt: int = 0, least: int = 0) -> Record:
         while self.driver.poll() is None:
-            for kind, data, cursor in self.run.events.read(self._cursor):
-                self._cursor, self.newest = cursor, data if kind == "metrics" else self.newest
-                self._workers = [pid for _, pid in data["processes"]] if kind == "joined" else self._workers
+            self._catch_up()
             if self.newest["time"] > after and self.newest["attempt"] >= attempt and self.newest["step"] >= least:
                 return self.newest
             time.sleep(0.1)
@@ -90,7 +107,7 @@ class Job:
             with self._store.frozen():
                 time.sleep(chance.uniform(0, LONGEST_OUTAGE_S))
         elif fault == "the driver is killed":
-            self.kill()
+            self.close()
             self._start()
         else:
             with suppress(ProcessLookupError):  # its phase has just ended
@@ -103,8 +120,10 @@ class Job:
 
 
 def disturb(job: Job, faults: int, journal: Path) -> None:
-    """By step and not by the clock, so that the faults cover the whole run on a machine of any speed."""
+    """By step and not by the clock, so that the faults cover the whole run on a slow machine too."""
     for number in range(len(journal.read_text().splitlines()), faults):
+        if job.last_step - job.newest["step"] < LAST_STEPS // 2:
+            job.lengthen(STEPS_PER_FAULT * (faults - number) + LAST_STEPS)
         chance = random.Random(f"{SEED} {number}")
         (fault,) = chance.choices(list(FAULTS), list(FAULTS.values()))
         job.next_step(time.time(), least=STEPS_PER_FAULT * number + 10)
@@ -125,14 +144,12 @@ def main(folder: Path, faults: int) -> None:
             name.write_text(store.new_bucket())
         os.environ.update(store.env, TIERCEL_STORE=(bucket := name.read_text()))
         calm, disturbed = RunFolder(f"{bucket}/calm"), RunFolder(f"{bucket}/disturbed")
-        for run in (disturbed, calm):
-            job = Job(spec_file, run, store)
-            try:
-                disturb(job, faults, journal)
-                if job.driver.wait():
-                    raise SystemExit(f"the driver exited with {job.driver.returncode}; see output.log")
-            finally:
-                job.kill()
+        with closing(Job(spec_file, disturbed, store)) as job:
+            disturb(job, faults, journal)
+            job.finish()
+        (stored := folder / "stored.json").write_text(disturbed.read_manifest().spec.model_dump_json())
+        with closing(Job(stored, calm, store)) as job:
+            job.finish()
         seconds = defaultdict(list)
         for fault, took in map(json.loads, journal.read_text().splitlines()):
             seconds[fault].append(took)
@@ -141,7 +158,7 @@ def main(folder: Path, faults: int) -> None:
                 f"{fault}: {len(own)} times; the next step after {statistics.median(own):.1f} s, at most {max(own):.1f}"
             )
         assert_undisturbed(disturbed.place, calm.place)
-        print("all steps and the final weights are bit for bit the same")
+        print(f"all {job.last_step:,} steps and the final weights are bit for bit the same")
 
 
 if __name__ == "__main__":
