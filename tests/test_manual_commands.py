@@ -66,7 +66,7 @@ class Project:
         (self.folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
 
     def spec(self, name, *overrides):
-        (self.folder / name).write_text(json.dumps(document(self.text, *overrides)))
+        (self.folder / name).write_text(json.dumps(document(self.folder / "web", *overrides)))
 
     def follow(self, page, replacements=None, **env):
         script = re.sub(r"\b(9000|5000|N)\b", str(STEP), commands_of(page))
