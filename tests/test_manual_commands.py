@@ -141,8 +141,11 @@ class TestPages:
     @pytest.mark.timeout(2400)
     def test_evaluation(self, project):
         project.run("tiercel data prepare web --output tokens/bytes && rm -f tokens/c4.*")
-        printed = project.follow("evaluation", {"MODEL": "base", "RUN_DIR": "runs/tiny"})
-        assert ("held-out.jsonl" in printed, "hellaswag" in printed) == (True, True), printed
+        project.spec("validated.yaml", *TRAINED, "data={sources: [web], validation: [held-out.jsonl]}")
+        project.run("tiercel train validated.yaml --run-dir runs/validated --no-ray")
+        printed = project.follow("evaluation", {"MODEL": "base", "RUN_DIR": "runs/validated"})
+        rows = re.findall(r"(held-out\.jsonl|hellaswag) +\d", printed)
+        assert rows == ["held-out.jsonl", "hellaswag", "held-out.jsonl"], printed
         longest = {name: int(found) for name, found in re.findall(r"(\w+) 64:.* 16,384: (\d+)%", printed)}
         assert min(longest["Hawk"], longest["Griffin"]) > 75 > longest["Transformer"], printed
 
