@@ -146,8 +146,9 @@ class TestPages:
         printed = project.follow("evaluation", {"MODEL": "base", "RUN_DIR": "runs/validated"})
         rows = re.findall(r"(held-out\.jsonl|hellaswag) +\d", printed)
         assert rows == ["held-out.jsonl", "hellaswag", "held-out.jsonl"], printed
-        longest = {name: int(found) for name, found in re.findall(r"(\w+) 64:.* 16,384: (\d+)%", printed)}
+        longest = {name: int(found) for name, found in re.findall(r"(\w+) 64:.*: (\d+)%", printed)}
         assert min(longest["Hawk"], longest["Griffin"]) > 75 > longest["Transformer"], printed
+        assert printed.count(" 16,384: ") == 2, printed  # the Transformer has failed before that length
 
     def test_extending(self, project):
         site = str(project.folder / "site")
