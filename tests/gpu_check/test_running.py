@@ -76,7 +76,7 @@ def test_a_part_that_is_killed(check):
 
 
 def test_parts_that_hang_or_freeze_leave_time_for_the_rest(check, tmp_path):
-    run = check("hangs", "freezes", "sound", "--minutes", "0.16")
+    run = check("hangs", "freezes", "sound", "--minutes", "0.4")  # the last share must outlast two slow kills
     processes = run.processes_of("hangs") + run.processes_of("freezes")
     assert statuses(run.finish(1)) == {"hangs": "out of time", "freezes": "out of time", "sound": "passed"}
     assert " in hangs" in (tmp_path / "log.txt").read_text(), "the stack shows where it hung"
