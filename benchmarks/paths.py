@@ -1,10 +1,7 @@
 """Each of a GPU's fast paths beside the path that it replaced, at griffin-1.3b's sizes. A CPU rehearses it small."""
 
 import os
-import subprocess
-import sys
 import tempfile
-import timeit
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -26,11 +23,10 @@ from tiercel.kernels.fp8 import INPUT, Quantizer, quantize_reference
 from tiercel.kernels.geglu import geglu_reference
 from tiercel.kernels.products import grouped_linear
 from tiercel.kernels.rglru import rglru
-from tiercel.launch import fork_server
 from tiercel.megatron.groups import DEFAULT_TIMEOUT, Groups
 from tiercel.model.dispatch import Dispatch
 from tiercel.model.products import LinearProduct
-from tiercel.training.saving import copied_to_host
+from tiercel.training.saving import HostBuffer
 from tiercel.training.worker import join_process_group
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
@@ -195,18 +191,8 @@ def overlapped_experts() -> Pair:
 
 def pinned_save() -> Pair:
     shards = [whole_shard("weight", _normal(8 * WIDTH, WIDTH).float()) for _ in range(8)]
-    return seconds(lambda: copied_to_host(shards)[1]()), seconds(lambda: [s.data.to("cpu", copy=True) for s in shards])
-
-
-def _use_the_device(_: list[int]) -> float:
-    return torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu").sum().item()
-
-
-def forked_worker() -> Pair:
-    """It raises if the server cannot give a child the GPU."""
-    server, script = fork_server.start("benchmark", os.getpid()), f"import {__name__} as own; own._use_the_device([])"
-    forked = seconds(partial(fork_server.run, server, _use_the_device), 1)
-    return forked, timeit.timeit(partial(subprocess.run, [sys.executable, "-c", script], check=True), number=1)
+    buffer = HostBuffer()
+    return seconds(lambda: buffer.copy(shards)[1]()), seconds(lambda: [s.data.to("cpu", copy=True) for s in shards])
 
 
 def paths() -> dict[str, Callable[[], Pair]]:
@@ -226,7 +212,6 @@ def paths() -> dict[str, Callable[[], Pair]]:
         "Dispatch to experts": (dispatch, True),
         "A save's copy to pinned memory": (pinned_save, True),
         "The experts' exchange beside their products": (overlapped_experts, torch.cuda.device_count() != 1),
-        "A worker from the fork server": (forked_worker, True),
     }
     return {name: measure for name, (measure, applies) in found.items() if applies}
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tiercel.megatron.importing import mask_unusable_engine
+from tiercel.megatron.importing import guard_megatron_from_engine
 from tiercel.megatron.noise import silence_noise
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _HOMES = {
 
 # Here, because both must come before any module imports megatron-core.
 silence_noise()
-mask_unusable_engine()
+guard_megatron_from_engine()
 
 
 def __getattr__(name: str) -> Any:

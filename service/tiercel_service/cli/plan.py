@@ -148,7 +148,7 @@ def _print(made: "Plan") -> None:
             "memory per worker",
             f"{total}: " + ", ".join(f"{part} {size_in_words(count)}" for part, count in memory.items()),
         ],
-        ["checkpoint", size_in_words(made.checkpoint_bytes)],
+        ["checkpoint", f"{size_in_words(made.checkpoint_bytes)}; a worker copies {save_buffer} to host memory to save"],
         ["storage", f"up to {made.most_checkpoints:,} checkpoints, {size_in_words(made.storage_bytes)}"],
         *[["milestones", _some([f"{each.step:,} ({each.reason})" for each in made.milestones])]]
         * bool(made.milestones),

@@ -22,7 +22,7 @@ from tiercel_service.store.tables import EventRow, JobRow
 
 _EVENTS_PER_TRANSACTION = 500
 _STREAMED = ("metrics", "checkpoint", "damaged", "rewind", "spike")
-_MISHAPS = ("lost", "rolled_back", "damaged")  # a resize or a new phase is no news
+_MISHAPS = ("lost", "evicted", "rolled_back", "damaged")  # a resize or a new phase is no news
 
 
 def ingest(database: Database, job: JobRow, folder: RunFolder, *, for_s: float = float("inf")) -> None:

@@ -77,6 +77,8 @@ class Hub:
         self._first: _Line | None = None  # rank 0's
         self._closes_at: float | None = None
         self._must_stop = False
+        self._finished_ranks = 0
+        self.all_finished = threading.Event()  # every worker has ended the attempt without an error
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._accept, name="hub's door", daemon=True).start()
@@ -141,6 +143,10 @@ class Hub:
                 with suppress(OSError):  # a worker that has died may have said more
                     line.send("answer", stop=self._must_stop)
             elif kind == "bye":
+                if body["has_finished"]:
+                    self._finished_ranks += 1
+                if self._finished_ranks == self.pulse.workers:
+                    self.all_finished.set()
                 raise EOFError
             else:
                 self._hear(kind, body)
@@ -176,7 +182,7 @@ class Link:
         """Waits until the driver has heard everything."""
         self._is_leaving = True
         with suppress(OSError):
-            self._line.send("bye")
+            self._line.send("bye", has_finished=kind is None)
         self._thread.join(_LAST_WORDS_S if kind else None)
 
     def request_stop(self, *_: object) -> None:

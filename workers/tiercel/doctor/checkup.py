@@ -12,6 +12,7 @@ from tiercel.doctor.findings import Check, Finding
 from tiercel.doctor.training import TrainingChecks
 from tiercel.kernels.backends import uses_triton
 from tiercel.kernels.checks import TOLERANCES, Sizes, kernel_checks
+from tiercel.megatron.importing import engine_load_error
 from tiercel.precision.fp8 import FP8_CAPABILITY
 from tiercel.spec.precision import engine_is_installed
 
@@ -45,7 +46,7 @@ def fp8_choices() -> list[tuple[str, str]]:
     if on_gpu and torch.cuda.get_device_capability() < FP8_CAPABILITY:
         return []
     choices = [("torch", "delayed"), ("torch", "tensorwise")]
-    if on_gpu and engine_is_installed():
+    if on_gpu and not engine_load_error():
         import transformer_engine.pytorch as te
 
         optional = {"blockwise": te.is_fp8_block_scaling_available(), "mxfp8": te.is_mxfp8_available()}
@@ -75,6 +76,9 @@ def checks_of_kernels(
 def run_checks() -> Iterator[Finding]:
     """On the GPUs if there are any, and otherwise on the CPU."""
     gpus = _gpus()
+    if gpus and engine_is_installed():
+        error = engine_load_error()
+        yield Finding("Transformer Engine loads", str(gpus[0]), "FP8", not error, error or "it does")
     for device, dtype in product(gpus or [torch.device("cpu")], MODES):
         has_fp8 = dtype == torch.bfloat16 and bool(fp8_choices())
         yield from map(Check.examine, checks_of_kernels(device, dtype, fp8=has_fp8))
@@ -82,6 +86,8 @@ def run_checks() -> Iterator[Finding]:
     checks = [training.resume(mode) for mode in MODES.values()]
     if gpus:  # where jobs compile unless they say otherwise
         checks += training.compiled()
+    if len(gpus) > 2:  # two numbers have the same sum in either order
+        checks.append(TrainingChecks("gpu", workers=len(gpus)).resume("bf16-mixed"))
     for backend, recipe in fp8_choices():
         checks += training.fp8(backend, recipe)
     yield from map(Check.examine, checks)

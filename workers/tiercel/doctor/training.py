@@ -28,6 +28,8 @@ class TrainingChecks:
     def __init__(self, accelerator: str, workers: int = 1) -> None:
         self._accelerator, self._where = accelerator, f"{workers} x {accelerator}"
         self._workers = {"workers.count": workers, "workers.accelerator": accelerator}
+        if workers > 2:  # each needs a micro-batch of its own, or it would add only zeros
+            self._workers |= {"batch.rampup_batch_size": None, "batch.global_batch_size": 2 * workers}
         self._plain = {
             "32": self._trial(mode="32"),
             "bf16-mixed": self._trial(mode="bf16-mixed"),

@@ -1,6 +1,7 @@
 """A few steps of a real job: straight through, and again with stops and resumes."""
 
 import tempfile
+import threading
 import traceback
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -24,9 +25,9 @@ Overrides = Mapping[str, Any]  # of the spec, by dotted key
 class _TracingLauncher(LocalLauncher):
     """The driver keeps only the message of an error in its own process."""
 
-    def run(self, attempt: Attempt) -> None:
+    def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
         try:
-            super().run(attempt)
+            super().run(attempt, all_finished)
         except Exception as error:
             if is_unexplained(error):
                 traceback.print_exc()
@@ -41,7 +42,8 @@ class Trial:
         self._straight: list[Record] = []
 
     def resume_error(self, limit: float) -> float:
-        error = _difference(self.straight(), self._curve({_STEPS // 2: {}, _STEPS: {}}))
+        """Resume in new processes, as a job does, so that nothing left in memory can stand in for the checkpoint."""
+        error = _difference(self.straight(), self._curve({_STEPS // 2: {}, _STEPS: {}}, ends_in_new_processes=True))
         if error > limit and (noise := _difference(self.straight(), self._curve({_STEPS: {}}))):
             raise RunFailed(
                 f"error {error:.1e}, limit {limit:.0e}; two runs that never stop also differ, by {noise:.1e}"
@@ -63,14 +65,15 @@ class Trial:
             raise RunFailed(f"the model does not learn: losses {[record['loss'] for record in curve]}")
         return curve
 
-    def _curve(self, stretches: dict[int, Overrides]) -> list[Record]:
+    def _curve(self, stretches: dict[int, Overrides], *, ends_in_new_processes: bool = False) -> list[Record]:
         """Each stretch is a start of its own, which runs up to that step."""
         with tempfile.TemporaryDirectory(prefix="tiercel-doctor-") as scratch:
             text, run_dir = Path(scratch, "text.txt"), Path(scratch, "run")
             text.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(500)))
             for last_step, overrides in stretches.items():
                 merge_overrides(document := _document(text), {**self._overrides, **overrides})
-                train(validate_spec(document), run_dir, nullcontext(_TracingLauncher(inline=True)), stop_at=last_step)
+                launcher = _TracingLauncher(inline=not (ends_in_new_processes and last_step == _STEPS))
+                train(validate_spec(document), run_dir, nullcontext(launcher), stop_at=last_step)
             curve = RunFolder(run_dir).events.true_curve()
         if broken := [record["step"] for record in curve if record["skipped"] or record["loss"] is None]:
             raise RunFailed(f"the loss or its gradients are not finite in steps {broken}")

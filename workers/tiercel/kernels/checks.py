@@ -38,15 +38,17 @@ def _size(reference: Tensor) -> Tensor | float:
     return reference.abs().max().clamp(min=1e-2) if reference.any() else 1.0
 
 
-def worst_error(kernel: Kernel, reference: Kernel, inputs: Sequence[Tensor]) -> float:
-    """Over the output and every gradient, against the reference in fp64. NaN counts as infinite."""
-    ours = [tensor.detach().requires_grad_() for tensor in inputs]
-    theirs = [tensor.detach().double().requires_grad_() for tensor in inputs]
+def worst_error(kernel: Kernel, reference: Kernel, inputs: Sequence[Tensor], *, backward: bool = True) -> float:
+    """Give the largest error of the output and every gradient, against the reference in fp64. NaN is infinite."""
+    ours = [tensor.detach().requires_grad_(backward) for tensor in inputs]
+    theirs = [tensor.detach().double().requires_grad_(backward) for tensor in inputs]
     output, expected = kernel(*ours), reference(*theirs)
-    # The inputs have seed 0, and a gradient that equalled one of them could hide a mix-up of the two.
-    upstream = _standard_normal(output.shape, output.device, torch.Generator().manual_seed(1)).to(output.dtype)
-    got = (output, *torch.autograd.grad(output, ours, upstream))
-    wanted = (expected, *torch.autograd.grad(expected, theirs, upstream.double()))
+    got, wanted = [output], [expected]
+    if backward:
+        # The inputs have seed 0, and a gradient that equalled one of them could hide a mix-up of the two.
+        upstream = _standard_normal(output.shape, output.device, torch.Generator().manual_seed(1)).to(output.dtype)
+        got += torch.autograd.grad(output, ours, upstream)
+        wanted += torch.autograd.grad(expected, theirs, upstream.double())
     errors = [(a - b).abs().max() / _size(b) for a, b in zip(got, wanted, strict=True)]
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
@@ -240,11 +242,11 @@ _CASES: dict[str, Callable[[_Cases], Case]] = {
 
 
 def kernel_checks(
-    device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False
+    device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False, backward: bool = True
 ) -> dict[str, Callable[[], float]]:
     """Each gives its kernel's worst error."""
 
     def measure(case: Callable[[_Cases], Case]) -> float:
-        return worst_error(*case(_Cases(device, dtype, sizes or Sizes())))
+        return worst_error(*case(_Cases(device, dtype, sizes or Sizes())), backward=backward)
 
     return {name: partial(measure, case) for name, case in _CASES.items() if fp8 or "FP8" not in name}

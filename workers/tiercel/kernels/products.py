@@ -101,7 +101,12 @@ class _ProductPerGroup(torch.autograd.Function):
 
 def grouped_in_one_kernel(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
     ends = torch.tensor(list(accumulate(rows)), dtype=torch.int32).to(x.device, non_blocking=True)
-    return torch.nn.functional.grouped_mm(x.contiguous(), weight.mT, offs=ends)
+    transposed = weight.mT
+    if transposed.requires_grad and 0 in rows:
+        # On Blackwell, torch leaves an empty group's weight gradient as it found the memory.
+        is_empty = (ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None]
+        transposed.register_hook(lambda grad: grad.masked_fill(is_empty, 0))
+    return torch.nn.functional.grouped_mm(x.contiguous(), transposed, offs=ends)
 
 
 def grouped_linear(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:

@@ -101,7 +101,7 @@ class Attention(BlockKind):
         time, earlier = worker.piece, self._earlier(worker)
         if self.window is None:
             return earlier + min(time, (time + triangle_block(time)) / 2), 1 + earlier / time
-        fold = self.fold(worker.tensor) if worker.on_cpus and worker.is_fused else 1
+        fold = self.fold(worker.tensor) if worker.on_cpus else 1
         block, lookback = band_blocks(self.window, time, earlier, fold)
         return fold * (lookback + block), 1 + lookback / block
 

@@ -29,7 +29,6 @@ class Footprint:
     bytes: int  # of an activation's element
     on_cpus: bool
     context: int = 1  # ranks, of which this is the last; `tokens` are its own
-    is_fused: bool = False
 
     @property
     def piece(self) -> int:

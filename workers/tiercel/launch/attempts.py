@@ -18,12 +18,15 @@ from tiercel.resolving.pretrained import model_folder
 from tiercel.runs.checkpoints import Checkpoint
 from tiercel.runs.drivers import Handover
 from tiercel.runs.events import EventKind, Outcome, Record, Summary, failures_after
-from tiercel.runs.failures import Damaged, RunFailed, WorkersLost, as_failure
+from tiercel.runs.failures import Damaged, RunFailed, WorkersEvicted, WorkersLost, as_failure
 from tiercel.runs.folder import RunFolder, identity
 from tiercel.runs.manifest import Manifest
 from tiercel.runs.retention import Damage, newest_usable, remove_unfinished
 from tiercel.runs.writer import EventWriter
 from tiercel.spec.errors import InputError
+
+# Before evicted workers start again, so that whoever took their node's memory can end first.
+_FIRST_EVICTION_PAUSE_S, _LONGEST_EVICTION_PAUSE_S = 5, 300
 
 
 class Result(NamedTuple):
@@ -78,12 +81,15 @@ class Attempts:
     ) -> None:
         self._manifest, self._resumption, self._events, self._oversight = manifest, resumption, events, oversight
         self._folder, self._first, self._failures = resumption.folder, handover.attempt, handover.failures
+        self._eviction_pause_s = _FIRST_EVICTION_PAUSE_S
         self._reported: set[tuple[int, int]] = set()  # damaged checkpoints
         self._yardsticks = lru_cache(maxsize=1)(self._yardsticks_of)
         events.listeners.append(self._count)
 
     def _count(self, kind: EventKind, data: Record) -> None:
         self._failures = failures_after(self._failures, kind, data)
+        if kind == "checkpoint":
+            self._eviction_pause_s = _FIRST_EVICTION_PAUSE_S
 
     def _yardsticks_of(self, phase: int) -> ValidationInputs:
         return validation_inputs(self._manifest.spec.course.phases[phase], stored_tokenizer(self._folder))
@@ -94,10 +100,15 @@ class Attempts:
             if stopping.is_set():
                 return Result("stopped", resumption.step, resumption.total_steps, by_signal=True)
             outcome, reason, step = self._conclude(*self._attempt(summary))
+            if outcome not in ("next_phase", "rolled_back"):
+                self._oversight.launcher.release_workers()
             if outcome == "failed":
                 raise RunFailed(reason)
-            if outcome == "lost" and stopping.is_set():
+            if outcome in ("lost", "evicted") and stopping.is_set():
                 raise WorkersLost(reason)
+            if outcome == "evicted":
+                stopping.wait(self._eviction_pause_s)
+                self._eviction_pause_s = min(2 * self._eviction_pause_s, _LONGEST_EVICTION_PAUSE_S)
             if outcome in ("succeeded", "stopped"):
                 by_signal = outcome == "stopped" and step != resumption.stop_at
                 return Result(outcome, step, resumption.total_steps, by_signal, reason)
@@ -171,7 +182,8 @@ class Attempts:
         name = None if resumption.checkpoint else spec.model.init_from
         weights = name and str(model_folder(name, cache_folder() / "hub"))
         measures = self._yardsticks(spec.course.at(resumption.step + 1).place)
-        pulse = StallDetector(launcher.choose_count(spec, limit=self._oversight.worker_limit()), train.stall_timeout_s)
+        workers = launcher.choose_count(spec, launcher.kept_workers, self._oversight.worker_limit())
+        pulse = StallDetector(workers, train.stall_timeout_s)
         recorder = Recorder(spec, self._folder, self._events, pulse, self._begin(summary, pulse.workers))
         error = None
         with recorder, Hub(launcher.host, pulse, recorder.hear) as hub:
@@ -190,7 +202,7 @@ class Attempts:
             )
             try:
                 with Watchdog(attempt, hub, recorder, self._oversight) as watchdog:
-                    launcher.run(attempt)
+                    launcher.run(attempt, hub.all_finished)
             except KeyboardInterrupt:
                 return "failed", "interrupted before saving"
             except Exception as raised:
@@ -204,6 +216,8 @@ class Attempts:
         if isinstance(failure, WorkersLost) and watchdog.drain and not watchdog.failure:
             # A spot node's notice may be shorter than a step and a save. That is no failure of the job's.
             return "resized", f"{watchdog.drain}, and went before the job had saved"
+        if isinstance(failure, WorkersEvicted):
+            return "evicted", str(failure)
         if failure:
             return "lost" if isinstance(failure, WorkersLost) else "failed", str(failure)
         reason = watchdog.drain or watchdog.resize

@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cache
+from functools import cache, partial
 
 from tiercel.data.cache import Entry, Progress, Task, no_progress, on_this_machine
 from tiercel.launch.attempts import Attempts, Result, Resumption
+from tiercel.launch.engine_probe import engine_is_usable
 from tiercel.launch.inputs import Inputs, gather_inputs
 from tiercel.launch.launcher import Launcher
 from tiercel.launch.signals import handling_stop_signals, set_on_signal
@@ -80,7 +81,8 @@ def train(
             previous = folder.read_manifest().spec if folder.exists() else None
             is_open = spec.workers.accelerator == "auto" and not previous
             has_gpus = workers().has_gpus() if is_open and handover.has_gpus is None else bool(handover.has_gpus)
-            resolved = inputs.spec.resolve(gpus_available=has_gpus, previous=previous)
+            has_engine = cache(partial(engine_is_usable, inputs.spec, warn))
+            resolved = inputs.spec.resolve(gpus_available=has_gpus, previous=previous, has_engine=has_engine)
             workers().check(resolved)
             if events() and folder.exists():
                 inputs.check_against(folder)

@@ -1,5 +1,6 @@
 """What the driver needs from a way to start workers."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -42,8 +43,19 @@ class Launcher(ABC):
         return False
 
     @abstractmethod
-    def run(self, attempt: Attempt) -> None:
-        """Return when all workers have ended; raise RunFailed if one failed."""
+    def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
+        """Have workers train the attempt, and return when they have finished it. Raise RunFailed if one failed.
+
+        `all_finished` is set once they have, so a launcher need not wait for them to exit, and may keep them.
+        """
+
+    @property
+    def kept_workers(self) -> int:
+        """The number of workers that have finished an attempt, and wait for the next."""
+        return 0
+
+    def release_workers(self) -> None:  # noqa: B027 - most launchers keep none
+        """End the workers that were kept, so that the next attempt gets new ones."""
 
     @abstractmethod
     def abort(self, reason: str | None) -> None:

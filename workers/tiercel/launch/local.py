@@ -1,6 +1,5 @@
 """Workers as processes on this machine."""
 
-import gc
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.util
@@ -21,6 +20,7 @@ from tiercel.control.channel import Link
 from tiercel.data.tokenizing import die_with_parent
 from tiercel.launch.launcher import Launcher, count_gpus, require_gpus
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
+from tiercel.launch.preload import import_worker
 from tiercel.launch.signals import STOP_SIGNALS
 from tiercel.runs.failures import RunFailed, WorkersLost, as_failure, is_unexplained
 from tiercel.spec.job import JobSpec
@@ -41,7 +41,7 @@ class LocalLauncher(Launcher):
     def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
         return held or spec.demand.within(count_gpus() if spec.workers.accelerator == "gpu" else spec.workers.most)
 
-    def run(self, attempt: Attempt) -> None:
+    def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
         with scratch_folder() as scratch:
             rendezvous = Path(scratch, "rendezvous")
             if self._inline and attempt.workers == 1:
@@ -59,7 +59,7 @@ class LocalLauncher(Launcher):
         if attempt.spec.workers.accelerator == "cpu":  # import once for all attempts; CUDA would not survive the fork
             context = multiprocessing.get_context("forkserver")
             _sweep_after_the_fork_server()
-            context.set_forkserver_preload(["tiercel.launch.preload", "tiercel.launch.preload_cpu"])
+            context.set_forkserver_preload(["tiercel.launch.preload_cpu"])
         failures: SimpleQueue[RunFailed] = context.SimpleQueue()
         self._processes = [
             context.Process(
@@ -92,28 +92,26 @@ def _sweep_after_the_fork_server() -> None:
 
 
 def _work(attempt: Attempt, rank: int, rendezvous: Path, link: Link) -> None:
-    with link:
-        import torch
-        import torch.distributed as dist
+    import torch
+    import torch.distributed as dist
 
-        from tiercel.training.worker import join_process_group, run_worker
+    from tiercel.training.worker import join_process_group, run_worker
 
-        os.environ.update(LOOPBACK_INTERFACES)
-        device = torch.device("cuda", rank) if attempt.spec.workers.accelerator == "gpu" else torch.device("cpu")
-        store = dist.FileStore(str(rendezvous), attempt.workers)
-        join_process_group(store, rank, attempt.workers, device, attempt.peer_timeout)
-        run_worker(attempt, device, link)
+    os.environ.update(LOOPBACK_INTERFACES)
+    device = torch.device("cuda", rank) if attempt.spec.workers.accelerator == "gpu" else torch.device("cpu")
+    store = dist.FileStore(str(rendezvous), attempt.workers)
+    join_process_group(store, rank, attempt.workers, device, attempt.peer_timeout)
+    run_worker(attempt, device, link)
 
 
 def _work_inline(attempt: Attempt, rendezvous: Path) -> None:
-    import torch.distributed as dist
+    from tiercel.training.worker import leave_process_group
 
     try:
-        _work(attempt, 0, rendezvous, Link(attempt, 0))
+        with Link(attempt, 0) as link:
+            _work(attempt, 0, rendezvous, link)
     finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        gc.collect()  # the Trainer is a cycle that holds the device's memory and the groups' threads
+        leave_process_group()
 
 
 def _wait(running: list[BaseProcess], failures: "SimpleQueue[RunFailed]") -> None:
@@ -132,6 +130,8 @@ def _child(
     attempt: Attempt, rank: int, rendezvous: Path, environment: dict[str, str], failures: "SimpleQueue[RunFailed]"
 ) -> None:
     os.environ.update(environment)  # the fork server's is that of the first attempt in this process
+    if attempt.spec.workers.accelerator == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, (link := Link(attempt, rank)).request_stop)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -139,7 +139,9 @@ def _child(
     multiprocessing.set_start_method("fork", force=True)  # or the lock that Numba makes would be reported as leaked
     code = 0
     try:
-        _work(attempt, rank, rendezvous, link)
+        with link:
+            import_worker(with_engine=attempt.spec.uses_engine)
+            _work(attempt, rank, rendezvous, link)
     except Exception as error:
         code = 1
         failures.put(as_failure(error))

@@ -1,9 +1,14 @@
-"""For the process from which CPU workers are forked: what each of them would spend a second on. It starts no thread."""
+"""Prepares the process from which `--no-ray` forks its CPU workers. Importing this starts no thread."""
 
+import os
 from importlib import import_module
 
 from numba.core.registry import cpu_target
 
+from tiercel.launch.preload import import_worker
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # megatron-core starts CUDA on import where it can, which no fork survives
+import_worker(with_engine=False)
 for _name in ("convolution", "cross_entropy", "geglu", "rglru"):
     import_module(f"tiercel.kernels.on_cpu.{_name}")
 cpu_target.target_context.refresh()

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tiercel.launch import fork_server, janitor
+from tiercel.launch import janitor
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
 
 _MAX_TEMP_PATH = 20  # characters; Ray adds about 85 to reach its Unix sockets, whose limit is 107
@@ -45,7 +45,6 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name: use 127.0.0.1, not the routable address
     )
-    fork_server.start("", os.getpid(), stays=True, environment={"HOME": home})  # it imports while Ray starts
     import ray
     from ray._private import parameter
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tiercel.data.cache import Entry, Task, on_this_machine
 from tiercel.data.tokenizing import default_processes
-from tiercel.launch.ray_rank import EVERYWHERE
+from tiercel.launch.ray_worker import EVERYWHERE
 from tiercel.runs.failures import WorkersLost
 from tiercel.spec.errors import InputError
 from tiercel.stores.patience import outlast_outages

@@ -3,34 +3,35 @@
 import logging
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tiercel.control.attempt import Attempt
 from tiercel.data.cache import Entry, Task
-from tiercel.launch import fork_server, janitor
 from tiercel.launch.launcher import Launcher
 from tiercel.launch.node_requests import NodeRequests
 from tiercel.launch.private_ray import private_ray
 from tiercel.launch.ray_tokenizing import on_the_cluster
 from tiercel.launch.ray_view import Observer, View
-from tiercel.launch.ray_worker import work
-from tiercel.runs.failures import RunFailed, WorkerDied, WorkersLost, as_failure
+from tiercel.runs.failures import WorkersLost
 from tiercel.spec.capacity import ANY_GPU, Answer, Capacity, nodes_for
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.stores.scratch import scratch_folder
 
 if TYPE_CHECKING:
-    from tiercel.launch.ray_trainer import AttemptTrainer
+    from tiercel.launch.ray_trainer import WorkerGroupTrainer
 
 _RAY_SETTINGS = {
     "RAY_DEDUP_LOGS": "0",  # it holds lines back, and advertises itself
     "RAY_COLOR_PREFIX": "0",  # the output is often a file
     "RAY_SCHEDULER_EVENTS": "0",  # the autoscaler's remarks on everyone's requests
 }
+_POLL_S = 0.1
 _VIEW_LASTS_S = 0.25
 _SILENCE_IS_NEWS_AFTER_S = 20
 _RELEASE_WAIT_S = 5  # for Ray to count the last attempt's resources as free; a killed node never reports that
@@ -42,20 +43,37 @@ def ray_launcher() -> Iterator["RayLauncher"]:
     for name, value in _RAY_SETTINGS.items():
         os.environ.setdefault(name, value)
     if not os.environ.get("RAY_ADDRESS"):
-        with private_ray(log_to_driver=True):
-            yield RayLauncher(is_private=True)
+        with private_ray(log_to_driver=True), closing(RayLauncher(is_private=True)) as launcher:
+            yield launcher
         return
     import ray
 
     ray.init(logging_level=logging.WARNING)
     try:
-        yield RayLauncher(is_private=False)
+        with closing(RayLauncher(is_private=False)) as launcher:
+            yield launcher
     finally:
         ray.shutdown()
 
 
+class _WorkerGroup(NamedTuple):
+    trainer: "WorkerGroupTrainer"
+    fitted: Future[Any]  # done once the workers are gone
+    first_attempt: Attempt
+    nodes: list[str]  # one for each worker, or none if Ray was left to choose
+
+    def can_train(self, attempt: Attempt) -> bool:
+        """Whether the attempt has the layout that these workers were placed for."""
+        first = self.first_attempt
+        is_alike = attempt.workers == first.workers and attempt.phase.spec.parallel == first.phase.spec.parallel
+        return is_alike and not self.fitted.done()
+
+
 class RayLauncher(Launcher):
-    """An attempt's own placement group asks for its nodes, and keeps its place in Ray's line until they come."""
+    """Runs attempts on a Ray Train worker group, which it keeps for the next attempt with the same layout.
+
+    A group's own placement group asks for its nodes, and keeps its place in Ray's line until they come.
+    """
 
     def __init__(self, *, is_private: bool) -> None:
         import ray
@@ -64,9 +82,8 @@ class RayLauncher(Launcher):
         self.host = ray.util.get_node_ip_address()
         self._observer, self._requests = Observer(), NodeRequests()
         self._view, self._looked_at = self._observer.look(), time.monotonic()
-        self._trainer: AttemptTrainer | None = None
-        self._chosen: list[str] = []
-        self._warmed = {self._own_node} if janitor.MARK in os.environ else set()  # a private Ray starts with a server
+        self._group: _WorkerGroup | None = None
+        self._group_scratch = ExitStack()
 
     def _look(self) -> View:
         if time.monotonic() - self._looked_at > _VIEW_LASTS_S:
@@ -137,18 +154,7 @@ class RayLauncher(Launcher):
         is_sure = answer.kind == "coming" if answer else view.total_room(group) >= demand.fewest
         extras = max(0, demand.most - count) // demand.group
         self._requests.update({group: extras} if view.has_autoscaler and is_sure else {}, view)
-        if count > held > 0:
-            self._warm_up(self._requests.room_by_node(group, view), count - held)
         return count
-
-    def _warm_up(self, nodes: Collection[str], workers: int) -> None:
-        """Their fork servers import while Ray Train starts, unless most of them would get none of the workers."""
-        import ray
-
-        for node in set(nodes) - self._warmed if len(nodes) <= 2 * workers else ():
-            self._warmed.add(node)
-            options: Any = {"num_cpus": 0, "max_retries": 0, "label_selector": {"ray.io/node-id": node}}
-            ray.remote(lambda: fork_server.start_on_this_node()).options(**options).remote()
 
     def _choose_nodes(self, attempt: Attempt) -> list[str]:
         """Ray fills whatever room it finds, and would put the ranks that exchange the most on different nodes."""
@@ -156,35 +162,57 @@ class RayLauncher(Launcher):
         parallel = attempt.phase.spec.parallel
         groups = (size for size in (parallel.smallest_group // parallel.pipeline, parallel.tensor) if size > 1)
         chosen = next(filter(None, (nodes_for(attempt.workers, size, room) for size in groups)), list[str]())
-        self._warm_up(set(chosen) or room, attempt.workers)
         return chosen if len(room) > 1 else []
 
     def has_chosen_nodes(self) -> bool:
-        return bool(self._chosen)
+        group = self._group
+        return bool(group and group.nodes)
 
-    def run(self, attempt: Attempt) -> None:
-        self._chosen = self._choose_nodes(attempt)
-        from ray.exceptions import RayError
-        from ray.train import ControllerError, WorkerGroupError
+    @property
+    def kept_workers(self) -> int:
+        return self._group.first_attempt.workers if self._group else 0
 
-        from tiercel.launch.ray_trainer import AttemptTrainer
+    def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
+        from tiercel.launch.ray_failures import explain
 
+        group = self._group
+        if group and group.can_train(attempt):
+            group.trainer.enqueue(attempt)
+        else:
+            self.release_workers()
+            group = self._group = self._start_group(attempt)
         try:
-            with scratch_folder() as scratch:
-                self._trainer = AttemptTrainer(work, attempt, scratch, self._chosen)
-                self._trainer.fit()
-        except WorkerGroupError as error:
-            raise _first_cause(error.worker_failures) from None
-        except ControllerError as error:
-            raise WorkersLost(f"Ray Train could not run the workers ({_gist(error.controller_failure)})") from None
-        except RayError as error:
-            raise WorkersLost(f"Ray could not be reached ({_gist(error)})") from None
-        finally:
-            self._trainer = None
-            self._requests.update({}, self._view)
-            removed = _remove_placement_groups()
-            if self._chosen or attempt.spec.workers.fewest < attempt.spec.workers.most:
-                self._wait_for_release(removed)
+            while not all_finished.wait(_POLL_S):
+                if group.fitted.done():
+                    raise explain(group.fitted.exception() or WorkersLost("Ray Train has ended the workers"))
+        except BaseException:
+            self.release_workers()
+            raise
+
+    def _start_group(self, attempt: Attempt) -> _WorkerGroup:
+        from tiercel.launch.ray_trainer import WorkerGroupTrainer
+
+        nodes = self._choose_nodes(attempt)
+        trainer = WorkerGroupTrainer(attempt, self._group_scratch.enter_context(scratch_folder()), nodes)
+        return _WorkerGroup(trainer, trainer.start(), attempt, nodes)
+
+    def release_workers(self) -> None:
+        group = self._group
+        if group is None:
+            return
+        while not group.fitted.done():  # a group that is only starting may not have made its placement group yet
+            self.abort(None)
+            wait([group.fitted], _POLL_S)
+        self._group = None
+        self._group_scratch.close()
+        self._requests.update({}, self._view)
+        removed = _remove_placement_groups()
+        workers = group.first_attempt.spec.workers
+        if group.nodes or workers.fewest < workers.most:
+            self._wait_for_release(removed)
+
+    def close(self) -> None:
+        self.release_workers()
 
     def _wait_for_release(self, groups: set[str]) -> None:
         deadline = time.monotonic() + _RELEASE_WAIT_S
@@ -194,8 +222,8 @@ class RayLauncher(Launcher):
                 return
 
     def abort(self, reason: str | None) -> None:
-        if trainer := self._trainer:
-            trainer.abort()
+        if group := self._group:
+            group.trainer.abort()
             with suppress(Exception):  # a cluster that does not answer ends the attempt by itself
                 _remove_placement_groups()  # their workers go with them
 
@@ -210,23 +238,3 @@ def _remove_placement_groups() -> set[str]:
     for group in (group for group, facts in ours.items() if facts["state"] != "REMOVED"):
         ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
     return set(ours)
-
-
-def _gist(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def _first_cause(failures: dict[int, Exception]) -> RunFailed:
-    """Workers that lose a peer fail too, with errors that say nothing about the cause."""
-    ranked: list[tuple[int, RunFailed]] = []
-    for rank, error in sorted(failures.items()):
-        cause = getattr(error, "_base_exc", None) or error
-        if isinstance(cause, RunFailed):
-            ranked.append((1 if isinstance(cause, WorkerDied) else 2 * isinstance(cause, WorkersLost), cause))
-        elif "running low on memory" in str(getattr(cause, "health_check_failure", cause)):
-            ranked.append((0, as_failure(MemoryError(f"Ray killed worker {rank}, whose node had no memory left"))))
-        elif hasattr(cause, "health_check_failure"):
-            ranked.append((1, WorkersLost(f"worker {rank} died")))
-        else:
-            ranked.append((0, as_failure(cause)))
-    return min(ranked, key=lambda entry: entry[0])[1]

@@ -1,12 +1,12 @@
-"""Ray Train's trainer, as Tiercel uses it. Ray's workers import this too, so it leaves the spec's modules alone."""
+"""Ray Train's trainer, as Tiercel uses it."""
 
 import asyncio
 import logging
 import os
-import pickle
-from collections.abc import Callable
+import threading
+from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 from ray.runtime_context import RuntimeContext
@@ -19,15 +19,15 @@ from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.config import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-if TYPE_CHECKING:
-    from tiercel.control.attempt import Attempt
+from tiercel.control.attempt import Attempt
+from tiercel.launch.ray_worker import enqueue, train_loop
 
 _NO_RETRIES = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
 _FOR_EVER_S = str(10**8)
 _CONTROLLER_SETTINGS = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": _FOR_EVER_S,
     "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": _FOR_EVER_S,
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the workers' end is noticed only by this poll
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # a worker's failure is noticed only by this poll
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drains itself
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_CONTROLLER_STRUCTURED_LOGGING": "0",  # it would take over the driver's logging
@@ -46,6 +46,15 @@ class _BackendConfig(BackendConfig):
         return _Backend
 
 
+class _WorkerGroupHandle(WorkerGroupCallback):
+    """Keeps the worker group, through which the driver reaches the running workers."""
+
+    group: Any = None
+
+    def after_worker_group_start(self, worker_group: Any) -> None:
+        self.group = worker_group
+
+
 class _NoDatasets(WorkerGroupCallback):
     def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
         return {"dataset_shard_provider": [None] * len(workers)}
@@ -59,7 +68,7 @@ class _UntilAborted(FixedScalingPolicy):
 
     def make_decision_for_running_worker_group(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_aborted:
-            raise RuntimeError("the driver has ended the attempt")
+            raise RuntimeError("the driver has removed the workers")
         return super().make_decision_for_running_worker_group(*args, **kwargs)
 
     def after_controller_start(self, train_run_context: Any) -> None:
@@ -69,13 +78,14 @@ class _UntilAborted(FixedScalingPolicy):
         pass
 
 
-class AttemptTrainer(DataParallelTrainer):
-    """One worker group, started once. Ray Train would start it again from the attempt's first checkpoint, and so
-    repeat steps: restarts, resizes and time-outs are the driver's."""
+class WorkerGroupTrainer(DataParallelTrainer):
+    """One worker group, which is started once and trains attempts until it fails or is aborted.
 
-    def __init__(
-        self, work: Callable[[dict[str, Any]], None], attempt: "Attempt", scratch: Path, nodes: list[str]
-    ) -> None:
+    Ray Train would start a failed group again from its first attempt's checkpoint, and so repeat steps. Restarts,
+    resizes and time-outs are therefore the driver's.
+    """
+
+    def __init__(self, attempt: Attempt, scratch: Path, nodes: list[str]) -> None:
         """`scratch` is on the driver's machine. Ray Train wants a folder, though it stores nothing of ours.
 
         `nodes` has one for each worker, or is empty.
@@ -95,13 +105,31 @@ class AttemptTrainer(DataParallelTrainer):
         )
         os.environ.update(_CONTROLLER_SETTINGS)
         super().__init__(
-            work,
-            train_loop_config={"attempt": pickle.dumps(attempt), "scratch": scratch},
+            train_loop,
+            train_loop_config={"attempt": attempt, "scratch": scratch},
             backend_config=_BackendConfig(),
             scaling_config=scaling,
             run_config=run,
         )
         self._scaling_policy = _UntilAborted(scaling)
+        self._handle = _WorkerGroupHandle()
+
+    def start(self) -> Future[Any]:
+        """Run `fit` on a thread of its own. The future is done once the workers have failed or been removed."""
+        fitted: Future[Any] = Future()
+
+        def fit() -> None:
+            try:
+                fitted.set_result(self.fit())
+            except BaseException as error:
+                fitted.set_exception(error)
+
+        threading.Thread(target=fit, name="ray train", daemon=True).start()
+        return fitted
+
+    def enqueue(self, attempt: Attempt) -> None:
+        """Have the workers, which have finished their last attempt, train this one."""
+        self._handle.group.execute_async(enqueue, attempt)
 
     def abort(self) -> None:
         """`fit` then raises, even if a frozen node keeps its workers from dying."""
@@ -123,4 +151,5 @@ class AttemptTrainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         """Two processes fewer start. The cleaner fails beside a second Ray, so the launcher does its work."""
         wanted = (c for c in super()._create_default_callbacks() if not isinstance(c, PlacementGroupCleanerCallback))
-        return [_NoDatasets() if isinstance(callback, DatasetsCallback) else callback for callback in wanted]
+        callbacks = [_NoDatasets() if isinstance(callback, DatasetsCallback) else callback for callback in wanted]
+        return [*callbacks, self._handle]

@@ -142,3 +142,12 @@ def _v1_answer(report: dict[str, Any], gang: Any, seen: _Sighting) -> Answer:
     if all(summary["pending_resources"].get(name) for name in gang.requests[0].resources_bundle):
         return _coming(Counter(summary["pending_launches"]) + Counter(node[1] for node in summary["pending_nodes"]))
     return REFUSED if report["time"] > seen.time + _V1_ANSWERS_AFTER_S else ASKED
+
+
+def jobs_by_pid(node_id: str) -> dict[int, str]:
+    """Give the Ray job of each actor on a node, dead ones too, by its process id."""
+    from ray._private.state import actors
+
+    on_node = [actor for actor in actors().values() if actor["Address"]["NodeID"] == node_id]
+    by_age = sorted(on_node, key=lambda actor: actor["StartTime"])  # an id that was used twice is the newer actor's
+    return {actor["Pid"]: actor["JobID"] for actor in by_age}

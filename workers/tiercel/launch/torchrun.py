@@ -1,10 +1,10 @@
 """Workers that torchrun has started. Rank 0 is also the driver, and restarts are torchrun's."""
 
-import gc
 import os
 import pickle
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -12,6 +12,7 @@ from datetime import timedelta
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Link
 from tiercel.launch.launcher import Launcher, count_gpus, require_gpus
+from tiercel.launch.preload import import_worker
 from tiercel.launch.signals import handling_stop_signals
 from tiercel.runs.failures import Damaged
 from tiercel.spec.errors import SpecError, problem
@@ -58,7 +59,7 @@ class TorchrunLauncher(Launcher):
     def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
         return self._workers
 
-    def run(self, attempt: Attempt) -> None:
+    def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
         self._announce(attempt)
         self._work(attempt, Link(attempt, 0))
 
@@ -98,10 +99,12 @@ class TorchrunLauncher(Launcher):
         self._store.set(f"attempt/{self._turn}", pickle.dumps(attempt))  # type: ignore[arg-type]
 
     def _work(self, attempt: Attempt, link: Link) -> None:
+        import_worker(with_engine=attempt.spec.uses_engine)
         import torch
         import torch.distributed as dist
 
-        from tiercel.training.worker import join_process_group, run_worker
+        from tiercel.megatron.groups import barrier
+        from tiercel.training.worker import join_process_group, leave_process_group, run_worker
 
         on_gpu = attempt.spec.workers.accelerator == "gpu"
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
@@ -112,9 +115,8 @@ class TorchrunLauncher(Launcher):
                 run_worker(attempt, device, link)
             except Damaged as error:  # which every rank raises
                 damage = error.with_traceback(None)
-        dist.barrier()  # rank 0's driver goes on to close the channel
-        dist.destroy_process_group()
-        gc.collect()  # the Trainer is a cycle that holds the device's memory
+        barrier()  # rank 0's driver goes on to close the channel
+        leave_process_group()
         self._is_in_attempt = False
         if damage:
             raise damage

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tiercel.kernels.products import operand
 from tiercel.megatron.exchanges import Exchange
-from tiercel.megatron.groups import Group, Groups
+from tiercel.megatron.groups import Alone, Group, Groups
 
 Counts = NDArray[np.int64]
 Experts = Callable[[Tensor, list[int], Tensor], Tensor]  # is given rows, how many each expert has, and their weights
@@ -177,7 +177,8 @@ class Dispatch(NamedTuple):
         group, holders = self.groups.expert_and_tensor, self.groups.expert
         x, *routing = _gathered(group, None, x, weights, taken)
         weights, taken = (each.chunk(holders.size(), dim=1)[holders.rank()].contiguous() for each in routing)
-        rows = _Rows.of(weights, taken, counts := taken.sum(0).cpu().numpy()[None], self.top_k)
+        counts = _everyones_counts(taken, None, Alone())
+        rows = _Rows.of(weights, taken, counts, self.top_k)
         return _summed(group, None, rows.collect(self.experts(rows.spread(x), counts[0].tolist(), rows.weights)))
 
 

@@ -5,31 +5,53 @@ import zlib
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from tiercel.checkpoints.shards import Placement
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements, traits_of
 
 _ELEMENTS_PER_DRAW = 2**20
 
 
+def _draw(parameter: Tensor, placement: Placement, seed: int) -> None:
+    """Each band of a whole tensor's rows has its own generator, and a rank draws only the bands it touches."""
+    if not (draw := traits_of(parameter).draw):
+        return
+    parameter[placement.rows :] = 0
+    whole_rows, *row_shape = placement.whole_shape
+    band_rows = max(1, _ELEMENTS_PER_DRAW // math.prod(row_shape))
+    first, end = placement.offset[0], placement.offset[0] + placement.rows
+    for top in range(first - first % band_rows, end, band_rows):
+        generator = np.random.default_rng([seed, zlib.crc32(placement.name.encode()), top])
+        band = draw(generator, (min(band_rows, whole_rows - top), *row_shape))
+        low, high = max(first, top), min(end, top + band_rows)
+        own = band[(slice(low - top, high - top), *placement.slices[1:])]
+        parameter[low - first : high - first] = torch.from_numpy(own)
+
+
 @torch.no_grad()
 def initialize(model: Griffin, seed: int) -> None:
-    """Each band of a whole tensor's rows has its own generator, and a rank draws only the bands it touches."""
+    """Draw this rank's part of the model's initial weights."""
     for block in model.blocks():
         block.draw_weights(seed)
     for parameter, placement in placements(model, model.blueprint.groups):
-        if not (draw := traits_of(parameter).draw):
-            continue
-        parameter[placement.rows :] = 0
-        whole_rows, *row_shape = placement.whole_shape
-        band_rows = max(1, _ELEMENTS_PER_DRAW // math.prod(row_shape))
-        first, end = placement.offset[0], placement.offset[0] + placement.rows
-        for top in range(first - first % band_rows, end, band_rows):
-            generator = np.random.default_rng([seed, zlib.crc32(placement.name.encode()), top])
-            band = draw(generator, (min(band_rows, whole_rows - top), *row_shape))
-            low, high = max(first, top), min(end, top + band_rows)
-            own = band[(slice(low - top, high - top), *placement.slices[1:])]
-            parameter[low - first : high - first] = torch.from_numpy(own)
+        _draw(parameter, placement, seed)
+
+
+@torch.no_grad()
+def initialize_for_loading(model: Griffin, seed: int) -> None:
+    """Prepare a model that a checkpoint is about to fill, without the minutes that drawing its weights can take.
+
+    A checkpoint lacks the padding rows, and may lack what is not trained, which blocks set themselves.
+    """
+    for block in model.blocks():
+        block.draw_weights(seed)
+    for parameter, placement in placements(model, model.blueprint.groups):
+        if parameter.requires_grad:
+            parameter.zero_()
+        else:
+            _draw(parameter, placement, seed)
 
 
 @torch.no_grad()

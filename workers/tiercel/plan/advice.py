@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import islice
 
+from tiercel.spec.capacity import Capacity
 from tiercel.spec.costs import flops_per_token
 from tiercel.spec.course import Phase
 from tiercel.spec.job import JobSpec
@@ -81,3 +82,17 @@ def vocabulary_warning(spec: JobSpec, tokens: int) -> Iterator[str]:
             f"model.vocab_size is {model.vocabulary:,}, and the tokenizer has {tokens:,} tokens: {share:.0%} of the "
             "work is for tokens that never occur. Use --set model.vocab_size=null."
         )
+
+
+def save_buffer_warning(spec: JobSpec, save_buffer: int, capacity: Capacity | None) -> Iterator[str]:
+    """Warn if a node's host memory cannot hold the copies that its GPU workers pin for saving."""
+    if not capacity or spec.workers.accelerator != "gpu":
+        return
+    for node in capacity.at_most:
+        workers = min(spec.demand.fitting(node), spec.workers.fewest)
+        if workers * save_buffer > node.get("memory", math.inf):
+            yield (
+                f"To save, {workers} workers on a node pin {workers * save_buffer / 2**30:.0f} GiB of its host memory, "
+                f"and it has {node['memory'] / 2**30:.0f}. Give the nodes more memory, or use more workers."
+            )
+            return

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tiercel.kinds.block import FP32, Footprint
+from tiercel.kinds.optimizer import StateSize
 from tiercel.spec.costs import count_types, layer_weights
 from tiercel.spec.job import JobSpec
 from tiercel.spec.stages import PipelineStages
@@ -18,6 +19,7 @@ class Memory:
     optimizer: int
     activations: int  # kept for the backward pass, at their peak
     total: int
+    save_buffer: int  # in host memory, and no part of the total: the copy of its part of a checkpoint
 
 
 class _Stage:
@@ -34,9 +36,8 @@ class _Stage:
         self._bytes = 2 if self._is_mixed else FP32
         self._on_cpus = spec.workers.accelerator == "cpu"
         self._tokens = batch.micro_batch_size * batch.seq_length // parallel.context
-        is_fused = spec.train.compile is True or not self._on_cpus
         self._worker = Footprint(
-            self._tokens, batch.seq_length, parallel.tensor, self._bytes, self._on_cpus, parallel.context, is_fused
+            self._tokens, batch.seq_length, parallel.tensor, self._bytes, self._on_cpus, parallel.context
         )
         self._own_share = 1 / parallel.tensor if parallel.splits_sequence else 1
         self._embedding = spec.model.vocabulary * spec.model.hidden_size / parallel.tensor
@@ -59,7 +60,9 @@ class _Stage:
             int(self._activations()),
         ]
         weights, gradients, optimizer, activations = sizes
-        return Memory(weights, gradients, optimizer, activations, sum(sizes))
+        state = self._spec.optimizer.kind.state_size(whole, layers.projections)
+        saved = masters * (FP32 + state.elementwise / whole) + state.owned * self._owned_share(whole, state)
+        return Memory(weights, gradients, optimizer, activations, sum(sizes), int(saved))
 
     def _fp8_copies(self, projections: float) -> float:
         """A GPU keeps each matrix and its transpose through a step."""
@@ -70,10 +73,14 @@ class _Stage:
         """The optimizer's. The stage has `whole` weights, and this rank so many of their masters."""
         state, ranks = self._spec.optimizer.kind.state_size(whole, projections), self._replicas * self._tensor
         copies = FP32 * state.owned_weights * (ranks > 1) * self._share_gathered(whole)
-        share = 1 / ranks
+        return state.elementwise * masters / whole + (state.owned + copies) * self._owned_share(whole, state)
+
+    def _owned_share(self, whole: float, state: StateSize) -> float:
+        """Give this rank's share of the state that the optimizer keeps by whole matrices."""
+        share = 1 / (self._replicas * self._tensor)
         if state.owned_weights == whole and self._stage == 0:  # the embedding is not divided either
-            share = max(share, self._embedding * self._tensor / whole)
-        return state.elementwise * masters / whole + (state.owned + copies) * share
+            return max(share, self._embedding * self._tensor / whole)
+        return share
 
     def _share_gathered(self, whole: float) -> float:
         """Of the owned weights. An owner needs no copy of a matrix that lies within its own slice of a bucket."""
@@ -97,9 +104,8 @@ class _Stage:
             kept.append(count * (mixer + rest))
         kept += [kind.shared_activations(self._worker) for kind in kinds.values()]
         # The loss keeps its gradients instead of its logits, unless it adds the embedding's to the step's at once.
-        is_fused = self._worker.is_fused and self._spec.precision.grad_reduce_in_fp32
         head = self._norm() + self._tokens * model.hidden_size * self._worker.operand_bytes
-        head += self._embedding * (self._bytes if is_fused else FP32)
+        head += self._embedding * (self._bytes if self._spec.precision.grad_reduce_in_fp32 else FP32)
         is_last = self._stage == self._stages - 1
         return self._in_flight * sum(kept) + max(*redone, head * is_last)
 

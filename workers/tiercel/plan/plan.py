@@ -8,7 +8,13 @@ from tiercel.data.mixing import Mix, positions_of
 from tiercel.data.preparation import find_tokenizer, source_warnings, too_long_note, with_tokenizer
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.kinds.block import FP32
-from tiercel.plan.advice import efficient_worker_counts, idle_share, layout_warnings, vocabulary_warning
+from tiercel.plan.advice import (
+    efficient_worker_counts,
+    idle_share,
+    layout_warnings,
+    save_buffer_warning,
+    vocabulary_warning,
+)
 from tiercel.plan.forecast import Forecast, Forecaster, PlanOptions, gpus_per_node
 from tiercel.plan.hardware import GPUS
 from tiercel.plan.layouts import Layout, LayoutSearch, Overrides, as_arguments, changed
@@ -22,6 +28,7 @@ from tiercel.spec.course import Course, Phase
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import Listed, key_of, listed_sources
+from tiercel.spec.precision import engine_is_installed
 
 _CURVE_POINTS = 100
 _MANY_EPOCHS = 4  # beyond this, repeated text is worth little (Muennighoff et al., arXiv 2305.16264)
@@ -120,11 +127,11 @@ def make_plan(
     """`memory_per_worker`, or else the options's GPU, overrides what `capacity` says, and makes `auto` mean a GPU."""
     spec, given, unasked = _as_asked(spec, options)
     memory_per_worker = memory_per_worker or (int(GPUS[options.gpu].memory_gib * 2**30) if options.gpu else None)
-    is_elsewhere = bool(memory_per_worker)
+    has_engine = (lambda: True) if memory_per_worker else engine_is_installed  # named GPUs are another machine's
     tokenizer = find_tokenizer(spec) or (None if spec.model.vocab_size else Tokenizer())
     has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
     is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
-    spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus, has_engine=is_elsewhere)
+    spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus, has_engine=has_engine)
     course, listed = spec.course, listed_sources(spec, "sources")
     sizes = source_sizes(spec, listed, tokenizer, lister=(lister := cache(list_source)))
     mixes = planned_mixes(course, by_key := {each.key: size for each, size in zip(listed, sizes, strict=True)})
@@ -170,6 +177,7 @@ def make_plan(
             *unasked,
             *[f"The {options.gpu} has no FP8, so the job would be refused; set precision.fp8=null."] * lacks_fp8,
             *_warnings(spec, sources, phases, fit),
+            *save_buffer_warning(spec, memory.save_buffer, capacity),
             *source_warnings(spec, lister=lister),
             *layout_warnings(spec, gpus_per_node(options, capacity)),
             *(vocabulary_warning(spec, tokenizer.vocabulary) if tokenizer else ()),

@@ -1,4 +1,4 @@
-"""FP8 through Transformer Engine, which can be imported only beside a GPU.
+"""FP8 through Transformer Engine.
 
 The weights stay where the model declared them, and are lent to the Engine's linear layers for each call. So names,
 layouts and checkpoints are those of every other back end.

@@ -14,12 +14,13 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
+from tiercel.megatron.importing import engine_load_error
 from tiercel.model.griffin import Griffin
 from tiercel.precision.fp8 import TorchFp8, require_fp8_hardware
 from tiercel.precision.loss_scale import LossScale
 from tiercel.spec.errors import SpecError
 from tiercel.spec.fp8 import check_without_engine
-from tiercel.spec.precision import PrecisionSpec, engine_is_installed
+from tiercel.spec.precision import PrecisionSpec
 
 T = TypeVar("T")
 
@@ -104,11 +105,11 @@ class PrecisionPolicy:
 
     def _use_fp8(self, griffin: Griffin) -> TorchFp8:
         device = next(griffin.parameters()).device
-        if device.type != "cuda" or not engine_is_installed():
-            why = "it is not installed" if device.type == "cuda" else "the model is not on a GPU"
-            if problems := list(check_without_engine(self.spec, why)):
-                raise SpecError(problems)
-        spec = PrecisionSpec.parse(self.spec.settled(on_gpus=device.type == "cuda"), "precision")
+        why_not = engine_load_error() if device.type == "cuda" else "the model is not on a GPU"
+        if why_not and (problems := list(check_without_engine(self.spec, why_not))):
+            raise SpecError(problems)
+        settled = self.spec.settled(on_gpus=device.type == "cuda", has_engine=lambda: not why_not)
+        spec = PrecisionSpec.parse(settled, "precision")
         require_fp8_hardware(device)
         if spec.fp8_backend == "torch":
             return TorchFp8(griffin, spec)

@@ -24,8 +24,10 @@ EventKind = Literal[
     "pruned",
     "end",
 ]
-Outcome = Literal["succeeded", "stopped", "failed", "lost", "resized", "rolled_back", "damaged", "next_phase"]
-GOES_ON = ("lost", "resized", "rolled_back", "damaged", "next_phase")  # the outcomes that another attempt follows
+Outcome = Literal[
+    "succeeded", "stopped", "failed", "lost", "evicted", "resized", "rolled_back", "damaged", "next_phase"
+]
+GOES_ON = ("lost", "evicted", "resized", "rolled_back", "damaged", "next_phase")  # another attempt follows these
 Record = dict[str, Any]
 
 

@@ -15,8 +15,8 @@ class WorkersLost(RunFailed):
     """An error that another attempt may well not meet."""
 
 
-class WorkerDied(WorkersLost):
-    """The cause, where the other workers' errors are its effect."""
+class WorkersEvicted(WorkersLost):
+    """The workers were killed for another's use of their node, which does not count against `train.max_restarts`."""
 
 
 class Damaged(RunFailed, InputError):

@@ -20,7 +20,7 @@ from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.spec.phases import MAX_PHASES, PhaseSpec, difference, overlaid
-from tiercel.spec.precision import PrecisionSpec
+from tiercel.spec.precision import PrecisionSpec, engine_is_installed
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
 from tiercel.spec.stages import PipelineStages
 from tiercel.spec.trackers import TrackerSpec
@@ -201,8 +201,23 @@ class JobSpec(Section):
     def uses_gpus(self, *, available: bool) -> bool:
         return self.workers.accelerator == "gpu" or (self.workers.accelerator == "auto" and available)
 
-    def resolve(self, *, gpus_available: bool, previous: "JobSpec | None" = None, has_engine: bool = False) -> Self:
-        """Settle every `auto`. A resume reuses what its `previous` start chose. A plan may assume it `has_engine`."""
+    @property
+    def uses_engine(self) -> bool:
+        """Whether any phase of this resolved spec runs FP8 through Transformer Engine."""
+        precisions = (phase.spec.precision for phase in self.course.phases)
+        return any(precision.fp8 and precision.fp8_backend == "transformer_engine" for precision in precisions)
+
+    def resolve(
+        self,
+        *,
+        gpus_available: bool,
+        previous: "JobSpec | None" = None,
+        has_engine: Callable[[], bool] = engine_is_installed,
+    ) -> Self:
+        """Settle every `auto`. A resume reuses what its `previous` start chose.
+
+        `has_engine` is asked only if the choice of an FP8 back end depends on it.
+        """
         raw = self.model_dump()
         if previous:
             gpus_available = previous.workers.accelerator == "gpu"

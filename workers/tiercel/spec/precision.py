@@ -1,7 +1,7 @@
 """The `precision` section."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from importlib.metadata import distributions
 from typing import Annotated, Any, Literal, Self
@@ -42,7 +42,7 @@ _Scale = Annotated[Positive, Field(ge=2**-64, le=2**64)]
 
 @cache
 def engine_is_installed() -> bool:
-    """Transformer Engine with its torch extension. It cannot be imported without a GPU."""
+    """Whether Transformer Engine and its torch extension are there. Neither is imported, so they may yet fail."""
     return any(distributions(name="transformer_engine_torch"))
 
 
@@ -74,7 +74,7 @@ class PrecisionSpec(Section):
     fp8: Literal["e4m3", "hybrid"] | None = None
     """`e4m3`, or `hybrid` with e5m2 gradients."""
     fp8_backend: Literal["auto", "transformer_engine", "torch"] = "auto"
-    """`auto` is `transformer_engine` where that is installed and there are GPUs, else `torch`."""
+    """`auto` is `transformer_engine` where that loads and there are GPUs, else `torch`."""
     fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
     """Or `tensorwise`, `blockwise`, `mxfp8`."""
     fp8_margin: Annotated[NonNegative, Field(le=16)] = 0
@@ -127,14 +127,16 @@ class PrecisionSpec(Section):
         first, end = self.num_layers_at_start_in_bf16, num_layers - self.num_layers_at_end_in_bf16
         return range(first, end) if self.fp8 else range(0)
 
-    def settled(self, *, on_gpus: bool, previous: Self | None = None, has_engine: bool = False) -> dict[str, Any]:
-        """The keys with no `auto` left. A resume reuses what its `previous` start chose."""
+    def settled(self, *, on_gpus: bool, has_engine: Callable[[], bool], previous: Self | None = None) -> dict[str, Any]:
+        """Give the keys with no `auto` left. A resume reuses what its `previous` start chose."""
         keys = self.model_dump()
         if self.mode == "auto":
             keys["mode"] = previous.mode if previous else "bf16-mixed" if on_gpus or self.fp8 else "32"
         if self.fp8 and self.fp8_backend == "auto":
-            default = "transformer_engine" if on_gpus and (has_engine or engine_is_installed()) else "torch"
-            keys["fp8_backend"] = previous.fp8_backend if previous and previous.fp8 else default
+            if previous and previous.fp8:
+                keys["fp8_backend"] = previous.fp8_backend
+            else:
+                keys["fp8_backend"] = "transformer_engine" if on_gpus and has_engine() else "torch"
         return keys
 
     def describe(self, *, on_gpus: bool) -> str:

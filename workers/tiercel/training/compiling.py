@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,9 +21,20 @@ def _compile(module: nn.Module, method: str = "forward", *, dynamic: bool = Fals
     setattr(module, method, lambda *inputs: (compiled if module.training else plain)(*inputs))
 
 
+def _import_all_of_numpy() -> None:
+    """Load the submodules that NumPy would otherwise add to its namespace on first use.
+
+    Dynamo iterates over that namespace as it first traces, and fails if another thread adds to it meanwhile, as the
+    hasher's does by importing Numba.
+    """
+    for name in np.__all__:
+        getattr(np, name)
+
+
 def compile_layers(griffin: Griffin) -> None:
     """What is left out has shapes that follow the routing, or is an installed block. Transformer Engine's products
     break the graph, so that what lies between them is compiled."""
+    _import_all_of_numpy()
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     for layer in griffin.own_layers().values():
         is_traceable = getattr(layer.mixer, "is_traceable", True)

@@ -1,4 +1,4 @@
-"""What a job does for speed on GPUs, and on CPUs where it compiles. Results change by rounding alone."""
+"""Fused gradient accumulation and the other fast paths that every job takes. Results change by rounding alone."""
 
 from collections.abc import Callable
 from functools import partial

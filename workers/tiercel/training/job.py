@@ -13,6 +13,8 @@ import torch.distributed as dist
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Link
 from tiercel.data.corpus import Corpus
+from tiercel.model.griffin import Griffin
+from tiercel.model.initialization import initialize_for_loading
 from tiercel.runs.checkpoints import Mark
 from tiercel.runs.events import EventKind, Record
 from tiercel.runs.failures import RunFailed
@@ -41,6 +43,12 @@ class Job(GriffinModule):
         self._turns = {*self._phase.ramp_steps, self._course.end.step}  # which validate and save
         self._saver, self._hasher = BackgroundSaver(attempt, link), StepHasher()
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
+
+    def _initialize(self, griffin: Griffin) -> None:
+        if self._attempt.resumes:
+            initialize_for_loading(griffin, self.seed)
+        else:
+            super()._initialize(griffin)
 
     def configure_callbacks(self) -> list[pl.Callback]:
         return [self._health]

@@ -47,8 +47,8 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
         head_tokens=128,
     )
     wanted = [(name, sizes) for name in _OF_EVERY_JOB]
-    for rows_of_experts in dict.fromkeys((sizes.expert_rows, _UNEVEN_ROWS)) if moe else ():  # validation pads nothing
-        wanted += [(name, replace(sizes, expert_rows=rows_of_experts)) for name in _OF_EXPERTS]
+    if moe:
+        wanted += [(name, sizes) for name in _OF_EXPERTS]
     for kind in model.kinds:
         if isinstance(kind, Recurrent):
             wanted += [
@@ -67,7 +67,11 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
         cast = "FP8 cast, delayed" if precision.fp8_recipe == "delayed" else "FP8 cast"
         wanted += [(cast, sizes), ("FP8 products", sizes)]
     dtype = getattr(torch, precision.compute_dtype)
-    return ((name, kernel_checks(device, dtype, own, fp8=True)[name]) for name, own in wanted)
+    for name, own in wanted:
+        yield name, kernel_checks(device, dtype, own, fp8=True)[name]
+    if moe and moe.pads:  # validation pads nothing, and has no backward pass
+        unpadded = kernel_checks(device, dtype, replace(sizes, expert_rows=_UNEVEN_ROWS), backward=False)
+        yield "grouped products", unpadded["grouped products"]
 
 
 def require_sound_kernels(device: torch.device, spec: JobSpec) -> None:

@@ -89,10 +89,9 @@ class GriffinModule(pl.LightningModule):
         return ShardedOptimizer(self.optimizer_spec, replica.ddp, replica.trained, precision, replica.groups, self.seed)
 
     def speed_up(self, *, compile_layers: bool) -> None:
-        """As a job does. A CPU that does not compile keeps to the plain paths, and so to its runs' exact results."""
+        """Turn on fused gradient accumulation and, if asked, per-layer `torch.compile`."""
         replica = self._strategy.replica
-        if compile_layers or replica.device.type != "cpu":
-            fusing.fuse(replica)
+        fusing.fuse(replica)
         if compile_layers:
             compiling.compile_layers(replica.griffin)
 

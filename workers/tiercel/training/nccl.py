@@ -1,4 +1,7 @@
-"""Which network NCCL has chosen. It falls back to TCP without a word, and names its choice only in its debug log."""
+"""NCCL's settings, and which network it has chosen.
+
+It falls back to TCP without a word, and names its choice only in its debug log.
+"""
 
 import os
 import re
@@ -15,6 +18,14 @@ _TCP = "Socket"
 _POLL_S = 0.5
 
 
+def fix_reduction_order() -> None:
+    """Have NCCL reduce by rings, as Megatron's deterministic mode does, unless the user has chosen an algorithm.
+
+    Left alone it chooses by the hardware that it finds, so a resume on other nodes could sum in another order.
+    """
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+
+
 class Link(NamedTuple):
     host: str
     network: str | None  # None where the user keeps NCCL's log
@@ -26,13 +37,16 @@ class DebugLog:
     def __init__(self) -> None:
         self.network: str | None = None
         self._unfinished = b""
+        self._is_taken = False
 
     @contextmanager
     def during_setup(self) -> Iterator[None]:
         """NCCL reads its settings and opens the file once, with its first communicator."""
-        if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ:
+        is_the_users = os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ
+        if is_the_users or self._is_taken:
             yield
             return
+        self._is_taken = True
         with tempfile.NamedTemporaryFile(prefix="nccl-") as file:
             ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": file.name}
             theirs, log = {name: os.environ[name] for name in ours if name in os.environ}, os.dup(file.fileno())

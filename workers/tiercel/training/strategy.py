@@ -30,6 +30,7 @@ from tiercel.spec.optimizer import Pace
 from tiercel.spec.stages import PipelineStages
 from tiercel.stores import locate
 from tiercel.training.batches import StepLoader
+from tiercel.training.nccl import fix_reduction_order
 from tiercel.training.replica import Replica
 from tiercel.training.saving import BackgroundSaver
 
@@ -117,6 +118,7 @@ class ShardedStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         """As Lightning's, but with no `device_id`, for the reason that `join_process_group` gives."""
         reset_seed()
+        fix_reduction_order()
         self.set_world_ranks()
         backend = self._process_group_backend = self._get_process_group_backend()
         _init_dist_connection(cast(ClusterEnvironment, self.cluster_environment), backend, timeout=self._timeout)

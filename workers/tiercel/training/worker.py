@@ -1,5 +1,6 @@
 """The function that every worker runs, whichever launcher started it."""
 
+import gc
 import logging
 import socket
 import sys
@@ -24,9 +25,10 @@ from tiercel.training.assembly import build_trainer
 from tiercel.training.batches import as_loader
 from tiercel.training.job import Job
 from tiercel.training.kernel_check import require_sound_kernels
-from tiercel.training.nccl import DebugLog, Link, describe_links
+from tiercel.training.nccl import DebugLog, Link, describe_links, fix_reduction_order
 
 _CAUSE_FIRST_S = 3  # a worker that has lost a peer waits, so that the launcher hears of the peer first
+_NCCL_LOG = DebugLog()
 
 
 def join_process_group(store: dist.Store, rank: int, workers: int, device: torch.device, timeout: timedelta) -> None:
@@ -35,15 +37,25 @@ def join_process_group(store: dist.Store, rank: int, workers: int, device: torch
         dist.init_process_group("gloo", store=store, rank=rank, world_size=workers, timeout=timeout)
         return
     torch.cuda.set_device(device)
+    fix_reduction_order()
     # Given `device_id`, torch would split the whole world for each of Megatron's groups, most of which are never used.
-    with (log := DebugLog()).during_setup():
+    with _NCCL_LOG.during_setup():
         dist.init_process_group("nccl", store=store, rank=rank, world_size=workers, timeout=timeout)
         dist.all_reduce(torch.zeros(1, device=device))  # which sets the first communicator up
     if workers > 1:
         links: list[Any] = [None] * workers
-        dist.all_gather_object(links, Link(socket.gethostname(), log.network))
+        dist.all_gather_object(links, Link(socket.gethostname(), _NCCL_LOG.network))
         if not rank:
             print(describe_links(links), file=sys.stderr, flush=True)
+
+
+def leave_process_group() -> None:
+    """Free all that an attempt held, so that the next one in this process gives what it would in a new one."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if "torch._dynamo" in sys.modules:  # earlier graphs count against its limit, beyond which it runs layers uncompiled
+        torch._dynamo.reset()
+    gc.collect()  # the Trainer is a cycle that holds the device's memory and the groups' threads
 
 
 def run_worker(attempt: Attempt, device: torch.device, link: channel.Link) -> None:

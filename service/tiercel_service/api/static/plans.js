@@ -25,7 +25,7 @@ function layoutTable(layouts) {
 }
 
 export function planParts(plan) {
-  const [{ total, ...parts }, { forecast }] = [plan.memory, plan];
+  const [{ total, save_buffer, ...parts }, { forecast }] = [plan.memory, plan];
   const about = (source, text) => (source.missing ? "not there yet" : (source.estimated ? "about " : "") + text);
   const sources = plan.sources.map((source) => [source.path, about(source, short(source.tokens)), about(source, precise(source.epochs))]);
   return [
@@ -35,6 +35,7 @@ export function planParts(plan) {
       figure("Steps", whole(plan.total_steps)),
       figure("Tokens", short(plan.total_tokens), plan.counted < 1 && `${percent(plan.counted)} count`),
       figure("Memory per worker", size(total)),
+      figure("Host memory per worker, to save", size(save_buffer)),
       figure("Checkpoint", size(plan.checkpoint_bytes), `${size(plan.storage_bytes)} for all`),
       forecast && figure("Time", duration(forecast.estimate), span(forecast.seconds, duration)),
       forecast && figure(forecast.cost ? "Cost" : "Worker-hours", span(forecast.cost ?? forecast.worker_hours, short)),
