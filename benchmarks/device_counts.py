@@ -1,6 +1,6 @@
 """What one GPU is asked to do in a step: launches, bytes, collectives and waits. It needs no GPU, and gives no times.
 
-With no spec it compares the real models. With one it goes into that job, operator by operator.
+Run it over the null driver. With no spec it compares the real models. With one it lists that job's operators.
 """
 
 import argparse
@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks.meta_device.job import EXAMPLES, job_spec, run_on_meta
-from benchmarks.meta_device.ledger import PARTS, REST, Entry
+from benchmarks.step_counts.job import EXAMPLES, count_steps, job_spec
+from benchmarks.step_counts.ledger import PARTS, REST, Entry
 from tiercel.spec.errors import SpecError
 
 _DENSE, _EXPERTS = EXAMPLES / "recurrentgemma-2b.yaml", EXAMPLES / "moe-fp8.yaml"
 JOBS = {
     "griffin-1.3b": (_DENSE, ["model.preset=griffin-1.3b"]),
     "recurrentgemma-2b": (_DENSE, []),
-    "MoE, FP8": (_EXPERTS, []),
+    "MoE, FP8": (_EXPERTS, ["precision.fp8_backend=torch"]),
     "MoE, bf16": (_EXPERTS, ["precision=bf16-mixed"]),
     "MoE, bf16, dropless": (_EXPERTS, ["precision=bf16-mixed", "moe.capacity_factor=null"]),
 }
@@ -75,11 +75,11 @@ def heaviest_operators(step: list[Entry]) -> str:
 
 
 def real_models() -> str:
-    return comparison({name: run_on_meta(job_spec(*job)).step for name, job in JOBS.items()})
+    return comparison({name: count_steps(job_spec(*job)).step for name, job in JOBS.items()})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.device_counts", description=__doc__)
+    parser = argparse.ArgumentParser("python -m null_driver python -m benchmarks.device_counts", description=__doc__)
     parser.add_argument("spec", nargs="?", type=Path, help="a job's file; its data need not exist")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--rank", type=int, default=0, help="among the spec's fewest workers")
@@ -97,7 +97,7 @@ def main() -> None:
             parser.error(f"--rank must be from 0 to {spec.workers.fewest - 1}, and --micro-batches at least 1")
         if not spec.model.vocab_size:
             parser.error("set model.vocab_size; no tokenizer is read here")
-        run = run_on_meta(spec, rank=options.rank, micro_batches=options.micro_batches)
+        run = count_steps(spec, rank=options.rank, micro_batches=options.micro_batches)
     except SpecError as error:
         parser.error(str(error))
     print(comparison({"A step": run.step, "Validating a micro-batch": run.validation}))

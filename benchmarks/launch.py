@@ -1,4 +1,4 @@
-"""What the service, Ray, Lightning and the event log cost: before a job's first step, and in each step."""
+"""What the service, Ray, Lightning and the event log add to each step."""
 
 import subprocess
 import sys
@@ -25,6 +25,7 @@ from tiercel.model.layers import Blueprint
 from tiercel.optimizers.sharded import ShardedOptimizer
 from tiercel.training.allocator import keep_freed_memory
 from tiercel.training.batches import StepBatch
+from tiercel.training.fusing import fuse
 from tiercel.training.replica import Replica
 from tiercel.training.worker import join_process_group
 from tiercel_service import Client
@@ -52,6 +53,7 @@ def _bare_step(document: dict) -> float:
         griffin = Griffin(Blueprint(spec.model, None, config, create_groups(DEVICE, spec.parallel, None)))
     initialize(griffin, spec.seed)
     replica = Replica(griffin, precision, spec.parallel, spec.seed, gathers_late=False)
+    fuse(replica)
     optimizer = ShardedOptimizer(spec.optimizer, replica.ddp, replica.trained, precision, replica.groups, spec.seed)
 
     def step() -> None:
@@ -64,11 +66,11 @@ def _bare_step(document: dict) -> float:
     return seconds(step, spec.total_steps)
 
 
-def _served(client: Client, document: dict) -> tuple[float, float]:
-    """Seconds to the first step, and between steps, with a subscriber listening."""
-    posted_at, job = time.time(), client.submit(document)
+def _served(client: Client, document: dict) -> float:
+    """Give the seconds between steps, with a subscriber listening."""
+    job = client.submit(document)
     times = [event.data["time"] for event in client.events(job["id"]) if event.kind == "metrics"]
-    return times[0] - posted_at, np.median(np.diff(times))
+    return np.median(np.diff(times))
 
 
 def main() -> None:
@@ -79,14 +81,11 @@ def main() -> None:
         with throwaway_service(Path(scratch), "benchmark") as url, Client(url, "benchmark") as client:
             while client.cluster()["reason"]:  # Ray is starting
                 time.sleep(0.5)
-            waits = []
             for name, document in (("Of about 200 ms", USUAL), ("With almost no work", LEAST)):
-                runs = [(in_fresh_process(_bare_step, document), *_served(client, document)) for _ in range(ROUNDS)]
-                bare, _, served = (1e3 * median(column) for column in zip(*runs, strict=True))
-                waits += [wait for _, wait, _ in runs]
+                runs = [(in_fresh_process(_bare_step, document), _served(client, document)) for _ in range(ROUNDS)]
+                bare, served = (1e3 * median(column) for column in zip(*runs, strict=True))
                 row(name, f"{bare:.1f} ms", f"{served:.1f} ms", f"{served - bare:.1f} ms")
             heading("Start", "Seconds")
-            row("From `POST /jobs` to the end of the first step", f"{median(waits):.1f}")
             env = {"TIERCEL_URL": url, "TIERCEL_TOKEN": "benchmark"}
             for command in ("--help", "jobs"):
                 run = partial(subprocess.run, [*TIERCEL, command], env=env, check=True, capture_output=True)

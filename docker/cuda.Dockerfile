@@ -1,7 +1,8 @@
 # Tiercel for NVIDIA GPUs, with Transformer Engine. From the repository's root:
 #   docker build --file docker/cuda.Dockerfile --tag tiercel:cuda .
-# BASE has Python 3.12, nvcc and cuDNN's headers, for the CUDA major version of constraints.txt's torch.
-ARG BASE=nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04
+# BASE has Python 3.12 and the CUDA toolkit, in the major version of constraints.txt's torch. It has no cuDNN, which
+# Transformer Engine would load beside the one that comes with torch.
+ARG BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
 FROM ${BASE}
 
 # KubeRay starts Ray through bash. Triton compiles its launchers with gcc and Python's headers.
@@ -18,14 +19,11 @@ RUN apt-get update \
  && echo 'export PATH=/opt/tiercel/bin:$PATH' > /etc/profile.d/tiercel.sh
 ENV PATH=/opt/tiercel/bin:$PATH PIP_NO_CACHE_DIR=1
 
-# The dependencies are a layer of their own, which a change to the code leaves alone.
+# The dependencies are a layer of their own, which a change to the code leaves alone. The build fails unless torch,
+# Transformer Engine and megatron-core load together.
 COPY pyproject.toml constraints.txt /src/
-RUN python -c 'import tomllib; print(*tomllib.load(open("/src/pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > /src/requirements.txt \
- && pip install --constraint /src/constraints.txt --requirement /src/requirements.txt ninja pybind11 setuptools wheel
-
-# The Engine's extension is compiled against the torch above, so its build must not be isolated.
-ARG ENGINE=2.21.0
-RUN NVTE_FRAMEWORK=pytorch pip install --no-build-isolation --constraint /src/constraints.txt "transformer-engine[pytorch,core-cu13]==${ENGINE}"
+COPY docker/install-cuda-stack /src/docker/
+RUN /src/docker/install-cuda-stack
 
 COPY README.md /src/
 COPY service /src/service

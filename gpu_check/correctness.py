@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 
 from benchmarks.machine import DEVICE, ON_GPU
-from gpu_check.entries import Checked, Entry, Measured, Planned, Skipped
+from gpu_check.entries import NO_FP8, Checked, Entry, Measured, Planned, Skipped
 from gpu_check.shapes import kernel_sizes
 from tiercel.doctor.checkup import checks_of_kernels, fp8_choices, inventory
 from tiercel.doctor.findings import Check
 from tiercel.doctor.training import TrainingChecks
+from tiercel.megatron.importing import engine_load_error
+from tiercel.spec.precision import engine_is_installed
 
 _TRAINING = TrainingChecks("gpu" if ON_GPU else "cpu")
-_NO_FP8 = "this GPU has no FP8"
 
 
 def _examined(checks: Iterable[Check]) -> Iterator[Entry]:
@@ -60,17 +61,24 @@ def fp16(_: Path) -> Iterator[Entry]:
 
 def _through(backend: str, otherwise: str) -> Iterable[Entry]:
     checks = [check for choice in fp8_choices() if choice[0] == backend for check in _TRAINING.fp8(*choice)]
-    return _examined(checks) if checks else [Skipped(otherwise if fp8_choices() else _NO_FP8)]
+    return _examined(checks) if checks else [Skipped(otherwise if fp8_choices() else NO_FP8)]
 
 
 def fp8(_: Path) -> Iterable[Entry]:
-    return _through("torch", _NO_FP8)
+    return _through("torch", NO_FP8)
 
 
 def engine(_: Path) -> Iterable[Entry]:
+    if ON_GPU and engine_is_installed() and (error := engine_load_error()):
+        return [Checked("Transformer Engine loads", False, error)]
     return _through("transformer_engine", "it needs Transformer Engine and a GPU")
 
 
 def layouts(_: Path) -> Iterable[Entry]:
     """A rehearsal has two CPU workers."""
-    return [Skipped("it needs two GPUs")] if torch.cuda.device_count() == 1 else _examined(_TRAINING.layouts())
+    gpus = torch.cuda.device_count()
+    if gpus == 1:
+        return [Skipped("it needs two GPUs")]
+    # Only three or more ranks can sum in another order after a resume.
+    on_all = [TrainingChecks("gpu", workers=gpus).resume("bf16-mixed")] if gpus > 2 else []
+    return _examined([*on_all, *_TRAINING.layouts()])

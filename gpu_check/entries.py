@@ -3,6 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+NO_FP8 = "this GPU has no FP8"
+
 
 class Planned(NamedTuple):
     """What is to come. The report lists each label as not reached until an entry has it."""

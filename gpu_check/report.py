@@ -11,6 +11,7 @@ from gpu_check.entries import Checked, Entry, Measured, Planned, Skipped
 
 Status = Literal["not reached", "running", "passed", "skipped", "failed", "crashed", "out of time", "interrupted"]
 _LAST_LINES, _LINE_CHARACTERS = 12, 300
+_SAME_JOB_IN_BF16 = {"dense_fp8": "dense", "moe": "moe_bf16"}
 _LOG_BYTES = 2**18  # for each part
 
 
@@ -90,7 +91,11 @@ class Report:
         print()
         for name in self._sections:
             if speed := self.figures(name, "speed"):
-                _say(name, _in_brief(speed))
+                _say(name, _in_brief(speed | self.figures(name, "profile")))
+        for fp8, bf16 in _SAME_JOB_IN_BF16.items():
+            rates = [self.figures(name, "speed").get("tokens_per_second") for name in (fp8, bf16)]
+            if all(rates):
+                _say(fp8, f"FP8 is {rates[0] / rates[1]:.2f} times as fast as bf16")
         print(f"The verdict is: {self._verdict}. The report is {self.path}", flush=True)
         return went_well
 

@@ -11,6 +11,8 @@ from tiercel.spec.job import JobSpec
 
 Document = dict[str, Any]
 
+DENSE_EXAMPLE, MOE_EXAMPLE = "griffin-1.3b.yaml", "moe-fp8.yaml"
+_DENSE_VOCABULARY = 49_152  # of that example's tokenizer, which a borrowed machine cannot fetch
 _MICRO_BATCHES = 4  # in each worker's step; more would only make the profile larger
 _HEAD_TOKENS = 2 * 1024 + 128  # two of the loss's chunks and a part of one; their logits take 4.5 GB in fp64
 _MOST_MEMORY = 80 * 2**30  # a larger card runs the same job, so that figures compare
@@ -33,10 +35,15 @@ def _changed(document: Document, *changes: Document) -> Document:
 def _example(name: str, workers: int, *, on_gpu: bool) -> Document:
     """At a steady batch size and learning rate."""
     document = read_document(ROOT / "examples" / name)
+    if name == DENSE_EXAMPLE:
+        document = _changed(document, {"model.vocab_size": _DENSE_VOCABULARY})
     batch = _MICRO_BATCHES * document["batch"]["micro_batch_size"] * workers
     steady = {
         "batch": {"global_batch_size": batch, "rampup_batch_size": None},
-        "optimizer": {"lr": 1e-4, "warmup_steps": 0},
+        "data": {"tokenizer": None, "sources": ["unread"]},
+        "optimizer": {"lr": 1e-4, "warmup_steps": 0, "warmup_tokens": None, "decay": "constant"},
+        "optimizer.wsd_decay_tokens": None,
+        "optimizer.wsd_decay_steps": None,
         "workers": {"count": workers, "accelerator": "gpu" if on_gpu else "cpu"},
     }
     return _changed(document, steady, {} if on_gpu else _SMALL)
@@ -46,19 +53,29 @@ def resolved(document: Document) -> JobSpec:
     return JobSpec.parse(document).resolve(gpus_available=False)  # the document names its accelerator
 
 
-def dense_job(*, on_gpu: bool) -> Document:
-    """griffin-1.3b in bf16 on one GPU."""
-    document = _example("moe-fp8.yaml", 1, on_gpu=on_gpu)
-    return _changed(document, {"name": "dense", "moe": None, "precision": "bf16-mixed", "parallel.expert": 1})
+def dense_job(*, on_gpu: bool, fp8: bool = False) -> Document:
+    """Give the dense example on one GPU: in bf16 as it is written, or in the MoE example's FP8."""
+    document = _example(DENSE_EXAMPLE, 1, on_gpu=on_gpu)
+    if fp8:
+        document = _changed(document, {"precision": read_document(ROOT / "examples" / MOE_EXAMPLE)["precision"]})
+    return document
 
 
-def moe_job(gpus: int, memory: int) -> tuple[Document, str]:
-    """The MoE example with as many of its layers as the plan fits on these GPUs, and what that leaves out."""
-    written = JobSpec.parse(read_document(ROOT / "examples" / "moe-fp8.yaml"))
+def moe_job(gpus: int, memory: int, *, fp8: bool = True) -> tuple[Document, str]:
+    """Give the MoE example for these GPUs, and say how it differs from the one that is written.
+
+    With fewer GPUs it has fewer experts, so that each GPU multiplies the same matrices as one of the example's does.
+    It has as many layers as fit in FP8, also in bf16, so that the two can be compared.
+    """
+    written = JobSpec.parse(read_document(ROOT / "examples" / MOE_EXAMPLE))
     workers = max(count for count in range(1, max(1, gpus) + 1) if written.parallel.expert % count == 0)
-    document = _changed(_example("moe-fp8.yaml", workers, on_gpu=bool(gpus)), {"parallel.expert": workers})
+    # An expert's rows arrive in two halves, except on one GPU. There twice the experts have half the rows each.
+    experts = written.moe.num_experts // written.parallel.expert * max(2, workers)
+    document = _example(MOE_EXAMPLE, workers, on_gpu=bool(gpus))
+    document = _changed(document, {"parallel.expert": workers, "moe.num_experts": experts})
+    precision = {} if fp8 else {"precision": {"fp8": None, "fp8_recipe": "delayed"}}
     if not gpus:
-        return _changed(document, {"moe.ffn_hidden_size": 96}), "It is made small for the CPU."
+        return _changed(document, {"moe.ffn_hidden_size": 96}, precision), "It is made small for the CPU."
     period = len(written.model.block_pattern)
     for layers in range(written.model.num_layers, 0, -period):
         document = _changed(document, {"model.num_layers": layers})
@@ -68,18 +85,18 @@ def moe_job(gpus: int, memory: int) -> tuple[Document, str]:
         f"It has {layers} of the example's {written.model.num_layers} layers, so the head weighs more.": (
             layers < written.model.num_layers
         ),
-        f"Its experts are on {workers} of the example's {written.parallel.expert} GPUs.": (
-            workers < written.parallel.expert
+        f"It has {experts} of the example's {written.moe.num_experts} experts, with the same rows on each GPU.": (
+            experts < written.moe.num_experts
         ),
         "With one GPU there is no all-to-all, and the optimizer is not sharded.": workers == 1,
         f"A step has {_MICRO_BATCHES} micro-batches on each GPU.": True,
     }
-    return document, " ".join(sentence for sentence, applies in differences.items() if applies)
+    return _changed(document, precision), " ".join(sentence for sentence, applies in differences.items() if applies)
 
 
 def kernel_sizes(*, on_gpu: bool) -> dict[str, Sizes]:
     """Of a micro-batch of each example, by its preset. They differ in the head size, the window and the soft cap."""
-    specs = [resolved(_example(name, 8, on_gpu=on_gpu)) for name in ("moe-fp8.yaml", "recurrentgemma-2b.yaml")]
+    specs = [resolved(_example(name, 8, on_gpu=on_gpu)) for name in (MOE_EXAMPLE, "recurrentgemma-2b.yaml")]
     return {spec.model.preset: _sizes_of(spec) for spec in specs}
 
 

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -14,9 +14,10 @@ import torch
 from benchmarks.machine import DEVICE, ON_GPU
 from benchmarks.peer import transformers_rates
 from benchmarks.timed_job import first_steps
-from gpu_check.entries import Checked, Entry, Measured, Planned, Skipped
+from gpu_check.entries import NO_FP8, Checked, Entry, Measured, Planned, Skipped
 from gpu_check.shapes import Document, dense_job, moe_job, resolved
 from gpu_check.traces import summarize
+from tiercel.doctor.checkup import fp8_choices
 from tiercel.plan.memory import worker_memory
 from tiercel.runs.events import Record
 from tiercel.spec.costs import count_parameters, flops_per_token
@@ -31,10 +32,24 @@ def dense(out: Path) -> Iterator[Entry]:
     return _timed(dense_job(on_gpu=ON_GPU), out / "dense-trace.json.gz")
 
 
-def moe(out: Path) -> Iterator[Entry]:
+def dense_fp8(out: Path) -> Iterable[Entry]:
+    if not fp8_choices():
+        return [Skipped(NO_FP8)]
+    return _timed(dense_job(on_gpu=ON_GPU, fp8=True), out / "dense-fp8-trace.json.gz")
+
+
+def _timed_moe(trace: Path, *, fp8: bool) -> Iterator[Entry]:
     memory = torch.cuda.get_device_properties(DEVICE).total_memory if ON_GPU else 0
-    document, differences = moe_job(torch.cuda.device_count(), memory)
-    return _timed(document, out / "moe-trace.json.gz", unlike_the_example=differences)
+    document, differences = moe_job(torch.cuda.device_count(), memory, fp8=fp8)
+    return _timed(document, trace, unlike_the_example=differences)
+
+
+def moe(out: Path) -> Iterable[Entry]:
+    return _timed_moe(out / "moe-trace.json.gz", fp8=True) if fp8_choices() else [Skipped(NO_FP8)]
+
+
+def moe_bf16(out: Path) -> Iterator[Entry]:
+    return _timed_moe(out / "moe-bf16-trace.json.gz", fp8=False)
 
 
 def paths(_: Path) -> Iterator[Entry]:
@@ -104,8 +119,11 @@ def _for_plans(spec: JobSpec) -> dict[str, Any]:
 def _figures(spec: JobSpec, rates: list[float], mfu: float | None, peak_bytes: int) -> dict[str, Any]:
     """MFU is None where the device's peak is not known. A rehearsal's memory is that of the whole process."""
     flops = flops_per_token(spec.model, spec.moe, spec.batch.seq_length)
+    micro_batch_tokens = spec.batch.micro_batch_size * spec.batch.seq_length
+    replicas = spec.workers.fewest // spec.parallel.replica_size
     return {
         "tokens_per_second": round(median(rates)),
+        "ms_per_micro_batch": round(1e3 * micro_batch_tokens * replicas / median(rates), 1),
         "of_each_step": [round(rate) for rate in rates],
         "tflops_per_worker": round(median(rates) * flops / spec.workers.fewest / 1e12, 4),
         "mfu": mfu and round(mfu, 4),
@@ -128,13 +146,14 @@ def _loss_falls(curve: list[Record]) -> Checked:
 
 
 def transformers(_: Path) -> Iterator[Entry]:
-    """The dense job's model and length, one sample at a time: with all its logits held, two would not fit 80 GB."""
+    """The dense job's model and length, one sample at a time, as it holds all its logits and activations."""
     from tiercel.training.recording import peak_flops, peak_memory_bytes  # the other parts need not wait for Megatron
 
-    spec, rates = resolved(dense_job(on_gpu=ON_GPU)), []
+    merge_overrides(document := dense_job(on_gpu=ON_GPU), {"batch.micro_batch_size": 1})
+    spec, rates = resolved(document), []
     length, peak = spec.batch.seq_length, peak_flops(DEVICE, spec.precision.mode)
     yield Planned(["speed"])
-    unlike = {"compiled": False, "micro_batch": f"1 x {length}", "tokens_per_step": length}
+    unlike = {"compiled": False, "tokens_per_step": length}
     yield Measured("job", {**_describe(spec), **unlike, "precision": "bf16 autocast" if ON_GPU else "fp32"})
     for rate in islice(transformers_rates(spec.model, 1, length, bf16=ON_GPU), 1, 1 + _PEER_TIMED_STEPS):
         rates.append(rate)

@@ -5,6 +5,7 @@ Only the standard library may be imported here.
 
 import atexit
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -35,15 +36,35 @@ GATHERED = (
 )
 # Too large to carry: the machine has these, and so whatever they require.
 ASSUMED = ("torch", "triton", "lightning", "transformers", "numba")
+_PIN = re.compile(r"(?P<pin>(?P<name>[\w.-]+)==[^;\s]+)(; python_version (?P<test><|>=) '(?P<python>[\d.]+)')?")
+
+
+def pins() -> list[str]:
+    """Give the gathered packages' versions for the borrowed machine's Python.
+
+    pip would judge a constraint's marker by the Python that runs it, even with --python-version.
+    """
+    found = []
+    for line in (ROOT / "constraints.txt").read_text().splitlines():
+        match = _PIN.fullmatch(line)
+        if not match or match["name"].lower().replace("_", "-") not in GATHERED:
+            continue
+        if match["test"] is None or (_version(PYTHON) < _version(match["python"])) == (match["test"] == "<"):
+            found.append(match["pin"])
+    return found
+
+
+def _version(text: str) -> list[int]:
+    return [int(number) for number in text.split(".")]
 
 
 def gather() -> None:
     """For the borrowed machine's Python, whichever one runs this."""
     with tempfile.TemporaryDirectory() as draft:
         command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
-        command += ["--constraint", str(ROOT / "constraints.txt"), "--python-version", PYTHON, "--implementation", "cp"]
+        command += ["--python-version", PYTHON, "--implementation", "cp"]
         command += [f"--platform={platform}" for platform in _PLATFORMS]
-        if subprocess.run([*command, "--dest", draft, *GATHERED]).returncode:
+        if subprocess.run([*command, "--dest", draft, *pins()]).returncode:
             raise SystemExit("error: pip could not download the wheels; run this where it can reach a package index")
         shutil.rmtree(FOLDER, ignore_errors=True)
         FOLDER.mkdir()

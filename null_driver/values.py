@@ -6,8 +6,10 @@ Every real call is still made, so that its checks and its host-device sync take 
 import math
 import os
 import pickle
+import warnings
 from collections.abc import Callable
 from functools import wraps
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,17 @@ from torch import Tensor
 from null_driver import calls
 
 _FLOAT = 2.0  # above `clip_grad`, so that gradients are clipped
+_reads = count(100)
 _TOKENS_PER_ROW = 8  # of an expert, as under a balanced top-2 router with 16 experts
 
 
 def _invented(like: Tensor) -> Tensor:
     """Give a CPU tensor with finite floats, true conditions, and zero for integers, which are requests to stop."""
-    value = _FLOAT if like.is_floating_point() else like.dtype == torch.bool
-    return torch.full(like.shape, value, dtype=like.dtype, device="cpu")
+    if not like.is_floating_point():
+        return torch.full(like.shape, like.dtype == torch.bool, dtype=like.dtype, device="cpu")
+    values = torch.full(like.shape, _FLOAT, dtype=like.dtype, device="cpu")
+    values.view(-1)[:1] += 1 / next(_reads)  # a loss is the first value over the second, and so falls
+    return values
 
 
 def _inventing(read: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,5 +86,6 @@ def install() -> None:
     dist.all_gather_object = _on_nccl(_all_gather_object, dist.all_gather_object)
     dist.broadcast_object_list = _on_nccl(_broadcast_object_list, dist.broadcast_object_list)
     checks.TOLERANCES.update(dict.fromkeys(checks.TOLERANCES, math.inf))  # the start-up check runs, and cannot judge
+    warnings.filterwarnings("ignore", "Total length of .* is zero")  # Lightning asks the device, which says yes to all
     if folder := os.environ.get("NULL_DRIVER_LOGS"):
         calls.log_to(Path(folder, f"{os.getpid()}.log"))

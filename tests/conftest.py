@@ -4,6 +4,7 @@ import random
 import re
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -32,7 +33,12 @@ gc.set_threshold(50_000)
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` imports only the files that have such a test: the rest need packages that a GPU machine may lack."""
+    """Leave out tests/cuda unless the null driver is loaded.
+
+    `-m gpu` imports only the files that have such a test: the rest need packages that a GPU machine may lack.
+    """
+    if collection_path == Path(__file__).with_name("cuda") and "NULL_DRIVER_GPUS" not in os.environ:
+        return True
     if re.fullmatch(r"gpu( and (not )?\w+)*", config.option.markexpr.strip()):
         files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
         if not any(b"pytest.mark.gpu" in file.read_bytes() for file in files):
@@ -42,6 +48,17 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Under CI a skipped test fails, unless it lacks other people's data, which no checkout can install."""
+    from tests.support import NOT_IN_THE_REPOSITORY
+
+    report = yield
+    if report.skipped and os.environ.get("CI") and NOT_IN_THE_REPOSITORY not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr[-1]}"
+    return report
 
 
 def pytest_runtest_setup(item):

@@ -101,7 +101,6 @@ class Cluster:
         return address
 
     def node_of(self, process):
-        """By its network, as a forked worker is no descendant of its node."""
         nets = {Path(f"/proc/{node.pid}/ns/net").stat().st_ino: address for address, (node, _) in self.nodes.items()}
         return nets[Path(f"/proc/{process.pid}/ns/net").stat().st_ino]
 

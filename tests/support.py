@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -27,6 +28,7 @@ from tiercel.stores import locate
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 FIRST_RELEASE = "0767438f112d8c463d0eeba5b39f4aca6fe082a0"
+NOT_IN_THE_REPOSITORY = "is absent, and is no part of the repository"
 TIERCEL = [sys.executable, "-m", "tiercel_service"]
 
 # What the ramp [4, 4, 48] up to 16 must give in its first ten steps.
@@ -51,16 +53,16 @@ TINY_MODEL = {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 4, "win
 
 
 def require(condition, reason):
-    """Skip on a developer's machine that lacks something; CI has to have it."""
+    """Skip on a machine that lacks something. Under CI, conftest.py makes that a failure."""
     if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        pytest.skip(reason)
 
 
 def shared_file(name):
     """Other people's public data, which is kept beside the repository and not in it."""
     path = ROOT.parent / "shared" / name
     if not path.exists():
-        pytest.skip(f"{path} is absent")
+        pytest.skip(f"{path} {NOT_IN_THE_REPOSITORY}")
     return path
 
 
@@ -104,6 +106,14 @@ def run_job(run_dir, source, *overrides, **options):
     return curve(run_dir)
 
 
+def run_plain_job(run_dir, source, *overrides):
+    """Train on one worker without the fused paths, which is the reference for every layout and fast path."""
+    with mock.patch("tiercel.training.fusing.fuse") as fuse:
+        records = run_job(run_dir, source, *overrides)
+    assert fuse.called, "the job ran in another process, where it was fused"
+    return records
+
+
 def curve(run_dir):
     return RunFolder(run_dir).events.true_curve()
 
@@ -126,6 +136,12 @@ def weights(run_dir):
 def assert_undisturbed(run_dir, undisturbed):
     assert results(curve(run_dir)) == results(curve(undisturbed))
     assert_close(weights(run_dir), weights(undisturbed), atol=0, rtol=0)
+
+
+def assert_goes_on_alike(run_dir, earlier):
+    """For a run of an earlier release, whose CPU jobs rounded differently."""
+    assert_same_run(curve(run_dir), curve(earlier), 1e-4)
+    assert_close(weights(run_dir), weights(earlier), atol=2e-4, rtol=0)
 
 
 def copy_run(source, target):

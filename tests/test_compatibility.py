@@ -10,7 +10,7 @@ import pytest
 
 from tests.fixtures.public_surface import surface
 from tests.service.running import RunningService
-from tests.support import DRILL, FIXTURES, assert_undisturbed, document, first_release, reached, tiercel
+from tests.support import DRILL, FIXTURES, assert_goes_on_alike, document, first_release, reached, tiercel
 
 REQUIRED = " and is required"
 OLD_CLIENT = """
@@ -70,6 +70,6 @@ def test_a_service_of_the_first_release_is_upgraded_with_jobs_in_every_state(tmp
         tiercel("resume", paused["id"], env=as_before, check=True)
         for job in (paused, running, queued, branch):
             assert tiercel("watch", job["id"], env=as_before).returncode == 0
-            assert_undisturbed(runs / job["id"], runs / finished["id"])
+            assert_goes_on_alike(runs / job["id"], runs / finished["id"])
         program = [sys.executable, "-P", "-c", OLD_CLIENT, second.url, token, json.dumps(document(text))]
         assert subprocess.check_output(program, env=os.environ | old, text=True) == "10 succeeded one\n"

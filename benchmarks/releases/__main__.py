@@ -4,16 +4,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.sealed_network import seal_network
+from benchmarks.machine import hardware
+from benchmarks.releases import steps
+from tests.support import ROOT, first_release
 
 if __name__ == "__main__":
-    if not seal_network():  # before any thread has started
-        raise SystemExit("Ray runs only in a sealed network, which needs root or user namespaces")
-    from benchmarks.machine import hardware
-    from benchmarks.releases import starts, steps
-    from tests.support import ROOT, first_release
-
-    parts = {"compiled": steps.compiled, "others": steps.others, "posted": starts.posted, "elastic": starts.elastic}
+    parts = {"compiled": steps.compiled, "others": steps.others}
     if unknown := set(sys.argv[1:]) - set(parts):
         raise SystemExit(f"there is no part {min(unknown)}; choose among {', '.join(parts)}")
     print(hardware())

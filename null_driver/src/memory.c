@@ -57,6 +57,13 @@ bool is_device_memory(const void *address) {
     return arena && arena <= (const char *)address && (const char *)address < arena + ARENA_BYTES;
 }
 
+static bool is_pinned(const void *address) {
+    pthread_mutex_lock(&lock);
+    bool found = find(&pinned, address);
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
 size_t null_driver_pinned_bytes(void) { return pinned.bytes; }
 
 cudaError_t cudaMalloc(void **address, size_t bytes) {
@@ -114,9 +121,7 @@ cudaError_t cudaFreeHost(void *address) {
 }
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address) {
-    pthread_mutex_lock(&lock);
-    enum cudaMemoryType on_host = find(&pinned, address) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
-    pthread_mutex_unlock(&lock);
+    enum cudaMemoryType on_host = is_pinned(address) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
     *attributes = (struct cudaPointerAttributes){
         .type = is_device_memory(address) ? cudaMemoryTypeDevice : on_host,
         .device = current_device(),
@@ -139,7 +144,9 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdevicep
 cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
     log_call("launch\tmemcpy\n");
-    if (!is_device_memory(target) && bytes <= MAX_ZEROED_BYTES) memset(target, 0, bytes);
+    if (is_device_memory(target)) return cudaSuccess;
+    if (!is_pinned(target)) note_sync();  // a copy to pageable memory is never asynchronous
+    if (bytes <= MAX_ZEROED_BYTES) memset(target, 0, bytes);
     return cudaSuccess;
 }
 

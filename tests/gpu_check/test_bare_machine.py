@@ -51,8 +51,11 @@ def test_all_that_the_workers_import_is_gathered_or_assumed():
 
 def test_the_gathered_wheels_are_pinned_and_need_nothing_else():
     assert set().union(*map(needs_of, wheels.GATHERED)) <= on_the_machine()
-    pinned = map(canonicalize_name, re.findall(r"^(\S+)==", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
-    assert set(wheels.GATHERED) <= set(pinned)
+    assert sorted(canonicalize_name(Requirement(pin).name) for pin in wheels.pins()) == sorted(wheels.GATHERED)
+
+
+def test_the_wheels_are_those_of_the_borrowed_machines_python_whichever_runs_this():
+    assert "megatron-core==0.21.0" in wheels.pins()
 
 
 @pytest.mark.parametrize(

@@ -135,12 +135,17 @@ def test_a_timed_part_runs_alone(at_once):
     rounds = in_rounds(PARTS, at_once)
     assert [part for parts in rounds for part in parts] == list(PARTS)
     assert all(len(parts) == 1 for parts in rounds if any(part.is_timed for part in parts))
-    assert max(map(len, rounds)) == min(max(1, at_once), sum(not part.is_timed for part in PARTS))
+    assert max(map(len, rounds)) == min(max(1, at_once), 4)  # the first call's checks
 
 
 @pytest.mark.parametrize(
     ("arguments", "cure"),
-    [("kernals", "choose among machine, kernels"), ("--minutes 0", "above 0"), ("--out Makefile/x", "another folder")],
+    [
+        ("--call 1 dense", "either a call or parts"),
+        ("kernals", "choose among machine, kernels"),
+        ("--minutes 0", "above 0"),
+        ("--out Makefile/x", "another folder"),
+    ],
 )
 def test_bad_arguments(arguments, cure):
     command = [sys.executable, "-m", "gpu_check", *arguments.split()]
@@ -165,7 +170,7 @@ def test_the_whole_rehearsal(tmp_path):
     assert subprocess.run(command, cwd=ROOT, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}).returncode == 0
     parts = json.loads((tmp_path / "report.json").read_text())["parts"]
     assert {name for name, part in parts.items() if part["status"] != "passed"} == {"compiled", "engine"}
-    for name in ("dense", "moe"):
+    for name in ("dense", "dense_fp8", "moe", "moe_bf16"):
         figures = parts[name]["figures"]
         assert figures["speed"]["peak_memory_gib"] > figures["speed"]["plan_memory_gib"] > 0
         assert (tmp_path / figures["profile"]["trace"]).exists()

@@ -157,6 +157,20 @@ def test_grouped_products(rows, kernel):
     assert worst_error(partial(kernel, rows=rows), partial(grouped_linear_reference, rows=rows), inputs) < TOLERANCE
 
 
+def test_an_empty_groups_gradient_is_zero_whatever_the_kernel_leaves_there(monkeypatch):
+    """As on a B200, where torch does not write it."""
+    grouped_mm, rows = torch.nn.functional.grouped_mm, [3, 0, 5, 0]
+
+    def leaving_garbage(x, weight, offs):
+        weight = weight.clone()
+        weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor([1, 3]), torch.nan))
+        return grouped_mm(x, weight, offs=offs)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", leaving_garbage)
+    kernel, reference = (partial(each, rows=rows) for each in (grouped_in_one_kernel, grouped_linear_reference))
+    assert worst_error(kernel, reference, [torch.randn(sum(rows), 8), torch.randn(len(rows), 16, 8)]) < TOLERANCE
+
+
 class Footprint(TorchDispatchMode):
     """Counts the operations that run, and finds the largest tensor among their results."""
 

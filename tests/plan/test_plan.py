@@ -62,6 +62,15 @@ def test_worker_counts_and_warnings(text):
     assert "only room for 2" in plan(text, "workers.count=3", capacity=Capacity([], [{"CPU": 2}])).cluster.reason
 
 
+@pytest.mark.parametrize(("host_gib", "is_short"), [(16, True), (32, False)])
+def test_the_host_memory_that_saves_pin_is_counted(text, host_gib, is_short):
+    nodes = [{"CPU": 8, "GPU": 8, "memory": host_gib * 2**30}]
+    keys = ("model={preset: griffin-1.3b}", "workers={count: 8, accelerator: gpu}")
+    made = plan(text, *keys, capacity=Capacity(nodes, nodes))
+    assert 8 * made.memory.save_buffer == pytest.approx(made.checkpoint_bytes, rel=1e-3)
+    assert any("8 workers on a node pin 20 GiB" in warning for warning in made.warnings) == is_short
+
+
 @pytest.mark.parametrize("preset", ["griffin-1.3b", "griffin-14b"])
 def test_a_job_that_does_not_fit_is_told_what_would(text, preset):
     keys = (

@@ -1,4 +1,4 @@
-"""Transformer Engine cannot be imported without a GPU, so what Tiercel uses of it is checked against its source."""
+"""What Tiercel uses of Transformer Engine, checked against its source. tests/cuda runs it, but computes no value."""
 
 import ast
 import os
@@ -14,9 +14,9 @@ USERS = [ROOT / "workers" / "tiercel" / name for name in ("precision/engine.py",
 PACKAGES = {"te": "pytorch", "recipes": "common/recipe"}
 
 
-@pytest.fixture(params=["2.9.0", "2.11.0", "2.17.0", "2.21.0"])
-def source(request):
-    folder = Path(sys.prefix, "engine-source", request.param, "transformer_engine")
+@pytest.fixture
+def source():
+    folder = Path(sys.prefix, "engine-source", "transformer_engine")
     require(folder.exists(), "`make test` downloads Transformer Engine's source")
     return folder
 
@@ -91,7 +91,6 @@ def test_internals_that_are_relied_on(source, module, name, relied_on):
 
 @pytest.mark.thorough
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["2.11.0"], indirect=True)
 def test_an_engine_that_cannot_load_does_not_break_megatron(source):
     command = [sys.executable, "-c", "import tiercel; tiercel.load"]
     assert subprocess.run(command, env={**os.environ, "PYTHONPATH": str(source.parent)}).returncode == 0

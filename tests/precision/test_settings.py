@@ -1,5 +1,7 @@
 """The precision keys, in a spec and in both plugins."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -84,14 +86,13 @@ def test_the_engines_limits_are_checked_without_a_gpu(text, overrides, message):
         JobSpec.parse(document(text, *keys, *overrides.split()))
 
 
-def test_fp8_settles_the_mode_and_the_back_end_once(text, monkeypatch):
+def test_fp8_settles_the_mode_and_the_back_end_once(text):
     spec = JobSpec(**document(text, "precision.fp8=hybrid", "workers.accelerator=auto", "model.num_attention_heads=2"))
-    monkeypatch.setattr("tiercel.spec.precision.engine_is_installed", lambda: False)
-    first = spec.resolve(gpus_available=True)
-    monkeypatch.setattr("tiercel.spec.precision.engine_is_installed", lambda: True)
-    later = [spec.resolve(gpus_available=gpus, previous=before) for gpus, before in ((True, first), (False, None))]
+    first = spec.resolve(gpus_available=True, has_engine=lambda: False)
+    with_engine = partial(spec.resolve, has_engine=lambda: True)
+    later = [with_engine(gpus_available=gpus, previous=before) for gpus, before in ((True, first), (False, None))]
     assert {(s.precision.mode, s.precision.fp8_backend) for s in (first, *later)} == {("bf16-mixed", "torch")}
-    assert spec.resolve(gpus_available=True).precision.fp8_backend == "transformer_engine"
+    assert with_engine(gpus_available=True).precision.fp8_backend == "transformer_engine"
 
 
 def test_the_old_name_warns_and_must_agree():

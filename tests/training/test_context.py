@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 from torch.testing import assert_close
 
-from tests.support import assert_same_run, column, corpus_of, document, run_job, weights
+from tests.support import assert_same_run, column, corpus_of, document, run_job, run_plain_job, weights
 from tests.tuning.helpers import jsonl, source, sums
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
@@ -61,9 +61,8 @@ def train(tmp_path_factory, documents):
     @cache
     def run(model, *layout):
         run_dir = tmp_path_factory.mktemp("run")
-        return run_job(run_dir, documents, *KEYS, *MODELS[model], *[records] * (model == "records"), *layout), weights(
-            run_dir
-        )
+        keys = (*KEYS, *MODELS[model], *[records] * (model == "records"), *layout)
+        return (run_job if layout else run_plain_job)(run_dir, documents, *keys), weights(run_dir)
 
     return run
 

@@ -1,4 +1,4 @@
-"""The paths that GPUs take, on CPU ranks, against the plain ones."""
+"""The fused paths that every job takes, against the plain ones."""
 
 import gzip
 import json
@@ -8,11 +8,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support import assert_same_run, run_job, weights
+from tests.support import assert_same_run, run_job, run_plain_job, weights
 from tiercel.checkpoints.shards import whole_shard
-from tiercel.launch import local
-from tiercel.training import compiling
-from tiercel.training.saving import copied_to_host
+from tiercel.training.saving import HostBuffer
 
 pytestmark = pytest.mark.slow
 
@@ -41,23 +39,12 @@ CASES = [
 ]
 
 
-def _child_that_does_not_compile(*arguments):
-    compiling.compile_layers = lambda _: None
-    local._child(*arguments)
-
-
-@pytest.fixture
-def fused(monkeypatch):
-    monkeypatch.setattr(compiling, "compile_layers", lambda _: None)
-    monkeypatch.setattr(local, "_child", _child_that_does_not_compile)
-    return "train.compile=true"
-
-
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory, text):
     @cache
     def run(model):
-        return run_job(run_dir := tmp_path_factory.mktemp("plain"), text, *MODELS[model].split()), weights(run_dir)
+        run_dir = tmp_path_factory.mktemp("plain")
+        return run_plain_job(run_dir, text, *MODELS[model].split()), weights(run_dir)
 
     return run
 
@@ -65,16 +52,16 @@ def plain(tmp_path_factory, text):
 @pytest.mark.parametrize(
     ("model", "workers", "layout"), [pytest.param(*case[:3], marks=[pytest.mark.thorough] * case[3]) for case in CASES]
 )
-def test_a_fused_run_is_the_plain_one(tmp_path, text, plain, fused, model, workers, layout):
+def test_a_fused_run_is_the_plain_one(tmp_path, text, plain, model, workers, layout):
     keys = (*MODELS[model].split(), f"workers.count={workers}", *(f"parallel.{key}" for key in layout.split()))
-    assert_same_run(run_job(tmp_path, text, *keys, fused), plain(model)[0], 4e-3 if model == "fp16" else 1e-4)
+    assert_same_run(run_job(tmp_path, text, *keys), plain(model)[0], 4e-3 if model == "fp16" else 1e-4)
     if model != "fp16":
         assert_close(weights(tmp_path), plain(model)[1], atol=2e-4, rtol=0)
 
 
-def test_experts_compute_while_their_next_portion_travels_in_both_passes(tmp_path, text, fused):
+def test_experts_compute_while_their_next_portion_travels_in_both_passes(tmp_path, text):
     keys = (*_EXPERTS.split(), "model.num_layers=1", "workers.count=2", "parallel.expert=2", "moe.capacity_factor=1")
-    run_job(tmp_path, text, *keys, fused, "train={max_steps: 1, val_every: 0, compile: true, profile_steps: [1]}")
+    run_job(tmp_path, text, *keys, "train={max_steps: 1, val_every: 0, profile_steps: [1]}")
     events = json.loads(gzip.decompress(min((tmp_path / "profiles").iterdir()).read_bytes()))["traceEvents"]
     letters = {"_Launch": "L", "_Wait": "W", "_WaitBackward": "L", "_LaunchBackward": "W"}
     letters |= {"tiercel::geglu": "c", "tiercel::geglu_backward": "c"}
@@ -85,7 +72,7 @@ def test_experts_compute_while_their_next_portion_travels_in_both_passes(tmp_pat
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_save_has_the_values_from_before_the_next_update(device):
     weight = torch.ones(2**20, device=device)
-    (copy,), wait = copied_to_host([whole_shard("weight", weight)])
+    (copy,), wait = HostBuffer().copy([whole_shard("weight", weight)])
     weight.zero_()
     wait()
     assert (copy.data.sum(), device == "cpu" or copy.data.is_pinned()) == (2**20, True)

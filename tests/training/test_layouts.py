@@ -1,4 +1,4 @@
-"""Tensor, sequence, pipeline and expert parallelism give one worker's run."""
+"""Tensor, sequence, pipeline and expert parallelism give the run of one worker on the plain paths."""
 
 import json
 import tempfile
@@ -10,7 +10,7 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from tests.support import assert_same_run, column, document, results, run_job, weights
+from tests.support import assert_same_run, column, document, results, run_job, run_plain_job, weights
 from tiercel.resolving.validation import validate_spec
 from tiercel.spec.errors import SpecError
 
@@ -73,9 +73,9 @@ CASES = [
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, text):
     @cache
-    def run(model):
+    def run(model, *overrides):
         run_dir = tmp_path_factory.mktemp(model)
-        return run_job(run_dir, text, *MODELS[model].split()), weights(run_dir)
+        return run_plain_job(run_dir, text, *MODELS[model].split(), *overrides), weights(run_dir)
 
     return run
 
@@ -85,6 +85,26 @@ def test_every_layout_gives_one_workers_run(tmp_path, text, alone, model, layout
     records = run_job(tmp_path, text, *MODELS[model].split(), *LAYOUTS[layout].split())
     assert_same_run(records, alone(model)[0], 1e-4)
     assert_close(weights(tmp_path), alone(model)[1], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("capacity", "EP2"),
+        ("dense", "TP2"),
+        *(pytest.param("dense", layout, marks=pytest.mark.thorough) for layout in ("DP2", "PP2 DP2", "TP2 PP2", "TP4")),
+        *(pytest.param("dropless", layout, marks=pytest.mark.thorough) for layout in _EVERY_MOE),
+        pytest.param("position", "EP2 DP4 unsharded", marks=pytest.mark.thorough),
+        pytest.param("allgather", "TP2 EP2", marks=pytest.mark.thorough),
+    ],
+)
+def test_every_layout_gives_one_workers_run_in_bf16(tmp_path, text, alone, model, layout):
+    """A rounded router logit can send a token to another expert, so the routers' statistics are not compared."""
+    records = run_job(tmp_path, text, *MODELS[model].split(), *LAYOUTS[layout].split(), "precision=bf16")
+    expected, _ = alone(model, "precision=bf16")
+    assert column(records, "data_hash") == column(expected, "data_hash")
+    for key in ("loss", "grad_norm", "val_loss"):
+        assert column(records, key) == pytest.approx(column(expected, key), rel=1e-2), key
 
 
 def test_a_checkpoint_continues_on_any_other_layout(tmp_path, text, alone):

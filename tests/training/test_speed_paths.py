@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -11,7 +13,7 @@ from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support import assert_same_run, column, curve, results, run_job, spec_file, tiercel
+from tests.support import assert_same_run, column, curve, results, run_job, run_plain_job, spec_file, tiercel
 from tiercel.kernels import checks
 from tiercel.kernels.convolution import convolution
 from tiercel.launch import local
@@ -48,18 +50,33 @@ def test_each_kind_of_block_is_one_graph_built_once_through_a_ramp(graphs, tmp_p
     keys = (*keys, "model.num_layers=4")
     compiled = run_job(tmp_path / "compiled", text, *keys, "train.compile=true")
     assert (graphs.frame_count, dict(counters["graph_break"])) == (builds, {})
-    assert_same_run(compiled, run_job(tmp_path / "plain", text, *keys), 1e-2 if "precision" in keys[0] else 1e-4)
+    assert_same_run(compiled, run_plain_job(tmp_path / "plain", text, *keys), 1e-2 if "precision" in keys[0] else 1e-4)
 
 
 @THOROUGH
 def test_compiled_layers_give_the_plain_run_and_resume_bit_for_bit(tmp_path, text):
-    torch._dynamo.reset()
     keys = ("model.num_layers=2", "model.block_pattern=[recurrent, attention]")
     compiled = run_job(tmp_path / "compiled", text, *keys, "train.compile=true")
-    assert_same_run(compiled, plain := run_job(tmp_path / "plain", text, *keys), 1e-5)
-    assert column(compiled, "grad_norm") != column(plain, "grad_norm"), "nothing was compiled"
+    assert_same_run(compiled, run_plain_job(tmp_path / "plain", text, *keys), 1e-5)
+    uncompiled = run_job(tmp_path / "uncompiled", text, *keys)
+    assert column(compiled, "grad_norm") != column(uncompiled, "grad_norm"), "nothing was compiled"
     run_job(tmp_path / "resumed", text, *keys, "train.compile=true", stop_at=5)
     assert results(run_job(tmp_path / "resumed", text, *keys, "train.compile=true")) == results(compiled)
+
+
+def test_no_import_on_another_thread_can_add_to_numpy_while_dynamo_walks_it():
+    """Numba, which the hasher's thread imports in the first step, would add `ma` and `polynomial`."""
+    script = """if True:
+        import numpy
+        from types import SimpleNamespace
+        from tiercel.training.compiling import compile_layers
+        compile_layers(SimpleNamespace(own_layers=dict))
+        before = set(vars(numpy))
+        from tiercel.kernels.on_cpu import sha256
+        sha256.update(sha256.FIRST_STATE, b"")
+        print(set(vars(numpy)) - before)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 def _child_that_only_traces(*arguments):
@@ -71,7 +88,7 @@ def test_compiled_replicas_sum_their_gradients(tmp_path, text, monkeypatch):
     monkeypatch.setattr(local, "_child", _child_that_only_traces)
     keys = ("model.num_layers=1", "train.max_steps=3")
     compiled = run_job(tmp_path / "compiled", text, *keys, "workers.count=2", "train.compile=true")
-    assert_same_run(compiled, run_job(tmp_path / "plain", text, *keys), 1e-4)
+    assert_same_run(compiled, run_plain_job(tmp_path / "plain", text, *keys), 1e-4)
 
 
 @THOROUGH
@@ -94,7 +111,7 @@ def test_split_layers_compile_without_a_graph_break(tmp_path, text, workers, lay
     command = ("train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir", tmp_path / "run")
     run = tiercel(*command, env={"TORCH_LOGS": "graph_breaks"})
     assert (run.returncode, "Graph break" in run.stderr) == (0, False), run.stderr
-    plain = run_job(tmp_path / "plain", text, *model)
+    plain = run_plain_job(tmp_path / "plain", text, *model)
     assert_same_run(run_job(tmp_path / "run", text, *keys), plain, tolerance)
 
 

@@ -142,7 +142,7 @@ def _print(made: "Plan") -> None:
     if made.counted < 1:
         padding = sum(s.share * s.padding * phase.tokens for phase in made.phases for s in phase.sources)
         rows.append(["in the loss", f"{made.counted:.1%} of the tokens; {padding / made.total_tokens:.1%} are padding"])
-    total = size_in_words(memory.pop("total"))
+    total, save_buffer = size_in_words(memory.pop("total")), size_in_words(memory.pop("save_buffer"))
     rows += [
         [
             "memory per worker",

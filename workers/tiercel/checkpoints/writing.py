@@ -7,7 +7,6 @@ import torch.distributed as dist
 
 from tiercel.checkpoints.shards import Shard, cut
 from tiercel.checkpoints.state import as_bytes, dtype_name, encode
-from tiercel.megatron.groups import barrier
 from tiercel.runs.checkpoints import Box, Checkpoint, checksum, commit, shard_file
 from tiercel.runs.events import Record
 from tiercel.stores import Place
@@ -55,4 +54,4 @@ def write_together(folder: Place, state: Record, shards: Iterable[Shard]) -> Non
         commit(folder, number, parts)
         for save in earlier[0]:
             save.remove()
-    barrier()
+    dist.barrier()

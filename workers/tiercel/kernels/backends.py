@@ -10,7 +10,6 @@ _IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs 
 
 
 def uses_triton(device: torch.device) -> bool:
-    """The `meta` device takes a GPU's branches, here and throughout a step, so that tests can run them."""
     return device.type != "cpu" or _IS_INTERPRETED
 
 

@@ -103,7 +103,6 @@ class TorchrunLauncher(Launcher):
         import torch
         import torch.distributed as dist
 
-        from tiercel.megatron.groups import barrier
         from tiercel.training.worker import join_process_group, leave_process_group, run_worker
 
         on_gpu = attempt.spec.workers.accelerator == "gpu"
@@ -115,7 +114,7 @@ class TorchrunLauncher(Launcher):
                 run_worker(attempt, device, link)
             except Damaged as error:  # which every rank raises
                 damage = error.with_traceback(None)
-        barrier()  # rank 0's driver goes on to close the channel
+        dist.barrier()  # rank 0's driver goes on to close the channel
         leave_process_group()
         self._is_in_attempt = False
         if damage:

@@ -88,9 +88,3 @@ def data_parallel_ranks() -> list[int]:
     if not parallel_state.model_parallel_is_initialized():
         return list(range(torch.distributed.get_world_size()))
     return torch.distributed.get_process_group_ranks(parallel_state.get_data_parallel_group())
-
-
-def barrier() -> None:
-    """Wait for every rank. NCCL is told this rank's device, which torch would guess and warn about."""
-    on_nccl = torch.distributed.get_backend() == "nccl"
-    torch.distributed.barrier(device_ids=[torch.cuda.current_device()] if on_nccl else None)

@@ -10,6 +10,8 @@ _NOISE = (
     ("full scope is deprecated", r"megatron\."),  # its own default
     (r"The \.grad attribute of a Tensor that is not a leaf", r"megatron\."),  # its optimizer's shards
     (r"`torch\.distributed\.(reduce_scatter|all_gather_into)_tensor` is deprecated", r"(torch|megatron)\."),
+    # Lightning's barriers name no device. The current one is right, as every worker sets its own first.
+    (r"barrier\(\): using the device under current context", r"torch\."),
     (r"`isinstance\(treespec, LeafSpec\)` is deprecated", ""),
 )
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import transformer_engine.pytorch as te
 from torch import Tensor
 from transformer_engine.common import recipe as recipes
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 from tiercel.kernels.accumulation import GradientSink
 from tiercel.model.attention import Attend, AttentionContext
@@ -25,6 +26,11 @@ from tiercel.precision.fp8 import TorchFp8, gradient_type
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.fp8 import engine_alignment
 from tiercel.spec.precision import PrecisionSpec
+
+
+def forget_layers() -> None:
+    """Empty the Engine's process-wide list of amax buffers, which it would go on reducing over a destroyed group."""
+    FP8GlobalStateManager.reset()
 
 
 def _recipe(spec: PrecisionSpec) -> Any:

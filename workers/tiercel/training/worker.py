@@ -55,6 +55,8 @@ def leave_process_group() -> None:
         dist.destroy_process_group()
     if "torch._dynamo" in sys.modules:  # earlier graphs count against its limit, beyond which it runs layers uncompiled
         torch._dynamo.reset()
+    if engine := sys.modules.get("tiercel.precision.engine"):
+        engine.forget_layers()
     gc.collect()  # the Trainer is a cycle that holds the device's memory and the groups' threads
 
 

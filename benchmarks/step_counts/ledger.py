@@ -59,7 +59,7 @@ def calling_function() -> str:
     """The innermost one outside torch and this package, or else the backward pass's node."""
     for frame in _callers():
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("torch.", "contextlib", __package__)):
+        if not module.startswith(("torch.", "contextlib", "null_driver", __package__)):
             return frame.f_code.co_qualname.partition(".<locals>.<")[0]  # Python 3.11 names comprehensions
     node = torch._C._current_autograd_node()
     return node.name() if node else __package__

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from benchmarks.meta_device.job import EXAMPLES, job_spec, run_on_meta
+from benchmarks.step_counts.job import EXAMPLES, count_steps, job_spec
 
 GEMMA = ("recurrentgemma-2b.yaml",)
 GRIFFIN = (*GEMMA, "model.preset=griffin-1.3b")
-MOE_FP8 = ("moe-fp8.yaml",)
-MOE = (*MOE_FP8, "precision=bf16-mixed")
+MOE_FP8 = ("moe-fp8.yaml", "precision.fp8_backend=torch")
+MOE = ("moe-fp8.yaml", "precision=bf16-mixed")
 DROPLESS = (*MOE, "moe.capacity_factor=null")
 MICRO_BATCHES = 2
 
@@ -17,7 +17,7 @@ def spec_of(file, *overrides):
 
 
 def run(spec, **options):
-    return run_on_meta(spec, micro_batches=MICRO_BATCHES, **options)
+    return count_steps(spec, micro_batches=MICRO_BATCHES, **options)
 
 
 def names(entries, *kinds):
@@ -32,7 +32,7 @@ def _dropless_waits(spec, rank, passes):
     """A layer's sizes follow its routing, so the host has to read them, once."""
     own = spec.parallel.stages(spec.model, spec.moe, spec.batch.seq_length, MICRO_BATCHES, on_gpus=True)
     calls = passes * len(set().union(*own.of(_stage(spec, rank))) & set(spec.moe.layers(spec.model)))
-    return Counter({"Dispatch.all_gather" if spec.moe.dispatcher == "allgather" else "_everyones_counts": calls})
+    return Counter({"_everyones_counts": calls})
 
 
 def assert_only_known_waits(found, spec, rank=0):

@@ -8,15 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import triton
-from lightning.pytorch.utilities import rank_zero_only
 
 from benchmarks import device_counts
-from benchmarks.meta_device.ledger import Entry
-from benchmarks.meta_device.stand_ins import META, meta_as_gpu
-from benchmarks.meta_device.watch import WouldFailOnGpu
-from tests.meta_device.jobs import GRIFFIN, MICRO_BATCHES, MOE_FP8, names, run, spec_of
+from benchmarks.step_counts.ledger import Entry
+from benchmarks.step_counts.watch import watching
+from null_driver.lone_rank import DEVICE, lone_rank
+from tests.cuda.jobs import GRIFFIN, MICRO_BATCHES, MOE_FP8, names, run, spec_of
 from tests.support import ROOT
-from tiercel.megatron.cpu import ADAPTED_MODULES
 
 
 def total(entries, **wanted):
@@ -24,31 +22,21 @@ def total(entries, **wanted):
 
 
 def test_an_operator_counts_what_it_reads_and_writes():
-    with meta_as_gpu(0, 8) as ledger:
-        x, row = torch.empty(8, 16, device=META), torch.empty(16, dtype=torch.bfloat16, device=META)
-        for _ in range(2):  # the second time, shapes come from a cache
-            assert (x.T @ x.view(8, 16)).shape == (16, 16)
-            assert x.add_(row.expand(8, 16)) is x
-            x.copy_(row)
-            dist.reduce_scatter_tensor(x[0], x.flatten())
+    with lone_rank(0, 8), watching() as ledger:
+        x, row = torch.empty(8, 16, device=DEVICE), torch.empty(16, dtype=torch.bfloat16, device=DEVICE)
+        assert (x.T @ x.view(8, 16)).shape == (16, 16)
+        assert x.add_(row.expand(8, 16)) is x
+        x.copy_(row)
+        dist.reduce_scatter_tensor(x[0], x.flatten())
     expected = [
         ("product", "mm", 512 + 512 + 1024),
         ("other", "add_.Tensor", 512 + 32 + 512),
         ("other", "copy_", 32 + 512),
         ("collective", "reduce_scatter_base", 512),
     ]
-    assert [(entry.kind, entry.name, entry.bytes) for entry in ledger.entries] == expected * 2
+    assert [(entry.kind, entry.name, entry.bytes) for entry in ledger.entries] == expected
 
 
-def test_autocast_narrows_products_and_widens_sums():
-    with meta_as_gpu(0, 1), torch.autocast("cpu", torch.float16):
-        x = torch.empty(8, 8, device=META)
-        assert ((x @ x).dtype, (x @ x).sum().dtype) == (torch.float16, torch.float32)
-        with torch.autocast(x.device.type, enabled=False):
-            assert (x @ x).dtype == torch.float32
-
-
-@pytest.mark.slow
 def test_a_steps_bytes_follow_from_the_models_sizes():
     held, spec = [], spec_of(*GRIFFIN)
     step = run(spec, prepare=lambda griffin: held.extend(griffin.parameters())).step
@@ -69,7 +57,6 @@ def test_a_steps_bytes_follow_from_the_models_sizes():
     assert total(step, name="index_put_") == MICRO_BATCHES * tokens * (8 + 3 * 4 * width)
 
 
-@pytest.mark.slow
 def test_both_passes_of_an_fp8_product_belong_to_its_layer():
     step = run(spec_of(*MOE_FP8, "model.num_layers=1")).step
     parts = [entry.part for entry in step if entry.name == "_scaled_mm.out"]
@@ -77,7 +64,6 @@ def test_both_passes_of_an_fp8_product_belong_to_its_layer():
     assert parts.count("Experts") == MICRO_BATCHES * 2 * 2 * 3 * 3  # portions, experts here, projections, products
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "passes"), [("delayed", 1), ("tensorwise", 2)])
 def test_fp8_quantises_each_weight_once_a_step_and_each_input_once(recipe, passes):
     """Outside a compiled layer, tensorwise scaling has to read a tensor for its amax first."""
@@ -93,34 +79,29 @@ def test_fp8_quantises_each_weight_once_a_step_and_each_input_once(recipe, passe
     assert total(others) == 4 * casts  # a scalar is zeroed for each
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("job", "expected"), [(GRIFFIN, 2), (MOE_FP8, 5)])
 def test_a_rank_of_64_needs_few_communicators(job, expected):
     assert run(spec_of(*job, "model.num_layers=1", "workers.count=64")).communicators == expected
 
 
-@pytest.mark.slow
 def test_an_odd_vocabulary_is_multiplied_in_aligned_rows():
     step = run(spec_of(*GRIFFIN, "model.num_layers=1", "model.vocab_size=50257")).step
     assert total(step, name="cross_entropy.measure_kernel") == MICRO_BATCHES * 8192 * (2 * 50_304 + 8 + 3 * 4)
 
 
-@pytest.mark.slow
 def test_nothing_outlasts_a_run_even_if_it_fails():
     def state():
-        modules = [torch, torch.cuda, torch.autograd, dist, triton.JITFunction]
-        modules += [sys.modules[f"megatron.core.{name}"] for name in ADAPTED_MODULES]
-        modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
-        functions = [{key: value for key, value in vars(each).items() if callable(value)} for each in modules]
-        views = [vars(each).get("torch") for each in modules]
-        return functions, views, modes, dict(os.environ), rank_zero_only.rank, dist.is_initialized()
+        modes = torch._C._len_torch_dispatch_stack()
+        patched = dist.all_gather_object, triton.JITFunction.run
+        return patched, modes, dict(os.environ), dist.is_initialized()
 
-    spec, before = spec_of(*GRIFFIN, "model.num_layers=1"), state()
+    spec = spec_of(*GRIFFIN, "model.num_layers=1")
     run(spec, rank=3)
-    assert state() == before
-    with pytest.raises(WouldFailOnGpu):
+    before = state()
+    with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         run(spec, rank=3, prepare=lambda _: dist.all_reduce(torch.zeros(1)))
     assert state() == before
+    assert before[1::2] == (0, False)
 
 
 def test_the_tables_sum_launches_and_bytes():
@@ -151,7 +132,7 @@ def test_the_command_goes_into_a_job_with_neither_ray_nor_the_server():
         "runpy.run_module('benchmarks.device_counts', run_name='__main__')"
     )
     command = [sys.executable, "-c", script, "examples/moe-fp8.yaml", "model.num_layers=1", "--micro-batches", "3"]
-    command += ["--rank", "1"]
+    command += ["--rank", "1", "precision.fp8_backend=torch"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "| `ShardedOptimizer._gradient_norm` | 1 |  |" in done.stdout

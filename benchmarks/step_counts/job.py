@@ -9,8 +9,9 @@ import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader
 
-from benchmarks.meta_device.ledger import Entry, Ledger
-from benchmarks.meta_device.stand_ins import MetaAccelerator, meta_as_gpu
+from benchmarks.step_counts.ledger import Entry, Ledger
+from benchmarks.step_counts.watch import watching
+from null_driver.lone_rank import lone_rank
 from tiercel import JobSpec
 from tiercel.megatron.groups import DEFAULT_TIMEOUT
 from tiercel.model.griffin import Griffin
@@ -45,7 +46,7 @@ class _Counted(GriffinModule):
         self.pages: list[list[Entry]] = []
 
     def _initialize(self, griffin: Griffin) -> None:
-        """Drawing billions of numbers would take minutes, and `meta` keeps none."""
+        """Drawing billions of numbers would take minutes, and the null driver keeps none."""
 
     def on_train_start(self) -> None:
         self.speed_up(compile_layers=False)
@@ -60,7 +61,7 @@ class _Counted(GriffinModule):
             self.pages.append(self._ledger.take())
 
 
-def run_on_meta(
+def count_steps(
     spec: JobSpec, *, rank: int = 0, micro_batches: int = 1, prepare: Callable[[Griffin], None] = lambda _: None
 ) -> Run:
     """Each step has `micro_batches` for each rank, whatever the spec's batch size. `prepare` gets the built model."""
@@ -71,10 +72,10 @@ def run_on_meta(
     batch = {"global_batch_size": one_round * micro_batches, "rampup_batch_size": None, "schedule": None}
     train = spec.train.model_copy(update={"max_steps": 2})
     spec = spec.model_copy(update={"batch": spec.batch.model_copy(update=batch), "train": train})
-    with meta_as_gpu(rank, workers) as ledger, warnings.catch_warnings():
+    with lone_rank(rank, workers), watching() as ledger, warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
-        warnings.filterwarnings("ignore", "The .grad attribute")  # Megatron's, which now comes from a stand-in
+        warnings.filterwarnings("ignore", "The .grad attribute")  # Megatron's, which here comes from `watch`
         counted = _Counted(spec, ledger, prepare, DataLoader([sample] * one_round))
-        trainer = build_trainer(spec.course.phases[0], MetaAccelerator(), 1, DEFAULT_TIMEOUT)
+        trainer = build_trainer(spec.course.phases[0], "cuda", [0], DEFAULT_TIMEOUT)
         trainer.fit(counted, DataLoader([sample] * 2 * spec.batch.global_batch_size))
     return Run(*counted.pages, len(ledger.groups), ledger.builds)

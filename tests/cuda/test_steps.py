@@ -1,13 +1,12 @@
 """A GPU's branches of training and validation run, keep every tensor on the device, and wait only where they must."""
 
-import ast
-import math
 from importlib import import_module
 
 import pytest
 
-from benchmarks.meta_device.stand_ins import META, meta_as_gpu
-from tests.meta_device.jobs import (
+from benchmarks.step_counts.watch import watching
+from null_driver.lone_rank import DEVICE
+from tests.cuda.jobs import (
     DROPLESS,
     GEMMA,
     GRIFFIN,
@@ -20,12 +19,11 @@ from tests.meta_device.jobs import (
     spec_of,
 )
 from tests.support import ROOT
-from tiercel.kernels import checks
 from tiercel.training.kernel_check import checks_for
 
 PACKAGE = ROOT / "workers" / "tiercel"
 AUTOCAST = "precision={mode: bf16-mixed, autocast_enabled: true, params_dtype: float32}"
-FP8 = "precision={fp8: hybrid, fp8_recipe: delayed}"
+FP8 = "precision={fp8: hybrid, fp8_recipe: delayed, fp8_backend: torch}"
 FULL = "model.recompute_granularity=full"
 THREE_STAGES = ("parallel.pipeline=3", "workers.count=24")
 ONE_GPU = ("workers.count=1", "parallel.expert=1", "moe.num_experts=4")
@@ -50,7 +48,11 @@ CASES = [
     case("autocast", (*GEMMA, AUTOCAST), EFFICIENT_ATTENTION),
     case("autocast, half weights", (*GRIFFIN, "precision={mode: 16-mixed, autocast_enabled: true}"), "addmm.dtype_out"),
     case("FP8, delayed", (*GRIFFIN, FP8), "_scaled_mm.out", "fp8.note_kernel"),
-    case("FP8, half weight gradients", (*GRIFFIN, "precision={fp8: e4m3, fp8_wgrad: false}"), "_scaled_mm.out"),
+    case(
+        "FP8, half weight gradients",
+        (*GRIFFIN, "precision={fp8: e4m3, fp8_wgrad: false, fp8_backend: torch}"),
+        "_scaled_mm.out",
+    ),
     case("whole optimizer", (*GRIFFIN, "parallel.distributed_optimizer=false"), "allreduce_coalesced"),
     case("tensor", (*GEMMA, "parallel={tensor: 2, sequence: false}"), "allreduce", "allgather_base", rank=1),
     case("sequence", (*GRIFFIN, "parallel.tensor=4"), "reduce_scatter_base", "allgather_base"),
@@ -104,7 +106,6 @@ CASES = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("job", "rank", "shows"), CASES)
 def test_a_job_stays_on_the_device_and_waits_only_where_it_must(job, rank, shows):
     found = run(spec := spec_of(*job), rank=rank)
@@ -112,13 +113,11 @@ def test_a_job_stays_on_the_device_and_waits_only_where_it_must(job, rank, shows
     assert not shows - {entry.name for entry in found.step}
 
 
-@pytest.mark.slow
 def test_under_autocast_a_weights_gradient_is_multiplied_in_half_precision():
     products = names(run(spec_of(*GEMMA, AUTOCAST)).step, "product")
     assert (products["addmm.dtype_out"] > 0, products["addmm.out"]) == (True, 0)
 
 
-@pytest.mark.slow
 def test_every_triton_kernel_is_launched():
     files = (PACKAGE / "kernels" / "on_gpu").glob("[a-z]*.py")
     modules = {file.stem: import_module(f"tiercel.kernels.on_gpu.{file.stem}") for file in files}
@@ -128,7 +127,6 @@ def test_every_triton_kernel_is_launched():
     assert set(names(run(spec_of(*GRIFFIN, FP8)).step + run(spec_of(*MOE_FP8)).step, "triton")) == kernels
 
 
-@pytest.mark.slow
 def test_recomputation_runs_the_forward_pass_again():
     launched = names(run(spec_of(*GRIFFIN, FULL)).step, "triton")
     assert (launched["attention.forward_kernel"], launched["attention.key_kernel"]) == (
@@ -137,7 +135,6 @@ def test_recomputation_runs_the_forward_pass_again():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "rank"),
     [
@@ -148,49 +145,17 @@ def test_recomputation_runs_the_forward_pass_again():
         pytest.param(MOE_FP8, 0, marks=pytest.mark.thorough),
     ],
 )
-def test_the_start_up_check_runs_the_builds_that_the_job_runs(job, rank, monkeypatch):
-    monkeypatch.setattr(checks, "_MOST_DRAWN_ON_THE_HOST", math.inf)  # `meta` has no generator
+def test_the_start_up_check_runs_the_builds_that_the_job_runs(job, rank):
     trained = run(spec := spec_of(*job), rank=rank).builds
-    with meta_as_gpu(0, 1) as ledger:
-        for _, measure in checks_for(META, spec, rank):
+    with watching() as ledger:
+        for _, measure in checks_for(DEVICE, spec, rank):
             measure()
     assert not trained - ledger.builds
 
 
-# The functions that ask for CUDA by name, and so do on `meta` what they do on a CPU.
-BRANCHES_NOT_TAKEN = {
-    "kinds/hosting.py: seeded": "seeds the generator of CUDA",
-    "precision/fp8.py: require_fp8_hardware": "a refusal before the first step",
-    "precision/policy.py: _use_fp8": "chooses Transformer Engine, which cannot run here",
-    "precision/policy.py: forward_context": "CUDA's autocast, which has a stand-in",
-    "training/batches.py: _read": "sets the device of the thread that pins batches",
-    "training/recording.py: peak_flops": "asks for the GPU's name",
-    "training/recording.py: peak_memory_bytes": "asks CUDA's allocator",
-}
-
-
-def test_no_other_branch_of_a_step_is_for_cuda_alone():
-    """Ask `is_cpu`, or compare with "cpu": then the tests above take the GPU's side."""
-    folders = ("kernels", "kinds", "model", "optimizers", "precision")
-    files = [file for folder in folders for file in (PACKAGE / folder).rglob("*.py")]
-    files += [
-        PACKAGE / "megatron" / f"{name}.py" for name in ("configs", "exchanges", "overlap", "repairs", "schedules")
-    ]
-    training = ("batches", "fusing", "module", "recording", "replica", "routing")
-    files += [PACKAGE / "training" / f"{name}.py" for name in training]
-
-    def asking(node, function):
-        if getattr(node, "attr", None) == "is_cuda" or (isinstance(node, ast.Constant) and node.value == "cuda"):
-            yield function
-        if isinstance(node, ast.Attribute) and ast.unparse(node).endswith("cuda.is_available"):
-            yield function
-        for child in ast.iter_child_nodes(node):
-            yield from asking(child, node.name if isinstance(node, ast.FunctionDef) else function)
-
-    found = {
-        f"{file.relative_to(PACKAGE)}: {function}"
-        for file in files
-        if file.name != "checks.py"  # which runs before training
-        for function in asking(ast.parse(file.read_text()), "the module")
-    }
-    assert found == set(BRANCHES_NOT_TAKEN)
+@pytest.mark.parametrize(("job", "has_backward"), [(MOE, False), (DROPLESS, True)])
+def test_the_start_up_check_differentiates_a_grouped_matmul_only_if_the_job_does(job, has_backward):
+    with watching() as ledger:
+        for _, measure in checks_for(DEVICE, spec_of(*job), 0):
+            measure()
+    assert names(ledger.entries, "product")["_grouped_mm"] == (3 if has_backward else 1)

@@ -1,18 +1,19 @@
-"""Each fault that the `meta` device is there to catch, planted in a real step."""
+"""Each kind of fault that only CUDA has, planted in a real step."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.meta_device.watch import WouldFailOnGpu
-from tests.meta_device.jobs import GRIFFIN, MICRO_BATCHES, assert_only_known_waits, names, run, spec_of
+from benchmarks.step_counts.watch import WrongOnGpu
+from tests.cuda.jobs import GRIFFIN, MICRO_BATCHES, assert_only_known_waits, names, run, spec_of
 from tiercel.kernels import convolution as convolution_operators
 from tiercel.kernels.convolution import convolution
 from tiercel.kernels.on_gpu import cross_entropy
 from tiercel.training.replica import Replica
 
-pytestmark = pytest.mark.slow
 SPEC = spec_of(*GRIFFIN, "model.num_layers=1", "model.vocab_size=32000")
+NOT_FOR_NCCL = "No backend type associated with device type cpu"
+TWO_DEVICES = "Expected all tensors to be on the same device"
 
 
 def in_forward(fault):
@@ -39,27 +40,27 @@ def test_a_cpu_tensor_in_the_steps_own_collective_fails(monkeypatch):
         replica.device = torch.device("cpu")
 
     monkeypatch.setattr(Replica, "__init__", with_totals_on_the_cpu)
-    with pytest.raises(WouldFailOnGpu, match=r"collective allreduce was given a CPU tensor.* in Replica\.run"):
+    with pytest.raises(RuntimeError, match=NOT_FOR_NCCL):
         run(spec_of(*GRIFFIN, "parallel.pipeline=2"))
 
 
 REFUSED = {
-    "all-reduce": (lambda x: dist.all_reduce(torch.zeros(())), "collective allreduce .* CPU tensor"),
-    "gathered input": (lambda x: dist.all_gather_into_tensor(x.new_empty(8), torch.zeros(1)), "allgather.* CPU tensor"),
+    "all-reduce": (lambda x: dist.all_reduce(torch.zeros(())), NOT_FOR_NCCL),
+    "gathered input": (lambda x: dist.all_gather_into_tensor(x.new_empty(8), torch.zeros(1)), "CUDA and dense"),
     "all-to-all's output": (
         lambda x: dist.all_to_all_single(torch.empty(8, dtype=x.dtype), x.new_empty(8)),
-        "alltoall.* CPU tensor",
+        "CUDA and dense",
     ),
-    "send": (lambda x: dist.send(torch.zeros(1), 1), "collective send .* CPU tensor"),
-    "collective with gaps": (lambda x: dist.all_reduce(x[..., ::2]), "gaps"),
-    "sum": (lambda x: x + torch.ones(x.shape[-1]), "add.* mixes a CPU tensor"),
-    "sum into a CPU scalar": (lambda x: torch.zeros(()).add_(x.sum()), "add_.* mixes a CPU tensor"),
-    "stacked scalar": (lambda x: torch.stack([x.sum(), torch.zeros(())]), "stack.* mixes a CPU tensor"),
-    "index_select": (lambda x: x.index_select(0, torch.arange(2)), "index_select.* mixes a CPU tensor"),
-    "product of two types": (lambda x: x[0] @ x[0].float().T, "mixes torch.bfloat16 and torch.float32"),
+    "send": (lambda x: dist.send(torch.zeros(1), 1), NOT_FOR_NCCL),
+    "collective with gaps": (lambda x: dist.all_reduce(x[..., ::2]), "contiguous|non-overlapping"),
+    "sum": (lambda x: x + torch.ones(x.shape[-1]), TWO_DEVICES),
+    "sum into a CPU scalar": (lambda x: torch.zeros(()).add_(x.sum()), TWO_DEVICES),
+    "stacked scalar": (lambda x: torch.stack([x.sum(), torch.zeros(())]), TWO_DEVICES),
+    "index_select": (lambda x: x.index_select(0, torch.arange(2)), TWO_DEVICES),
+    "product of two types": (lambda x: x[0] @ x[0].float().T, "same dtype"),
     "Triton launch": (
         lambda x: convolution(x, x.new_empty(x.shape[2], 4), x[0, 0], torch.zeros(x.shape[:2], dtype=torch.long)),
-        "convolution.forward_kernel was given a CPU tensor as positions",
+        "cannot be accessed from Triton",
     ),
     "strides in a launch": (
         lambda x: cross_entropy.measure(x[:, 0], x.new_zeros(len(x)).long(), 0, 1),
@@ -67,7 +68,7 @@ REFUSED = {
     ),
     "grid": (
         lambda x: cross_entropy.differentiate(x.new_empty(1, 2**28), *[x.new_empty(1)] * 4, 0, 1),
-        r"the grid \(1, 65536\)",
+        "the null driver refuses",
     ),
 }
 
@@ -75,13 +76,13 @@ REFUSED = {
 @pytest.mark.parametrize("plant", [in_forward, in_backward])
 @pytest.mark.parametrize(("fault", "message"), REFUSED.values(), ids=REFUSED)
 def test_what_a_gpu_would_refuse_fails(fault, message, plant):
-    with pytest.raises(WouldFailOnGpu, match=message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
         run(SPEC, prepare=plant(fault))
 
 
 def test_an_operator_that_declares_other_shapes_to_the_compiler_fails(monkeypatch):
     monkeypatch.setattr(convolution_operators._forward, "_abstract_fn", lambda x, *_: x.new_empty(x.shape).float())
-    with pytest.raises(WouldFailOnGpu, match=r"tiercel\.convolution.* but declares"):
+    with pytest.raises(WrongOnGpu, match=r"tiercel\.convolution.* but declares"):
         run(SPEC)
 
 
