@@ -1,31 +1,67 @@
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
+CUDA_BIN := $(CUDA_VENV)/bin
+SIDE_BY_SIDE := --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-quick test-thorough test-image lint docs benchmark gpu-wheels gpu-check wheel
+# The thorough tests, in parts of at most 30 minutes. A test with Ray keeps two cores busy, so those go one at a time.
+PARTS_WITHOUT_RAY := test-layouts test-compiled test-models test-gpu-check
+PARTS_WITH_RAY := test-recovery test-service test-cluster test-autoscaling test-stores test-manual test-induction
+CUDA_PARTS := test-cuda test-cuda-examples test-cuda-layouts test-python312
+test-layouts: TESTS = tests/training tests/precision tests/phases tests/plan --ignore tests/training/test_speed_paths.py
+test-compiled: TESTS = tests/training/test_speed_paths.py tests/kernels
+test-models: TESTS = tests/data tests/inference tests/tuning tests/kinds/test_muon.py
+test-gpu-check: TESTS = tests/gpu_check
+test-recovery: TESTS = tests/launch tests/storage
+test-service: TESTS = tests/service tests/dashboard
+test-cluster: TESTS = tests/deploy/test_cluster.py tests/deploy/test_head.py tests/kinds/test_installed.py
+test-autoscaling: TESTS = tests/deploy/test_autoscaling.py tests/deploy/test_autoscaler_v1.py
+test-stores: TESTS = tests/deploy/test_stores.py tests/test_compatibility.py
+test-manual: TESTS = tests/test_manual.py tests/test_manual_commands.py --deselect $(INDUCTION)
+test-induction: TESTS = $(INDUCTION)
+INDUCTION := tests/test_manual_commands.py::TestPages::test_evaluation
+
+.PHONY: demo test test-quick test-thorough test-image lint docs benchmark gpu-wheels gpu-check wheel cuda-venv
+.PHONY: $(PARTS_WITHOUT_RAY) $(PARTS_WITH_RAY) $(CUDA_PARTS)
+.NOTPARALLEL:
 
 demo: $(VENV)/.installed
 	$(BIN)/tiercel demo
 
-# Tests with Ray go one at a time: each keeps two cores busy.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q workers service
-	$(BIN)/pytest -m "not thorough and not ray" --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m "not thorough and not gpu and not ray" $(SIDE_BY_SIDE)
 	$(BIN)/pytest -m "not thorough and ray"
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/pytest -m "not thorough and not ray and not slow" --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m "not thorough and not gpu and not ray and not slow" $(SIDE_BY_SIDE)
 
-# The tests cannot reach the hub, so their tokenizers are fetched first. MLflow's server would hold pyarrow back.
-test-thorough: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]' matplotlib
-	for model in openai-community/gpt2 google-t5/t5-small HuggingFaceTB/SmolLM2-135M-Instruct; do \
-		$(BIN)/hf download --quiet $$model --include '*.json' --exclude '*/*' || exit; \
-	done
-	[ -x .tools/mlflow/bin/mlflow ] \
-		|| { $(BIN)/python -m venv --without-pip .tools/mlflow && $(BIN)/pip --python .tools/mlflow/bin/python install --quiet mlflow; }
-	npm install --silent --no-save --prefix .tools axe-core azurite
-	PATH="$$PATH:$(CURDIR)/.tools/bin:$(CURDIR)/.tools/node_modules/.bin" $(BIN)/pytest -m thorough
+test-thorough: $(PARTS_WITHOUT_RAY) $(PARTS_WITH_RAY) $(CUDA_PARTS)
+
+$(PARTS_WITHOUT_RAY): WORKERS = $(SIDE_BY_SIDE)
+$(PARTS_WITHOUT_RAY) $(PARTS_WITH_RAY): $(VENV)/.installed-thorough
+	PATH="$$PATH:$(CURDIR)/.tools/bin:$(CURDIR)/.tools/node_modules/.bin" \
+		$(BIN)/pytest -m "thorough and not gpu" $(TESTS) $(WORKERS)
+
+cuda-venv: $(CUDA_VENV)/.installed
+
+test-cuda: cuda-venv
+	$(CUDA_BIN)/python -m null_driver pytest tests/cuda -m "not thorough and not ray" $(SIDE_BY_SIDE)
+	$(CUDA_BIN)/python -m null_driver pytest tests/cuda -m "not thorough and ray"
+
+# One at a time, as each writes checkpoints of up to 12 GB.
+test-cuda-examples: cuda-venv
+	$(CUDA_BIN)/python -m null_driver pytest -m thorough tests/cuda/test_examples.py
+
+test-cuda-layouts: cuda-venv
+	$(CUDA_BIN)/python -m null_driver pytest -m thorough tests/cuda --ignore tests/cuda/test_examples.py
+
+# The layouts and resumes on the CPU, with the CUDA image's Python and megatron-core.
+test-python312: cuda-venv
+	CUDA_VISIBLE_DEVICES="" $(CUDA_BIN)/pytest -m "not gpu" $(SIDE_BY_SIDE) tests/test_stored_formats.py \
+		$(addprefix tests/training/test_,layouts.py context.py fused.py jobs.py megatron.py)
 
 # Needs root, buildah and debootstrap, but no registry.
 test-image:
@@ -48,7 +84,7 @@ gpu-wheels:
 	$(PYTHON) -m gpu_check.wheels
 
 gpu-check:
-	$(PYTHON) -m gpu_check $(PARTS) $(if $(MINUTES),--minutes $(MINUTES)) $(if $(OUT),--out "$(OUT)")
+	$(PYTHON) -m gpu_check $(PARTS) $(if $(CALL),--call $(CALL)) $(if $(MINUTES),--minutes $(MINUTES)) $(if $(OUT),--out "$(OUT)")
 
 wheel: $(VENV)/.installed-dev
 	$(BIN)/hatchling build --target wheel
@@ -67,7 +103,24 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@# Transformer Engine's Python source, which a test reads. Nothing imports it.
-	for release in 2.9.0 2.11.0 2.17.0 2.21.0; do \
-		$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/engine-source/$$release transformer-engine==$$release || exit; \
-	done
+	$(BIN)/pip install --quiet --upgrade --no-deps --constraint constraints.txt --target $(VENV)/engine-source transformer-engine
 	@touch $@ $(VENV)/.installed
+
+# The tests cannot reach the hub, so their tokenizers are fetched first. MLflow's server would hold pyarrow back.
+$(VENV)/.installed-thorough: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]' matplotlib
+	for model in openai-community/gpt2 google-t5/t5-small HuggingFaceTB/SmolLM2-135M-Instruct; do \
+		$(BIN)/hf download --quiet $$model --include '*.json' --exclude '*/*' || exit; \
+	done
+	[ -x .tools/mlflow/bin/mlflow ] \
+		|| { $(BIN)/python -m venv --without-pip .tools/mlflow && $(BIN)/pip --python .tools/mlflow/bin/python install --quiet mlflow; }
+	npm install --silent --no-save --prefix .tools axe-core azurite
+	@touch $@
+
+# As in the CUDA image, and then pytest.
+$(CUDA_VENV)/.installed: pyproject.toml constraints.txt docker/install-cuda-stack
+	$(PYTHON312) -m venv $(CUDA_VENV)
+	PATH="$(abspath $(CUDA_BIN)):$$PATH" docker/install-cuda-stack
+	$(CUDA_BIN)/pip install --no-deps --editable .
+	$(CUDA_BIN)/pip install --constraint constraints.txt hypothesis pytest pytest-timeout pytest-xdist
+	@touch $@

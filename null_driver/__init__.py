@@ -1,6 +1,6 @@
 """A CUDA driver that answers as an H100 and computes nothing, so that the real CUDA stack runs with no GPU.
 
-Run a command over it with `python -m null_driver COMMAND...`. docs/contributing.md says what it can and cannot show.
+Run a command over it with `python -m null_driver COMMAND...`. docs/null-driver.md says what it can and cannot show.
 
 - `src/` replaces the CUDA driver and runtime, cuBLAS, cuDNN, NCCL and NVML. `build` compiles it.
 - `values` invents what the host reads back. It is the only change to a worker, and `site/` applies it to each.

@@ -17,13 +17,13 @@ def _prepended(variable: str, *entries: Path) -> str:
 def main(command: list[str]) -> None:
     if not command:
         raise SystemExit(__doc__)
-    library, package = build(), Path(__file__).parent
+    libraries, package = build(), Path(__file__).parent
     environment = {
         "NULL_DRIVER_GPUS": "8",
         **os.environ,
-        "LD_PRELOAD": _prepended("LD_PRELOAD", library),  # ahead of the wheels' runtime and libraries
-        "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", library.parent),
-        "TRITON_LIBCUDA_PATH": str(library.parent),
+        "LD_PRELOAD": _prepended("LD_PRELOAD", *libraries),  # ahead of the wheels' runtime and libraries
+        "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", libraries[0].parent),
+        "TRITON_LIBCUDA_PATH": str(libraries[0].parent),
         "PYTHONPATH": _prepended("PYTHONPATH", package / "site", package.parent),
         "PATH": _prepended("PATH", Path(sys.executable).parent),
     }

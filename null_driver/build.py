@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -9,7 +10,8 @@ from pathlib import Path
 
 _SOURCES = Path(__file__).parent / "src"
 _FOLDER = Path(sys.prefix, "null-driver")
-_LIBRARY = "libcuda.so.1"
+_WHEELS = Path(sysconfig.get_path("purelib"), "nvidia")
+_DRIVER, _RUNTIME = "libcuda.so.1", "libcudart.so.13"
 _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1")
 
 _HEADERS = ("cuda.h", "cuda_runtime_api.h", "cublas_v2.h", "cublasLt.h", "cudnn.h", "nccl.h")
@@ -21,7 +23,7 @@ _MATMUL = re.compile(r"cublas(LtMatmul|\w*(?i:gemm|gemv)\w*)")
 
 def _include_flags() -> list[str]:
     """The wheels' headers come first. They lack nvcc's own, which the CUDA toolkit has."""
-    wheels = sorted(Path(sysconfig.get_path("purelib"), "nvidia").glob("*/include"))
+    wheels = sorted(_WHEELS.glob("*/include"))
     if not wheels:
         raise SystemExit(f"error: {sys.executable} has no CUDA build of torch; `make cuda-venv` makes one that does")
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
@@ -43,18 +45,33 @@ def _default_entry_points(flags: list[str]) -> str:
     return "\n".join(lines)
 
 
-def build() -> Path:
-    """Compile the library unless it is up to date, and give its path."""
-    library = _FOLDER / _LIBRARY
+def _build_runtime_alias() -> None:
+    """Make a library with the CUDA runtime's name, whose symbols are the null driver's and else the real runtime's.
+
+    Preloading does not reach a caller that opens the runtime by name, as cuDNN's front end does.
+    """
+    empty = ["gcc", "-shared", "-xc", os.devnull, "-xnone"]
+    # The linker records a dependency by its soname, which here would be the alias's own. This one's is a path.
+    real, by_path = next(_WHEELS.glob(f"*/lib/{_RUNTIME}")), _FOLDER / "real-runtime.so"
+    subprocess.run([*empty, f"-Wl,-soname,{real}", "-o", by_path], check=True)
+    (versions := _FOLDER / "versions").write_text(f"{_RUNTIME} {{}};\n")
+    linker = f"-Wl,-soname,{_RUNTIME},--version-script={versions},--no-as-needed"
+    subprocess.run([*empty, linker, _FOLDER / _DRIVER, by_path, "-o", _FOLDER / _RUNTIME], check=True)
+
+
+def build() -> list[Path]:
+    """Compile the driver unless it is up to date, and give the libraries to preload."""
+    driver, runtime = _FOLDER / _DRIVER, _FOLDER / _RUNTIME
     newest_source = max(file.stat().st_mtime for file in (*_SOURCES.iterdir(), Path(__file__)))
-    if library.exists() and library.stat().st_mtime > newest_source:
-        return library
-    _FOLDER.mkdir(exist_ok=True)
+    if runtime.exists() and runtime.stat().st_mtime > newest_source:
+        return [driver, runtime]
     flags, defaults = _include_flags(), _FOLDER / "defaults.c"
+    shutil.rmtree(_FOLDER, ignore_errors=True)
+    _FOLDER.mkdir()
     defaults.write_text(_default_entry_points(flags))
-    options = ["-std=gnu11", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", f"-Wl,-soname,{_LIBRARY}", f"-I{_SOURCES}"]
-    subprocess.run(["gcc", *options, *flags, *sorted(_SOURCES.glob("*.c")), defaults, "-o", library], check=True)
+    options = ["-std=gnu11", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", f"-Wl,-soname,{_DRIVER}", f"-I{_SOURCES}"]
+    subprocess.run(["gcc", *options, *flags, *sorted(_SOURCES.glob("*.c")), defaults, "-o", driver], check=True)
     for name in _OTHER_NAMES:
-        (_FOLDER / name).unlink(missing_ok=True)
-        (_FOLDER / name).symlink_to(_LIBRARY)
-    return library
+        (_FOLDER / name).symlink_to(_DRIVER)
+    _build_runtime_alias()
+    return [driver, runtime]

@@ -184,7 +184,7 @@ def results(records):
 def assert_same_run(got, expected, tolerance):
     assert column(got, "data_hash") == column(expected, "data_hash")
     for key in ("loss", "grad_norm", "val_loss", "moe_aux_loss", "moe_z_loss", "moe_drop_rate"):
-        ours, theirs = ({r["step"]: r[key] for r in records if key in r} for records in (got, expected))
+        ours, theirs = ({r["step"]: r[key] for r in records if r.get(key) is not None} for records in (got, expected))
         assert ours == pytest.approx(theirs, rel=tolerance), key
 
 

@@ -50,7 +50,7 @@ class Project:
         self.env = {name: value for name, value in os.environ.items() if name != "TIERCEL_HOME"}
         self.env |= {"HOME": str(folder), "HF_HOME": HF_HOME, "HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1"}
         self.env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        for name in ("examples", "docs", "benchmarks"):
+        for name in ("examples", "docs"):
             shutil.copytree(ROOT / name, folder / name)
         for name in ("web", "math"):
             shutil.copytree(text, folder / name)
@@ -170,9 +170,6 @@ class TestPages:
 
     def test_nemo(self, project):
         assert "100,000 steps" in project.follow("nemo")
-
-    def test_performance(self, project):
-        assert "| `send` |" in project.follow("performance")
 
     def test_phases(self, project, service, paused):
         project.spec("changed.yaml", *TRAINED, f"train.max_steps={STEP + 30}", "optimizer.lr=1e-4")

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <limits.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -166,7 +167,9 @@ CUresult cuGetExportTable(const void **table, const CUuuid *id) { return CUDA_ER
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags, enum cudaDriverEntryPointQueryResult *result) {
-    *function = dlsym(RTLD_DEFAULT, name);
+    char revised[128];  // cuda.h renames a function whose signature has changed
+    snprintf(revised, sizeof revised, "%s_v2", name);
+    *function = dlsym(RTLD_DEFAULT, revised) ?: dlsym(RTLD_DEFAULT, name);
     if (result) *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
     return cudaSuccess;
 }

@@ -2,6 +2,7 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
 #include <cudnn.h>
+#include <string.h>
 
 #include "null_driver.h"
 
@@ -37,9 +38,9 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const descriptor, cudnnBackendAttributeName_t name,
                                        cudnnBackendAttributeType_t type, int64_t wanted, int64_t *found,
                                        void *elements) {
-    bool is_number = type == CUDNN_TYPE_INT64 && wanted == 1;
+    bool is_number = (type == CUDNN_TYPE_INT32 || type == CUDNN_TYPE_INT64) && wanted == 1;
     bool has_one = is_number || name == CUDNN_ATTR_ENGINEHEUR_RESULTS || name == CUDNN_ATTR_ENGINECFG_ENGINE;
-    if (is_number) *(int64_t *)elements = 0;
+    if (is_number) memset(elements, 0, type == CUDNN_TYPE_INT32 ? sizeof(int32_t) : sizeof(int64_t));
     if (found) *found = has_one;
     return CUDNN_STATUS_SUCCESS;
 }

@@ -44,9 +44,9 @@ def assert_only_known_waits(found, spec, rank=0):
         validation += _dropless_waits(spec, rank, 1)
         if not spec.moe.pads:
             step += _dropless_waits(spec, rank, MICRO_BATCHES * (2 if spec.model.recompute_granularity else 1))
-    # The history of delayed scaling moves to the device once, and the host learns that every scale is known.
+    # The amax of delayed scaling moves to the device once, and the host learns that every scale is known.
     is_delayed = bool(spec.precision.fp8 and spec.precision.fp8_recipe == "delayed")
-    once = Counter({"TorchFp8.end_step": 2 * is_delayed, "TorchFp8.hand_out": 1 * is_delayed})
+    once = Counter({"TorchFp8.end_step": int(is_delayed), "TorchFp8.hand_out": int(is_delayed)})
 
     for part, known in {"step": step, "first_step": step + once, "validation": validation}.items():
         waits = names(getattr(found, part), "wait")

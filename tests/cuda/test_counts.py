@@ -1,6 +1,7 @@
 """The counts are right where arithmetic can tell, and counting leaves the process as it was."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -15,6 +16,8 @@ from benchmarks.step_counts.watch import watching
 from null_driver.lone_rank import DEVICE, lone_rank
 from tests.cuda.jobs import GRIFFIN, MICRO_BATCHES, MOE_FP8, names, run, spec_of
 from tests.support import ROOT
+
+PAGE = ROOT / "docs" / "null-driver.md"
 
 
 def total(entries, **wanted):
@@ -142,5 +145,11 @@ def test_the_command_goes_into_a_job_with_neither_ray_nor_the_server():
 
 
 @pytest.mark.thorough
+def test_the_manuals_command():
+    command = re.search(r"python -m null_driver (python .* --rank [^`]*)`", PAGE.read_text())[1]
+    assert "| `send` |" in subprocess.check_output(command.split(), cwd=ROOT, text=True)
+
+
+@pytest.mark.thorough
 def test_the_manual_has_the_current_counts():
-    assert device_counts.real_models() in (ROOT / "docs" / "performance.md").read_text()
+    assert device_counts.real_models() in PAGE.read_text()

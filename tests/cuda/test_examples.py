@@ -91,14 +91,13 @@ def step_validate_save_and_resume(example, job, tmp_path, monkeypatch):
 @pytest.mark.thorough
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("job", FULL_SIZE.values(), ids=FULL_SIZE)
-def test_an_example_steps_validates_saves_and_resumes(example, peaks, job, tmp_path, monkeypatch, record_property):
+def test_an_example_steps_validates_saves_and_resumes(example, peaks, job, tmp_path, monkeypatch):
     pinned_before = calls.pinned_bytes()
     spec = step_validate_save_and_resume(example, job, tmp_path, monkeypatch)
     assert spec.train.compile
     planned, (allocated, pinned) = worker_memory(spec, spec.workers.fewest), peaks[-1]
-    record_property("GiB on the device, and planned", (allocated / 2**30, planned.total / 2**30))
-    record_property("GiB pinned, and planned", ((pinned - pinned_before) / 2**30, planned.save_buffer / 2**30))
-    assert pinned - pinned_before == pytest.approx(planned.save_buffer, rel=0.05)
+    assert allocated == pytest.approx(planned.total, rel=0.15)
+    assert pinned - pinned_before == pytest.approx(planned.save_buffer, rel=0.01)
 
 
 @pytest.mark.parametrize(

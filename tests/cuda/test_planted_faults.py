@@ -1,5 +1,7 @@
 """Each kind of fault that only CUDA has, planted in a real step."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -86,6 +88,12 @@ def test_an_operator_that_declares_other_shapes_to_the_compiler_fails(monkeypatc
         run(SPEC)
 
 
+def repeated(x):
+    """ATen reads whether any count is negative, after which it gives up on the null driver's answer."""
+    with suppress(RuntimeError):
+        x[0].repeat_interleave(x.new_ones(2).long(), dim=0)
+
+
 WAITS = {
     "item": lambda x: x.sum().item(),
     "tolist": lambda x: x[0, 0].tolist(),
@@ -97,7 +105,7 @@ WAITS = {
     "mask": lambda x: x[0][x[0] > 0],
     "assignment by mask": lambda x: x[0].clone().__setitem__(x[0] > 0, x.new_zeros(())),
     "unique": lambda x: x[0].long().unique(),
-    "repeat_interleave": lambda x: x[0].repeat_interleave(x.new_ones(2).long(), dim=0),
+    "repeat_interleave": repeated,
     "new_tensor": lambda x: x.new_tensor([1, 2]),
     "blocking copy to the device": lambda x: torch.ones(2).to(x.device),
     "list of indices": lambda x: x[[0, 2]],
@@ -114,8 +122,8 @@ WAITS = {
 )
 def test_a_wait_in_a_micro_batch_fails(fault, plant):
     found = run(SPEC, prepare=plant(fault))
-    assert names(found.step, "wait")["<lambda>"] == MICRO_BATCHES
-    with pytest.raises(AssertionError, match=r"new waits \{'<lambda>': 2\}"):
+    assert names(found.step, "wait")[fault.__name__] == MICRO_BATCHES
+    with pytest.raises(AssertionError, match=rf"new waits \{{'{fault.__name__}': 2\}}"):
         assert_only_known_waits(found, SPEC)
 
 

@@ -45,7 +45,7 @@ CASES = [
     case("biased routers", (*MOE, "moe.load_balancing=bias", "moe.shared_expert_size=1024"), "sign"),
     case("fp32", (*GEMMA, "precision=32"), f"{EFFICIENT_ATTENTION}_backward", "addmm.out"),
     case("fp16", (*GEMMA, "precision=16-mixed"), "attention.key_kernel", "addmm.dtype_out"),
-    case("autocast", (*GEMMA, AUTOCAST), EFFICIENT_ATTENTION),
+    case("autocast", (*GEMMA, AUTOCAST), "_scaled_dot_product_cudnn_attention"),
     case("autocast, half weights", (*GRIFFIN, "precision={mode: 16-mixed, autocast_enabled: true}"), "addmm.dtype_out"),
     case("FP8, delayed", (*GRIFFIN, FP8), "_scaled_mm.out", "fp8.note_kernel"),
     case(

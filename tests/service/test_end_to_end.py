@@ -1,6 +1,7 @@
 """Jobs through POST /jobs, the embedded Ray and Ray Train workers."""
 
 import signal
+import subprocess
 import threading
 
 import pytest
@@ -11,14 +12,18 @@ from tests.support import (
     DRILL,
     RAMP_SAMPLES,
     RAMP_SIZES,
+    TIERCEL,
     assert_all_end,
     assert_same_run,
+    assert_undisturbed,
     column,
     curve,
     document,
+    events,
     reached,
     results,
     run_job,
+    spec_file,
     tiercel,
     weights,
     worker,
@@ -46,24 +51,39 @@ def test_two_workers_stream_the_ramp_live_on_loopback_alone(traced_service, text
     job = response.json()
     assert (response.status_code, response.headers["Location"]) == (201, f"/jobs/{job['id']}")
 
-    events, logged_by_then = [], []
+    seen, logged_by_then = [], []
     for event in service.client.events(job["id"]):
-        events.append(event)
+        seen.append(event)
         if event.kind == "metrics":
             logged_by_then.append(len(curve(service.home / "runs" / job["id"])))
-    streamed = [event.data for event in events if event.kind == "metrics"]
-    assert [e.data["state"] for e in events if e.kind == "state"] == ["queued", "starting", "running", "succeeded"]
+    streamed = [event.data for event in seen if event.kind == "metrics"]
+    assert [e.data["state"] for e in seen if e.kind == "state"] == ["queued", "starting", "running", "succeeded"]
     assert (column(streamed, "global_batch_size"), column(streamed, "consumed_samples")) == (RAMP_SIZES, RAMP_SAMPLES)
     assert {(record["attempt"], record["workers"]) for record in streamed} == {(1, 2)}
     assert logged_by_then[0] < 10, "the first step arrived only after the last"
-    assert [event.data["step"] for event in events if event.kind == "checkpoint"] == [4, 6, 8, 10]
+    assert [event.data["step"] for event in seen if event.kind == "checkpoint"] == [4, 6, 8, 10]
     assert list(service.client.metrics(job["id"])) == streamed
-    assert list(service.client.events(job["id"], after=events[6].id)) == events[7:]
+    assert list(service.client.events(job["id"], after=seen[6].id)) == seen[7:]
     job = service.client.job(job["id"])
     assert (job["step"], job["consumed_samples"], job["global_batch_size"], job["attempt"]) == (10, 88, 16, 1)
     assert job["spec"]["precision"]["mode"] == "32"
 
     assert_same_run(streamed, run_job(tmp_path / "one worker", text), 1e-5)
+
+
+def test_workers_go_on_into_the_next_phase_and_a_killed_one_is_replaced(tmp_path, text, undisturbed):
+    run_dir, spec = tmp_path / "run", spec_file(tmp_path, text, *DRILL, "phases=[{until_step: 5}, {}]")
+    with subprocess.Popen([*TIERCEL, "train", spec, "--run-dir", run_dir]) as driver:
+        reached(run_dir, 7)
+        victim = worker(run_dir, 1)
+        assert victim.cmdline()[0].startswith("ray::RayTrainWorker")
+        victim.kill()
+    assert driver.returncode == 0
+    ends = [(end["outcome"], end["reason"]) for end in events(run_dir, "end")]
+    assert ends == [("next_phase", "phase 1 begins"), ("lost", "worker 1 died"), ("succeeded", None)]
+    first, second, third = ({pid for _, pid in joined["processes"]} for joined in events(run_dir, "joined"))
+    assert (first == second, first & third) == (True, set())
+    assert_undisturbed(run_dir, undisturbed)
 
 
 @pytest.mark.thorough

@@ -102,9 +102,7 @@ def test_every_layout_gives_one_workers_run_in_bf16(tmp_path, text, alone, model
     """A rounded router logit can send a token to another expert, so the routers' statistics are not compared."""
     records = run_job(tmp_path, text, *MODELS[model].split(), *LAYOUTS[layout].split(), "precision=bf16")
     expected, _ = alone(model, "precision=bf16")
-    assert column(records, "data_hash") == column(expected, "data_hash")
-    for key in ("loss", "grad_norm", "val_loss"):
-        assert column(records, key) == pytest.approx(column(expected, key), rel=1e-2), key
+    assert_same_run(results(records), results(expected), 1e-2)
 
 
 def test_a_checkpoint_continues_on_any_other_layout(tmp_path, text, alone):

@@ -29,6 +29,7 @@ class Footprint:
     bytes: int  # of an activation's element
     on_cpus: bool
     context: int = 1  # ranks, of which this is the last; `tokens` are its own
+    accumulates: bool = True  # a projection adds its weight's gradient to `main_grad` itself
 
     @property
     def piece(self) -> int:
@@ -44,7 +45,14 @@ class Footprint:
         return FP32 if self.widens else self.bytes
 
     def inputs(self, width: float, readers: int, weights: float) -> float:
-        """What the products that read one tensor keep."""
+        """Give the bytes that the projections of one tensor keep for the backward pass."""
+        if not self.accumulates:
+            return self.unfused_inputs(width, readers, weights)
+        # The input is kept once, as it is. Only a pair of projections keeps no widened weights.
+        return self.tokens * width * self.bytes + (weights * FP32 if self.widens and readers != 2 else 0)
+
+    def unfused_inputs(self, width: float, readers: int, weights: float) -> float:
+        """Give the same for matmuls that autograd differentiates."""
         return (self.tokens * width * readers + weights) * FP32 if self.widens else self.tokens * width * self.bytes
 
 

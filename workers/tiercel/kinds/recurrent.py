@@ -48,7 +48,7 @@ class Recurrent(BlockKind):
 
     def activations(self, worker: Footprint) -> float:
         hidden, width = self.model.hidden_size, self.model.lru_width / worker.tensor
-        gates = worker.inputs(width, 2, self._gate_weights / worker.tensor)
+        gates = worker.unfused_inputs(width, 2, self._gate_weights / worker.tensor)
         products = worker.inputs(hidden, 2, 2 * hidden * width) + worker.inputs(width, 1, hidden * width) + gates
         states = FP32 if worker.on_cpus else FP32 / 32  # a GPU keeps one in 32
         return products + worker.tokens * width * (worker.bytes * (4 + worker.widens) + states)

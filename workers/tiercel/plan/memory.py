@@ -36,8 +36,9 @@ class _Stage:
         self._bytes = 2 if self._is_mixed else FP32
         self._on_cpus = spec.workers.accelerator == "cpu"
         self._tokens = batch.micro_batch_size * batch.seq_length // parallel.context
+        accumulates = spec.precision.grad_reduce_in_fp32
         self._worker = Footprint(
-            self._tokens, batch.seq_length, parallel.tensor, self._bytes, self._on_cpus, parallel.context
+            self._tokens, batch.seq_length, parallel.tensor, self._bytes, self._on_cpus, parallel.context, accumulates
         )
         self._own_share = 1 / parallel.tensor if parallel.splits_sequence else 1
         self._embedding = spec.model.vocabulary * spec.model.hidden_size / parallel.tensor
@@ -105,7 +106,7 @@ class _Stage:
         kept += [kind.shared_activations(self._worker) for kind in kinds.values()]
         # The loss keeps its gradients instead of its logits, unless it adds the embedding's to the step's at once.
         head = self._norm() + self._tokens * model.hidden_size * self._worker.operand_bytes
-        head += self._embedding * (self._bytes if self._spec.precision.grad_reduce_in_fp32 else FP32)
+        head += self._embedding * (self._bytes if self._worker.accumulates else FP32)
         is_last = self._stage == self._stages - 1
         return self._in_flight * sum(kept) + max(*redone, head * is_last)
 

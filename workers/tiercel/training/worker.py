@@ -57,7 +57,9 @@ def leave_process_group() -> None:
         torch._dynamo.reset()
     if engine := sys.modules.get("tiercel.precision.engine"):
         engine.forget_layers()
-    gc.collect()  # the Trainer is a cycle that holds the device's memory and the groups' threads
+    # The Trainer is a cycle that holds the device's memory and the groups' threads. FP8 weights take a second pass.
+    while gc.collect():
+        pass
 
 
 def run_worker(attempt: Attempt, device: torch.device, link: channel.Link) -> None:
