@@ -23,7 +23,7 @@ test-manual: TESTS = tests/test_manual.py tests/test_manual_commands.py --desele
 test-induction: TESTS = $(INDUCTION)
 INDUCTION := tests/test_manual_commands.py::TestPages::test_evaluation
 
-.PHONY: demo test test-quick test-thorough test-image lint docs benchmark gpu-wheels gpu-check wheel cuda-venv
+.PHONY: demo test test-integration test-quick test-thorough test-image lint docs benchmark gpu-wheels gpu-check wheel cuda-venv
 .PHONY: $(PARTS_WITHOUT_RAY) $(PARTS_WITH_RAY) $(CUDA_PARTS)
 .NOTPARALLEL:
 
@@ -32,8 +32,12 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q workers service
-	$(BIN)/pytest -m "not thorough and not gpu and not ray" $(SIDE_BY_SIDE)
-	$(BIN)/pytest -m "not thorough and ray"
+	$(BIN)/pytest -m "not thorough and not integration and not gpu and not ray" $(SIDE_BY_SIDE)
+	$(BIN)/pytest -m "not thorough and not integration and ray"
+
+test-integration: $(VENV)/.installed-dev
+	$(BIN)/pytest -m "not thorough and integration and not ray" $(SIDE_BY_SIDE)
+	$(BIN)/pytest -m "not thorough and integration and ray"
 
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -m "not thorough and not gpu and not ray and not slow" $(SIDE_BY_SIDE)

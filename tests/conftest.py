@@ -12,6 +12,7 @@ from gpu_check.wheels import make_importable
 from tests.sealed_network import seal_network
 
 SEALED = seal_network()
+pytest_plugins = ["tests.no_skips"]
 
 # A borrowed GPU machine has neither.
 if not find_spec("tiercel"):
@@ -50,17 +51,6 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """Under CI a skipped test fails, unless it lacks other people's data, which no checkout can install."""
-    from tests.support import NOT_IN_THE_REPOSITORY
-
-    report = yield
-    if report.skipped and os.environ.get("CI") and NOT_IN_THE_REPOSITORY not in str(report.longrepr):
-        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr[-1]}"
-    return report
-
-
 def pytest_runtest_setup(item):
     from tests.support import require
 
@@ -87,6 +77,13 @@ def text(tmp_path_factory):
         lines = (f"{factor} times {n} is {factor * n}.\n" for n in range(3 + factor % 17))
         (folder / f"table-{factor:02}.txt").write_text("".join(lines))
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _keep_collections_short():
+    """Every job ends with a full garbage collection, which need not walk what earlier modules have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from torch.testing import assert_close
 
+from tests.no_skips import NOT_IN_THE_REPOSITORY
 from tiercel import load
 from tiercel.data.corpus import Corpus, Itinerary
 from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
@@ -28,7 +29,6 @@ from tiercel.stores import locate
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 FIRST_RELEASE = "0767438f112d8c463d0eeba5b39f4aca6fe082a0"
-NOT_IN_THE_REPOSITORY = "is absent, and is no part of the repository"
 TIERCEL = [sys.executable, "-m", "tiercel_service"]
 
 # What the ramp [4, 4, 48] up to 16 must give in its first ten steps.
@@ -53,7 +53,7 @@ TINY_MODEL = {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 4, "win
 
 
 def require(condition, reason):
-    """Skip on a machine that lacks something. Under CI, conftest.py makes that a failure."""
+    """Skip on a machine that lacks something. Under CI, no_skips.py makes that a failure."""
     if not condition:
         pytest.skip(reason)
 

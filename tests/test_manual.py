@@ -86,6 +86,7 @@ def test_the_readmes_make_targets_exist():
 
 
 @pytest.mark.ray
+@pytest.mark.integration
 def test_the_readmes_commands(tmp_path):
     """Word for word, on an example that is cut to a few steps."""
     (tmp_path / "examples").mkdir()

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.dashboard.browsing import PHONE, button, chart, drawn, pixel, press, section, tab_to, until
 from tests.dashboard.scenes import long_run, swept, tuned
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
 
 def loss_with_checkpoints(page):

@@ -11,7 +11,7 @@ from tests.dashboard.browsing import button, drawn, pixel, press, section, until
 from tests.service.running import RunningService
 from tests.support import unpack, weights
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.integration]
 
 MARKUP = "<img src=x onerror=alert(1)><b>b</b>"
 SPEC = f"""\

@@ -14,7 +14,7 @@ from tests.support import document
 from tiercel import JobSpec
 from tiercel_service.jobs.records import enqueue, new_job
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
 SPEC = """\
 name: 3e-4

@@ -12,7 +12,7 @@ from tests.service.running import RunningService
 from tests.support import RAMP_SIZES, assert_same_run, column, curve, document, run_job, spec_file, wait_for
 from tiercel.runs.folder import RunFolder
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.integration]
 
 TWO = "workers={count: 2}"  # which leaves the accelerator to be found
 ENDLESS = "train={max_steps: 100000, val_every: 0}"

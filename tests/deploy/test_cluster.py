@@ -38,7 +38,7 @@ from tests.support import (
 from tiercel.runs.folder import RunFolder
 from tiercel_service import Client
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.integration]
 
 
 @pytest.fixture(scope="module")

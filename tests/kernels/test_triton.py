@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.triton_builds import CASES, builds
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # sm_86 and sm_89
 

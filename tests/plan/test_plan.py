@@ -114,7 +114,8 @@ def _measuring_child(attempt, rank, *arguments):
 
     def measured_run(replica, *inputs, **options):
         parameters = list(replica.griffin.parameters())
-        held.update(dict.fromkeys(parameter.untyped_storage().data_ptr() for parameter in parameters))
+        for parameter in parameters:  # a fused matmul also saves the `main_grad` that it will add to
+            held.update(dict.fromkeys(each.untyped_storage().data_ptr() for each in (parameter, parameter.main_grad)))
         measured["weights"] = sum(parameter.nbytes for parameter in parameters)
         measured["gradients"] = sum(parameter.main_grad.nbytes for parameter in parameters)
         with torch.autograd.graph.saved_tensors_hooks(Kept, lambda kept: kept.tensor):

@@ -1,7 +1,7 @@
 """Turns Ray Train's errors into the job's own failures."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 
 from ray.exceptions import OutOfMemoryError, RayError
 from ray.train import ControllerError, WorkerGroupError
@@ -54,7 +54,7 @@ def _memory_kill(rank: int, report: str) -> RunFailed:
 
     node = _NODE_ID.search(report)
     owners = jobs_by_pid(node[1]) if node else {}
-    held: dict[str, float] = Counter()  # GiB, by Ray job; a process that is no job's actor stands alone
+    held: dict[str, float] = defaultdict(float)  # GiB, by Ray job; a process that is no job's actor stands alone
     for pid, gib in _PID_AND_GIB.findall(report):
         held[owners.get(int(pid), pid)] += float(gib)
     ours = held.pop(ray.get_runtime_context().get_job_id(), 0.0)

@@ -18,9 +18,10 @@ def engine_load_error() -> str | None:
     """
     from tiercel.spec.precision import engine_is_installed
 
-    error = None
+    if f"{_ENGINE}.pytorch" in sys.modules:  # the user's own program has loaded it
+        return None
     if not engine_is_installed():
-        error = "it is not installed"
+        error: str | None = "it is not installed"
     elif not _has_driver():
         error = "this machine has no NVIDIA driver"
     else:
@@ -59,7 +60,7 @@ def _has_driver() -> bool:
 class _BeforeMegatron(MetaPathFinder):
     """Finds no module, but learns that megatron-core is about to be imported."""
 
-    def find_spec(self, fullname: str, *_: object) -> None:  # type: ignore[override]
+    def find_spec(self, fullname: str, *_: object) -> None:
         if fullname == "megatron.core":
             engine_load_error()
 

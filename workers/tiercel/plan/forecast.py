@@ -61,7 +61,11 @@ class Forecaster(NamedTuple):
             raise InputError(
                 f"measured: {source} did not run on {accelerator.upper()}s, as this job would; name another"
             )
-        measurement = min(usable, key=lambda each: bool(each.spec.moe) != bool(spec.moe), default=None)
+
+        def differences(each: Measurement) -> tuple[bool, bool]:
+            return bool(each.spec.moe) != bool(spec.moe), bool(each.spec.precision.fp8) != bool(spec.precision.fp8)
+
+        measurement = min(usable, key=differences, default=None)
         known = GPUS[options.gpu] if options.gpu else here if accelerator == "gpu" else None
         per_node = gpus_per_node(options, capacity) if accelerator == "gpu" else 2**20
         if not measurement:
