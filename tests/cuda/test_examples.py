@@ -123,3 +123,8 @@ def test_a_fault_that_only_cuda_has_fails_the_job(example, monkeypatch):
     monkeypatch.setattr(Job, "_maximum_over_ranks", leave_the_flags_on_the_cpu)
     with pytest.raises(RunFailed, match="No backend type associated with device type cpu"):
         example(*SMALL, stop_at=1)
+
+
+def test_a_job_that_does_not_fit_the_device_is_told_what_to_do(example):
+    with pytest.raises(RunFailed, match=r"out of memory \(OutOfMemoryError: CUDA out of memory.*recompute_granularity"):
+        example(*SMALL, "batch={seq_length: 2048, micro_batch_size: 256, global_batch_size: 256}", stop_at=1)

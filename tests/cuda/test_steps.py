@@ -87,7 +87,12 @@ CASES = [
         case(name, job, shows, rank=rank, thorough=True)
         for name, job, shows, rank in [
             ("experts in context", (*MOE, "parallel={context: 8, expert: 8}"), "cumsum", 7),
-            ("a whole Hawk", (*GEMMA, "model={preset: hawk-7b}"), "rglru.backward_kernel", 0),
+            (
+                "a whole Hawk",
+                (*GEMMA, "model={preset: hawk-7b}", "batch.micro_batch_size=1", "workers.count=64"),
+                "rglru.backward_kernel",
+                0,
+            ),
             ("uneven vocabulary", (*GRIFFIN, "model.vocab_size=50257", "parallel.tensor=8"), "addmm.dtype_out", 7),
             ("bf16 gradients", (*GRIFFIN, "precision={mode: bf16, grad_reduce_in_fp32: false}"), "_fused_adamw_", 0),
             ("fp32 between stages", (*GEMMA, *THREE_STAGES, "precision={mode: bf16, pipeline_dtype: 32}"), "recv", 9),
