@@ -1,5 +1,6 @@
 """The GPU examples at full size, compiled, as rank 0 under the real driver: steps, validation, a save and a resume."""
 
+import gc
 import shutil
 from contextlib import nullcontext
 
@@ -54,6 +55,7 @@ def example(tmp_path):
         return RunFolder(tmp_path / "run").read_manifest().spec
 
     yield run
+    gc.collect()  # a failed job's traceback held its device memory until now
     shutil.rmtree(tmp_path / "run", ignore_errors=True)  # a rank's part of a checkpoint has up to 12 GB
 
 
