@@ -16,7 +16,9 @@ from torch.testing import assert_close
 from tests.no_skips import NOT_IN_THE_REPOSITORY
 from tiercel import load
 from tiercel.data.corpus import Corpus, Itinerary
+from tiercel.data.held_out import HeldOutSamples, cached_index
 from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
+from tiercel.data.validation import held_out_sets
 from tiercel.launch.driver import train
 from tiercel.launch.inputs import begun_spec
 from tiercel.launch.local import LocalLauncher
@@ -156,6 +158,14 @@ def corpus_of(spec):
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=False)
     Itinerary(spec, data := prepare_data(spec, tokenizer)).check()
     return spec, Corpus(spec, data)
+
+
+def held_out_of(spec, step=1, *, in_val_loss=True):
+    """The samples of the run's `val_loss`, as the phase of that step gets them."""
+    tokenizer = find_tokenizer(spec)
+    spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=False)
+    drawn, *_ = held_out_sets(spec, prepare_data(spec, tokenizer))
+    return HeldOutSamples(drawn, cached_index(drawn), spec.at(step).batch.seq_length, in_val_loss)
 
 
 def documents_in(source, *overrides):

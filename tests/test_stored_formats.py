@@ -6,7 +6,7 @@ import pytest
 from fastapi.testclient import TestClient
 from torch.testing import assert_close
 
-from tests.support import FIXTURES, assert_same_run, column, curve, run_job, unpack, weights
+from tests.support import FIXTURES, assert_same_run, column, curve, run_job, tiercel_here, unpack, weights
 from tiercel.runs.folder import RunFolder
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
@@ -50,10 +50,22 @@ def test_a_run_resumes_into_the_steps_that_it_had(stored, name, tolerance):
 
 
 @pytest.mark.parametrize("name", ["dense", "experts"])
+def test_evaluate_gives_a_stored_runs_own_val_loss(stored, name):
+    spec, expected = RunFolder(run_dir := run_named(stored, name)).read_manifest().spec, curve(run_dir)[2]["val_loss"]
+    written = spec.model_dump(mode="json", include={"model", "moe", "precision", "optimizer", "train", "phases"})
+    sections = [f"{key}={json.dumps(value)}" for key, value in written.items() if value]
+    run_job(run_dir, stored / "data" / "squares.txt", *sections)  # which tells it where its text is now
+    found = json.loads(tiercel_here("evaluate", run_dir, "--step", 3, "--json").stdout)
+    assert found[0]["loss"] == pytest.approx(expected, rel=1e-3)
+    assert [row[0] for row in RunFolder(run_dir).events.summary().val_losses] == [3, 6]
+
+
+@pytest.mark.parametrize("name", ["dense", "experts"])
 def test_an_export_holds_its_checkpoints_weights_and_trains_on(stored, name):
     export, run_dir = stored / "exports" / name, run_named(stored, name)
     assert_close(weights(export), weights(run_dir), atol=0, rtol=0)
     keys = (f"model={{init_from: {export}}}", "optimizer.lr=1e-30", "train={max_steps: 1, val_samples: 4}")
+    keys += ("data.edition=2",)  # for the held-out text of the stored run
     length = RunFolder(run_dir).read_manifest().spec.course.at(3).spec.batch.seq_length
     (record,) = run_job(stored / "new", stored / "data" / "squares.txt", *keys, f"batch.seq_length={length}")
     assert record["val_loss"] == pytest.approx(curve(run_dir)[2]["val_loss"], rel=1e-3)

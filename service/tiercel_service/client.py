@@ -127,9 +127,22 @@ class Client:
     def cancel(self, job_id: str) -> Job:
         return self._json("POST", _job_path(job_id, "/cancel"))
 
-    def delete(self, job_id: str) -> Job:
-        """With its curve and its checkpoints."""
-        return self._json("DELETE", _job_path(job_id), timeout=_SLOW)
+    def delete(self, job_id: str, *, force: bool = False) -> Job:
+        """Delete a job with its curve and its checkpoints. One with a pin needs `force`."""
+        return self._json("DELETE", _job_path(job_id), params={"force": force}, timeout=_SLOW)
+
+    def prune(self, job_id: str, step: int | None = None) -> list[Checkpoint]:
+        """Remove that step's checkpoint, or all but the newest and the pinned ones. Gives those that are left."""
+        path = _job_path(job_id, "/checkpoints" if step is None else f"/checkpoints/{step:d}")
+        return self._json("DELETE", path, timeout=_SLOW)["checkpoints"]
+
+    def sources(self, job_id: str) -> list[Record]:
+        """List the training sources, each with its tokens and their fingerprint."""
+        return self._json("GET", _job_path(job_id, "/sources"))["sources"]
+
+    def history(self, job_id: str) -> Record:
+        """Give the validations, the marks of checkpoints, restarts and spikes, and the phases."""
+        return self._json("GET", _job_path(job_id, "/history"))
 
     def checkpoints(self, job_id: str) -> list[Checkpoint]:
         return self._json("GET", _job_path(job_id, "/checkpoints"))["checkpoints"]
@@ -198,6 +211,9 @@ class Client:
 
     def cancel_sweep(self, sweep_id: str) -> Sweep:
         return self._json("POST", f"/sweeps/{_segment(sweep_id)}/cancel")
+
+    def delete_sweep(self, sweep_id: str, *, force: bool = False) -> Sweep:
+        return self._json("DELETE", f"/sweeps/{_segment(sweep_id)}", params={"force": force}, timeout=_SLOW)
 
     def me(self) -> Record:
         return self._json("GET", "/me")

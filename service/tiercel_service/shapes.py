@@ -36,6 +36,7 @@ class Job(TypedDict):
     worker_hours: float
     seconds_left: float | None
     stepped_at: float | None
+    warnings: list[str]
 
 
 class Sweep(TypedDict):
@@ -48,6 +49,8 @@ class Sweep(TypedDict):
     warnings: list[str]
     jobs: list[Job]
     points: dict[str, Record]
+    ranking: Record | None
+    why_unranked: str | None
 
 
 class Metrics(TypedDict):
@@ -70,6 +73,7 @@ class Metrics(TypedDict):
     peak_memory_bytes: int
     loss_scale: NotRequired[float]
     val_loss: NotRequired[float | None]
+    val_set: NotRequired[str]
     val_loss_by_source: NotRequired[dict[str, float | None]]
     val_bits_per_byte: NotRequired[float | None]
     task_accuracy: NotRequired[dict[str, float | None]]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from tests.support import corpus_of, document
+from tests.support import corpus_of, document, held_out_of
 from tiercel import JobSpec, MegatronDataSampler
 from tiercel.spec.errors import SpecError
 
@@ -56,21 +56,35 @@ def numbers(tmp_path):
     return tmp_path
 
 
-def test_validation_is_the_end_of_each_source_and_training_never_sees_it(numbers):
-    both = corpus(
-        numbers, f"data.sources=[{numbers}/a, {numbers}/b]", "data.validation_fraction=0.1", "train.max_steps=135"
-    )
+def test_the_end_of_a_lone_document_is_held_out_and_training_never_sees_it(numbers):
+    keys = (f"data.sources=[{numbers}/a, {numbers}/b]", "data.validation_fraction=0.1")
     held_out = [b"a%03d" % n for n in range(90, 100)] + [b"b%03d" % n for n in range(45, 50)]
-    assert sorted(inputs(both.validation)) == held_out
-    assert sorted(inputs(both.train)) == [b"a%03d" % n for n in range(90)] + [b"b%03d" % n for n in range(45)]
+    assert sorted(inputs(held_out_of(JobSpec(**document(numbers, *PLAIN, *keys))))) == held_out
+    trained = [b"a%03d" % n for n in range(90)] + [b"b%03d" % n for n in range(45)]
+    assert sorted(inputs(corpus(numbers, *keys, "train.max_steps=135").train)) == trained
+
+
+@pytest.mark.parametrize(("edition", "held_out"), [(3, range(9, 100, 10)), (2, range(90, 100))])
+def test_of_many_documents_a_spread_share_is_held_out_but_for_an_earlier_editions_run(tmp_path, edition, held_out):
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": f"{n:03}"}) + "\n" for n in range(101)))
+    keys, samples = ("data.validation_fraction=0.1", f"data.edition={edition}"), [b"%03d\0" % n for n in range(100)]
+    spec = JobSpec(**document(tmp_path, *PLAIN, *keys))
+    assert sorted(inputs(held_out_of(spec))) == [samples[n] for n in held_out]
+    trained = inputs(corpus(tmp_path, *keys, "train.max_steps=90", "data.shuffle=false").train)
+    assert trained == [sample for n, sample in enumerate(samples) if n not in held_out]
 
 
 def test_weights_and_separate_validation(numbers):
     weighted = f"data.sources=[{{path: {numbers}/a, weight: 1}}, {{path: {numbers}/b, weight: 4}}]"
     separate = ("data.validation_fraction=null", f"data.validation={numbers}/b", "train.val_samples=3")
-    both = corpus(numbers, weighted, *separate, "train.max_steps=100")
-    assert sum(sample.startswith(b"b") for sample in inputs(both.train)) == 80
-    assert inputs(both.validation) == [b"b000", b"b001", b"b002"]
+    assert (
+        sum(each.startswith(b"b") for each in inputs(corpus(numbers, weighted, *separate, "train.max_steps=100").train))
+        == 80
+    )
+    spec = JobSpec(**document(numbers / "a", *PLAIN, *separate))
+    assert inputs(held_out_of(spec)) == [b"b000", b"b031", b"b012"]
+    spec = JobSpec(**document(numbers / "a", *PLAIN, *separate, "data.edition=2"))
+    assert inputs(held_out_of(spec)) == [b"b000", b"b001", b"b002"]
 
 
 def test_the_order_follows_the_seed_and_not_the_length_of_the_run(numbers):

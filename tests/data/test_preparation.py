@@ -90,7 +90,9 @@ BROKEN = {
     "a.jsonl": (f'{LINES}\n{{"text": "cut'.encode(), "a.jsonl, line 5: not valid JSON"),
     "b.jsonl": (b'{"body": "x"}', "b.jsonl, line 1: there is no key 'text', only 'body'; set data.text_key"),
     "c.jsonl": (b'{"text": null}', "line 1: 'text' is null, not text"),
-    "d.json": (b'[{"text": "x"}]', "line 1: expected an object"),
+    "d.json": (b'[{"text": "x"}, 1]', "d.json, record 2: expected an object"),
+    "l.json": (b'[\n {"text": "x"},\n {"text" "y"}\n]', "l.json, line 3: not valid JSON"),
+    "m.dat": (b"\x89PNG\r\n\x1a\n\0\0", "m.dat is a binary file"),
     "e.jsonl": (rb'{"text": "\ud800"}', "line 1: the text has half of a surrogate pair"),
     "f.txt": (b"ok\n" * 50_000 + b"\xe9t\xe9", "f.txt, line 50001: not valid UTF-8"),
     "g.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "g.jsonl.gz cannot be read beyond byte"),
@@ -112,7 +114,7 @@ def test_a_fault_names_its_file_and_place_and_leaves_no_entry(tmp_path, cache_di
 def test_an_entry_is_made_once_by_content_and_encoding(tmp_path, cache_dir, tokenizer, monkeypatch):
     made, tokenize = [], cache.tokenize
     monkeypatch.setattr(cache, "tokenize", lambda *arguments: made.append(1) or tokenize(*arguments))
-    monkeypatch.setattr(cache, "_SETTLED_AFTER_S", -1)
+    monkeypatch.setattr(cache, "SETTLED_AFTER_S", -1)
     files = [tmp_path / f"{n}.jsonl" for n in range(6)]
     for file in files:
         file.write_text('{"text": "abc", "title": "x"}\n' * 5000)
@@ -206,9 +208,12 @@ def test_a_hub_name_is_fetched_once_and_a_resume_needs_no_hub(tmp_path, text, to
     for folder in ("refs", f"snapshots/{'a' * 40}"):
         (model / folder).mkdir(parents=True)
     (model / "refs" / "main").write_text("a" * 40)
-    shutil.copy(tokenizer, model / "snapshots" / ("a" * 40))
+    shutil.copy(tokenizer, snapshot := model / "snapshots" / ("a" * 40))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"cannot get the tokenizer_config\.json"):  # it may name the end token
+        run_job(tmp_path / "run", text, "data.tokenizer=someone/tiny")
+    (snapshot / "tokenizer_config.json").write_text("{}")
     run_job(tmp_path / "run", text, "data.tokenizer=someone/tiny", stop_at=1)
     shutil.rmtree(model)
     assert len(run_job(tmp_path / "run", text, "data.tokenizer=someone/tiny", stop_at=2)) == 2

@@ -7,11 +7,10 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
+from backports import zstd
 
-from tests.support import document, documents_in, spec_file, tiercel_here
+from tests.support import documents_in, spec_file, tiercel_here
 from tiercel.data import readers
-from tiercel.data.preparation import source_warnings
-from tiercel.resolving.validation import validate_spec
 from tiercel.spec.errors import SpecError
 
 LINES = b'{"text": "ab", "url": "x"}\n{"text": "c", "url": "y"}\n'
@@ -56,12 +55,15 @@ def test_an_ambiguous_file_is_refused_until_its_format_is_given(tmp_path, name, 
     assert documents_in(source, f"data.sources=[{{path: {source}, format: {cure}}}]") == DOCUMENTS
 
 
-@pytest.mark.parametrize(("name", "content"), [("part-0", LINES), ("a.csv", b"id,text\n1,ab\n")])
+@pytest.mark.parametrize(
+    ("name", "content"), [("part-0", LINES), ("a.csv", b"id,body\n1,ab\n"), ("a.tsv.gz.00", gzip.compress(b"1\tab"))]
+)
 def test_records_may_be_trained_on_as_they_are(tmp_path, name, content):
     source = folder_of(tmp_path, {name: content}) / name
+    plain = gzip.decompress(content) if ".gz" in name else content
     with pytest.raises(SpecError, match="`format: text` to train on it as it is"):
         documents_in(source)
-    assert documents_in(source, f"data.sources=[{{path: {source}, format: text}}]") == [[*content, 256]]
+    assert documents_in(source, f"data.sources=[{{path: {source}, format: text}}]") == [[*plain, 256]]
 
 
 def test_each_source_has_its_own_key(tmp_path):
@@ -76,15 +78,12 @@ def test_what_stands_beside_the_data_is_left_out_and_listed(tmp_path):
         **dict.fromkeys(("SHA256SUMS", "data/a.jsonl.md5"), "a checksum"),
         "data/_SUCCESS": "a marker",
         "dataset_infos.json": "metadata",
-        "load.py": "not data",
-        "data/c.jsonl.incomplete": "unfinished",
-        "data/b.jsonl": "a Git LFS pointer",
     }
-    files = dict.fromkeys(beside, b"beside") | {"data/a.jsonl": LINES * 999, "data/b.jsonl": POINTER}
+    files = dict.fromkeys(beside, b"beside") | {"data/a.jsonl": LINES * 999}
     source = folder_of(tmp_path / "set", files)
     assert documents_in(source) == DOCUMENTS * 999
     plan = json.loads(tiercel_here("plan", spec := spec_file(tmp_path, source), "--json").stdout)
-    left_out = {name: what.partition(",")[0] for name, what in plan["sources"][0]["left_out"].items()}
+    left_out = plan["sources"][0]["left_out"]
     assert left_out == {f"{source}/{name}": what for name, what in beside.items()}
     assert "LICENSE, README.md" in tiercel_here("data", "prepare", spec).stderr
     assert documents_in(source / "README.md") == [[*b"beside", 256]]
@@ -98,8 +97,8 @@ def test_the_first_edition_reads_every_file_by_its_last_suffix(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.txt": b"", "b.jsonl": b'{"text": ""}\n'}, "there is no text in .*a.txt"),
-        ({"a.txt": POINTER}, "holds no data; a.txt is a Git LFS pointer, whose content `git lfs pull`"),
+        ({"a.jsonl": b"", "b.jsonl": b'{"text": ""}\n'}, "there is no text in .*a.jsonl"),
+        ({"a.txt": POINTER}, "is incomplete: a.txt is a Git LFS pointer, whose content `git lfs pull`"),
         ({"README.md": b"card", "_SUCCESS": b""}, "holds no data"),
         ({"a.ds": b"\1\0", "a.ds.index": b"\1"}, "datatrove's own tokens; name the text"),
         ({"a.bin": b"\1\0"}, "a.idx is missing"),
@@ -112,21 +111,67 @@ def test_a_source_with_nothing_to_read_says_why(tmp_path, files, message):
         documents_in(folder_of(tmp_path, files), "data.tokenizer=bytes")
 
 
-def test_text_that_is_both_held_out_and_trained_on_is_announced(tmp_path):
-    folder_of(tmp_path, {"all/a.txt": b"one", "all/b.txt": b"two!", "copy.txt": b"two!", "other.txt": b"six!"})
-    folder_of(tmp_path, {"splits/train-0.txt": b"a", "splits/test-0.txt": b"b"})
-    (tmp_path / "link.txt").symlink_to(tmp_path / "all/a.txt")
+PAGES = {f"page-{number}.md": b"x" for number in range(8)}
 
-    def said(trained, validated=""):
-        sources, validation = ([str(tmp_path / name) for name in names.split()] for names in (trained, validated))
-        keys = {"sources": sources, "validation": validation or None}
-        return " ".join(source_warnings(validate_spec(document("x", f"data={json.dumps(keys)}"))))
 
-    assert "both hold a.txt, so one may train on text that the other holds out" in said("all all/a.txt")
-    assert "both hold a.txt, so validation is on text that is trained on" in said("all", "link.txt")
-    assert "both hold b.txt, so validation is on text that is trained on" in said("all", "copy.txt")
-    assert "also trains on test-0.txt" in said("splits")
-    assert said("all other.txt") == said("all", "other.txt") == said("all all") == ""
+@pytest.mark.parametrize(
+    ("files", "message", "include", "documents"),
+    [
+        (PAGES | {"a.jsonl": LINES}, r"mixes text \(8, such as page-0.md\) and JSONL .*include: '\*.md'", "*.md", 8),
+        ({"a.jsonl": LINES, "a.parquet": PARQUET}, "mixes JSONL .* and Parquet", "*.parquet", 2),
+        ({"data/a.jsonl": LINES, "load.py": b"x"}, "mixes", "data", 2),
+        ({"a.jsonl": LINES, "b.jsonl": POINTER}, "incomplete: b.jsonl is a Git LFS pointer", "a.*", 2),
+        ({"a.jsonl": LINES, "b.jsonl.incomplete": b"{"}, "incomplete: b.jsonl.incomplete is still", "a.jsonl", 2),
+        ({"x/c4-00001-of-00004.json": LINES}, "incomplete: it has 1 of the 4 shards c4-", "c4-*", 2),
+        (
+            {"train/a.jsonl": LINES, "test/a.jsonl": LINES},
+            "has test beside train, and would train on both",
+            "train/*",
+            2,
+        ),
+        ({"train-0.txt": b"a", "Valid_0.txt": b"b"}, "has Valid_0.txt beside train-0.txt", "*train*", 1),
+    ],
+)
+def test_an_ambiguous_folder_is_refused_until_include_settles_it(tmp_path, files, message, include, documents):
+    source = folder_of(tmp_path, files)
+    with pytest.raises(SpecError, match=message):
+        documents_in(source)
+    assert len(documents_in(source, f"data.sources=[{{path: {source}, include: '{include}'}}]")) == documents
+
+
+def test_a_glob_or_an_include_does_not_hide_an_unfinished_download_and_must_match(store):
+    for name in ("a.jsonl", "b.jsonl.incomplete"):
+        (store / name).write(LINES)
+    for source in (f"'{store}/*.jsonl'", f"{{path: '{store}', include: '*.jsonl'}}"):
+        with pytest.raises(SpecError, match=r"b\.jsonl\.incomplete is still being downloaded"):
+            documents_in(store, f"data.sources=[{source}]")
+    with pytest.raises(SpecError, match=r"matches its include '\*.txt'; it has files such as a.jsonl"):
+        documents_in(store, f"data.sources=[{{path: '{store}', include: [a.jsonl, '*.txt']}}]")
+
+
+def test_a_run_of_the_second_edition_reads_its_folder_as_it_did(tmp_path):
+    source = folder_of(tmp_path, PAGES | {"a.jsonl": LINES, "b.jsonl": POINTER, "c.jsonl.incomplete": b"{"})
+    assert documents_in(source, "data.edition=2") == DOCUMENTS
+
+
+RECORDS = [{"text": "ab"}, {"text": "c"}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [json.dumps(RECORDS), json.dumps(RECORDS, indent=2), "\n".join(json.dumps(each, indent=1) for each in RECORDS)],
+    ids=["an array", "an indented array", "indented records"],
+)
+def test_json_of_other_shapes_is_read_as_its_records(tmp_path, content):
+    assert documents_in(folder_of(tmp_path, {"a.json": content.encode()})) == DOCUMENTS
+
+
+def test_zstd_with_a_long_window_is_read(tmp_path):
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    content = compressor.compress(LINES) + compressor.flush()  # as a stream, whose size the header cannot give
+    with pytest.raises(zstd.ZstdError, match="too much memory"):
+        zstd.decompress(content)
+    assert documents_in(folder_of(tmp_path, {"a.jsonl.zst": content})) == DOCUMENTS
 
 
 def test_a_record_past_the_limit_is_refused_without_reading_it_all(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from tests.support import column, corpus_of, document, run_job, shared_file, spec_file, tiercel
-from tiercel.data import fingerprints, token_files
+from tiercel.data import document_hashes, fingerprints, token_files
 from tiercel.data.streams import TokenStream
 from tiercel.data.token_files import TokenFile, TokenWriter, type_for
 from tiercel.resolving.validation import validate_spec
@@ -146,6 +146,23 @@ def test_a_pair_may_move_but_not_change(tmp_path):
         run_job(tmp_path / "run", moved, "model.vocab_size=99")
 
 
+def test_any_edit_of_a_large_pair_is_noticed_and_an_unchanged_one_is_not_read_again(tmp_path, monkeypatch):
+    for name, value in {"_READ_WHOLE_UP_TO": 0, "_PROBES": 4, "_PROBE_BYTES": 8}.items():
+        monkeypatch.setattr(fingerprints, name, value)
+    monkeypatch.setattr(document_hashes, "SETTLED_AFTER_S", 0)
+    reads, hash_documents = [], document_hashes._hash_documents
+    monkeypatch.setattr(document_hashes, "_hash_documents", lambda *given: reads.append(1) or hash_documents(*given))
+    source = build(tmp_path / "a", [list(range(90)) * 9])
+    for step in (1, 2):
+        run_job(tmp_path / "run", source, "model.vocab_size=99", stop_at=step)
+    assert len(reads) == 1
+    with source.with_suffix(".bin").open("r+b") as tokens:
+        tokens.seek(100)  # between two probes
+        tokens.write(b"\1")
+    with pytest.raises(InputError, match=r"data.sources\[0\]: .* has changed"):
+        run_job(tmp_path / "run", source, "model.vocab_size=99")
+
+
 def upload(prefix, target):
     for suffix in (".bin", ".idx"):
         (target / f"a{suffix}").write(prefix.with_suffix(suffix).read_bytes())
@@ -174,7 +191,7 @@ def test_a_file_that_is_replaced_under_a_job_is_refused_and_one_that_is_touched_
 def test_a_nodes_own_copy_of_a_file_is_the_same_file(tmp_path):
     build(tmp_path / "a", [list(range(90))])
     train = samples(tmp_path / "a")
-    for file in train.spans[0].stream.files:
+    for file in train.parts[0].stream.files:
         file._trusted.clear()  # as in a process that has read nothing yet
     Path(shutil.copyfile(tmp_path / "a.bin", tmp_path / "copy")).replace(tmp_path / "a.bin")
     assert train[3]["input_ids"].tolist() == [12, 13, 14, 15]
@@ -185,6 +202,7 @@ def test_the_search_for_a_document_is_plain_bisection(tmp_path_factory, lengths)
     file = TokenFile.open(locate(build(tmp_path_factory.getbasetemp() / "searched", *([[1] * n] for n in lengths))))
     starts = [0, *accumulate(lengths)][:-1]
     tokens = [token for start in starts for token in (start - 1, start) if 0 <= token < file.size]
+    assert file.document_starts(0, len(lengths) + 1).tolist() == [*starts, file.size]
     assert [file.document_at(token) for token in tokens] == [bisect_right(starts, token) - 1 for token in tokens]
 
 

@@ -33,7 +33,7 @@ def stage(folder, texts, *keys):
     """Trains and exports, and holds every reader of the text to the ids that were trained on."""
     folder.mkdir()
     source, one = jsonl(folder / "a.jsonl", texts * 20), jsonl(folder / "one.jsonl", texts[:1])
-    run_job(run := folder / "run", source, *BRIEF, "data.shuffle=false", *keys)
+    run_job(run := folder / "run", source, *BRIEF, "data.shuffle=false", "data.allow_overlap=true", *keys)
     tiercel_here("export", run, out := folder / "out")
     reader, model = (
         auto.from_pretrained(out, trust_remote_code=True) for auto in (AutoTokenizer, AutoModelForCausalLM)

@@ -52,6 +52,18 @@ def alone(tmp_path_factory, text, site):
     return run_dir
 
 
+def test_a_resume_refuses_a_plug_in_that_has_changed_and_a_branch_takes_it(tmp_path, text, site, monkeypatch):
+    run_job(tmp_path / "run", text, *ODD, stop_at=2)
+    monkeypatch.setattr(sys.modules["odd_kinds"].__spec__, "origin", shutil.copy(site / "odd_kinds.py", tmp_path))
+    run_job(tmp_path / "run", text, *ODD, stop_at=3)  # it has only moved
+    with (tmp_path / "odd_kinds.py").open("a") as code:
+        code.write("SCALE = 2\n")
+    with pytest.raises(SpecError, match=r"the optimizer hoarder of .* has changed since the run began"):
+        run_job(tmp_path / "run", text, *ODD)
+    run_job(tmp_path / "branch", text, *ODD, origin=Origin(str(tmp_path / "run"), 3), stop_at=4)
+    assert len(run_job(tmp_path / "branch", text, *ODD, stop_at=5)) == 5
+
+
 def test_a_resume_is_bit_for_bit(tmp_path, text, alone):
     run_job(tmp_path, text, *ODD, stop_at=5)
     run_job(tmp_path, text, *ODD, "model.activations_checkpoint_recurrent=true")

@@ -121,3 +121,26 @@ def test_layer_freq_and_the_parameter_counts():
     assert count_parameters(spec, moe) == sum(parameter.numel() for parameter in model.parameters())
     assert count_parameters(spec, moe) - count_parameters(spec, moe, active=True) == 2 * 6 * 3 * 32 * 24
     assert not torch.equal(*model.layers["0"].mlp.experts.up.weight[:2])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"load_balancing": "sinkhorn"}, {"load_balancing": "bias"}, {"load_balancing": "seq_aux_loss"}],
+    ids=str,
+)
+def test_padding_changes_no_output_loss_load_or_gradient(keys):
+    moe, x = layer(**keys), tokens()
+    is_token = (torch.arange(16) < 5)[:, None].expand(16, 4)
+    (padded, report), (alone, expected) = moe(x, is_token), moe(x[:5])
+    assert_close((padded[:5], *report), (alone, *expected))
+    got, wanted = (
+        torch.autograd.grad(y.sin().sum() + own.aux_loss + own.z_loss, [x, *moe.parameters()])
+        for y, own in ((padded[:5], report), (alone, expected))
+    )
+    assert_close(got, wanted)
+
+
+def test_padding_takes_no_slot_of_an_expert():
+    moe, x = layer(capacity_factor=1.0), tokens().detach()
+    x[2:] = x[0, 0]  # padding is all alike, so it would fill the experts of this token
+    assert moe(x)[1].dropped > 0 == moe(x, (torch.arange(16) < 2)[:, None].expand(16, 4))[1].dropped

@@ -118,14 +118,30 @@ def test_no_sample_comes_twice_in_an_epoch_through_phases_ramps_skips_and_branch
         spec, steps = branch, own
 
 
-def test_another_length_is_a_fresh_shuffle_that_spares_what_is_held_out(folder):
+def test_another_length_is_a_fresh_shuffle_that_spares_what_is_held_out(tmp_path):
+    for letter in "abcde":
+        (tmp_path / letter).write_text(letter * 60)
     phases = "phases=[{until_step: 3}, {until_step: 6, batch: {seq_length: 7}}, {}]"
     keys = ("batch={seq_length: 5, global_batch_size: 40}", "data.validation_fraction=0.11", phases)
-    spec, first = corpus_of(JobSpec.parse(document(folder / "d", *keys)))
+    spec, first = corpus_of(JobSpec.parse(document(tmp_path, *keys)))
     second, third = (Corpus(spec, prepare_data(spec, Tokenizer()), step) for step in (4, 7))
-    assert (first.validation.spans[0].first * 5, second.train.spans[0].size * 7) == (265, 259)
-    assert second.validation.spans[0].first * 7 == 266
+
+    def tokens(part):
+        return {at for index in range(part.size + part.has_rest) for each in part.ranges(index) for at in each}
+
+    held_out = tokens(first.held_out()[0])
+    assert (len(held_out), tokens(second.held_out()[0])) == (35, held_out)
+    assert tokens(first.train.parts[0]) == tokens(second.train.parts[0]) == set(range(300)) - held_out
     assert (second.train.origin(120).epoch, third.train.origin(240)) == (0, first.train.origin(120))
+
+
+def test_a_run_of_the_second_edition_keeps_its_border_at_another_length(folder):
+    phases = "phases=[{until_step: 3}, {batch: {seq_length: 7}}]"
+    keys = ("batch={seq_length: 5, global_batch_size: 40}", "data.validation_fraction=0.11", "data.edition=2", phases)
+    spec, first = corpus_of(JobSpec.parse(document(folder / "d", *keys)))
+    second = Corpus(spec, prepare_data(spec, Tokenizer()), 4)
+    assert (first.held_out()[0].ranges(0), second.train.parts[0].size * 7) == ([range(265, 270)], 259)
+    assert second.held_out()[0].ranges(0) == [range(266, 273)]
 
 
 def test_a_source_is_known_by_its_tokens_in_whatever_files(tmp_path, text):

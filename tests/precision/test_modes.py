@@ -83,26 +83,30 @@ def test_twenty_steps_equal_ten_and_ten(tmp_path, text, straight, mode):
 
 
 @pytest.mark.slow
-def test_the_scale_falls_from_2_to_the_32_and_skipped_steps_move_no_weight(tmp_path, text):
-    overrides = ("precision=16", "train.max_steps=26", "train.max_skipped_steps=2", "train.val_every=0")
-    run_job(tmp_path, text, *overrides, stop_at=1)
+def test_a_batch_that_overflows_is_run_again_and_no_step_is_lost(tmp_path, text):
+    records, fp32 = run_job(tmp_path / "fp16", text, "precision=16"), run_job(tmp_path / "fp32", text)
+    assert (column(records, "skipped"), column(records, "consumed_samples")) == ([False] * 10, RAMP_SAMPLES)
+    assert column(records, "loss") == pytest.approx(column(fp32, "loss"), rel=2e-3)
+    scale = records[0]["loss_scale"]
+    assert 2**10 < scale < 2**24
+    started_there = run_job(tmp_path / "there", text, f"precision={{mode: 16, fp16_initial_loss_scale: {scale}}}")
+    assert results(started_there) == results(records)  # so the tries that overflowed have left no trace
+
+
+@pytest.mark.parametrize("scale", ["fp16_loss_scale: 1e9", "fp16_min_loss_scale: 1e9"])
+def test_a_step_that_overflows_at_the_lowest_scale_is_skipped_and_moves_no_weight(tmp_path, text, scale):
+    keys = (f"precision={{mode: 16, {scale}}}", "train.max_skipped_steps=3")
+    run_job(tmp_path, text, *keys, stop_at=1)
     before = weights(tmp_path)
-    records = run_job(tmp_path, text, *overrides, stop_at=10)
+    assert [(r["skipped"], r["grad_norm"]) for r in run_job(tmp_path, text, *keys, stop_at=2)] == [(True, None)] * 2
     assert_close(weights(tmp_path), before, atol=0, rtol=0)
-    assert column(records, "consumed_samples") == RAMP_SAMPLES
-    assert column(records, "loss_scale") == [2**32, *(2**power for power in range(32, 23, -1))]
-    assert {(record["skipped"], record["grad_norm"]) for record in records} == {(True, None)}
-    last = run_job(tmp_path, text, *overrides)[-5:]
-    assert (column(last, "skipped"), len(set(column(last, "loss_scale")))) == ([False] * 5, 1)
-    assert last[-1]["loss"] < records[0]["loss"] - 1
+    with pytest.raises(RunFailed, match=r"3 steps in a row, up to step 3 .*loss scale was"):
+        run_job(tmp_path, text, *keys)
 
 
-@pytest.mark.parametrize(
-    ("scale", "step"), [("fp16_loss_scale: 1e9", 3), ("fp16_initial_loss_scale: 4e9, fp16_min_loss_scale: 1e9", 6)]
-)
-def test_skips_count_once_the_scale_can_fall_no_further(tmp_path, text, scale, step):
-    with pytest.raises(RunFailed, match=rf"3 steps in a row, up to step {step} .*loss scale was 1e\+09"):
-        run_job(tmp_path, text, f"precision={{mode: 16, {scale}}}", "train.max_skipped_steps=3")
+def test_a_short_job_that_skips_most_of_its_steps_fails(tmp_path, text):
+    with pytest.raises(RunFailed, match="10 steps in a row, up to step 10"):
+        run_job(tmp_path, text, "precision={mode: 16, fp16_loss_scale: 1e9}")
 
 
 def test_the_job_reports_its_precision_and_back_end(straight):
@@ -113,13 +117,13 @@ def test_the_job_reports_its_precision_and_back_end(straight):
 
 
 @pytest.mark.slow
-def test_dense_and_expert_ranks_skip_together(tmp_path, text, straight):
+def test_dense_and_expert_ranks_lower_the_scale_together(tmp_path, text, straight):
     records, expected = (
         run_job(tmp_path, text, *keys("dynamic"), "workers.count=2", "parallel.expert=2"),
         curve(straight("dynamic")),
     )
     assert column(records[:4], "loss_scale") == column(expected[:4], "loss_scale")
-    assert {record["skipped"] for record in records} == {True, False}
+    assert len(set(column(records, "loss_scale"))) > 1
     assert records[-1]["loss"] == pytest.approx(expected[-1]["loss"], rel=0.05)
 
 

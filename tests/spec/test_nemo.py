@@ -253,10 +253,7 @@ def test_checkpoints(saving, expected):
     ("model", "key", "words"),
     [
         (SPLIT_LISTS, "data.data_prefix.validation", "weights [0.9, 0.1]"),
-        ({"optim.sched.name": "NoamAnnealing"}, "optim.sched.name", "optimizer.decay"),
-        ({"optim.sched": {"name": "PolynomialDecayAnnealing", "power": 2}}, "optim.sched.power", "optimizer.decay"),
         ({"optim.weight_decay": 0.1}, "optim.weight_decay", "embedding"),
-        ({"optim.name": "lamb"}, "optim.name", "optimizer.name"),
         ({"tokenizer.library": "sentencepiece"}, "tokenizer.library", "data.tokenizer"),
         (EXPERTS | {"moe_layer_freq": [0, 1, 1, 1, 1, 1]}, "moe_layer_freq", "moe.layer_freq"),
         (EXPERTS | {"moe_router_score_function": "sigmoid"}, "moe_router_score_function", "moe.load_balancing"),
@@ -266,3 +263,17 @@ def test_checkpoints(saving, expected):
 )
 def test_what_remains_is_listed_truthfully(model, key, words):
     assert words in imported(model)[1][f"model.{key}"]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"optim.sched.name": "NoamAnnealing"}, "sched.name is 'NoamAnnealing', and Tiercel has only CosineAnnealing"),
+        ({"optim.sched": {"name": "PolynomialDecayAnnealing", "power": 2}}, "sched.power is 2"),
+        ({"optim.sched": {"name": "PolynomialDecayAnnealing", "cycle": True}}, "sched.cycle is True"),
+        ({"optim.name": "lamb"}, "optim.name is 'lamb'"),
+    ],
+)
+def test_no_schedule_or_optimizer_stands_in_for_another(model, message):
+    with pytest.raises(InputError, match=message):
+        imported(model)

@@ -203,7 +203,7 @@ def test_paths_must_resolve_inside_the_data_roots(tmp_path, text):
         ("corpus.arrow", "write it as Parquet"),
         ("corpus.tar.gz", "is an archive; unpack it"),
         ("corpus.bin", "corpus.idx is missing"),
-        ("corpus.bin corpus.idx notes.txt", "name one kind with a glob"),
+        ("corpus.bin corpus.idx notes.txt", "mixes .bin/.idx files"),
         ("corpus.bin corpus.idx", "model.vocab_size: a .bin source does not tell"),
     ],
 )

@@ -91,7 +91,7 @@ def test_each_event_keeps_its_cursor_and_what_format_1_passed_over_stays_out(old
     before = contents(old)
     assert [event.kind for event in before[0][-3:]] == ["end", "start", "waiting"]
     migrate(old)
-    assert (contents(old), json.loads((old / "run.json").read_text())) == (before, {"format": 2})
+    assert (contents(old), json.loads((old / "run.json").read_text())) == (before, {"format": 3})
 
 
 def test_a_run_is_not_migrated_under_a_driver_of_the_first_release(old):

@@ -16,7 +16,7 @@ from tiercel.spec.job import JobSpec
 from tiercel.stores import OnDisk
 from tiercel_service.settings import Settings
 
-TREE = ["a.txt", "a-b.txt", "a/b.txt", "a/c/d.jsonl", "a/.hidden", ".git/e.txt", "[x]/f.txt", "t/p.bin", "t/p.idx"]
+TREE = ["a.txt", "a-b.txt", "a/b.txt", "a/c/d.md", "a/.hidden", ".git/e.txt", "[x]/f.txt", "t/p.bin", "t/p.idx"]
 
 
 @pytest.mark.parametrize(

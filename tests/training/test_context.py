@@ -27,7 +27,11 @@ MODELS = {
     "pieces shorter than the taps": ("batch.seq_length=8", "model.window_size=3"),
     "a narrow window": ("batch.seq_length=120", "model.window_size=9", "model.recompute_granularity=full"),
     "dropless": (f"{_EXPERTS}, load_balancing: seq_aux_loss, aux_loss_coeff: 0.1}}",),
-    "capacity": (f"{_EXPERTS}, capacity_factor: 0.8, shared_expert_size: 8, aux_loss_coeff: 0.1}}",),
+    # Documents that begin alike tie for an expert's last slot, and each rank's own rounding would decide between them.
+    "capacity": (
+        f"{_EXPERTS}, capacity_factor: 0.8, shared_expert_size: 8, aux_loss_coeff: 0.1}}",
+        "data.reset_at_documents=false",
+    ),
     "sinkhorn": (f"{_EXPERTS}, load_balancing: sinkhorn, router_topk: 3}}", "optimizer.name=muon", "optimizer.lr=1e-3"),
     "records": (),
 }

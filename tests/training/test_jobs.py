@@ -24,6 +24,7 @@ from tests.support import (
     curve,
     document,
     events,
+    held_out_of,
     results,
     run_job,
     weights,
@@ -85,7 +86,7 @@ def test_a_job_is_plain_adamw_on_the_plain_model(tmp_path, text, optimizer):
             group["lr"] = keys.learning_rate(record["step"], 10)
         adamw.step()
         assert (record["loss"], record["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
-    assert records[-1]["val_loss"] == pytest.approx(loss_on(list(corpus.validation)).item(), rel=1e-5)
+    assert records[-1]["val_loss"] == pytest.approx(loss_on(list(held_out_of(spec))).item(), rel=1e-5)
     assert_close(weights(tmp_path), dict(model.named_parameters()), atol=1e-4, rtol=0)
 
 

@@ -7,9 +7,8 @@ import torch
 from torch.utils.data import default_collate
 
 import tiercel
-from tests.support import assert_same_run, column, curve, run_job
+from tests.support import assert_same_run, column, curve, held_out_of, run_job
 from tests.support import tiercel as command
-from tiercel.data.corpus import Corpus
 from tiercel.runs.capacity import advise
 from tiercel.runs.folder import RunFolder
 
@@ -71,9 +70,9 @@ def test_a_dropless_run_predicts_what_a_capacity_drops(runs):
 
 
 def test_validation_is_dropless_so_its_micro_batch_does_not_matter(runs):
-    model, corpus = tiercel.load(runs[0.5]), Corpus(*RunFolder(runs[0.5]).read_manifest()[:2])
+    model, held_out = tiercel.load(runs[0.5]), held_out_of(RunFolder(runs[0.5]).read_manifest().spec)
+    samples = [{key: sample[key] for key in ("input_ids", "position_ids", "labels")} for sample in held_out]
     for size in (1, 4):
-        samples = list(corpus.validation)
         losses = [model(**default_collate(samples[at : at + size])) for at in range(0, len(samples), size)]
         assert torch.cat(losses).mean().item() == pytest.approx(curve(runs[0.5])[-1]["val_loss"], rel=1e-6)
 

@@ -17,13 +17,12 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
-from tests.support import ROOT, column, corpus_of, document, require, run_job, tiercel_here, weights
+from tests.support import ROOT, column, document, held_out_of, require, run_job, tiercel_here, weights
 from tests.tuning.helpers import jsonl, questions, sums
 from tiercel import load
 from tiercel.data.order import Blend
 from tiercel.data.tasks import read_task
 from tiercel.data.tokenizer import Tokenizer, load_tokenizer
-from tiercel.data.validation import beyond_the_blend
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.events import as_line, scalars
 from tiercel.spec.data import TextRules
@@ -56,12 +55,13 @@ def run(tmp_path_factory, text, held_out):
 
 @pytest.mark.slow
 def test_each_source_and_task_is_what_evaluate_finds(run):
-    (*sources, task), last = evaluated(run[0]), run[1][-1]
+    (own, *sources, task), last = evaluated(run[0]), run[1][-1]
+    assert (own["source"], own["loss"]) == ("val_loss", pytest.approx(last["val_loss"], rel=1e-5))
     expected = dict(zip(("a.jsonl", "a.jsonl-2", "sums"), column(sources, "loss"), strict=True))
     assert last["val_loss_by_source"] == pytest.approx(expected, rel=1e-5)
     assert last["task_accuracy"] == {"times.v1": task["accuracy"]}
-    assert evaluated(run[0], sources[2]["source"], "--kind", "completion") == [sources[2]]
-    assert evaluated(run[0], "--step", 10) == [*sources, task]
+    assert evaluated(run[0], sources[2]["source"], "--kind", "completion") == [pytest.approx(sources[2])]
+    assert evaluated(run[0], "--step", 10) == [own, *sources, task]
     assert scalars(last)["task_accuracy/times.v1"] == task["accuracy"]
     assert f"times.v1  23         {task['accuracy']:.2%}" in tiercel_here("evaluate", run[0]).stdout
 
@@ -79,7 +79,7 @@ def test_accuracy_and_bits_per_byte_are_the_plain_sums(run, text, held_out):
     assert len(set(chosen)) > 1
     assert last["task_accuracy"]["times.v1"] == sum(at == n % 4 for n, at in enumerate(chosen)) / 23
 
-    blend, losses, is_text = corpus_of(validate_spec(document(text, *held_out)))[1].validation, [], []
+    blend, losses, is_text = held_out_of(validate_spec(document(text, *held_out))), [], []
     for sample in ({key: torch.tensor(each) for key, each in blend[at].items()} for at in range(len(blend))):
         logits, counts = model(sample["input_ids"][None], sample["position_ids"][None])[0], sample["loss_mask"]
         losses += cross_entropy(logits, sample["labels"], reduction="none")[counts].tolist()
@@ -117,9 +117,8 @@ def test_a_small_source_gets_more_samples_than_its_share(tmp_path, text):
     for name, size in (("large", 40_000), ("small", 400)):
         (tmp_path / name).write_text("x" * size)
     keys = ("data.validation_fraction=null", f"data.validation=[{tmp_path}/large, {tmp_path}/small]")
-    blend = corpus_of(validate_spec(document(text, *keys, "batch.seq_length=4", "train.val_samples=202")))[1].validation
-    assert [blend.origin(at).source for at in range(len(blend))].count(1) == 2
-    assert beyond_the_blend(blend).chosen == [(1, index) for index in range(2, 64)]
+    spec = validate_spec(document(text, *keys, "batch.seq_length=4", "train.val_samples=202"))
+    assert held_out_of(spec).held_out.samples == [[200, 0], [2, 62]]
 
 
 @pytest.mark.parametrize("kind", ["byte level", "byte fallback"])

@@ -5,18 +5,16 @@ from contextlib import suppress
 from fastapi import APIRouter, Response, status
 
 from tiercel.data.preparation import find_tokenizer, stored_tokenizer, with_tokenizer
-from tiercel.plan.phases import rate_jumps
 from tiercel.plan.preview import Preview, preview
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.job import JobSpec
 from tiercel_service.api.context import Document, ServiceDep, Writer, described_body
-from tiercel_service.api.continuing import branched, checkpoint_step, continuation
+from tiercel_service.api.continuing import adviser_for, branched, checkpoint_step, continuation
 from tiercel_service.api.jobs import IdempotencyKey, created, stored_job
-from tiercel_service.api.schemas import Branch, ChangedJob, Job, Resume
+from tiercel_service.api.schemas import Branch, Job, Resume
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import Conflict, after_resume
-from tiercel_service.jobs.records import made_before, new_job, status_of
+from tiercel_service.jobs.records import add_warnings, made_before, new_job, status_of
 from tiercel_service.store.queries import get_job
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["jobs"])
@@ -27,11 +25,6 @@ _BRANCH_BODY = described_body("Branch", {"step": 500, "overrides": {"optimizer":
 
 def _newest_step(folder: RunFolder) -> int:
     return max(folder.checkpoint_steps(), default=0) if folder.exists() else 0
-
-
-def _with_warnings(job: Job) -> ChangedJob:
-    course = JobSpec.restore(job.spec).course
-    return ChangedJob(**job.model_dump(), warnings=list(rate_jumps(course, job.parent_step or 0)))
 
 
 @router.post("/preview", openapi_extra=_BRANCH_BODY)
@@ -46,7 +39,7 @@ def preview_change(service: ServiceDep, job_id: str, document: Document) -> Prev
 
 
 @router.post("/resume", openapi_extra=described_body("Resume", {"overrides": {"workers.count": 16}}, required=False))
-def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document) -> ChangedJob:
+def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document) -> Job:
     """Queue a paused or failed job again. Overrides that change its result begin a phase at its newest checkpoint."""
     caller.require_may_resume(job := stored_job(service, job_id))
     after_resume(status_of(job))
@@ -54,9 +47,11 @@ def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document)
         raise Conflict(f"the run folder {folder} has been deleted; restore it, or submit a new job")
     step = min(_newest_step(folder), job.total_steps - 1)  # it may have failed after its last save
     spec = continuation(service, job, overrides := Resume.parse(document).overrides, step).spec
+    warnings = adviser_for(service, job, step).warnings(spec)
     with service.database.writing() as session:
         requests.resume(session, caller, job := get_job(session, job_id), spec, overrides=overrides)
-    return ChangedJob(**Job.model_validate(job).model_dump(), warnings=list(rate_jumps(spec.course, step)))
+        add_warnings(job, warnings)
+    return Job.model_validate(job)
 
 
 @router.post("/branch", status_code=status.HTTP_201_CREATED, openapi_extra=_BRANCH_BODY)
@@ -67,17 +62,18 @@ def branch_job(
     document: Document,
     response: Response,
     idempotency_key: IdempotencyKey = None,
-) -> ChangedJob:
+) -> Job:
     """Queue a job of your own that starts from a checkpoint of this one, with its curve so far."""
     request, parent = Branch.parse(document), stored_job(service, job_id)
     job = new_job(caller.user, idempotency_key, [parent.id, request.step, repr(request.overrides)])
     with service.database.reading() as session:
         if earlier := made_before(session, job):
-            return _with_warnings(created(earlier, response))
+            return created(earlier, response)
     step = checkpoint_step(service.folder(parent), request.step)
     spec = continuation(service, parent, request.overrides, step).spec
+    add_warnings(job, adviser_for(service, parent, step).warnings(spec))
     with branched(service, parent, step, [(job, spec)]), service.database.writing() as session:
         queued = requests.submit(session, caller, job, spec, overrides=request.overrides)
     with suppress(OSError):
         ingest(service.database, queued, service.folder(queued), for_s=_INGEST_WHILE_ASKED_S)
-    return _with_warnings(created(stored_job(service, queued.id), response))
+    return created(stored_job(service, queued.id), response)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from fastapi import APIRouter, HTTPException
+from sqlalchemy import update
 
 from tiercel.runs import retention
 from tiercel.runs.folder import RunFolder
@@ -11,7 +12,10 @@ from tiercel.spec.job import JobSpec
 from tiercel_service.api.context import Service, ServiceDep, Writer
 from tiercel_service.api.jobs import stored_job
 from tiercel_service.api.schemas import Checkpoint, Checkpoints
+from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, State
 from tiercel_service.jobs.requests import Caller, record_change
+from tiercel_service.store.queries import get_job
+from tiercel_service.store.tables import EventRow
 
 router = APIRouter(prefix="/jobs/{job_id}/checkpoints", tags=["progress"])
 
@@ -47,3 +51,34 @@ def pin_checkpoint(service: ServiceDep, caller: Writer, job_id: str, step: int) 
 def unpin_checkpoint(service: ServiceDep, caller: Writer, job_id: str, step: int) -> Checkpoints:
     """Without another reason to keep it, it goes at the job's next save."""
     return _change(service, caller, job_id, step, retention.unpin)
+
+
+def _prune(service: Service, caller: Caller, job_id: str, step: int | None) -> Checkpoints:
+    caller.require_owner_of(job := stored_job(service, job_id))
+    standing = (folder := service.folder(job)).checkpoint_steps()
+    if step is not None and step not in standing:
+        raise HTTPException(404, f"the job has no checkpoint of step {step}; `tiercel checkpoints` lists them")
+    if step and step == standing[-1] and job.state in (State.QUEUED, *ON_CLUSTER):
+        raise Conflict(f"the job is {job.state}, and goes on from step {step} if it restarts; pause it first")
+    try:
+        removed = retention.remove_on_request(folder, step)
+    except InputError as error:
+        raise Conflict(str(error)) from None
+    with service.database.writing() as session:
+        get_job(session, job.id).stored_bytes = None
+        gone = update(EventRow).filter_by(job_id=job.id, kind="checkpoint").where(EventRow.step.in_(removed))
+        session.connection().execute(gone.values(abandoned=True))
+        record_change(session, caller, job.id, "prune", steps=removed)
+    return list_checkpoints(service, job_id)
+
+
+@router.delete("")
+def prune_checkpoints(service: ServiceDep, caller: Writer, job_id: str) -> Checkpoints:
+    """Remove all checkpoints but the newest and the pinned ones, and list what is left. The curve stays."""
+    return _prune(service, caller, job_id, None)
+
+
+@router.delete("/{step}")
+def prune_checkpoint(service: ServiceDep, caller: Writer, job_id: str, step: int) -> Checkpoints:
+    """Remove one checkpoint, and list what is left. 409 if it is pinned, or the newest of a job that is under way."""
+    return _prune(service, caller, job_id, step)

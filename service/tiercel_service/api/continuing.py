@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from tiercel.data.preparation import stored_tokenizer, with_tokenizer
+from tiercel.data.preparation import find_tokenizer, require_runs_tokenizer, stored_tokenizer, with_tokenizer
 from tiercel.runs.branches import create_branch
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest
@@ -12,6 +12,7 @@ from tiercel.spec.errors import InputError
 from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
 from tiercel.spec.overrides import with_overrides
+from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Service
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.requests import require_within_limits
@@ -39,9 +40,19 @@ def continuation(service: Service, job: JobRow, overrides: dict[str, Any], step:
         earlier = JobSpec.restore(job.spec)
         return Continuation(earlier, join(earlier, service.validate(document), 0), 0, None)
     earlier = (manifest := folder.read_manifest()).spec
-    spec = with_tokenizer(service.validate(document, earlier), stored_tokenizer(folder), earlier)
+    spec = service.validate(document, earlier)
+    if spec.data.tokenizer != earlier.data.tokenizer:
+        require_runs_tokenizer(spec, find_tokenizer(spec, folder), manifest)
+    spec = with_tokenizer(spec, stored_tokenizer(folder), earlier)
     spec = spec.also_skipping(manifest.rollbacks).resolve(gpus_available=False, previous=earlier)
     return Continuation(earlier, join(earlier, spec, step), step, manifest)
+
+
+def adviser_for(service: Service, job: JobRow, step: int) -> Adviser:
+    """Make the adviser of the jobs that go on from a step of this one."""
+    if not (folder := service.folder(job)).exists():
+        return Adviser(service)
+    return Adviser(service, folder.read_manifest(), stored_tokenizer(folder), step)
 
 
 @contextmanager

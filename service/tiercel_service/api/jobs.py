@@ -8,10 +8,13 @@ from fastapi import APIRouter, Header, Query, Response, status
 from sqlalchemy import Row, select
 from sqlalchemy.orm import Session
 
+from tiercel.runs.retention import pinned_steps
+from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Document, Service, ServiceDep, Writer, described_body
-from tiercel_service.api.schemas import SPEC_EXAMPLE, Change, Changes, Job, JobPage, JobsQuery, page_of
+from tiercel_service.api.schemas import SPEC_EXAMPLE, Change, Changes, DeleteQuery, Job, JobPage, JobsQuery, page_of
 from tiercel_service.jobs import requests
-from tiercel_service.jobs.records import erase, new_job
+from tiercel_service.jobs.lifecycle import Conflict
+from tiercel_service.jobs.records import add_warnings, erase, new_job
 from tiercel_service.jobs.requests import Caller
 from tiercel_service.store.queries import get_job, newest_jobs
 from tiercel_service.store.tables import ChangeRow, JobRow
@@ -38,6 +41,7 @@ def submit_job(
     """Queue a job. A bad spec gets all its problems in one 422."""
     spec = service.validate(document)
     job = new_job(caller.user, idempotency_key, spec.model_dump(mode="json"))
+    add_warnings(job, Adviser(service).warnings(spec))
     with service.database.writing() as session:
         job = requests.submit(session, caller, job, spec)
     return created(job, response)
@@ -84,9 +88,20 @@ def pause_job(service: ServiceDep, caller: Writer, job_id: str) -> Job:
     return _change(service, caller, job_id, requests.pause)
 
 
+def require_no_pins(service: Service, job: JobRow) -> None:
+    if steps := pinned_steps(service.folder(job)):
+        raise Conflict(
+            f"{job.id} has a pinned checkpoint of step {', '.join(map(str, steps))}; take the pin out, or delete it "
+            "with --force (force=true)"
+        )
+
+
 @router.delete("/{job_id}")
-def delete_job(service: ServiceDep, caller: Writer, job_id: str) -> Job:
-    """Remove a job that holds no workers, with its curve and its run folder. Its branches stay whole."""
+def delete_job(service: ServiceDep, caller: Writer, job_id: str, query: Annotated[DeleteQuery, Query()]) -> Job:
+    """Remove a job that holds no workers and no pin, with its curve and its run folder. Its branches stay whole."""
+    caller.require_owner_of(stored := stored_job(service, job_id))
+    if not query.force:
+        require_no_pins(service, stored)
     job = _change(service, caller, job_id, requests.remove)
     erase(service.database, job.id, service.settings.run_dir(job.id))
     return job

@@ -15,6 +15,7 @@ from tiercel.data.preparation import stored_tokenizer
 from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.drivers import read_output
 from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import source_fingerprints
 from tiercel.spec.errors import InputError, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel_service.api.context import Service, ServiceDep
@@ -23,6 +24,7 @@ from tiercel_service.api.schemas import (
     LogsQuery,
     MetricsPage,
     MetricsQuery,
+    Sources,
     StepsQuery,
     Trends,
     TrendsQuery,
@@ -102,6 +104,13 @@ def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
                 f"a step of more than {_MOST_TOKENS_SHOWN:,} tokens is too large to send; use `tiercel data show`"
             )
         return show_step(spec, data, stored_tokenizer(folder), step)
+
+
+@router.get("/sources")
+def read_sources(service: ServiceDep, job_id: str) -> Sources:
+    """The training sources of all phases, each with its tokens and their fingerprint, once the job has started."""
+    with started_run(service, job_id) as folder:
+        return Sources.model_validate({"sources": source_fingerprints(folder.read_manifest())})
 
 
 @contextmanager

@@ -60,10 +60,7 @@ class Job(BaseModel):
     worker_hours: float
     seconds_left: float | None
     stepped_at: float | None
-
-
-class ChangedJob(Job):
-    warnings: list[str]  # of jumps in the rate
+    warnings: list[str]
 
 
 class JobPage(BaseModel):
@@ -76,12 +73,17 @@ class Change(BaseModel):
 
     time: float
     user: str
-    action: Literal["submit", "branch", "pause", "resume", "cancel", "pin", "unpin", "delete"]
+    action: Literal["submit", "branch", "pause", "resume", "cancel", "pin", "unpin", "prune", "delete"]
     detail: dict[str, Any]
 
 
 class Changes(BaseModel):
     changes: list[Change]
+
+
+class Ranking(BaseModel):
+    consumed_tokens: int
+    val_loss: dict[str, float]  # of each ranked job at those tokens, best first
 
 
 class Sweep(BaseModel):
@@ -94,6 +96,8 @@ class Sweep(BaseModel):
     warnings: list[str]
     jobs: list[Job]
     points: dict[str, dict[str, Any]]  # each job's values
+    ranking: Ranking | None
+    why_unranked: str | None
 
 
 class SweepPage(BaseModel):
@@ -157,6 +161,20 @@ class LogsQuery(BaseModel, extra="forbid"):
     tail: Annotated[int, Field(ge=1)] | None = None
 
 
+class DeleteQuery(BaseModel, extra="forbid"):
+    force: bool = False  # also with pinned checkpoints
+
+
+class SourceFingerprint(BaseModel):
+    path: str
+    tokens: int
+    fingerprint: str
+
+
+class Sources(BaseModel):
+    sources: list[SourceFingerprint]
+
+
 class ExportQuery(BaseModel, extra="forbid"):
     step: Annotated[int, Field(ge=1)] | None = None
 
@@ -203,7 +221,7 @@ class Checkpoint(BaseModel):
     time: float
     path: str
     pinned: bool
-    reasons: list[Literal["pinned", "keep_every", "phase_end", "before_decay", "recent", "timed"]]
+    reasons: list[str]
 
 
 class Checkpoints(BaseModel):
@@ -271,6 +289,7 @@ class UserUsage(BaseModel):
     workers: int  # now
     worker_hours: float
     tokens: int
+    bytes: int  # in the user's run folders now
 
 
 class Usage(BaseModel):

@@ -11,18 +11,20 @@ from fastapi import APIRouter, Query, Response, status
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from tiercel.plan.phases import rate_jumps
+from tiercel.runs.ranking import Validation, described_set, rank
 from tiercel.spec.documents import merge_overrides
 from tiercel.spec.job import JobSpec
+from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Document, Service, ServiceDep, Writer, described_body
-from tiercel_service.api.continuing import branched, checkpoint_step, continuation
+from tiercel_service.api.continuing import adviser_for, branched, checkpoint_step, continuation
 from tiercel_service.api.grids import NewSweep, Point, differing_batches, specs_of
-from tiercel_service.api.jobs import IdempotencyKey, stored_job
-from tiercel_service.api.schemas import SPEC_EXAMPLE, Job, Sweep, SweepPage, SweepsQuery
+from tiercel_service.api.jobs import IdempotencyKey, require_no_pins, stored_job
+from tiercel_service.api.schemas import SPEC_EXAMPLE, DeleteQuery, Job, Ranking, Sweep, SweepPage, SweepsQuery
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.lifecycle import Conflict, State
-from tiercel_service.jobs.records import digest_of, made_before, new_job
+from tiercel_service.jobs.records import add_warnings, digest_of, erase, made_before, new_job
 from tiercel_service.jobs.requests import Caller, Forbidden
+from tiercel_service.store.curves import own_validations
 from tiercel_service.store.queries import get_sweep
 from tiercel_service.store.tables import JobRow, SweepRow
 
@@ -32,14 +34,31 @@ _BODY = described_body("NewSweep", {"spec": SPEC_EXAMPLE, "grid": {"optimizer.lr
 
 
 def _jobs_of(session: Session, sweep: SweepRow) -> list[JobRow]:
-    query = select(JobRow).filter_by(sweep=sweep.id)
-    return list(session.scalars(query.order_by(JobRow.val_loss.asc().nulls_last(), JobRow.number)))
+    return list(session.scalars(select(JobRow).filter_by(sweep=sweep.id).order_by(JobRow.number)))
+
+
+def _validations(session: Session, job: JobRow) -> list[Validation]:
+    """Give those of the job's own steps, without the ones that a branch inherits."""
+    spec = JobSpec.restore(job.spec)
+    return [
+        Validation(int(tokens), val_loss, val_set or described_set(spec, step))
+        for step, tokens, val_loss, val_set in own_validations(session, job.id, job.parent_step or 0)
+    ]
 
 
 def _shown(session: Session, sweep: SweepRow) -> Sweep:
-    jobs = [Job.model_validate(job) for job in _jobs_of(session, sweep)]
-    columns = {key: getattr(sweep, key) for key in Sweep.model_fields if key not in ("jobs", "points")}
-    return Sweep(**columns, jobs=jobs, points={job.id: sweep.points[job.id] for job in jobs})
+    rows = _jobs_of(session, sweep)
+    given_up = {job.id for job in rows if job.state in (State.FAILED, State.CANCELLED)}
+    ranking = rank({job.id: _validations(session, job) for job in rows}, given_up)
+    places = {} if isinstance(ranking, str) else {job_id: place for place, job_id in enumerate(ranking.val_loss)}
+    jobs = [Job.model_validate(job) for job in sorted(rows, key=lambda job: places.get(job.id, len(places)))]
+    return Sweep(
+        **{key: getattr(sweep, key) for key in Sweep.model_fields if key != "points" and hasattr(sweep, key)},
+        jobs=jobs,
+        points={job.id: sweep.points[job.id] for job in jobs},
+        ranking=None if isinstance(ranking, str) else Ranking(**ranking._asdict()),
+        why_unranked=ranking if isinstance(ranking, str) else None,
+    )
 
 
 def _make(service: Service, caller: Caller, request: NewSweep, sweep: SweepRow) -> SweepRow:
@@ -54,9 +73,10 @@ def _make(service: Service, caller: Caller, request: NewSweep, sweep: SweepRow) 
 
     specs = specs_of(request, spec_at)
     jobs = [(new_job(caller.user, None, None), spec) for spec in specs]
-    jumps = dict.fromkeys(jump for spec in specs for jump in rate_jumps(spec.course, step))
+    adviser = adviser_for(service, parent, step) if parent else Adviser(service)
+    warnings = dict.fromkeys(warning for job, spec in jobs for warning in add_warnings(job, adviser.warnings(spec)))
     sweep.points = {job.id: point for (job, _), point in zip(jobs, request.points, strict=True)}
-    sweep.grid, sweep.warnings = request.grid, [*differing_batches(specs, step), *jumps]
+    sweep.grid, sweep.warnings = request.grid, [*differing_batches(specs, step), *warnings]
     sweep.parent, sweep.parent_step = (parent.id, step) if parent else (None, None)
     with branched(service, parent, step, jobs) if parent else nullcontext(), service.database.writing() as session:
         if earlier := made_before(session, sweep):
@@ -95,9 +115,25 @@ def list_sweeps(service: ServiceDep, query: Annotated[SweepsQuery, Query()]) -> 
 
 @router.get("/{sweep_id}")
 def read_sweep(service: ServiceDep, sweep_id: str) -> Sweep:
-    """Its jobs come lowest `val_loss` first, and those without one last."""
+    """Its jobs come in the order of its `ranking`, and those without a rank last."""
     with service.database.reading() as session:
         return _shown(session, get_sweep(session, sweep_id))
+
+
+@router.delete("/{sweep_id}")
+def delete_sweep(service: ServiceDep, caller: Writer, sweep_id: str, query: Annotated[DeleteQuery, Query()]) -> Sweep:
+    """Remove all its jobs, or none if one holds workers or a pin."""
+    with service.database.reading() as session:
+        caller.require_owner_of(sweep := get_sweep(session, sweep_id))
+        shown, jobs = _shown(session, sweep), _jobs_of(session, sweep)
+    for job in () if query.force else jobs:
+        require_no_pins(service, job)
+    with service.database.writing() as session:
+        for job in (jobs := _jobs_of(session, sweep)):
+            requests.remove(session, caller, job)
+    for job in jobs:
+        erase(service.database, job.id, service.settings.run_dir(job.id))
+    return shown
 
 
 def _change(service: Service, caller: Caller, sweep_id: str, act: Callable[[Session, Caller, JobRow], None]) -> Sweep:

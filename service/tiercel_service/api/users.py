@@ -4,14 +4,14 @@ from collections import Counter
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query
-from sqlalchemy import delete
+from sqlalchemy import delete, func, select, update
 
-from tiercel_service.api.context import Document, Reader, ServiceDep, described_body, require_admin
+from tiercel_service.api.context import Document, Reader, Service, ServiceDep, described_body, require_admin
 from tiercel_service.api.schemas import USER_NAME, AllLimits, Me, NewLimit, Usage, UsageQuery, UserLimit, UserUsage
 from tiercel_service.jobs.lifecycle import ON_CLUSTER
 from tiercel_service.store.limits import Used, read_limits, usage_by_user
 from tiercel_service.store.queries import NotFound, jobs_in_turn
-from tiercel_service.store.tables import LimitRow
+from tiercel_service.store.tables import JobRow, LimitRow
 
 router = APIRouter(tags=["users"])
 
@@ -56,13 +56,40 @@ def remove_limit(service: ServiceDep, user: _User) -> UserLimit:
     return read_limit(service, user)
 
 
+def _stored_bytes(service: Service) -> Counter[str]:
+    """Add up each user's run folders. One at rest is listed once, and not again until its job changes."""
+    with service.database.reading() as session:
+        measured = select(JobRow.owner, func.sum(JobRow.stored_bytes)).group_by(JobRow.owner)
+        totals = Counter({owner: int(size or 0) for owner, size in session.execute(measured)})
+        others = select(JobRow.id, JobRow.owner, JobRow.state, JobRow.attempt).filter_by(stored_bytes=None)
+        jobs = session.execute(others.where(JobRow.attempt > 0)).all()
+
+    def measure(job_id: str) -> int:
+        return sum(file.size for file in service.settings.run_dir(job_id).files())
+
+    sizes = list(service.settings.resolve_store().each(measure, [job.id for job in jobs]))
+    at_rest = [(job, size) for job, size in zip(jobs, sizes, strict=True) if job.state not in ON_CLUSTER]
+    if at_rest:
+        with service.database.writing() as session:
+            for job, size in at_rest:
+                unchanged = update(JobRow).filter_by(id=job.id, state=job.state, attempt=job.attempt)
+                session.connection().execute(unchanged.values(stored_bytes=size))
+    for job, size in zip(jobs, sizes, strict=True):
+        totals[job.owner] += size
+    return +totals
+
+
 @router.get("/usage")
 def read_usage(service: ServiceDep, query: Annotated[UsageQuery, Query()]) -> Usage:
     """Of all time, or of the last `days` in UTC. Deleted jobs and replayed steps count, and inherited steps do not."""
-    workers = Counter[str]()
+    workers, stored = Counter[str](), _stored_bytes(service)
     with service.database.reading() as session:
         used = usage_by_user(session, query.days)
         for job in jobs_in_turn(session, ON_CLUSTER):
             workers[job.owner] += job.workers
-    users = sorted(used.keys() | workers.keys())
-    return Usage(usage=[UserUsage(user=u, workers=workers[u], **used.get(u, Used(0, 0))._asdict()) for u in users])
+    return Usage(
+        usage=[
+            UserUsage(user=user, workers=workers[user], bytes=stored[user], **used.get(user, Used(0, 0))._asdict())
+            for user in sorted(used.keys() | workers.keys() | stored.keys())
+        ]
+    )

@@ -1,4 +1,4 @@
-"""`tiercel checkpoints` and `tiercel pin`."""
+"""`tiercel checkpoints`, `tiercel pin` and `tiercel prune`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -53,3 +53,21 @@ def pin(
         return
     with connected() as client:
         _print((client.unpin if remove else client.pin)(source, step), as_json)
+
+
+def prune(
+    source: JobOrRun,
+    step: Annotated[int | None, typer.Option(min=1, help="Remove only this step's checkpoint.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove all checkpoints but the newest and the pinned ones, and list what is left. The curve stays."""
+    if is_run_folder(source):
+        from tiercel.runs.folder import RunFolder
+        from tiercel.runs.retention import remove_on_request
+
+        (folder := RunFolder(source)).read_manifest()  # refuses what is no run folder
+        remove_on_request(folder, step)
+        _print(_of_folder(source), as_json)
+        return
+    with connected() as client:
+        _print(client.prune(source, step), as_json)

@@ -3,9 +3,10 @@
 import html
 import json
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
@@ -13,6 +14,7 @@ from tiercel.spec.errors import InputError
 from tiercel_service.cli.common import AsJson, connected, is_run_folder, is_sweep, one_line, print_rows
 
 if TYPE_CHECKING:
+    from tiercel.runs.ranking import Validation
     from tiercel.runs.trends import Trend
     from tiercel.spec.job import JobSpec
 
@@ -20,12 +22,30 @@ _POINTS, _ROWS = 2000, 4
 _LOSSES = ("loss", "val_loss")
 
 Curve = list[tuple[float, float | None]]  # by tokens; None is not finite
+Rows = list[tuple[int, list[float | None]]]  # tokens, and each run's loss there
+_Point = TypeVar("_Point")
 
 
 class _Run(NamedTuple):
     name: str
     spec: "JobSpec"
     trends: list["Trend"]
+    validations: list[Mapping[str, Any]]
+    fingerprints: list[str]  # of its training sources; none before it has started
+    parent_step: int  # up to which its curve is inherited
+
+    def own_losses(self) -> Curve:
+        inherited = self.spec.course.after(self.parent_step).tokens
+        return [point for point in self.curve("loss") if point[0] > inherited]
+
+    def own_validations(self) -> list["Validation"]:
+        from tiercel.runs.ranking import Validation, described_set
+
+        return [
+            Validation(each["consumed_tokens"], each["val_loss"], each.get("val_set") or described_set(self.spec, step))
+            for each in self.validations
+            if (step := each["step"]) > self.parent_step
+        ]
 
     def curve(self, key: str) -> Curve:
         course, points = self.spec.course, Curve()
@@ -38,21 +58,41 @@ class _Run(NamedTuple):
         return points
 
 
-def _read(names: list[str]) -> Iterator[_Run]:
+def _read_folder(name: str) -> _Run:
     from tiercel.runs.folder import RunFolder
+    from tiercel.runs.manifest import source_fingerprints
     from tiercel.runs.trends import Trend, widened, width_for
+
+    manifest, events = (folder := RunFolder(name)).read_manifest(), folder.events
+    validations: list[Mapping[str, Any]] = []
+
+    def steps() -> Iterable[Trend]:
+        for record in events.standing("metrics"):
+            if "val_loss" in record:
+                validations.append(record)
+            yield Trend.of_step(record)
+
+    trends = list(widened(steps(), width_for(events.summary().reached, _POINTS)))
+    fingerprints = [source["fingerprint"] for source in source_fingerprints(manifest)]
+    return _Run(name, manifest.spec, trends, validations, fingerprints, manifest.origin.step if manifest.origin else 0)
+
+
+def _read(names: list[str]) -> Iterator[_Run]:
+    from tiercel.runs.trends import Trend
     from tiercel.spec.job import JobSpec
 
     for name in names:
         if is_run_folder(name) and not is_sweep(name):
-            spec, events = (folder := RunFolder(name)).read_manifest().spec, folder.events
-            steps = map(Trend.of_step, events.standing("metrics"))
-            yield _Run(name, spec, list(widened(steps, width_for(events.summary().reached, _POINTS))))
+            yield _read_folder(name)
             continue
         with connected() as client:
             for job in client.sweep(name)["jobs"] if is_sweep(name) else [client.job(name)]:
                 trends = [Trend(*each) for each in client.trends(job["id"], points=_POINTS)["stretches"]]
-                yield _Run(job["id"], JobSpec.restore(job["spec"]), trends)
+                validations, fingerprints = client.history(job["id"])["validations"], []
+                with suppress(client.Error):  # it has not started
+                    fingerprints = [source["fingerprint"] for source in client.sources(job["id"])]
+                spec = JobSpec.restore(job["spec"])
+                yield _Run(job["id"], spec, trends, validations, fingerprints, job["parent_step"] or 0)
 
 
 def _at(curve: Curve, tokens: float) -> float | None:
@@ -66,20 +106,56 @@ def _at(curve: Curve, tokens: float) -> float | None:
     return low + (high - low) * (tokens - before) / (after - before)
 
 
-def _at_equal_tokens(curves: Sequence[Curve]) -> list[tuple[int, list[float | None]]]:
+def _some(points: Sequence[_Point]) -> list[_Point]:
+    """Choose a few, evenly spread and ending with the last."""
+    return [points[place] for place in sorted({-(-len(points) * row // _ROWS) - 1 for row in range(1, _ROWS + 1)})]
+
+
+def _training_rows(runs: Sequence[_Run]) -> Rows | str:
+    """Give the training losses at equal tokens, or say why they cannot be compared."""
+    begun = [run for run in runs if run.trends]
+    mixes = {(tuple(run.fingerprints), frozenset(_mixes(run.spec))) for run in begun}
+    if len(mixes) > 1:
+        return "the jobs train on different data, so their training losses cannot be compared"
+    return _at_equal_tokens([run.own_losses() for run in runs])
+
+
+def _mixes(spec: "JobSpec") -> set[tuple[float | None, ...]]:
+    return {tuple(source.weight for source in phase.spec.data.sources) for phase in spec.course.phases}
+
+
+def _validation_rows(runs: Sequence[_Run]) -> Rows | str:
+    """Give the validation losses on one set at equal tokens, or say why they cannot be compared."""
+    from tiercel.runs.ranking import DIFFERENT_SETS, shared_validations
+
+    validated = {run.name: own for run in runs if (own := run.own_validations())}
+    if len({own[-1].val_set for own in validated.values()}) > 1:
+        return DIFFERENT_SETS
+    points = [each for each in shared_validations(validated) if len({own.val_set for own in each.values()}) == 1]
+    if not points:
+        return "the jobs have not validated steps of their own at the same number of tokens" if validated else []
+    return [
+        (min(own.tokens for own in point.values()), [point[r.name].val_loss if r.name in point else None for r in runs])
+        for point in _some(points)
+    ]
+
+
+def _at_equal_tokens(curves: Sequence[Curve]) -> Rows:
     """At a few points of the sparsest curve, the last of them as far as all have got."""
     if not (begun := [curve for curve in curves if curve]):
         return []
-    end = min(curve[-1][0] for curve in begun)
-    shared = [*min(([tokens for tokens, _ in curve if tokens < end] for curve in begun), key=len), end]
-    chosen = sorted({shared[-(-len(shared) * row // _ROWS) - 1] for row in range(1, _ROWS + 1)})
-    return [(int(tokens), [_at(curve, tokens) for curve in curves]) for tokens in chosen]
+    start, end = max(curve[0][0] for curve in begun), min(curve[-1][0] for curve in begun)
+    shared = [*min(([tokens for tokens, _ in curve if start <= tokens < end] for curve in begun), key=len), end]
+    return [(int(tokens), [_at(curve, tokens) for curve in curves]) for tokens in _some(shared) if start <= end]
 
 
 def _differences(runs: Sequence[_Run]) -> dict[str, list[str]]:
     from tiercel.tracking.tracker import flattened
 
     specs = [dict(flattened(run.spec.model_dump(mode="json", exclude={"name"}))) for run in runs]
+    if all(run.fingerprints for run in runs):
+        for spec, run in zip(specs, runs, strict=True):
+            spec["data fingerprints"] = " ".join(fingerprint[:8] for fingerprint in run.fingerprints)
     by_key = {key: [spec.get(key, "null") for spec in specs] for spec in specs for key in spec}
     return {key: values for key, values in by_key.items() if len(set(values)) > 1}
 
@@ -109,14 +185,22 @@ def compare(
     if plot.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--plot {plot}: the plot is a web page; name a file that ends in .html")
     runs = list(_read(list(dict.fromkeys(names))))
-    keys, losses = _differences(runs), {key: _at_equal_tokens([run.curve(key) for run in runs]) for key in _LOSSES}
+    keys, compared = _differences(runs), {"loss": _training_rows(runs), "val_loss": _validation_rows(runs)}
+    losses = {key: [] if isinstance(found, str) else found for key, found in compared.items()}
+    why_not = {key: found for key, found in compared.items() if isinstance(found, str)}
     _plot(runs, keys, plot)
     if as_json:
         rows: dict[str, Any] = {key: [{"tokens": n, "values": own} for n, own in losses[key]] for key in losses}
-        print(json.dumps({"jobs": [run.name for run in runs], "keys": keys, **rows, "plot": str(plot)}))
+        print(
+            json.dumps(
+                {"jobs": [run.name for run in runs], "keys": keys, **rows, "not_compared": why_not, "plot": str(plot)}
+            )
+        )
         return
     table = [["", *(run.name for run in runs)], *([key, *(v[:40] for v in values)] for key, values in keys.items())]
     for key, found in losses.items():
         table += [[f"{key} at {n:,} tokens", *("-" if v is None else f"{v:.4f}" for v in own)] for n, own in found]
     print_rows(table)
+    for key, reason in why_not.items():
+        print(f"no {key}: {reason}")
     print(one_line(f"the plot is {plot}"))

@@ -48,23 +48,35 @@ def _is_spec(path: Path) -> bool:
 
 
 def _prepared(
-    spec_file: Path, overrides: list[str] | None, processes: int | None = None
+    spec_file: Path, overrides: list[str] | None, processes: int | None = None, *, for_a_job: bool = False
 ) -> tuple["JobSpec", "PreparedData", "Tokenizer | None"]:
     from tiercel.data.cache import on_this_machine
     from tiercel.data.corpus import Itinerary
-    from tiercel.data.preparation import find_tokenizer, prepare_data, records_left_out, source_warnings, with_tokenizer
+    from tiercel.data.preparation import (
+        find_tokenizer,
+        prepare_data,
+        records_left_out,
+        require_models_tokenizer,
+        source_warnings,
+        with_tokenizer,
+    )
+    from tiercel.data.validation import duplicates_notes, held_out_sets
     from tiercel.resolving.paths import read_document
     from tiercel.resolving.validation import validate_spec
     from tiercel_service.cli.progress import byte_progress
 
     spec = validate_spec(read_document(spec_file, overrides or ()))
+    require_models_tokenizer(spec)
     tokenizer = find_tokenizer(spec)
     spec = with_tokenizer(spec, tokenizer)
     for warning in source_warnings(spec):
         warn(warning)
-    data = prepare_data(spec, tokenizer, byte_progress, partial(on_this_machine, processes=processes))
+    data = prepare_data(
+        spec, tokenizer, byte_progress, partial(on_this_machine, processes=processes), reads_all=for_a_job
+    )
     Itinerary(spec, data).check()
-    for warning in records_left_out(spec, data):
+    held_out = held_out_sets(spec, data, progress=byte_progress) if for_a_job else ()
+    for warning in [*records_left_out(spec, data), *duplicates_notes(held_out)]:
         warn(warning)
     return spec, data, tokenizer
 
@@ -97,7 +109,7 @@ def prepare(
     if _is_spec(Path(source)):
         if output or tokenizer or text_key or text_format or add_bos or special_tokens or eod_token_id is not None:
             raise InputError("with a spec, the tokens go to the cache and the settings are its keys; use --set")
-        data = _prepared(Path(source), overrides, processes)[1]
+        data = _prepared(Path(source), overrides, processes, for_a_job=True)[1]
         texts = (source for found in data.values() for source in found if not source.packings)
         print(*(index.removesuffix(".idx") for source in texts for index in source.indexes), sep="\n")
         return

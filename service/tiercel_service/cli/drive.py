@@ -80,6 +80,7 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
             run_dir,
             ray_launcher(),
             amend=True,  # the service has checked the change
+            may_keep_fewer=True,  # a job's spec changes only by the overrides of a request
             handover=order.handover,
             worker_limit=lambda: limits[0],
             progress=byte_progress,

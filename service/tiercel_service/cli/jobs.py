@@ -21,12 +21,14 @@ from tiercel_service.cli.common import (
     duration_in_words,
     is_sweep,
     local_time,
+    print_error,
     print_rows,
     printable_log,
+    warn,
 )
 from tiercel_service.cli.phases import DryRun, preview_text
 from tiercel_service.cli.sweeps import print_sweep
-from tiercel_service.shapes import Job, JobState, Record
+from tiercel_service.shapes import Job, JobState, Record, Sweep
 
 if TYPE_CHECKING:
     from tiercel_service.client import Client
@@ -67,12 +69,15 @@ def _print_job(job: Job, as_json: bool, changes: Sequence[Record] = ()) -> None:
         ("created_at", local_time(job["created_at"])),
         ("started_at", local_time(job["started_at"])),
         ("finished_at", local_time(job["finished_at"])),
+        *(("warning", warning) for warning in job["warnings"]),
         *((change["action"], f"by {change['user']} at {local_time(change['time'])}") for change in changes),
     ]
     print_rows([row for row in rows if row[1] not in (None, "")])
 
 
 def _announce(client: "Client", job: Job, *, watch: bool, as_json: bool) -> None:
+    for warning in job["warnings"]:
+        warn(warning)
     if not as_json:
         print(job["id"], flush=True)
     if watch:
@@ -192,7 +197,10 @@ def resume(job_id: JobOrSweep, overrides: Overrides = None, dry_run: DryRun = Fa
             print_sweep(client.resume_sweep(job_id), as_json)
             return
         _preview(client, job_id, None, overrides, dry_run=dry_run, as_json=as_json)
-        _print_job(client.resume(job_id, _from_here(overrides)), as_json)
+        job = client.resume(job_id, _from_here(overrides))
+        for warning in job["warnings"]:
+            warn(warning)
+        _print_job(job if as_json else job | {"warnings": []}, as_json)
 
 
 def _preview(
@@ -204,7 +212,7 @@ def _preview(
         raise typer.Exit
     with suppress(client.Error):  # the request itself tells what is wrong; a repeated one may outlive its checkpoint
         if overrides and (found := client.preview(job_id, step, _from_here(overrides)))["keys"]:
-            print(preview_text(found), file=sys.stderr)
+            print(preview_text(found | {"warnings": []}), file=sys.stderr)  # the job has them
 
 
 def _from_here(overrides: list[str] | None) -> dict[str, Any]:
@@ -222,11 +230,27 @@ def cancel(job_id: JobOrSweep, as_json: AsJson = False) -> None:
             _print_job(client.cancel(job_id), as_json)
 
 
-def delete(job_id: JobId, as_json: AsJson = False) -> None:
-    """Delete a job that is not running, with its curve and its checkpoints."""
-    with connected() as client:
-        job = client.delete(job_id)
-    print(json.dumps(job) if as_json else f"deleted {job['id']}")
+def delete(
+    names: Annotated[list[str], typer.Argument(metavar="JOB_OR_SWEEP...", help="Ids of jobs or sweeps.")],
+    force: Annotated[bool, typer.Option("--force", help="Also those with pinned checkpoints.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete jobs that are not running, with their curves and checkpoints. One that is refused spares no other."""
+    deleted, statuses = list[Job | Sweep](), []
+    for name in dict.fromkeys(names):
+        try:
+            with connected() as client:
+                deleted.append((client.delete_sweep if is_sweep(name) else client.delete)(name, force=force))
+        except CommandFailed as error:
+            print_error(error)
+            statuses.append(error.status)
+        else:
+            if not as_json:
+                print(f"deleted {deleted[-1]['id']}")
+    if as_json and deleted:
+        print(json.dumps(deleted if len(names) > 1 else deleted[0]))
+    if statuses:
+        raise typer.Exit(statuses[0])
 
 
 def cluster(as_json: AsJson = False) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from tiercel.spec.errors import InputError
 from tiercel_service.cli import (
+    cache,
     capacity,
     checkpoints,
     compare,
@@ -37,7 +38,16 @@ app = typer.Typer(
 )
 
 for panel, commands in {
-    "On this machine": (serve.serve, demo.demo, plan.plan, train.train, doctor.doctor, drain.drain, tracking.track),
+    "On this machine": (
+        serve.serve,
+        demo.demo,
+        plan.plan,
+        train.train,
+        doctor.doctor,
+        drain.drain,
+        tracking.track,
+        cache.cache,
+    ),
     "Through a service": (
         jobs.submit,
         jobs.jobs,
@@ -62,6 +72,7 @@ for panel, commands in {
         capacity.capacity,
         checkpoints.checkpoints,
         checkpoints.pin,
+        checkpoints.prune,
     ),
 }.items():
     for command in commands:

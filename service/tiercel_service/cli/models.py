@@ -101,9 +101,10 @@ def evaluate(
 ) -> None:
     """Print a model's loss, perplexity and bits per byte on each source, and its accuracy on each task.
 
-    With neither, a run is given its own data.validation and data.tasks.
+    With neither, a run repeats its own validation, and the first row is its val_loss.
     """
     from tiercel.inference import evaluation
+    from tiercel.runs.folder import RunFolder
     from tiercel.spec.data import Reading
     from tiercel_service.cli.progress import byte_progress
 
@@ -117,12 +118,21 @@ def evaluate(
     griffin, described = _open(model, step, tokenizer)
     described = described._replace(seq_length=seq_length or described.seq_length)
     texts, data = [(source, reading) for source in sources or ()], described.data
+    losses = []
     if data and not (texts or tasks):
-        texts, tasks = [(each.path, data.reading(each)) for each in data.validation or ()], list(data.tasks)
-    if not (texts or tasks):
-        raise InputError(f"{model} has no data.validation or data.tasks of its own; name a source, or a --task")
+        tasks = list(data.tasks)
+        if seq_length or max_tokens:  # that is another measure, for which only whole sources will do
+            texts = [(each.path, data.reading(each)) for each in data.validation or ()]
+        else:
+            losses = evaluation.evaluate_held_out(griffin, described, RunFolder(model), step, byte_progress)
+    if not (texts or tasks or losses):
+        if data and (seq_length or max_tokens):
+            raise InputError(
+                "a run's val_loss has its own length; leave out --seq-length and --max-tokens, or name a source"
+            )
+        raise InputError(f"{model} has no held-out set or data.tasks of its own; name a source, or a --task")
     scores = [evaluation.score_task(griffin, described, task, byte_progress) for task in tasks or ()]
-    losses = [evaluation.evaluate(griffin, described, *text, max_tokens, byte_progress) for text in texts]
+    losses += [evaluation.evaluate(griffin, described, *text, max_tokens, byte_progress) for text in texts]
     for each in (each for each in losses if each.too_long):
         warn(f"{each.too_long:,} records of {each.source} are too long for --seq-length, and are left out.")
     if as_json:

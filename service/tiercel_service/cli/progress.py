@@ -94,6 +94,8 @@ class ProgressView:
                 )
             case "waiting":
                 self._say(data["reason"])
+            case "warning":
+                self._say(f"warning: {data['message']}")
             case "checkpoint":
                 self._say(f"saved step {data['step']}")
             case "spike":

@@ -1,6 +1,7 @@
 """`tiercel sweep` and `tiercel sweeps`."""
 
 import json
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,17 +22,21 @@ def print_sweep(sweep: Sweep, as_json: bool) -> None:
     if as_json:
         print(json.dumps(sweep))
         return
+    ranking = sweep["ranking"]
+    losses = ranking["val_loss"] if ranking else {}
     rows = [
         [
             job["id"],
             job["state"],
             f"{job['step']}/{job['total_steps']}",
-            None if job["val_loss"] is None else f"{job['val_loss']:.4f}",
+            f"{losses[job['id']]:.4f}" if job["id"] in losses else None,
             *(json.dumps(value, ensure_ascii=False) for value in sweep["points"][job["id"]].values()),
         ]
         for job in sweep["jobs"]
     ]
     print_rows([["ID", "STATE", "STEP", "VAL_LOSS", *sweep["grid"]], *rows])
+    remark = f"ranked at {ranking['consumed_tokens']:,} tokens" if ranking else f"not ranked: {sweep['why_unranked']}"
+    print(remark, file=sys.stderr)
 
 
 def _grid(entries: list[str], folder: Path) -> dict[str, list[Any]]:
@@ -90,7 +95,7 @@ def sweep(
 
 
 def sweeps(as_json: AsJson = False) -> None:
-    """List sweeps, newest first. `status`, `pause`, `resume`, `cancel` and `compare` take their ids."""
+    """List sweeps, newest first. `status`, `pause`, `resume`, `cancel`, `delete` and `compare` take their ids."""
     with connected() as client:
         found = list(client.sweeps())
     if as_json:

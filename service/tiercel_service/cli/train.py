@@ -72,8 +72,10 @@ def train(
                 stop_at=stop_at,
                 origin=origin,
                 amend=amend,
+                may_keep_fewer=_sets_keep_checkpoints(overrides or []),
                 progress=byte_progress,
                 warn=warn,
+                advise=advise,
                 announce=announce,
                 watch=watch,
             )
@@ -99,13 +101,27 @@ def _rehearse(spec: "JobSpec", run_dir: str, origin: "Origin | None", *, amend: 
     print(preview_text(asdict(preview(found.stored.spec, found.spec, found.step, found.stored, found.tokenizer))))
 
 
+def _sets_keep_checkpoints(overrides: list[str]) -> bool:
+    """Tell whether the command itself asks for a number, and does not just leave an earlier --set out."""
+    from tiercel.resolving.paths import overrides_from_here
+
+    return "keep_checkpoints" in (overrides_from_here(overrides).get("train") or {})
+
+
+def advise(spec: "JobSpec", inputs: "Inputs") -> list[str]:
+    """Give the plan's warnings, from the sources' exact sizes."""
+    from tiercel.plan.plan import make_plan
+    from tiercel.plan.sizes import look_up_data
+
+    data = look_up_data(spec, inputs.as_manifest(), inputs.tokenizer, inputs.step)
+    return make_plan(spec, None, data=data, step=inputs.step).warnings
+
+
 def announce(inputs: "Inputs") -> None:
     from tiercel.plan.preview import preview
-    from tiercel.runs.manifest import Manifest
 
-    known = Manifest(inputs.spec, inputs.data, None)
-    found = preview(inputs.earlier or inputs.spec, inputs.spec, inputs.step, known, inputs.tokenizer)
-    print(preview_text(asdict(found)), file=sys.stderr, flush=True)
+    found = preview(inputs.earlier or inputs.spec, inputs.spec, inputs.step, inputs.as_manifest(), inputs.tokenizer)
+    print(preview_text(asdict(found) | {"warnings": []}), file=sys.stderr, flush=True)  # `advise` has them
 
 
 def _lasting(run_dir: str) -> str:
@@ -133,6 +149,7 @@ def watch(spec: "JobSpec") -> Iterator["Listener"]:
     with ProgressView(spec) as view, ThreadPoolExecutor(1, "progress") as printer:
 
         def show(kind: str, data: dict[str, Any]) -> None:
-            printer.submit(view.show, kind, data)
+            if kind != "warning" or "by_worker" in data:  # the driver has printed its own
+                printer.submit(view.show, kind, data)
 
         yield show

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tiercel.spec.errors import InputError
-from tiercel_service.cli.common import AsJson, connected, print_rows
+from tiercel_service.cli.common import AsJson, connected, print_rows, size_in_words
 
 
 def _number(flag: str, text: str) -> int | None:
@@ -49,11 +49,20 @@ def usage(
     days: Annotated[int | None, typer.Option(min=1, help="Only the last so many, in UTC.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show each user's workers now, and their worker-hours and tokens so far."""
+    """Show each user's workers and stored bytes now, and their worker-hours and tokens so far."""
     with connected() as client:
         found = client.usage(days=days)
     if as_json:
         print(json.dumps(found))
         return
-    rows = [[each["user"], each["workers"], f"{each['worker_hours']:,.2f}", f"{each['tokens']:,}"] for each in found]
-    print_rows([["USER", "WORKERS", "WORKER_HOURS", "TOKENS"], *rows])
+    rows = [
+        [
+            each["user"],
+            each["workers"],
+            f"{each['worker_hours']:,.2f}",
+            f"{each['tokens']:,}",
+            size_in_words(each["bytes"]),
+        ]
+        for each in found
+    ]
+    print_rows([["USER", "WORKERS", "WORKER_HOURS", "TOKENS", "STORED"], *rows])

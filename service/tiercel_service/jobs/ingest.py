@@ -12,7 +12,7 @@ from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
 from tiercel_service.jobs.lifecycle import State, Status
 from tiercel_service.jobs.metering import Meter
-from tiercel_service.jobs.records import set_spec, set_status
+from tiercel_service.jobs.records import add_warnings, set_spec, set_status
 from tiercel_service.jobs.webhook import notify
 from tiercel_service.store.curves import NOT_FINITE, newest_val_loss, refresh_peaks
 from tiercel_service.store.database import Database
@@ -69,6 +69,8 @@ class _Batch:
                 self._end(data)
             elif kind == "spike" and is_current:
                 self._spike(data)
+            elif kind == "warning" and self._is_own_warning(data) and add_warnings(self._job, [data["message"]]):
+                self._add_row(kind, data)
             elif kind in ("pruned", "damaged"):
                 self._abandon(("checkpoint",), EventRow.step.in_(data["steps"] if kind == "pruned" else [data["step"]]))
             self._meter.add(kind, data)
@@ -83,6 +85,9 @@ class _Batch:
     def _is_inherited(self, step: int) -> bool:
         """A branch stands at its parent's step from the first, however long the curve before that takes to arrive."""
         return step < (self._job.parent_step or 0)
+
+    def _is_own_warning(self, data: Record) -> bool:
+        return data["step"] >= (self._job.parent_step or 0)
 
     def _changes_after(self, step: int) -> None:
         self._unchanged_until = step if self._unchanged_until is None else min(self._unchanged_until, step)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 import time
+from collections.abc import Iterable
 from typing import TypeVar
 
 from sqlalchemy import delete, select
@@ -17,6 +18,7 @@ from tiercel_service.store.database import Database
 from tiercel_service.store.tables import EventRow, JobRow, LabelRow, SweepRow
 
 _EVENTS_PER_DELETE = 2000
+_MOST_WARNINGS = 200
 _Made = TypeVar("_Made", JobRow, SweepRow)
 
 
@@ -37,6 +39,7 @@ def set_status(session: Session, job: JobRow, status: Status) -> None:
         job.outcome, job.failure, job.overtaken = None, None, 0
         job.started_at = job.started_at or time.time()
     job.state, job.reason, job.bound_for = status
+    job.stored_bytes = None
     job.finished_at = time.time() if status.state in FINISHED else None
     is_at_rest = status.state in (*FINISHED, State.PAUSED)
     job.track_at = time.time() if is_at_rest and job.spec.get("trackers") else None
@@ -55,6 +58,14 @@ def set_spec(session: Session, job: JobRow, spec: JobSpec) -> None:
     if spec.labels != earlier_labels:
         session.execute(delete(LabelRow).filter_by(job_id=job.id))
         session.add_all(LabelRow(job_id=job.id, key=key, value=value) for key, value in spec.labels.items())
+
+
+def add_warnings(job: JobRow, warnings: Iterable[str]) -> list[str]:
+    """Put warnings on a job, and give those that it did not have."""
+    known = job.warnings or []
+    news = [each for each in dict.fromkeys(warning.replace("\0", "") for warning in warnings) if each not in known]
+    job.warnings = [*known, *news][-_MOST_WARNINGS:]
+    return news
 
 
 def digest_of(request: object) -> str:

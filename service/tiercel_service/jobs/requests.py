@@ -89,7 +89,7 @@ def remove(session: Session, caller: Caller, job: JobRow) -> None:
     """A sweep goes with its last job."""
     caller.require_owner_of(job)
     if job.state in ON_CLUSTER:
-        raise Conflict(f"the job is {job.state}; cancel it, and delete it once it has stopped")
+        raise Conflict(f"the job {job.id} is {job.state}; cancel it, and delete it once it has stopped")
     session.delete(job)
     record_change(session, caller, job.id, "delete")
     if job.sweep and not session.scalar(select(exists().where(JobRow.sweep == job.sweep))):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Select, SelectBase, Text, cast, delete, func, insert, select, union_all
+from sqlalchemy import Row, Select, SelectBase, Text, cast, delete, func, insert, select, union_all
 from sqlalchemy.orm import Session
 
 from tiercel_service.store.tables import EventRow, PeakRow
@@ -53,6 +53,18 @@ def standing_steps(session: Session, job_id: str) -> int:
 def newest_val_loss(session: Session, job_id: str) -> float | None:
     query = select(EventRow.data).where(EventRow.job_id == job_id, _VALIDATED, ~EventRow.abandoned)
     return (session.scalar(query.order_by(EventRow.step.desc()).limit(1)) or {}).get("val_loss")
+
+
+def own_validations(
+    session: Session, job_id: str, after_step: int
+) -> Sequence[Row[int, float, float | None, str | None]]:
+    """Give the step, `consumed_tokens`, `val_loss` and `val_set` of each validation after that step."""
+    data = EventRow.data
+    query = select(
+        EventRow.step, data["consumed_tokens"].as_float(), data["val_loss"].as_float(), data["val_set"].as_string()
+    )
+    query = query.where(EventRow.job_id == job_id, _VALIDATED, ~EventRow.abandoned, EventRow.step > after_step)
+    return session.execute(query.order_by(EventRow.step)).all()
 
 
 def _points(which: tuple[Any, ...], after: int, until: int = 2**62) -> Select[Any, Any]:

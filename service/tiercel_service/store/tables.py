@@ -65,6 +65,8 @@ class JobRow(Base):
     seconds_left: Mapped[float | None] = mapped_column(Double)
     clock: Mapped[list[Any] | None] = mapped_column(JSON)  # from which those two go on
     summarized: Mapped[int] = mapped_column(BigInteger, default=0, server_default="0")  # steps that stretches cover
+    warnings: Mapped[list[str]] = mapped_column(JSON, default=list, server_default="[]")
+    stored_bytes: Mapped[int | None] = mapped_column(BigInteger)  # of its run folder; None until it is next measured
     log_cursor: Mapped[int] = mapped_column(BigInteger, default=0)  # bytes of the event log already ingested
     log_attempt: Mapped[int] = mapped_column(default=0)  # the newest in them
 

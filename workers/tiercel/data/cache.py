@@ -2,9 +2,13 @@
 their content and encoding.
 
     digests/STAMP       the digest of files with these names, sizes and versions
+    documents/DIGEST    the hashes of a token file's documents
     entries/KEY.json    written last, by whoever is first
     packings/KEY.json   the same, for records that are packed into samples
+    held-out/KEY.json   the same, for a held-out set
     tokens/RANDOM.bin   and .idx
+    runs/KEY            the address of a run folder that uses the cache
+    starting/RANDOM     the same, while its driver prepares the data
 """
 
 import hashlib
@@ -34,7 +38,7 @@ from tiercel.stores.patience import may_pass
 CACHE_FORMAT = 2
 _QUICK_BYTES = 2**25
 _SMALLEST_ENTRY, _MOST_SMALL_ENTRIES = 2**20, 4096  # bytes of text; entries into which small files are gathered
-_SETTLED_AFTER_S = 2  # a file that changes twice within a clock tick would keep its times
+SETTLED_AFTER_S = 2  # a file that changes twice within a clock tick would keep its times
 
 # Given a title and a number of bytes, surrounds some work with a function that reports more bytes as done.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -132,9 +136,9 @@ class Task(NamedTuple):
     def _read_digest(self) -> str:
         """Remembered for as long as the files keep their versions, so that a start does not read the corpus again."""
         changed_at = max(int(file.version.touched or 0) for file in self.files) / 1e9
-        is_settled, digest = time.time() - changed_at > _SETTLED_AFTER_S, hashlib.sha256()
+        is_settled, digest = time.time() - changed_at > SETTLED_AFTER_S, hashlib.sha256()
         for file in self.files:
-            digest.update(f"{file_format(file.place, Reading(is_first_edition=True))} {file.size}\n".encode())
+            digest.update(f"{file_format(file.place, Reading(edition=1))} {file.size}\n".encode())
             with file.open() as content:
                 while block := content.read(2**22):
                     digest.update(block)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tiercel.data.mixing import Lane, Mix, Sized, mixes, positions_of
-from tiercel.data.order import Blend, shuffled
-from tiercel.data.streams import Dataset, PackedStream, Sample, Stream, TokenStream
+from tiercel.data.mixing import Mix, Sized, mixes, positions_of
+from tiercel.data.order import shuffled
+from tiercel.data.split import Split
+from tiercel.data.streams import Dataset, PackedStream, Part, Sample, Stream, TokenStream
 from tiercel.data.token_files import TokenFile
 from tiercel.runs.manifest import Packing, PreparedData, PreparedSource, by_source
 from tiercel.spec.course import Phase
@@ -18,25 +19,17 @@ from tiercel.spec.listed import ROLES, Role, key_of
 from tiercel.stores import locate
 
 
-class Span(NamedTuple):
-    """Consecutive samples of one source."""
-
-    stream: Stream
-    first: int
-    size: int
-
-
 class Origin(NamedTuple):
     source: int
     epoch: int
-    sample: int  # in the source's own order
+    sample: int  # in the order of the source's training part
 
 
 @dataclass(frozen=True)
 class Samples(Dataset):
     """A map-style dataset whose item n is the n-th sample to be consumed. It holds from its phase's start on."""
 
-    spans: Sequence[Span]
+    parts: Sequence[Part]
     mix: Mix
     skips: Skips
     length: int
@@ -48,27 +41,23 @@ class Samples(Dataset):
 
     def origin(self, consumed: int) -> Origin:
         source, drawn = self.mix.locate(self.skips.position(consumed))
-        _, first, size = self.spans[source]
+        size = self.mix.lanes[source].size
         index = shuffled(drawn, size, self.spec.seed, self.mix.lanes[source].key) if self.shuffle else drawn % size
-        return Origin(source, drawn // size, first + index)
+        return Origin(source, drawn // size, index)
 
     def __getitem__(self, consumed: int) -> Sample:
         if not 0 <= consumed < self.length:
             raise IndexError(consumed)
         source, _, index = self.origin(consumed)
-        return self.read(source, index, with_mask=self._has_records)
-
-    def read(self, source: int, index: int, *, with_mask: bool) -> Sample:
-        length, resets = self.spec.batch.seq_length, self.spec.data.reset_at_documents
-        return self.spans[source].stream.sample(index, length, resets=resets, with_mask=with_mask)
+        return self.parts[source].sample(index, resets=self.spec.data.reset_at_documents, with_mask=self._has_records)
 
     @cached_property
     def _has_records(self) -> bool:
-        return any(isinstance(span.stream, PackedStream) for span in self.spans)
+        return any(isinstance(part.stream, PackedStream) for part in self.parts)
 
     @cached_property
     def is_remote(self) -> bool:
-        return any(file.bin.place.is_remote for span in self.spans for file in span.stream.files)
+        return any(file.bin.place.is_remote for part in self.parts for file in part.stream.files)
 
 
 def _packing(source: PreparedSource, phase: Phase) -> Packing | None:
@@ -93,7 +82,8 @@ class Itinerary:
 
     def mixes(self, phases: int | None = None) -> list[Mix]:
         def sizes(phase: Phase) -> list[Sized]:
-            return [Sized.of(s.content, s.tokens, _packing(s, phase)) for s in self.sources(phase, "sources")]
+            sources = self.sources(phase, "sources")
+            return [Sized.of(each.content, each.tokens, _packing(each, phase), each.document_count) for each in sources]
 
         return mixes(self.course.phases[:phases], sizes, self.course.held_out_fraction)
 
@@ -126,7 +116,8 @@ class Itinerary:
                     )
 
     def _nothing_held_out(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
-        if phase.spec.train.val_every and not (phase.spec.data.validation or any(lane.held_out for lane in mix.lanes)):
+        holds_out = any(lane.split.held_out for lane in mix.lanes)
+        if phase.spec.train.val_every and not (phase.spec.data.validation or holds_out):
             cure = "raise batch.seq_length, or name data.validation"
             yield Problem(phase.path("data", "sources"), f"every held-out record is too long for a sample; {cure}")
 
@@ -147,20 +138,23 @@ class Corpus:
         self._itinerary = Itinerary(spec, data)
         self.phase = phase = self._itinerary.course.at(step)
         self.sources, mix = self._itinerary.sources(phase, "sources"), self._itinerary.mixes(phase.place + 1)[-1]
-        spans = [Span(self._open(each), 0, lane.size) for each, lane in zip(self.sources, mix.lanes, strict=True)]
+        parts = [
+            Part(self._open(source), lane.split, phase.spec.batch.seq_length, is_held_out=False)
+            for source, lane in zip(self.sources, mix.lanes, strict=True)
+        ]
         skips, shuffle = Skips(spec.data.skip_samples), phase.spec.data.shuffle
-        self.train = Samples(spans, mix, skips, phase.end.samples, phase.spec, shuffle)
+        self.train = Samples(parts, mix, skips, phase.end.samples, phase.spec, shuffle)
 
-    @cached_property
-    def validation(self) -> Samples:
-        spec, own = self.phase.spec, zip(self.train.spans, self.train.mix.lanes, strict=True)
-        spans = [Span(span.stream, lane.held_out.start, len(lane.held_out)) for span, lane in own]
-        if spec.data.validation:
-            streams = map(self._open, self._itinerary.sources(self.phase, "validation"))
-            spans = [Span(stream, 0, stream.count_samples(spec.batch.seq_length)) for stream in streams]
-        sizes = [span.size for span in spans]
-        mix = Mix([Lane(0, size, range(0)) for size in sizes], [], Blend(sizes), 0, 1)
-        return Samples(spans, mix, Skips(()), min(sum(sizes), spec.train.val_samples or sum(sizes)), spec, False)
+    def held_out(self) -> list[Part]:
+        """Open what the phase validates on: its `data.validation`, or else the held-out part of each source."""
+        length = self.phase.spec.batch.seq_length
+        if not self.phase.spec.data.validation:
+            return [part._replace(is_held_out=True) for part in self.train.parts]
+        parts = []
+        for stream in map(self._open, self._itinerary.sources(self.phase, "validation")):
+            size = stream.count_samples(length) if isinstance(stream, PackedStream) else stream.size - 1
+            parts.append(Part(stream, Split(0, size), length, is_held_out=True))
+        return parts
 
     def _open(self, source: PreparedSource) -> Stream:
         if packing := _packing(source, self.phase):

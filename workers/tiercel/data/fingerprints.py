@@ -19,12 +19,19 @@ _BY_FILE = "files:"
 _TOKENS_AT_ONCE = 2**22
 
 
+def _bytes(files: Sequence[TokenFile]) -> int:
+    return sum(file.bin.size + file.index.size for file in files if file.size)
+
+
+def is_read_whole(files: Sequence[TokenFile]) -> bool:
+    return _bytes(files) <= _READ_WHOLE_UP_TO
+
+
 def probe(files: Sequence[TokenFile], vocabulary: int | None) -> tuple[str, list[TokenFile]]:
     """A fingerprint of all of a small source, or of evenly spread probes of a large one; and the files with their
     own. With a vocabulary, the ids that it reads are checked on the way."""
     filled = [file for file in files if file.size]
-    total = sum(file.bin.size + file.index.size for file in filled)
-    plan = Probes(2**22, 2**22) if total <= _READ_WHOLE_UP_TO else Probes(_PROBE_BYTES, total // _PROBES // 8 * 8)
+    plan = Probes(2**22, 2**22) if is_read_whole(files) else Probes(_PROBE_BYTES, _bytes(files) // _PROBES // 8 * 8)
 
     def read(request: tuple[TokenFile, File, tuple[int, int]]) -> tuple[TokenFile, bytes]:
         file, half, (start, stop) = request
@@ -62,8 +69,10 @@ def _as_one_pair(source: PreparedSource) -> str:
 
 def has_same_tokens(before: PreparedSource, now: PreparedSource) -> bool:
     """Also when the text has been cut into other files, or one of the two is a single pair."""
-    if before.fingerprint == now.fingerprint or before.tokens != now.tokens:
-        return before.fingerprint == now.fingerprint
+    if before.fingerprint == now.fingerprint:
+        return before.digest == now.digest or not (before.digest and now.digest)
+    if before.tokens != now.tokens:
+        return False
     try:
         return _as_one_pair(before) == _as_one_pair(now)
     except InputError:  # the earlier tokens have left the cache

@@ -92,18 +92,20 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
 
     def show(consumed: int) -> ShownSample:
         source, epoch, index = train.origin(consumed)
-        path, stream = spec.data.sources[source].path, train.spans[source].stream
+        path, part = spec.data.sources[source].path, train.parts[source]
+        stream = part.stream
         if source not in names:
             reading = spec.data.reading(spec.data.sources[source])
             names[source] = _FileNames(path, reading, corpus.sources[source], stream)
         if isinstance(stream, PackedStream):
-            numbers, _, marked = stream.records(index)
+            numbers, _, marked = stream.records(part.source_index(index))
             tokens, documents = unmarked(marked).tolist(), numbers.tolist()
             of_records: dict[str, Any] = {"records": documents, "parts": _parts(marked, tokenizer or Tokenizer())}
         else:
-            bounds, of_records = (index * length, index * length + length + 1), {}
-            tokens, documents = stream.read(*bounds).tolist(), [number for number, _ in stream.documents(*bounds)]
-        place = (epoch, index, documents[0], documents[-1], names[source].holding(documents[0]))
+            sample, ranges, of_records = train[consumed], part.ranges(index), {}
+            tokens = [*sample["input_ids"].tolist(), int(sample["labels"][-1])]
+            documents = [number for each in ranges for number, _ in stream.documents(each.start, each.stop + 1)]
+        place = (epoch, part.source_index(index), documents[0], documents[-1], names[source].holding(documents[0]))
         text, padding = tokenizer.decode(tokens) if tokenizer else None, [0] * (length + 1 - len(tokens))
         return ShownSample(train.skips.position(consumed), path, *place, text, tokens + padding, **of_records)
 

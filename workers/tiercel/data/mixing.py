@@ -1,12 +1,12 @@
 """Where each source stands as each phase begins. Like `order`, this is a stored format."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from tiercel.data.order import Blend
+from tiercel.data.split import Split
 from tiercel.runs.manifest import Packing
 from tiercel.spec.course import Phase
 from tiercel.spec.data import Skips
@@ -16,10 +16,11 @@ class Sized(NamedTuple):
     content: Hashable  # equal for the same tokens
     tokens: int
     packed: tuple[int, int] | None = None  # of records: their samples to train on, and those held out
+    documents: int = 1  # they decide only where the held-out blocks lie, and not how many samples there are
 
     @classmethod
-    def of(cls, content: Hashable, tokens: int, packing: Packing | None) -> "Sized":
-        return cls(content, tokens, packing and (packing.samples, packing.held_out))
+    def of(cls, content: Hashable, tokens: int, packing: Packing | None, documents: int = 1) -> "Sized":
+        return cls(content, tokens, packing and (packing.samples, packing.held_out), documents)
 
 
 class Lane(NamedTuple):
@@ -27,7 +28,7 @@ class Lane(NamedTuple):
 
     key: int  # of its shuffle
     size: int  # samples to train on
-    held_out: range
+    split: Split  # of text in tokens, and of records in packed samples
     drawn: int = 0  # before its mix began
 
 
@@ -56,20 +57,23 @@ def positions_of(phase: Phase) -> range:
     return range(*(skips.position(count - 1) + 1 if count else 0 for count in (phase.start.samples, phase.end.samples)))
 
 
-def _divide(tokens: int, length: int, fraction: float, border: int | None) -> tuple[int, range]:
-    """Into training and held-out samples. `border` is the token at which another length has divided the source."""
-    total = max(0, tokens - 1) // length
-    if border is None or not fraction:
-        trained = total - math.ceil(total * Fraction(str(fraction)))
-        return trained, range(trained, total)
+def _split_text(source: Sized, length: int, fraction: float, first: Split | None, *, spread: bool) -> Split:
+    """`first` is the split that an earlier phase has made, perhaps at another length."""
+    total = max(0, source.tokens - 1) // length
+    if first is None or not fraction:
+        return Split.of(total, fraction, length, documents=source.documents if spread else 1)
+    if spread:
+        return first
+    border = first.size(held_out=False)
     first_held_out = max(0, min(-(-border // length), total - 1))
-    return min(border // length, first_held_out), range(first_held_out, total)
+    trained = min(border // length, first_held_out)
+    return Split(trained, total - first_held_out, length, gap=first_held_out - trained)
 
 
 def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[Sized]], held_out: float) -> list[Mix]:
     """One for each phase. A phase's follows from it and from those before it alone."""
     lanes: dict[Hashable, Lane] = {}
-    borders: dict[Hashable, int] = {}
+    first_splits: dict[Hashable, Split] = {}
     found: list[Mix] = []
     names: list[Hashable] = []
     for phase in phases:
@@ -77,14 +81,16 @@ def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[Sized]], he
         for index, name in enumerate(names):
             lanes[name] = lanes[name]._replace(drawn=found[-1].drawn_from(index, first))
         earlier, names, copies = names, [], Counter[Hashable]()
-        for content, tokens, packed in sizes(phase):
+        for source in sizes(phase):
+            content, packed = source.content, source.packed
             names.append(name := (content, copies[content], length, data.shuffle))
             copies[content] += 1
             if name not in lanes and packed:
-                lanes[name] = Lane(len(lanes), packed[0], range(packed[0], sum(packed)))
+                lanes[name] = Lane(len(lanes), packed[0], Split(*packed))
             elif name not in lanes:
-                lanes[name] = Lane(len(lanes), *_divide(tokens, length, held_out, borders.get(content)))
-                borders.setdefault(content, lanes[name].size * length)
+                split = _split_text(source, length, held_out, first_splits.get(content), spread=data.spreads_held_out)
+                lanes[name] = Lane(len(lanes), split.size(held_out=False) // length, split)
+                first_splits.setdefault(content, split)
         own = [lanes[name] for name in names]
         weights = [source.weight or max(1, lane.size) for source, lane in zip(data.sources, own, strict=True)]
         total = sum(exact := [Fraction(str(weight)) for weight in weights])

@@ -5,11 +5,9 @@ number of its records, their numbers in the source, their lengths, and their tok
 """
 
 import json
-import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +16,7 @@ from numpy.typing import NDArray
 
 from tiercel.data.cache import cache_folder, digest_of, explaining_failure, new_pair
 from tiercel.data.records import RECORD_TYPE
+from tiercel.data.split import Split
 from tiercel.data.token_files import TokenFile, TokenWriter
 from tiercel.runs.manifest import Packing, PreparedSource
 from tiercel.spec.errors import InputError
@@ -101,16 +100,24 @@ def _records(files: Sequence[TokenFile], numbers: range) -> Iterator[Numbered]:
         before += file.documents
 
 
-def first_held_out(records: int, fraction: float) -> int:
-    """By record and not by sample, so that the same ones are held out at every length."""
-    return records - math.ceil(records * Fraction(str(fraction)))
+class HoldOut(NamedTuple):
+    """Which of a source's records are held out. It goes by record, so they are the same at every length."""
+
+    fraction: float = 0.0
+    spread: bool = False
+
+    def parts(self, records: int) -> list[list[range]]:
+        """Give the numbers of the records to train on, and then of those that are held out."""
+        split = Split.of(records, self.fraction, documents=records if self.spread else 1)
+        return [split.ranges(held_out=False), split.ranges(held_out=True)]
 
 
-def _entry(fingerprint: str, seq_length: int, held_out: float) -> Place:
-    return cache_folder() / "packings" / f"{digest_of(_PACKING_FORMAT, fingerprint, seq_length, held_out)}.json"
+def _entry(fingerprint: str, seq_length: int, held_out: HoldOut) -> Place:
+    key = [held_out.fraction, "spread"] if held_out.spread and held_out.fraction else [held_out.fraction]
+    return cache_folder() / "packings" / f"{digest_of(_PACKING_FORMAT, fingerprint, seq_length, *key)}.json"
 
 
-def find_packing(fingerprint: str, seq_length: int, held_out: float) -> Packing | None:
+def find_packing(fingerprint: str, seq_length: int, held_out: HoldOut) -> Packing | None:
     entry = _entry(fingerprint, seq_length, held_out)
     try:
         pair, *counts = json.loads(entry.read_bytes())
@@ -121,7 +128,7 @@ def find_packing(fingerprint: str, seq_length: int, held_out: float) -> Packing 
         raise InputError(f"its cached samples are damaged; delete {entry}") from None
 
 
-def packed(name: str, source: PreparedSource, seq_length: int, held_out: float) -> Packing:
+def packed(name: str, source: PreparedSource, seq_length: int, held_out: HoldOut) -> Packing:
     """From the cache, or into it."""
     with explaining_failure(name):
         while not (found := find_packing(source.fingerprint, seq_length, held_out)):
@@ -131,11 +138,11 @@ def packed(name: str, source: PreparedSource, seq_length: int, held_out: float) 
     return found
 
 
-def _write(index: Path, files: Sequence[TokenFile], seq_length: int, held_out: float) -> list[int]:
+def _write(index: Path, files: Sequence[TokenFile], seq_length: int, held_out: HoldOut) -> list[int]:
     records, packer, ends = sum(file.documents for file in files), RecordPacker(seq_length), []
     with TokenWriter(index, RECORD_TYPE) as writer:
-        for numbers in pairwise((0, first_held_out(records, held_out), records)):
-            for sample in packer.pack(_records(files, range(*numbers))):
+        for part in held_out.parts(records):
+            for sample in packer.pack(chain.from_iterable(_records(files, numbers) for numbers in part)):
                 writer.write(stored := sample.stored(), np.array([len(stored)]))
             ends.append(packer.samples)
         writer.finish()

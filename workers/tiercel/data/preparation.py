@@ -5,22 +5,26 @@ from contextlib import suppress
 from types import MappingProxyType
 
 from tiercel.data.cache import Progress, Tokenizing, cached_tokens, no_progress, on_this_machine
+from tiercel.data.document_hashes import DocumentHashes
 from tiercel.data.encoding import settled
-from tiercel.data.fingerprints import has_same_tokens, probe
-from tiercel.data.packing import packed
+from tiercel.data.fingerprints import has_same_tokens, is_read_whole, probe
+from tiercel.data.packing import HoldOut, packed
 from tiercel.data.settings import Settings, encoding_of
-from tiercel.data.token_files import TokenFile
+from tiercel.data.token_files import TokenFile, type_for
 from tiercel.data.tokenizer import JsonTokenizer, Tokenizer, load_tokenizer
-from tiercel.resolving.overlaps import leaks
+from tiercel.resolving.pretrained import model_folder, read_pretrained
 from tiercel.resolving.sources import Lister, Listing, Missing, is_tokenized, list_source, source_files, tokenizer_file
 from tiercel.runs.folder import RunFolder
-from tiercel.runs.manifest import Packing, PreparedData, PreparedSource
+from tiercel.runs.manifest import Manifest, Packing, PreparedData, PreparedSource
+from tiercel.spec.course import Phase
 from tiercel.spec.data import EDITION, is_hub_name
 from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, Listed, data_by_phase, listed_sources
 
+CHANGED = "has changed since the run began; restore it"
 _NAMED_FILES = 5  # of each sort that is left out
+_TOKENS_TRIED = 2**20  # of a .bin source, for ids that the tokenizer lacks
 
 
 def stored_tokenizer(folder: RunFolder) -> Tokenizer | None:
@@ -58,16 +62,45 @@ def find_tokenizer(spec: JobSpec, resumed: RunFolder | None = None) -> Tokenizer
         raise SpecError([problem("data.tokenizer", str(error))]) from None
 
 
+def require_models_tokenizer(spec: JobSpec) -> None:
+    """Refuse a `data.tokenizer` that gives the ids of `model.init_from` other meanings."""
+    model, name = spec.model.init_from, spec.data.tokenizer
+    if not (model and name) or name == model:
+        return
+    try:
+        own = read_pretrained(model_folder(model, with_weights=False)).tokenizer
+        difference = own and own != name and load_tokenizer(own).first_difference(load_tokenizer(name))
+    except InputError as error:
+        raise SpecError([problem("data.tokenizer", str(error))]) from None
+    if difference:
+        message = f"{name} is not the tokenizer of model.init_from: {difference}; remove the key, to take the model's"
+        raise SpecError([problem("data.tokenizer", message)])
+
+
+def require_runs_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, stored: Manifest) -> None:
+    """Refuse a resume or a branch whose tokenizer is not the one that the run began with."""
+    if (tokenizer.fingerprint if tokenizer else None) == stored.tokenizer:
+        return
+    name = spec.data.tokenizer or ("bytes" if tokenizer else "null")
+    message = f"the tokenizer ({name}) of {spec.data.sources[0].path} {CHANGED}"
+    if stored.tokenizer is None:
+        message = "the run began without one; leave it null, and give new text as `tiercel data prepare --output` does"
+    raise SpecError([problem("data.tokenizer", f"{message}, or use a new run folder")])
+
+
 def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, begun: JobSpec | None = None) -> JobSpec:
     """The spec with the keys filled in that default to the tokenizer's, or to those of the run that it goes on with."""
     raw, data = spec.model_dump(), spec.data.as_in(begun.data) if begun else spec.data
+    size = spec.model.vocab_size
+    if spec.model.preset and not size and (begun or not tokenizer):
+        size = raw["model"]["vocab_size"] = (begun or spec).model.vocabulary
     if tokenizer:
         data = settled(data, tokenizer, of_a_model=bool(spec.model.init_from))
         needed = max(tokenizer.vocabulary, (data.eod_token_id or 0) + 1, (data.bos_token_id or 0) + 1)
-        if spec.model.vocab_size and spec.model.vocab_size < needed:
+        if size and size < needed:
             cure = "name its own tokenizer" if spec.model.init_from else "raise it, or leave it null"
             raise SpecError([problem("model.vocab_size", f"the tokenizer's ids need at least {needed}; {cure}")])
-        raw["model"]["vocab_size"] = spec.model.vocab_size or needed
+        raw["model"]["vocab_size"] = size or needed
         raw["data"]["tokenizer"] = data.tokenizer or "bytes"
     raw["data"] |= {**data.rules, "edition": data.edition or EDITION}
     return JobSpec.parse(raw)
@@ -87,16 +120,10 @@ def _listings(sources: Iterable[Listed], lister: Lister) -> Iterator[tuple[str, 
 
 
 def source_warnings(spec: JobSpec, step: int = 0, lister: Lister = list_source) -> list[str]:
-    """Files that are left out, and text that is both trained on and held out, in the phases after that step."""
-    course = spec.course
-    first = course.at(step + 1).place
-    trained, validated = (
-        list(_listings((each for each in listed_sources(spec, role) if each.places[-1] >= first), lister))
-        for role in ROLES
-    )
-    notes = [note for source, listing in (*trained, *validated) for note in left_out_notes(source, listing)]
-    files = ([(source, listing.files) for source, listing in each] for each in (trained, validated))
-    return [*notes, *leaks(*files, holds_out=course.held_out_fraction > 0)]
+    """Name the side files that the phases after that step leave out."""
+    first = spec.course.at(step + 1).place
+    to_come = (each for role in ROLES for each in listed_sources(spec, role) if each.places[-1] >= first)
+    return [note for source, listing in _listings(to_come, lister) for note in left_out_notes(source, listing)]
 
 
 def too_long_note(source: str, seq_length: int, packing: Packing, *, is_estimate: bool = False) -> str:
@@ -115,11 +142,12 @@ def records_left_out(spec: JobSpec, data: PreparedData, step: int = 0) -> Iterat
             yield from (too_long_note(each.source.path, n, own) for n, own in packings if own.too_long and n in lengths)
 
 
-def packed_lengths(spec: JobSpec, source: Listed) -> tuple[list[int], float]:
-    """Those at which a source of records is needed, and the share of it that is held out."""
+def packed_lengths(spec: JobSpec, source: Listed) -> tuple[list[int], HoldOut]:
+    """Those at which a source of records is needed, and which of its records are held out."""
     course = spec.course
     lengths = dict.fromkeys(course.phases[place].spec.batch.seq_length for place in source.places)
-    return list(lengths), course.held_out_fraction if source.role == "sources" else 0.0
+    fraction = course.held_out_fraction if source.role == "sources" else 0.0
+    return list(lengths), HoldOut(fraction, spec.data.spreads_held_out)
 
 
 def prepare_source(
@@ -129,14 +157,22 @@ def prepare_source(
     settings: Settings | None,
     progress: Progress = no_progress,
     tokenizing: Tokenizing = on_this_machine,
+    *,
+    reads_all: bool = True,
 ) -> PreparedSource:
+    """Open a source's token files, or make them. Without `reads_all`, a large .bin source is only probed."""
     path, reading = source.key
     if is_tokenized(files := source_files(path, reading)):
         indexes = [file.place for file in files]
         fingerprint, opened = probe(list(indexes[0].each(TokenFile.open, indexes)), spec.model.vocabulary)
         tokens = sum(file.size for file in opened)
-        return PreparedSource(list(map(str, indexes)), fingerprint, tokens, cached=False, opened=opened)
-    prepared = cached_tokens(path, files, encoding_of(spec, reading, tokenizer, settings), progress, tokenizing)
+        digest = None
+        if reads_all and not is_read_whole(opened):
+            digest = DocumentHashes.of(path, opened, type_for(spec.model.vocabulary), progress).digest
+        prepared = PreparedSource(list(map(str, indexes)), fingerprint, tokens, False, digest=digest, opened=opened)
+    else:
+        prepared = cached_tokens(path, files, encoding_of(spec, reading, tokenizer, settings), progress, tokenizing)
+    prepared = prepared._replace(document_count=sum(file.documents for file in prepared.opened if file.size))
     if reading.kind == "text":
         return prepared
     lengths, held_out = packed_lengths(spec, source)
@@ -151,6 +187,7 @@ def prepare_data(
     *,
     settings: Settings | None = None,
     past: Mapping[KeyPath, PreparedSource] = MappingProxyType({}),
+    reads_all: bool = True,
 ) -> PreparedData:
     """`spec` comes from `with_tokenizer`. The sources in `past` are not read."""
     prepared: PreparedData = {role: [] for role in ROLES}
@@ -158,15 +195,48 @@ def prepare_data(
     for role in ROLES:
         for each in listed_sources(spec, role):
             try:
-                found = past.get(each.path) or prepare_source(spec, each, tokenizer, settings, progress, tokenizing)
+                found = past.get(each.path) or prepare_source(
+                    spec, each, tokenizer, settings, progress, tokenizing, reads_all=reads_all
+                )
             except InputError as error:
                 problems.append(Problem(each.path, str(error)))
             else:
                 prepared[role].append(found)
-    if problems:
+    if problems := problems or list(_foreign_tokens(spec, tokenizer, prepared)):
         raise SpecError(problems)
     first_phase = len(data_by_phase(spec)[0].sources)
     return prepared | {"sources": _recognized(prepared["sources"], first_phase)}
+
+
+def _foreign_tokens(spec: JobSpec, tokenizer: Tokenizer | None, data: PreparedData) -> Iterator[Problem]:
+    """Find .bin sources that another tokenizer has written than the one that reads the run's text."""
+    sources = [pair for role in ROLES for pair in zip(listed_sources(spec, role), data[role], strict=True)]
+    if not (tokenizer and spec.data.spreads_held_out and any(source.cached for _, source in sources)):
+        return
+    vocabulary = max(tokenizer.vocabulary, (spec.data.eod_token_id or 0) + 1, (spec.data.bos_token_id or 0) + 1)
+    for listed, source in sources:
+        file = next((file for file in source.opened if file.size and not source.cached), None)
+        if file and (largest := file.read(0, min(file.size, _TOKENS_TRIED)).max()) >= vocabulary:
+            yield Problem(
+                listed.path,
+                f"{listed.source.path} has the id {largest}, and the tokenizer of the other sources "
+                f"({spec.data.tokenizer}) has only {vocabulary} ids; name the one that wrote it in data.tokenizer",
+            )
+
+
+def reopened(
+    spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, settings: Settings, phase: Phase
+) -> PreparedData:
+    """Open and check those of a phase's sources that are only known from the manifest, as a past phase's are."""
+    data = {role: list(data[role]) for role in ROLES}
+    for role in ROLES:
+        for index, each in enumerate(listed_sources(spec, role)):
+            if phase.place in each.places and not (before := data[role][index]).opened:
+                now = prepare_source(spec, each, tokenizer, settings)
+                if not has_same_tokens(before, now):
+                    raise SpecError([Problem(each.path, f"{each.source.path} {CHANGED}")])
+                data[role][index] = now._replace(same_as=before.content)
+    return data
 
 
 def _recognized(sources: list[PreparedSource], first_phase: int) -> list[PreparedSource]:

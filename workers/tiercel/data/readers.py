@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
@@ -27,6 +28,10 @@ _TOO_LONG = f"a record may have at most {LONGEST_RECORD:,} characters; split it,
 _SET_THE_KEY = "set data.text_key, or the source's"
 _CONTEXT = 128  # characters on each side of a cut that are tokenized to try it
 _CUTS_TO_TRY = 16
+_JSON_OF_MANY_LINES = re.compile(r"\s*(\[|\{[ \t]*\n)")
+_NOT_SPACE = re.compile(r"\S")
+_LONGEST_JSON = 2**27  # characters of a file that has to be parsed at once
+_RECORDS_PER_CHUNK = 64
 _SIGNATURES = {
     b"PAR1\x15": "is Parquet; give its source `format: parquet`",
     **{
@@ -61,8 +66,7 @@ class Chunk(NamedTuple):
                 fault = f"not valid JSON ({getattr(error, 'msg', error)}); write one whole object on each line"
                 raise self.fault(number, fault) from None
             if not isinstance(record, dict):
-                cure = "write one on each line, as `jq -c '.[]'` does of a list"
-                raise self.fault(number, f"expected an object with {keys}; {cure}")
+                raise self.fault(number, f"expected an object with {keys}; mend or remove the {self.unit}")
             yield number, record
 
     def text_in(self, record: dict[str, Any], key: str, line: int, if_missing: str = "add it") -> str:
@@ -98,7 +102,7 @@ def read_chunks(
                 reached = done if raw.closed else max(done, raw.tell())
                 advance(reached - done)
                 done = reached
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, UnicodeDecodeError) as error:
+    except _read_errors() as error:
         if may_pass(error):
             raise
         raise InputError(
@@ -114,14 +118,22 @@ def _short_enough(chunk: Chunk) -> Chunk:
     return chunk
 
 
-def _as_text(file: Place, raw: IO[bytes], reading: Reading) -> io.TextIOWrapper:
-    if (compression := compression_of(file, reading)) == "zstd":
-        import pyarrow
+def _read_errors() -> tuple[type[Exception], ...]:
+    zstd = sys.modules.get("backports.zstd")  # it is imported only for a file that needs it
+    return OSError, EOFError, UnicodeDecodeError, lzma.LZMAError, zlib.error, *([zstd.ZstdError] if zstd else [])
 
-        plain: Any = pyarrow.CompressedInputStream(raw, "zstd")
-    else:
-        openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-        plain = openers[compression](raw) if compression else raw
+
+def _open_zstd(raw: IO[bytes]) -> Any:
+    """Large public dumps are made with `zstd --long=31`, whose window a decoder refuses unless it is told."""
+    from backports import zstd
+
+    return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+def _as_text(file: Place, raw: IO[bytes], reading: Reading) -> io.TextIOWrapper:
+    openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zstd": _open_zstd}
+    compression = compression_of(file, reading)
+    plain: Any = openers[compression](raw) if compression else raw
     buffered = io.BufferedReader(plain)
     for signature, fault in _SIGNATURES.items():
         if buffered.peek(8).startswith(signature):
@@ -134,6 +146,8 @@ def _check(file: Place, text: str, first_line: int) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
+        if "\0" in text:
+            raise InputError(f"{file} is a binary file, and not text; leave it out, or convert it to text") from None
         line = first_line + text.count("\n", 0, error.start)
         raise InputError(f"{file}, line {line}: not valid UTF-8; save it as UTF-8, or leave it out") from None
 
@@ -141,6 +155,9 @@ def _check(file: Place, text: str, first_line: int) -> None:
 def _lines(file: Place, text: io.TextIOWrapper, reading: Reading) -> Iterator[Chunk]:
     line, limit = 1, -1 if reading.is_first_edition else LONGEST_RECORD + 1
     while block := text.read(CHUNK_CHARACTERS):
+        if line == 1 and _JSON_OF_MANY_LINES.match(block):
+            yield from _whole_json(file, block + text.read(_LONGEST_JSON))
+            return
         *lines, last = block.split("\n")
         if last:
             lines.append(last + text.readline(limit).removesuffix("\n"))
@@ -151,21 +168,39 @@ def _lines(file: Place, text: io.TextIOWrapper, reading: Reading) -> Iterator[Ch
         line += len(lines)
 
 
-def _refuse_records(file: Place, beginning: str, key: str, *, is_named: bool) -> None:
+def _whole_json(file: Place, text: str) -> Iterator[Chunk]:
+    """Read an array of records, or indented records one after another, as if each were a line."""
+    if len(text) > _LONGEST_JSON:
+        raise InputError(
+            f"{file} is a JSON array or indented JSON, which may have at most {_LONGEST_JSON:,} characters; write a "
+            "record on each line, as `jq -c '.[]'` does of an array"
+        )
+    _check(file, text, 1)
+    decoder, records, at = json.JSONDecoder(strict=False), [], 0
+    while value_start := _NOT_SPACE.search(text, at):
+        try:
+            value, at = decoder.raw_decode(text, value_start.start())
+        except (json.JSONDecodeError, RecursionError) as error:
+            fault = f"not valid JSON ({getattr(error, 'msg', error)}); mend it there"
+            raise InputError(f"{file}, line {getattr(error, 'lineno', 1)}: {fault}") from None
+        records += value if isinstance(value, list) else [value]
+    for first in range(0, len(records), _RECORDS_PER_CHUNK):
+        lines = [json.dumps(record, ensure_ascii=False) for record in records[first : first + _RECORDS_PER_CHUNK]]
+        yield Chunk(file, lines, first + 1, unit="record")
+
+
+def _refuse_records(file: Place, beginning: str, reading: Reading, *, is_named: bool) -> None:
     """Records that are read as one text would train on their syntax. A name that says text needs more proof."""
     first, as_text = beginning.lstrip().partition("\n")[0], "or `format: text` to train on it as it is"
-    is_json = bool(re.match(r'\{\s*"', first)) and (not is_named or f'"{key}"' in first)
+    if not is_named and reading.edition > 2 and re.match(r'\s*\[\s*\{\s*"', beginning):
+        raise InputError(f"{file} looks like a JSON array; give its source `format: jsonl`, {as_text}")
+    is_json = bool(re.match(r'\{\s*"', first)) and (not is_named or f'"{reading.text_key}"' in first)
     if is_json and "\n" in beginning.strip():  # or the line may go on
         is_json = False
         with suppress(ValueError, RecursionError):
             is_json = isinstance(json.loads(first, strict=False), dict)
     if is_json:
         raise InputError(f"{file} looks like JSON lines; give its source `format: jsonl`, {as_text}")
-    if re.search(r"\.[ct]sv\b", file.name.lower()) and key in re.split(r'"?[,;\t]"?', first.strip('"')):
-        raise InputError(
-            f"{file} looks like a table with a column {key!r}; convert it to JSONL or Parquet, or give its source "
-            "`format: text` to train on it as it is"
-        )
 
 
 def _text(
@@ -174,7 +209,7 @@ def _text(
     """A text file is one document, of any size."""
     first = text.read(CHUNK_CHARACTERS)
     if not (reading.format or reading.is_first_edition):
-        _refuse_records(file, first, reading.text_key, is_named=is_named)
+        _refuse_records(file, first, reading, is_named=is_named)
 
     def blocks() -> Iterator[str]:
         line = 1
@@ -217,14 +252,14 @@ def _parquet(file: Place, raw: IO[bytes], reading: Reading) -> Iterator[Chunk]:
     try:
         table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
         if reading.kind != "text":
-            for batch in table.iter_batches(64):
+            for batch in table.iter_batches(_RECORDS_PER_CHUNK):
                 lines = [json.dumps(record, ensure_ascii=False, default=str) for record in batch.to_pylist()]
                 yield Chunk(file, lines, row, unit="row")
                 row += len(lines)
             return
         if key not in (names := table.schema_arrow.names):
             raise InputError(f"{file}: there is no column {key!r}, only {', '.join(map(repr, names))}; {_SET_THE_KEY}")
-        for batch in table.iter_batches(64, columns=[key]):
+        for batch in table.iter_batches(_RECORDS_PER_CHUNK, columns=[key]):
             texts = batch.column(0).to_pylist()
             for number, text in enumerate(texts, row):
                 if not isinstance(text, str):

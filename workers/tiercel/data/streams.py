@@ -3,20 +3,22 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tiercel.data.packing import PackedSample
 from tiercel.data.records import unmarked
+from tiercel.data.split import Split
 from tiercel.data.token_files import TokenFile
 from tiercel.runs.manifest import Packing
 from tiercel.stores import locate
 
-Sample = dict[str, NDArray[Any]]  # input_ids, labels, position_ids and perhaps loss_mask, each [time]
+Sample = dict[str, NDArray[Any]]  # input_ids, labels, position_ids and perhaps loss_mask and padding_mask; each [time]
 
 
 @cache
@@ -41,19 +43,40 @@ class Dataset:
         return list((_readers().map if self.is_remote else map)(self.__getitem__, positions))
 
 
-def _sample(tokens: NDArray[Any], starts: Sequence[int] | NDArray[Any]) -> Sample:
-    """tokens: [time + 1]. Positions count from the last of `starts`."""
-    opened_at = np.zeros(len(tokens), np.int64)
+@dataclass(frozen=True)
+class Subset(Dataset):
+    whole: Dataset
+    positions: range
+
+    @property
+    def is_remote(self) -> bool:
+        return self.whole.is_remote
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, position: int) -> Sample:
+        return self.whole[self.positions[position]]
+
+
+def _positions(length: int, starts: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
+    """Count from the last of `starts`."""
+    opened_at = np.zeros(length, np.int64)
     opened_at[starts] = starts
-    positions = np.arange(len(tokens)) - np.maximum.accumulate(opened_at)
-    return {"input_ids": tokens[:-1], "labels": tokens[1:], "position_ids": positions[:-1]}
+    return np.arange(length) - np.maximum.accumulate(opened_at)
 
 
 def sample_of_records(marked: NDArray[Any], lengths: Sequence[int] | NDArray[Any], seq_length: int) -> Sample:
     """The padding is token 0, and a text of its own."""
     padded = np.pad(marked.astype(np.int64), (0, seq_length + 1 - len(marked)), constant_values=~0)
-    ends = np.cumsum(lengths)
-    return _sample(unmarked(padded), ends[ends <= seq_length]) | {"loss_mask": padded[1:] >= 0}
+    tokens, ends = unmarked(padded), np.cumsum(lengths)
+    return {
+        "input_ids": tokens[:-1],
+        "labels": tokens[1:],
+        "position_ids": _positions(seq_length, ends[ends < seq_length]),
+        "loss_mask": padded[1:] >= 0,
+        "padding_mask": np.arange(seq_length) >= len(marked),
+    }
 
 
 class TokenStream:
@@ -90,11 +113,24 @@ class TokenStream:
                 yield self.documents_before[part] + document, max(0, self._tokens_before[part] + begins - start)
 
     def sample(self, index: int, seq_length: int, *, resets: bool, with_mask: bool) -> Sample:
-        start = index * seq_length
-        tokens = self.read(start, stop := min(self.size, start + seq_length + 1))
-        starts = [begins for _, begins in self.documents(start, stop - 1)] if resets else []
-        sample = _sample(np.pad(tokens, (0, seq_length + 1 - len(tokens))), starts)
-        return sample | {"loss_mask": np.arange(seq_length) < len(tokens) - 1} if with_mask else sample
+        inputs = range(index * seq_length, min(self.size - 1, (index + 1) * seq_length))
+        return self.spliced([inputs], seq_length, resets=resets, with_mask=with_mask)
+
+    def spliced(self, ranges: Sequence[range], seq_length: int, *, resets: bool, with_mask: bool) -> Sample:
+        """Make a sample whose inputs are these ranges of tokens. Each label is the token that follows in the source."""
+        pieces, starts, filled = [], [], 0
+        for each in ranges:
+            pieces.append(self.read(each.start, each.stop + 1))
+            starts += [filled + begins for _, begins in self.documents(each.start, each.stop)] if resets else []
+            filled += len(each)
+        padding = np.zeros(seq_length - filled, np.int64)
+        sample: Sample = {
+            "input_ids": np.concatenate([*(piece[:-1] for piece in pieces), padding]),
+            "labels": np.concatenate([*(piece[1:] for piece in pieces), padding]),
+            "position_ids": _positions(seq_length, starts),
+        }
+        is_filled = np.arange(seq_length) < filled
+        return sample | {"loss_mask": is_filled, "padding_mask": ~is_filled} if with_mask else sample
 
 
 class PackedStream:
@@ -115,3 +151,52 @@ class PackedStream:
 
 
 Stream = TokenStream | PackedStream
+
+
+class Part(NamedTuple):
+    """The samples of a source that are trained on, or those that are held out."""
+
+    stream: Stream
+    split: Split
+    seq_length: int
+    is_held_out: bool
+
+    @property
+    def _unit(self) -> int:
+        """A sample's length, as the split counts."""
+        return 1 if isinstance(self.stream, PackedStream) else self.seq_length
+
+    @property
+    def size(self) -> int:
+        """Count the whole samples."""
+        return self.split.size(held_out=self.is_held_out) // self._unit
+
+    @property
+    def has_rest(self) -> bool:
+        """Tell whether a short sample follows the whole ones."""
+        return self.split.size(held_out=self.is_held_out) % self._unit > 0
+
+    def ranges(self, index: int) -> list[range]:
+        """Give a sample's inputs as ranges of the source's tokens, or for records the packed sample's number."""
+        stop = min((index + 1) * self._unit, self.split.size(held_out=self.is_held_out))
+        return self.split.locate(index * self._unit, stop, held_out=self.is_held_out)
+
+    def source_index(self, index: int) -> int:
+        """Give the number, among all of the source's samples, of the one in which this one begins."""
+        return self.ranges(index)[0].start // self._unit
+
+    def sample(self, index: int, *, resets: bool, with_mask: bool) -> Sample:
+        if isinstance(self.stream, PackedStream):
+            return self.stream.sample(self.source_index(index), self.seq_length, resets=resets, with_mask=with_mask)
+        return self.stream.spliced(self.ranges(index), self.seq_length, resets=resets, with_mask=with_mask)
+
+    def label_documents(self, index: int) -> NDArray[np.int64]:
+        """Give the number of the document or record to which each of a sample's labels belongs, up to the padding."""
+        if isinstance(self.stream, PackedStream):
+            numbers, lengths, _ = self.stream.records(self.source_index(index))
+            return np.repeat(numbers, lengths)[1:]
+        found = []
+        for each in self.ranges(index):
+            numbers, starts = np.array(list(self.stream.documents(each.start + 1, each.stop + 1))).T
+            found.append(np.repeat(numbers, np.diff(starts, append=len(each))))
+        return np.concatenate(found)

@@ -128,6 +128,19 @@ class TokenFile:
             return self.size
         return self._index_entry(_HEADER.size + 4 * self.sequences, sequence) // self.dtype.itemsize
 
+    def document_starts(self, first: int, stop: int) -> NDArray[np.int64]:
+        """Give the first token of each of these documents. `stop` may be one past the last, for the file's end."""
+
+        def entries(first_byte: int, start: int, end: int) -> NDArray[np.int64]:
+            return np.frombuffer(self.read_bytes(self.index, first_byte + 8 * start, first_byte + 8 * end), "<i8")
+
+        sequences = np.arange(first, stop)
+        if self.has_document_index:
+            sequences = entries(_HEADER.size + 12 * self.sequences, first, stop)
+        low, high = int(sequences[0]), min(int(sequences[-1]) + 1, self.sequences)
+        offsets = entries(_HEADER.size + 4 * self.sequences, low, high) if low < high else np.empty(0, np.int64)
+        return np.append(offsets // self.dtype.itemsize, self.size)[sequences - low]
+
     def document_at(self, token: int) -> int:
         """Halving alone would fetch a new block of a large index at almost every turn."""
         low, high, begins, ends, turns = 0, self.documents, 0, self.size, 0

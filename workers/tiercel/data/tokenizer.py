@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.resolving.formats import LFS_POINTER
+from tiercel.resolving.folders import LFS_POINTER
 from tiercel.resolving.sources import tokenizer_file
 from tiercel.spec.data import BYTE_END_OF_DOCUMENT, BYTE_VOCABULARY, TextRules, is_hub_name
 from tiercel.spec.errors import InputError
@@ -83,6 +83,17 @@ class Tokenizer:
         """Those that stand outside its model, such as the special ones."""
         return {BYTE_END_OF_DOCUMENT: _BYTE_END}
 
+    def first_difference(self, other: "Tokenizer") -> str | None:
+        """Say how `other` would read one of this tokenizer's ids otherwise. It may add tokens after them."""
+        if other.fingerprint == self.fingerprint:
+            return None
+        own, theirs = ({n: token for token, n in each.build().get_vocab().items()} for each in (self, other))
+        for number, token in sorted(own.items()):
+            if theirs.get(number) != token:
+                found = repr(theirs[number]) if number in theirs else "missing"
+                return f"id {number} is {token!r} in the model's own, and {found} in this one"
+        return None
+
     def adds_beginning(self) -> bool:
         """As transformers would use it."""
         return False
@@ -112,6 +123,11 @@ class JsonTokenizer(Tokenizer):
     reads_special_tokens = True
 
     def __init__(self, file: Place, sibling: Callable[[str], Place | None] = lambda _: None) -> None:
+        if file.suffix.lower() in (".model", ".spm", ".tiktoken"):
+            raise InputError(
+                f"{file} is a SentencePiece or tiktoken model, and Tiercel reads a tokenizer.json; name the one of the "
+                "same model, which transformers writes with AutoTokenizer.from_pretrained(...).save_pretrained(...)"
+            )
         self.definition, self._sibling = read_text(file), sibling
         try:
             self.vocabulary = max(self._inner.get_vocab().values()) + 1
@@ -257,22 +273,29 @@ def _spelling(value: Any) -> Any:
 
 
 def _from_hub(name: str, file: str) -> Place | None:
-    """The hub is asked only for what its cache lacks, as a cluster often cannot reach it."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    """Fetch one of a model's files, or give None if the model has no such file. The hub's client retries by itself.
 
+    The hub is asked only for what its cache lacks, as a cluster often cannot reach it.
+    """
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+    is_optional = file != "tokenizer.json"
     try:
         if isinstance(cached := try_to_load_from_cache(name, file), str):
             return locate(cached)
-        if cached and file != "tokenizer.json":  # known not to exist
+        # `hf download` leaves no note of the files that a model lacks. Its config shows that it has been run.
+        is_downloaded = constants.HF_HUB_OFFLINE and try_to_load_from_cache(name, "tokenizer_config.json")
+        if is_optional and (cached or is_downloaded):
             return None
         return locate(hf_hub_download(name, file))
     except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
-        if file != "tokenizer.json":
+        if is_optional and isinstance(error, errors.RemoteEntryNotFoundError):
             return None
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        cure = "try again later" if is_optional else "check the name and HF_TOKEN"
         raise InputError(
-            f"cannot get the tokenizer.json of {name} from Hugging Face ({reason}); check the name and HF_TOKEN, "
-            "or give the path of a tokenizer.json"
+            f"cannot get the {file} of {name} from Hugging Face ({reason}); {cure}, or give the path of a folder with "
+            "the tokenizer's files"
         ) from None
 
 

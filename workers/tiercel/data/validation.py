@@ -1,25 +1,33 @@
-"""What a phase is validated on. Each sample has `buckets`: for each label, the sum that its loss goes into."""
+"""What a run validates on: its held-out sets and its tasks, found and checked before any worker starts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.data.corpus import Samples
-from tiercel.data.streams import Dataset, Sample, Stream
+from tiercel.data import held_out, overlap
+from tiercel.data.cache import Progress, no_progress
+from tiercel.data.corpus import Itinerary
+from tiercel.data.held_out import HeldOutSamples
+from tiercel.data.preparation import reopened, stored_tokenizer
+from tiercel.data.settings import NO_SETTINGS
 from tiercel.data.tasks import Task, read_task
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import HeldOutSet, Manifest, PreparedData
 from tiercel.spec.course import Phase
-from tiercel.spec.errors import InputError, Problem, SpecError
+from tiercel.spec.errors import InputError, Problem, SpecError, problem
+from tiercel.spec.job import JobSpec
 
-_FEWEST_SAMPLES = 64  # of each source, where it has them and `val_samples` is no lower
+_ALLOW_OVERLAP = "or set data.allow_overlap to train all the same"
 
 
 class ValidationInputs(NamedTuple):
-    """What takes the tokenizer, which only the driver loads."""
+    """What the driver gives a phase's workers to validate on."""
 
+    run_set: HeldOutSamples | None = None  # of `val_loss`
+    phase_set: HeldOutSamples | None = None  # of `val_loss_by_source`; often the same
     token_bytes: NDArray[np.int32] | None = None  # [vocabulary]
     tasks: Sequence[Task] = ()
 
@@ -36,44 +44,77 @@ def read_tasks(phase: Phase, tokenizer: Tokenizer | None) -> list[Task]:
     return tasks
 
 
-def validation_inputs(phase: Phase, tokenizer: Tokenizer | None) -> ValidationInputs:
-    spec = phase.spec
-    if not (tokenizer and spec.train.val_every):
+def held_out_sets(
+    spec: JobSpec,
+    data: PreparedData,
+    step: int = 0,
+    known: Sequence[HeldOutSet] = (),
+    reopen: Callable[[Phase], PreparedData] | None = None,
+    progress: Progress = no_progress,
+) -> tuple[HeldOutSet, ...]:
+    """Add to the `known` sets those that the phases after that step need. Raises SpecError if one is trained on.
+
+    `reopen` gives the data with a past phase's sources open.
+    """
+    course, itinerary = spec.course, Itinerary(spec, data)
+    sets = {each.drawn_from: each for each in known}
+    to_come = [phase for phase in course.phases if phase.last_step > step] if spec.train.val_every else []
+    for phase in [held_out.val_loss_phase(course, each) for each in to_come[:1]] + to_come:
+        if held_out.drawn_from(itinerary, phase) in sets:
+            continue
+        drawn = held_out.draw(spec, reopen(phase) if reopen else data, phase, progress)
+        if drawn.overlap and not spec.data.allow_overlap:
+            key = "validation" if phase.spec.data.validation else "sources"
+            message = f"{drawn.overlap}, so val_loss would be on trained text; remove the copies, {_ALLOW_OVERLAP}"
+            raise SpecError([Problem(phase.path("data", key), message)])
+        sets[drawn.drawn_from] = drawn
+    return tuple(sets.values())
+
+
+def duplicates_notes(sets: Sequence[HeldOutSet]) -> Iterator[str]:
+    for each in sets:
+        if each.duplicates and not each.overlap:
+            yield (
+                f"{each.duplicates:,} of the {each.documents:,} held-out documents that were examined are duplicates "
+                "of training documents, and are left out of validation."
+            )
+
+
+def check_new_sources(spec: JobSpec, data: PreparedData, stored: Manifest, folder: RunFolder) -> Iterator[str]:
+    """Refuse a training source that a begun run adds if it holds the run's held-out set. Yield a note of a few."""
+    course = spec.course
+    origin = held_out.drawn_from(Itinerary(spec, data), held_out.val_loss_phase(course, course.phases[-1]))
+    run_set = next((each for each in stored.held_out if each.drawn_from == origin), None)
+    if not (run_set and spec.data.spreads_held_out) or spec.data.allow_overlap:
+        return
+    added = [each for each in overlap.training_sources(spec, data) if each.prepared.content not in run_set.checked]
+    if not added:
+        return
+    hashes = held_out.document_hashes(folder.held_out_index(run_set.pair))
+    for source, counts in zip(added, overlap.count_in_training(spec, hashes, added, no_progress), strict=True):
+        duplicates = int(np.count_nonzero(counts))
+        found = f"{source.key[0]} has {duplicates:,} of the run's {len(hashes):,} held-out documents"
+        if overlap.are_too_many(duplicates, len(hashes)):
+            raise SpecError([problem("data.sources", f"{found}; narrow it with `include`, {_ALLOW_OVERLAP}")])
+        if duplicates:
+            yield f"{found}. They stay in val_loss, which keeps its set."
+
+
+def held_out_samples(manifest: Manifest, folder: RunFolder, phase: Phase, seq_length: int) -> HeldOutSamples:
+    """Read a phase's held-out set from the run folder. One that an earlier release did not store is drawn again."""
+    spec, origin = manifest.spec, held_out.drawn_from(Itinerary(manifest.spec, manifest.data), phase)
+    if stored := next((each for each in manifest.held_out if each.drawn_from == origin), None):
+        return HeldOutSamples(stored, folder.held_out_index(stored.pair), seq_length)
+    data = reopened(spec, manifest.data, stored_tokenizer(folder), manifest.settings or NO_SETTINGS, phase)
+    drawn = held_out.draw(spec, data, phase)
+    return HeldOutSamples(drawn, held_out.cached_index(drawn), seq_length)
+
+
+def validation_inputs(manifest: Manifest, folder: RunFolder, phase: Phase) -> ValidationInputs:
+    spec, tokenizer = phase.spec, stored_tokenizer(folder)
+    if not spec.train.val_every:
         return ValidationInputs()
-    return ValidationInputs(tokenizer.token_bytes(spec.model.vocabulary, spec.data), read_tasks(phase, tokenizer))
-
-
-@dataclass(frozen=True)
-class BySource(Dataset):
-    """Chosen samples of the validation's sources, each of which has a bucket."""
-
-    blend: Samples
-    chosen: Sequence[tuple[int, int]] | None = None  # sources, and samples in their own order. None: the blend's
-
-    @property
-    def is_remote(self) -> bool:
-        return self.blend.is_remote
-
-    def __len__(self) -> int:
-        return len(self.blend if self.chosen is None else self.chosen)
-
-    def __getitem__(self, position: int) -> Sample:
-        source, index = self.blend.origin(position)[::2] if self.chosen is None else self.chosen[position]
-        sample = self.blend.read(source, index, with_mask=True)
-        return sample | {"buckets": np.full_like(sample["labels"], source)}
-
-
-def beyond_the_blend(blend: Samples) -> BySource:
-    """More of each source that the blend has little of, and the short last sample of one that is taken whole."""
-    spec, chosen = blend.spec, list[tuple[int, int]]()
-    fewest = min(_FEWEST_SAMPLES, spec.train.val_samples or _FEWEST_SAMPLES)
-    for source, (stream, first, size) in enumerate(blend.spans):
-        taken = blend.mix.drawn_from(source, len(blend))
-        wanted = min(size, max(taken, fewest))
-        has_rest = bool(spec.data.validation) and wanted == size and _has_rest(stream, spec.batch.seq_length)
-        chosen += [(source, first + index) for index in range(taken, wanted + has_rest)]
-    return BySource(blend, chosen)
-
-
-def _has_rest(stream: Stream, seq_length: int) -> bool:
-    return stream.count_samples(seq_length, with_rest=True) > stream.count_samples(seq_length)
+    phases = held_out.val_loss_phase(manifest.spec.course, phase), phase
+    run_set, phase_set = (held_out_samples(manifest, folder, each, spec.batch.seq_length) for each in phases)
+    token_bytes = tokenizer.token_bytes(spec.model.vocabulary, spec.data) if tokenizer else None
+    return ValidationInputs(run_set, phase_set, token_bytes, read_tasks(phase, tokenizer))

@@ -83,6 +83,8 @@ def describe(folder: Place, tokenizer_name: str | None = None, step: int | None 
     if tokenizer_name:
         rules = found.rules.model_copy(update={"eod_token_id": None, "bos_token_id": None})
         tokenizer = load_tokenizer(tokenizer_name)
+        if found.tokenizer and (difference := found.tokenizer.first_difference(tokenizer)):
+            raise InputError(f"--tokenizer is not the tokenizer of this model: {difference}; leave it out")
         own = (
             {"chat_template": found.tokenizer_settings["chat_template"]}
             if found.data and found.data.chat_template

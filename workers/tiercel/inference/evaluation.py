@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,13 +13,16 @@ from torch.utils.data import default_collate
 
 from tiercel.data.cache import Progress, cached_tokens
 from tiercel.data.encoding import Encoding
-from tiercel.data.packing import packed
+from tiercel.data.held_out import HeldOutSamples, val_loss_phase
+from tiercel.data.packing import HoldOut, packed
 from tiercel.data.streams import PackedStream, Sample, Stream, TokenStream
 from tiercel.data.tasks import read_task
 from tiercel.data.token_files import TokenFile
+from tiercel.data.validation import held_out_samples
 from tiercel.inference.described import Described
 from tiercel.model.griffin import Griffin
 from tiercel.resolving.sources import is_tokenized, source_files
+from tiercel.runs.folder import RunFolder
 from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
 from tiercel.training.batches import counted_labels
@@ -68,7 +72,7 @@ def _open(described: Described, source: str, reading: Reading, progress: Progres
     prepared = cached_tokens(source, files, encoding, progress)
     if reading.kind == "text":
         return TokenStream(prepared.opened, described.model.vocabulary), 0
-    packing = packed(source, prepared, described.seq_length, held_out=0.0)
+    packing = packed(source, prepared, described.seq_length, HoldOut())
     if not packing.samples:
         raise InputError(
             f"every record of {source} has more than {described.seq_length} + 1 tokens; raise --seq-length"
@@ -95,8 +99,38 @@ def evaluate(
 
     with progress(f"evaluating {source}", min(count * length, max_tokens or count * length)) as advance:
         sums = _sums(griffin, described, samples(), 1, advance)
-    loss, tokens = (sums[0, 0] / sums[0, 1]).item(), int(sums[0, 1])
-    return Evaluation(source, tokens, loss, math.exp(min(loss, 700)), bits_per_byte(sums), too_long)
+    return _evaluation(source, sums, too_long)
+
+
+def _evaluation(source: str, sums: Tensor, too_long: int = 0) -> Evaluation:
+    summed_loss, tokens, *_ = sums.sum(0).tolist()
+    loss = summed_loss / tokens
+    return Evaluation(source, int(tokens), loss, math.exp(min(loss, 700)), bits_per_byte(sums), too_long)
+
+
+def evaluate_held_out(
+    griffin: Griffin, described: Described, run: RunFolder, step: int | None, progress: Progress
+) -> list[Evaluation]:
+    """Repeat a run's validation of that step. The first result is its `val_loss`, and any others are by source."""
+    manifest = run.read_manifest()
+    phase = manifest.spec.course.at(run.checkpoint(step).step)
+    data, length = phase.spec.data, described.seq_length
+    if not (data.validation or manifest.spec.course.held_out_fraction):
+        return []
+    phases = val_loss_phase(manifest.spec.course, phase), phase
+    run_set, phase_set = (held_out_samples(manifest, run, each, length) for each in phases)
+
+    def score(samples: HeldOutSamples) -> Tensor:
+        with progress("evaluating the held-out set", len(samples) * length) as advance:
+            each = (samples[index] for index in range(len(samples)))
+            return _sums(griffin, described, each, len(samples.held_out.samples), advance)
+
+    found = [_evaluation("val_loss", sums := score(run_set))]
+    if data.validation:
+        sums = (sums if phase_set == run_set else score(phase_set)) + score(replace(phase_set, in_val_loss=False))
+        by_source = zip(data.validation, sums, strict=True)
+        found += [_evaluation(source.path, own[None]) for source, own in by_source if own[1]]
+    return found
 
 
 def score_task(griffin: Griffin, described: Described, path: str, progress: Progress) -> Accuracy:

@@ -1,6 +1,7 @@
 """Installed packages' entry points. The server learns about one from a process of its own, so it imports no torch,
 and a plug-in that crashes or hangs takes nothing with it."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -9,11 +10,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tiercel.spec.errors import InputError
 
 TRIAL_TIMEOUT_S = 120
+_CODE_SUFFIXES = (".py", ".so", ".cu", ".cpp")
 
 
 class TrialFailed(InputError):
@@ -34,6 +38,17 @@ class Plugin(NamedTuple):
         except Exception as error:
             error.add_note(f"in {self.title}")
             raise
+
+    def fingerprint(self) -> str:
+        """Digest the code of the module or top-level package that has the class, without importing it."""
+        found = find_spec(self.entry.module.partition(".")[0])
+        files = [Path(found.origin)] if found and found.origin else []
+        for folder in (found and found.submodule_search_locations) or ():
+            files += sorted(file for file in Path(folder).rglob("*") if file.suffix in _CODE_SUFFIXES)
+        digest = hashlib.sha256(self.entry.value.encode())
+        for file in filter(Path.is_file, files):
+            digest.update(hashlib.sha256(file.read_bytes()).digest())
+        return digest.hexdigest()
 
     def trial(self, name: str, **arguments: Any) -> dict[str, Any]:
         """What that function of trials.py finds."""

@@ -1,5 +1,6 @@
 """A driver's attempts, one after another until the job ends or stops."""
 
+import shlex
 import time
 from contextlib import suppress
 from functools import lru_cache
@@ -9,19 +10,19 @@ from tiercel.control.attempt import Attempt
 from tiercel.control.channel import Hub
 from tiercel.control.stalls import StallDetector
 from tiercel.data.cache import cache_folder
-from tiercel.data.preparation import stored_tokenizer
+from tiercel.data.preparation import reopened, stored_tokenizer
+from tiercel.data.settings import NO_SETTINGS
 from tiercel.data.validation import ValidationInputs, validation_inputs
-from tiercel.launch.inputs import reopened
 from tiercel.launch.recorder import Recorder
 from tiercel.launch.watchdog import Oversight, Watchdog
 from tiercel.resolving.pretrained import model_folder
 from tiercel.runs.checkpoints import Checkpoint
 from tiercel.runs.drivers import Handover
 from tiercel.runs.events import EventKind, Outcome, Record, Summary, failures_after
-from tiercel.runs.failures import Damaged, RunFailed, WorkersEvicted, WorkersLost, as_failure
+from tiercel.runs.failures import Damaged, Diverged, RunFailed, WorkersEvicted, WorkersLost, as_failure
 from tiercel.runs.folder import RunFolder, identity
 from tiercel.runs.manifest import Manifest
-from tiercel.runs.retention import Damage, newest_usable, remove_unfinished
+from tiercel.runs.retention import Damage, last_healthy, newest_usable, remove_unfinished
 from tiercel.runs.writer import EventWriter
 from tiercel.spec.errors import InputError
 
@@ -81,6 +82,7 @@ class Attempts:
     ) -> None:
         self._manifest, self._resumption, self._events, self._oversight = manifest, resumption, events, oversight
         self._folder, self._first, self._failures = resumption.folder, handover.attempt, handover.failures
+        self._job_id = handover.job_id
         self._eviction_pause_s = _FIRST_EVICTION_PAUSE_S
         self._reported: set[tuple[int, int]] = set()  # damaged checkpoints
         self._yardsticks = lru_cache(maxsize=1)(self._yardsticks_of)
@@ -92,7 +94,7 @@ class Attempts:
             self._eviction_pause_s = _FIRST_EVICTION_PAUSE_S
 
     def _yardsticks_of(self, phase: int) -> ValidationInputs:
-        return validation_inputs(self._manifest.spec.course.phases[phase], stored_tokenizer(self._folder))
+        return validation_inputs(self._manifest, self._folder, self._manifest.spec.course.phases[phase])
 
     def until_the_end(self) -> Result:
         stopping, resumption = self._oversight.stopping, self._resumption
@@ -175,13 +177,16 @@ class Attempts:
     def _attempt(self, summary: Summary) -> tuple[Outcome, str | None]:
         if summary.spike:
             self._skip_spike(summary.spike)
-        (spec, _, _, origin, rollbacks, _), resumption = self._manifest, self._resumption
-        data = reopened(self._manifest, self._folder, resumption.step + 1)
+        manifest, resumption = self._manifest, self._resumption
+        spec, origin, rollbacks = manifest.spec, manifest.origin, manifest.rollbacks
+        phase, data = spec.course.at(resumption.step + 1), manifest.data
+        if not all(source.opened for sources in data.values() for source in sources):  # a rewind may need a past one
+            data = reopened(spec, data, stored_tokenizer(self._folder), manifest.settings or NO_SETTINGS, phase)
         launcher, train = self._oversight.launcher, spec.train
         may_roll_back = train.on_spike == "rollback" and len(rollbacks) < train.max_rollbacks
         name = None if resumption.checkpoint else spec.model.init_from
         weights = name and str(model_folder(name, cache_folder() / "hub"))
-        measures = self._yardsticks(spec.course.at(resumption.step + 1).place)
+        measures = self._yardsticks(phase.place)
         workers = launcher.choose_count(spec, launcher.kept_workers, self._oversight.worker_limit())
         pulse = StallDetector(workers, train.stall_timeout_s)
         recorder = Recorder(spec, self._folder, self._events, pulse, self._begin(summary, pulse.workers))
@@ -209,6 +214,27 @@ class Attempts:
                 error = None if watchdog.has_aborted else as_failure(raised)
         return self._outcome(watchdog.failure or recorder.failure or error, watchdog, summary)
 
+    def _way_back(self) -> str:
+        """Say how to go on after a divergence."""
+        spec, step = self._manifest.spec, last_healthy(self._folder.checkpoints(), self._events.flush())
+        if step is None:
+            return "There is no healthy checkpoint, so start a new run with a lower optimizer.lr or a longer warm-up"
+        # A warm-up had done no harm yet at that step, however high the peak that it was heading for.
+        course, healthy, following = spec.course, spec.course.at(step), spec.course.at(step + 1)
+        is_warming_up = step < course.corner_steps(healthy)[0]
+        rate = course.learning_rate(step) if is_warming_up else healthy.spec.optimizer.lr
+        resets = {"min_lr": "null", "warmup_steps": "0", "warmup_tokens": "null", "warmup_from_step": "0"}
+        keys = {"lr": f"{rate / 3:.2g}"} | {k: v for k, v in resets.items() if getattr(following.spec.optimizer, k)}
+        if not self._job_id and keys.keys() & following.entry.optimizer.keys():
+            cure = f"lower the rate of phase {following.label} in the spec, and go on from it with"
+            sets = []
+        else:
+            cure, sets = "go on from it with", [f"--set optimizer.{key}={value}" for key, value in keys.items()]
+        command = f"tiercel train SPEC --run-dir NEW_RUN_DIR --from {shlex.quote(f'{self._folder}@{step}')}"
+        if self._job_id:
+            command = f"tiercel branch {self._job_id} --step {step}"
+        return f"The last healthy checkpoint is that of step {step}; {cure} `{' '.join([command, *sets])}`"
+
     def _outcome(self, failure: RunFailed | None, watchdog: Watchdog, summary: Summary) -> tuple[Outcome, str | None]:
         if isinstance(failure, Damaged):
             self._resumption.distrust(summary, failure.reason)
@@ -216,6 +242,8 @@ class Attempts:
         if isinstance(failure, WorkersLost) and watchdog.drain and not watchdog.failure:
             # A spot node's notice may be shorter than a step and a save. That is no failure of the job's.
             return "resized", f"{watchdog.drain}, and went before the job had saved"
+        if isinstance(failure, Diverged):
+            return "failed", f"{failure}. {self._way_back()}"
         if isinstance(failure, WorkersEvicted):
             return "evicted", str(failure)
         if failure:

@@ -1,11 +1,12 @@
 """The life of one `tiercel train`: check the inputs, take the run's lease, and hand over to its attempts."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 
 from tiercel.data.cache import Entry, Progress, Task, no_progress, on_this_machine
+from tiercel.data.cache_cleaning import register_run, starting
 from tiercel.launch.attempts import Attempts, Result, Resumption
 from tiercel.launch.engine_probe import engine_is_usable
 from tiercel.launch.inputs import Inputs, gather_inputs
@@ -16,6 +17,7 @@ from tiercel.runs.drivers import Handover
 from tiercel.runs.failures import as_failure
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Origin
+from tiercel.runs.retention import assess_earlier_checkpoints, keep_through_change
 from tiercel.runs.tensorboard import TensorBoard
 from tiercel.runs.writer import Listener
 from tiercel.spec.errors import InputError
@@ -38,18 +40,29 @@ def train(
     stop_at: int | None = None,
     origin: Origin | None = None,
     amend: bool = False,
+    may_keep_fewer: bool = False,
     handover: Handover = Handover(),  # noqa: B008 - immutable
     worker_limit: Callable[[], int | None] = lambda: None,
     progress: Progress = no_progress,
     warn: Callable[[str], None] = lambda _: None,
+    advise: Callable[[JobSpec, Inputs], Iterable[str]] = lambda *_: (),
     announce: Callable[[Inputs], None] = lambda _: None,
     watch: Watch = lambda _: nullcontext(lambda *_: None),
 ) -> Result:
     """Run a job, or resume it from the folder's newest whole checkpoint.
 
-    `announce` hears of a change before it takes effect. `watch` surrounds all attempts.
+    With `may_keep_fewer`, a lower `train.keep_checkpoints` also applies to the checkpoints that exist. `advise` gives
+    the plan's warnings for the resolved spec. `announce` hears of a change before it takes effect, and `watch`
+    surrounds all attempts.
     """
-    folder = RunFolder(run_dir)
+    folder, warnings = RunFolder(run_dir), list[str]()
+
+    def note(warning: str) -> None:
+        """Show a warning now, and have it recorded once the log is open."""
+        if warning not in warnings:
+            warnings.append(warning)
+            warn(warning)
+
     require_usable(spec.trackers)
     try:
         with ExitStack() as stack:
@@ -64,9 +77,10 @@ def train(
             if not folder.exists() and handover.has_begun:
                 raise InputError(f"the run folder {folder} has been deleted; restore it, or submit a new job")
             outlast_outages()  # only now, as a store that has never answered is more likely misconfigured
+            (cache_use := stack.enter_context(ExitStack())).enter_context(starting(folder))
             inputs = gather_inputs(spec, folder, origin, progress, tokenize, amend=amend)
             for warning in inputs.warnings:
-                warn(warning)
+                note(warning)
             if inputs.earlier and differences(inputs.earlier, inputs.spec, inputs.step):
                 announce(inputs)
             if origin and not folder.exists():
@@ -81,16 +95,38 @@ def train(
             previous = folder.read_manifest().spec if folder.exists() else None
             is_open = spec.workers.accelerator == "auto" and not previous
             has_gpus = workers().has_gpus() if is_open and handover.has_gpus is None else bool(handover.has_gpus)
-            has_engine = cache(partial(engine_is_usable, inputs.spec, warn))
+            has_engine = cache(partial(engine_is_usable, inputs.spec, note))
             resolved = inputs.spec.resolve(gpus_available=has_gpus, previous=previous, has_engine=has_engine)
+            for warning in advise(resolved, inputs):
+                note(warning)
             workers().check(resolved)
             if events() and folder.exists():
                 inputs.check_against(folder)
 
             oversight = Oversight(workers(), threading.Event(), worker_limit, handover.patience_s)
             with handling_stop_signals(set_on_signal(oversight.stopping)):
+                if previous:
+                    keep_through_change(folder, previous, resolved, may_keep_fewer=may_keep_fewer)
+                if previous and folder.read_manifest().fingerprints is None:  # an earlier release has stored it
+                    assess_earlier_checkpoints(folder, events())
                 manifest = inputs.store(resolved, folder, events())
-                with TensorBoard(folder), following(folder, resolved.trackers, warn), watch(resolved) as show:
+                register_run(folder)
+                cache_use.close()
+
+                def record(warning: str) -> None:
+                    events().append("warning", step=inputs.step, message=warning)
+
+                def warn_and_record(warning: str) -> None:
+                    warn(warning)
+                    record(warning)
+
+                for warning in warnings:
+                    record(warning)
+                with (
+                    TensorBoard(folder),
+                    following(folder, resolved.trackers, warn_and_record),
+                    watch(resolved) as show,
+                ):
                     events().listeners.append(show)
                     try:
                         return Attempts(manifest, resumption, events(), oversight, handover).until_the_end()

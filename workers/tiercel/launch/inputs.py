@@ -1,26 +1,31 @@
 """A job's spec, tokenizer and data, and how they go on from those that its run has had."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tiercel.data.cache import Progress, Tokenizing
 from tiercel.data.corpus import Itinerary
 from tiercel.data.fingerprints import has_same_tokens
+from tiercel.data.held_out import cached_index
 from tiercel.data.preparation import (
+    CHANGED,
     find_tokenizer,
     prepare_data,
-    prepare_source,
     records_left_out,
-    source_warnings,
-    stored_tokenizer,
+    reopened,
+    require_models_tokenizer,
+    require_runs_tokenizer,
     with_tokenizer,
 )
-from tiercel.data.settings import NO_SETTINGS, Settings, first_settings, with_templates
+from tiercel.data.settings import Settings, first_settings, with_templates
 from tiercel.data.tokenizer import Tokenizer
-from tiercel.data.validation import read_tasks
+from tiercel.data.validation import check_new_sources, duplicates_notes, held_out_sets, read_tasks
+from tiercel.kinds.installed import InstalledBlockKind, InstalledOptimizerKind
 from tiercel.runs.branches import create_branch
 from tiercel.runs.folder import RunFolder
-from tiercel.runs.manifest import Manifest, Origin, PreparedData, PreparedSource, by_source
+from tiercel.runs.manifest import HeldOutSet, Manifest, Origin, PreparedData, PreparedSource, by_source
 from tiercel.runs.retention import resumed_step
 from tiercel.runs.writer import EventWriter
 from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
@@ -28,9 +33,7 @@ from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, listed_sources
 from tiercel.spec.resuming import resumed, with_moved_sources
-from tiercel.stores import Located
-
-_CHANGED = "has changed since the run began; restore it"
+from tiercel.stores import Located, locate
 
 
 class Inputs(NamedTuple):
@@ -38,9 +41,14 @@ class Inputs(NamedTuple):
     tokenizer: Tokenizer | None
     data: PreparedData
     settings: Settings
+    held_out: tuple[HeldOutSet, ...]
+    fingerprints: dict[str, str]
     earlier: JobSpec | None = None  # that it goes on from
     step: int = 0  # after which it does
     warnings: Sequence[str] = ()
+
+    def as_manifest(self) -> Manifest:
+        return Manifest(self.spec, self.data, None, settings=self.settings)
 
     def check_against(self, folder: RunFolder) -> None:
         """Once the lease is held. Another driver may have begun the run, or gone on with it, meanwhile."""
@@ -57,7 +65,15 @@ class Inputs(NamedTuple):
         stored = folder.read_manifest() if folder.exists() else None
         fingerprint = self.tokenizer.fingerprint if self.tokenizer else None
         begun = stored or Manifest(resolved, self.data, fingerprint)
-        manifest = begun._replace(spec=resolved.also_skipping(begun.rollbacks), data=self.data, settings=self.settings)
+        manifest = begun._replace(
+            spec=resolved.also_skipping(begun.rollbacks),
+            data=self.data,
+            settings=self.settings,
+            held_out=self.held_out,
+            fingerprints=self.fingerprints,
+        )
+        for held_out in self.held_out:
+            folder.keep_held_out(cached_index(held_out))
         if not stored and self.tokenizer and self.tokenizer.definition:
             folder.tokenizer_file.write(self.tokenizer.definition.encode())
         if not stored or stored.to_json() != manifest.to_json():
@@ -93,8 +109,8 @@ def continuation(spec: JobSpec, folder: RunFolder, origin: Origin | None, *, ame
     if not (earlier := _earlier_run(folder, origin)):
         return None
     stored, tokenizer = earlier.read_manifest(), find_tokenizer(spec, earlier)
+    require_runs_tokenizer(spec, tokenizer, stored)
     spec = with_tokenizer(spec, tokenizer, stored.spec).also_skipping(stored.rollbacks)
-    _check_tokenizer(spec, tokenizer, stored)
     spec = spec.resolve(gpus_available=False, previous=stored.spec)
     if origin and earlier is not folder:
         return Continuation(
@@ -120,21 +136,26 @@ def gather_inputs(
     spec: JobSpec, folder: RunFolder, origin: Origin | None, progress: Progress, tokenizing: Tokenizing, *, amend: bool
 ) -> Inputs:
     """Writes nothing to the folder. With `origin`, it is a branch or is to become one."""
-    if goes_on := continuation(spec, folder, origin, amend=amend):  # before hours of tokenizing
+    goes_on = continuation(spec, folder, origin, amend=amend)  # before hours of tokenizing
+    if goes_on:
         spec, stored, step, tokenizer = goes_on
         settings, past = with_templates(spec, stored.settings), past_sources(spec, stored, step)
-        _check_tasks(spec, tokenizer, step)
-        data = prepare_data(spec, tokenizer, progress, tokenizing, settings=settings, past=past)
-        warnings = list(_changed_validation(spec, data, stored))
-        inputs = Inputs(spec, tokenizer, _as_known(spec, data, stored), settings, stored.spec, step, warnings)
     else:
+        require_models_tokenizer(spec)
         spec = with_tokenizer(spec, tokenizer := find_tokenizer(spec))
-        settings = first_settings(spec, tokenizer)
-        _check_tasks(spec, tokenizer, 0)
-        data = prepare_data(spec, tokenizer, progress, tokenizing, settings=settings)
-        inputs = Inputs(spec, tokenizer, data, settings, warnings=source_warnings(spec))
-    Itinerary(inputs.spec, inputs.data).check()
-    return inputs._replace(warnings=[*inputs.warnings, *records_left_out(spec, data, inputs.step)])
+        settings, past, stored, step = first_settings(spec, tokenizer), {}, None, 0
+    _check_tasks(spec, tokenizer, step)
+    fingerprints = _fingerprints(spec, step, stored, is_branch=not folder.exists())
+    data = prepare_data(spec, tokenizer, progress, tokenizing, settings=settings, past=past)
+    data = _as_known(spec, data, stored) if stored else data
+    Itinerary(spec, data).check()
+
+    known = stored.held_out if stored else ()
+    sets = held_out_sets(spec, data, step, known, partial(reopened, spec, data, tokenizer, settings), progress)
+    warnings = [*records_left_out(spec, data, step), *duplicates_notes(sets[len(known) :])]
+    if stored:
+        warnings += check_new_sources(spec, data, stored, _earlier_run(folder, origin) or folder)
+    return Inputs(spec, tokenizer, data, settings, sets, fingerprints, stored and stored.spec, step, warnings)
 
 
 def _check_tasks(spec: JobSpec, tokenizer: Tokenizer | None, step: int) -> None:
@@ -156,47 +177,44 @@ def past_sources(spec: JobSpec, stored: Manifest, step: int) -> dict[KeyPath, Pr
     }
 
 
-def reopened(manifest: Manifest, folder: RunFolder, step: int) -> PreparedData:
-    """With the sources of that step checked, also after a rewind into a phase that had been past."""
-    spec, place, data = manifest.spec, manifest.spec.course.at(step).place, dict(manifest.data)
-    for role in ROLES:
-        data[role] = list(data[role])
-        for index, each in enumerate(listed_sources(spec, role)):
-            if place in each.places and not (before := data[role][index]).opened:
-                now = prepare_source(spec, each, stored_tokenizer(folder), manifest.settings or NO_SETTINGS)
-                if role == "sources" and not has_same_tokens(before, now):
-                    raise SpecError([Problem(each.path, f"{each.source.path} {_CHANGED}")])
-                data[role][index] = now._replace(same_as=before.content)
-    return data
-
-
 def _as_known(spec: JobSpec, data: PreparedData, stored: Manifest) -> PreparedData:
     """Refuses a source that has changed. One that has only been cut into other files stays the source that it was."""
-    known, problems, earlier = by_source(stored.spec, stored.data, "sources"), [], {}
-    for each, now in zip(listed_sources(spec, "sources"), data["sources"], strict=True):
-        if not (before := known.get(each.key)):
-            continue
-        if not has_same_tokens(before, now):
-            cure = "and add other text by another path, in a branch or with --amend"
-            problems.append(Problem(each.path, f"{each.source.path} {_CHANGED}, {cure}"))
-        elif before.content != now.content:
-            earlier[now.content] = before.content
+    problems, earlier = [], {}
+    for role in ROLES:
+        known = by_source(stored.spec, stored.data, role)
+        for each, now in zip(listed_sources(spec, role), data[role], strict=True):
+            if not (before := known.get(each.key)):
+                continue
+            if not has_same_tokens(before, now):
+                cure = "and add other text by another path" + (
+                    ", in a branch or with --amend" if role == "sources" else ""
+                )
+                problems.append(Problem(each.path, f"{each.source.path} {CHANGED}, {cure}"))
+            elif before.content != now.content:
+                earlier[now.content] = before.content
     if problems:
         raise SpecError(problems)
-    return data | {"sources": [now._replace(same_as=earlier.get(now.content, now.same_as)) for now in data["sources"]]}
+    return {role: [now._replace(same_as=earlier.get(now.content, now.same_as)) for now in data[role]] for role in ROLES}
 
 
-def _changed_validation(spec: JobSpec, data: PreparedData, stored: Manifest) -> Iterator[str]:
-    known = by_source(stored.spec, stored.data, "validation")
-    for key, now in by_source(spec, data, "validation").items():
-        if key in known and not has_same_tokens(known[key], now):
-            yield f"{key[0]} has changed, so val_loss from here on cannot be compared with the earlier ones."
-
-
-def _check_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, stored: Manifest) -> None:
-    if (tokenizer.fingerprint if tokenizer else None) == stored.tokenizer:
-        return
-    message = f"the tokenizer ({spec.data.tokenizer or 'null'}) of {spec.data.sources[0].path} {_CHANGED}"
-    if stored.tokenizer is None:
-        message = "the run began without one; leave it null, and give new text as `tiercel data prepare --output` does"
-    raise SpecError([problem("data.tokenizer", f"{message}, or use a new run folder")])
+def _fingerprints(spec: JobSpec, step: int, stored: Manifest | None, *, is_branch: bool) -> dict[str, str]:
+    """Fingerprint the task files and the plug-ins. Refuse one that has changed, but for a plug-in in a new branch."""
+    known = (stored and stored.fingerprints) or {}
+    found, problems = dict[str, str](), []
+    for phase in (phase for phase in spec.course.phases if phase.last_step > step):
+        for index, path in enumerate(phase.spec.data.tasks):
+            found[path] = found.get(path) or hashlib.sha256(locate(path).read_bytes()).hexdigest()
+            if known.get(path, found[path]) != found[path]:
+                message = f"{path} {CHANGED}, and give the new questions another name"
+                problems.append(Problem(phase.path("data", "tasks", index), message))
+    kinds = [("model.block_pattern", kind) for kind in spec.model.kinds] + [("optimizer.name", spec.optimizer.kind)]
+    for key, kind in kinds:
+        if isinstance(kind, InstalledBlockKind | InstalledOptimizerKind):
+            name = f"{kind.plugin.entry.group}:{kind.plugin.entry.name}"
+            found[name] = kind.plugin.fingerprint()
+            if known.get(name, found[name]) != found[name] and not is_branch:
+                cure = "install the code that it began with, or go on with the new code in a branch"
+                problems.append(problem(key, f"{kind.plugin.title} has changed since the run began; {cure}"))
+    if problems:
+        raise SpecError(dict.fromkeys(problems))
+    return known | found

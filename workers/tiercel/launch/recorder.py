@@ -60,7 +60,7 @@ class Recorder:
             if mark := reports[0].get("mark"):
                 mark_file(folder, events.attempt, mark).write(b"")
             commit(folder, events.attempt, (reports[rank]["part"] for rank in sorted(reports)))
-            may_be_left = {"in_spike": True} if reports[0]["keeps_all"] else {}
+            may_be_left = {"in_spike": True} if reports[0]["may_be_left"] else {}
             events.append(
                 "checkpoint", step=step, consumed_samples=self._spec.course.after(step).samples, **may_be_left
             )

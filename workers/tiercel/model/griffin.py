@@ -37,15 +37,17 @@ class Layer(nn.Module):
         self.mlp_norm = RMSNorm(blueprint)
         self.mlp = MoE(blueprint, moe) if moe and index in moe.layers(model) else MLP(blueprint, model.mlp_width)
 
-    def forward(self, x: Tensor, context: Any, state: State | None) -> tuple[Tensor, RouterReport | None]:
-        return self.feed_forward(self.mix(x, context, state))
+    def forward(
+        self, x: Tensor, context: Any, state: State | None, is_token: Tensor | None = None
+    ) -> tuple[Tensor, RouterReport | None]:
+        return self.feed_forward(self.mix(x, context, state), is_token)
 
     def mix(self, x: Tensor, context: Any, state: State | None) -> Tensor:
         return x + self.execution.run(self.mixer, self.mixer_norm(x), context, state, recompute=self.recompute_mixer)
 
-    def feed_forward(self, x: Tensor) -> tuple[Tensor, RouterReport | None]:
+    def feed_forward(self, x: Tensor, is_token: Tensor | None = None) -> tuple[Tensor, RouterReport | None]:
         z = self.mlp_norm(x)
-        update, report = self.mlp(z) if isinstance(self.mlp, MoE) else (self.mlp(z), None)
+        update, report = self.mlp(z, is_token) if isinstance(self.mlp, MoE) else (self.mlp(z), None)
         return x + update, report
 
 
@@ -97,6 +99,7 @@ class Griffin(nn.Module):
         position_ids: Tensor | None = None,
         *,
         labels: Tensor | None = None,
+        padding_mask: Tensor | None = None,
         summed: bool = False,
         reports: dict[int, RouterReport] | None = None,
         seed: tuple[int, ...] = (),
@@ -107,13 +110,13 @@ class Griffin(nn.Module):
 
         An earlier pipeline stage gives its activations instead. `reports` is filled with the routers', by layer.
         A block that draws random numbers follows `seed`. `run` is one of an interleaved stage's runs of layers, and
-        `gradient` the one that the sum is sure to get.
+        `gradient` the one that the sum is sure to get. Routers pass over the positions that `padding_mask` marks.
         """
         if input_ids.ndim != 2 or not input_ids.numel():
             raise ValueError(f"input_ids must be [batch, time] and not empty; got {list(input_ids.shape)}")
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
-        x = self._run_layers(input_ids, position_ids.expand_as(input_ids), reports, seed, run=run)
+        x = self._run_layers(input_ids, position_ids.expand_as(input_ids), reports, seed, run=run, padding=padding_mask)
         if not self.has_the_head(run):
             return x.to(self.config.pipeline_dtype)
         x = self.blueprint.enter_tensor_region(self.final_norm(x))
@@ -133,6 +136,7 @@ class Griffin(nn.Module):
         seed: tuple[int, ...] = (),
         states: defaultdict[int, State] | None = None,
         run: int = 0,
+        padding: Tensor | None = None,
     ) -> Tensor:
         """[time, batch, hidden]."""
         execution, own = self.blueprint.execution, self.own_layers()
@@ -145,10 +149,15 @@ class Griffin(nn.Module):
         blocks = {layer.kind: layer.mixer for layer in layers.values()}
         contexts = {kind: block.prepare(positions) for kind, block in blocks.items()}
         recompute = self.blueprint.model.recompute_granularity == "full"
+        is_token = None
+        if padding is not None and self.blueprint.moe:  # [time, batch], of this rank's sequence shard
+            shards = padding.bool().logical_not().T.split(len(x))
+            is_token = shards[self.blueprint.groups.tensor.rank() % len(shards)]
         with execution.context(self.training):
             for index, layer in layers.items():
                 state = None if states is None else states[index]
-                x, report = execution.run(layer, x, contexts[layer.kind], state, recompute=recompute)
+                routed = is_token if isinstance(layer.mlp, MoE) else None
+                x, report = execution.run(layer, x, contexts[layer.kind], state, routed, recompute=recompute)
                 if report and reports is not None:
                     reports[index] = report
         return x

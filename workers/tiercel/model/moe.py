@@ -51,8 +51,8 @@ class MoE(nn.Module):
         self.experts = Experts(blueprint, moe)
         self.shared_expert = MLP(blueprint, moe.shared_expert_size, bias=False) if moe.shared_expert_size else None
 
-    def forward(self, x: Tensor) -> tuple[Tensor, RouterReport]:
-        weights, taken, report = self.router(x)
+    def forward(self, x: Tensor, is_token: Tensor | None = None) -> tuple[Tensor, RouterReport]:
+        weights, taken, report = self.router(x, is_token)
         groups, routed = self.blueprint.groups, (x.flatten(0, 1), weights, taken)
         overlaps = self.blueprint.execution.is_fused and groups.expert.size() > 1
         dispatch = Dispatch(self.experts, groups, self.moe.router_topk, _OVERLAPPED_PORTIONS if overlaps else 1)

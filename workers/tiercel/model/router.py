@@ -41,12 +41,12 @@ def _top(scores: Tensor, count: int) -> Tensor:
 
 
 def _sinkhorn(probabilities: Tensor) -> Tensor:
-    """Rescale the columns, as Sinkhorn's iteration does to give all experts the same mass."""
-    tokens, experts = probabilities.shape
+    """Rescale the columns, as Sinkhorn's iteration does to give all experts the same mass. Rows of 0 are padding."""
+    is_token = probabilities.any(1)
     cost = probabilities.clamp(min=1e-20)
-    columns = cost.new_ones(experts)
+    columns, mass = cost.new_ones(cost.shape[1]), is_token.sum().clamp(min=1) / cost.shape[1]
     for _ in range(_SINKHORN_ROUNDS):
-        columns = (tokens / experts) / ((cost @ columns).reciprocal() @ cost)
+        columns = mass / ((is_token / (cost @ columns)) @ cost)
     return cost * columns
 
 
@@ -70,24 +70,34 @@ class Router(nn.Module):
         factor = self.moe.drop_factor
         return self.moe.capacity(own_tokens * self.group.size(), factor) if factor and self.training else None
 
-    def forward(self, x: Tensor) -> Routing:
-        moe = self.moe
+    def forward(self, x: Tensor, is_token: Tensor | None = None) -> Routing:
+        """x: [time, batch, width]. Where `is_token` [time, batch] is false, no expert is chosen and nothing counts."""
+        moe, rows = self.moe, None if is_token is None else is_token.reshape(-1, 1)
         with torch.autocast(x.device.type, enabled=False):
             logits = at_least_fp32(x.flatten(0, 1)) @ at_least_fp32(self.weight).T
-            choose = self._by_softmax if self.bias is None else self._by_biased_sigmoid
-            probabilities, chosen, weights = choose(logits)
+            if self.bias is None:
+                probabilities, chosen, weights = self._by_softmax(logits, rows)
+            else:
+                probabilities, chosen, weights = self._by_biased_sigmoid(logits)
+        if rows is not None:
+            probabilities, chosen = probabilities * rows, chosen & rows
         taken = self._within_capacity(chosen, weights)
 
-        aux_loss, demand = self._balance_loss(probabilities, chosen, samples=x.shape[1])
-        z_loss = logits.logsumexp(1).square().mean() / self.group.size()
+        aux_loss, demand = self._balance_loss(probabilities, chosen, samples=x.shape[1], is_padded=rows is not None)
+        squares = logits.logsumexp(1).square()
+        if rows is None:
+            z_loss = squares.mean() / self.group.size()
+        else:
+            z_loss = (squares * rows[:, 0]).sum() * moe.router_topk / demand.sum().clamp(min=1)
         report = RouterReport(aux_loss, z_loss, (chosen & ~taken).sum(), demand)
         return Routing(weights * taken * (moe.topk_scaling_factor or 1), taken, report)
 
-    def _by_softmax(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _by_softmax(self, logits: Tensor, is_token: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """[tokens, experts] each: shares that sum to 1, which experts are chosen, and their weights."""
         moe, probabilities = self.moe, logits.softmax(1)
         if moe.load_balancing == "sinkhorn" and self.training:
-            chosen = _top(self._on_all_tokens(_sinkhorn, probabilities), moe.router_topk)
+            balanced = self._on_all_tokens(_sinkhorn, probabilities if is_token is None else probabilities * is_token)
+            chosen = _top(balanced, moe.router_topk)
         else:
             chosen = _top(logits.detach(), moe.router_topk)
         weights = probabilities if moe.softmax_first else logits.masked_fill(~chosen, -torch.inf).softmax(1)
@@ -111,16 +121,21 @@ class Router(nn.Module):
         priority = torch.where(chosen, weights if self.moe.drop_policy == "probs" else 1.0, -1.0)
         return chosen & self._on_all_tokens(best, priority)
 
-    def _balance_loss(self, probabilities: Tensor, chosen: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+    def _balance_loss(
+        self, probabilities: Tensor, chosen: Tensor, samples: int, *, is_padded: bool
+    ) -> tuple[Tensor, Tensor]:
         """Switch Transformer's loss, which is 1 when balanced, and each expert's demand."""
         experts = self.moe.num_experts
         pools = samples if self.moe.load_balancing == "seq_aux_loss" else 1
         counts = chosen.view(-1, pools, experts).sum(0)
         if self.group.size() > 1:
             dist.all_reduce(counts, group=self.group)
+        overlap = probabilities.view(-1, pools, experts).sum(0) * counts
+        if is_padded:
+            pool_sizes = counts.sum(1, keepdim=True).clamp(min=1) / self.moe.router_topk
+            return (overlap / pool_sizes**2).sum() * (experts / (self.moe.router_topk * pools)), counts.sum(0)
         pool_size = len(chosen) * self.group.size() // pools
-        overlap = (probabilities.view(-1, pools, experts).sum(0) * counts).sum()
-        return overlap * (experts / (self.moe.router_topk * pool_size**2 * pools)), counts.sum(0)
+        return overlap.sum() * (experts / (self.moe.router_topk * pool_size**2 * pools)), counts.sum(0)
 
     @torch.no_grad()
     def _on_all_tokens(self, decide: Callable[[Tensor], Tensor], own: Tensor) -> Tensor:

@@ -27,7 +27,6 @@ class Update(NamedTuple):
     grad_norm: float  # before clipping
     skipped: bool
     loss_scale: float  # that this step used
-    scale_could_fall: bool  # so a skip is fp16 finding its range, not a failure
 
 
 def _masters(optimizer: Any, parameters: list[Tensor]) -> Iterator[tuple[Tensor, int, Tensor]]:
@@ -107,7 +106,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 closure()
         scale = self._precision.loss_scale
         norm = self._gradient_norm() / scale.value
-        self.last_update = update = Update(norm, not math.isfinite(norm), scale.value, scale.can_fall)
+        self.last_update = update = Update(norm, not math.isfinite(norm), scale.value)
         self._precision.end_step(overflowed=update.skipped)
         if update.skipped:
             return update
@@ -119,6 +118,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._publish_weights(gather=not self._ddp.ddp_config.overlap_param_gather)
         self._updates += 1
         return update
+
+    @torch.no_grad()
+    def has_overflowed(self) -> bool:
+        """Tell every rank whether any of the reduced gradients is not finite."""
+        self._megatron.prepare_grads()
+        return not math.isfinite(self._gradient_norm())
 
     def _publish_weights(self, *, gather: bool) -> None:
         """From the masters to the model on every rank. Megatron's own step gathers once for each optimizer."""

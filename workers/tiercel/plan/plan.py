@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from tiercel.data.mixing import Mix, positions_of
-from tiercel.data.preparation import find_tokenizer, source_warnings, too_long_note, with_tokenizer
-from tiercel.data.tokenizer import Tokenizer
+from tiercel.data.preparation import too_long_note, with_tokenizer
 from tiercel.kinds.block import FP32
 from tiercel.plan.advice import (
     efficient_worker_counts,
@@ -20,8 +19,7 @@ from tiercel.plan.hardware import GPUS
 from tiercel.plan.layouts import Layout, LayoutSearch, Overrides, as_arguments, changed
 from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
 from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
-from tiercel.plan.sizes import SourceSize, source_sizes
-from tiercel.resolving.sources import list_source
+from tiercel.plan.sizes import PlanData, SourceSize, look_up_data
 from tiercel.spec.capacity import Capacity
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
 from tiercel.spec.course import Course, Phase
@@ -92,7 +90,7 @@ class Plan:
     phases: list[PhasePlan]
     checkpoint_bytes: int
     milestones: list[Milestone]  # besides those of `keep_every`
-    most_checkpoints: int  # at one time, without pins
+    most_checkpoints: int  # at one time, without pins and those before spikes
     storage_bytes: int  # that they take
     efficient_worker_counts: list[int]
     idle_share: float
@@ -123,18 +121,23 @@ def make_plan(
     capacity: Capacity | None,
     memory_per_worker: int | None = None,
     options: PlanOptions = PlanOptions(),  # noqa: B008 - immutable
+    *,
+    data: PlanData | None = None,
+    step: int = 0,
 ) -> Plan:
-    """`memory_per_worker`, or else the options's GPU, overrides what `capacity` says, and makes `auto` mean a GPU."""
+    """`memory_per_worker`, or else the options's GPU, overrides what `capacity` says, and makes `auto` mean a GPU.
+
+    `data` spares looking the sources up. The warnings leave out what lies before `step`.
+    """
     spec, given, unasked = _as_asked(spec, options)
     memory_per_worker = memory_per_worker or (int(GPUS[options.gpu].memory_gib * 2**30) if options.gpu else None)
     has_engine = (lambda: True) if memory_per_worker else engine_is_installed  # named GPUs are another machine's
-    tokenizer = find_tokenizer(spec) or (None if spec.model.vocab_size else Tokenizer())
+    tokenizer, by_key, notes = data or look_up_data(spec, step=step)
     has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
     is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus, has_engine=has_engine)
     course, listed = spec.course, listed_sources(spec, "sources")
-    sizes = source_sizes(spec, listed, tokenizer, lister=(lister := cache(list_source)))
-    mixes = planned_mixes(course, by_key := {each.key: size for each, size in zip(listed, sizes, strict=True)})
+    sizes, mixes = [by_key[each.key] for each in listed], planned_mixes(course, by_key)
     phases = [plan_steps(course, mixes[each.place], by_key, each.first_step, each.last_step) for each in course.phases]
     sources = _sources(listed, sizes, course, mixes)
     memory, parameters = worker_memory(spec, spec.workers.fewest), count_parameters(spec.model, spec.moe)
@@ -176,9 +179,9 @@ def make_plan(
         warnings=[
             *unasked,
             *[f"The {options.gpu} has no FP8, so the job would be refused; set precision.fp8=null."] * lacks_fp8,
-            *_warnings(spec, sources, phases, fit),
+            *_warnings(spec, sources, phases, fit, step),
             *save_buffer_warning(spec, memory.save_buffer, capacity),
-            *source_warnings(spec, lister=lister),
+            *notes,
             *layout_warnings(spec, gpus_per_node(options, capacity)),
             *(vocabulary_warning(spec, tokenizer.vocabulary) if tokenizer else ()),
             *_too_long(listed, sizes),
@@ -197,8 +200,9 @@ def _most_checkpoints(spec: JobSpec) -> int:
     train, total = spec.train, spec.total_steps
     milestones = {step for step, _ in spec.course.milestones() if not train.keep_every or step % train.keep_every}
     for_good = len(milestones) + (total // train.keep_every if train.keep_every else 0)
-    being_written = 1
-    return min(total, for_good + train.keep_checkpoints + bool(train.checkpoint_every_s) + being_written)
+    being_written, last_healthy, best = 1, 1, bool(train.val_every)
+    rotating = train.keep_checkpoints + bool(train.checkpoint_every_s) + being_written + last_healthy + best
+    return min(total, for_good + rotating)
 
 
 def _flops(phase: Phase) -> float:
@@ -275,14 +279,14 @@ def _too_long(listed: list[Listed], sizes: list[SourceSize]) -> Iterator[str]:
                 yield too_long_note(each.source.path, length, packing, is_estimate=size.is_estimate)
 
 
-def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan], fit: Fit) -> Iterator[str]:
+def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan], fit: Fit, step: int) -> Iterator[str]:
     if fit.reason:
         yield f"The job does not fit: {fit.reason}."
     if (idle := idle_share(spec, spec.workers.most)) > 0.005:
         counts = ", ".join(map(str, efficient_worker_counts(spec)[-6:])) or "no count"
         yield f"{spec.workers.most} workers idle in {idle:.0%} of their micro-batches; {counts} would waste nothing."
     course = spec.course
-    yield from rate_jumps(course)
+    yield from rate_jumps(course, step)
     once = (
         plan for plan, phase in zip(phases, course.phases, strict=True) if phase.spec.batch.dataloader_type == "single"
     )
@@ -308,4 +312,4 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan],
     if spec.precision.fp8 and spec.workers.accelerator == "cpu":
         yield "FP8 is emulated on CPUs: it has FP8's rounding, and is slower than fp32."
     if spec.train.keep_checkpoints == 1:
-        yield "With one checkpoint kept, a damaged one ends the run."
+        yield "With one checkpoint kept, a damaged one may end the run."

@@ -3,15 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tiercel.data.preparation import packed_lengths, source_warnings
-from tiercel.data.settings import with_templates
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
-from tiercel.plan.sizes import SourceSize, source_sizes
-from tiercel.runs.manifest import Manifest, by_source
+from tiercel.plan.sizes import look_up_data
+from tiercel.runs.manifest import Manifest
 from tiercel.spec.history import differences
 from tiercel.spec.job import JobSpec
-from tiercel.spec.listed import Listed, listed_sources
 
 
 @dataclass(frozen=True)
@@ -34,16 +31,8 @@ class Preview:
 
 def preview(earlier: JobSpec, spec: JobSpec, step: int, known: Manifest | None, tokenizer: Tokenizer | None) -> Preview:
     """`spec` has been joined to `earlier`. What `known` has of the sources is not looked up."""
-    prepared = by_source(known.spec, known.data, "sources") if known else {}
-    sizes = {key: SourceSize(source.content, source.tokens, source.packings) for key, source in prepared.items()}
-
-    def is_known(source: Listed) -> bool:
-        size = sizes.get(source.key)
-        return size is not None and (not size.packings or set(packed_lengths(spec, source)[0]) <= size.packings.keys())
-
-    new = [each for each in listed_sources(spec, "sources") if not is_known(each)]
-    found = source_sizes(spec, new, tokenizer, known and with_templates(spec, known.settings))
-    sizes |= {each.key: size for each, size in zip(new, found, strict=True)}
+    data = look_up_data(spec, known, tokenizer, step)
+    sizes = data.sizes
     course = spec.course
     mixes, so_far = planned_mixes(course, sizes), course.at(step)
     return Preview(
@@ -55,6 +44,6 @@ def preview(earlier: JobSpec, spec: JobSpec, step: int, known: Manifest | None, 
             for phase, mix in zip(course.phases, mixes, strict=True)
             if phase.last_step > step
         ],
-        any(size.is_estimate for size in found),
-        [*rate_jumps(course, step), *source_warnings(spec, step)],
+        any(size.is_estimate for size in sizes.values()),
+        [*rate_jumps(course, step), *data.notes],
     )

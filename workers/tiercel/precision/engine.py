@@ -190,6 +190,9 @@ class EngineFp8(TorchFp8):
             for role, (key, columns, fit) in enumerate(roles)
         ]
 
+    def discard_step(self) -> None:
+        """Do nothing: the Engine has already advanced its scales, and passes over an amax that is not finite."""
+
     def hand_out(self) -> None:
         for row, role, scale, history, fit in self._slots() if self.amax.any() else ():
             if amax := self.amax[row, role].item():

@@ -110,6 +110,10 @@ class TorchFp8:
         self.amax = torch.where(newest > 0, newest, self.amax.to(seen))
         self.hand_out()
 
+    def discard_step(self) -> None:
+        """Forget the amax of passes that are about to be repeated."""
+        self.hand_out()
+
     def hand_out(self) -> None:
         """Tensors of their own: torch.compile would copy a view that is not aligned, and `seen` would stay 0."""
         self._is_warm = bool(self.names) and (self._is_warm or bool(self.amax.all()))  # so only the first steps wait

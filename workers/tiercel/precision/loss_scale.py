@@ -31,6 +31,10 @@ class LossScale:
         elif self._good_steps == self._spec.fp16_loss_scale_window:
             self.value, self._good_steps, self._overflows_allowed = self.value * 2, 0, self._spec.fp16_hysteresis
 
+    def lower(self) -> None:
+        """Halve the scale at once, to try a batch again. At the same scale it would overflow again."""
+        self.value, self._good_steps = max(self.value / 2, self._spec.fp16_min_loss_scale), 0
+
     def state_dict(self) -> dict[str, Any]:
         state = {"value": self.value, "good_steps": self._good_steps, "overflows_allowed": self._overflows_allowed}
         return state if self._is_dynamic else {}

@@ -142,6 +142,12 @@ class PrecisionPolicy:
                 stack.enter_context(torch.autocast(device, self._dtype()))
             yield
 
+    def lower_loss_scale(self) -> None:
+        """Prepare to run a batch again after its gradients have overflowed."""
+        self.loss_scale.lower()
+        if self.fp8:
+            self.fp8.discard_step()
+
     def end_step(self, *, overflowed: bool) -> None:
         """Called by every rank after each optimizer step, taken or skipped."""
         self.loss_scale.update(overflowed=overflowed)

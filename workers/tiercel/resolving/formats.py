@@ -1,12 +1,11 @@
-"""What a file's name says of its content, and which of a folder's files only stand beside the data."""
+"""What a file's name says of its content."""
 
 import re
-from collections.abc import Sequence
 from typing import Literal
 
 from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
-from tiercel.stores import File, Place
+from tiercel.stores import Place
 
 Format = Literal["text", "jsonl", "parquet", "tokens"]
 
@@ -35,22 +34,14 @@ _UNREADABLE = {
         "holds datatrove's own tokens; name the text that they were made from, or write .bin/.idx files with its "
         "MegatronDocumentTokenizer",
     ),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".feather", ".orc", ".avro"), "is a table; write it as JSONL or Parquet"),
     **dict.fromkeys(
         (".npy", ".npz", ".pt", ".pkl", ".mds", ".tfrecord", ".tfrecords", ".safetensors"),
         "is in a format that Tiercel cannot read; name the text that it was made from, as JSONL or Parquet",
     ),
 }
 
-_SIDE_FILES = {
-    "a checksum": r".*\.(md5|sha\d+|crc|etag)(sum)?|(md5|sha\d+)sums?(\.txt)?|checksums?(\.\w+)?",
-    "a marker": r"_success|_done|done|_(started|committed)_\d+|.*\.(done|success)|thumbs\.db|desktop\.ini",
-    "metadata": r"_(common_)?metadata|dataset_(infos?|dict)\.json|.*_indexmap_.*\.npy|.*\.idx\.(npy|info)",
-    "unfinished": r".*\.(incomplete|partial|part|crdownload|aria2|tmp)",
-}
-_CARD = re.compile(r"(readme|license|licence|citation)(\.(md|txt|rst|cff))?")
-_BESIDE_RECORDS = re.compile(r".*\.(md|rst|py|sh|ipynb|ya?ml|toml|lock|log|png|jpe?g|svg|gif|pdf)")
-_POINTER, _POINTER_SIZES = b"version https://git-lfs.github.com/spec/", range(120, 161)
-LFS_POINTER = "a Git LFS pointer, whose content `git lfs pull` would fetch"
+_TABLES = (".csv", ".tsv", ".psv")
 
 
 def _suffixes(file: Place) -> tuple[str, str | None]:
@@ -81,6 +72,11 @@ def named_format(file: Place, reading: Reading) -> Format | None:
     suffix, compression = _suffixes(file)
     if suffix in _UNREADABLE:
         raise InputError(f"{file} {_UNREADABLE[suffix]}")
+    if suffix in _TABLES and reading.edition > 2:
+        raise InputError(
+            f"{file} is a table; convert it to JSONL or Parquet, or give its source `format: text` to train on it as "
+            "it is"
+        )
     if (found := _FORMATS.get(suffix)) == "tokens":
         cure = "unpack it" if compression else "join or rename it, so that the pair ends in .bin and .idx"
         raise InputError(f"{file} looks like half of a .bin/.idx pair; {cure}")
@@ -91,22 +87,6 @@ def file_format(file: Place, reading: Reading) -> Format:
     return named_format(file, reading) or "text"
 
 
-def is_pointer(file: File) -> bool:
-    return file.size in _POINTER_SIZES and file.place.read_range(0, len(_POINTER))[0] == _POINTER
-
-
-def side_files(found: Sequence[Place], reading: Reading) -> dict[Place, str]:
-    """Among what a folder or a glob has brought, each with what it is."""
-    names = {file: file.name.lower() for file in found}
-    side = {}
-    for what, pattern in _SIDE_FILES.items():
-        side.update({file: what for file, name in names.items() if re.fullmatch(pattern, name)})
-    side.update({file: "metadata" for file in found if "__MACOSX" in file.parts})
-    cards = {file for file, name in names.items() if _CARD.fullmatch(name)}
-    data = [file for file in found if file not in side and file not in cards]
-    are_records = reading.format in ("jsonl", "parquet") or reading.kind != "text"
-    if are_records or any(_FORMATS.get(_suffixes(file)[0], "text") != "text" for file in data):
-        side.update({file: "not data" for file in data if _BESIDE_RECORDS.fullmatch(names[file])})
-    elif any(names[file].endswith(".md") for file in data):  # among other pages, a README is one more
-        cards = {file for file in cards if not names[file].endswith(".md")}
-    return side | dict.fromkeys(cards, "a card or a licence")
+def format_by_name(file: Place) -> Format:
+    """Give the format that the name alone says, whatever the spec does."""
+    return _FORMATS.get(_suffixes(file)[0], "text")

@@ -1,16 +1,16 @@
-"""Where text that is meant to be held out would be trained on."""
+"""Held-out files among the training files, as far as their names and sizes tell. `data.overlap` reads the text."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import combinations
+from collections.abc import Sequence
 
-from tiercel.stores import File
+from tiercel.resolving.sources import relative_parts
+from tiercel.stores import File, locate
 
 _COMPARED_BYTES, _MOST_COMPARED = 2**16, 512  # at each end of a file; files
-_HELD_OUT_SPLIT = re.compile(r"(^|[-_.])(test|valid|validation|val|dev)([-_.]|$)")
-_TRAINING_SPLIT = re.compile(r"(^|[-_.])train([-_.]|$)")
+_HELD_OUT_SPLIT = re.compile(r"(^|[-_.])(test|testing|valid|validation|val|dev|eval)([-_.]|$)")
+_TRAINING_SPLIT = re.compile(r"(^|[-_.])train(ing)?([-_.]|$)")
 
 
 def real_name(file: File) -> str:
@@ -35,28 +35,34 @@ def _identities(sources: Sequence[Sequence[File]]) -> list[list[object]]:
     return [[identities.get(name := real_name(file), name) for file in files if file.size] for files in sources]
 
 
-def leaks(
-    trained: Sequence[tuple[str, list[File]]], validated: Sequence[tuple[str, list[File]]], *, holds_out: bool
-) -> Iterator[str]:
-    """Each source is a name and its files. With `holds_out`, the end of each trained one is for validation."""
-    sources = [*trained, *validated]
-    identities = _identities([files for _, files in sources])
-    contents, holders = list(map(set, identities)), defaultdict(list)
-    for number, content in enumerate(contents):
-        for identity in content:
-            holders[identity].append(number)
-    pairs = {pair for group in set(map(tuple, holders.values())) for pair in combinations(group, 2)}
-    for first, second in sorted(pair for pair in pairs if pair[0] < len(trained)):
-        shared = contents[first] & contents[second]
-        filled = (file for file in sources[first][1] if file.size)
-        example = next(file.place for file, known in zip(filled, identities[first], strict=True) if known in shared)
-        both = f"{sources[first][0]} and {sources[second][0]} both hold {example.name}"
-        if second >= len(trained):
-            yield f"{both}, so validation is on text that is trained on."
-        elif holds_out and identities[first] != identities[second]:
-            yield f"{both}, so one may train on text that the other holds out for validation."
-    for name, files in trained:
-        names = [file.place.name for file in files]
-        others = [each for each in names if not _TRAINING_SPLIT.search(each)]
-        if len(others) < len(names) and (split := next(filter(_HELD_OUT_SPLIT.search, others), None)):
-            yield f"{name} also trains on {split}, which is named as held out; a glob would leave it out."
+def shared_file(trained: Sequence[File], validated: Sequence[File]) -> tuple[File, File] | None:
+    """Find a validation file that is a training file, a link to one or a copy of one. Give both."""
+    sides = [[file for file in files if file.size] for files in (trained, validated)]
+    trained_identities, validated_identities = _identities(sides)
+    by_identity = dict(zip(trained_identities, sides[0], strict=True))
+    for identity, file in zip(validated_identities, sides[1], strict=True):
+        if identity in by_identity:
+            return by_identity[identity], file
+    return None
+
+
+def held_out_split(source: str, files: Sequence[File]) -> tuple[str, str] | None:
+    """Find a file or folder that is named as a test or validation split, beside one that is named for training.
+
+    Gives the relative path of each, up to the name that says so.
+    """
+    named = locate(source)
+    paths = [relative_parts(file.place, named) for file in files]
+
+    def split_of(parts: list[str], words: re.Pattern[str]) -> str | None:
+        return next(("/".join(parts[: at + 1]) for at, name in enumerate(parts) if words.search(name.lower())), None)
+
+    training = next(filter(None, (split_of(parts, _TRAINING_SPLIT) for parts in paths)), None)
+    if not training:
+        return None
+    # A name with both words, as train_test_split has, says nothing.
+    others = ([name if not _TRAINING_SPLIT.search(name.lower()) else "_" for name in parts] for parts in paths)
+    for parts, unambiguous in zip(paths, others, strict=True):
+        if found := split_of(unambiguous, _HELD_OUT_SPLIT):
+            return training, "/".join(parts[: found.count("/") + 1])
+    return None

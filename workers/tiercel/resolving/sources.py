@@ -8,7 +8,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from tiercel.resolving.formats import LFS_POINTER, file_format, is_pointer, side_files
+from tiercel.resolving import folders
+from tiercel.resolving.formats import file_format
 from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
 from tiercel.stores import File, OnDisk, Place, locate
@@ -51,11 +52,11 @@ def require_inside(place: Place | Path, roots: Roots | None) -> None:
 
 def _visible_files(folder: Path, roots: Roots | None) -> list[Path]:
     files, visited = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
         require_inside(Path(parent), roots)  # before a link leads the walk over the whole disk
         is_new = os.path.realpath(parent) not in visited  # a link may lead back up
         visited.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        subfolders[:] = sorted(name for name in subfolders if is_new and not name.startswith("."))
         files += [Path(parent, name) for name in names if is_new and not name.startswith(".")]
     return files
 
@@ -73,8 +74,21 @@ def _on_disk(path: Path, roots: Roots | None) -> list[Path]:
         raise Missing(f"{path} does not exist; {_CURE}")
     if ".." in pattern.parts:
         raise InputError(f"{path}: '..' cannot follow a wildcard; name the folder directly")
-    found = (fixed / name for name in glob.iglob(str(pattern), root_dir=fixed, recursive=True))  # noqa: PTH207
+    # The wider pattern also finds the unfinished downloads of the files that are meant.
+    wider = str(pattern) if pattern.name.endswith("*") else f"{pattern}*"
+    names = glob.iglob(wider, root_dir=fixed, recursive=True)  # noqa: PTH207
+    found = (fixed / name for name in names if _is_meant(name.split("/"), list(pattern.parts)))
     return [file for file in found if not file.is_dir()]
+
+
+def _once_finished(parts: list[str]) -> list[str]:
+    """Give the path that a download will have when it is complete."""
+    is_unfinished = parts[-1].lower().endswith(folders.UNFINISHED_SUFFIXES)
+    return [*parts[:-1], parts[-1].rpartition(".")[0]] if is_unfinished else parts
+
+
+def _is_meant(parts: list[str], pattern: list[str]) -> bool:
+    return _fits(parts, pattern) or _fits(_once_finished(parts), pattern)
 
 
 def _fits(parts: list[str], pattern: list[str]) -> bool:
@@ -99,7 +113,8 @@ def _in_bucket(url: Place, roots: Roots | None) -> list[File]:
     if glob.has_magic(url.address):
         fixed = list(takewhile(lambda part: not glob.has_magic(part), url.parts))
         listed = locate("/".join(fixed)).files()
-        return [file for file in listed if _fits(file.place.parts[len(fixed) :], url.parts[len(fixed) :])]
+        pattern = url.parts[len(fixed) :]
+        return [file for file in listed if _is_meant(file.place.parts[len(fixed) :], pattern)]
     halves = (locate(f"{url}{suffix}") for suffix in (".idx", ".bin") if len(url.parts) > 3)
     if not (found := [half.stat() for half in halves if half.exists()]):
         raise Missing(f"{url} does not exist; {_CURE}")
@@ -113,11 +128,13 @@ def list_source(source: str, reading: Reading, roots: Roots | None = None) -> Li
             found, known = [locate(path) for path in _on_disk(named.path, roots)], {}
         else:
             found = list(known := {file.place: file for file in _in_bucket(named, roots)})
-        left_out = {} if reading.is_first_edition or found == [named] else side_files(found, reading)
-        files = _checked(source, [file for file in found if file not in left_out], known, reading, roots)
+        data, left_out = _data_among(named, found, reading)
+        files = _checked(source, data, known, reading, roots)
         if not reading.is_first_edition:
             files, pointers = _without_pointers(files)
-            left_out |= dict.fromkeys(pointers, LFS_POINTER)
+            if pointers and reading.edition > 2:
+                raise InputError(f"{source} is incomplete: {pointers[0].name} is {folders.LFS_POINTER}")
+            left_out |= dict.fromkeys(pointers, folders.LFS_POINTER)
     except OSError as error:
         if may_pass(error):
             raise
@@ -126,6 +143,45 @@ def list_source(source: str, reading: Reading, roots: Roots | None = None) -> Li
         only = next((f"; {file.name} is {what}" for file, what in reversed(left_out.items())), "")
         raise (InputError if only else Missing)(f"{source} holds no {'data' if only else 'files'}{only}; {_CURE}")
     return Listing([file for file in files if file.place.suffix.lower() != ".bin"], left_out)
+
+
+def relative_parts(file: Place, source: Place) -> list[str]:
+    """Give a file's path below its source's folder, or below the part of a glob that has no wildcard."""
+    shared = len(os.path.commonprefix([file.parts[:-1], source.parts]))  # noqa: RUF071 - of lists, so whole names
+    return file.parts[shared:]
+
+
+def _is_included(parts: list[str], pattern: str) -> bool:
+    """A pattern may match the relative path, the file's name, or one of its folders."""
+    names = (parts[-1], *("/".join(parts[:end]) for end in range(1, len(parts) + 1)))
+    return _fits(parts, pattern.split("/")) or any(fnmatchcase(name, pattern.rstrip("/")) for name in names)
+
+
+def _included(named: Place, found: list[Place], patterns: Sequence[str]) -> list[Place]:
+    chosen = set[Place]()
+    for pattern in patterns:
+        matches = [file for file in found if _is_included(_once_finished(relative_parts(file, named)), pattern)]
+        if found and not matches:
+            example = "/".join(relative_parts(min(found, key=str), named))
+            raise InputError(f"no file of {named} matches its include {pattern!r}; it has files such as {example}")
+        chosen.update(matches)
+    return [file for file in found if file in chosen]
+
+
+def _data_among(named: Place, found: list[Place], reading: Reading) -> tuple[list[Place], dict[Place, str]]:
+    """Divide what a source's path has brought into its data and its side files."""
+    if reading.include:
+        found = _included(named, found, reading.include)
+    if reading.is_first_edition or found == [named]:
+        return found, {}
+    left_out = folders.side_files(found, reading)
+    data = [file for file in found if file not in left_out]
+    if reading.edition > 2:
+        folders.require_finished(str(named), data)
+        folders.require_one_format(str(named), data, reading)
+        if not reading.include and all(file.address.startswith(f"{named}/") for file in data):
+            folders.require_every_shard(str(named), data)
+    return data, left_out
 
 
 def source_files(source: str, reading: Reading = Reading()) -> list[File]:  # noqa: B008 - immutable
@@ -165,7 +221,7 @@ def _checked(
 
 
 def _without_pointers(files: list[File]) -> tuple[list[File], list[Place]]:
-    answers = files[0].place.each(is_pointer, files) if files else ()
+    answers = files[0].place.each(folders.is_pointer, files) if files else ()
     pointers = [file.place for file, is_one in zip(files, answers, strict=True) if is_one]
     halves = {file.with_suffix(end) for file in pointers if file.suffix in (".bin", ".idx") for end in (".bin", ".idx")}
     gone = {*pointers, *halves}

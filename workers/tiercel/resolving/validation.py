@@ -6,14 +6,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tiercel.resolving.overlaps import held_out_split, shared_file
 from tiercel.resolving.pretrained import with_init_from
 from tiercel.resolving.sources import Missing, Roots, is_tokenized, list_source, require_inside, tokenizer_file
 from tiercel.spec.changes import SHAPE
-from tiercel.spec.data import BYTE_VOCABULARY, DataSpec, Reading, is_hub_name
+from tiercel.spec.data import BYTE_VOCABULARY, EDITION, Reading, is_hub_name
 from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
-from tiercel.spec.listed import ROLES, Role, data_by_phase, listed_sources
+from tiercel.spec.listed import ROLES, Listed, Role, data_by_phase, listed_sources
 from tiercel.spec.moe import shape_of
 from tiercel.spec.phases import overlaid
 from tiercel.spec.precision import engine_is_installed
@@ -21,6 +22,7 @@ from tiercel.spec.section import apply_rules, problems_in
 from tiercel.stores import File, locate
 
 _LONGEST_TEMPLATE = 2**20  # bytes
+_ALLOW_OVERLAP = "or set data.allow_overlap to train on it all the same"
 
 
 class _FileRules:
@@ -29,10 +31,14 @@ class _FileRules:
     def __init__(self, roots: Roots | None, begun: JobSpec | None, *, needs_corpus: bool) -> None:
         self._roots, self._begun, self._needs_corpus = roots, begun and begun.data, needs_corpus
         self._kept_tokenizer = begun and begun.data.tokenizer
-        self._known = {each.source.path for role in ROLES for each in listed_sources(begun, role)} if begun else ()
+        self._begun_with = {
+            (role, each.source.path, each.source.include)
+            for role in ROLES
+            for each in (listed_sources(begun, role) if begun else ())
+        }
         self._templates = {data.chat_template for data in data_by_phase(begun)} if begun else ()
         self._tasks = {task for data in data_by_phase(begun) for task in data.tasks} if begun else ()
-        self._files: dict[tuple[Role, str], list[File]] = {}
+        self._files: dict[Role, list[tuple[Listed, list[File]]]] = {role: [] for role in ROLES}
 
     def sources_exist(self, spec: JobSpec) -> Iterator[Problem]:
         return self._find(spec, "sources")
@@ -41,33 +47,52 @@ class _FileRules:
         return self._find(spec, "validation")
 
     def _find(self, spec: JobSpec, role: Role) -> Iterator[Problem]:
-        for source, _, _, path, places in listed_sources(spec, role):
-            edition = spec.data.edition or (self._begun and self._begun.edition)
-            reading = Reading(source.format, is_first_edition=edition == 1 and source.kind == "text", kind=source.kind)
+        for listed in listed_sources(spec, role):
+            source, _, _, path, places = listed
+            edition = spec.data.edition or (self._begun and self._begun.edition) or EDITION
+            reading = Reading(source.format, edition=edition, kind=source.kind, include=source.include)
             try:
-                self._files[role, source.path] = files = list_source(source.path, reading, self._roots).files
+                files = list_source(source.path, reading, self._roots).files
             except InputError as error:
-                may_be_past = source.path in self._known and places[-1] < len(data_by_phase(spec)) - 1
+                may_be_past = self._is_known(listed) and places[-1] < len(data_by_phase(spec)) - 1
                 may_come = isinstance(error, Missing) and not self._needs_corpus
                 if not (may_come or (may_be_past and _is_gone(source.path, reading))):
                     yield Problem(path, str(error), "source")
             else:
+                self._files[role].append((listed, files))
                 if source.text_key and (is_tokenized(files) or source.format == "text"):
                     yield Problem((*path, "text_key"), "only JSONL and Parquet have keys; remove it")
 
     def validation_is_apart(self, spec: JobSpec) -> Iterator[Problem]:
-        """The same source in both lists is deliberate. A training folder that holds the validation file is not."""
+        """A run has one held-out set, so no phase may train on any phase's. What a run has begun with stands."""
+        if spec.data.allow_overlap:
+            return
+        for validated, own_files in self._files["validation"]:
+            is_known = self._is_known(validated)
+            trained = [
+                file
+                for each, files in self._files["sources"]
+                if not (is_known and self._is_known(each))
+                for file in files
+            ]
+            if shared := shared_file(trained, own_files):
+                original, twin = (file.place for file in shared)
+                where = "is also in data.sources" if original == twin else f"is the same as {original} in data.sources"
+                yield Problem(validated.path, f"{twin} {where}; narrow the source with its `include`, {_ALLOW_OVERLAP}")
 
-        def names(data: DataSpec, role: Role) -> list[list[str]]:
-            found = (self._files.get((role, source.path), ()) for source in getattr(data, role) or ())
-            return [[str(file.place) for file in files] for files in found]
+    def no_test_split_is_trained_on(self, spec: JobSpec) -> Iterator[Problem]:
+        for each, files in self._files["sources"]:
+            if spec.data.allow_overlap or self._is_known(each):
+                continue
+            if splits := held_out_split(each.source.path, files):
+                yield Problem(
+                    each.path,
+                    f"{each.source.path} has {splits[1]} beside {splits[0]}, and would train on both; say which files "
+                    f"are meant with the source's `include`, as in `include: '*train*'`, {_ALLOW_OVERLAP}",
+                )
 
-        for data in data_by_phase(spec):
-            validated = names(data, "validation")
-            trained = {file for files in names(data, "sources") if files not in validated for file in files}
-            if leaked := trained.intersection(file for files in validated for file in files):
-                message = f"{min(leaked)} is also in data.sources; move it, or narrow the source"
-                yield problem("data.validation", message)
+    def _is_known(self, listed: Listed) -> bool:
+        return (listed.role, listed.source.path, listed.source.include) in self._begun_with
 
     def tokenizer_exists(self, spec: JobSpec) -> Iterator[Problem]:
         if (name := spec.data.tokenizer) and name not in ("bytes", self._kept_tokenizer) and not is_hub_name(name):
@@ -100,9 +125,15 @@ class _FileRules:
             raise InputError(f"{name} has more than 1 MiB; name a Jinja file")
 
     def vocabulary_is_known(self, spec: JobSpec) -> Iterator[Problem]:
-        kinds = {is_tokenized(files) for files in self._files.values()}
+        kinds = {is_tokenized(files): each.source.path for role in ROLES for each, files in self._files[role]}
         tokenizer, size = spec.data.tokenizer, spec.model.vocab_size
-        if True in kinds and not (tokenizer or size):
+        if len(kinds) > 1 and not (tokenizer or self._begun):
+            yield problem(
+                "data.tokenizer",
+                f"{kinds[True]} is tokenized already, and the text of {kinds[False]} would be read as bytes; name the "
+                "tokenizer that wrote the .bin files",
+            )
+        elif True in kinds and not (tokenizer or size or spec.model.preset):
             yield problem("model.vocab_size", "a .bin source does not tell its vocabulary; set this or data.tokenizer")
         if spec.model.init_from and not tokenizer and False in kinds:
             yield problem("data.tokenizer", "model.init_from has no tokenizer.json; name the one it was trained with")
@@ -174,6 +205,7 @@ def validate_spec(
         files.sources_exist,
         files.validation_exists,
         files.validation_is_apart,
+        files.no_test_split_is_trained_on,
         files.tokenizer_exists,
         files.templates_and_tasks_exist,
         files.vocabulary_is_known,

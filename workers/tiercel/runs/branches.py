@@ -11,7 +11,7 @@ from tiercel.runs.manifest import Manifest, Origin, PreparedData, by_source
 from tiercel.runs.packing import LogPacker
 from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.spec.listed import ROLES, listed_sources
+from tiercel.spec.listed import ROLES, data_by_phase, listed_sources
 
 
 def _inherit_log(parent: EventLog, summary: Summary, step: int, child: EventLog) -> LogPacker:
@@ -70,12 +70,18 @@ def create_branch(
         parent.tokenizer_file.copy_to(child.tokenizer_file)
 
     packer, manifest = _inherit_log(parent.events, summary, step, log), parent.read_manifest()
+    for held_out in manifest.held_out:
+        child.keep_held_out(parent.held_out_index(held_out.pair))
     attempt = max(packer.summary.attempt, 0 if checkpoint.attempt is None else identity(checkpoint, summary)[0])
     packer.append("branch", step=step, attempt=attempt)
     packer.append("checkpoint", step=step, consumed_samples=spec.course.after(step).samples)
+    for _, val_loss, val_set in (row for row in summary.val_losses if row[0] == step):
+        packer.append("assessed", step=step, val_loss=val_loss, val_set=val_set)
     data = data or _inherited_data(manifest, spec)
     rollbacks = tuple(skip for skip in manifest.rollbacks if skip in spec.data.skip_samples)
     own = manifest._replace(spec=spec, data=data, rollbacks=rollbacks, origin=Origin(str(parent), step))
+    tasks = {task for phase in data_by_phase(manifest.spec) for task in phase.tasks}  # a plug-in may have changed
+    own = own._replace(fingerprints={key: each for key, each in (own.fingerprints or {}).items() if key in tasks})
     child.write_manifest(own, packer, attempt)
     packer.write()
     child.mark()

@@ -15,7 +15,8 @@ from tiercel.stores import File, Place
 from tiercel.stores.parallel import in_order
 
 CHECKPOINT_FORMAT = 2
-Mark = Literal["pinned", "keep_every", "timed"]  # each is an empty file beside the index
+# Each is an empty file beside the index.
+Mark = Literal["pinned", "keep_every", "timed", "run_end", "phase_end", "before_decay", "earlier_setting"]
 
 
 class Box(NamedTuple):

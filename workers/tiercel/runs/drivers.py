@@ -27,6 +27,7 @@ class Handover(NamedTuple):
     wait_for_lease_s: float = 0  # the last one may still be saving
     patience_s: float | None = None  # for a place on the cluster; the job waits longer in the service's queue
     has_gpus: bool | None = None  # by which the queue has settled `auto`
+    job_id: str | None = None  # for messages
 
 
 class Order(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +19,9 @@ EventKind = Literal[
     "metrics",
     "routing",
     "spike",
+    "warning",
     "checkpoint",
+    "assessed",
     "damaged",
     "pruning",
     "pruned",
@@ -77,15 +80,23 @@ class Summary:
     old_attempt: int | None = None  # the last in format 1, once the log has gone on
     settled: int = 0  # the step up to which only a damaged checkpoint could have the run go back
     outcome: Outcome | None = None  # of the newest attempt
+    spikes: tuple[int, ...] = ()  # the step at which each began
+    healthy: tuple[int, ...] = ()  # steps of checkpoints, rising
+    val_losses: tuple[tuple[int, float, str | None], ...] = ()  # of checkpoints: step, loss and held-out set
 
     @classmethod
     def restore(cls, stored: Record) -> "Summary":
-        pairs = {key: tuple(map(tuple, stored[key])) for key in ("rewinds", "damaged", "pruning")}
-        return cls(**{**stored, **pairs, "recorded": tuple(stored["recorded"])})
+        rows = {key: tuple(map(tuple, stored.get(key, ()))) for key in ("rewinds", "damaged", "pruning", "val_losses")}
+        numbers = {key: tuple(stored.get(key, ())) for key in ("recorded", "spikes", "healthy")}
+        return cls(**{**stored, **rows, **numbers})
 
     def stands(self, attempt: int, step: int) -> bool:
         """Whether that attempt's step is part of the true curve."""
         return step <= next((kept for later, kept in self.rewinds if later > attempt), step)
+
+    def _forget_checkpoints(self, is_gone: Callable[[int], bool]) -> None:
+        self.healthy = tuple(step for step in self.healthy if not is_gone(step))
+        self.val_losses = tuple(row for row in self.val_losses if not is_gone(row[0]))
 
     def add(self, kind: EventKind, data: Record) -> None:
         match kind:
@@ -98,18 +109,28 @@ class Summary:
                 self.rewinds = (*(pair for pair in self.rewinds if pair[1] < step), (data["attempt"], step))
                 self.spike, self.first_saved = None, self.first_saved * (self.first_saved <= step)
                 self.settled = min(self.settled, step)
+                self._forget_checkpoints(lambda saved: saved > step)
             case "checkpoint":
                 self.first_saved = self.first_saved or data["step"]
                 self.settled = self.settled if data.get("in_spike") else data["step"]
             case "start" | "end":
                 self.outcome = data.get("outcome")
                 self.settled = data["step"] if self.outcome == "succeeded" else self.settled
-            case "spike" if data["rollback"]:
-                self.spike = data
+            case "spike":
+                self.spike = data if data["rollback"] else self.spike
+                self.spikes = tuple(dict.fromkeys((*self.spikes, data["from_step"])))
+            case "assessed" if data.get("healthy"):
+                self.healthy = tuple(sorted({*self.healthy, data["step"]}))
+            case "assessed":
+                others = (row for row in self.val_losses if row[0] != data["step"])
+                self.val_losses = (*others, (data["step"], data["val_loss"], data["val_set"]))
             case "damaged":
                 self.damaged = (*self.damaged, (data.get("saved_by", 0), data["step"]))
-            case "pruning" | "pruned":
-                self.pruning = tuple(map(tuple, data["checkpoints"])) if kind == "pruning" else ()
+            case "pruning":
+                self.pruning = tuple(map(tuple, data["checkpoints"]))
+            case "pruned":
+                self.pruning = ()
+                self._forget_checkpoints(lambda saved: saved in data["steps"])
             case "manifest":
                 self.manifest = data["name"]
             case "branch":

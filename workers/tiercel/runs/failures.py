@@ -11,6 +11,10 @@ class RunFailed(RuntimeError):
     """Training ended in an error. The message is fit to be the job's `reason`."""
 
 
+class Diverged(RunFailed):
+    """The model has been ruined. The driver adds the way back to the message."""
+
+
 class WorkersLost(RunFailed):
     """An error that another attempt may well not meet."""
 

@@ -15,7 +15,7 @@ from tiercel.runs.writer import EventWriter
 from tiercel.spec.errors import InputError
 from tiercel.stores import Located, Place, locate
 
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 
 
 class RunFolder:
@@ -25,7 +25,7 @@ class RunFolder:
         self.place = locate(place)
         self._marker, self.tokenizer_file = self.place / names.MARKER, self.place / names.TOKENIZER
         self._log, self._old_log = EventLog(self.place), format1.OldEventLog(self.place)
-        self._is_up_to_date = False
+        self._format = 0  # once it is known to be past 1, which it never returns to
 
     def __str__(self) -> str:
         return str(self.place)
@@ -34,7 +34,7 @@ class RunFolder:
         return self._marker.has_appeared()
 
     def _has_format_1(self) -> bool:
-        if self._is_up_to_date or not self.exists():
+        if self._format > 1 or not self.exists():
             return False
         try:
             version = json.loads(self._marker.read_bytes())["format"] + 0
@@ -42,8 +42,8 @@ class RunFolder:
             raise InputError(f"{self._marker} is damaged ({error}); restore it from a backup") from None
         if version > RUN_FORMAT:
             raise InputError(f"{self} has format {version}, and this release reads up to {RUN_FORMAT}; upgrade Tiercel")
-        self._is_up_to_date = version == RUN_FORMAT
-        return not self._is_up_to_date
+        self._format = version
+        return version == 1
 
     @property
     def events(self) -> EventLog:
@@ -72,11 +72,14 @@ class RunFolder:
         if not self.exists() and self._log.summary().recorded != (0, 0):
             raise InputError(f'{self} has lost its {names.MARKER}; write one that says {{"format": {RUN_FORMAT}}}')
         with EventWriter(self._log, wait_s) as writer:
+            if 1 < self._format < RUN_FORMAT:  # format 3 only adds to format 2
+                self.mark()
             yield writer
 
     def mark(self) -> None:
         """From here on it is a run, of today's format."""
         self._marker.write(json.dumps({"format": RUN_FORMAT}).encode() + b"\n")
+        self._format = RUN_FORMAT
 
     def write_manifest(self, manifest: Manifest, events: EventWriter | LogPacker, attempt: int) -> None:
         """It counts once the log names it."""
@@ -109,6 +112,15 @@ class RunFolder:
         if step is not None and step not in found:
             raise InputError(f"{self} has no checkpoint of step {step}; it has {', '.join(map(str, found))}")
         return found[step or max(found)]
+
+    def held_out_index(self, pair: str) -> Place:
+        return self.place / names.HELD_OUT / f"{pair}.idx"
+
+    def keep_held_out(self, index: Place) -> None:
+        """Copy a held-out set into the folder, so that it outlives its sources. The .idx goes last."""
+        if not (own := self.place / names.HELD_OUT / index.name).exists():
+            for suffix in (".bin", ".idx"):
+                index.with_suffix(suffix).copy_to(own.with_suffix(suffix))
 
     def tracking_file(self, name: str) -> Place:
         return self.place / names.TRACKERS / name

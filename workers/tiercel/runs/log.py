@@ -152,5 +152,16 @@ class EventLog:
             end = start
         return None
 
+    def newest_metrics(self, first_step: int) -> Iterator[Record]:
+        """Yield the true curve from that step on, without reading the sealed packs before it."""
+        summary, start = self.summary(), 0
+        for pack in reversed(self.sealed()):
+            if self.digest(pack)[0].reached < first_step:
+                start = pack.end
+                break
+        for kind, data, _ in self.read(start):
+            if kind == "metrics" and data["step"] >= first_step and summary.stands(data["attempt"], data["step"]):
+                yield data
+
     def true_curve(self) -> list[Record]:
         return list(self.standing("metrics"))

@@ -31,6 +31,8 @@ class PreparedSource(NamedTuple):
     documents: list[int] | None = None  # in each file of a text
     same_as: str | None = None  # the fingerprint of an earlier phase's source that has these tokens in other files
     packings: dict[int, Packing] | None = None  # of records, by `seq_length`
+    document_count: int = 1
+    digest: str | None = None  # of all documents, where the fingerprint only probes the files
     opened: "Sequence[TokenFile]" = ()  # as they were fingerprinted; never stored
 
     @classmethod
@@ -51,6 +53,20 @@ def by_source(spec: JobSpec, data: PreparedData, role: Role) -> dict[SourceKey, 
     return {each.key: prepared for each, prepared in zip(listed_sources(spec, role), data[role], strict=False)}
 
 
+class HeldOutSet(NamedTuple):
+    """The samples on which a phase validates, copied into a pair of token files."""
+
+    pair: str  # its name in the run folder and in the token cache
+    drawn_from: str  # a digest of the sources and the settings
+    fingerprint: str  # of the labels that count in `val_loss`
+    seq_length: int
+    samples: list[list[int]]  # of each source in turn: how many count in `val_loss`, and how many more in its own loss
+    documents: int  # that were looked for in the training sources
+    duplicates: int  # of those, the ones that were found
+    overlap: str | None  # why these were too many to leave out
+    checked: list[str]  # the training sources that were searched
+
+
 class Origin(NamedTuple):
     """Where a branch began."""
 
@@ -65,6 +81,8 @@ class Manifest(NamedTuple):
     origin: Origin | None = None
     rollbacks: tuple[tuple[int, int], ...] = ()  # those of the spec's skipped ranges that spikes put there
     settings: dict[str, Any] | None = None  # that came with the tokenizer and the model, and the chat templates
+    held_out: tuple[HeldOutSet, ...] = ()
+    fingerprints: dict[str, str] | None = None  # of the task files and the plug-ins
 
     def to_json(self) -> bytes:
         data = {
@@ -72,6 +90,7 @@ class Manifest(NamedTuple):
             for key, sources in self.data.items()
         }
         stored = {**self._asdict(), "spec": self.spec.model_dump(mode="json"), "data": data}
+        stored["held_out"] = [each._asdict() for each in self.held_out]
         return json.dumps({**stored, "origin": self.origin and self.origin._asdict()}, indent=2).encode() + b"\n"
 
     @classmethod
@@ -80,4 +99,14 @@ class Manifest(NamedTuple):
         data = {key: list(map(PreparedSource.restore, found)) for key, found in stored["data"].items()}
         origin, rollbacks = stored["origin"] and Origin(**stored["origin"]), tuple(map(tuple, stored["rollbacks"]))
         spec = stored["spec"] | {"data": {"edition": 1, "add_bos": False} | stored["spec"]["data"]}
-        return cls(JobSpec.restore(spec), data, stored["tokenizer"], origin, rollbacks, stored.get("settings"))
+        held_out = tuple(HeldOutSet(**each) for each in stored.get("held_out", ()))
+        kept = stored.get("settings"), held_out, stored.get("fingerprints")
+        return cls(JobSpec.restore(spec), data, stored["tokenizer"], origin, rollbacks, *kept)
+
+
+def source_fingerprints(manifest: Manifest) -> list[dict[str, Any]]:
+    """Describe the training sources by their content, for comparing runs."""
+    return [
+        {"path": path, "tokens": source.tokens, "fingerprint": source.content.rpartition(":")[2][:16]}
+        for (path, _), source in by_source(manifest.spec, manifest.data, "sources").items()
+    ]

@@ -1,9 +1,11 @@
 """Which checkpoint a run resumes, and which it removes."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from contextlib import nullcontext
+from typing import NamedTuple, cast
 
-from tiercel.runs.checkpoints import Checkpoint, mark_file
+from tiercel.runs.checkpoints import Checkpoint, Mark, mark_file
 from tiercel.runs.events import Summary
 from tiercel.runs.failures import Damaged, RunFailed
 from tiercel.runs.folder import RunFolder, identity, stands
@@ -29,8 +31,9 @@ def newest_usable(
         except Damaged as error:
             damage[who] = error.reason
     if damage or 0 < summary.first_saved < (summary.spike["from_step"] if summary.spike else float("inf")):
-        faults = "; ".join(f"step {step}: {reason}" for (_, step), reason in damage.items()) or "none is left"
-        raise RunFailed(f"every checkpoint in {folder} is damaged ({faults}); restore one, or use a new run folder")
+        faults = "; ".join(f"step {step}: {reason}" for (_, step), reason in damage.items())
+        state = f"damaged ({faults})" if faults else "gone (none is left)"
+        raise RunFailed(f"every checkpoint in {folder} is {state}; restore one, or use a new run folder")
     return None, damage
 
 
@@ -39,20 +42,59 @@ def resumed_step(folder: RunFolder) -> int:
     return checkpoint.step if checkpoint else 0
 
 
-def reasons_to_keep(standing: Sequence[Checkpoint], spec: JobSpec) -> dict[int, list[str]]:
-    """By step. `standing` is oldest first."""
-    milestones = list(spec.course.milestones())
-    timed = [save.step for save in standing if "timed" in save.marks]
-    recent = [save.step for save in standing if "timed" not in save.marks][-spec.train.keep_checkpoints :]
-    return {
-        save.step: [
-            *sorted(save.marks - {"timed"}),
-            *dict.fromkeys(reason for step, reason in milestones if step == save.step),
-            *["recent"] * (save.step in recent),
-            *["timed"] * (save.step in timed[-1:]),
-        ]
-        for save in standing
-    }
+def _milestones(spec: JobSpec) -> list[tuple[int, str]]:
+    return [*spec.course.milestones(), (spec.total_steps, "run_end")]
+
+
+def last_healthy(standing: Sequence[Checkpoint], summary: Summary) -> int | None:
+    """Give the step of the newest checkpoint whose weights have been seen to do well."""
+    return max({save.step for save in standing}.intersection(summary.healthy), default=None)
+
+
+def _best(steps: Sequence[int], summary: Summary) -> list[int]:
+    """Give the step with the lowest `val_loss`, for each held-out set that the run has had."""
+    scored = sorted((loss, -step, val_set or "") for step, loss, val_set in summary.val_losses if step in steps)
+    return list({val_set: -step for _, step, val_set in reversed(scored)}.values())
+
+
+def reasons_to_keep(standing: Sequence[Checkpoint], spec: JobSpec, summary: Summary) -> dict[int, list[str]]:
+    """Say why each checkpoint is kept, by its step. `standing` is oldest first."""
+    steps = [save.step for save in standing]
+    regular = [save.step for save in standing if "timed" not in save.marks]
+    before_spikes = {steps[at - 1] for at in (bisect_left(steps, spike) for spike in summary.spikes) if at}
+    found = [
+        *((save.step, mark) for save in standing for mark in sorted(save.marks - {"timed"})),
+        *_milestones(spec),
+        *((step, "before_spike") for step in before_spikes),
+        *((step, "best") for step in _best(steps, summary)),
+        (last_healthy(standing, summary), "healthy"),
+        *((step, "recent") for step in regular[-spec.train.keep_checkpoints :]),
+        (max(set(steps) - set(regular), default=None), "timed"),
+    ]
+    reasons: dict[int, list[str]] = {step: [] for step in steps}
+    for step, reason in dict.fromkeys(found):
+        if step in reasons:
+            reasons[step].append(reason)
+    return reasons
+
+
+def keep_through_change(folder: RunFolder, earlier: JobSpec, spec: JobSpec, *, may_keep_fewer: bool) -> None:
+    """Mark the checkpoints that the earlier spec kept and the new one would not, so that a resume removes none."""
+    standing, lost = folder.checkpoints(), set(_milestones(earlier)) - set(_milestones(spec))
+    if spec.train.keep_checkpoints < earlier.train.keep_checkpoints and not may_keep_fewer:
+        regular = [save.step for save in standing if "timed" not in save.marks]
+        lost |= {(step, "earlier_setting") for step in regular[-earlier.train.keep_checkpoints :]}
+    for save in standing:
+        for reason in {reason for step, reason in lost if step == save.step} - save.marks:
+            mark_file(save.folder, save.attempt, cast(Mark, reason)).write(b"")
+
+
+def assess_earlier_checkpoints(folder: RunFolder, events: EventWriter) -> None:
+    """Record the `val_loss` of the checkpoints that an earlier release saved, so that the best of them is kept."""
+    steps = set(folder.checkpoint_steps())
+    for record in folder.events.newest_metrics(min(steps)) if steps else ():
+        if record["step"] in steps and record.get("val_loss") is not None:
+            events.append("assessed", step=record["step"], val_loss=record["val_loss"], val_set=record.get("val_set"))
 
 
 class Kept(NamedTuple):
@@ -68,7 +110,7 @@ class Kept(NamedTuple):
 def listing(folder: RunFolder, spec: JobSpec) -> list[Kept]:
     """Oldest first."""
     saves, course = folder.checkpoints(), spec.course
-    reasons = reasons_to_keep(saves, spec)
+    reasons = reasons_to_keep(saves, spec, folder.events.summary())
     return [
         Kept(
             save.step,
@@ -91,7 +133,7 @@ def prune(folder: RunFolder, events: EventWriter, spec: JobSpec, *, keeps_all: b
     """
     saves, summary = folder.saves(), events.flush()
     standing = [save for save in saves if stands(save, summary)]
-    reasons = reasons_to_keep(standing, spec)
+    reasons = reasons_to_keep(standing, spec, summary)
     spared = {identity(save, summary) for save in standing if keeps_all or reasons[save.step]}
     doomed = [
         save
@@ -108,6 +150,27 @@ def prune(folder: RunFolder, events: EventWriter, spec: JobSpec, *, keeps_all: b
         for save in doomed:
             save.remove()
         events.append("pruned", steps=[save.step for save in doomed if save in standing])
+
+
+def remove_on_request(folder: RunFolder, step: int | None = None) -> list[int]:
+    """Remove one checkpoint, or all but the newest and the pinned ones. Give their steps. The curve stays."""
+    standing = folder.checkpoints()
+    if step is None:
+        doomed = [save for save in standing[:-1] if "pinned" not in save.marks]
+    elif "pinned" in (doomed := [folder.checkpoint(step)])[0].marks:
+        raise InputError(
+            f"the checkpoint of step {step} is pinned; take the pin out first, with `tiercel pin --remove`"
+        )
+    # A driver would go back to the newest after a failure, so that one goes only while there is none.
+    with folder.writing() if standing and standing[-1].step == step else nullcontext():
+        for save in doomed:
+            save.remove()
+    return [save.step for save in doomed]
+
+
+def pinned_steps(folder: RunFolder) -> list[int]:
+    """Also of checkpoints that a rewind has abandoned."""
+    return [save.step for save in folder.saves() if save.is_committed and "pinned" in save.marks]
 
 
 def _pin_file(save: Checkpoint) -> Place:

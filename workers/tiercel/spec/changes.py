@@ -18,7 +18,7 @@ class Row(NamedTuple):
 
 
 FREE = Row(
-    "name priority labels trackers workers parallel train model.preset",
+    "name priority labels trackers workers parallel train model.preset data.allow_overlap",
     "nothing",
     in_phases=False,
     remark="They change no batch, and an update only by rounding",

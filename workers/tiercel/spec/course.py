@@ -137,7 +137,7 @@ class Course:
     def milestones(self) -> Iterator[tuple[int, str]]:
         """Steps whose checkpoints are made and kept unasked, each with the reason."""
         for phase in self.phases:
-            if phase.spec.optimizer.decay == "wsd":
+            if phase.spec.optimizer.decay == "wsd" and not phase.spec.optimizer.decay_from:
                 before = self.corner_steps(phase)[1]
                 if before and phase.start.step <= before <= phase.last_step:
                     yield before, "before_decay"

@@ -49,7 +49,7 @@ class Skips:
 TextFormat = Literal["text", "jsonl", "parquet"]
 SourceKind = Literal["text", "chat", "completion"]
 TokenId = Annotated[NonNegative, Field(lt=2**24)]
-EDITION = 2
+EDITION = 3
 
 
 class Reading(NamedTuple):
@@ -57,9 +57,24 @@ class Reading(NamedTuple):
 
     format: TextFormat | None = None
     text_key: str = "text"
-    is_first_edition: bool = False
+    edition: int = EDITION
     kind: SourceKind = "text"
     template: str | None = None  # of chats: `data.chat_template`
+    include: tuple[str, ...] | None = None
+
+    @property
+    def is_first_edition(self) -> bool:
+        """The first release had no records, so a run of its edition reads those as the second does."""
+        return self.edition == 1 and self.kind == "text"
+
+
+def _listed(sources: Any) -> Any:
+    if sources in ([], ()):
+        raise ValueError("list at least one path")
+    return [sources] if isinstance(sources, str | PurePath) else sources
+
+
+Globs = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=64), BeforeValidator(_listed)]
 
 
 class Source(Section):
@@ -69,6 +84,7 @@ class Source(Section):
     format: TextFormat | None = None
     text_key: Annotated[Text, Field(min_length=1)] | None = None
     kind: SourceKind = "text"
+    include: Globs | None = None
 
     @classmethod
     def expand(cls, raw: Any) -> Any:
@@ -96,12 +112,6 @@ def source_names(sources: Sequence[Source]) -> list[str]:
 
 def task_name(path: str) -> str:
     return PurePath(re.sub(r"(?i)\.(gz|zst|bz2|xz)$", "", path)).stem
-
-
-def _listed(sources: Any) -> Any:
-    if sources in ([], ()):
-        raise ValueError("list at least one path")
-    return [sources] if isinstance(sources, str | PurePath) else sources
 
 
 Sources = Annotated[tuple[Source, ...], Field(max_length=1000), BeforeValidator(_listed)]
@@ -138,7 +148,7 @@ class TextRules(Section):
 
 class DataSpec(TextRules):
     sources: Sources
-    """Each a path, or `{path, weight, name, format, text_key, kind}`.
+    """Each a path, or `{path, include, weight, name, format, text_key, kind}`.
     Elsewhere: `--data-path`, NeMo `data_prefix`."""
     tokenizer: PathText | None = None
     """`bytes`, a hub name or a tokenizer.json. Null: `init_from`'s, else bytes for text.
@@ -150,20 +160,32 @@ class DataSpec(TextRules):
     shuffle: Flag = True
     """False: file order, or for records the order of their packed samples."""
     validation_fraction: Annotated[Number, Field(lt=1)] | None = None
-    """Held out at the end of each source. Null: 0.01, unless there is `validation`. Elsewhere: `--split`."""
+    """Held out, spread over each source. Null: 0.01, unless there is `validation`. Elsewhere: `--split`."""
     validation: Sources | None = None
     """Separate sources to validate on. Elsewhere: `--valid-data-path`."""
+    allow_overlap: Flag = False
+    """Train although [held-out text is in a training source](data.md#overlap)."""
     tasks: Tasks = ()
     """Files of [multiple-choice questions](evaluation.md#tasks), scored at each validation."""
     skip_samples: Annotated[tuple[tuple[NonNegative, NonNegative], ...], Field(max_length=10_000)] = ()
     """Ranges `[from, to)` of the order to pass over. Elsewhere: `--iterations-to-skip`, in samples."""
-    edition: Literal[1, 2] | None = None
-    """1 reads sources [as the first release did](data.md#editions). Null: that of the run, and 2 for a new one."""
+    edition: Literal[1, 2, 3] | None = None
+    """1 and 2 read sources [as earlier releases did](data.md#editions). Null: the run's, and 3 for a new one."""
 
     def reading(self, source: Source) -> Reading:
-        if source.kind == "text":
-            return Reading(source.format, source.text_key or self.text_key, self.edition == 1)
-        return Reading(source.format, kind=source.kind, template=self.chat_template if source.kind == "chat" else None)
+        return Reading(
+            source.format,
+            source.text_key or self.text_key if source.kind == "text" else "text",
+            self.edition or EDITION,
+            source.kind,
+            self.chat_template if source.kind == "chat" else None,
+            source.include,
+        )
+
+    @property
+    def spreads_held_out(self) -> bool:
+        """Runs of the first two editions hold out each source's end, and validate on the first samples of it."""
+        return (self.edition or EDITION) > 2
 
     @property
     def resets(self) -> bool:

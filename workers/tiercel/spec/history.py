@@ -9,6 +9,7 @@ from tiercel.spec.changes import row_of
 from tiercel.spec.course import Course, Phase
 from tiercel.spec.data import Skips
 from tiercel.spec.errors import Problem, SpecError, problem
+from tiercel.spec.extension import with_continued_rate
 from tiercel.spec.job import JobSpec
 from tiercel.spec.moe import shape_of
 from tiercel.spec.phases import SECTIONS, WARMUP_KEYS, Keys, difference
@@ -110,6 +111,7 @@ def join(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
     """`stored` up to that step, and `wanted` from there on: `wanted` itself if it already tells that history."""
     if problems := list(_what_cannot_change(stored, wanted, step)):
         raise SpecError(problems)
+    wanted = with_continued_rate(stored, wanted, step)
     old, new = stored.course, wanted.course
     history, current, start = _history(old, step), new.at(step + 1), old.after(step)
     # Under a budget of samples or tokens, the length follows from the history.

@@ -65,6 +65,8 @@ class TrainSpec(Section):
     """Or `rollback`, which returns to before a loss spike and skips its samples."""
     max_rollbacks: Count = 5
     """After so many, spikes are only reported."""
+    on_divergence: Literal["stop", "continue"] = "stop"
+    """`stop` fails a job that has [diverged](recovery.md#divergence); `continue` only warns."""
     compile: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
     """torch.compile for the layers. `auto` is true on GPUs, and false on CPUs."""
     profile_steps: Annotated[tuple[Count, ...], Field(max_length=64)] = ()

@@ -41,7 +41,8 @@ def listed_sources(spec: JobSpec, role: Role) -> list[Listed]:
         is_own = getattr(spec, "phases", ()) and role in spec.phases[place].data
         for index, source in enumerate(getattr(data, role) or ()):
             key_by_kind = {"text": "text_key", "chat": "chat_template"}.get(source.kind, "")
-            key = source.path, source.format, source.kind, source.text_key or getattr(data, key_by_kind, None)
+            read_by = source.text_key or getattr(data, key_by_kind, None)
+            key = source.path, source.include, source.format, source.kind, read_by
             if not place or key not in places:
                 path = (*(("phases", place) if is_own else ()), "data", role, index)
                 found.append(Listed(source, role, data, path, places.setdefault(key, [])))

@@ -9,7 +9,7 @@ from pydantic_core import PydanticCustomError
 from tiercel.kinds.block import BlockKind
 from tiercel.kinds.registry import block_kind
 from tiercel.spec.errors import Problem, problem
-from tiercel.spec.presets import PRESETS
+from tiercel.spec.presets import PRESET_VOCABULARY, PRESETS
 from tiercel.spec.section import (
     Count,
     Flag,
@@ -62,7 +62,7 @@ class ModelSpec(Section):
     block_options: dict[KindName, Options] = Field(default={})
     """`{NAME: {keyword: value}}`, for installed blocks."""
     vocab_size: Size | None = None
-    """Null: the tokenizer's."""
+    """Null: the tokenizer's, or without one a preset's 256,000."""
     position_embedding_type: Literal["rope", "none"] = "rope"
     """Or `none`."""
     rotary_percentage: Annotated[Positive, Field(le=1)] = 0.5
@@ -111,6 +111,8 @@ class ModelSpec(Section):
 
     @property
     def vocabulary(self) -> int:
+        if self.vocab_size is None and self.preset:
+            return PRESET_VOCABULARY
         if self.vocab_size is None:
             raise ValueError("model.vocab_size: set it; outside a job there is no tokenizer to take it from")
         return self.vocab_size

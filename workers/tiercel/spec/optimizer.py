@@ -56,6 +56,8 @@ class OptimizerSpec(Section):
     """The step that reaches `min_lr`; not under `constant`. Null: the last. Elsewhere: `--lr-decay-iters`."""
     wsd_decay_steps: Count | None = None
     """Required under `wsd`: how many steps before that one decay, linearly. Elsewhere: `--lr-wsd-decay-iters`."""
+    decay_from: tuple[NonNegative, Positive] | None = None
+    """`[step, rate]`: after that step, decay from that rate. [A change of the run's length](phases.md) sets it."""
     warmup_tokens: NonNegative | None = None
     """In place of `warmup_steps`. With any of these three, the rate follows the tokens consumed by a step's end.
     Elsewhere: `--lr-warmup-samples`."""
@@ -106,7 +108,11 @@ class OptimizerSpec(Section):
         """The rate that `step`, counted from 1, uses."""
         clock = self._clock(pace)
         begun = clock.tokens_after(self.warmup_from_step)
-        rate = self._rate_at(clock.tokens_after(step), begun, self._corners(total_steps, clock))
+        now, corners = clock.tokens_after(step), self._corners(total_steps, clock)
+        if self.decay_from and step > self.decay_from[0]:
+            rate = self._decayed(self.decay_from[1], now, clock.tokens_after(self.decay_from[0]), corners.decay_to)
+        else:
+            rate = self._rate_at(now, begun, corners)
         if self.lr_batch_scaling == "sqrt":
             rate *= math.sqrt((pace.tokens_after(step) - pace.tokens_after(step - 1)) / pace.full_step)
         return rate
@@ -131,12 +137,19 @@ class OptimizerSpec(Section):
             return self.lr * ((now - begun) / (warm - begun))
         if self.decay == "constant" or now <= start:
             return self.lr
-        floor = self.lr / 10 if self.min_lr is None else self.min_lr
+        return self._decayed(self.lr, now, start, end)
+
+    @property
+    def floor(self) -> float:
+        return self.lr / 10 if self.min_lr is None else self.min_lr
+
+    def _decayed(self, peak: float, now: int, start: int, end: int) -> float:
+        floor = min(self.floor, peak)
         if now >= end:
             return floor
         progress = (now - start) / (end - start)
         remaining = (1 + math.cos(math.pi * progress)) / 2 if self.decay == "cosine" else 1 - progress
-        return floor + (self.lr - floor) * remaining
+        return floor + (peak - floor) * remaining
 
     def check_length(self, total_steps: int, pace: Pace) -> Iterator[Problem]:
         warm, start, end = self._corners(total_steps, self._clock(pace))
@@ -176,6 +189,8 @@ class OptimizerSpec(Section):
 
     @rule
     def _decay_ends_after_the_warmup(self) -> Iterator[Problem]:
+        if self.decay_from and self.decay == "constant":
+            yield problem("decay_from", "has no effect under decay: constant; remove it")
         if (key := self._key("lr_decay")) and self.decay == "constant":
             yield problem(key, "has no effect under decay: constant; remove it")
         elif self.lr_decay_steps and self.lr_decay_steps <= self.warmup_from_step + self.warmup_steps:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+PRESET_VOCABULARY = 256_000  # where there is no tokenizer to take it from
 _SHAPE_KEYS = ("hidden_size", "recurrent_width", "num_layers", "num_attention_heads")
 
 _PAPER_SHAPES = {
@@ -17,7 +18,7 @@ _PAPER = {"num_gate_blocks": 16, "window_size": 1024, "logits_soft_cap": None, "
 
 
 def _preset(shape: tuple[int, int, int, int], **keys: Any) -> dict[str, Any]:
-    return {**dict(zip(_SHAPE_KEYS, shape, strict=True)), "vocab_size": 256_000, **keys}
+    return {**dict(zip(_SHAPE_KEYS, shape, strict=True)), **keys}
 
 
 PRESETS: dict[str, dict[str, Any]] = {

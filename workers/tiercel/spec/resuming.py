@@ -9,7 +9,7 @@ from tiercel.spec.history import differences, join, needs_amendment
 from tiercel.spec.job import BUDGET_KEYS, JobSpec
 from tiercel.spec.listed import SourceKey, data_by_phase, key_of
 
-_WHERE = ("path", "format", "text_key")
+_WHERE = ("path", "include", "format", "text_key")
 
 
 def shown(value: Any) -> str:
@@ -27,6 +27,7 @@ def resumed(stored: JobSpec, wanted: JobSpec, step: int, *, amend: bool = False)
     joined = join(stored, wanted, cut)
     found = differences(stored, joined, cut)
     changed = [change for change in found if needs_amendment(change, stored)]
+    changed = [change for change in changed if change.key != "optimizer.decay_from"] or changed  # it follows the length
     if changed and not (amend and cut == step):
         cure = "add --amend to change it from here on"
         if cut < step:
@@ -50,7 +51,7 @@ def with_moved_sources(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
         before, after = phase.spec.data, new.at(max(step + 1, phase.first_step)).spec.data
         if [source.weight for source in before.sources] == [source.weight for source in after.sources]:
             for was, now in zip(before.sources, after.sources, strict=True):
-                if (was.path, was.format, was.text_key) != (now.path, now.format, now.text_key):
+                if any(getattr(was, key) != getattr(now, key) for key in _WHERE):
                     moves[key_of(was, before)] = now.model_dump(include=set(_WHERE))
     if not moves:
         return stored

@@ -20,6 +20,8 @@ def decode_text(content: bytes, name: str) -> str:
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
+        if b"\0" in content and encoding.startswith("utf-8"):
+            raise InputError(f"{name} is a binary file, and text is needed here; check the path") from None
         line = content[: error.start].decode(encoding, errors="replace").count("\n") + 1
         raise InputError(f"{name}, line {line}: not valid {encoding.upper()}; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

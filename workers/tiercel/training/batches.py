@@ -14,7 +14,8 @@ from tiercel.data.steps import Step
 from tiercel.data.streams import Dataset
 from tiercel.stores.parallel import in_order
 
-MicroBatch = Mapping[str, Tensor]  # input_ids, labels and optionally position_ids and loss_mask, each [batch, time]
+# input_ids, labels and optionally position_ids, loss_mask and padding_mask, each [batch, time]
+MicroBatch = Mapping[str, Tensor]
 
 
 def counted_labels(micro_batch: MicroBatch) -> Tensor:
@@ -81,11 +82,12 @@ class StepLoader:
         return self._sampler.count_steps()
 
     def _checked(self, batch: Any) -> MicroBatch:
-        required, allowed = {"input_ids"}, {"input_ids", "labels", "position_ids", "loss_mask"}
+        required, allowed = {"input_ids"}, {"input_ids", "labels", "position_ids", "loss_mask", "padding_mask"}
         if not isinstance(batch, Mapping) or not required <= batch.keys() <= allowed:
             found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
             raise ValueError(
-                f"a sample is a dict of input_ids, labels and optionally position_ids and loss_mask; got {found}"
+                "a sample is a dict of input_ids, labels and optionally position_ids, loss_mask and padding_mask; "
+                f"got {found}"
             )
         for key, tensor in batch.items():
             if tensor.ndim != 2 or tensor.shape[1] not in range(

@@ -4,7 +4,8 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from tiercel.optimizers.sharded import Update
+from tiercel.spec.job import JobSpec
+from tiercel.training.divergence import DivergenceDetector
 from tiercel.training.spikes import SpikeDetector
 
 
@@ -13,15 +14,15 @@ class Health(pl.Callback):
 
     state_key = "Supervisor"  # its name in every checkpoint
 
-    def __init__(self) -> None:
+    def __init__(self, spec: JobSpec) -> None:
         self.spikes, self.skipped_in_a_row = SpikeDetector(), 0
-
-    def count(self, update: Update) -> None:
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if update.skipped and not update.scale_could_fall else 0
+        self.divergence = DivergenceDetector(spec.model.vocabulary, is_shuffled=spec.data.shuffle)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skipped_in_a_row": self.skipped_in_a_row, "spikes": self.spikes.state_dict()}
+        detectors = {"spikes": self.spikes.state_dict(), "divergence": self.divergence.state_dict()}
+        return {"skipped_in_a_row": self.skipped_in_a_row, **detectors}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.skipped_in_a_row = state_dict["skipped_in_a_row"]
         self.spikes.load_state_dict(state_dict["spikes"])
+        self.divergence.load_state_dict(state_dict.get("divergence", {}))  # 0.2.0 had none

@@ -101,9 +101,7 @@ class GriffinModule(pl.LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = lr
 
-        self._clear_gradients(optimizer)
-        routing = replica.new_tally()
-        totals = replica.run(batch, routing, backward=True, before_backward=self._before_backward)
+        totals, routing = self._forward_backward(batch, optimizer)
         update = self._update(optimizer)
 
         if routing:
@@ -111,6 +109,25 @@ class GriffinModule(pl.LightningModule):
             if not update.skipped:
                 routing.balance(replica.griffin.routers())
         return StepResult(totals, lr, update, routing)
+
+    def _forward_backward(self, batch: StepBatch, optimizer: ShardedOptimizer) -> tuple[Tensor, RoutingTally | None]:
+        """Compute the step's gradients. Under fp16, a batch that overflows is run again at half the loss scale."""
+        replica, precision = self._strategy.replica, self._strategy.mixed_precision
+        scale, sharded = precision.loss_scale, cast(ShardedOptimizer, self.optimizers(use_pl_optimizer=False))
+        first_scale = scale.value
+        while True:
+            self._clear_gradients(optimizer)
+            routing = replica.new_tally()
+            totals = replica.run(batch, routing, backward=True, before_backward=self._before_backward)
+            if scale.value == first_scale and not scale.can_fall:
+                return totals, routing
+            # No scale helps a forward pass that has overflowed.
+            if not (totals[0].isfinite() and sharded.has_overflowed()):
+                return totals, routing
+            if not scale.can_fall:  # so the scale was not the cause, and the step is skipped
+                scale.value = first_scale
+                return totals, routing
+            precision.lower_loss_scale()
 
     @torch.no_grad()
     def evaluate(self, loader: DataLoader[Any], score: Scorer | None = None) -> Evaluation:

@@ -93,7 +93,8 @@ class MegatronGriffinModel(GriffinModule):
         griffin = self._built()
         if griffin.blueprint.groups.pipeline.size() > 1:
             raise RuntimeError("this process holds one pipeline stage; call a model that is loaded from a checkpoint")
-        return griffin(input_ids, position_ids, labels=labels)
+        padding_mask = None if attention_mask is None else ~attention_mask.bool()
+        return griffin(input_ids, position_ids, labels=labels, padding_mask=padding_mask)
 
     def training_step(self, batch: StepBatch, batch_idx: int = 0) -> dict[str, Any]:
         (summed_loss, tokens), lr, update, routing = self.take_step(batch)

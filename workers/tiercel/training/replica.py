@@ -97,8 +97,9 @@ class Replica:
             )
             inputs, labels = (micro_batch["input_ids"], micro_batch.get("position_ids")), counted_labels(micro_batch)
             options = {"seed": (self._seed, shares[index].start), "run": run, "gradient": scale if backward else None}
+            masks = {"labels": labels, "padding_mask": micro_batch.get("padding_mask")}
             with self._precision.forward_context():
-                output = self.ddp(*inputs, labels=labels, summed=not score, reports=reports, **options)
+                output = self.ddp(*inputs, **masks, summed=not score, reports=reports, **options)
             if not self.griffin.has_the_head(run):  # Megatron's wrapper widens all that the last stage gives
                 output = output.to(self.griffin.config.pipeline_dtype)
             if moe and reports and backward:

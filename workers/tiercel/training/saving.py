@@ -66,14 +66,15 @@ class BackgroundSaver:
         self._attempt, self._link, self._rank = attempt, link, dist.get_rank()
         self._saving: Future[None] | None = None
         self._buffer = HostBuffer()
-        self.keeps_all = False
+        self.keeps_all = self.may_be_left = False  # by a rollback
         self.mark: Mark | None = None
 
     def start(self, state: Record, shards: list[Shard]) -> None:
         self.wait()
         copies, wait_for_copies = self._buffer.copy([shard for shard in shards if not shard.is_copy])
         self._saving = Future()
-        report = {"step": state["global_step"], "rank": self._rank, "keeps_all": self.keeps_all, "mark": self.mark}
+        report = {"step": state["global_step"], "rank": self._rank, "mark": self.mark}
+        report |= {"keeps_all": self.keeps_all, "may_be_left": self.may_be_left}
         arguments = (report, None if self._rank else encode(state), copies, wait_for_copies, self._saving)
         # A daemon, so that a worker which has lost its peers can still exit.
         threading.Thread(target=self._save, args=arguments, daemon=True).start()

@@ -4,11 +4,16 @@ import { call, jobPath, request, session } from "./api.js";
 import { button, explain, h, keyed, openDialog, table } from "./dom.js";
 import { size, when, whole } from "./words.js";
 
-const REASONS = { pinned: "pinned", keep_every: "keep_every", phase_end: "the end of a phase", before_decay: "before the decay", recent: "recent", timed: "by the clock" };
+const REASONS = {
+  pinned: "pinned", keep_every: "keep_every", phase_end: "the end of a phase", before_decay: "before the decay", run_end: "the end of the run",
+  before_spike: "before a spike", best: "the best validation loss", healthy: "the last healthy", earlier_setting: "an earlier keep_checkpoints",
+  recent: "recent", timed: "by the clock",
+};
+const PASSING = ["recent", "timed", "healthy", "best"];
 const FAILED = /the export has failed: (.*)/s;
 const END_BYTES = 1024;  // of zeros, with which a whole tar ends
 
-export const isMilestone = ({ reasons }) => reasons.some((reason) => reason !== "recent" && reason !== "timed");
+export const isMilestone = ({ reasons }) => reasons.some((reason) => !PASSING.includes(reason));
 
 async function download(id, step) {
   const dialog = openDialog(`Export step ${whole(step)}`, h("p", "The model is being made and fetched. That can take minutes."));

@@ -47,6 +47,8 @@ export class Comparison {
 
   swatch(job) { return this.#lines.has(job.id) && swatch(this.#lines.get(job.id).colour); }
 
+  get heldOutSets() { return new Set([...this.#lines.values()].map(({ curve }) => curve.validations.at(-1)?.val_set).filter(Boolean)).size; }
+
   async update(all) {
     const [jobs, before] = [all.slice(0, COLOURS.length), this.#lines];
     const free = COLOURS.filter((colour) => !jobs.some(({ id }) => before.get(id)?.colour === colour));
@@ -68,6 +70,7 @@ export function comparePage(ids) {
     fill(remarks, notices([
       ...ids.filter((_, index) => !found[index]).map((id) => `${id} has been deleted, or never existed.`),
       ...(jobs.length > COLOURS.length ? [`Only the first ${COLOURS.length} are drawn.`] : []),
+      ...(comparison.heldOutSets > 1 ? ["The jobs validate on different held-out sets, so their validation losses cannot be compared."] : []),
       ...(jobs.length && !jobs.some((job) => job.step) ? ["No steps yet."] : []),
     ]));
     const heads = jobs.map((job) => h("", h(".cut", comparison.swatch(job), link("jobs", job.id, title(job))), job.name && h(".small", job.id)));

@@ -21,7 +21,7 @@ function facts(job) {
 function news(job, checkpoints) {
   if (job.state === "failed") return h(".notice.bad.stack", h("h2", "Why it failed"), h("p", job.reason), h("h2", "What to do next"), nextSteps(job, checkpoints));
   const quiet = silence(job) && `No step for ${duration(silence(job))}. It may be validating or saving; workers that make no progress for ${duration(job.spec.train.stall_timeout_s)} are replaced.`;
-  return notices([job.reason, job.held_by && `The admin ${job.held_by} paused it, so only an admin can resume it.`, quiet].filter(Boolean));
+  return notices([job.reason, job.held_by && `The admin ${job.held_by} paused it, so only an admin can resume it.`, quiet, ...job.warnings].filter(Boolean));
 }
 
 function figures(job, curve) {

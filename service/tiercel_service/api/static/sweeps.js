@@ -9,10 +9,10 @@ import { badge, decimal, hasEnded, progress, when, whole, written } from "./word
 
 export function sweepsPage() {
   const [list, paging, cursors] = [h(".card"), h(".row"), history.state?.cursors ?? []];
-  const row = ({ id, grid, jobs, owner, created_at }) => keyed(id, [
+  const row = ({ id, grid, jobs, ranking, owner, created_at }) => keyed(id, [
     [link("sweeps", id), h(".soft.small", Object.keys(grid).join(", "))],
     `${jobs.filter(hasEnded).length} of ${jobs.length}`,
-    decimal(jobs[0].val_loss),
+    decimal(ranking?.val_loss[jobs[0].id]),
     owner,
     when(created_at),
   ]);
@@ -49,20 +49,21 @@ export function sweepPage(id) {
     await comparison.update(jobs);
     fill(buttons, sweepActions(path, sweep));
     fill(facts, `${sweep.owner} · submitted ${when(sweep.created_at)}`, sweep.parent && [" · from ", link("jobs", sweep.parent), ` at step ${whole(sweep.parent_step)}`]);
-    const isUneven = new Set(jobs.filter((job) => job.val_loss != null).map((job) => job.step / job.total_steps)).size > 1;
+    const losses = sweep.ranking?.val_loss ?? {};
     fill(remarks, notices([
       ...sweep.warnings,
-      ...(isUneven ? ["The jobs have not come equally far, so their order may mislead."] : []),
-      ...(jobs.length > COLOURS.length ? [`Only the best ${COLOURS.length} are drawn.`] : []),
+      ...(sweep.why_unranked && jobs.some((job) => job.val_loss != null) ? [`There is no ranking: ${sweep.why_unranked}.`] : []),
+      ...(jobs.length > COLOURS.length ? [`Only the first ${COLOURS.length} are drawn.`] : []),
     ]));
     const rows = jobs.map((job, place) => keyed(job.id, [
-      h(".cut", job.val_loss == null ? "–" : `${place + 1}`, " ", comparison.swatch(job)),
+      h(".cut", job.id in losses ? `${place + 1}` : "–", " ", comparison.swatch(job)),
       link("jobs", job.id, Object.values(points[job.id]).map(written).join(", ")),
-      decimal(job.val_loss),
+      decimal(losses[job.id]),
       badge(job),
       progress(job),
     ]));
-    fill(ranking, table("Jobs, best first", ["Rank", h("span", Object.keys(grid).join(", ")), "Validation loss", "State", "Steps?"], rows));
+    const at = sweep.ranking && h("p.soft.small", `Ranked on one held-out set, at ${whole(sweep.ranking.consumed_tokens)} tokens.`);
+    fill(ranking, table("Jobs, best first", ["Rank", h("span", Object.keys(grid).join(", ")), "Validation loss", "State", "Steps?"], rows), at);
   }
 
   return { parts: [h(".row", h("h1", id), buttons), facts, remarks, ranking, comparison.board.element], refresh };

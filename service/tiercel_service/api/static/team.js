@@ -2,7 +2,7 @@
 
 import { call, nullIfGone, session, withQuery } from "./api.js";
 import { ask, button, card, explain, fill, h, keyed, table } from "./dom.js";
-import { amount, short, whole } from "./words.js";
+import { amount, short, size, whole } from "./words.js";
 
 const PERIODS = { "": "All time", 30: "The last 30 days", 7: "The last 7 days", 1: "Today, in UTC" };
 const limitPath = (user) => `limits/${encodeURIComponent(user).replaceAll(".", "%2E")}`;
@@ -25,8 +25,8 @@ export function teamPage() {
   async function refresh() {
     const [{ usage }, { limits }, me] = await Promise.all([call(withQuery("usage", { days: period.value })), call("limits"), call("me")]);
     fill(own, `Your limit on workers: ${shown(me.limits.max_workers)}. On priority: ${shown(me.limits.max_priority)}.`);
-    const uses = usage.map((each) => keyed(each.user, [each.user, whole(each.workers), amount(each.worker_hours), short(each.tokens)]));
-    fill(used, uses.length ? table("Usage", ["User", "Workers now", "Worker-hours", "Tokens"], uses) : h("p.soft", "Nothing has been trained in this time."));
+    const uses = usage.map((each) => keyed(each.user, [each.user, whole(each.workers), amount(each.worker_hours), short(each.tokens), size(each.bytes)]));
+    fill(used, uses.length ? table("Usage", ["User", "Workers now", "Worker-hours", "Tokens", "Stored?"], uses) : h("p.soft", "Nothing has been trained in this time."));
     const rows = limits.map((each) => keyed(each.user, [
       each.user === "*" ? "Everyone else" : each.user,
       shown(each.max_workers),

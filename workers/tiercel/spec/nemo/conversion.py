@@ -52,5 +52,12 @@ class Conversion:
         for key, values in accepted.items():
             self.take_if(key, *values)
 
+    def require(self, accepted: Mapping[str, tuple[object, ...]], cure: str) -> None:
+        """Refuse any other value of these keys, because the spec would put something else in its place."""
+        self.imply(accepted)
+        for key in accepted.keys() & self.left.keys():
+            known = ", ".join(map(str, accepted[key]))
+            raise InputError(f"{key} is {self.left[key]!r}, and Tiercel has only {known}; {cure}")
+
     def differs(self, key: str, how: str) -> None:
         self.differences.append((key, how))

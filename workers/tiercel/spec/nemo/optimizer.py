@@ -30,6 +30,8 @@ def convert_optimizer(nemo: Conversion) -> None:
         nemo.keys["optimizer.clip_grad"] = 0
     nemo.keys["parallel.distributed_optimizer"] = name in _SHARDED
     nemo.imply(_IMPLIED)
+    if name != "adam":
+        nemo.require({"model.optim.name": _ADAMW}, "choose one of those in the config")
     if nemo.keys.get("optimizer.weight_decay"):
         nemo.differs(
             "model.optim.weight_decay", "NeMo also decays the embedding and the RG-LRU's parameters; Tiercel does not"

@@ -12,7 +12,7 @@ _DECAYS = {
     **dict.fromkeys(("WarmupPolicy", "WarmupHoldPolicy"), "constant"),
 }
 _HOLDING = ("WarmupHoldPolicy", "PolynomialHoldDecayAnnealing")
-_IMPLIED = {f"{_SCHED}.power": (1,), f"{_SCHED}.cycle": (False,), f"{_SCHED}.last_epoch": (-1,)}
+_SHAPE = {f"{_SCHED}.power": (1,), f"{_SCHED}.cycle": (False,)}
 
 
 def convert_schedule(nemo: Conversion) -> None:
@@ -20,12 +20,14 @@ def convert_schedule(nemo: Conversion) -> None:
         nemo.keys["optimizer.decay"] = "constant"
         return
     name = nemo.peek(f"{_SCHED}.name")
-    nemo.imply({**_IMPLIED, f"{_SCHED}.name": tuple(_DECAYS)})
+    nemo.require({f"{_SCHED}.name": tuple(_DECAYS)}, "choose one of those in the config")
+    nemo.require(_SHAPE, "remove the key from the config")
+    nemo.take_if(f"{_SCHED}.last_epoch", -1)
     nemo.carry({f"{_SCHED}.min_lr": "optimizer.min_lr"}, {f"{_SCHED}.min_lr": 0.0})
     steps = nemo.keys.get("train.max_steps", 0)
     horizon = _horizon(nemo, steps)
     warm = _length(nemo, "warmup", horizon) or 0
-    curve: dict[str, Any] = {"warmup_steps": warm + 1, "decay": _DECAYS.get(name, "cosine")}
+    curve: dict[str, Any] = {"warmup_steps": warm + 1, "decay": _DECAYS[name]}
     if horizon:
         curve |= _decay(nemo, name, warm, horizon, steps)
     elif curve["decay"] == "wsd":
@@ -51,7 +53,7 @@ def _length(nemo: Conversion, phase: str, horizon: int) -> int | None:
 
 
 def _decay(nemo: Conversion, name: str, warm: int, horizon: int, steps: int) -> dict[str, Any]:
-    decay = _DECAYS.get(name, "cosine")
+    decay = _DECAYS[name]
     hold = _length(nemo, "hold", horizon) if name in _HOLDING else None
     held_until = warm + (hold or 0)
     if decay == "wsd" and held_until < horizon:

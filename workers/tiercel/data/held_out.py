@@ -1,0 +1,264 @@
+"""Held-out sets: how one is drawn from a phase's sources, and how its samples are read.
+
+A set is a pair of token files. Each document of the pair is a sample without its padding: its inputs, its labels
+(as `~id` where they do not count) and its positions. The last document holds the hashes of the set's documents.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiercel.data import overlap
+from tiercel.data.cache import Progress, cache_folder, digest_of, explaining_failure, new_pair, no_progress
+from tiercel.data.corpus import Corpus, Itinerary
+from tiercel.data.document_hashes import HASH_TYPE, Hashes
+from tiercel.data.order import Blend
+from tiercel.data.records import RECORD_TYPE, unmarked
+from tiercel.data.streams import Dataset, Part, Sample
+from tiercel.data.token_files import TokenFile, TokenWriter
+from tiercel.runs.manifest import HeldOutSet, PreparedData
+from tiercel.spec.course import Course, Phase
+from tiercel.spec.errors import InputError
+from tiercel.spec.job import JobSpec
+from tiercel.spec.listed import Role, key_of
+from tiercel.stores import Place
+
+_FORMAT = 1
+_FEWEST_SAMPLES = 64  # of each source for its own loss, where it has them and `val_samples` is no lower
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+def val_loss_phase(course: Course, phase: Phase) -> Phase:
+    """Give the phase whose held-out set `val_loss` is on: the first that has one. Earlier editions take each's own."""
+    if not phase.spec.data.spreads_held_out:
+        return phase
+    return next((each for each in course.phases if each.spec.data.validation or course.held_out_fraction), phase)
+
+
+def _role(phase: Phase) -> Role:
+    return "validation" if phase.spec.data.validation else "sources"
+
+
+def drawn_from(itinerary: Itinerary, phase: Phase) -> str:
+    """Digest what decides a phase's held-out set. Phases with the same digest share one."""
+    spec, contents = phase.spec, [source.content for source in itinerary.sources(phase, _role(phase))]
+    splits = None if spec.data.validation else [lane.split for lane in itinerary.mixes(phase.place + 1)[-1].lanes]
+    settings = spec.batch.seq_length, spec.data.reset_at_documents, spec.train.val_samples, spec.data.spreads_held_out
+    return digest_of(contents, splits, settings)
+
+
+def _spread_order(size: int, count: int) -> list[int]:
+    """Give `count` of the numbers below `size`, in an order whose every beginning is evenly spread."""
+    stride = next(n for n in range(round(size * _GOLDEN_RATIO), 2 * size + 2) if math.gcd(n, size) == 1)
+    return [turn * stride % size for turn in range(count)]
+
+
+class _Choice(NamedTuple):
+    """What is to be taken from one source."""
+
+    part: Part
+    candidates: list[int]  # samples, the most wanted first; the later ones stand in for those that are all duplicates
+    in_val_loss: int
+    wanted: int
+
+
+def _choose(parts: Sequence[Part], spec: JobSpec) -> Iterator[_Choice]:
+    """Draw from the sources in proportion to their size, and then add to each that has got few."""
+    sizes = [part.size or int(part.has_rest) for part in parts]
+    limit, blend = spec.train.val_samples or sum(sizes), Blend(sizes)
+    for source, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+        in_val_loss = blend.drawn_from(source, min(limit, sum(sizes)))
+        wanted = min(size, max(in_val_loss, min(_FEWEST_SAMPLES, limit)))
+        candidates = list(range(wanted))
+        if spec.data.spreads_held_out and size:
+            candidates = _spread_order(size, min(size, max(2 * wanted, _FEWEST_SAMPLES)))
+        if wanted == part.size > 0 and part.has_rest:  # a source that is taken whole
+            candidates, wanted = [*candidates, size], wanted + 1
+        yield _Choice(part, candidates, in_val_loss, wanted)
+
+
+class _Search(NamedTuple):
+    """The documents in one source's candidates."""
+
+    numbers: NDArray[np.int64]
+    hashes: Hashes
+    is_duplicate: NDArray[np.bool_]
+
+
+class _Drawing:
+    def __init__(self, spec: JobSpec, data: PreparedData, phase: Phase, progress: Progress) -> None:
+        self._spec, self._phase, self._progress = spec, phase, progress
+        self._keys = [key_of(source, phase.spec.data) for source in getattr(phase.spec.data, _role(phase))]
+        self._sources = Itinerary(spec, data).sources(phase, _role(phase))
+        self._choices = list(_choose(Corpus(spec, data, phase.first_step).held_out(), phase.spec))
+        self._trained = overlap.training_sources(spec, data) if spec.data.spreads_held_out else []
+
+    def _search(self) -> list[_Search]:
+        """Look for the candidates' documents in the training sources, in one pass over their hashes."""
+        if not self._trained:
+            return [_Search(np.empty(0, np.int64), np.empty(0, HASH_TYPE), np.empty(0, bool))] * len(self._choices)
+        numbers, hashes = [], []
+        for (path, _), source, choice in zip(self._keys, self._sources, self._choices, strict=True):
+            found = [np.unique(choice.part.label_documents(index)) for index in choice.candidates]
+            numbers.append(np.unique(np.concatenate([np.empty(0, np.int64), *found])))
+            hashes.append(overlap.hashes_of(self._spec, path, source, self._progress).at(numbers[-1]))
+        counts = overlap.count_in_training(self._spec, np.concatenate(hashes), self._trained, self._progress).sum(0)
+        own = 0 if self._phase.spec.data.validation else 1  # a held-out part lies inside its training source
+        is_duplicate = np.split(counts > own, list(accumulate(map(len, numbers)))[:-1])
+        return [_Search(*each) for each in zip(numbers, hashes, is_duplicate, strict=True)]
+
+    def _why_overlapping(self, searches: Sequence[_Search]) -> str | None:
+        if not self._trained:
+            return None
+        if not self._phase.spec.data.validation:
+            counted = [search for search, choice in zip(searches, self._choices, strict=True) if choice.in_val_loss]
+            if all(search.is_duplicate.all() for search in counted):
+                return "every held-out document is repeated elsewhere in the training sources"
+            return None
+        for key, search in zip(self._keys, searches, strict=True):
+            duplicates, documents = int(search.is_duplicate.sum()), len(search.numbers)
+            if overlap.are_too_many(duplicates, documents):
+                return f"{duplicates:,} of the {documents:,} documents examined in {key[0]} are also in data.sources"
+            if lines := overlap.shared_lines(key, self._trained):
+                return lines
+        return None
+
+    def _rows(self, choice: _Choice, left_out: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
+        """Yield each candidate that has a label which counts, as [3, time]."""
+
+        def read(index: int) -> NDArray[Any] | None:
+            sample = choice.part.sample(index, resets=self._phase.spec.data.reset_at_documents, with_mask=True)
+            counts = sample["loss_mask"].copy()
+            if len(left_out):
+                documents = choice.part.label_documents(index)
+                counts[: len(documents)] &= ~np.isin(documents, left_out)
+            labels = np.where(counts, sample["labels"], ~sample["labels"])
+            rows = np.stack([sample["input_ids"], labels, sample["position_ids"]])
+            return rows[:, ~sample["padding_mask"]] if counts.any() else None
+
+        found = choice.part.stream.files[0].bin.place.each(read, choice.candidates)
+        return (rows for rows in found if rows is not None)
+
+    def write(self, index: Path) -> dict[str, Any]:
+        """Write the pair, and give the fields of `HeldOutSet` that describe it."""
+        searches, digest, samples = self._search(), hashlib.sha256(), []
+        why_overlapping = self._why_overlapping(searches)
+        with TokenWriter(index, RECORD_TYPE) as writer:
+            for choice, search in zip(self._choices, searches, strict=True):
+                left_out, taken = search.numbers[search.is_duplicate & (not why_overlapping)], 0
+                for taken, rows in zip(range(1, choice.wanted + 1), self._rows(choice, left_out), strict=False):
+                    writer.write(rows.flatten(), np.array([rows.size]))
+                    if taken <= choice.in_val_loss:
+                        digest.update(rows[1][rows[1] >= 0].astype(RECORD_TYPE).tobytes())
+                samples.append([min(taken, choice.in_val_loss), max(0, taken - choice.in_val_loss)])
+            hashes = np.concatenate([search.hashes[~search.is_duplicate] for search in searches])
+            closing = np.append(hashes.view(RECORD_TYPE), 0)  # a document cannot be empty
+            writer.write(closing, np.array([len(closing)]))
+            writer.finish()
+        return {
+            "fingerprint": digest.hexdigest()[:16],
+            "seq_length": self._phase.spec.batch.seq_length,
+            "samples": samples,
+            "documents": sum(len(search.numbers) for search in searches),
+            "duplicates": sum(int(search.is_duplicate.sum()) for search in searches),
+            "overlap": why_overlapping,
+            "checked": [source.prepared.content for source in self._trained],
+        }
+
+
+def draw(spec: JobSpec, data: PreparedData, phase: Phase, progress: Progress = no_progress) -> HeldOutSet:
+    """Find a phase's held-out set in the token cache, or make it there. The phase's sources must be open."""
+    origin = drawn_from(Itinerary(spec, data), phase)
+    trained = [(each.prepared.content, each.prepared.digest) for each in overlap.training_sources(spec, data)]
+    own = [source.digest for source in Itinerary(spec, data).sources(phase, _role(phase))]
+    entry = cache_folder() / "held-out" / f"{digest_of(_FORMAT, origin, own, trained, spec.model.vocabulary)}.json"
+    with explaining_failure("the held-out set"):
+        if not entry.has_appeared():
+            with new_pair(cache_folder()) as draft:
+                draft.publish(entry, [_Drawing(spec, data, phase, progress).write(draft.idx)])
+        try:
+            pair, described = json.loads(entry.read_bytes())
+            return HeldOutSet(pair, origin, **described)
+        except (ValueError, TypeError):
+            raise InputError(f"the cached held-out set is damaged; delete {entry}") from None
+
+
+def cached_index(held_out: HeldOutSet) -> Place:
+    return cache_folder() / "tokens" / f"{held_out.pair}.idx"
+
+
+def document_hashes(index: Place) -> Hashes:
+    file = TokenFile.open(index)
+    return file.read(file.document_start(file.documents - 1), file.size - 1).astype(RECORD_TYPE).view(HASH_TYPE)
+
+
+@dataclass(frozen=True)
+class HeldOutSamples(Dataset):
+    """A set's samples at any `seq_length`. `buckets` gives each label's source.
+
+    A longer sample holds several of the set's, each with its own positions, and a shorter one a piece of one.
+    """
+
+    held_out: HeldOutSet
+    index: Place
+    seq_length: int
+    in_val_loss: bool = True  # false: the further samples, which count only in their source's own loss
+
+    @property
+    def is_remote(self) -> bool:
+        return self.index.is_remote
+
+    @cached_property
+    def _file(self) -> TokenFile:
+        return TokenFile.open(self.index)
+
+    @cached_property
+    def _pieces(self) -> list[tuple[int, int, int]]:
+        """List each piece's source, its document in the pair, and its first position there."""
+        pieces, first, is_cut = [], 0, self.seq_length < self.held_out.seq_length
+        edges = self._file.document_starts(0, self._file.documents)
+        for source, (counted, further) in enumerate(self.held_out.samples):
+            middle, stop = first + counted, first + counted + further
+            for document in range(first, middle) if self.in_val_loss else range(middle, stop):
+                length = (edges[document + 1] - edges[document]) // 3 if is_cut else 1
+                pieces += [(source, document, start) for start in range(0, length, self.seq_length)]
+            first = stop
+        return pieces
+
+    @property
+    def _pieces_per_sample(self) -> int:
+        return max(1, self.seq_length // self.held_out.seq_length)
+
+    def __len__(self) -> int:
+        return -(-len(self._pieces) // self._pieces_per_sample)
+
+    def __getitem__(self, position: int) -> Sample:
+        if not 0 <= position < len(self):
+            raise IndexError(position)
+        found, first = [], position * self._pieces_per_sample
+        for source, document, start in self._pieces[first : first + self._pieces_per_sample]:
+            stored = self._file.read(self._file.document_start(document), self._file.document_start(document + 1))
+            inputs, labels, positions = stored.reshape(3, -1)[:, start : start + self.seq_length]
+            positions = np.minimum(positions, np.arange(len(positions)))
+            found.append(np.stack([inputs, labels, positions, np.full_like(inputs, source)]))
+        filled = sum(rows.shape[1] for rows in found)
+        zeros = np.zeros(self.seq_length - filled, np.int64)
+        padding = np.stack([zeros, ~zeros, np.arange(len(zeros)), zeros])
+        inputs, labels, positions, buckets = np.concatenate([*found, padding], axis=1)
+        return {
+            "input_ids": inputs,
+            "labels": unmarked(labels),
+            "position_ids": positions,
+            "loss_mask": labels >= 0,
+            "padding_mask": np.arange(self.seq_length) >= filled,
+            "buckets": buckets,
+        }

@@ -1,0 +1,93 @@
+"""Which of the files in a folder or a glob are its data, and the refusal of one that is incomplete or mixed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tiercel.resolving.formats import format_by_name
+from tiercel.spec.data import Reading
+from tiercel.spec.errors import InputError
+from tiercel.stores import File, Place
+
+LFS_POINTER = "a Git LFS pointer, whose content `git lfs pull` would fetch"
+UNFINISHED_SUFFIXES = (".incomplete", ".partial", ".part", ".crdownload", ".aria2", ".tmp")
+
+_SIDE_FILES = {
+    "a checksum": r".*\.(md5|sha\d+|crc|etag)(sum)?|(md5|sha\d+)sums?(\.txt)?|checksums?(\.\w+)?",
+    "a marker": r"_success|_done|done|_(started|committed)_\d+|.*\.(done|success)|thumbs\.db|desktop\.ini",
+    "metadata": r"_(common_)?metadata|dataset_(infos?|dict)\.json|.*_indexmap_.*\.npy|.*\.idx\.(npy|info)",
+}
+_CARD = re.compile(r"(readme|license|licence|citation)(\.(md|txt|rst|cff))?")
+_BESIDE_RECORDS = re.compile(r".*\.(md|rst|py|sh|ipynb|ya?ml|toml|lock|log|png|jpe?g|svg|gif|pdf)")
+_POINTER, _POINTER_SIZES = b"version https://git-lfs.github.com/spec/", range(120, 161)
+_SHARD = re.compile(r"(?P<series>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)[^/]*")
+_FORMAT_NAMES = {"text": "text", "jsonl": "JSONL", "parquet": "Parquet", "tokens": ".bin/.idx files"}
+
+
+def is_pointer(file: File) -> bool:
+    return file.size in _POINTER_SIZES and file.place.read_range(0, len(_POINTER))[0] == _POINTER
+
+
+def is_unfinished(file: Place) -> bool:
+    return file.name.lower().endswith(UNFINISHED_SUFFIXES)
+
+
+def side_files(found: Sequence[Place], reading: Reading) -> dict[Place, str]:
+    """Find the well-known files that only stand beside the data, and say what each is."""
+    names = {file: file.name.lower() for file in found}
+    side = {}
+    for what, pattern in _SIDE_FILES.items():
+        side.update({file: what for file, name in names.items() if re.fullmatch(pattern, name)})
+    if reading.edition < 3:
+        side.update({file: "unfinished" for file in found if is_unfinished(file)})
+    side.update({file: "metadata" for file in found if "__MACOSX" in file.parts})
+    cards = {file for file, name in names.items() if _CARD.fullmatch(name)}
+    data = [file for file in found if file not in side and file not in cards]
+    are_records = reading.format in ("jsonl", "parquet") or reading.kind != "text"
+    if are_records or any(format_by_name(file) != "text" for file in data):
+        if reading.edition < 3:
+            side.update({file: "not data" for file in data if _BESIDE_RECORDS.fullmatch(names[file])})
+    elif any(names[file].endswith(".md") for file in data):  # among other pages, a README is one more
+        cards = {file for file in cards if not names[file].endswith(".md")}
+    return side | dict.fromkeys(cards, "a card or a licence")
+
+
+def require_finished(source: str, files: Sequence[Place]) -> None:
+    if unfinished := sorted(file.name for file in files if is_unfinished(file)):
+        raise InputError(
+            f"{source} is incomplete: {unfinished[0]} is still being downloaded or written; let that finish, or "
+            "delete the file"
+        )
+
+
+def require_every_shard(source: str, files: Sequence[Place]) -> None:
+    """Refuse a folder that has only some files of a series such as train-00003-of-00128."""
+    numbers: dict[tuple[Place, str, int], set[int]] = defaultdict(set)
+    for file in files:
+        if shard := _SHARD.fullmatch(file.name):
+            numbers[file.parent, shard["series"], int(shard["count"])].add(int(shard["number"]))
+    for (_, series, count), found in sorted(numbers.items(), key=str):
+        if len(found) < count:
+            raise InputError(
+                f"{source} is incomplete: it has {len(found)} of the {count} shards {series}*; fetch the rest, or "
+                f"to train on these alone give the source `include: '{series}*'`, or name them with a glob"
+            )
+
+
+def require_one_format(source: str, files: Sequence[Place], reading: Reading) -> None:
+    """Refuse files of several formats, unless the source says how all are to be read."""
+    if reading.format:
+        return
+    by_format = defaultdict(list)
+    for file in files:
+        by_format[format_by_name(file)].append(file)
+    if len(by_format) > 1:
+        groups = sorted(by_format.items(), key=lambda group: (-len(group[1]), group[0]))
+        found = " and ".join(
+            f"{_FORMAT_NAMES[name]} ({len(own):,}, such as {min(file.name for file in own)})" for name, own in groups
+        )
+        example = f"*{groups[0][1][0].suffix}"
+        raise InputError(
+            f"{source} mixes {found}; say which files are meant with the source's `include`, as in "
+            f"`include: '{example}'`, or with a glob. For several formats, list a source for each"
+        )
