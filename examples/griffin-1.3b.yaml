@@ -1,6 +1,6 @@
 # The spec of docs/recipe.md. It has never been run.
 name: griffin-1.3b
-model: {preset: griffin-1.3b, vocab_size: null}
+model: {preset: griffin-1.3b}
 precision: bf16-mixed
 batch:
   seq_length: 2048

@@ -57,7 +57,7 @@ def test_evaluate_gives_a_stored_runs_own_val_loss(stored, name):
     run_job(run_dir, stored / "data" / "squares.txt", *sections)  # which tells it where its text is now
     found = json.loads(tiercel_here("evaluate", run_dir, "--step", 3, "--json").stdout)
     assert found[0]["loss"] == pytest.approx(expected, rel=1e-3)
-    assert [row[0] for row in RunFolder(run_dir).events.summary().val_losses] == [3, 6]
+    assert [row[0] for row in RunFolder(run_dir).events.summary().val_losses] == [3, 4, 6]
 
 
 @pytest.mark.parametrize("name", ["dense", "experts"])

@@ -82,7 +82,7 @@ def test_weights_and_separate_validation(numbers):
         == 80
     )
     spec = JobSpec(**document(numbers / "a", *PLAIN, *separate))
-    assert inputs(held_out_of(spec)) == [b"b000", b"b031", b"b012"]
+    assert inputs(held_out_of(spec)) == [b"b008", b"b025", b"b041"]
     spec = JobSpec(**document(numbers / "a", *PLAIN, *separate, "data.edition=2"))
     assert inputs(held_out_of(spec)) == [b"b000", b"b001", b"b002"]
 

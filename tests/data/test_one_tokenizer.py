@@ -1,5 +1,6 @@
 """A run has one tokenizer, and knows all about it."""
 
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -96,7 +97,11 @@ def test_only_a_missing_file_on_the_hub_counts_as_missing(tmp_path, text, tokeni
             code = next(answers, 200) if name == "tokenizer_config.json" else 200 if name in files else 404
             content = files[name] if code == 200 else b""
             self.send_response(code)
-            headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{name}"', "Content-Length": len(content)}
+            headers = {
+                "X-Repo-Commit": "a" * 40,
+                "ETag": f'"{hashlib.sha1(content).hexdigest()}"',
+                "Content-Length": len(content),
+            }
             for header in (headers | ({"X-Error-Code": "EntryNotFound"} if code == 404 else {})).items():
                 self.send_header(*header)
             self.end_headers()

@@ -56,7 +56,8 @@ def test_an_ambiguous_file_is_refused_until_its_format_is_given(tmp_path, name, 
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("part-0", LINES), ("a.csv", b"id,body\n1,ab\n"), ("a.tsv.gz.00", gzip.compress(b"1\tab"))]
+    ("name", "content"),
+    [("part-0", LINES), ("a.csv", b"id,body\n1,ab\n"), ("a.tsv.gz.00", gzip.compress(b"1\tab", mtime=0))],
 )
 def test_records_may_be_trained_on_as_they_are(tmp_path, name, content):
     source = folder_of(tmp_path, {name: content}) / name
@@ -82,7 +83,9 @@ def test_what_stands_beside_the_data_is_left_out_and_listed(tmp_path):
     files = dict.fromkeys(beside, b"beside") | {"data/a.jsonl": LINES * 999}
     source = folder_of(tmp_path / "set", files)
     assert documents_in(source) == DOCUMENTS * 999
-    plan = json.loads(tiercel_here("plan", spec := spec_file(tmp_path, source), "--json").stdout)
+    plan = json.loads(
+        tiercel_here("plan", spec := spec_file(tmp_path, source, "data.allow_overlap=true"), "--json").stdout
+    )
     left_out = plan["sources"][0]["left_out"]
     assert left_out == {f"{source}/{name}": what for name, what in beside.items()}
     assert "LICENSE, README.md" in tiercel_here("data", "prepare", spec).stderr

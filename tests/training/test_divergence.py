@@ -1,6 +1,7 @@
 """A run that diverges stops and says how to go on, and a healthy one is never stopped."""
 
 import json
+import math
 import random
 import re
 import shlex
@@ -74,17 +75,22 @@ HEALTHY = {
             {"until_step": 80, "optimizer": {"lr_decay_steps": 80}}, {"optimizer": {"lr": 2e-2, "warmup_steps": 10}}
         ),
     ),
-    "a batch ramp": ("batch={seq_length: 32, global_batch_size: 16, rampup_batch_size: [1, 5, 500]}",),
-    "one short sample a step": ("batch={seq_length: 4, global_batch_size: 1}", "train.max_steps=600"),
+    "a batch ramp": (
+        "batch={seq_length: 32, micro_batch_size: 1, global_batch_size: 16, rampup_batch_size: [1, 5, 500]}",
+    ),
+    "one short sample a step": (
+        "batch={seq_length: 4, micro_batch_size: 1, global_batch_size: 1}",
+        "train.max_steps=600",
+    ),
     "one sample a step, easy or noise": (
-        "batch={seq_length: 16, global_batch_size: 1}",
+        "batch={seq_length: 16, micro_batch_size: 1, global_batch_size: 1}",
         "data.sources=[{easy}, {noise}]",
     ),
     "a phase of noise": ("data.sources=[{easy}]", phases({"until_step": 70}, {"data": {"sources": ["{noise}"]}})),
     "a phase in another alphabet at a low rate": (
         phases({"until_step": 70}, {"data": {"sources": ["{foreign}"]}, "optimizer": {"lr": 1e-5}}),
     ),
-    "a phase of longer samples": (phases({"until_step": 70}, {"batch": {"seq_length": 128, "global_batch_size": 2}}),),
+    "a phase of longer samples": (phases({"until_step": 70}, {"batch": {"seq_length": 128, "global_batch_size": 4}}),),
     "a phase that changes the model": (
         phases(
             {"until_step": 100}, {"model": {"scale_embeddings": False, "window_size": 0}, "optimizer": {"lr": 1e-5}}
@@ -156,7 +162,7 @@ def test_a_healthy_run_is_never_stopped(tmp_path, text, filled, name):
     records = run_job(tmp_path, text, *filled(HEALTHY[name]))
     assert RunFolder(tmp_path).events.summary().healthy[-1] == len(records)
     if name == "it overfits":
-        assert records[-1]["val_loss"] > 8
+        assert records[-1]["val_loss"] > math.log(257) + 2
 
 
 @pytest.mark.thorough

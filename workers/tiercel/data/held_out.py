@@ -56,10 +56,11 @@ def drawn_from(itinerary: Itinerary, phase: Phase) -> str:
     return digest_of(contents, splits, settings)
 
 
-def _spread_order(size: int, count: int) -> list[int]:
-    """Give `count` of the numbers below `size`, in an order whose every beginning is evenly spread."""
+def _spread_order(size: int, first: int, count: int) -> list[int]:
+    """Give `count` of the numbers below `size`: `first` at equal distances, and then others that fill the gaps."""
     stride = next(n for n in range(round(size * _GOLDEN_RATIO), 2 * size + 2) if math.gcd(n, size) == 1)
-    return [turn * stride % size for turn in range(count)]
+    even = [(2 * turn + 1) * size // (2 * first) for turn in range(first)]
+    return list(dict.fromkeys([*even, *(turn * stride % size for turn in range(count))]))[:count]
 
 
 class _Choice(NamedTuple):
@@ -80,7 +81,7 @@ def _choose(parts: Sequence[Part], spec: JobSpec) -> Iterator[_Choice]:
         wanted = min(size, max(in_val_loss, min(_FEWEST_SAMPLES, limit)))
         candidates = list(range(wanted))
         if spec.data.spreads_held_out and size:
-            candidates = _spread_order(size, min(size, max(2 * wanted, _FEWEST_SAMPLES)))
+            candidates = _spread_order(size, in_val_loss, min(size, max(2 * wanted, _FEWEST_SAMPLES)))
         if wanted == part.size > 0 and part.has_rest:  # a source that is taken whole
             candidates, wanted = [*candidates, size], wanted + 1
         yield _Choice(part, candidates, in_val_loss, wanted)

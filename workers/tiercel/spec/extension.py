@@ -5,14 +5,14 @@ from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.optimizer import OptimizerSpec
 
-_SETS_A_RATE = ("lr", "decay", "warmup_steps", "warmup_tokens", "warmup_from_step")
+RATE_KEYS = ("lr", "decay", "warmup_steps", "warmup_tokens", "warmup_from_step")
 _LARGEST_FALL = 1.2  # times, from one step to the next
 
 DecayFrom = tuple[int, float] | None
 
 
 def _has_same_rate(optimizer: OptimizerSpec, other: OptimizerSpec) -> bool:
-    return all(getattr(optimizer, key) == getattr(other, key) for key in _SETS_A_RATE)
+    return all(getattr(optimizer, key) == getattr(other, key) for key in RATE_KEYS)
 
 
 def _scheduled_rate(course: Course, phase: Phase, step: int, decay_from: DecayFrom) -> float:

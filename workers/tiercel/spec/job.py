@@ -58,7 +58,7 @@ class TrainSpec(Section):
     max_restarts: NonNegative = 3
     """Failures in a row with no new checkpoint."""
     max_skipped_steps: Count = 50
-    """So many non-finite steps in a row fail the job, counted once the loss scale can fall no further."""
+    """So many non-finite steps in a row fail the job."""
     stall_timeout_s: Annotated[Positive, Field(ge=1)] = 600.0
     """Seconds without progress before the workers are replaced."""
     on_spike: Literal["report", "rollback"] = "report"

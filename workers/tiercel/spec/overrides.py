@@ -6,6 +6,7 @@ from typing import Any
 from tiercel.spec.changes import row_of
 from tiercel.spec.course import without_finished_ramp
 from tiercel.spec.documents import merge_overrides
+from tiercel.spec.extension import RATE_KEYS
 from tiercel.spec.history import as_it_was, overlay, phase_keys
 from tiercel.spec.job import JobSpec
 from tiercel.spec.phases import SECTIONS, Keys, displaced_by
@@ -45,6 +46,8 @@ def with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any], step
         document = _seen_from(spec := JobSpec.restore(stored), step)
         if isinstance(batch := changes.get("batch"), dict) and batch.keys() & {"global_batch_size", "micro_batch_size"}:
             document["batch"] |= without_finished_ramp(spec.at(step + 1).batch, spec.course.after(step).samples)
+    if isinstance(optimizer := changes.get("optimizer"), dict) and optimizer.keys() & set(RATE_KEYS):
+        optimizer.setdefault("decay_from", None)
     for section, keys in changes.items():
         if isinstance(keys, dict) and isinstance(document.get(section), dict) and section != "labels":
             document[section] = document[section] | displaced_by(keys)

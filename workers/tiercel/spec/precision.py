@@ -69,7 +69,7 @@ class PrecisionSpec(Section):
     fp16_loss_scale_window: Count = 1000
     """Good steps before it doubles."""
     fp16_hysteresis: Count = 2
-    """Overflows before it starts to halve."""
+    """Skipped steps before it starts to halve."""
 
     fp8: Literal["e4m3", "hybrid"] | None = None
     """`e4m3`, or `hybrid` with e5m2 gradients."""

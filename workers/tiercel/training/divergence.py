@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 _WINDOW = 16  # steps, over which the loss is averaged
 _LEAST_MARGIN = 0.5  # nats
-_LOST_SHARE = 1 / 3  # of what has been learnt. A collapse to the tokens' frequencies loses about half
-_CALM_SHARE = 1 / 3  # of the margin
+_LOST_SHARE = 1 / 4  # of what has been learnt. A collapse to the tokens' frequencies loses a third or more
+_GOOD_SHARE = 1 / 3  # of the margin
 _SHORTEST_PATIENCE, _LONGEST_PATIENCE, _PATIENCE_SHARE = 30, 200, 0.1  # steps; and of the steps so far
 
 # Gives the model's present loss on the batch of an earlier step, or None if that batch cannot be read.
@@ -41,38 +41,39 @@ class Divergence(NamedTuple):
 @dataclass
 class _State:
     start: float | None = None  # the loss before any update on this data, or a uniform guess's if that is higher
-    level: float = 0.0  # of the mean loss: the lowest so far, or on sorted data the recent one
+    level: float = 0.0  # the lowest mean loss so far
+    level_before: float | None = None  # on the data before, if the loss was already too high when that ended
     recent: list[float] = field(default_factory=list)
-    calm: tuple[int, float] | None = None  # the last step whose loss was near the level, and that loss
-    raised_since: int | None = None
+    good: tuple[int, float] | None = None  # the last step on which the model did well, and its loss
+    raised_since: int | None = None  # the first step after that one whose loss was too high
+    raised: int = 0  # how many have been
 
 
 class DivergenceDetector:
     def __init__(self, vocabulary: int, *, is_shuffled: bool) -> None:
         self._uniform, self._is_shuffled, self._state = math.log(vocabulary), is_shuffled, _State()
 
-    @property
-    def _margin(self) -> float:
-        return max(_LEAST_MARGIN, _LOST_SHARE * (self._uniform - self._state.level))
+    def _above(self, level: float, share: float) -> float:
+        """Give the loss that lies that share of the margin above a level."""
+        return level + share * max(_LEAST_MARGIN, _LOST_SHARE * (self._uniform - level))
 
     @property
-    def _limit(self) -> float:
-        """Sorted data may get harder at any step, so there only a loss worse than guessing is too high."""
-        if self._is_shuffled:
-            return self._state.level + self._margin
-        return (self._state.start or self._uniform) + _LEAST_MARGIN
+    def _baseline(self) -> float:
+        """Sorted data may get harder at any step, so there a loss is measured against guessing."""
+        return self._state.level if self._is_shuffled else self._state.start or self._uniform
 
-    def is_calm(self, loss: float) -> bool:
-        """Tell whether a loss is near the level, which shows that the weights behind it are healthy."""
+    def is_healthy(self, loss: float) -> bool:
+        """Tell whether a loss is near the lowest level, which shows that the weights behind it are healthy."""
         state = self._state
-        return state.start is not None and loss <= min(state.level, state.start) + _CALM_SHARE * self._margin
+        level = state.level if state.level_before is None else min(state.level, state.level_before)
+        return state.start is not None and loss <= self._above(level, _GOOD_SHARE)
 
     def begin_phase(self, loss: float, *, has_other_data: bool) -> None:
         """Start afresh if a phase has other data, or its first loss shows that its settings move the level."""
         state = self._state
-        if state.raised_since is not None:  # the rise is the model's, and began before
-            state.level = max(state.level, self._uniform) if has_other_data else state.level
-        elif has_other_data or not self.is_calm(loss):
+        if state.raised and has_other_data:  # the rise is the model's, but this data's level is not known
+            state.level_before, state.level = state.level, max(state.level, self._uniform)
+        elif not state.raised and (has_other_data or not self.is_healthy(loss)):
             self._state = _State()
 
     def observe(self, step: int, loss: float, replay: Replay, *, ends_phase: bool, ends_run: bool) -> Divergence | None:
@@ -80,33 +81,32 @@ class DivergenceDetector:
         state = self._state
         if math.isfinite(loss):
             self._add(step, loss)
-        if state.calm is None:
-            return None
-        since = state.raised_since
         patience = min(max(_SHORTEST_PATIENCE, _PATIENCE_SHARE * step), _LONGEST_PATIENCE)
-        is_due = ends_run or (since is not None and step - since + 1 >= patience)
-        if not (is_due or (since is not None and ends_phase)):
+        is_due = ends_run or state.raised >= patience
+        if state.good is None or not (is_due or (state.raised and ends_phase)):
             return None
-        now = replay(state.calm[0])
-        if now is not None and now <= self._limit:
-            state.raised_since = None
+        now = replay(state.good[0])
+        if now is not None and now <= self._above(self._baseline, 1):
+            state.raised_since, state.raised = None, 0
             return None
-        if not is_due or (now is None and since is None):
+        if not is_due or (now is None and not state.raised):
             return None
-        replayed = None if now is None else (*state.calm, now)
-        return Divergence(since or step + 1, loss, min(state.level, state.calm[1]), self._uniform, replayed)
+        replayed = None if now is None else (*state.good, now)
+        return Divergence(
+            state.raised_since or step + 1, loss, min(state.level, state.good[1]), self._uniform, replayed
+        )
 
     def _add(self, step: int, loss: float) -> None:
         state = self._state
         if state.start is None:
             state.start, state.level = max(loss, self._uniform), loss
-        if loss > self._limit:
-            state.raised_since = state.raised_since or step
+        if loss > self._above(self._baseline, 1):
+            state.raised_since, state.raised = state.raised_since or step, state.raised + 1
             return
-        state.raised_since, state.recent = None, [*state.recent, loss][-_WINDOW:]
-        if self.is_calm(loss):
-            state.calm = step, loss
-        state.level = min(state.level, fmean(state.recent)) if self._is_shuffled else fmean(state.recent)
+        if loss <= self._above(self._baseline, _GOOD_SHARE):
+            state.good, state.raised_since, state.raised = (step, loss), None, 0
+        state.recent = [*state.recent, loss][-_WINDOW:]
+        state.level = min(state.level, fmean(state.recent))
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._state)

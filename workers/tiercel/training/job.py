@@ -147,7 +147,7 @@ class Job(GriffinModule):
         if step == self._phase.first_step:
             detector.begin_phase(loss, has_other_data=has_other_data)
         found = detector.observe(step, loss, self._replay, ends_phase=step == self._phase.last_step, ends_run=ends_run)
-        if self._last_saved == step - 1 > 0 and detector.is_calm(loss):  # this step's loss is that checkpoint's
+        if self._last_saved == step - 1 > 0 and detector.is_healthy(loss):  # this step's loss is that checkpoint's
             self._record("assessed", step=step - 1, healthy=True)
         if not found:
             if ends_run:
