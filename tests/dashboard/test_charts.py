@@ -72,7 +72,7 @@ def test_phases_sources_tasks_counted_tokens_pins_and_previews(api, service, tex
     page = visit(f"jobs/{(job := tuned(api, service, text, tmp_path))}")
     expect(chart(page, "Loss").locator(".annotation-text")).to_have_text(["phase first", "phase anneal"])
     marks = loss_with_checkpoints(page)[2:]
-    assert {mark["name"]: mark["x"] for mark in marks} == {"milestone": [6], "checkpoint": [8, 10]}
+    assert {mark["name"]: mark["x"] for mark in marks} == {"milestone": [6, 10], "checkpoint": [8]}
     records = api.get(f"/jobs/{job}/history").json()["validations"]
     by_source = {line["name"]: line["y"][-1] for line in drawn(page, "Validation loss by source")}
     assert by_source == records[-1]["val_loss_by_source"]

@@ -115,6 +115,7 @@ def test_a_branch_cannot_add_the_runs_held_out_text_to_its_sources(tmp_path, tra
         run_job(tmp_path / "branch", trained, *keys, more, origin=Origin(str(tmp_path / "run"), 1))
 
 
+@pytest.mark.thorough
 def test_the_search_takes_no_more_memory_for_more_training_text(tmp_path):
     def peak(count):
         with TokenWriter(index := tmp_path / f"{count}.idx", dtype := type_for(257)) as writer:

@@ -131,7 +131,7 @@ def test_every_layout_gives_one_workers_run_and_biases(tmp_path, text, alone, la
     ("precision", "workers"),
     [
         ("bf16", 2),
-        ("{mode: 16, fp16_initial_loss_scale: 1048576, fp16_hysteresis: 1}", 1),
+        ("{mode: 16, fp16_initial_loss_scale: 1048576}", 1),
         pytest.param("{mode: bf16, fp8: hybrid}", 2, marks=pytest.mark.thorough),
         pytest.param("32", 3, marks=pytest.mark.thorough),
     ],
@@ -141,13 +141,11 @@ def test_a_resume_is_bit_for_bit(tmp_path, text, alone, precision, workers):
     run_job(tmp_path / "resumed", text, *keys, stop_at=7)
     records = run_job(tmp_path / "resumed", text, *keys)
     assert results(records) == results(run_job(tmp_path / "straight", text, *keys))
-    applied = column(records, "skipped").count(False)
-    assert (applied < 10) == ("fp16" in precision)
-    if applied == 10:
-        assert records[-1]["loss"] == pytest.approx(curve(alone)[-1]["loss"], rel=0.02)
+    assert not any(column(records, "skipped"))
+    assert records[-1]["loss"] == pytest.approx(curve(alone)[-1]["loss"], rel=0.02)
     nudges = torch.cat([*load(tmp_path / "resumed").buffers()]) * 1000
     assert_close(nudges, nudges.round(), atol=1e-4, rtol=0)
-    assert 0 < nudges.abs().max().round() <= applied
+    assert 0 < nudges.abs().max().round() <= 10
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=30), st.integers(1, 6))

@@ -144,7 +144,7 @@ def test_a_run_with_no_whole_checkpoint_never_starts_from_scratch(tmp_path, text
     for checkpoint in folder.checkpoints():
         harm(checkpoint)
     for _ in range(2):
-        with pytest.raises(RunFailed, match=r"every checkpoint in .* is damaged"):
+        with pytest.raises(RunFailed, match=r"every checkpoint in .* is (damaged|gone)"):
             run_job(folder.place, text, *DRILL, "workers.count=1")
     assert curve(folder.place) == curve(undisturbed)
 

@@ -130,12 +130,12 @@ def test_what_leaves_the_result_alone_makes_no_phase():
     assert [phase.first_step for phase in changed(spec, 5, overrides).course.phases] == [1]
 
 
-def test_extending_a_finished_cosine_warns_and_both_cures_work():
+def test_a_rate_that_a_change_makes_jump_is_warned_of_and_both_cures_work():
     spec = parsed("[]", "optimizer.lr=1.0", "train.max_steps=100")
-    longer = changed(spec, 100, {"train.max_steps": 10_000})
+    longer = changed(spec, 100, {"train.max_steps": 10_000, "optimizer.lr": 2.0})
     assert rates(longer)[:100] == rates(spec)
     (warning,) = rate_jumps(longer.course)
-    assert "from 0.1 to 1 at step 101" in warning
+    assert "from 0.1 to 2 at step 101" in warning
     assert all(cure in warning for cure in ("warmup_from_step: 100", "lr: 0.1, warmup_steps: 0", "set warmup_steps"))
     for cure in ({"lr": 0.1, "warmup_steps": 0}, {"warmup_steps": 10}):
         cured = changed(spec, 100, {"train.max_steps": 10_000, "optimizer": {"warmup_from_step": 100, **cure}})

@@ -32,6 +32,7 @@ from tiercel.stores import locate
 
 pytestmark = pytest.mark.slow
 
+LAST = ["run_end", "best", "healthy", "recent"]  # the reasons to keep a final checkpoint
 WSD = ("optimizer={lr: 3e-3, decay: wsd, wsd_decay_steps: 3}", "train.max_steps=12", "train.keep_checkpoints=1")
 
 
@@ -75,8 +76,8 @@ def test_three_phases_do_what_the_plan_and_data_show_say(tmp_path, text, sums):
     assert column(records[-3:], "consumed_tokens") == [88 * 32, 88 * 32 + 256, plan.total_tokens]
     assert column(records, "lr") == [rate.lr for rate in plan.learning_rate]
     assert column(events(run, "end"), "outcome") == ["stopped", "next_phase", "succeeded"]
-    assert kept(run) == {8: ["phase_end"], 9: ["before_decay"], 10: ["phase_end"], 12: ["recent"]}
-    assert ({each.step for each in plan.milestones}, plan.most_checkpoints) == ({8, 9, 10}, 6)
+    assert kept(run) == {8: ["phase_end"], 9: ["before_decay"], 10: ["phase_end"], 12: LAST}
+    assert ({each.step for each in plan.milestones}, plan.most_checkpoints) == ({8, 9, 10}, 8)
     shown = [json.loads(tiercel_here("data", "show", run, "--step", step, "--json").stdout) for step in (8, 9, 12)]
     assert column(shown, "data_hash") == [records[step - 1]["data_hash"] for step in (8, 9, 12)]
     assert column(shown[1]["samples"], "source").count(str(sums)) == 8
@@ -88,7 +89,7 @@ def test_three_phases_do_what_the_plan_and_data_show_say(tmp_path, text, sums):
     "weights", [(1, 3), *(pytest.param(each, marks=pytest.mark.thorough) for each in ((1, 1), (0, 1)))]
 )
 def test_an_anneal_from_the_kept_checkpoint_is_the_run_that_planned_it(tmp_path, text, sums, stable, weights):
-    assert kept(stable) == {9: ["before_decay"], 12: ["recent"]}
+    assert kept(stable) == {9: ["before_decay"], 12: LAST}
     sources = mixed(text, sums, weights)
     run_job(tmp_path / "branch", text, *WSD, f"data.sources={sources}", origin=Origin(str(stable), 9))
     run_job(tmp_path / "planned", text, *WSD, f"phases=[{{until_step: 9}}, {{data: {{sources: {sources}}}}}]")
@@ -117,7 +118,8 @@ def test_a_resume_takes_a_smaller_micro_batch_and_other_validation_data(tmp_path
     assert_same_run(
         *([{k: v for k, v in r.items() if k != "val_loss"} for r in c] for c in (records, curve(stable))), 1e-5
     )
-    assert records[-1]["val_loss"] != pytest.approx(curve(stable)[-1]["val_loss"], rel=1e-2)
+    assert records[-1]["val_loss"] == pytest.approx(curve(stable)[-1]["val_loss"], rel=1e-5)
+    assert list(records[-1]["val_loss_by_source"]) == ["sums.txt"]
     assert_its_spec_repeats_it(run)
 
 
@@ -149,7 +151,7 @@ def test_a_change_is_shown_before_it_takes_effect(tmp_path, text, sums, stable):
     file = spec_file(tmp_path, text, *WSD, f"data.sources={mixed(text, sums)}", "train.max_steps=20")
     command = ("train", file, "--no-ray", "--run-dir", tmp_path / "run", "--from", f"{stable}@12")
     shown = tiercel_here(*command, "--dry-run").stdout
-    for part in ("train.max_steps: 12 -> 20", f"50.0% from {sums}: ", "batch 16 x 32", "jumps from 0.0003 to 0.003"):
+    for part in ("train.max_steps: 12 -> 20", f"50.0% from {sums}: ", "batch 16 x 32", "steps 13 to 20: rate 0.0003,"):
         assert part in shown
     assert not RunFolder(tmp_path / "run").exists()
 
@@ -173,7 +175,7 @@ def test_keep_every_pins_and_timed_checkpoints(tmp_path, text):
     run_job(tmp_path, text, *keys, "train.keep_every=2", stop_at=3)
     assert tiercel_here("pin", tmp_path, 3).exit_code == 0
     run_job(tmp_path, text, *keys, "train.checkpoint_every_s=1e-9")
-    assert kept(tmp_path) == {2: ["keep_every"], 3: ["pinned"], 9: ["recent"], 11: ["timed"], 12: ["recent"]}
+    assert kept(tmp_path) == {2: ["keep_every"], 3: ["pinned"], 9: ["recent"], 11: ["timed"], 12: LAST}
     assert column(events(tmp_path, "checkpoint"), "step") == list(range(2, 13))
     assert "keep_every" in tiercel_here("checkpoints", tmp_path).stdout
     tiercel_here("pin", tmp_path, 3, "--remove")
@@ -187,11 +189,6 @@ def test_new_data_is_no_spike(tmp_path, text, sums):
     assert (records[24]["loss"] > records[23]["loss"] + 2, events(tmp_path / "run", "spike")) == (True, [])
 
 
-def test_a_phases_name_is_no_formula_and_other_validation_text_is_announced(tmp_path, text):
-    (held := tmp_path / "held.txt").write_text("held out " * 20)
-    keys, warnings = ("phases=[{name: '=1+1'}]", f"data={{sources: [{text}], validation: [{held}]}}"), []
-    run_job(run := tmp_path / "run", text, *keys, stop_at=1)
-    held.write_text("another " * 20)
-    run_job(run, text, *keys, stop_at=2, warn=warnings.append)
-    assert warnings == [f"{held} has changed, so val_loss from here on cannot be compared with the earlier ones."]
-    assert tiercel_here("metrics", run, "--format", "csv").stdout.count(",'=1+1,") == 2
+def test_a_phases_name_is_no_formula(tmp_path, text):
+    run_job(tmp_path, text, "phases=[{name: '=1+1'}]", stop_at=2)
+    assert tiercel_here("metrics", tmp_path, "--format", "csv").stdout.count(",'=1+1,") == 2

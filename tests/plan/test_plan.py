@@ -47,7 +47,7 @@ def test_a_source_is_estimated_until_it_is_tokenized(tmp_path, text, tokenizer):
     (estimate,) = plan(source, key).sources
     _, corpus = corpus_of(JobSpec.parse(document(source, key)))
     (exact,) = plan(source, key).sources
-    assert (estimate.estimated, exact.estimated, exact.samples) == (True, False, corpus.train.spans[0].size)
+    assert (estimate.estimated, exact.estimated, exact.samples) == (True, False, corpus.train.parts[0].size)
     assert estimate.tokens == pytest.approx(exact.tokens, rel=0.25)
     assert exact.epochs == 88 / exact.samples
 
@@ -65,7 +65,7 @@ def test_worker_counts_and_warnings(text):
 @pytest.mark.parametrize(("host_gib", "is_short"), [(16, True), (32, False)])
 def test_the_host_memory_that_saves_pin_is_counted(text, host_gib, is_short):
     nodes = [{"CPU": 8, "GPU": 8, "memory": host_gib * 2**30}]
-    keys = ("model={preset: griffin-1.3b}", "workers={count: 8, accelerator: gpu}")
+    keys = ("model={preset: griffin-1.3b, vocab_size: 256000}", "workers={count: 8, accelerator: gpu}")
     made = plan(text, *keys, capacity=Capacity(nodes, nodes))
     assert 8 * made.memory.save_buffer == pytest.approx(made.checkpoint_bytes, rel=1e-3)
     assert any("8 workers on a node pin 20 GiB" in warning for warning in made.warnings) == is_short

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.service.running import RunningService
-from tests.support import DRILL, spec_file
+from tests.support import DRILL, curve, spec_file
 
 pytestmark = pytest.mark.slow
 
@@ -50,3 +50,20 @@ def test_tokens(served):
     assert served.http.get("/jobs", headers=as_viewer).status_code == 200
     assert served.command("token", "revoke", made["id"]).returncode == 0
     assert served.http.get("/jobs", headers=as_viewer).status_code == 401
+
+
+def test_several_jobs_and_a_sweep_are_deleted_at_once_but_for_one_with_a_pin(served, tmp_path, text, undisturbed):
+    spec = spec_file(tmp_path, text, *DRILL)
+    submitted = served.command("submit", spec, "--set", "optimizer.warmup_steps=99")
+    assert "warning: The job ends at step 20, within its 99 warm-up steps." in submitted.stderr
+    plain, pinned = submitted.stdout.strip(), served.client.submit(json.loads(spec.read_text()))["id"]
+    sweep = served.client.submit_sweep({"seed": [1, 2]}, spec=json.loads(spec.read_text()))["id"]
+    shutil.copytree(undisturbed, served.home / "runs" / pinned, dirs_exist_ok=True)
+    served.client.pin(pinned, 15)
+    assert [each["step"] for each in answer(served, "prune", pinned)] == [15, 20]
+    assert answer(served, "evaluate", pinned)[0]["loss"] == pytest.approx(curve(undisturbed)[-1]["val_loss"], rel=1e-5)
+
+    run = served.command("delete", pinned, plain, sweep)
+    assert (run.returncode, run.stdout) == (2, f"deleted {plain}\ndeleted {sweep}\n")
+    assert f"{pinned} has a pinned checkpoint of step 15" in run.stderr
+    assert answer(served, "delete", pinned, "--force")["id"] == pinned

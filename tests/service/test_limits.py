@@ -160,7 +160,7 @@ def test_usage_counts_what_was_trained_and_outlives_the_job(api, service, text):
     records = run_job(service.settings.run_dir(parent), text, "train.checkpoint_every=8", "train.keep_checkpoints=9")
     catch_up(service, parent)
     branch = api.post(f"/jobs/{parent}/branch", json={"step": 8}, **user).json()["id"]
-    assert column(api.get("/usage").json()["usage"], "user") == ["admin"]
+    assert column(api.get("/usage").json()["usage"], "tokens") == [88 * 32, 0]
     move(service, branch, "starting")
     run_job(service.settings.run_dir(branch), text)
     catch_up(service, branch)

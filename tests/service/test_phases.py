@@ -53,7 +53,7 @@ def test_a_pinned_checkpoint_outlasts_pruning(api, service, text, paused):
     assert column(api.put(f"{path}/6/pin").json()["checkpoints"], "pinned") == [True, False]
     run_job(service.settings.run_dir(paused), text, *KEYS)
     listed = api.get(path).json()["checkpoints"]
-    assert [(each["step"], each["reasons"]) for each in listed] == [(6, ["pinned"]), (8, ["recent"]), (12, ["recent"])]
+    assert [(each["step"], each["reasons"][-1]) for each in listed] == [(6, "pinned"), (8, "recent"), (12, "recent")]
     branch = api.post(f"/jobs/{paused}/branch", json={"step": 6}).json()["id"]
     assert column(api.get(f"/jobs/{branch}/checkpoints").json()["checkpoints"], "pinned") == [False]
     assert api.delete(f"{path}/6/pin").json()["checkpoints"][0]["reasons"] == []

@@ -136,7 +136,7 @@ def test_six_rates_under_a_limit_of_two_workers_outlast_a_restart_of_the_service
         assert [row[-1] for row in ranked] == ["0.01", "0.003", "0.001", "0.0003", "0.0001", "1e-05"]
         compared = second.command("compare", made, "--plot", tmp_path / "plot.html").stdout.splitlines()
         assert compared[-2].split()[-6:] == [row[3] for row in ranked]
-        assert second.command("usage").stdout.split()[-1] == f"{6 * 88 * 32:,}"
+        assert second.command("usage").stdout.split()[-3] == f"{6 * 88 * 32:,}"
         best = f"{ranked[0][0]}@10"
         keys = ("--set", "train.max_steps=12", "--grid", "optimizer.weight_decay=0,0.1", "--watch")
         assert second.command("sweep", "--from", best, *keys).stdout.count("succeeded") == 2

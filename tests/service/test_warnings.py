@@ -1,10 +1,12 @@
 """The plan's and the driver's warnings reach whoever starts a job, and what cannot work is refused at once."""
 
 import json
+import re
 
 import pytest
 
 from tests.service.helpers import catch_up, submit
+from tests.service.running import RunningService
 from tests.support import document, events, record, run_job, spec_file, tiercel_here
 
 MANY_EPOCHS = ("train.max_steps=900", "optimizer.warmup_steps=1000")
@@ -47,3 +49,16 @@ def test_a_branch_or_a_tuning_job_with_another_tokenizer_is_refused_by_the_reque
         (422, ["data", "tokenizer"])
     ] * 2
     assert len(api.get("/jobs").json()["jobs"]) == 1
+
+
+@pytest.mark.ray
+@pytest.mark.thorough
+def test_a_posted_job_that_diverges_fails_and_the_command_in_its_reason_recovers_it(tmp_path, text):
+    keys = ("batch={seq_length: 32, global_batch_size: 8}", "train={max_steps: 300, checkpoint_every: 10}")
+    with RunningService(tmp_path / "home", text) as service:
+        job = service.client.submit(document(text, *keys, "optimizer={lr: 3.0, warmup_steps: 300}"))
+        failed = service.wait_until(job, lambda job: job["state"] == "failed")
+        command = re.search(r"the run has diverged: .*`tiercel (branch .*)`", failed["reason"])[1]
+        branch = service.command(*command.split(), "--watch", "--json")
+        assert branch.returncode == 0, branch.stderr
+        assert (failed["step"] < 300, json.loads(branch.stdout)["val_loss"] < 1) == (True, True)

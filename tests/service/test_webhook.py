@@ -63,7 +63,12 @@ def test_a_spike_and_its_restart_are_told_once_and_not_again_by_a_branch(api, se
     Webhook(receiver.url, service.database).deliver()
     assert [body["metadata"]["event_payload"]["event"] for body in receiver.taken] == ["spiked", "restarted"]
     marks = api.get(f"/jobs/{job}/history").json()["marks"]
-    assert [(mark["kind"], mark["step"]) for mark in marks] == [("checkpoint", 50), ("spike", 36), ("restart", 30)]
+    assert [(mark["kind"], mark["step"]) for mark in marks] == [
+        ("checkpoint", 30),
+        ("checkpoint", 50),
+        ("spike", 36),
+        ("restart", 30),
+    ]
 
 
 def test_a_bad_url_is_refused_without_being_shown():

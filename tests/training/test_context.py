@@ -34,6 +34,7 @@ MODELS = {
     ),
     "sinkhorn": (f"{_EXPERTS}, load_balancing: sinkhorn, router_topk: 3}}", "optimizer.name=muon", "optimizer.lr=1e-3"),
     "records": (),
+    "experts on padded records": (f"{_EXPERTS}, load_balancing: seq_aux_loss, aux_loss_coeff: 0.1}}",),
 }
 CASES = [
     ("dense", "context: 3", 3, False),
@@ -48,6 +49,8 @@ CASES = [
     ("capacity", "context: 3", 3, True),
     ("sinkhorn", "context: 4, expert: 2", 4, True),
     ("records", "context: 4", 4, True),
+    ("experts on padded records", "context: 2, tensor: 2", 4, True),
+    ("experts on padded records", "pipeline: 2, tensor: 2", 4, True),
 ]
 
 
@@ -65,7 +68,7 @@ def train(tmp_path_factory, documents):
     @cache
     def run(model, *layout):
         run_dir = tmp_path_factory.mktemp("run")
-        keys = (*KEYS, *MODELS[model], *[records] * (model == "records"), *layout)
+        keys = (*KEYS, *MODELS[model], *[records] * model.endswith("records"), *layout)
         return (run_job if layout else run_plain_job)(run_dir, documents, *keys), weights(run_dir)
 
     return run

@@ -88,8 +88,7 @@ def test_a_forward_pass_or_weights_that_would_not_train_are_pointed_out():
     def setup(self, stage):
         self.head = torch.nn.Linear(2, 2)
 
-    with pytest.warns(UserWarning, match="group tiercel.blocks") as warned:
-        fit(setup=setup, forward=lambda *_: None)
-    said = " ".join(str(each.message) for each in warned)
-    assert "go through Mine.forward" in said
-    assert "Mine.head.weight is neither trained nor saved" in said
+    with pytest.warns(UserWarning, match=r"go through Mine\.forward; .*group tiercel\.blocks"):
+        fit(forward=lambda *_: None)
+    with pytest.raises(TypeError, match=r"Mine\.head\.weight would be neither trained nor saved"):
+        fit(setup=setup)

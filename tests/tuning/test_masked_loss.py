@@ -93,3 +93,13 @@ def test_text_counts_every_token_and_a_tuning_phase_resumes_bit_for_bit(tmp_path
     resumed = run_job(tmp_path / "resumed", text, phases)
     for key in ("loss", "loss_tokens", "grad_norm", "data_hash", "val_loss_by_source"):
         assert column(resumed, key) == column(straight, key)
+
+
+@pytest.mark.slow
+def test_padding_counts_in_no_experts_load(tmp_path):
+    """A longer sample holds the same lone record, and then more padding."""
+    trained, record = jsonl(tmp_path / "a.jsonl", sums(50)), jsonl(tmp_path / "b.jsonl", sums(60)[-1:])
+    keys = (source(trained, "completion"), source(record, "completion", "validation"), "data.validation_fraction=null")
+    keys += ("moe={num_experts: 8, ffn_hidden_size: 8}", "optimizer.lr=1e-30", "train.max_steps=1")
+    short, long = (run_job(tmp_path / str(n), trained, *keys, f"batch.seq_length={n}")[0] for n in (24, 200))
+    assert short["moe_expert_load"] == long["moe_expert_load"]

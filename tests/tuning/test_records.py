@@ -28,11 +28,11 @@ def prepared(path, kind, *keys):
     return corpus_of(validate_spec(document(path, source(path, kind), *keys)))
 
 
-def records_in(samples):
+def records_in(parts):
     """By number, each as text in which what counts is in upper case and the end token is $."""
     found = {}
-    for stream, first, size in samples.spans:
-        for numbers, lengths, tokens in map(stream.records, range(first, first + size)):
+    for part in parts:
+        for numbers, lengths, tokens in map(part.stream.records, map(part.source_index, range(part.size))):
             for number, own in zip(numbers, np.split(tokens, np.cumsum(lengths)), strict=False):
                 assert number not in found
                 found[number] = "".join("$" if t == 256 else chr(t).upper() if t >= 0 else chr(~t) for t in own)
@@ -48,6 +48,7 @@ def test_a_sample_has_whole_records_with_resets_and_only_the_answers_count(tmp_p
         "labels": [*b"bc", 256, *"dé".encode(), 256, 0, 0],
         "position_ids": [0, 1, 2, 3, 0, 1, 2, 3, 0],
         "loss_mask": [False, True, True, False, True, True, True, False, False],
+        "padding_mask": [False] * 8 + [True],
     }
 
 
@@ -79,12 +80,12 @@ def test_mixed_lengths_fill_the_samples_and_long_records_are_counted(tmp_path, m
     spec = spec_file(tmp_path, folder, source(folder, "completion"), "batch.seq_length=128", *IN_ORDER)
     estimate = json.loads(tiercel_here("plan", spec, "--json").stdout)
     train = prepared(folder, "completion", "batch.seq_length=128", *IN_ORDER)[1].train
-    assert records_in(train) == fitting
-    positions, tokens = train.spans[0].size * 129, sum(map(len, fitting.values()))
+    assert records_in(train.parts) == fitting
+    positions, tokens = train.parts[0].size * 129, sum(map(len, fitting.values()))
     assert tokens / positions > 0.95
 
     plan = json.loads(tiercel_here("plan", spec, "--json").stdout)
-    counted = sum(len(text.partition(":")[2]) for text in fitting.values()) / (train.spans[0].size * 128)
+    counted = sum(len(text.partition(":")[2]) for text in fitting.values()) / (train.parts[0].size * 128)
     assert (plan["counted"], estimate["counted"]) == (pytest.approx(counted), pytest.approx(counted, abs=0.02))
     assert plan["phases"][0]["sources"][0]["padding"] == pytest.approx(1 - tokens / positions)
     note = f"{3000 - len(fitting)} of the 3,000 records of {folder} have more than 128 + 1 tokens, and are left out."
@@ -97,8 +98,8 @@ def test_the_same_records_are_held_out_at_every_length(tmp_path):
     phases = "phases=[{until_step: 5}, {batch: {seq_length: 50}}]"
     spec, first = prepared(jsonl(tmp_path / "a.jsonl", sums(200)), "completion", phases)
     for corpus in (first, Corpus(spec, prepare_data(spec, Tokenizer()), 6)):
-        assert sorted(records_in(corpus.train)) == list(range(190))
-        assert sorted(records_in(corpus.validation)) == list(range(190, 200))
+        assert sorted(records_in(corpus.train.parts)) == [number for number in range(200) if number % 20 != 19]
+        assert sorted(records_in(corpus.held_out())) == list(range(19, 200, 20))
 
 
 def test_data_show_marks_what_counts(tmp_path):
@@ -115,7 +116,7 @@ def test_parquet_gives_what_jsonl_gives(tmp_path, tokenizer):
     for_chats(tokenizer, tmp_path / "t")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "a.parquet")
     files = (tmp_path / "a.parquet", jsonl(tmp_path / "a.jsonl", chats))
-    first, second = (records_in(prepared(file, "chat", "batch.seq_length=99", *keys)[1].train) for file in files)
+    first, second = (records_in(prepared(file, "chat", "batch.seq_length=99", *keys)[1].train.parts) for file in files)
     assert (len(first), first) == (2, second)
 
 

@@ -22,7 +22,7 @@ def trained_on(tmp_path, folder, record):
     """Its ids, and which of them count."""
     file, alone = jsonl(tmp_path / "a.jsonl", [record]), ("data.validation_fraction=0", "train.val_every=0")
     keys = (source(file, "chat"), f"data.tokenizer={folder}", "batch.seq_length=200", *alone)
-    tokens = corpus_of(validate_spec(document(file, *keys)))[1].train.spans[0].stream.records(0).tokens
+    tokens = corpus_of(validate_spec(document(file, *keys)))[1].train.parts[0].stream.records(0).tokens
     return [max(token, ~token) for token in tokens], (tokens >= 0).tolist()
 
 

@@ -61,6 +61,22 @@ def is_run_folder(job_or_run: str) -> bool:
     return "/" in job_or_run or not job_or_run.startswith("job-") or Path(job_or_run).is_dir()
 
 
+def run_folder_of(name: str) -> str:
+    """Give the run folder of a job whose id this is, which the service knows. Any other name stays as it is."""
+    if is_run_folder(name):
+        return name
+    from tiercel.runs.folder import RunFolder
+
+    with connected() as client:
+        checkpoints = client.checkpoints(name)
+    if not checkpoints:
+        raise CommandFailed(f"{name} has no checkpoint yet", BAD_INPUT)
+    if not RunFolder(folder := checkpoints[-1]["path"].rsplit("/", 2)[0]).exists():
+        cure = f"run the command where the store is, or download the model from /jobs/{name}/export"
+        raise CommandFailed(f"the run folder of {name}, {folder}, cannot be reached from here; {cure}", BAD_INPUT)
+    return folder
+
+
 def print_rows(rows: Sequence[Sequence[object]]) -> None:
     cells = [["" if cell is None else one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -12,7 +12,7 @@ import typer
 
 from tiercel.spec.errors import InputError
 from tiercel.stores import locate
-from tiercel_service.cli.common import AsJson, CommandFailed, one_line, print_rows, printable, warn
+from tiercel_service.cli.common import AsJson, CommandFailed, one_line, print_rows, printable, run_folder_of, warn
 from tiercel_service.cli.data import FormatOption, listed
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 _Model = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A run folder, an export, a Trainer's checkpoint or a Hugging Face folder."),
+    typer.Argument(
+        metavar="MODEL", help="A job, a run folder, an export, a Trainer's checkpoint or a Hugging Face folder."
+    ),
 ]
 _Step = Annotated[int | None, typer.Option(min=1, help="Which of a run's checkpoints; by default the newest.")]
 _Tokenizer = Annotated[str | None, typer.Option(help="For a model that came without one.")]
@@ -46,7 +48,9 @@ def _open(model: str, step: int | None, tokenizer: str | None) -> tuple["Griffin
 
 
 def export(
-    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="Or a checkpoint of your own Trainer.")],
+    run_dir: Annotated[
+        str, typer.Argument(metavar="RUN_DIR", help="Or a job's id, or a checkpoint of your own Trainer.")
+    ],
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, or its URL.")],
     step: _Step = None,
     check: Annotated[bool, typer.Option(help="Compare with transformers, which holds the whole model.")] = True,
@@ -62,7 +66,7 @@ def export(
     options = {"check": check, "modelling_file": modelling_file}
     try:
         done = exporting.export(
-            RunFolder(run_dir), locate(out), step, dtype=dtype, tokenizer=_anchored(tokenizer), **options
+            RunFolder(run_folder_of(run_dir)), locate(out), step, dtype=dtype, tokenizer=_anchored(tokenizer), **options
         )
     except InputError:
         raise
@@ -115,6 +119,7 @@ def evaluate(
         raise InputError(f"{kind} records are JSONL or Parquet with fixed keys; leave out --text-key and --format")
     for source in sources or ():  # before a large model is loaded
         listed(source, reading)
+    model = run_folder_of(model)
     griffin, described = _open(model, step, tokenizer)
     described = described._replace(seq_length=seq_length or described.seq_length)
     texts, data = [(source, reading) for source in sources or ()], described.data
@@ -171,7 +176,7 @@ def generate(
 
     if system is not None and not chat:
         raise InputError("--system belongs to a chat; add --chat")
-    griffin, described = _open(model, step, tokenizer)
+    griffin, described = _open(run_folder_of(model), step, tokenizer)
     reader, rules, ends = described.require_tokenizer(), described.rules, described.end_tokens
     vocabulary = max(reader.vocabulary, (rules.eod_token_id or 0) + 1)
     go_on = partial(

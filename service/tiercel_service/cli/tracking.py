@@ -1,19 +1,15 @@
 """`tiercel track`."""
 
-from typing import Annotated
-
-import typer
-
 from tiercel.spec.errors import InputError
-from tiercel_service.cli.common import CommandFailed
+from tiercel_service.cli.common import CommandFailed, JobOrRun, run_folder_of
 
 
-def track(run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run folder, or its URL.")]) -> None:
+def track(run_dir: JobOrRun) -> None:
     """Send a run's trackers the steps that they missed. The run should not be training."""
     from tiercel.runs.folder import RunFolder
     from tiercel.tracking.followers import catch_up
 
-    folder = RunFolder(run_dir)
+    folder = RunFolder(run_folder_of(run_dir))
     if not folder.read_manifest().spec.trackers:
         raise InputError(f"the spec of {run_dir} names no trackers; add them, and resume it")
     if faults := catch_up(folder):

@@ -12,7 +12,15 @@ import typer
 
 from tiercel.spec.errors import InputError
 from tiercel.stores import locate
-from tiercel_service.cli.common import STOPPED_BY_SIGNAL, CommandFailed, Overrides, SpecFile, one_line, warn
+from tiercel_service.cli.common import (
+    STOPPED_BY_SIGNAL,
+    CommandFailed,
+    Overrides,
+    SpecFile,
+    one_line,
+    run_folder_of,
+    warn,
+)
 from tiercel_service.cli.phases import DryRun, preview_text
 
 if TYPE_CHECKING:
@@ -138,7 +146,7 @@ def _origin(text: str | None) -> "Origin | None":
     run_dir, _, step = text.rpartition("@")
     if not (run_dir and step.isdecimal() and int(step)):
         raise InputError("--from: write it as RUN_DIR@STEP, with a step that has a checkpoint")
-    return Origin(str(locate(run_dir)), int(step))
+    return Origin(str(locate(run_folder_of(run_dir))), int(step))
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def check_overrides(module: Any, base: type) -> None:
         warnings.warn(f"training and validation do not go through {name}.forward; {add_a_block}", stacklevel=1)
     own = [key for key, each in module.named_parameters() if each.requires_grad and not key.startswith("griffin.")]
     if own:
-        raise TypeError(f"{name}.{own[0]} would be neither trained nor saved; freeze it, or {add_a_block}")
+        raise TypeError(f"{name}.{own[0]} would be neither trained nor saved; freeze it or, {add_a_block}")
 
 
 def check_optimizers(module: Any, optimizers: list[Any], schedulers: list[Any]) -> None:
