@@ -212,6 +212,8 @@ def test_five_thousand_files_train_under_a_low_limit_of_open_files(tmp_path):
     build(tmp_path / "one", [list(range(40))])
     for number, suffix in product(range(5000), (".bin", ".idx")):
         os.link(tmp_path / f"one{suffix}", tmp_path / "many" / f"{number}{suffix}")
-    spec = spec_file(tmp_path, tmp_path / "many", "model.vocab_size=99", "train.max_steps=30")
+    spec = spec_file(
+        tmp_path, tmp_path / "many", "model.vocab_size=99", "train.max_steps=30", "data.allow_overlap=true"
+    )
     run = tiercel("train", spec, "--no-ray", "--run-dir", tmp_path / "run", prefix=["prlimit", "--nofile=128:128"])
     assert run.returncode == 0, run.stderr

@@ -120,7 +120,7 @@ def test_on_its_own_ray_a_job_stays_on_loopback_and_saves_at_ctrl_c(tmp_path, te
     tracer.children()[0].send_signal(signal.SIGINT)
     errors = tracer.communicate()[1]
     assert tracer.returncode == 75, errors
-    assert {line.split()[0] for line in errors.splitlines()} == {"attempt", "step", "saved"}, errors
+    assert {line.split()[0] for line in errors.splitlines()} == {"warning:", "attempt", "step", "saved"}, errors
     assert_only_loopback(tmp_path / "trace")
     records = curve(tmp_path / "run")
     assert RunFolder(tmp_path / "run").checkpoint_steps()[-1] == len(records)
