@@ -65,6 +65,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._parameters, self._device = list(placements), next(ddp.parameters()).device
         self._updates = 0  # skipped steps do not count
         self.last_update: Update | None = None
+        self._scaled_norm: float | None = None  # from `has_overflowed`, so that the step does not wait for it again
         self.shows_gradients = False  # to the closure, in which Lightning calls `on_before_optimizer_step`
         with cuda_type_names():
             self._megatron = get_megatron_optimizer(
@@ -105,7 +106,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             with self.gradients_shown() if self.shows_gradients else nullcontext():
                 closure()
         scale = self._precision.loss_scale
-        norm = self._gradient_norm() / scale.value
+        norm = (self._gradient_norm() if self._scaled_norm is None else self._scaled_norm) / scale.value
+        self._scaled_norm = None
         self.last_update = update = Update(norm, not math.isfinite(norm), scale.value)
         self._precision.end_step(overflowed=update.skipped)
         if update.skipped:
@@ -123,7 +125,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def has_overflowed(self) -> bool:
         """Tell every rank whether any of the reduced gradients is not finite."""
         self._megatron.prepare_grads()
-        return not math.isfinite(self._gradient_norm())
+        self._scaled_norm = self._gradient_norm()
+        return not math.isfinite(self._scaled_norm)
 
     def _publish_weights(self, *, gather: bool) -> None:
         """From the masters to the model on every rank. Megatron's own step gathers once for each optimizer."""
@@ -153,6 +156,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def gradients_shown(self) -> Iterator[None]:
         """Each parameter has its reduced, unscaled gradient as `grad`, to read or to change. Megatron keeps them
         elsewhere, and its distributed optimizer only a shard on each rank. Entered by every rank."""
+        self._scaled_norm = None
         scale, buffers = self._precision.loss_scale.value, self._ddp.buffers + self._ddp.expert_parallel_buffers
         for buffer in buffers:
             group = buffer.data_parallel_group

@@ -122,7 +122,7 @@ class GriffinModule(pl.LightningModule):
             if scale.value == first_scale and not scale.can_fall:
                 return totals, routing
             # No scale helps a forward pass that has overflowed.
-            if not (totals[0].isfinite() and sharded.has_overflowed()):
+            if not (sharded.has_overflowed() and totals[0].isfinite()):
                 return totals, routing
             if not scale.can_fall:  # so the scale was not the cause, and the step is skipped
                 scale.value = first_scale
