@@ -84,7 +84,7 @@ def test_phases_sources_tasks_counted_tokens_pins_and_previews(api, service, tex
     expect(page.locator("dialog pre mark").first).to_have_text(re.compile(r"^\d+"))
     page.keyboard.press("Escape")
     button(page, "Pin").first.click()
-    expect(section(page, "Checkpoints")).to_contain_text("pinned, recent")
+    expect(section(page, "Checkpoints")).to_contain_text("pinned, the end of the run")
 
     press(page, "Branch")
     page.get_by_label("Overrides").fill("--set name=12:30 --set 'train.max_steps=20'\noptimizer.lr: 5e-4")
