@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tiercel.stores.bucket_errors import DEBUG_SOURCE, errno_of
 from tiercel.stores.patience import patient
 from tiercel.stores.place import Content, File, Place, Version
 from tiercel.stores.scratch import scratch_folder
@@ -17,14 +18,6 @@ from tiercel.stores.scratch import scratch_folder
 _PART_BYTES, _MOST_PARTS = 2**24, 9000
 _LONGEST_COPY = 2**32  # bytes that S3 copies in one request
 _SECRET_NAME = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|CONNECTION).*")
-# By what obstore says, as it has one class for most errors. Any other may pass.
-_LASTING = {
-    r"\b507 Insufficient|QuotaExceeded": errno.ENOSPC,
-    r"\b501 Not Impl": errno.ENOTSUP,
-    r"\b40[13] (Unauth|Forbid)": errno.EACCES,
-    r"\b416 |Wanted range": errno.ERANGE,
-    r"\b(?!408|409|429)[34]\d\d [A-Z]|redirect": errno.EINVAL,
-}
 
 
 @cache
@@ -70,21 +63,13 @@ class InBucket(Place):
     def _asking(self) -> Iterator[Any]:
         from obstore import exceptions
 
-        client = None
         try:
-            yield (client := _client(self._bucket))
-        except exceptions.AlreadyExistsError:
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.address) from None
+            yield _client(self._bucket)
         except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
-            said = " ".join(_without_secrets(str(error).partition("\n\nDebug source")[0]).split())
-            if re.search("NoSuchBucket|ContainerNotFound", said):
-                raise OSError(errno.ENXIO, f"there is no bucket {self._bucket}; create it", self.address) from None
-            if isinstance(error, FileNotFoundError):
-                raise FileNotFoundError(errno.ENOENT, "No such object", self.address) from None
-            number = next((number for words, number in _LASTING.items() if re.search(words, said)), errno.EIO)
-            if client is None or isinstance(error, ValueError):
-                number = errno.EINVAL
-            raise OSError(number, said, self.address) from None
+            own_words = {errno.ENXIO: f"there is no bucket {self._bucket}; create it", errno.ENOENT: "No such object"}
+            said = " ".join(_without_secrets(str(error).partition(DEBUG_SOURCE)[0]).split())
+            number = errno_of(error)
+            raise OSError(number, own_words.get(number, said), self.address) from None
 
     @patient
     def read_bytes(self) -> bytes:

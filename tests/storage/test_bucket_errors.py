@@ -1,0 +1,119 @@
+"""The real client's errors, from a loopback server that gives the replies which the providers document."""
+
+import errno
+import secrets
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.stores import s3_env
+from tiercel.stores import locate, patience
+from tiercel.stores.patience import may_pass
+
+# Keys that hold what an error's text might be searched for.
+MISLEADING = "NoSuchBucket <Code>SlowDown 403 Forbidden status: 404, part-416"
+CUT_SHORT = "a reply that ends before its length"
+
+
+def error(status, code):
+    return status, f'<?xml version="1.0"?>\n<Error><Code>{code}</Code><Message>It failed.</Message></Error>'
+
+
+@pytest.fixture
+def s3(use_env):
+    """A bucket whose server gives its `replies` in turn, and the last one from then on."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            reply = server.replies.pop(0) if server.replies[1:] else server.replies[0]
+            if reply is None:  # the connection closes with no reply
+                return
+            status, body = reply
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body) + (body == CUT_SHORT)))
+            self.send_header("Last-Modified", self.date_time_string())
+            self.send_header("ETag", '"1"')
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        do_PUT = do_POST = do_DELETE = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        use_env(s3_env(f"http://127.0.0.1:{server.server_port}"))
+        server.bucket = locate(f"s3://test-{secrets.token_hex(4)}")
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("reply", "number"),
+    [
+        (error(400, "RequestTimeout"), errno.EIO),
+        (error(400, "InvalidArgument"), errno.EINVAL),
+        (error(400, "ExpiredToken"), errno.EACCES),
+        (error(301, "PermanentRedirect"), errno.EINVAL),
+        (error(403, "SignatureDoesNotMatch"), errno.EACCES),
+        (error(404, "NoSuchKey"), errno.ENOENT),
+        (error(404, "NoSuchBucket"), errno.ENXIO),
+        (error(409, "OperationAborted"), errno.EAGAIN),
+        pytest.param(error(503, "ServiceUnavailable"), errno.EIO, marks=pytest.mark.slow),
+        pytest.param(error(507, "XMinioStorageFull"), errno.ENOSPC, marks=pytest.mark.slow),
+    ],
+)
+def test_an_error_is_sorted_by_status_and_code_whatever_the_key(s3, monkeypatch, reply, number):
+    monkeypatch.setattr(patience, "_patience_s", 0)
+    s3.replies = [reply]
+    with pytest.raises(OSError, match="part-416") as caught:
+        (s3.bucket / MISLEADING).read_range(0, 10)
+    assert caught.value.errno == number
+
+
+@pytest.mark.parametrize(
+    "reply", [error(400, "RequestTimeout"), error(409, "ConditionalRequestConflict"), error(500, "InternalError"), None]
+)
+def test_a_lone_writer_wins_its_claim_after_an_error_that_passes(s3, reply):
+    s3.replies = [reply, (200, "")]
+    assert (s3.bucket / "lease").create(b"mine")
+
+
+@pytest.mark.parametrize("reply", [error(412, "PreconditionFailed"), error(409, "BlobAlreadyExists")])
+def test_a_name_that_is_taken_loses_the_claim(s3, reply):
+    s3.replies = [reply, (200, "theirs")]
+    assert not (s3.bucket / "lease").create(b"mine")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reply", [None, (200, CUT_SHORT)])
+def test_a_broken_connection_passes(s3, monkeypatch, reply):
+    monkeypatch.setattr(patience, "_patience_s", 0)
+    s3.replies = [reply, None]
+    with pytest.raises(OSError, match="key") as caught:
+        (s3.bucket / "key").read_bytes()
+    assert may_pass(caught.value)
+
+
+def test_an_upload_whose_completion_is_not_found_is_made_again(s3):
+    begun = 200, "<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>"
+    completed = 200, "<CompleteMultipartUploadResult><ETag>1</ETag></CompleteMultipartUploadResult>"
+    gone = error(404, "NoSuchUpload")  # to the completion, and to the abort that follows
+    upload = [begun, (200, ""), (200, "")]
+    s3.replies = [*upload, gone, gone, *upload, completed, error(400, "Unexpected")]
+    (s3.bucket / "large").write([bytes(2**24), b"1"])
+    assert s3.replies == [error(400, "Unexpected")]
+
+
+def test_a_missing_right_to_delete_and_a_key_that_cannot_be_listed_are_final(s3):
+    s3.replies = [(200, "<DeleteResult><Error><Key>a</Key><Code>AccessDenied</Code><Message/></Error></DeleteResult>")]
+    with pytest.raises(PermissionError):
+        (s3.bucket / "a").delete()
+    entry = "<Key>a//b</Key><Size>1</Size><LastModified>2026-01-01T00:00:00Z</LastModified>"
+    s3.replies = [(200, f"<ListBucketResult><Contents>{entry}</Contents></ListBucketResult>")]
+    with pytest.raises(OSError, match="a//b") as caught:
+        (s3.bucket / "a").files()
+    assert not may_pass(caught.value)
