@@ -1,4 +1,4 @@
-"""Trackers, with their real libraries: MLflow on its own store and through its server, and W&B's offline files."""
+"""Trackers, with their real libraries: MLflow on its own store and through its server, and W&B offline and online."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.service.helpers import catch_up, submit
+from tests.service.wandb_server import WandbServer
 from tests.support import ROOT, SPIKY, TIERCEL, curve, events, reached, require, run_job, spec_file, tiercel, wait_for
 from tiercel.runs.events import scalars
 from tiercel.runs.manifest import Origin
@@ -91,6 +92,20 @@ def test_a_job_that_is_rolled_back_is_one_run_in_wandb_with_each_step_once(tmp_p
     run_job(run := tmp_path / "run", spiky, *SPIKY, "train.on_spike=rollback", "trackers=[{kind: wandb, project: a}]")
     assert events(run, "rewind")
     assert list(in_wandb(tmp_path).values()) == [true_points(run)]
+
+
+@pytest.mark.slow
+def test_online_wandb_gets_each_step_once_across_a_pause_and_a_resume(tmp_path, text, use_env):
+    run, key, warnings = tmp_path / "run", "trackers=[{kind: wandb, project: griffins}]", []
+    with WandbServer() as server:
+        use_env(server.env)
+        run_job(run, text, key, stop_at=4, warn=warnings.append)
+        assert len(server.history) == 4, warnings
+        run_job(run, text, key, warn=warnings.append)
+    rows = [json.loads(line) for line in server.history]
+    points = [(row["_step"], name, value) for row in rows for name, value in row.items() if not name.startswith("_")]
+    assert (sorted(points), len(server.run_ids)) == (true_points(run), 1)
+    assert not [warning for warning in warnings if "wandb" in warning]
 
 
 @pytest.mark.thorough

@@ -17,7 +17,7 @@ class Wandb(Tracker):
         self._run = wandb.init(
             project=project, id=subject.id, name=subject.title, resume="allow", reinit="finish_previous", settings=quiet
         )
-        self.last_step = None if self._run.offline else max(0, self._run.starting_step - 1)
+        self.last_step = None if self._run.offline else max(0, self._run.step - 1)
 
     def describe(self, subject: Subject) -> None:
         self._run.config.update({**subject.spec, "tiercel": subject.facts}, allow_val_change=True)
