@@ -1,5 +1,7 @@
 import json
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -22,6 +24,12 @@ def receiver():
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             status = server.statuses.pop(0) if server.statuses else 200
             server.taken += [body] * (status == 200)
+            if status == "slowly":
+                with suppress(OSError):
+                    for byte in b"HTTP/1.1 200 OK\r\nServer: " + b"a" * 40 + b"\r\n\r\n":
+                        self.wfile.write(bytes([byte]))
+                        time.sleep(0.05)
+                return
             self.send_response(status)
             self.end_headers()
 
@@ -50,6 +58,37 @@ def test_notices_come_in_order_through_failures_and_a_restart_and_keep_text_as_t
     assert [body["metadata"]["event_payload"]["job"] for body in receiver.taken] == [jobs[0], jobs[2]]
     assert receiver.taken[0]["text"].startswith("admin's job &lt;!channel&gt; &amp; &lt;https://a|b&gt; (job-")
     assert "<" not in json.dumps(receiver.taken)
+
+
+def cancelled_jobs(api, count):
+    jobs = [submit(api).json()["id"] for _ in range(count)]
+    for job in jobs:
+        api.post(f"/jobs/{job}/cancel")
+    return jobs
+
+
+def jobs_told_of(receiver):
+    return [body["metadata"]["event_payload"]["job"] for body in receiver.taken]
+
+
+@pytest.mark.parametrize("service", ["sqlite"], indirect=True)
+def test_a_refused_notice_holds_up_no_other_and_is_tried_again(api, service, receiver, monkeypatch):
+    monkeypatch.setattr(webhook, "FIRST_RETRY_S", 0)
+    jobs, receiver.statuses = cancelled_jobs(api, 2), [403]
+    (hook := Webhook(receiver.url, service.database)).deliver()
+    assert jobs_told_of(receiver) == [jobs[1]]
+    hook.deliver()
+    assert jobs_told_of(receiver) == [jobs[1], jobs[0]]
+
+
+@pytest.mark.parametrize("service", ["sqlite"], indirect=True)
+def test_an_answer_that_comes_a_byte_at_a_time_is_given_up(api, service, receiver, monkeypatch):
+    jobs, receiver.statuses = cancelled_jobs(api, 1), ["slowly"]
+    with monkeypatch.context() as patch:
+        patch.setattr(webhook, "DEADLINE_S", 1)
+        Webhook(receiver.url, service.database).deliver()
+    Webhook(receiver.url, service.database).deliver()
+    assert jobs_told_of(receiver) == jobs
 
 
 @pytest.mark.slow

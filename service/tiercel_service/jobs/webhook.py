@@ -1,8 +1,10 @@
 """The webhook. A notice is stored with the change that it tells of, and removed once it has been delivered."""
 
+import asyncio
 import html
 import logging
 import time
+from dataclasses import dataclass
 
 import httpx
 from sqlalchemy import delete, select
@@ -14,6 +16,7 @@ from tiercel_service.store.tables import JobRow, NoticeRow
 log = logging.getLogger("tiercel")
 
 FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 300.0
+DEADLINE_S = 10.0  # for a whole request, however slowly the receiver answers
 _KEPT_S = 3 * 86_400
 _LONGEST_DETAIL = 1000  # characters; Slack takes 3,000 in a block
 
@@ -35,38 +38,77 @@ def notify(session: Session, job: JobRow, happening: str, detail: str | None) ->
     session.add(NoticeRow(time=time.time(), body=body))
 
 
+async def _send(url: str, body: object) -> httpx.Response:
+    """Post a message, and give the response without its body, which is never read."""
+    async with (
+        asyncio.timeout(DEADLINE_S),
+        httpx.AsyncClient(timeout=None) as client,
+        client.stream("POST", url, json=body) as response,
+    ):
+        return response
+
+
+@dataclass
+class _Backoff:
+    failures: int = 0
+    retry_at: float = 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self.retry_at
+
+    def fail(self, fault: str, retry_after: str = "") -> None:
+        pause = min(FIRST_RETRY_S * 2 ** min(self.failures, 10), _LONGEST_RETRY_S)
+        pause = max(pause, min(int(retry_after), 3600)) if retry_after.isdecimal() else pause
+        log.warning("TIERCEL_WEBHOOK_URL failed (%s); trying again in %.0f s", fault, pause)
+        self.failures, self.retry_at = self.failures + 1, time.monotonic() + pause
+
+
 class Webhook:
-    """Delivers in order, and at least once. The URL is a secret, so no log line has it."""
+    """Delivers each notice at least once, and in order but for those that the receiver refuses.
+
+    The URL is a secret, so no log line has it.
+    """
 
     def __init__(self, url: str | None, database: Database) -> None:
         self._url, self._database = url, database
-        self._retry_at, self._failures = 0.0, 0
+        self._receiver = _Backoff()  # while it is down or busy, every notice waits
+        self._refused: dict[int, _Backoff] = {}  # by a notice's id; these wait alone
 
     def deliver(self) -> None:
-        while time.monotonic() >= self._retry_at:
-            with self._database.reading() as session:
-                notice = session.scalar(select(NoticeRow).order_by(NoticeRow.id).limit(1))
-            if not notice:
-                return
-            if not self._url or time.time() - notice.time > _KEPT_S or self._post(self._url, notice):
-                with self._database.writing() as session:
-                    session.execute(delete(NoticeRow).filter_by(id=notice.id))
+        if not self._receiver.is_due():
+            return
+        with self._database.reading() as session:
+            waiting = session.scalars(select(NoticeRow.id).order_by(NoticeRow.id)).all()
+        for notice_id in waiting:
+            if notice_id not in self._refused or self._refused[notice_id].is_due():
+                failures = self._receiver.failures
+                self._deliver(notice_id)
+                if self._receiver.failures > failures:
+                    return
+
+    def _deliver(self, notice_id: int) -> None:
+        with self._database.reading() as session:
+            notice = session.get(NoticeRow, notice_id)
+        if not (notice and self._url) or time.time() - notice.time > _KEPT_S or self._post(self._url, notice):
+            self._refused.pop(notice_id, None)
+            with self._database.writing() as session:
+                session.execute(delete(NoticeRow).filter_by(id=notice_id))
 
     def _post(self, url: str, notice: NoticeRow) -> bool:
-        """Gives whether to go on to the next."""
-        pause = min(FIRST_RETRY_S * 2 ** min(self._failures, 10), _LONGEST_RETRY_S)
+        """Send a notice, and tell whether it is done with."""
         try:
-            response = httpx.post(url, json=notice.body, timeout=10)
-        except httpx.HTTPError as error:
-            fault = type(error).__name__
-        else:
-            if response.status_code == httpx.codes.BAD_REQUEST:  # it would hold up all later ones
-                log.warning("the webhook refuses the notice %a", notice.body["text"])
-            if response.is_success or response.status_code == httpx.codes.BAD_REQUEST:
-                self._failures = 0
-                return True
-            fault, asked = f"status {response.status_code}", response.headers.get("Retry-After", "")
-            pause = max(pause, min(int(asked), 3600)) if asked.isdecimal() else pause
-        log.warning("TIERCEL_WEBHOOK_URL failed (%s); trying again in %.0f s", fault, pause)
-        self._retry_at, self._failures = time.monotonic() + pause, self._failures + 1
-        return False
+            response = asyncio.run(_send(url, notice.body))
+        except (httpx.HTTPError, TimeoutError) as error:
+            self._receiver.fail(type(error).__name__)
+            return False
+        status = response.status_code
+        if response.is_server_error or status in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS):
+            self._receiver.fail(f"status {status}", response.headers.get("Retry-After", ""))
+            return False
+        self._receiver = _Backoff()
+        if status == httpx.codes.BAD_REQUEST:
+            log.warning("the webhook refuses the notice %a", notice.body["text"])
+        elif not response.is_success:  # a filter may dislike this text, or the URL may be put right later
+            self._refused.setdefault(notice.id, _Backoff()).fail(f"status {status}")
+            return False
+        return True
