@@ -1,13 +1,21 @@
 """What each release stored must open, and go on, in this one. See tests/fixtures/store_a_home.py."""
 
+import hashlib
 import json
+import os
+import pickle
 
 import pytest
+import torch
 from fastapi.testclient import TestClient
 from torch.testing import assert_close
 
 from tests.support import FIXTURES, assert_same_run, column, curve, run_job, tiercel_here, unpack, weights
+from tiercel.checkpoints.reading import open_checkpoint
+from tiercel.runs.checkpoints import Checkpoint
 from tiercel.runs.folder import RunFolder
+from tiercel.spec.errors import InputError
+from tiercel.stores import locate
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
 from tiercel_service.settings import Settings
@@ -69,3 +77,34 @@ def test_an_export_holds_its_checkpoints_weights_and_trains_on(stored, name):
     length = RunFolder(run_dir).read_manifest().spec.course.at(3).spec.batch.seq_length
     (record,) = run_job(stored / "new", stored / "data" / "squares.txt", *keys, f"batch.seq_length={length}")
     assert record["val_loss"] == pytest.approx(curve(run_dir)[2]["val_loss"], rel=1e-3)
+
+
+class _MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_reading_a_checkpoint_of_format_1_runs_nothing_that_its_pickles_name(tmp_path):
+    unpack(FIXTURES / "stored" / "format-1.tar.xz", tmp_path)
+    folder = max(run_named(tmp_path, "dense").rglob(".metadata")).parent
+    expected = open_checkpoint(Checkpoint.at(locate(folder))).weight_outlines()
+    listing, checksums = pickle.loads((folder / ".metadata").read_bytes()), folder / "checksums.json"
+    listing.planner_data = _MakesAFolder(tmp_path / "ran")
+    (folder / ".metadata").write_bytes(pickle.dumps(listing))
+    torch.save({"global_step": _MakesAFolder(tmp_path / "ran")}, folder / "common.pt")
+    sums = json.loads(checksums.read_text())
+    for name in (".metadata", "common.pt"):
+        content = (folder / name).read_bytes()
+        sums[name] = [len(content), hashlib.sha256(content).hexdigest()]
+    checksums.write_text(json.dumps(sums))
+
+    stored = open_checkpoint(Checkpoint.at(locate(folder)))
+    assert stored.weight_outlines().keys() == expected.keys()
+    with pytest.raises(InputError, match="holds pickled objects"):
+        stored.state()
+    assert not (tmp_path / "ran").exists()
+    stored.state(may_unpickle=True)
+    assert (tmp_path / "ran").exists()

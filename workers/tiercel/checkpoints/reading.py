@@ -73,12 +73,29 @@ class Stored:
         return from_bytes(content, dtype, box.shape)
 
 
+class _Fields:
+    """Stands in for whatever a pickle names: it keeps the object's attributes, and does nothing."""
+
+    def __init__(self, *_arguments: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+class _InertUnpickler(pickle.Unpickler):
+    """Reads a pickle as plain data. It imports nothing, so a crafted file can run nothing."""
+
+    def find_class(self, module: str, name: str) -> type:
+        return tuple if (module, name) == ("torch", "Size") else type(name, (_Fields,), {})
+
+
 class _StoredInFormat1(Stored):
     """torch's distributed format: a pickled list of boxes, and each box as `torch.save` writes it."""
 
     def __init__(self, checkpoint: Checkpoint, rank: int, ranks: int) -> None:
         checkpoint.verify(rank, ranks)  # its checksums are of whole files
-        listing = pickle.loads(checkpoint.old_pickles[0].read_bytes())
+        listing = _InertUnpickler(io.BytesIO(checkpoint.old_pickles[0].read_bytes())).load()
         places = {
             (key.fqn, tuple(key.offset)): at for key, at in listing.storage_data.items() if key.offset is not None
         }
@@ -94,7 +111,13 @@ class _StoredInFormat1(Stored):
         self._checkpoint, self._index = checkpoint, {"tensors": tensors}
 
     def state(self, *, may_unpickle: bool = False) -> Record:
-        return torch.load(io.BytesIO(self._checkpoint.old_pickles[1].read_bytes()), "cpu", weights_only=False)
+        file = self._checkpoint.old_pickles[1]
+        try:
+            return torch.load(io.BytesIO(file.read_bytes()), "cpu", weights_only=not may_unpickle)
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{file} holds pickled objects; only a Trainer of your own without weights_only reads it"
+            ) from None
 
     def _tensor(self, box: Box, content: memoryview, dtype: str) -> torch.Tensor:
         return torch.load(io.BytesIO(content), "cpu", weights_only=True).view(tuple(box.shape))
