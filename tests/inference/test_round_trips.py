@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import pytest
 import tokenizers
@@ -111,12 +112,16 @@ def test_real_tokenizers(tmp_path, name, special):
     assert (reader.chat_template, reader.eos_token) == (original.chat_template, original.eos_token)
 
 
-def test_the_card_has_the_spec_the_tokens_and_the_losses_of_its_step(tmp_path, text):
-    run_job(run := tmp_path / "run", text, 'name="a ``` b"')
+def test_the_card_has_the_settings_and_losses_of_its_step_and_no_file_has_a_name_or_path(tmp_path, text):
+    run_job(run := tmp_path / "run", text, "name=project-falcon", "labels={client: acme-corp}")
     tiercel_here("export", run, tmp_path / "out", "--step", 8, "--no-check")
     card, record = (tmp_path / "out" / "README.md").read_text(), curve(run)[7]
     assert f"| Tokens seen | {record['consumed_tokens']:,} |" in card
     assert f"| Training loss | {record['loss']:.4f}, at step 8 |" in card
     assert f"| Validation loss | {record['val_loss']:.4f}, at step 8 |" in card
     stored = RunFolder(run).read_manifest().spec.model_dump(mode="json")
-    assert yaml.safe_load(card.split("````")[1].removeprefix("yaml")) == stored
+    shown = yaml.safe_load(card.split("```yaml")[1].removesuffix("```\n"))
+    assert list(shown) == ["seed", "model", "moe", "precision", "batch", "optimizer", "train"]
+    assert (shown["batch"], shown["optimizer"]["lr"]) == (stored["batch"], stored["optimizer"]["lr"])
+    for file, private in product((tmp_path / "out").iterdir(), ("project-falcon", "acme-corp", str(tmp_path.parent))):
+        assert private.encode() not in file.read_bytes(), file.name

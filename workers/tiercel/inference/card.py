@@ -1,6 +1,5 @@
 """An export's README.md."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,10 @@ import yaml
 from tiercel.inference.described import Described
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.costs import count_parameters
+
+# What the card may show of a spec, as it is meant to be published. Names, labels, paths and plug-ins' options stay out.
+_PUBLIC_SECTIONS = {"seed", "model", "moe", "precision", "batch", "optimizer", "train"}
+_PRIVATE_KEYS = {"model": {"init_from", "block_options"}, "optimizer": {"options"}}
 
 
 def _facts(described: Described, run: RunFolder, step: int) -> Iterator[tuple[str, str]]:
@@ -24,10 +27,17 @@ def _facts(described: Described, run: RunFolder, step: int) -> Iterator[tuple[st
             yield title, f"{record[key]:.4f}, at step {record['step']:,}"
 
 
-def _fenced(document: dict[str, Any]) -> str:
-    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
-    return f"{fence}yaml\n{text}{fence}"
+def _public_spec(described: Described, run: RunFolder) -> str:
+    """Write the settings that are safe to publish as YAML. Phases may name data, so only the first is shown."""
+    if run.exists():
+        spec = run.read_manifest().spec.model_dump(mode="json", include=_PUBLIC_SECTIONS)
+    else:
+        sections = {"model": described.model, "moe": described.moe}
+        spec = {key: each and each.model_dump(mode="json") for key, each in sections.items()}
+    for section, private in _PRIVATE_KEYS.items():
+        if section in spec:
+            spec[section] = {key: value for key, value in spec[section].items() if key not in private}
+    return yaml.safe_dump(spec, sort_keys=False, default_flow_style=None, width=120)
 
 
 def model_card(described: Described, run: RunFolder, step: int, config: dict[str, Any] | None) -> str:
@@ -40,14 +50,12 @@ def model_card(described: Described, run: RunFolder, step: int, config: dict[str
         )
     else:
         usage = "import tiercel  # with the packages of its blocks\n\nmodel = tiercel.load(FOLDER)"
-    sections = {"model": described.model, "moe": described.moe}
-    spec = {key: each and each.model_dump(mode="json") for key, each in sections.items()}
     parts = [
         f"---\nlibrary_name: {'transformers' if config else 'tiercel'}\npipeline_tag: text-generation\n---",
         "# A language model trained with Tiercel",
         "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(described, run, step))]),
         f"```python\n{usage}\n```",
-        "## Spec",
-        _fenced(run.read_manifest().spec.model_dump(mode="json") if run.exists() else spec),
+        "## Settings at the start of training",
+        f"```yaml\n{_public_spec(described, run)}```",
     ]
     return "\n\n".join(parts) + "\n"
