@@ -34,7 +34,7 @@ class Settings(BaseSettings):
     store: str | None = None
     url: str = "http://127.0.0.1:8000"
     token: _Secret = None
-    data_roots: str = "."
+    data_roots: str | None = None
     database_url: _Secret = None
     ray_address: str | None = None
     webhook_url: _Secret = None
@@ -52,14 +52,14 @@ class Settings(BaseSettings):
         return locate(at_home) if not self.store or at_home.is_dir() else self.resolve_store() / "runs" / job_id
 
     def resolve_data_roots(self) -> Roots:
-        if re.search(r"://[^/]*@", self.data_roots):
+        """Give the named roots, or else the folder where the service has started."""
+        listed = self.data_roots or "."
+        if re.search(r"://[^/]*@", listed):
             raise InputError("TIERCEL_DATA_ROOTS: a URL cannot hold credentials; set the provider's variables")
-        places = [_located("TIERCEL_DATA_ROOTS", root) for root in _DATA_ROOT.findall(self.data_roots)]
+        places = [_located("TIERCEL_DATA_ROOTS", root) for root in _DATA_ROOT.findall(listed)]
         roots = [str(root) if root.is_remote else os.path.realpath(str(root)) for root in places]
         if not roots or not all(is_url(root) or Path(root).is_dir() for root in roots):
-            raise InputError(
-                f"TIERCEL_DATA_ROOTS={self.data_roots}: list existing folders or URLs, separated by colons"
-            )
+            raise InputError(f"TIERCEL_DATA_ROOTS={listed}: list existing folders or URLs, separated by colons")
         url, ray_token = self.resolve_database_url(), os.environ.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
         files = [str(self.token_file), ray_token, *([url.removeprefix("sqlite:///")] * url.startswith("sqlite"))]
         return Roots(roots, [str(Path(file).expanduser().resolve()) for file in files])

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response, status
 from tiercel.data.preparation import find_tokenizer, stored_tokenizer, with_tokenizer
 from tiercel.plan.preview import Preview, preview
 from tiercel.runs.folder import RunFolder
-from tiercel_service.api.context import Document, ServiceDep, Writer, described_body
+from tiercel_service.api.context import Document, Reader, ServiceDep, Writer, described_body
 from tiercel_service.api.continuing import adviser_for, branched, checkpoint_step, continuation
 from tiercel_service.api.jobs import IdempotencyKey, created, stored_job
 from tiercel_service.api.schemas import Branch, Job, Resume
@@ -28,11 +28,11 @@ def _newest_step(folder: RunFolder) -> int:
 
 
 @router.post("/preview", openapi_extra=_BRANCH_BODY)
-def preview_change(service: ServiceDep, job_id: str, document: Document) -> Preview:
+def preview_change(service: ServiceDep, caller: Reader, job_id: str, document: Document) -> Preview:
     """What a branch or a resume with these overrides would do to the rate, the batch, the mix and the epochs."""
     request, folder = Branch.parse(document), service.folder(job := stored_job(service, job_id))
     step = checkpoint_step(folder, request.step) if request.step else _newest_step(folder)
-    earlier, spec, step, manifest = continuation(service, job, request.overrides, step)
+    earlier, spec, step, manifest = continuation(service, caller, job, request.overrides, step)
     tokenizer = stored_tokenizer(folder) if manifest else find_tokenizer(spec)
     earlier, spec = (earlier, spec) if manifest else (with_tokenizer(each, tokenizer) for each in (earlier, spec))
     return preview(earlier, spec, step, manifest, tokenizer)
@@ -46,10 +46,13 @@ def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document)
     if not (folder := service.folder(job)).exists() and job.step:
         raise Conflict(f"the run folder {folder} has been deleted; restore it, or submit a new job")
     step = min(_newest_step(folder), job.total_steps - 1)  # it may have failed after its last save
-    spec = continuation(service, job, overrides := Resume.parse(document).overrides, step).spec
+    spec = continuation(service, caller, job, overrides := Resume.parse(document).overrides, step).spec
     warnings = adviser_for(service, job, step).warnings(spec)
     with service.database.writing() as session:
-        requests.resume(session, caller, job := get_job(session, job_id), spec, overrides=overrides)
+        checked, job = job, get_job(session, job_id)
+        if (job.spec, job.submission) != (checked.spec, checked.submission):
+            raise Conflict("another request has resumed the job meanwhile; look at its spec, and try again")
+        requests.resume(session, caller, job, spec, overrides=overrides)
         add_warnings(job, warnings)
     return Job.model_validate(job)
 
@@ -70,7 +73,7 @@ def branch_job(
         if earlier := made_before(session, job):
             return created(earlier, response)
     step = checkpoint_step(service.folder(parent), request.step)
-    spec = continuation(service, parent, request.overrides, step).spec
+    spec = continuation(service, caller, parent, request.overrides, step).spec
     add_warnings(job, adviser_for(service, parent, step).warnings(spec))
     with branched(service, parent, step, [(job, spec)]), service.database.writing() as session:
         queued = requests.submit(session, caller, job, spec, overrides=request.overrides)

@@ -64,9 +64,15 @@ class Service:
     def folder(self, job: JobRow) -> RunFolder:
         return RunFolder(self.settings.run_dir(job.id))
 
+    def roots_for(self, caller: Caller) -> Roots:
+        """Give the folders whose files a caller may name. The start folder is for the service's own token alone."""
+        folders = self.data_roots.folders if self.settings.data_roots or caller.has_service_token else []
+        return self.data_roots._replace(folders=folders, refuses_hidden=True)
+
     def validate(
         self,
         document: dict[str, Any],
+        roots: Roots,
         begun: JobSpec | None = None,
         *,
         for_a_plan: bool = False,
@@ -79,7 +85,7 @@ class Service:
             with self.database.reading() as session:
                 survey, _ = published(session)
             has_engine = not survey or survey.has_engine
-        return validate_spec(document, self.data_roots, has_engine=has_engine, begun=begun, needs_corpus=not for_a_plan)
+        return validate_spec(document, roots, has_engine=has_engine, begun=begun, needs_corpus=not for_a_plan)
 
 
 async def _service(request: Request) -> Service:
@@ -98,7 +104,7 @@ def _look_up(service: Service, secret: str) -> Caller | None:
 
 async def authenticate(service: ServiceDep, credentials: _Credentials) -> Caller:
     if credentials and secrets.compare_digest(credentials.credentials.encode(), service.token.encode()):
-        return Caller(ADMINISTRATOR, "admin")
+        return Caller(ADMINISTRATOR, "admin", has_service_token=True)
     if credentials and (caller := await run_in_threadpool(_look_up, service, credentials.credentials)):
         return caller
     raise HTTPException(

@@ -15,7 +15,7 @@ from tiercel.spec.overrides import with_overrides
 from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Service
 from tiercel_service.jobs.lifecycle import Conflict
-from tiercel_service.jobs.requests import require_within_limits
+from tiercel_service.jobs.requests import Caller, require_within_limits
 from tiercel_service.store.queries import NotFound, get_job
 from tiercel_service.store.tables import JobRow
 
@@ -34,13 +34,15 @@ def checkpoint_step(folder: RunFolder, step: int | None) -> int:
         raise Conflict(str(error).replace(str(folder), "the job")) from None
 
 
-def continuation(service: Service, job: JobRow, overrides: dict[str, Any], step: int) -> Continuation:
+def continuation(service: Service, caller: Caller, job: JobRow, overrides: dict[str, Any], step: int) -> Continuation:
+    """Check a job's spec with overrides from a step on. With none, it keeps the files that it was accepted with."""
+    roots = service.roots_for(caller) if overrides else service.data_roots
     folder, document = service.folder(job), with_overrides(job.spec, overrides, step)
     if not folder.exists():
         earlier = JobSpec.restore(job.spec)
-        return Continuation(earlier, join(earlier, service.validate(document), 0), 0, None)
+        return Continuation(earlier, join(earlier, service.validate(document, roots), 0), 0, None)
     earlier = (manifest := folder.read_manifest()).spec
-    spec = service.validate(document, earlier)
+    spec = service.validate(document, roots, earlier)
     if spec.data.tokenizer != earlier.data.tokenizer:
         require_runs_tokenizer(spec, find_tokenizer(spec, folder), manifest)
     spec = with_tokenizer(spec, stored_tokenizer(folder), earlier)

@@ -39,7 +39,7 @@ def submit_job(
     service: ServiceDep, caller: Writer, document: Document, response: Response, idempotency_key: IdempotencyKey = None
 ) -> Job:
     """Queue a job. A bad spec gets all its problems in one 422."""
-    spec = service.validate(document)
+    spec = service.validate(document, service.roots_for(caller))
     job = new_job(caller.user, idempotency_key, spec.model_dump(mode="json"))
     add_warnings(job, Adviser(service).warnings(spec))
     with service.database.writing() as session:

@@ -11,7 +11,7 @@ from tiercel.plan.measured import STEPS_READ, Measurement, from_records
 from tiercel.plan.plan import Plan, make_plan
 from tiercel.spec.capacity import Capacity
 from tiercel.spec.job import JobSpec
-from tiercel_service.api.context import Document, ServiceDep, described_body
+from tiercel_service.api.context import Document, Reader, ServiceDep, described_body
 from tiercel_service.api.schemas import SPEC_EXAMPLE, PlanQuery
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.queue import published
@@ -39,7 +39,7 @@ def _measurements(session: Session, named: str | None) -> list[Measurement]:
 
 
 @router.post("/plans", openapi_extra=described_body("JobSpec", SPEC_EXAMPLE))
-def plan_job(service: ServiceDep, document: Document, query: Annotated[PlanQuery, Query()]) -> Plan:
+def plan_job(service: ServiceDep, caller: Reader, document: Document, query: Annotated[PlanQuery, Query()]) -> Plan:
     """What a spec would do, need and cost. Nothing is queued. `gpu` or `gpu_memory_gib` plans for other hardware."""
     with service.database.reading() as session:
         survey, _ = published(session)
@@ -47,5 +47,5 @@ def plan_job(service: ServiceDep, document: Document, query: Annotated[PlanQuery
     capacity: Capacity | None = survey.capacity if survey else None
     memory = int(query.gpu_memory_gib * 2**30) if query.gpu_memory_gib else None
     options = PlanOptions(query.gpu, query.gpus, query.gpus_per_node, query.price, measured, bool(query.measured))
-    spec = service.validate(document, for_a_plan=True, elsewhere=bool(query.gpu or memory))
+    spec = service.validate(document, service.roots_for(caller), for_a_plan=True, elsewhere=bool(query.gpu or memory))
     return make_plan(spec, capacity, memory, options)

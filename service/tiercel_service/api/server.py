@@ -3,7 +3,7 @@
 import gc
 import logging
 import socket
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FrameType
 
@@ -11,6 +11,7 @@ import uvicorn
 from filelock import FileLock, Timeout
 
 from tiercel.spec.errors import InputError
+from tiercel.stores.home import make_private
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
 from tiercel_service.settings import Settings
@@ -52,15 +53,15 @@ def _alone_in(home: Path) -> AbstractContextManager[object]:
 
 def serve(settings: Settings, host: str, port: int) -> None:
     log.setLevel(logging.INFO)
-    with suppress(OSError):  # what needs the folder says so
-        settings.home.mkdir(parents=True, exist_ok=True)
+    make_private(settings.home)
     is_alone = settings.resolve_database_url().startswith("sqlite")  # replicas share a PostgreSQL
     with _alone_in(settings.home) if is_alone else nullcontext(), _listen(host, port) as listener:
         service = Service.open(settings)
         log.info("serving at http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         log.info("token: %s", "TIERCEL_TOKEN" if settings.token else f"in {settings.token_file}")
         log.info("store: %s", settings.resolve_store())
-        log.info("data roots: %s", ", ".join(service.data_roots.folders))
+        whose = "" if settings.data_roots else ", for the service's own token alone; set TIERCEL_DATA_ROOTS for a team"
+        log.info("data roots: %s%s", ", ".join(service.data_roots.folders), whose)
         gc.freeze()  # or each full collection walks every module, and stalls all requests
         service.scheduler.start()
         try:

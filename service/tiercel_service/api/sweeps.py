@@ -69,7 +69,9 @@ def _make(service: Service, caller: Caller, request: NewSweep, sweep: SweepRow) 
         document = deepcopy(request.spec or {})
         merge_overrides(document, deepcopy(request.overrides))
         merge_overrides(document, deepcopy(point), replace=True)
-        return continuation(service, parent, document, step).spec if parent else service.validate(document)
+        if parent:
+            return continuation(service, caller, parent, document, step).spec
+        return service.validate(document, service.roots_for(caller))
 
     specs = specs_of(request, spec_at)
     jobs = [(new_job(caller.user, None, None), spec) for spec in specs]

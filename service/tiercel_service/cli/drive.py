@@ -69,7 +69,8 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
     from tiercel.runs.drivers import Verdict
     from tiercel_service.cli.progress import byte_progress
 
-    spec, limits = validate_spec(order.spec, Roots(*order.roots), begun=begun_spec(run_dir)), [files.worker_limit()]
+    folders, secrets = order.roots
+    spec, limits = validate_spec(order.spec, Roots(folders, secrets), begun=begun_spec(run_dir)), [files.worker_limit()]
 
     def look_at_the_limit() -> None:
         limits[0] = files.worker_limit() if spec.workers.fewest < spec.workers.most else None

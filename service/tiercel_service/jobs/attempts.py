@@ -19,7 +19,8 @@ def submission_name(job: JobRow) -> str:
 def submit(ray: Ray, job: JobRow, run: Place, settings: Settings, *, has_gpus: bool | None) -> None:
     """Nothing that the user wrote is part of the command, and no key of the store's: the nodes have their own."""
     handover = Handover(job.submission, job.failures, bool(job.step), SAVE_GRACE_S, _PATIENCE_S, has_gpus, job.id)
-    DriverFiles(run, job.submission).write_order(Order(job.spec, settings.resolve_data_roots(), handover))
+    roots = settings.resolve_data_roots()
+    DriverFiles(run, job.submission).write_order(Order(job.spec, (roots.folders, roots.secrets), handover))
     environment = {"TIERCEL_STORE": str(settings.resolve_store()), "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_GRACE_S)}
     if ray.ends_with_service:  # its own HOME is a private one
         environment["HOME"] = str(Path.home())

@@ -22,6 +22,7 @@ class Forbidden(Exception):
 class Caller(NamedTuple):
     user: str
     role: RoleName
+    has_service_token: bool = False  # TIERCEL_TOKEN, and not one that an admin has made
 
     def require_owner_of(self, owned: JobRow | SweepRow) -> None:
         if self.role != "admin" and owned.owner != self.user:

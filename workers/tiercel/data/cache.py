@@ -31,7 +31,8 @@ from tiercel.resolving.formats import compression_of, file_format, named_format
 from tiercel.runs.manifest import PreparedSource
 from tiercel.spec.data import Reading
 from tiercel.spec.errors import InputError
-from tiercel.stores import File, Place, locate
+from tiercel.stores import File, OnDisk, Place, locate
+from tiercel.stores.home import make_private
 from tiercel.stores.parallel import in_order
 from tiercel.stores.patience import may_pass
 
@@ -50,7 +51,10 @@ def no_progress(_title: str, _total: int) -> AbstractContextManager[Callable[[in
 
 def cache_folder() -> Place:
     name = os.environ.get("TIERCEL_STORE") or os.environ.get("TIERCEL_HOME") or "~/.tiercel"
-    return locate(os.path.expanduser(name)) / "cache"  # noqa: PTH111 - it may be a URL
+    store = locate(os.path.expanduser(name))  # noqa: PTH111 - it may be a URL
+    if isinstance(store, OnDisk) and not os.environ.get("TIERCEL_STORE"):
+        make_private(store.path)
+    return store / "cache"
 
 
 def digest_of(*parts: object) -> str:

@@ -196,7 +196,7 @@ def with_init_from(document: Any, roots: Roots | None = None, begun: JobSpec | N
         if not is_hub_name(name):
             require_inside(folder := locate(name), roots)
             for file in folder.path.iterdir() if isinstance(folder, OnDisk) and folder.path.is_dir() else ():
-                require_inside(file, roots)
+                require_inside(file, roots and roots._replace(refuses_hidden=False))  # such as `.gitattributes`
         if model.keys() >= ModelSpec.model_fields.keys():
             return document
         if begun and begun.model.init_from == name.removesuffix("/"):

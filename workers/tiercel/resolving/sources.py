@@ -23,6 +23,7 @@ class Roots(NamedTuple):
 
     folders: Sequence[str]  # paths and URLs
     secrets: Sequence[str] = ()  # files that may lie inside them; their companions, such as `.db-wal`, count too
+    refuses_hidden: bool = False  # names below a root that begin with a dot, such as `.env` and `.git/config`
 
 
 class Missing(InputError):
@@ -37,17 +38,36 @@ class Listing(NamedTuple):
 Lister = Callable[[str, Reading], Listing]
 
 
+def _below_roots(address: str, roots: Roots) -> list[str]:
+    """Give an address relative to each root that holds it, with a leading slash."""
+    folders = (folder.removesuffix("/") for folder in roots.folders)
+    return [address.removeprefix(folder) for folder in folders if f"{address}/".startswith(f"{folder}/")]
+
+
 def require_inside(place: Place | Path, roots: Roots | None) -> None:
     if roots is None:
         return
-    real = str(place) if locate(place).is_remote else os.path.realpath(str(place))
-    if not any(f"{real}/".startswith(f"{folder.removesuffix('/')}/") for folder in roots.folders):
+    if not roots.folders:
+        raise InputError(
+            "the service has no data roots, so only its own token may name files; ask its admin to list the data's "
+            "folders in TIERCEL_DATA_ROOTS"
+        )
+    is_remote = locate(place).is_remote
+    real = str(place) if is_remote else os.path.realpath(str(place))
+    if not (real_paths := _below_roots(real, roots)):
         raise InputError(
             f"{place} leads outside the data roots ({', '.join(roots.folders)}); "
             "move the data, or start the service with its folder in TIERCEL_DATA_ROOTS"
         )
     if any(real == secret or real.startswith(f"{secret}-") for secret in roots.secrets):
         raise InputError(f"{place} is the service's own; name only the data")
+    # The name counts, and not a link's target: git-annex and DVC link visible names to hidden folders.
+    named_paths = real_paths if is_remote else _below_roots(os.path.normpath(str(place)), roots) or real_paths
+    if roots.refuses_hidden and all("/." in path for path in named_paths):
+        raise InputError(
+            f"{place} is hidden, and the service reads no hidden file; rename it, or add a hidden folder that holds "
+            "data to TIERCEL_DATA_ROOTS"
+        )
 
 
 def _visible_files(folder: Path, roots: Roots | None) -> list[Path]:
