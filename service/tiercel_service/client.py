@@ -30,7 +30,7 @@ from tiercel_service.shapes import (
 )
 
 _RECONNECT_FOR_S, _RECONNECT_EVERY_S = 300, 0.5
-_WHILE_RESTARTING = (502, 503, 504)  # as a proxy answers
+_MAY_PASS = (429, 502, 503, 504)  # the service is at a limit, or is restarting behind a proxy
 _Result = TypeVar("_Result")
 _SLOW = httpx.Timeout(60, read=3600)
 
@@ -343,7 +343,7 @@ def despite_restarts(client: Client, call: Callable[..., _Result], *arguments: A
     from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
     def may_pass(error: BaseException) -> bool:
-        statuses = (*_WHILE_RESTARTING, *[None] * client._was_reached)
+        statuses = (*_MAY_PASS, *[None] * client._was_reached)
         return isinstance(error, ServiceError) and error.status in statuses
 
     limits: Record = {"stop": stop_after_delay(_RECONNECT_FOR_S), "wait": wait_fixed(_RECONNECT_EVERY_S)}

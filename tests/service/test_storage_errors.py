@@ -4,6 +4,7 @@ import errno
 import random
 import shutil
 import threading
+from unittest.mock import Mock
 
 import pytest
 from fastapi.testclient import TestClient
@@ -11,16 +12,20 @@ from sqlalchemy import event
 
 from tests.service.helpers import catch_up, submit
 from tests.service.test_scheduler import World
-from tests.support import column, run_job, wait_for
+from tests.support import column, document, run_job, wait_for
 from tiercel.runs.drivers import Handover
 from tiercel.spec.errors import InputError
 from tiercel.stores import OnDisk, patience
-from tiercel_service.api import branches
+from tiercel_service.api import branches, continuing
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
 from tiercel_service.cluster.ray_jobs import Phase, Submission
+from tiercel_service.jobs import leftovers
+from tiercel_service.jobs.lifecycle import Conflict, State, Status
+from tiercel_service.jobs.records import set_status
 from tiercel_service.jobs.scheduler import Scheduler
 from tiercel_service.settings import Settings
+from tiercel_service.store.queries import get_job
 
 on_sqlite = pytest.mark.parametrize("service", ["sqlite"], indirect=True)
 
@@ -69,7 +74,7 @@ def fill(disk):
 
 
 @on_sqlite
-@pytest.mark.parametrize("fault", ["stale", "hung"])
+@pytest.mark.parametrize("fault", ["stale", "hung", "no descriptor"])
 def test_a_passing_fault_of_one_jobs_folder_fails_nobody_and_holds_up_no_other(team, monkeypatch, fault):
     (sick, driver), over, look = team.start("workers.count=[1, 2]"), threading.Event(), OnDisk.has_appeared
     met = []
@@ -79,6 +84,8 @@ def test_a_passing_fault_of_one_jobs_folder_fails_nobody_and_holds_up_no_other(t
             met.append(place)
             if fault == "stale":
                 raise OSError(errno.ESTALE, "Stale file handle")
+            if fault == "no descriptor":
+                raise OSError(errno.EMFILE, "Too many open files")
             over.wait()
         return look(place)
 
@@ -99,8 +106,50 @@ def test_an_elastic_job_on_a_full_disk_does_not_stall_the_queue(small, small_dis
     urgent = submit(team.api, "priority=1", "workers.count=8").json()["id"]
     team.until(lambda: driver.must_stop, "the preemption")
     driver.submission = Submission(Phase.STOPPED)
-    team.until(lambda: team.job(urgent)["state"] == "failed", "the next job")
-    assert "disk is full" in team.job(urgent)["reason"]
+    team.until(lambda: "store is full" in (team.job(urgent)["reason"] or ""), "the next job")
+    assert team.job(urgent)["state"] == "starting"
+    (small_disk / "filler").unlink()
+    team.until(lambda: f"{urgent}-1" in team.world.drivers, "its driver")
+
+
+def test_a_delete_during_an_outage_is_accepted_and_finished_later(team, service, monkeypatch):
+    name = submit(team.api).json()["id"]
+    ((folder := service.settings.run_dir(name)) / "file").write(b"left")
+
+    def fail(_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(leftovers, "RETRY_S", 0)
+    with monkeypatch.context() as outage:
+        outage.setattr(OnDisk, "delete_all", fail)
+        assert team.api.delete(f"/jobs/{name}").status_code == 200
+    assert (team.api.get(f"/jobs/{name}").status_code, len(folder.files())) == (404, 1)
+    team.until(lambda: not folder.files(), "the folder's removal")
+
+
+@on_sqlite
+@pytest.mark.slow
+def test_the_folder_of_a_branch_that_a_crash_cut_short_is_removed_and_no_other(api, service, text, monkeypatch):
+    name = submit(api).json()["id"]
+    run_job(folder := service.settings.run_dir(name), text, stop_at=1)
+    monkeypatch.setattr(continuing, "LONGEST_BRANCHING_S", 0)
+    monkeypatch.setattr(continuing, "remove_leftover", lambda *_: None)  # a killed service runs no `finally`
+    stored = api.post(f"/jobs/{name}/branch").json()["id"]
+    monkeypatch.setattr(branches.requests, "submit", Mock(side_effect=Conflict("killed before the job was stored")))
+    assert api.post(f"/jobs/{name}/branch").status_code == 409
+    assert len(list(folder.parent.path.iterdir())) == 3
+    leftovers.remove_due_leftovers(service.database, service.settings)
+    assert {run.name for run in folder.parent.path.iterdir()} == {name, stored}
+
+
+@on_sqlite
+def test_resuming_a_sweep_revives_the_jobs_that_failed_before_their_first_step(api, service):
+    sweep = api.post("/sweeps", json={"spec": document("text"), "grid": {"seed": [1, 2]}}).json()
+    with service.database.writing() as session:
+        for name, step in zip(sweep["points"], (0, 5), strict=True):
+            (job := get_job(session, name)).step = step
+            set_status(session, job, Status(State.FAILED, "a fault"))
+    assert column(api.post(f"/sweeps/{sweep['id']}/resume").json()["jobs"], "state") == ["queued", "failed"]
 
 
 @on_sqlite

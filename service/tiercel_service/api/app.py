@@ -14,6 +14,7 @@ from tiercel.spec.job import JobSpec
 from tiercel.spec.lines import lines_of
 from tiercel.stores.patience import is_full
 from tiercel_service.api import branches, checkpoints, cluster, export, jobs, plans, progress, sweeps, tokens, users
+from tiercel_service.api.admission import new_slots
 from tiercel_service.api.context import Service, authenticate
 from tiercel_service.api.dashboard import add_dashboard
 from tiercel_service.api.grids import NewSweep
@@ -59,7 +60,7 @@ def _store_failed(_: Request, error: Exception) -> Response:
 
 def create_app(service: Service) -> FastAPI:
     app = _Api(title="Tiercel", version=version("tiercel"), summary="Pre-train Griffin language models.")
-    app.state.service = service
+    app.state.service, app.state.slots = service, new_slots()
     for routes in (jobs, branches, progress, checkpoints, export, sweeps, plans, cluster, tokens, users):
         app.include_router(routes.router, dependencies=[Depends(authenticate)], responses=REFUSALS)
     app.add_exception_handler(InputError, _bad_input)

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response, status
 from tiercel.data.preparation import find_tokenizer, stored_tokenizer, with_tokenizer
 from tiercel.plan.preview import Preview, preview
 from tiercel.runs.folder import RunFolder
+from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Document, Reader, ServiceDep, Writer, described_body
 from tiercel_service.api.continuing import adviser_for, branched, checkpoint_step, continuation
 from tiercel_service.api.jobs import IdempotencyKey, created, stored_job
@@ -17,7 +18,7 @@ from tiercel_service.jobs.lifecycle import Conflict, after_resume
 from tiercel_service.jobs.records import add_warnings, made_before, new_job, status_of
 from tiercel_service.store.queries import get_job
 
-router = APIRouter(prefix="/jobs/{job_id}", tags=["jobs"])
+router = APIRouter(prefix="/jobs/{job_id}", dependencies=USES_STORE, tags=["jobs"])
 
 _INGEST_WHILE_ASKED_S = 1  # the scheduler brings in the rest of a long inherited curve
 _BRANCH_BODY = described_body("Branch", {"step": 500, "overrides": {"optimizer": {"lr": 1e-4}}}, required=False)

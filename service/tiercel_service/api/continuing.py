@@ -1,7 +1,7 @@
 """Going on from a job's checkpoint with other settings, as resumes, branches and sweeps do."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tiercel.data.preparation import find_tokenizer, require_runs_tokenizer, stored_tokenizer, with_tokenizer
@@ -14,9 +14,9 @@ from tiercel.spec.job import JobSpec
 from tiercel.spec.overrides import with_overrides
 from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Service
+from tiercel_service.jobs.leftovers import LONGEST_BRANCHING_S, note_leftover, remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.requests import Caller, require_within_limits
-from tiercel_service.store.queries import NotFound, get_job
 from tiercel_service.store.tables import JobRow
 
 
@@ -60,9 +60,10 @@ def adviser_for(service: Service, job: JobRow, step: int) -> Adviser:
 @contextmanager
 def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[JobRow, JobSpec]]) -> Iterator[None]:
     """Gives each job its run folder. That goes again unless the job has been stored by the end."""
-    with service.database.reading() as session:  # before any checkpoint is copied
+    with service.database.writing() as session:  # before any checkpoint is copied
         for job, spec in jobs:
             require_within_limits(session, job.owner, spec)
+            note_leftover(session, job.id, LONGEST_BRANCHING_S)
     try:
         for job, spec in jobs:
             job.attempt = create_branch(service.folder(parent), step, service.folder(job), spec)
@@ -71,9 +72,4 @@ def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[J
         yield
     finally:
         for job, _ in jobs:
-            try:
-                with service.database.reading() as session:
-                    get_job(session, job.id)
-            except NotFound:
-                with suppress(OSError):
-                    service.folder(job).place.delete_all()
+            remove_leftover(service.database, service.settings, job.id)

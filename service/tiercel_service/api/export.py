@@ -16,6 +16,7 @@ from fastapi.responses import StreamingResponse
 from tiercel.spec.errors import InputError
 from tiercel.stores import Place
 from tiercel.stores.scratch import scratch_folder
+from tiercel_service.api.admission import EXPORTS
 from tiercel_service.api.context import ServiceDep
 from tiercel_service.api.progress import started_run
 from tiercel_service.api.schemas import ExportQuery
@@ -81,7 +82,12 @@ def _tar(scratch: _Scratch, name: str) -> Iterator[bytes]:
         yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-@router.get("/export", response_class=StreamingResponse, responses={200: {"content": {"application/x-tar": {}}}})
+@router.get(
+    "/export",
+    dependencies=EXPORTS,
+    response_class=StreamingResponse,
+    responses={200: {"content": {"application/x-tar": {}}}},
+)
 def download_export(service: ServiceDep, job_id: str, query: Annotated[ExportQuery, Query()]) -> StreamingResponse:
     """A tar of the folder that `tiercel export` writes, for `step` or the newest checkpoint."""
     with started_run(service, job_id) as folder:

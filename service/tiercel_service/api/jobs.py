@@ -9,12 +9,14 @@ from sqlalchemy import Row, select
 from sqlalchemy.orm import Session
 
 from tiercel.runs.retention import pinned_steps
+from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Document, Service, ServiceDep, Writer, described_body
 from tiercel_service.api.schemas import SPEC_EXAMPLE, Change, Changes, DeleteQuery, Job, JobPage, JobsQuery, page_of
 from tiercel_service.jobs import requests
+from tiercel_service.jobs.leftovers import remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict
-from tiercel_service.jobs.records import add_warnings, erase, new_job
+from tiercel_service.jobs.records import add_warnings, new_job
 from tiercel_service.jobs.requests import Caller
 from tiercel_service.store.queries import get_job, newest_jobs
 from tiercel_service.store.tables import ChangeRow, JobRow
@@ -34,7 +36,12 @@ def stored_job(service: Service, job_id: str) -> JobRow:
         return get_job(session, job_id)
 
 
-@router.post("", status_code=status.HTTP_201_CREATED, openapi_extra=described_body("JobSpec", SPEC_EXAMPLE))
+@router.post(
+    "",
+    dependencies=USES_STORE,
+    status_code=status.HTTP_201_CREATED,
+    openapi_extra=described_body("JobSpec", SPEC_EXAMPLE),
+)
 def submit_job(
     service: ServiceDep, caller: Writer, document: Document, response: Response, idempotency_key: IdempotencyKey = None
 ) -> Job:
@@ -96,14 +103,14 @@ def require_no_pins(service: Service, job: JobRow) -> None:
         )
 
 
-@router.delete("/{job_id}")
+@router.delete("/{job_id}", dependencies=USES_STORE)
 def delete_job(service: ServiceDep, caller: Writer, job_id: str, query: Annotated[DeleteQuery, Query()]) -> Job:
     """Remove a job that holds no workers and no pin, with its curve and its run folder. Its branches stay whole."""
     caller.require_owner_of(stored := stored_job(service, job_id))
     if not query.force:
         require_no_pins(service, stored)
     job = _change(service, caller, job_id, requests.remove)
-    erase(service.database, job.id, service.settings.run_dir(job.id))
+    remove_leftover(service.database, service.settings, job.id)
     return job
 
 

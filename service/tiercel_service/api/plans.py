@@ -11,6 +11,7 @@ from tiercel.plan.measured import STEPS_READ, Measurement, from_records
 from tiercel.plan.plan import Plan, make_plan
 from tiercel.spec.capacity import Capacity
 from tiercel.spec.job import JobSpec
+from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Document, Reader, ServiceDep, described_body
 from tiercel_service.api.schemas import SPEC_EXAMPLE, PlanQuery
 from tiercel_service.jobs.lifecycle import Conflict
@@ -38,7 +39,7 @@ def _measurements(session: Session, named: str | None) -> list[Measurement]:
     return [found for job in session.scalars(stepped.limit(_JOBS_TRIED)) if (found := _measurement(session, job))]
 
 
-@router.post("/plans", openapi_extra=described_body("JobSpec", SPEC_EXAMPLE))
+@router.post("/plans", dependencies=USES_STORE, openapi_extra=described_body("JobSpec", SPEC_EXAMPLE))
 def plan_job(service: ServiceDep, caller: Reader, document: Document, query: Annotated[PlanQuery, Query()]) -> Plan:
     """What a spec would do, need and cost. Nothing is queued. `gpu` or `gpu_memory_gib` plans for other hardware."""
     with service.database.reading() as session:

@@ -18,6 +18,7 @@ from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import source_fingerprints
 from tiercel.spec.errors import InputError, SpecError, problem
 from tiercel.spec.job import JobSpec
+from tiercel_service.api.admission import STREAMS, USES_STORE
 from tiercel_service.api.context import Service, ServiceDep
 from tiercel_service.api.schemas import (
     History,
@@ -85,14 +86,14 @@ def read_history(service: ServiceDep, job_id: str) -> Response:
     return Response(f'{{"validations":[{records}],{others[1:]}', media_type="application/json")
 
 
-@router.get("/capacity")
+@router.get("/capacity", dependencies=USES_STORE)
 def read_capacity(service: ServiceDep, job_id: str, query: Annotated[StepsQuery, Query()]) -> CapacityAdvice:
     """What other capacity factors would have dropped and wasted in each MoE layer. 409 without such steps."""
     with started_run(service, job_id) as folder:
         return advise(folder, query.from_step, query.to_step)
 
 
-@router.get("/steps/{step}/samples")
+@router.get("/steps/{step}/samples", dependencies=USES_STORE)
 def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
     """The text, source and document of each sample of any step, past or future, once the job has started."""
     with started_run(service, job_id) as folder:
@@ -106,7 +107,7 @@ def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
         return show_step(spec, data, stored_tokenizer(folder), step)
 
 
-@router.get("/sources")
+@router.get("/sources", dependencies=USES_STORE)
 def read_sources(service: ServiceDep, job_id: str) -> Sources:
     """The training sources of all phases, each with its tokens and their fingerprint, once the job has started."""
     with started_run(service, job_id) as folder:
@@ -129,7 +130,7 @@ def started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
         raise Conflict(str(error)) from None
 
 
-@router.get("/logs", response_class=PlainTextResponse)
+@router.get("/logs", dependencies=USES_STORE, response_class=PlainTextResponse)
 def read_job_logs(service: ServiceDep, job_id: str, query: Annotated[LogsQuery, Query()]) -> StreamingResponse:
     """What the job's driver and workers have printed, attempt after attempt; with `tail`, its last bytes."""
     with service.database.reading() as session:
@@ -138,7 +139,12 @@ def read_job_logs(service: ServiceDep, job_id: str, query: Annotated[LogsQuery, 
     return StreamingResponse(logs, media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})
 
 
-@router.get("/events", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}})
+@router.get(
+    "/events",
+    dependencies=STREAMS,
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
 def stream_events(
     service: ServiceDep, job_id: str, last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0
 ) -> EventSourceResponse:

@@ -322,7 +322,7 @@ class Cluster(BaseModel):
     queue: list[QueuedJob]
 
 
-REFUSALS: dict[int | str, dict[str, Any]] = {code: {"model": Refusal} for code in (401, 403, 404, 409, 413)}
+REFUSALS: dict[int | str, dict[str, Any]] = {code: {"model": Refusal} for code in (401, 403, 404, 409, 413, 429)}
 SPEC_EXAMPLE = {
     "name": "small",
     "model": {"preset": "griffin-100m", "vocab_size": 257},

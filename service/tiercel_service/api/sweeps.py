@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from tiercel.runs.ranking import Validation, described_set, rank
 from tiercel.spec.documents import merge_overrides
 from tiercel.spec.job import JobSpec
+from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Document, Service, ServiceDep, Writer, described_body
 from tiercel_service.api.continuing import adviser_for, branched, checkpoint_step, continuation
@@ -21,8 +22,9 @@ from tiercel_service.api.grids import NewSweep, Point, differing_batches, specs_
 from tiercel_service.api.jobs import IdempotencyKey, require_no_pins, stored_job
 from tiercel_service.api.schemas import SPEC_EXAMPLE, DeleteQuery, Job, Ranking, Sweep, SweepPage, SweepsQuery
 from tiercel_service.jobs import requests
+from tiercel_service.jobs.leftovers import remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict, State
-from tiercel_service.jobs.records import add_warnings, digest_of, erase, made_before, new_job
+from tiercel_service.jobs.records import add_warnings, digest_of, made_before, new_job
 from tiercel_service.jobs.requests import Caller, Forbidden
 from tiercel_service.store.curves import own_validations
 from tiercel_service.store.queries import get_sweep
@@ -90,7 +92,7 @@ def _make(service: Service, caller: Caller, request: NewSweep, sweep: SweepRow) 
     return sweep
 
 
-@router.post("", status_code=status.HTTP_201_CREATED, openapi_extra=_BODY)
+@router.post("", dependencies=USES_STORE, status_code=status.HTTP_201_CREATED, openapi_extra=_BODY)
 def submit_sweep(
     service: ServiceDep, caller: Writer, document: Document, response: Response, idempotency_key: IdempotencyKey = None
 ) -> Sweep:
@@ -122,7 +124,7 @@ def read_sweep(service: ServiceDep, sweep_id: str) -> Sweep:
         return _shown(session, get_sweep(session, sweep_id))
 
 
-@router.delete("/{sweep_id}")
+@router.delete("/{sweep_id}", dependencies=USES_STORE)
 def delete_sweep(service: ServiceDep, caller: Writer, sweep_id: str, query: Annotated[DeleteQuery, Query()]) -> Sweep:
     """Remove all its jobs, or none if one holds workers or a pin."""
     with service.database.reading() as session:
@@ -134,7 +136,7 @@ def delete_sweep(service: ServiceDep, caller: Writer, sweep_id: str, query: Anno
         for job in (jobs := _jobs_of(session, sweep)):
             requests.remove(session, caller, job)
     for job in jobs:
-        erase(service.database, job.id, service.settings.run_dir(job.id))
+        remove_leftover(service.database, service.settings, job.id)
     return shown
 
 
@@ -157,8 +159,9 @@ def _change(service: Service, caller: Caller, sweep_id: str, act: Callable[[Sess
     return read_sweep(service, sweep_id)
 
 
-def _resume_if_paused(session: Session, caller: Caller, job: JobRow) -> None:
-    if job.state != State.PAUSED:
+def _resume_with_sweep(session: Session, caller: Caller, job: JobRow) -> None:
+    failed_at_its_start = job.state == State.FAILED and job.step == (job.parent_step or 0)
+    if not (job.state == State.PAUSED or failed_at_its_start):
         raise Conflict(f"the job is {job.state}")
     requests.resume(session, caller, job, JobSpec.restore(job.spec))
 
@@ -170,8 +173,8 @@ def pause_sweep(service: ServiceDep, caller: Writer, sweep_id: str) -> Sweep:
 
 @router.post("/{sweep_id}/resume")
 def resume_sweep(service: ServiceDep, caller: Writer, sweep_id: str) -> Sweep:
-    """Its paused jobs. A failed one is resumed by itself."""
-    return _change(service, caller, sweep_id, _resume_if_paused)
+    """Queue its paused jobs, and those that failed before their first step. Any other is resumed by itself."""
+    return _change(service, caller, sweep_id, _resume_with_sweep)
 
 
 @router.post("/{sweep_id}/cancel")

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Query
 from sqlalchemy import delete, func, select, update
 
+from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Document, Reader, Service, ServiceDep, described_body, require_admin
 from tiercel_service.api.schemas import USER_NAME, AllLimits, Me, NewLimit, Usage, UsageQuery, UserLimit, UserUsage
 from tiercel_service.jobs.lifecycle import ON_CLUSTER
@@ -79,7 +80,7 @@ def _stored_bytes(service: Service) -> Counter[str]:
     return +totals
 
 
-@router.get("/usage")
+@router.get("/usage", dependencies=USES_STORE)
 def read_usage(service: ServiceDep, query: Annotated[UsageQuery, Query()]) -> Usage:
     """Of all time, or of the last `days` in UTC. Deleted jobs and replayed steps count, and inherited steps do not."""
     workers, stored = Counter[str](), _stored_bytes(service)

@@ -7,7 +7,6 @@ import httpx
 
 from tiercel.runs.drivers import DriverFiles, Verdict
 from tiercel.runs.events import failures_after
-from tiercel.runs.failures import as_failure
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.stores.patience import is_full, may_pass
@@ -64,8 +63,8 @@ class JobFollower:
         except httpx.HTTPError as error:
             self.explain_delay(describe_error(error))
         except (InputError, OSError) as error:
-            reason = str(as_failure(error)) if is_full(error) else f"cannot use the run folder: {error}"
-            if seen and seen.phase is not Phase.ALIVE and not may_pass(error):
+            reason = "the store is full; make room" if is_full(error) else f"cannot use the run folder: {error}"
+            if seen and seen.phase is not Phase.ALIVE and not (may_pass(error) or is_full(error)):
                 self.record_end(Verdict("failed", reason))
                 return
             # A driver that lives has its own way to the store, and says so itself if that fails.

@@ -11,13 +11,10 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from tiercel.spec.job import JobSpec
-from tiercel.stores import Place
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status
 from tiercel_service.jobs.webhook import notify
-from tiercel_service.store.database import Database
 from tiercel_service.store.tables import EventRow, JobRow, LabelRow, SweepRow
 
-_EVENTS_PER_DELETE = 2000
 _MOST_WARNINGS = 200
 _Made = TypeVar("_Made", JobRow, SweepRow)
 
@@ -100,13 +97,3 @@ def enqueue(session: Session, job: JobRow, spec: JobSpec) -> JobRow:
     session.flush()
     _announce(session, job)
     return job
-
-
-def erase(database: Database, job_id: str, run_dir: Place) -> None:
-    """What remains of a job whose row is gone."""
-    some = select(EventRow.id).filter_by(job_id=job_id).limit(_EVENTS_PER_DELETE)
-    while True:
-        with database.writing() as session:
-            if not session.connection().execute(delete(EventRow).where(EventRow.id.in_(some))).rowcount:
-                break
-    run_dir.delete_all()

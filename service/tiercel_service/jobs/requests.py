@@ -8,6 +8,7 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from tiercel.spec.job import JobSpec
+from tiercel_service.jobs.leftovers import RETRY_S, note_leftover
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, State, after_cancel, after_pause, after_resume
 from tiercel_service.jobs.records import enqueue, made_before, set_spec, set_status, status_of
 from tiercel_service.shapes import RoleName
@@ -92,6 +93,7 @@ def remove(session: Session, caller: Caller, job: JobRow) -> None:
     if job.state in ON_CLUSTER:
         raise Conflict(f"the job {job.id} is {job.state}; cancel it, and delete it once it has stopped")
     session.delete(job)
+    note_leftover(session, job.id, RETRY_S)
     record_change(session, caller, job.id, "delete")
     if job.sweep and not session.scalar(select(exists().where(JobRow.sweep == job.sweep))):
         session.execute(delete(SweepRow).filter_by(id=job.sweep))

@@ -201,7 +201,7 @@ class TokenRow(Base):
 
 
 class FactRow(Base):
-    """What the replica that schedules tells the others."""
+    """What replicas tell each other: the state of the cluster, and run folders that are to be removed."""
 
     __tablename__ = "facts"
 

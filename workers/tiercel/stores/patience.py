@@ -9,7 +9,8 @@ from typing import ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 ResultT = TypeVar("ResultT")
 
-_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.EHOSTDOWN)
+_OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.EHOSTDOWN)
+_PASSING = (*_OUTAGES, errno.EMFILE, errno.ENFILE)  # the last two: no file descriptor is free
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 5.0
 _BRIEF_S, _LONG_S = 10.0, 300.0
 _patience_s = _BRIEF_S

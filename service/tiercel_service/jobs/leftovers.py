@@ -1,0 +1,53 @@
+"""Run folders without a job. Each is noted before it can arise, so that a crash or an outage leaves none for good."""
+
+import time
+from contextlib import suppress
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from tiercel_service.settings import Settings
+from tiercel_service.store.database import Database
+from tiercel_service.store.tables import EventRow, FactRow, JobRow
+
+LONGEST_BRANCHING_S = 86_400  # for which a replica may still be copying a branch's checkpoint
+RETRY_S = 60
+_PREFIX = "leftover/"  # of a fact, whose value is the time from which the scheduler may remove the folder
+_EVENTS_PER_DELETE = 2000
+
+
+def note_leftover(session: Session, job_id: str, due_in_s: float) -> None:
+    """Have a job's run folder and events removed after a time, unless the job exists by then."""
+    session.merge(FactRow(name=_PREFIX + job_id, value=time.time() + due_in_s))
+
+
+def _delete_events(database: Database, job_id: str) -> None:
+    some = select(EventRow.id).filter_by(job_id=job_id).limit(_EVENTS_PER_DELETE)
+    while True:
+        with database.writing() as session:
+            if not session.connection().execute(delete(EventRow).where(EventRow.id.in_(some))).rowcount:
+                return
+
+
+def remove_leftover(database: Database, settings: Settings, job_id: str) -> None:
+    """Remove the run folder and the events of a job that does not exist. If the store fails, it is tried again."""
+    with database.reading() as session:
+        is_settled = session.scalar(select(JobRow.id).filter_by(id=job_id)) is not None
+    if not is_settled:
+        _delete_events(database, job_id)
+        with suppress(OSError):
+            (run_dir := settings.run_dir(job_id)).delete_all()
+            is_settled = not run_dir.files()
+    with database.writing() as session:
+        if is_settled:
+            session.execute(delete(FactRow).filter_by(name=_PREFIX + job_id))
+        else:
+            note_leftover(session, job_id, RETRY_S)
+
+
+def remove_due_leftovers(database: Database, settings: Settings) -> None:
+    with database.reading() as session:
+        notes = session.scalars(select(FactRow).where(FactRow.name.startswith(_PREFIX))).all()
+    for note in notes:
+        if note.value <= time.time():
+            remove_leftover(database, settings, note.name.removeprefix(_PREFIX))
