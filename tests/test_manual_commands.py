@@ -202,7 +202,7 @@ class TestPages:
         assert "ci" in [token["user"] for token in service.tokens()]
 
     def test_tuning(self, project):
-        chats = "data={chat_template: chat.jinja, sources: [{path: chats.jsonl, kind: chat}]}"
+        chats = "data={allow_overlap: true, chat_template: chat.jinja, sources: [{path: chats.jsonl, kind: chat}]}"
         project.spec("tune.yaml", "model={init_from: base}", TRAINED[3], chats, "train.max_steps=60")
         printed = project.follow("tuning")
         assert "⟦6." in printed
