@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import pickle
+import sqlite3
+from contextlib import closing
 
 import pytest
 import torch
@@ -43,6 +45,16 @@ def test_the_database_has_its_tokens_jobs_and_curves_and_takes_a_branch(stored):
         branch = api.post(f"/jobs/{jobs[0]['id']}/branch", json=body, headers=admin)
         assert branch.json().get("parent_step") == 3, branch.text
     service.database.close()
+
+
+def test_a_job_that_had_not_begun_keeps_the_edition_of_the_release_that_accepted_it(stored, request):
+    with closing(sqlite3.connect(stored / "home" / "tiercel.db")) as database, database:
+        database.execute("UPDATE jobs SET log_attempt = 0, step = 0, state = 'queued' WHERE name = 'dense'")
+    service = Service.open(Settings(home=stored / "home", data_roots=str(stored / "data")))
+    with TestClient(create_app(service), headers={"Authorization": f"Bearer {service.token}"}) as api:
+        (job,) = api.get("/jobs", params={"name": "dense"}).json()["jobs"]
+    service.database.close()
+    assert f"format-{job['spec']['data']['edition']}.tar.xz" == request.node.callspec.id
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("dense", 1e-4), ("experts", 2e-2)])  # FP8 magnifies any rounding

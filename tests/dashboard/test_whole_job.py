@@ -109,7 +109,9 @@ def test_a_job_from_the_editor_to_its_branch_and_its_download(browser, service, 
     for box in page.get_by_role("checkbox").all():
         box.check()
     press(page, "Compare")
-    expect(page.locator("tbody tr td:first-child")).to_have_text(["moe.capacity_factor", "train.max_steps", "phases"])
+    expect(page.locator("tbody tr td:first-child")).to_have_text(
+        ["moe.capacity_factor", "optimizer.decay_from", "train.max_steps", "phases"]
+    )
     child, parent = drawn(page, "Loss")
     assert (child["y"][:paused_at], len(child["y"])) == (parent["y"][:paused_at], paused_at + 2)
     assert_shown_as_text(section(page, "Loss").locator(".legend"))

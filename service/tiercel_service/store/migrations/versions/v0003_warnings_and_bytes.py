@@ -1,4 +1,4 @@
-"""Each job's warnings, and the size of its run folder."""
+"""Each job's warnings and stored bytes, and the data edition of jobs that have not begun."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -10,3 +10,16 @@ down_revision = "0002"
 def upgrade() -> None:
     op.add_column("jobs", sa.Column("warnings", sa.JSON(), nullable=False, server_default="[]"))
     op.add_column("jobs", sa.Column("stored_bytes", sa.BigInteger()))
+    _keep_editions()
+
+
+def _keep_editions() -> None:
+    """Have a queued job read its data as the release that accepted it would have, like the rest of its sweep."""
+    columns = map(sa.column, ("id", "log_attempt", "step", "parent"))
+    jobs, database = sa.table("jobs", *columns, sa.column("spec", sa.JSON())), op.get_bind()
+    has_not_begun = sa.and_(jobs.c.log_attempt == 0, jobs.c.step == 0, jobs.c.parent.is_(None))
+    not_begun = sa.select(jobs.c.id, jobs.c.spec).where(has_not_begun)
+    for job_id, spec in database.execute(not_begun).all():
+        data = spec["data"]
+        data |= {"edition": data["edition"] or 2} if "edition" in data else {"edition": 1, "add_bos": False}
+        database.execute(sa.update(jobs).where(jobs.c.id == job_id).values(spec=spec))
