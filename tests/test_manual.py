@@ -91,7 +91,8 @@ def test_the_readmes_commands(tmp_path):
     """Word for word, on an example that is cut to a few steps."""
     (tmp_path / "examples").mkdir()
     example = (ROOT / "examples" / "tiny.yaml").read_text()
-    (tmp_path / "examples" / "tiny.yaml").write_text(example.replace("max_steps: 100", "max_steps: 12"))
+    example = example.replace("max_steps: 100", "max_steps: 12").replace("[4, 4, 240]", "[4, 4, 48]")
+    (tmp_path / "examples" / "tiny.yaml").write_text(example)
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     (tmp_path / ".venv" / "bin").mkdir(parents=True)
     (tmp_path / ".venv" / "bin" / "activate").write_text(f"PATH={Path(sys.executable).parent}:$PATH")

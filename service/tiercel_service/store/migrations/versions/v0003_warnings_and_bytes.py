@@ -1,5 +1,7 @@
 """Each job's warnings and stored bytes, and the data edition of jobs that have not begun."""
 
+from collections.abc import Iterator
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -15,7 +17,7 @@ def upgrade() -> None:
 
 def _keep_editions() -> None:
     """Have a queued job read its data as the release that accepted it would have, like the rest of its sweep."""
-    columns = map(sa.column, ("id", "log_attempt", "step", "parent"))
+    columns: Iterator[sa.ColumnClause[object]] = map(sa.column, ("id", "log_attempt", "step", "parent"))
     jobs, database = sa.table("jobs", *columns, sa.column("spec", sa.JSON())), op.get_bind()
     has_not_begun = sa.and_(jobs.c.log_attempt == 0, jobs.c.step == 0, jobs.c.parent.is_(None))
     not_begun = sa.select(jobs.c.id, jobs.c.spec).where(has_not_begun)
