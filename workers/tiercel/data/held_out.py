@@ -178,9 +178,10 @@ class _Drawing:
 
 def draw(spec: JobSpec, data: PreparedData, phase: Phase, progress: Progress = no_progress) -> HeldOutSet:
     """Find a phase's held-out set in the token cache, or make it there. The phase's sources must be open."""
-    origin = drawn_from(Itinerary(spec, data), phase)
+    itinerary = Itinerary(spec, data)
+    origin = drawn_from(itinerary, phase)
     trained = [(each.prepared.content, each.prepared.digest) for each in overlap.training_sources(spec, data)]
-    own = [source.digest for source in Itinerary(spec, data).sources(phase, _role(phase))]
+    own = [source.digest for source in itinerary.sources(phase, _role(phase))]
     entry = cache_folder() / "held-out" / f"{digest_of(_FORMAT, origin, own, trained, spec.model.vocabulary)}.json"
     with explaining_failure("the held-out set"):
         if not entry.has_appeared():

@@ -28,7 +28,7 @@ def _facts(described: Described, run: RunFolder, step: int) -> Iterator[tuple[st
 
 
 def _public_spec(described: Described, run: RunFolder) -> str:
-    """Write the settings that are safe to publish as YAML. Phases may name data, so only the first is shown."""
+    """Write the settings that are safe to publish as YAML. Phases are left out, as they may name data."""
     if run.exists():
         spec = run.read_manifest().spec.model_dump(mode="json", include=_PUBLIC_SECTIONS)
     else:

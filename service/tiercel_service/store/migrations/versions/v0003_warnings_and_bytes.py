@@ -23,5 +23,8 @@ def _keep_editions() -> None:
     not_begun = sa.select(jobs.c.id, jobs.c.spec).where(has_not_begun)
     for job_id, spec in database.execute(not_begun).all():
         data = spec["data"]
-        data |= {"edition": data["edition"] or 2} if "edition" in data else {"edition": 1, "add_bos": False}
+        if "edition" in data:
+            data["edition"] = data["edition"] or 2
+        else:  # 0.1.0 had no such key, and added no beginning token
+            data |= {"edition": 1, "add_bos": False}
         database.execute(sa.update(jobs).where(jobs.c.id == job_id).values(spec=spec))
