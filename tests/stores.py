@@ -10,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -83,10 +84,10 @@ class Server:
 
 
 class Minio(Server):
-    def __init__(self, host="127.0.0.1", data=None):
+    def __init__(self, host="127.0.0.1", data=None, **settings):
         """With no host it listens on every address of the sealed network. A `data` folder outlasts it."""
         super().__init__("minio")
-        settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+        settings.update(MINIO_UPDATE="off", MINIO_BROWSER="off", MINIO_CALLHOME_ENABLE="off")
         settings.update(MINIO_ROOT_USER=ACCESS_KEY, MINIO_ROOT_PASSWORD=SECRET_KEY)
         self.start(
             "minio", "server", data or self.folder / "data", "--address", f"{host or ''}:{self.port}", **settings
@@ -156,17 +157,38 @@ class Azurite(Server):
         self.bucket = f"az://{name}"
 
 
-class BadLink:
-    """An HTTP relay that delays each request, and answers a share of them with 503: half of those after the store
-    has carried them out."""
+def s3_error(status, code):
+    body = f'<?xml version="1.0"?>\n<Error><Code>{code}</Code><Message>It failed.</Message></Error>'
+    return f"HTTP/1.1 {status} Error\r\ncontent-length: {len(body)}\r\n\r\n".encode(), body.encode()
 
-    def __init__(self, server, delay_s=0.0, failing=0.0):
-        self._target, self._chance = server.port, random.Random(0)
-        self.delay_s, self.failing, self.requests, self.refusals = delay_s, failing, 0, 0
+
+LOST_REPLY = b"", b""
+UNAVAILABLE = s3_error(503, "ServiceUnavailable")
+CONFLICT = s3_error(409, "ConditionalRequestConflict")
+# From S3's list of error responses.
+DOCUMENTED = [s3_error(400, "RequestTimeout"), CONFLICT, LOST_REPLY, s3_error(500, "InternalError"), UNAVAILABLE]
+
+
+class BadLink:
+    """An HTTP relay that delays each request, and answers a share of them with one of the `errors`: half of those
+    after the store has carried them out. While `bits_per_s` is set, all its connections share that rate."""
+
+    def __init__(self, server, delay_s=0.0, failing=0.0, errors=(UNAVAILABLE,)):
+        self._target, self._chance, self._errors = server.port, random.Random(0), errors
+        self.delay_s, self.failing, self.requests, self.refusals = delay_s, failing, 0, Counter()
+        self.bits_per_s, self.slowed_bytes, self._wire = None, 0, asyncio.Lock()
         self._loop = asyncio.new_event_loop()
         self._listener = self._loop.run_until_complete(asyncio.start_server(self._relay, "127.0.0.1", 0))
         self.env = s3_env(f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}")
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    async def _carry(self, message):
+        """Take turns with the other connections, 64 KiB at a time."""
+        for start in range(0, len(message), 2**16):
+            if rate := self.bits_per_s:
+                async with self._wire:
+                    self.slowed_bytes += (size := min(2**16, len(message) - start))
+                    await asyncio.sleep(8 * size / rate)
 
     @staticmethod
     async def _message(reader, has_body=True):
@@ -184,12 +206,21 @@ class BadLink:
             while request := await self._message(client):
                 self.requests, luck = self.requests + 1, self._chance.random()
                 await asyncio.sleep(self.delay_s)
+                await self._carry(request)
+                is_head = request.startswith(b"HEAD")
                 if luck >= self.failing / 2:
+                    if store.at_eof():  # MinIO has closed it while the request was on its way
+                        store, to_store = await asyncio.open_connection("127.0.0.1", self._target)
                     to_store.write(request)
-                    answer = await self._message(store, not request.startswith(b"HEAD"))
+                    answer = await self._message(store, not is_head)
                 if luck < self.failing:
-                    answer = b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\n\r\n"
-                    self.refusals += 1
+                    # A reply to HEAD has no body, and so no code. S3's RequestTimeout is about a request's body.
+                    head, body = error = UNAVAILABLE if is_head else self._chance.choice(self._errors)
+                    self.refusals[error] += 1
+                    if error == LOST_REPLY:
+                        break
+                    answer = head if is_head else head + body
+                await self._carry(answer)
                 to_client.write(answer)
         to_client.close()
         to_store.close()

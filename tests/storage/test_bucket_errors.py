@@ -2,8 +2,10 @@
 
 import errno
 import secrets
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -56,7 +58,7 @@ def s3(use_env):
     [
         (error(400, "RequestTimeout"), errno.EIO),
         (error(400, "InvalidArgument"), errno.EINVAL),
-        (error(400, "ExpiredToken"), errno.EACCES),
+        (error(400, "ExpiredToken"), errno.EKEYEXPIRED),
         (error(301, "PermanentRedirect"), errno.EINVAL),
         (error(403, "SignatureDoesNotMatch"), errno.EACCES),
         (error(404, "NoSuchKey"), errno.ENOENT),
@@ -117,3 +119,31 @@ def test_a_missing_right_to_delete_and_a_key_that_cannot_be_listed_are_final(s3)
     with pytest.raises(OSError, match="a//b") as caught:
         (s3.bucket / "a").files()
     assert not may_pass(caught.value)
+
+
+def test_the_providers_proxy_and_timeout_are_honoured(s3, use_env, monkeypatch):
+    monkeypatch.setattr(patience, "_patience_s", 0)
+    s3.replies = [(200, "through the proxy")]
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        use_env(s3_env(f"http://127.0.0.1:{silent.getsockname()[1]}") | {"AWS_TIMEOUT": "5ms"})
+        with pytest.raises(OSError, match="after 10 retries"):  # the default timeout leaves no time for one
+            locate("s3://direct/key").read_bytes()
+        use_env({"AWS_PROXY_URL": f"http://127.0.0.1:{s3.server_port}", "AWS_TIMEOUT": "1m"})
+        assert (s3.bucket / "key").read_bytes() == b"through the proxy"
+
+
+@pytest.mark.parametrize(("seconds_per_try", "tries"), [(0, 8), (5, 2), (600, 2)])
+def test_a_request_is_tried_for_ten_seconds_and_a_long_transfer_again(monkeypatch, seconds_per_try, tries):
+    clock, failures = [0], []
+    monkeypatch.setattr(patience, "_patience_s", 10)
+    monkeypatch.setattr(patience, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=lambda _: None))
+
+    @patience.patient
+    def fail():
+        clock[0] += seconds_per_try
+        failures.append(OSError(errno.EIO, "no reply"))
+        raise failures[-1]
+
+    with pytest.raises(OSError, match="no reply"):
+        fail()
+    assert len(failures) == tries

@@ -1,11 +1,13 @@
 """A job with everything in a bucket, while the bucket misbehaves."""
 
+import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import cycle
 
 import pytest
 
-from tests.stores import BadLink
+from tests.stores import DOCUMENTED, LOST_REPLY, UNAVAILABLE, BadLink
 from tests.support import DRILL, assert_undisturbed, column, copy_run, events, reached, run_job
 from tiercel.stores import locate
 
@@ -22,12 +24,31 @@ def job_in(text, monkeypatch):
     return run
 
 
-def test_one_request_in_ten_gets_a_503(minio, use_env, job_in, undisturbed):
-    with BadLink(minio, failing=0.1) as link:
+def test_a_job_ends_bit_for_bit_behind_a_link_that_fails_and_slows(minio, use_env, job_in, undisturbed):
+    with BadLink(minio, failing=0.05, errors=DOCUMENTED) as link, ThreadPoolExecutor(1) as driver:
         use_env(link.env)
-        job_in(bucket := locate(minio.new_bucket()))
+        run = driver.submit(job_in, bucket := locate(minio.new_bucket()))
+        for link.bits_per_s in cycle([20e6, None]):
+            if wait([run], 1).done:
+                break
+        run.result()
         assert_undisturbed(bucket / "run", undisturbed)
-    assert link.refusals > 50
+    assert set(link.refusals) == set(DOCUMENTED)
+    assert link.slowed_bytes > 100_000
+
+
+@pytest.mark.thorough
+def test_a_large_file_goes_through_a_slow_link_that_fails(minio, use_env):
+    """Its twelve parts share 20 Mbit/s, so each takes 80 s."""
+    pieces = [os.urandom(2**24)] * 12
+    with BadLink(minio, failing=0.35, errors=[LOST_REPLY, UNAVAILABLE]) as link:
+        use_env(link.env)
+        link.bits_per_s = 20e6
+        (large := locate(minio.new_bucket()) / "large").write(pieces)
+        assert link.refusals
+        assert link.slowed_bytes < 1.5 * 12 * 2**24  # only the parts that failed were sent again
+        link.bits_per_s, link.failing = None, 0
+        assert large.read_bytes() == b"".join(pieces)
 
 
 @pytest.mark.thorough

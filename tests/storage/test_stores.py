@@ -62,6 +62,15 @@ def test_a_large_file_goes_in_parts_and_a_replaced_one_is_noticed(store):
         file.open().read(1)
 
 
+@pytest.mark.parametrize("store", [pytest.param("az", marks=pytest.mark.thorough)], indirect=True)
+def test_an_empty_object_that_marks_a_folder_is_no_file(store):
+    """MinIO hides the keys that lie under an object's name, so this needs Azurite."""
+    for name, content in {"text": b"", "text/a": b"", "text/a/b/1.txt": b"1", "text/empty.txt": b""}.items():
+        (store / name).write(content)
+    assert [(store / name).exists() for name in ("text", "text/a", "text/empty.txt")] == [False, False, True]
+    assert sorted(file.place.name for file in store.files()) == ["1.txt", "empty.txt"]
+
+
 @every_store
 def test_put_if_absent_has_one_winner(store):
     store.require_put_if_absent()
@@ -88,7 +97,7 @@ def test_a_lost_answer_does_not_lose_a_claim(minio, use_env):
         store = locate(minio.new_bucket())
         assert all((store / str(number)).create(b"mine") for number in range(30))
         assert not any((store / str(number)).create(b"theirs") for number in range(30))
-    assert link.refusals > 20
+    assert link.refusals.total() > 20
 
 
 def test_errors_say_whether_they_pass_and_quote_no_secret(minio, use_env, monkeypatch):
@@ -132,6 +141,8 @@ def test_scratch_goes_with_a_process_that_is_killed_with_its_group_and_children(
         assert folder.is_dir()
         (shell,) = psutil.Process(owner.pid).children()
         wait_for(shell.children, "its subshell", 10)
+        for descendant in (shell, *shell.children()):  # as Ray stops a job
+            descendant.terminate()
         shell.kill()
         os.killpg(owner.pid, signal.SIGKILL)
     wait_for(lambda: not folder.exists(), "the folder to go", 10)

@@ -90,6 +90,8 @@ def train(
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
     print(f"{result.outcome} at step {result.step} of {result.total_steps}; the run is in {one_line(run_dir)}")
+    if result.reason:
+        warn(result.reason)
     if result.by_signal:
         raise typer.Exit(STOPPED_BY_SIGNAL)
 

@@ -64,6 +64,8 @@ def train(
             warn(warning)
 
     require_usable(spec.trackers)
+    if reason := folder.place.why_access_will_end():
+        raise InputError(reason)
     try:
         with ExitStack() as stack:
             # Each is started when it is first needed, so that bad input is refused quickly and leaves nothing.

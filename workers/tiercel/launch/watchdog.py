@@ -68,6 +68,8 @@ class Watchdog:
     def _follow_cluster(self, now: float) -> None:
         if self._launcher.driver_must_leave():
             self._stop("the driver's node is being drained")
+        if reason := self._attempt.folder.place.why_access_will_end():
+            self._stop(reason)
         draining = self._launcher.draining_nodes()
         if leaving := [rank for rank, member in self.pulse.members.items() if member.node in draining]:
             self.drain = self.drain or f"the node of {self.pulse.name(leaving[0])} is being drained"

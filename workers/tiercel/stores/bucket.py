@@ -1,34 +1,22 @@
-"""S3, Google Cloud Storage and Azure, through obstore. It finds addresses and keys in the environment."""
+"""S3, Google Cloud Storage and Azure, through obstore."""
 
 import errno
 import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from datetime import timedelta
-from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tiercel.stores.bucket_clients import client_for, why_keys_will_fail
 from tiercel.stores.bucket_errors import DEBUG_SOURCE, errno_of
 from tiercel.stores.patience import patient
 from tiercel.stores.place import Content, File, Place, Version
 from tiercel.stores.scratch import scratch_folder
 
-_PART_BYTES, _MOST_PARTS = 2**24, 9000
+_PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 2**24, 9000, 12
 _LONGEST_COPY = 2**32  # bytes that S3 copies in one request
 _SECRET_NAME = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|CONNECTION).*")
-
-
-@cache
-def _client(bucket: str) -> Any:
-    from obstore.store import from_url
-
-    # Plain HTTP is only ever used where the environment names such an endpoint. `patient` does the long waiting.
-    options: Any = {"allow_http": True, "timeout": timedelta(seconds=60)}
-    backoff = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=1), "base": 2}
-    retries: Any = {"max_retries": 10, "retry_timeout": timedelta(seconds=3), "backoff": backoff}
-    return from_url(bucket, client_options=options, retry_config=retries)
 
 
 def _without_secrets(text: str) -> str:
@@ -60,11 +48,11 @@ class InBucket(Place):
         return self.address[len(self._bucket) + 1 :]
 
     @contextmanager
-    def _asking(self) -> Iterator[Any]:
+    def _asking(self, bytes_in_flight: int = 0) -> Iterator[Any]:
         from obstore import exceptions
 
         try:
-            yield _client(self._bucket)
+            yield client_for(self._bucket, bytes_in_flight)
         except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
             own_words = {errno.ENXIO: f"there is no bucket {self._bucket}; create it", errno.ENOENT: "No such object"}
             said = " ".join(_without_secrets(str(error).partition(DEBUG_SOURCE)[0]).split())
@@ -78,23 +66,28 @@ class InBucket(Place):
 
     @patient
     def read_range(self, start: int, stop: int) -> tuple[bytes, Version]:
+        if start >= stop:
+            return b"", self.stat().version
         try:
-            if start < stop:
-                with self._asking() as store:
-                    answer = store.get(self._key, options={"range": (start, stop)})
-                    version = _version(answer.meta)
-                    return bytes(answer.bytes()), version
+            with self._asking() as store:
+                answer = store.get(self._key, options={"range": (start, stop)})
+                version = _version(answer.meta)
+                return bytes(answer.bytes()), version
         except OSError as error:
-            if error.errno != errno.ERANGE:
-                raise
-        return b"", self.stat().version
+            # For a range past the end, S3 answers 416, and Azurite with a reply that obstore refuses.
+            if error.errno in (errno.ERANGE, errno.EINVAL) and (file := self.stat()).size <= start:
+                return b"", file.version
+            raise
 
     @patient
     def stat(self) -> File:
-        if not self._key:
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.address)
-        with self._asking() as store:
-            return _file(self, store.head(self._key))
+        if self._key:
+            with self._asking() as store:
+                meta = store.head(self._key)
+                is_folder_marker = not meta["size"] and next(store.list(self._key, chunk_size=1), None)
+            if not is_folder_marker:
+                return _file(self, meta)
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.address)
 
     @patient
     def files(self, after: str = "") -> list[File]:
@@ -103,20 +96,25 @@ class InBucket(Place):
             listed = store.list(self._key or None, offset=offset or None).collect()
         listed = [meta for meta in listed if meta["path"] > offset]  # Azurite gives all
         # Consoles and file system drivers mark a folder with an empty object.
-        folders = {self._key, *(meta["path"].rpartition("/")[0] for meta in listed)}
+        parents = {meta["path"].rpartition("/")[0] for meta in listed}
+        folders = {self._key, *parents, *(str(above) for parent in parents for above in PurePosixPath(parent).parents)}
         files = (meta for meta in listed if meta["size"] or meta["path"] not in folders)
         return [_file(InBucket(f"{self._bucket}/{meta['path']}"), meta) for meta in files]
+
+    def _upload(self, content: bytes | Iterator[bytes | memoryview] | Path, size: int) -> None:
+        part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
+        with self._asking(min(size, _PARTS_AT_ONCE * part_bytes)) as store:
+            store.put(self._key, content, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
 
     @patient
     def write(self, content: Content) -> None:
         pieces = [content] if isinstance(content, bytes) else content
-        with self._asking() as store:
-            is_small = sum(map(len, pieces)) <= _PART_BYTES
-            store.put(self._key, b"".join(pieces) if is_small else iter(pieces), chunk_size=_PART_BYTES)
+        size = sum(map(len, pieces))
+        self._upload(b"".join(pieces) if size <= _PART_BYTES else iter(pieces), size)
 
     @patient
     def _put_if_absent(self, content: bytes) -> bool:
-        with suppress(FileExistsError), self._asking() as store:
+        with suppress(FileExistsError), self._asking(len(content)) as store:
             return bool(store.put(self._key, content, mode="create"))
         return False
 
@@ -136,8 +134,9 @@ class InBucket(Place):
 
     @patient
     def copy_to(self, target: Place) -> None:
-        if isinstance(target, InBucket) and target._bucket == self._bucket and self.stat().size <= _LONGEST_COPY:
-            with self._asking() as store:
+        size = self.stat().size
+        if isinstance(target, InBucket) and target._bucket == self._bucket and size <= _LONGEST_COPY:
+            with self._asking(min(size, _PARTS_AT_ONCE * _PART_BYTES)) as store:  # the reply comes when it is done
                 store.copy(self._key, target._key)
         else:
             super().copy_to(target)
@@ -147,6 +146,8 @@ class InBucket(Place):
 
     @patient
     def take(self, local: Path) -> None:
-        with self._asking() as store:
-            store.put(self._key, local, chunk_size=max(_PART_BYTES, local.stat().st_size // _MOST_PARTS))
+        self._upload(local, local.stat().st_size)
         local.unlink()
+
+    def why_access_will_end(self) -> str | None:
+        return why_keys_will_fail(self._bucket)

@@ -3,7 +3,8 @@
 import errno
 import re
 
-# Whether an errno passes is for `patience.py` to say: EIO and EAGAIN do. A code counts before its status.
+# Whether an errno passes is for `patience.py` to say: EIO, EAGAIN and EKEYEXPIRED do.
+# A code counts before its status.
 # S3: https://docs.aws.amazon.com/AmazonS3/latest/API/ErrorResponses.html
 # GCS: https://cloud.google.com/storage/docs/xml-api/reference-status
 # Azure: https://learn.microsoft.com/rest/api/storageservices/blob-service-error-codes
@@ -18,7 +19,7 @@ _ERRNO: dict[str | int, int] = {
     "NoSuchBucket": errno.ENXIO,  # S3 and GCS, 404
     "ContainerNotFound": errno.ENXIO,  # Azure, 404
     "AccessDenied": errno.EACCES,  # S3 sends it with 200 for a key in a bulk delete
-    "ExpiredToken": errno.EACCES,  # S3, 400
+    "ExpiredToken": errno.EKEYEXPIRED,  # S3, 400: the next try has the renewed keys
     "QuotaExceeded": errno.ENOSPC,  # Ceph, 403
     "XMinioAdminBucketQuotaExceeded": errno.ENOSPC,  # MinIO, 400
     401: errno.EACCES,
@@ -42,7 +43,7 @@ _BROKEN_CONNECTION = re.compile(r"^ *(?:\w+: )?HttpError \{$", re.MULTILINE)
 
 def errno_of(error: Exception) -> int:
     """Give the errno of an error that obstore has raised. One that is not known to pass is final."""
-    from obstore.exceptions import AlreadyExistsError
+    from obstore.exceptions import AlreadyExistsError, UnauthenticatedError
 
     fields = str(error).rpartition(DEBUG_SOURCE)[2]
     if (code := _CODE.search(fields)) and (name := code[1] or code[2]) in _ERRNO:
@@ -53,4 +54,6 @@ def errno_of(error: Exception) -> int:
         return errno.ENOENT
     if status := _STATUS.search(fields):
         return _ERRNO.get(number := int(status[1]), errno.EIO if number >= 500 else errno.EINVAL)
+    if isinstance(error, UnauthenticatedError):  # no request was sent, because the provider could not renew the keys
+        return errno.EKEYEXPIRED
     return errno.EIO if _BROKEN_CONNECTION.search(fields) else errno.EINVAL

@@ -164,6 +164,10 @@ class Place(ABC):
     def take(self, local: Path) -> None:
         """Move a file here from `scratch`."""
 
+    def why_access_will_end(self) -> str | None:
+        """Give the reason, if this process is about to lose its access to the store."""
+        return None
+
 
 class _Reader(io.RawIOBase):
     def __init__(self, file: File) -> None:

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+HIDDEN_PREFIX = ".tiercel-"  # of scratch inside a folder that people look at
+
 
 @contextmanager
 def removed_afterwards(folder: Path) -> Iterator[Path]:
     # The shell's input closes however this process ends, and its own session spares it a signal to the group.
-    # A subshell does the work, because a Ray worker kills its own children as it ends.
-    command = ["/bin/sh", "-c", '(read _; command -p rm -rf -- "$0"); :', str(folder)]
+    # A subshell does the work, because a Ray worker kills its own children as it ends. Ray stops a job with a
+    # SIGTERM to each of its descendants.
+    command = ["/bin/sh", "-c", 'trap "" INT TERM; (read _; command -p rm -rf -- "$0"); :', str(folder)]
     quiet, owner = subprocess.DEVNULL, os.getpid()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
         try:
@@ -24,5 +27,6 @@ def removed_afterwards(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(inside: Path | None = None) -> Iterator[Path]:
-    with removed_afterwards(Path(tempfile.mkdtemp(prefix=".tiercel-" if inside else "tiercel-", dir=inside))) as folder:
+    made = tempfile.mkdtemp(prefix=HIDDEN_PREFIX if inside else "tiercel-", dir=inside)
+    with removed_afterwards(Path(made)) as folder:
         yield folder
