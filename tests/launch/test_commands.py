@@ -94,7 +94,7 @@ def test_torchrun(tmp_path, text, expected):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     train = ["-m", "tiercel_service", "train", spec_file(tmp_path, text, *TWO), "--run-dir", tmp_path / "run"]
     for _ in range(2):  # the second finds nothing left to do, and rank 1 must learn that too
-        subprocess.run([*torchrun, *train, "--no-ray"], check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+        subprocess.run([*torchrun, *train, "--no-ray"], check=True)
         assert results(curve(tmp_path / "run")) == results(expected)
 
 
@@ -104,11 +104,10 @@ def test_torchrun_rolls_a_spike_back_and_passes_over_a_damaged_checkpoint(tmp_pa
     expected, run_dir = run_job(tmp_path / "local", spiky, *keys), tmp_path / "run"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     train = [*torchrun, *TIERCEL[1:], "train", spec_file(tmp_path, spiky, *keys), "--no-ray", "--run-dir", run_dir]
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*train, "--stop-at=45"], check=True, env=env, timeout=200)
+    subprocess.run([*train, "--stop-at=45"], check=True, timeout=200)
     file = next(file for file in RunFolder(run_dir).checkpoint(45).files if "rank-00001" in file.place.name)
     file.place.write(bytes(file.size))
-    subprocess.run(train, check=True, env=env, timeout=200)
+    subprocess.run(train, check=True, timeout=200)
     assert column(events(run_dir, "end"), "outcome") == ["rolled_back", "stopped", "damaged", "succeeded"]
     assert results(curve(run_dir)) == results(expected)
 

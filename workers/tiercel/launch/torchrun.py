@@ -2,23 +2,32 @@
 
 import os
 import pickle
+import secrets
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from ipaddress import ip_address
+from typing import TYPE_CHECKING
 
-from tiercel.control.attempt import Attempt
+import psutil
+
+from tiercel.control.attempt import START_ALLOWANCE_S, Attempt
 from tiercel.control.channel import Link
 from tiercel.launch.launcher import Launcher, count_gpus, require_gpus
 from tiercel.launch.preload import import_worker
 from tiercel.launch.signals import handling_stop_signals
-from tiercel.runs.failures import Damaged
+from tiercel.runs.failures import Damaged, WorkersLost
 from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 
-_DRIVER_TIMEOUT = timedelta(hours=6)  # rank 0 tokenizes the data first
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_POLL_S = 0.2
 _LEAST_PATIENCE_S = 60  # rank 0's imports keep its driver from answering
 
 
@@ -26,12 +35,46 @@ def started_by_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def _own_address() -> str:
-    """The one that leads to torchrun's master, and so one that the other nodes can reach. No packet is sent."""
-    family, *_, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])[0]
+def _address_towards(host: str) -> str:
+    """Give this machine's address on the route to a host. No packet is sent."""
+    family, *_, target = socket.getaddrinfo(host, os.environ["MASTER_PORT"])[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(master)
+        probe.connect(target)
         return probe.getsockname()[0]
+
+
+def _set_gloo_interface(address: str) -> None:
+    """Have gloo listen where the other nodes can reach it. It would go by the host name, which may mean loopback."""
+    for interface, addresses in psutil.net_if_addrs().items():
+        if address in (each.address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _open_generation(store: "Store", workers: int) -> tuple[str, list[str]]:
+    """On rank 0, give a new prefix for the store's keys to each other rank. Return it, and those ranks' addresses.
+
+    torchrun keeps one store across its restarts, and each node counts its restarts alone. So the ranks cannot tell
+    today's keys from stale ones, except by a reply to a nonce of their own.
+    """
+    store.set("generation", generation := secrets.token_hex(8))
+    deadline, missing = time.monotonic() + START_ALLOWANCE_S, list(range(1, workers))
+    while missing := [rank for rank in missing if not store.check([f"{generation}/address/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise WorkersLost(f"torchrun has not started rank {missing[0]}; see the output of its node")
+        for rank in missing:
+            if store.check([f"nonce/{rank}"]):
+                store.set(f"reply/{store.get(f'nonce/{rank}').decode()}", generation)
+        time.sleep(_POLL_S)
+    return generation, [store.get(f"{generation}/address/{rank}").decode() for rank in range(1, workers)]
+
+
+def _join_generation(store: "Store", rank: int) -> str:
+    """On any other rank, get rank 0's prefix, and tell it this node's address."""
+    store.set(f"nonce/{rank}", nonce := secrets.token_hex(8))
+    store.wait([f"reply/{nonce}"], timedelta(seconds=START_ALLOWANCE_S))
+    generation = store.get(f"reply/{nonce}").decode()
+    store.set(f"{generation}/address/{rank}", _address_towards(os.environ["MASTER_ADDR"]))
+    return generation
 
 
 class TorchrunLauncher(Launcher):
@@ -43,11 +86,17 @@ class TorchrunLauncher(Launcher):
         import torch.distributed as dist
 
         store, self.rank, self._workers = next(dist.rendezvous("env://"))
-        # torchrun keeps one store across its restarts.
-        self._store = dist.PrefixStore(f"tiercel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._lasting_store = dist.PrefixStore("tiercel", store)
+        if self.rank:
+            self._generation = _join_generation(self._lasting_store, self.rank)
+        else:
+            self._generation, addresses = _open_generation(self._lasting_store, self._workers)
+            # MASTER_ADDR is of no use here: on Debian, a machine's own name resolves to 127.0.1.1.
+            elsewhere = [each for each in addresses if not ip_address(each).is_loopback]
+            if elsewhere and self._workers > int(os.environ["LOCAL_WORLD_SIZE"]):
+                self.host = _address_towards(elsewhere[-1])
+        self._store = dist.PrefixStore(self._generation, self._lasting_store)
         self._turn, self._is_in_attempt = 0, False
-        if self._workers > int(os.environ["LOCAL_WORLD_SIZE"]):
-            self.host = _own_address()
 
     def check(self, spec: JobSpec) -> None:
         if spec.demand.within(self._workers) != self._workers:
@@ -91,7 +140,10 @@ class TorchrunLauncher(Launcher):
 
     def _next_attempt(self) -> Attempt | None:
         self._turn += 1
-        self._store.wait([f"attempt/{self._turn}"], _DRIVER_TIMEOUT)
+        while not self._store.check([f"attempt/{self._turn}"]):  # for as long as rank 0 prepares the data
+            if self._lasting_store.get("generation").decode() != self._generation:
+                raise WorkersLost("torchrun has restarted rank 0")
+            time.sleep(_POLL_S)
         return pickle.loads(self._store.get(f"attempt/{self._turn}"))
 
     def _announce(self, attempt: Attempt | None) -> None:
@@ -105,6 +157,7 @@ class TorchrunLauncher(Launcher):
 
         from tiercel.training.worker import join_process_group, leave_process_group, run_worker
 
+        _set_gloo_interface(_address_towards(attempt.driver.host))
         on_gpu = attempt.spec.workers.accelerator == "gpu"
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
         store, damage, self._is_in_attempt = dist.PrefixStore(f"group/{self._turn}", self._store), None, True
