@@ -18,7 +18,8 @@ ENV PATH=/opt/tiercel/bin:$PATH PIP_NO_CACHE_DIR=1
 # TORCH_SOURCE holds pip's options for finding torch's CPU build, which is several gigabytes smaller.
 ARG TORCH_SOURCE=""
 COPY pyproject.toml constraints.txt /src/
-RUN python -c 'import tomllib; print(*tomllib.load(open("/src/pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > /src/requirements.txt \
+RUN python -c 'import tomllib; project = tomllib.load(open("/src/pyproject.toml", "rb"))["project"]; \
+extras = project["optional-dependencies"]; print(*project["dependencies"], *extras["mlflow"], *extras["wandb"], sep="\n")' > /src/requirements.txt \
  && pip install ${TORCH_SOURCE} --constraint /src/constraints.txt --requirement /src/requirements.txt
 
 COPY README.md /src/

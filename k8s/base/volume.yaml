@@ -1,4 +1,5 @@
-# Run folders, the token cache and the corpora. Its file system must support flock and, for cheap branches, hard links.
+# Run folders, the token cache and the corpora. Its file system must have hard links, as NFS does and SMB does not.
+# So on AKS, whose default classes use SMB, add the component `aks`.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

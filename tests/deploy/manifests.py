@@ -7,7 +7,7 @@ import yaml
 
 from tests.support import ROOT, require
 
-TARGETS = ["overlays/bucket", "overlays/cpu", "overlays/gpu", "overlays/rdma", "overlays/spot", "rayjob"]
+TARGETS = [*(f"overlays/{name}" for name in ("aks", "bucket", "cpu", "gpu", "rdma", "spot")), "rayjob"]
 
 
 def rendered(target):

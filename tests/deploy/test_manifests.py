@@ -92,7 +92,7 @@ def as_pods(objects):
     ]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "rayjob-kueue"])
 def test_every_object_and_pod_template_passes_a_strict_dry_run(dry_run, target):
     objects = rendered(target)
     run = dry_run([*objects, *as_pods(objects)])
@@ -188,7 +188,7 @@ def test_a_spot_worker_drains_within_its_notice_and_nothing_else_is_on_spot_node
     ray = ray_cluster_of(objects)
     (workers,) = ray["workerGroupSpecs"]
     *_, seconds = container_of(workers)["lifecycle"]["preStop"]["exec"]["command"]
-    assert int(seconds) < workers["template"]["spec"]["terminationGracePeriodSeconds"] <= 30
+    assert int(seconds) < workers["template"]["spec"]["terminationGracePeriodSeconds"] <= 15  # on GKE
 
     def labels(group, operator):
         (required,) = group["template"]["spec"]["affinity"]["nodeAffinity"].values()
@@ -206,9 +206,24 @@ def test_the_components_combine_and_the_monitors_find_their_pods(tmp_path):
     objects = rendered(tmp_path)
     service, monitor = find(objects, "Deployment")["spec"], find(objects, "PodMonitor", "tiercel")["spec"]
     assert monitor["selector"] == service["selector"]
+    assert all(each["metadata"]["labels"]["release"] for each in objects if each["kind"] == "PodMonitor")
     assert column(monitor["podMetricsEndpoints"], "port") == column(container_of(service)["ports"], "name")
     policy = find(objects, "NetworkPolicy", "tiercel-ray")["spec"]
     assert find(objects, "PodMonitor", "tiercel-ray")["spec"]["selector"] == policy["podSelector"]
+
+
+def test_on_aks_the_shared_volume_is_nfs():
+    objects = rendered("overlays/aks")
+    name = find(objects, "PersistentVolumeClaim", "tiercel-shared")["spec"]["storageClassName"]
+    assert find(objects, "StorageClass", name)["parameters"]["protocol"] == "nfs"
+
+
+def test_every_pod_of_ours_has_a_service_account_that_a_cloud_identity_can_name():
+    objects = rendered("overlays/bucket")
+    ours = [spec for spec in pod_specs(objects) if spec["containers"][0]["image"].startswith("tiercel")]
+    accounts = [spec["serviceAccountName"] for spec in ours]
+    assert sorted(accounts) == ["tiercel", "tiercel", "tiercel-ray-head"]
+    assert all(find(objects, "ServiceAccount", name) for name in accounts)
 
 
 def test_the_compose_file_sets_what_the_manifests_set():

@@ -6,6 +6,7 @@ metadata:
 spec:
   template:
     spec:
+      serviceAccountName: tiercel
       initContainers: null
       containers:
         - name: service

@@ -1,4 +1,5 @@
-# The resource's name is whatever your RDMA device plugin advertises.
+# The resource's name is whatever your RDMA device plugin advertises. On AWS it is vpc.amazonaws.com~1efa,
+# and the value is the node's number of adapters.
 - op: add
   path: /spec/workerGroupSpecs/0/template/spec/containers/0/resources/limits/rdma~1rdma_shared_device_a
   value: 1

@@ -1,10 +1,10 @@
-# The notice is 30 s on Google Cloud and Azure. On AWS it is 120 s, so raise both times by 90 there.
+# GKE gives a pod 15 s of its node's notice. Azure's notice is 30 s and AWS's 120 s, so raise both times by 15 or 105 there.
 - op: replace
   path: /spec/workerGroupSpecs/0/template/spec/terminationGracePeriodSeconds
-  value: 30
+  value: 15
 - op: replace
   path: /spec/workerGroupSpecs/0/template/spec/containers/0/lifecycle/preStop/exec/command
-  value: [tiercel, drain, --seconds, "25"]
+  value: [tiercel, drain, --seconds, "12"]
 
 - op: add
   path: /spec/workerGroupSpecs/0/template/spec/tolerations
