@@ -1,5 +1,6 @@
 """The examples' jobs at their real widths and a few layers, and the waits that each is allowed."""
 
+import gc
 from collections import Counter
 
 from benchmarks.step_counts.job import EXAMPLES, count_steps, job_spec
@@ -17,6 +18,7 @@ def spec_of(file, *overrides):
 
 
 def run(spec, **options):
+    gc.collect()  # earlier tests' models still hold the device's memory
     return count_steps(spec, micro_batches=MICRO_BATCHES, **options)
 
 

@@ -135,7 +135,7 @@ def test_the_command_goes_into_a_job_with_neither_ray_nor_the_server():
         "runpy.run_module('benchmarks.device_counts', run_name='__main__')"
     )
     command = [sys.executable, "-c", script, "examples/moe-fp8.yaml", "model.num_layers=1", "--micro-batches", "3"]
-    command += ["--rank", "1", "precision.fp8_backend=torch"]
+    command += ["--rank", "1", "precision.fp8_backend=torch", "model.vocab_size=49152"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "| `ShardedOptimizer._gradient_norm` | 1 |  |" in done.stdout
