@@ -96,11 +96,13 @@ def test_the_readmes_commands(tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     (tmp_path / ".venv" / "bin").mkdir(parents=True)
     (tmp_path / ".venv" / "bin" / "activate").write_text(f"PATH={Path(sys.executable).parent}:$PATH")
+    as_another_user = 'TIERCEL_TOKEN=$(tiercel token create ci) tiercel submit examples/tiny.yaml 2>&1 || echo "$?"'
     script, env = (
-        f"trap 'kill $!; wait' EXIT\n{README_BLOCKS[1]}",
+        f"trap 'kill $!; wait' EXIT\n{README_BLOCKS[1]}\n{as_another_user}",
         {**os.environ, "TIERCEL_HOME": str(tmp_path / "home")},
     )
     run = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "succeeded at step 12 of 12" in run.stdout
+    assert re.search(r"has no data roots.*\n2$", run.stdout, re.DOTALL), run.stdout
     assert not re.search("warn|Traceback", run.stderr, re.IGNORECASE), run.stderr

@@ -1,5 +1,6 @@
 """Exports, and training on from them."""
 
+import errno
 import json
 import shutil
 
@@ -133,3 +134,23 @@ def test_init_from_takes_a_hub_name(dense, text, tmp_path):
     run = tiercel("train", spec, "--run-dir", tmp_path / "run", "--no-ray", env=env)
     assert run.returncode == 0, run.stderr
     assert curve(tmp_path / "run")[0]["val_loss"] == pytest.approx(curve(dense)[-1]["val_loss"], rel=1e-6)
+
+
+def test_an_unchecked_export_to_a_bucket_holds_one_file_at_a_time_and_a_failed_one_frees_its_name(
+    bucket, undisturbed, monkeypatch
+):
+    monkeypatch.setattr(exporting, "_FILE_BYTES", 50_000)
+    take, on_disk = type(bucket).take, []
+
+    def counting(place, file):
+        on_disk.append(len(list(file.parent.glob("*.safetensors"))))
+        if len(on_disk) == 2:
+            raise OSError(errno.EACCES, "Access denied")
+        take(place, file)
+
+    monkeypatch.setattr(type(bucket), "take", counting)
+    with pytest.raises(InputError, match="Access denied"):
+        exporting.export(RunFolder(undisturbed), bucket / "model", check=False)
+    exporting.export(RunFolder(undisturbed), bucket / "model", check=False)
+    assert max(on_disk) == 1 < sum(file.place.suffix == ".safetensors" for file in bucket.files())
+    assert_close(weights(bucket / "model"), weights(undisturbed), atol=0, rtol=0)

@@ -1,4 +1,4 @@
-"""A real Ray, made to fail before any driver of ours has started."""
+"""A real Ray whose start, whose job supervisor or whose job's driver fails."""
 
 from contextlib import suppress
 
@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.service.running import RunningService
-from tests.support import document, wait_for
+from tests.support import DRILL, assert_undisturbed, document, events, reached, wait_for
 
 pytestmark = pytest.mark.ray
 
@@ -49,3 +49,15 @@ def test_a_job_whose_supervisor_dies_at_once_succeeds_on_the_next_try(tmp_path, 
         told = reasons(service, job)
         assert service.client.job(job["id"])["state"] == "succeeded"
     assert any("JOB_SUPERVISOR_ACTOR" in reason for reason in told), told
+
+
+@pytest.mark.thorough
+def test_a_frozen_driver_is_replaced_and_its_job_ends_bit_for_bit(tmp_path, text, undisturbed):
+    with RunningService(tmp_path / "home", text) as service:
+        job = service.client.submit(document(text, *DRILL))
+        reached(run_dir := tmp_path / "home" / "runs" / job["id"], 7)
+        psutil.Process(events(run_dir, "driver")[-1]["pid"]).suspend()
+        told = reasons(service, job)
+        assert service.client.job(job["id"])["state"] == "succeeded"
+    assert any("the driver was frozen for 60 s" in reason for reason in told), told
+    assert_undisturbed(run_dir, undisturbed)

@@ -99,9 +99,15 @@ def test_online_wandb_gets_each_step_once_across_a_pause_and_a_resume(tmp_path, 
     run, key, warnings = tmp_path / "run", "trackers=[{kind: wandb, project: griffins}]", []
     with WandbServer() as server:
         use_env(server.env)
-        run_job(run, text, key, stop_at=4, warn=warnings.append)
-        assert len(server.history) == 4, warnings
-        run_job(run, text, key, warn=warnings.append)
+        spec = spec_file(tmp_path, text, key, longer := "train={max_steps: 100000, val_every: 0}")
+        driver = psutil.Popen([*TIERCEL, "train", spec, "--no-ray", "--run-dir", run])
+        wait_for(lambda: server.history, "the first steps")
+        for process in (driver, *driver.children(recursive=True)):  # as Ray's job supervisor stops a job
+            process.terminate()
+        assert driver.wait(120) == 75
+        paused_at = len(curve(run))
+        assert len(server.history) == paused_at
+        run_job(run, text, key, longer, stop_at=paused_at + 3, warn=warnings.append)
     rows = [json.loads(line) for line in server.history]
     points = [(row["_step"], name, value) for row in rows for name, value in row.items() if not name.startswith("_")]
     assert (sorted(points), len(server.run_ids)) == (true_points(run), 1)

@@ -26,6 +26,8 @@ LIMITS = {
     "exports": Limit(total=4, per_user=2),
     "requests that need the store": Limit(total=24, per_user=16, wait_s=10),
 }
+# Further ones wait to be accepted. It leaves a quarter of the usual 1,024 descriptors to the database and the store.
+MOST_CONNECTIONS = 768
 
 
 class Slots:

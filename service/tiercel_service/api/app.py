@@ -38,7 +38,8 @@ class _Api(FastAPI):
 
 def _refusal(status: int, detail: object) -> Response:
     """In ASCII, because it may quote what no encoding can write."""
-    return Response(json.dumps({"detail": detail}), status, media_type="application/json")
+    headers = {"Retry-After": "5"} if status == 503 else {}
+    return Response(json.dumps({"detail": detail}), status, headers, media_type="application/json")
 
 
 def _bad_input(request: Request, error: Exception) -> Response:

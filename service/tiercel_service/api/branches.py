@@ -9,7 +9,7 @@ from tiercel.plan.preview import Preview, preview
 from tiercel.runs.folder import RunFolder
 from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Document, Reader, ServiceDep, Writer, described_body
-from tiercel_service.api.continuing import adviser_for, branched, checkpoint_step, continuation
+from tiercel_service.api.continuing import adviser_for, branched, branching_from, checkpoint_step, continuation
 from tiercel_service.api.jobs import IdempotencyKey, created, stored_job
 from tiercel_service.api.schemas import Branch, Job, Resume
 from tiercel_service.jobs import requests
@@ -73,11 +73,11 @@ def branch_job(
     with service.database.reading() as session:
         if earlier := made_before(session, job):
             return created(earlier, response)
-    step = checkpoint_step(service.folder(parent), request.step)
-    spec = continuation(service, caller, parent, request.overrides, step).spec
-    add_warnings(job, adviser_for(service, parent, step).warnings(spec))
-    with branched(service, parent, step, [(job, spec)]), service.database.writing() as session:
-        queued = requests.submit(session, caller, job, spec, overrides=request.overrides)
+    with branching_from(service, parent, request.step) as step:
+        spec = continuation(service, caller, parent, request.overrides, step).spec
+        add_warnings(job, adviser_for(service, parent, step).warnings(spec))
+        with branched(service, parent, step, [(job, spec)]), service.database.writing() as session:
+            queued = requests.submit(session, caller, job, spec, overrides=request.overrides)
     with suppress(OSError):
         ingest(service.database, queued, service.folder(queued), for_s=_INGEST_WHILE_ASKED_S)
     return created(stored_job(service, queued.id), response)

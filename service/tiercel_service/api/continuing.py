@@ -1,7 +1,8 @@
 """Going on from a job's checkpoint with other settings, as resumes, branches and sweeps do."""
 
+import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from tiercel.data.preparation import find_tokenizer, require_runs_tokenizer, stored_tokenizer, with_tokenizer
@@ -13,10 +14,11 @@ from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
 from tiercel.spec.overrides import with_overrides
 from tiercel_service.api.advice import Adviser
-from tiercel_service.api.context import Service
+from tiercel_service.api.context import MAX_BODY_BYTES, Service
 from tiercel_service.jobs.leftovers import LONGEST_BRANCHING_S, note_leftover, remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.requests import Caller, require_within_limits
+from tiercel_service.store.queries import get_job
 from tiercel_service.store.tables import JobRow
 
 
@@ -34,6 +36,33 @@ def checkpoint_step(folder: RunFolder, step: int | None) -> int:
         raise Conflict(str(error).replace(str(folder), "the job")) from None
 
 
+@contextmanager
+def branching_from(service: Service, parent: JobRow, step: int | None) -> Iterator[int]:
+    """Give the step of a job's checkpoint, and keep it from being pruned. A job deleted meanwhile is a 404."""
+    folder = service.folder(parent)
+    try:
+        with ExitStack() as stack:
+            try:
+                checkpoint = stack.enter_context(folder.reading_checkpoint(step))
+            except InputError as error:
+                raise Conflict(str(error).replace(str(folder), "the job")) from None
+            yield checkpoint.step
+    except (Conflict, InputError, OSError):
+        with service.database.reading() as session:
+            get_job(session, parent.id)
+        raise
+
+
+def _require_postable(earlier: JobSpec, spec: JobSpec) -> None:
+    """Refuse to let a job's history grow beyond what `POST /jobs` takes, since its spec must reproduce it."""
+    before, after = (len(json.dumps(each.model_dump(mode="json"))) for each in (earlier, spec))
+    if after > MAX_BODY_BYTES >= before:
+        raise InputError(
+            f"with its past phases the spec would have {after:,} bytes, and at most {MAX_BODY_BYTES:,} can be posted; "
+            "list fewer sources, or export the model and start a new job with model.init_from"
+        )
+
+
 def continuation(service: Service, caller: Caller, job: JobRow, overrides: dict[str, Any], step: int) -> Continuation:
     """Check a job's spec with overrides from a step on. With none, it keeps the files that it was accepted with."""
     roots = service.roots_for(caller) if overrides else service.data_roots
@@ -47,7 +76,8 @@ def continuation(service: Service, caller: Caller, job: JobRow, overrides: dict[
         require_runs_tokenizer(spec, find_tokenizer(spec, folder), manifest)
     spec = with_tokenizer(spec, stored_tokenizer(folder), earlier)
     spec = spec.also_skipping(manifest.rollbacks).resolve(gpus_available=False, previous=earlier)
-    return Continuation(earlier, join(earlier, spec, step), step, manifest)
+    _require_postable(earlier, joined := join(earlier, spec, step))
+    return Continuation(earlier, joined, step, manifest)
 
 
 def adviser_for(service: Service, job: JobRow, step: int) -> Adviser:
@@ -69,6 +99,8 @@ def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[J
             job.attempt = create_branch(service.folder(parent), step, service.folder(job), spec)
             job.parent, job.parent_step = parent.id, step
             job.step, job.consumed_samples = step, spec.course.after(step).samples
+        with service.database.reading() as session:
+            get_job(session, parent.id)  # a delete removes the row first, so what was copied was whole
         yield
     finally:
         for job, _ in jobs:

@@ -91,8 +91,11 @@ def _tar(scratch: _Scratch, name: str) -> Iterator[bytes]:
 def download_export(service: ServiceDep, job_id: str, query: Annotated[ExportQuery, Query()]) -> StreamingResponse:
     """A tar of the folder that `tiercel export` writes, for `step` or the newest checkpoint."""
     with started_run(service, job_id) as folder:
-        name = f"{job_id}-step-{(step := folder.checkpoint(query.step).step)}"
+        step = (in_use := ExitStack()).enter_context(folder.reading_checkpoint(query.step)).step
+        name = f"{job_id}-step-{step}"
         exporting = _one_at_a_time.submit(_export, folder.place, step, name, service.settings.home)
+        # On the exports' thread, since a download that is given up ends on the event loop.
+        _one_at_a_time.submit(in_use.close)
         is_ready = wait([exporting], _QUIET_S).done
         tar = _tar(exporting.result(), name) if is_ready else _tar_when_ready(exporting, name)
     headers = {"Content-Disposition": f'attachment; filename="{name}.tar"', "X-Accel-Buffering": "no"}

@@ -13,6 +13,7 @@ from tiercel.spec.resuming import shown
 from tiercel.spec.section import Count, Section, Text, rule
 
 MOST_JOBS = 100
+_MOST_BAD_POINTS = 4  # checking the rest of a sweep that is refused anyway would cost seconds
 _DECIDE_BATCHES = (
     *("seed", "batch.seq_length", "batch.global_batch_size", "batch.rampup_batch_size", "batch.schedule"),
     *("data.sources", "data.shuffle", "data.skip_samples", "data.tokenizer", "data.validation_fraction"),
@@ -58,9 +59,12 @@ def in_words(point: Point) -> str:
 
 
 def specs_of(request: NewSweep, make: Callable[[Point], JobSpec]) -> list[JobSpec]:
-    """One for each point, or every point's problems. Each is told once."""
-    specs, points, found = [], request.points, dict[Problem, list[Point]]()
-    for point in points:
+    """Make each point's spec, or raise the problems of the first few points that have any. Each is told once."""
+    specs, found, tried = list[JobSpec](), dict[Problem, list[Point]](), 0
+    for point in request.points:
+        if tried - len(specs) == _MOST_BAD_POINTS:
+            break
+        tried += 1
         try:
             specs.append(make(point))
         except InputError as error:
@@ -70,7 +74,7 @@ def specs_of(request: NewSweep, make: Callable[[Point], JobSpec]) -> list[JobSpe
     for each, where in found.items():
         key = ".".join(map(str, each.path))
         path = ("grid", key) if key in request.grid else (*["spec"] * (key != "grid" and not request.job), *each.path)
-        context = f"with {in_words(where[0])}: " * (len(where) < len(points))
+        context = f"with {in_words(where[0])}: " * (len(where) < tried)
         problems.append(Problem(path, context + each.message, each.kind))
     if problems:
         raise SpecError(problems)

@@ -37,7 +37,7 @@ from tiercel_service.store.queries import get_job
 from tiercel_service.store.stretches import trends
 
 _PAGE, _HISTORY = 1000, 500
-_MOST_TOKENS_SHOWN = 2**24
+_MOST_SAMPLES_SHOWN, _MOST_TOKENS_SHOWN = 2**13, 2**24
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 
@@ -100,9 +100,11 @@ def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
         spec, data, *_ = folder.read_manifest()
         if not 1 <= step <= spec.total_steps:
             raise HTTPException(404, f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
-        if spec.course.after(step).tokens - spec.course.after(step - 1).tokens > _MOST_TOKENS_SHOWN:
+        before, after = spec.course.after(step - 1), spec.course.after(step)
+        if after.samples - before.samples > _MOST_SAMPLES_SHOWN or after.tokens - before.tokens > _MOST_TOKENS_SHOWN:
             raise Conflict(
-                f"a step of more than {_MOST_TOKENS_SHOWN:,} tokens is too large to send; use `tiercel data show`"
+                f"a step of more than {_MOST_SAMPLES_SHOWN:,} samples or {_MOST_TOKENS_SHOWN:,} tokens is too large to "
+                "send; use `tiercel data show`"
             )
         return show_step(spec, data, stored_tokenizer(folder), step)
 

@@ -1,29 +1,59 @@
 """`tiercel serve`: the API on uvicorn, beside the scheduler."""
 
+import asyncio
 import gc
 import logging
 import socket
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from filelock import FileLock, Timeout
 
 from tiercel.spec.errors import InputError
 from tiercel.stores.home import make_private
+from tiercel_service.api.admission import MOST_CONNECTIONS
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
+from tiercel_service.jobs.leftovers import make_leftovers_due
 from tiercel_service.settings import Settings
 
 log = logging.getLogger("tiercel")
 
+_ACCEPT_PAUSE_S = 0.01
+
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, listener: socket.socket) -> None:
         config = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=5)
         super().__init__(config)
-        self._service = service
+        self._service, self._listener = service, listener
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        self._accepting = asyncio.create_task(self._accept())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await super().shutdown(sockets)
+
+    async def _accept(self) -> None:
+        """Accept connections up to the limit. asyncio's own server would go on until no file descriptor is left."""
+        loop, state = asyncio.get_running_loop(), self.server_state
+        protocol: Any = self.config.http_protocol_class
+        new_protocol = partial(protocol, config=self.config, server_state=state, app_state=self.lifespan.state)
+        self._listener.setblocking(False)
+        while True:
+            while len(state.connections) >= MOST_CONNECTIONS:
+                await asyncio.sleep(_ACCEPT_PAUSE_S)
+            try:
+                connection, _ = await loop.sock_accept(self._listener)
+                await loop.connect_accepted_socket(new_protocol, connection)
+            except OSError:  # the client has gone already, or the process is short of something
+                await asyncio.sleep(_ACCEPT_PAUSE_S)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not raise the signal again afterwards: the jobs have yet to save."""
@@ -33,7 +63,8 @@ class _Server(uvicorn.Server):
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None
     # Without this, each answer waits 40 ms for an acknowledgement.
@@ -57,6 +88,8 @@ def serve(settings: Settings, host: str, port: int) -> None:
     is_alone = settings.resolve_database_url().startswith("sqlite")  # replicas share a PostgreSQL
     with _alone_in(settings.home) if is_alone else nullcontext(), _listen(host, port) as listener:
         service = Service.open(settings)
+        if is_alone:
+            make_leftovers_due(service.database)
         log.info("serving at http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         log.info("token: %s", "TIERCEL_TOKEN" if settings.token else f"in {settings.token_file}")
         log.info("store: %s", settings.resolve_store())
@@ -65,7 +98,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
         gc.freeze()  # or each full collection walks every module, and stalls all requests
         service.scheduler.start()
         try:
-            _Server(service).run([listener])
+            _Server(service, listener).run([listener])
         finally:
             service.scheduler.stop()
             service.database.close()

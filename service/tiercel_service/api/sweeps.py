@@ -17,7 +17,7 @@ from tiercel.spec.job import JobSpec
 from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Document, Service, ServiceDep, Writer, described_body
-from tiercel_service.api.continuing import adviser_for, branched, checkpoint_step, continuation
+from tiercel_service.api.continuing import adviser_for, branched, branching_from, continuation
 from tiercel_service.api.grids import NewSweep, Point, differing_batches, specs_of
 from tiercel_service.api.jobs import IdempotencyKey, require_no_pins, stored_job
 from tiercel_service.api.schemas import SPEC_EXAMPLE, DeleteQuery, Job, Ranking, Sweep, SweepPage, SweepsQuery
@@ -63,10 +63,9 @@ def _shown(session: Session, sweep: SweepRow) -> Sweep:
     )
 
 
-def _make(service: Service, caller: Caller, request: NewSweep, sweep: SweepRow) -> SweepRow:
-    parent = None if request.job is None else stored_job(service, request.job)
-    step = checkpoint_step(service.folder(parent), request.step) if parent else 0
-
+def _make(
+    service: Service, caller: Caller, request: NewSweep, sweep: SweepRow, parent: JobRow | None, step: int
+) -> SweepRow:
     def spec_at(point: Point) -> JobSpec:
         document = deepcopy(request.spec or {})
         merge_overrides(document, deepcopy(request.overrides))
@@ -102,7 +101,13 @@ def submit_sweep(
     sweep.idempotency_key, sweep.submitted_digest = idempotency_key, digest_of(repr(request))
     with service.database.reading() as session:
         earlier = made_before(session, sweep)
-    sweep = earlier or _make(service, caller, request, sweep)
+    if earlier:
+        sweep = earlier
+    elif request.job is None:
+        sweep = _make(service, caller, request, sweep, None, 0)
+    else:
+        with branching_from(service, parent := stored_job(service, request.job), request.step) as step:
+            sweep = _make(service, caller, request, sweep, parent, step)
     response.headers["Location"] = f"/sweeps/{sweep.id}"
     return read_sweep(service, sweep.id)
 

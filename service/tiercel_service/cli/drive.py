@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _EVERY_S = 1.0
 _LAST_ROUND_S = 30
+_FROZEN_AFTER_S = 60
 
 
 @contextmanager
@@ -95,6 +96,7 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
 
 def drive(run_dir: str, number: int) -> None:
     gc.set_threshold(100_000)  # collections would be a fifth of the time that Ray's import takes
+    from tiercel.launch.freeze_guard import killed_if_frozen
     from tiercel.runs.drivers import CANNOT_READ_ORDER, STORE_IS_FULL, DriverFiles, Verdict
     from tiercel.runs.failures import RunFailed, WorkersLost, as_failure
     from tiercel.stores import locate
@@ -105,7 +107,7 @@ def drive(run_dir: str, number: int) -> None:
         order = files.read_order()
     except OSError as error:
         raise CommandFailed(str(error), FAILED if may_pass(error) else CANNOT_READ_ORDER) from None
-    with _output_kept(files):
+    with killed_if_frozen(_FROZEN_AFTER_S), _output_kept(files):
         try:
             verdict = _train(run_dir, order, files)
         except (InputError, RunFailed, OSError) as error:

@@ -7,11 +7,14 @@ import select
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 
-from tiercel.launch.private_ray import dead_parts, private_ray
+from tiercel.launch.private_ray import dead_parts, private_ray, remove_closed_logs
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs
+
+_LOGS_STAY_S = 3600  # what a job has printed is in its run folder too
 
 
 def _let_jobs_save(jobs: RayJobs) -> None:
@@ -29,8 +32,12 @@ if __name__ == "__main__":
         os.dup2(2, 1)  # whatever Ray prints goes to the log
         with private_ray(log_to_driver=False) as ray:
             print(json.dumps(ray._asdict()), file=report, flush=True)
+            tidied_at = time.monotonic()
             while not select.select([sys.stdin], [], [], 0.5)[0]:
                 if dead := dead_parts():
                     print(f"lost its {', '.join(dead)}", file=sys.stderr, flush=True)
                     os._exit(1)  # shutting down would wait for the dead part; the janitor ends the rest
+                if time.monotonic() - tidied_at > _LOGS_STAY_S:
+                    remove_closed_logs(Path(ray.logs), _LOGS_STAY_S)
+                    tidied_at = time.monotonic()
             _let_jobs_save(RayJobs(ray.jobs_url, ray.token))

@@ -1,17 +1,21 @@
 """Run folders without a job. Each is noted before it can arise, so that a crash or an outage leaves none for good."""
 
+import shutil
 import time
 from contextlib import suppress
+from pathlib import Path
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
+from tiercel.stores.scratch import HIDDEN_PREFIX
 from tiercel_service.settings import Settings
 from tiercel_service.store.database import Database
 from tiercel_service.store.tables import EventRow, FactRow, JobRow
 
 LONGEST_BRANCHING_S = 86_400  # for which a replica may still be copying a branch's checkpoint
 RETRY_S = 60
+_LONGEST_EXPORT_S = 86_400  # with its download
 _PREFIX = "leftover/"  # of a fact, whose value is the time from which the scheduler may remove the folder
 _EVENTS_PER_DELETE = 2000
 
@@ -19,6 +23,12 @@ _EVENTS_PER_DELETE = 2000
 def note_leftover(session: Session, job_id: str, due_in_s: float) -> None:
     """Have a job's run folder and events removed after a time, unless the job exists by then."""
     session.merge(FactRow(name=_PREFIX + job_id, value=time.time() + due_in_s))
+
+
+def make_leftovers_due(database: Database) -> None:
+    """Have all leftovers removed now. This is for a service that starts alone, when no branch can be under way."""
+    with database.writing() as session:
+        session.execute(update(FactRow).where(FactRow.name.startswith(_PREFIX)).values(value=0))
 
 
 def _delete_events(database: Database, job_id: str) -> None:
@@ -51,3 +61,11 @@ def remove_due_leftovers(database: Database, settings: Settings) -> None:
     for note in notes:
         if note.value <= time.time():
             remove_leftover(database, settings, note.name.removeprefix(_PREFIX))
+
+
+def remove_old_scratch(home: Path) -> None:
+    """Remove the exports that a service was making when its machine or its container was killed."""
+    for folder in home.glob(f"{HIDDEN_PREFIX}*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _LONGEST_EXPORT_S:
+                shutil.rmtree(folder)

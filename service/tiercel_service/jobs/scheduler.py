@@ -21,7 +21,7 @@ from tiercel_service.cluster.survey import STARTING, ClusterUnusable, Ray, Surve
 from tiercel_service.jobs import attempts
 from tiercel_service.jobs.following import JobFollower, backoff_s
 from tiercel_service.jobs.ingest import ingest
-from tiercel_service.jobs.leftovers import remove_due_leftovers
+from tiercel_service.jobs.leftovers import remove_due_leftovers, remove_old_scratch
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
 from tiercel_service.jobs.queue import Wishes, advance_queue, publish
 from tiercel_service.jobs.trackers import catch_trackers_up
@@ -77,6 +77,7 @@ class Scheduler:
         self._chores: dict[str, Callable[[], None]] = {
             "inherited curves": self._ingest_inherited_curves,
             "leftovers": partial(remove_due_leftovers, database, settings),
+            "old scratch": cache(partial(remove_old_scratch, settings.home)),
             "old curves": cache(partial(summarize_old_curves, database)),
             "the webhook": Webhook(settings.resolve_webhook_url(), database).deliver,
             "trackers": partial(catch_trackers_up, database, settings),

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,6 +33,7 @@ from tiercel.runs.folder import RunFolder
 from tiercel.spec.errors import InputError
 from tiercel.spec.model import ModelSpec
 from tiercel.stores import OnDisk, Place, locate
+from tiercel.stores.patience import outlast_outages
 
 DType = Literal["float32", "bfloat16"]
 
@@ -66,8 +68,10 @@ def _for_transformers(name: str, tensor: Tensor, model: ModelSpec) -> tuple[str,
     return tensor_name(name, model), tensor
 
 
-def _write_weights(stored: Stored, model: ModelSpec, folder: Path, dtype: DType, *, is_huggingface: bool) -> None:
-    """A router's bias stays in fp32: it moves in steps that bf16 would round."""
+def _write_weights(
+    stored: Stored, model: ModelSpec, folder: Path, dtype: DType, *, is_huggingface: bool
+) -> Iterator[Path]:
+    """Write the safetensors files, and yield each. A router's bias stays in fp32, as bf16 would round its steps."""
     outlines = {
         name: each.to(getattr(torch, dtype)) if each.is_floating_point() and not name.endswith("router.bias") else each
         for name, each in stored.weight_outlines().items()
@@ -81,6 +85,7 @@ def _write_weights(stored: Stored, model: ModelSpec, folder: Path, dtype: DType,
         save_file(tensors, folder / name, {"format": "pt"})
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
         weight_map.update(dict.fromkeys(tensors, name))
+        yield folder / name
     if len(files) > 1:
         total = sum(outline.nbytes for outline in outlines.values())
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
@@ -124,23 +129,44 @@ def _is_taken(out: Place) -> bool:
     return out.exists() or bool(out.files())
 
 
-def _publish(draft: Path, out: Place) -> None:
+@contextmanager
+def _uploader(out: Place) -> Iterator[Callable[[Path], None]]:
+    """Give a function that moves a file into `out`. After an error they are removed, so that the name is free again."""
+    uploaded: list[Place] = []
+
+    def upload(file: Path) -> None:
+        uploaded.append(out / file.name)
+        uploaded[-1].take(file)
+
+    try:
+        yield upload
+    except BaseException:
+        with suppress(OSError):
+            for place in uploaded:
+                place.delete()
+        raise
+
+
+def _publish(draft: Path, out: Place, upload: Callable[[Path], None]) -> None:
     """In a bucket, the files that make it a model come last."""
     if isinstance(out, OnDisk):
         draft.rename(out.path)
         return
     for file in sorted(draft.iterdir(), key=lambda file: (file.name == "config.json", file.name == EXPORT_FILE)):
-        (out / file.name).take(file)
+        upload(file)
 
 
-def _checkpoint_of(run: RunFolder, step: int | None) -> tuple[Stored, int]:
+@contextmanager
+def _opened_checkpoint(run: RunFolder, step: int | None) -> Iterator[tuple[Stored, int]]:
     if run.exists():
-        return open_checkpoint(checkpoint := run.checkpoint(step)), checkpoint.step
+        with run.reading_checkpoint(step) as checkpoint:
+            yield open_checkpoint(checkpoint), checkpoint.step
+        return
     if read_pretrained(run.place).weights != "checkpoint":
         raise InputError(f"{run} is exported already; name a run folder, or a Trainer's checkpoint")
     if step:
         raise InputError(f"{run} is one checkpoint, so it has no steps to choose from")
-    return (stored := open_checkpoint(Checkpoint.at(run.place))), stored.step
+    yield (stored := open_checkpoint(Checkpoint.at(run.place))), stored.step
 
 
 def export(
@@ -154,25 +180,43 @@ def export(
     modelling_file: bool = False,
 ) -> Exported:
     """`run` may also be a Trainer's checkpoint. `out` is a model only once it is whole."""
-    stored, step = _checkpoint_of(run, step)
-    described = describe(run.place, tokenizer, step)
-    if _is_taken(out):
-        raise InputError(f"{out} already exists; name a new or empty folder")
+    with _opened_checkpoint(run, step) as (stored, step):
+        described = describe(run.place, tokenizer, step)
+        if _is_taken(out):
+            raise InputError(f"{out} already exists; name a new or empty folder")
+        return _export(stored, step, described, run, out, check=check, dtype=dtype, modelling_file=modelling_file)
+
+
+def _export(
+    stored: Stored,
+    step: int,
+    described: Described,
+    run: RunFolder,
+    out: Place,
+    *,
+    check: bool,
+    dtype: DType,
+    modelling_file: bool,
+) -> Exported:
     model, difference = described.model, None
     obstacles = configs.obstacles(model, described.moe)
     is_own = modelling_file or bool(obstacles)
     config = configs.own_config(model, described.moe) if is_own else configs.recurrent_gemma_config(model)
     if modelling_file and not config:
         raise InputError("the modelling file has no installed blocks; leave out --modelling-file")
+    outlast_outages()  # both stores have answered
+    is_checked = check and bool(config) and bool(find_spec("transformers"))
     try:
-        with out.scratch() as scratch:
+        with out.scratch() as scratch, _uploader(out) as upload:
             (draft := Path(scratch, "draft")).mkdir()
             _write_descriptions(described, draft, step, config and config | {"dtype": dtype})
             (draft / "README.md").write_text(model_card(described, run, step, config), encoding="utf-8")
-            _write_weights(stored, model, draft, dtype, is_huggingface=not is_own)
-            if check and config and find_spec("transformers"):
+            for file in _write_weights(stored, model, draft, dtype, is_huggingface=not is_own):
+                if out.is_remote and not is_checked:  # so that the local disk holds one file at a time
+                    upload(file)
+            if is_checked:
                 difference = _difference_from_transformers(draft, model.vocabulary, is_own=is_own)
-            _publish(draft, out)
+            _publish(draft, out, upload)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; choose another folder") from None
     return Exported(step, obstacles, bool(config), difference)

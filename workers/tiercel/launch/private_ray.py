@@ -6,11 +6,14 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import psutil
 
 from tiercel.launch import janitor
 from tiercel.launch.loopback import LOOPBACK_INTERFACES
@@ -22,6 +25,7 @@ class PrivateRay(NamedTuple):
     address: str
     jobs_url: str
     token: str
+    logs: str  # the folder
 
 
 @contextmanager
@@ -65,7 +69,7 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
         address = context.address_info["gcs_address"]
         # Ray's job supervisor looks here when it sees several Rays on the machine.
         (scratch / "ray_current_cluster").write_text(address)
-        yield PrivateRay(address, f"http://{context.dashboard_url}", token)
+        yield PrivateRay(address, f"http://{context.dashboard_url}", token, str(scratch / "session_latest" / "logs"))
     finally:
         ray.shutdown()
         sweeper.communicate()
@@ -77,3 +81,15 @@ def dead_parts() -> list[str]:
 
     node: Any = global_worker.node
     return sorted({kind for kind, _ in node.dead_processes()} & {"gcs_server", "raylet", "dashboard"})
+
+
+def remove_closed_logs(logs: Path, older_than_s: float) -> None:
+    """Remove the logs of this process's Ray that nothing writes any more. Ray would keep those of every job."""
+    in_use: set[str] = set()
+    for process in (own := psutil.Process(), *own.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            in_use.update(file.path for file in process.open_files() if file.mode != "r")
+    for file in logs.resolve().rglob("*"):
+        with suppress(OSError):
+            if file.is_file() and str(file) not in in_use and time.time() - file.stat().st_mtime > older_than_s:
+                file.unlink()

@@ -28,10 +28,10 @@ def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:
 def load_griffin(folder: Place, step: int | None = None) -> Griffin:
     run = RunFolder(folder)
     if run.exists():
-        stored = open_checkpoint(checkpoint := run.checkpoint(step))
-        spec = run.read_manifest().spec.at(checkpoint.step)
-        griffin = whole_griffin(spec.model, spec.moe)
-        stored.fill_weights(stored_tensors(griffin))
+        with run.reading_checkpoint(step) as checkpoint:
+            stored, spec = open_checkpoint(checkpoint), run.read_manifest().spec.at(checkpoint.step)
+            griffin = whole_griffin(spec.model, spec.moe)
+            stored.fill_weights(stored_tensors(griffin))
     else:
         found = read_pretrained(folder)
         if step:

@@ -59,13 +59,15 @@ def create_branch(
     parent: RunFolder, step: int, child: RunFolder, spec: JobSpec, data: PreparedData | None = None
 ) -> int:
     """Gives the attempt that the inherited curve ends with. It is marked last, so a crash leaves no run."""
-    checkpoint, summary, log = parent.checkpoint(step), parent.events.summary(), EventLog(child.place)
+    log = EventLog(child.place)
     _clear_earlier_try(child, log)
     target = child.checkpoint_folder(step)
-    try:
-        list(target.each(lambda file: file.place.copy_to(target / file.place.name), checkpoint.without_marks))
-    except FileNotFoundError as error:
-        raise InputError(f"cannot copy the checkpoint of step {step} ({error}); it may just have been pruned") from None
+    with parent.reading_checkpoint(step) as checkpoint:
+        summary = parent.events.summary()
+        try:
+            list(target.each(lambda file: file.place.copy_to(target / file.place.name), checkpoint.without_marks))
+        except FileNotFoundError as error:
+            raise InputError(f"cannot copy the checkpoint of step {step} ({error}); it has just been deleted") from None
     if parent.tokenizer_file.exists():
         parent.tokenizer_file.copy_to(child.tokenizer_file)
 

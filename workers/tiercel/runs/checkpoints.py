@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import secrets
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from tiercel.stores.parallel import in_order
 CHECKPOINT_FORMAT = 2
 # Each is an empty file beside the index.
 Mark = Literal["pinned", "keep_every", "timed", "run_end", "phase_end", "before_decay", "earlier_setting"]
+_LONGEST_USE_S = 86_400  # after which the mark of a reader that was killed counts no more
 
 
 class Box(NamedTuple):
@@ -44,6 +47,11 @@ def shard_file(folder: Place, attempt: int, rank: int, number: int) -> Place:
 
 def mark_file(folder: Place, attempt: int | None, mark: Mark) -> Place:
     return folder / names.mark(attempt, mark)
+
+
+def new_reader_mark(folder: Place, attempt: int | None) -> Place:
+    """Name an `in_use` mark. Each reader has its own."""
+    return folder / names.mark(attempt, f"in_use_{secrets.token_hex(4)}")
 
 
 def commit(folder: Place, attempt: int, parts: Iterable[Record]) -> None:
@@ -80,7 +88,19 @@ class Checkpoint:
 
     @property
     def marks(self) -> set[str]:
-        return {name[1] for file in self.files if (name := names.MARK.fullmatch(file.place.name))}
+        named = ((name[1], file) for file in self.files if (name := names.MARK.fullmatch(file.place.name)))
+        found = set()
+        for mark, file in named:
+            if not mark.startswith("in_use"):
+                found.add(mark)
+            elif time.time() - file.time < _LONGEST_USE_S:
+                found.add("in_use")
+        return found
+
+    @property
+    def is_protected(self) -> bool:
+        """Tell whether someone has pinned it, or is reading it."""
+        return self.is_committed and bool(self.marks & {"pinned", "in_use"})
 
     @property
     def without_marks(self) -> list[File]:

@@ -3,10 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tiercel.runs import format1, names
-from tiercel.runs.checkpoints import Checkpoint
+from tiercel.runs.checkpoints import Checkpoint, new_reader_mark
 from tiercel.runs.events import Summary
 from tiercel.runs.log import EventLog
 from tiercel.runs.manifest import Manifest
@@ -112,6 +112,24 @@ class RunFolder:
         if step is not None and step not in found:
             raise InputError(f"{self} has no checkpoint of step {step}; it has {', '.join(map(str, found))}")
         return found[step or max(found)]
+
+    @contextmanager
+    def reading_checkpoint(self, step: int | None = None) -> Iterator[Checkpoint]:
+        """Give that checkpoint, or the newest, and keep the run's driver from pruning it meanwhile."""
+        while True:
+            chosen = self.checkpoint(step)
+            mark = new_reader_mark(chosen.folder, chosen.attempt)
+            try:
+                with suppress(OSError):  # the store may be full, or read-only to this user
+                    mark.write(b"")
+                # A driver logs what it is about to prune, and then looks for marks. So one of the two sees the other.
+                if chosen.index_file in [each.index_file for each in self.checkpoints()]:
+                    yield chosen
+                    return
+            finally:
+                with suppress(OSError):
+                    mark.delete()
+                    chosen.folder.remove_if_empty()
 
     def held_out_index(self, pair: str) -> Place:
         return self.place / names.HELD_OUT / f"{pair}.idx"

@@ -129,7 +129,7 @@ def prune(folder: RunFolder, events: EventWriter, spec: JobSpec, *, keeps_all: b
     """Remove what there is no reason to keep, and what was abandoned. A damaged one stays for its owner to look at.
 
     The log hears first. So a driver that has been replaced removes only what its successor counts as gone, and
-    whoever pins a checkpoint either sees that it is going, or is seen.
+    whoever pins or reads a checkpoint either sees that it is going, or is seen.
     """
     saves, summary = folder.saves(), events.flush()
     standing = [save for save in saves if stands(save, summary)]
@@ -139,28 +139,31 @@ def prune(folder: RunFolder, events: EventWriter, spec: JobSpec, *, keeps_all: b
         save
         for save in saves
         if identity(save, summary) not in spared
-        and not (save.is_committed and "pinned" in save.marks)
+        and not save.is_protected
         and (save in standing or identity(save, summary) not in summary.damaged)
         and (save.is_committed or save.attempt != summary.attempt)  # or it is being written
     ]
     if doomed or summary.pruning:
         events.append("pruning", checkpoints=[identity(save, summary) for save in doomed])
         events.flush()
-        doomed = [save for save in doomed if not (save.is_committed and _pin_file(save).has_appeared())]
+        protected = {save.index_file for save in folder.saves() if save.is_protected}
+        doomed = [save for save in doomed if save.index_file not in protected]
         for save in doomed:
             save.remove()
         events.append("pruned", steps=[save.step for save in doomed if save in standing])
 
 
 def remove_on_request(folder: RunFolder, step: int | None = None) -> list[int]:
-    """Remove one checkpoint, or all but the newest and the pinned ones. Give their steps. The curve stays."""
+    """Remove one checkpoint, or all but the newest and those that are pinned or in use. Give their steps."""
     standing = folder.checkpoints()
     if step is None:
-        doomed = [save for save in standing[:-1] if "pinned" not in save.marks]
+        doomed = [save for save in standing[:-1] if not save.is_protected]
     elif "pinned" in (doomed := [folder.checkpoint(step)])[0].marks:
         raise InputError(
             f"the checkpoint of step {step} is pinned; take the pin out first, with `tiercel pin --remove`"
         )
+    elif doomed[0].is_protected:
+        raise InputError(f"the checkpoint of step {step} is being exported or branched; try again when that is done")
     # A driver would go back to the newest after a failure, so that one goes only while there is none.
     with folder.writing() if standing and standing[-1].step == step else nullcontext():
         for save in doomed:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 
 from tiercel.spec.batch import BatchSpec
 from tiercel.spec.changes import row_of
-from tiercel.spec.data import DataSpec
+from tiercel.spec.data import DataSpec, Source
 from tiercel.spec.errors import Problem, problem
 from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
@@ -74,6 +74,11 @@ def _model_keys(raw: Any) -> Keys:
     return keys | {"block_options": keys["block_options"] | {k: v for k, v in options.items() if v is None}}
 
 
+def _without_defaults(sources: list[Keys] | None) -> list[Keys] | None:
+    defaults = {key: field.default for key, field in Source.model_fields.items()}
+    return sources and [{key: value for key, value in each.items() if value != defaults[key]} for each in sources]
+
+
 def _precision_keys(raw: Any) -> Keys:
     return PrecisionSpec.parse_some(PrecisionSpec.expand(raw))
 
@@ -95,7 +100,12 @@ class PhaseSpec(Section):
 
     @model_serializer(mode="wrap")
     def _only_what_is_set(self, handler: SerializerFunctionWrapHandler) -> Keys:
-        return {key: value for key, value in handler(self).items() if value}
+        keys = {key: value for key, value in handler(self).items() if value}
+        if data := keys.get("data"):  # each past phase of a branch may repeat a thousand sources
+            keys["data"] = data | {
+                key: _without_defaults(data[key]) for key in ("sources", "validation") if key in data
+            }
+        return keys
 
     @property
     def end_key(self) -> str | None:

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.trackers import TrackerSpec
-from tiercel.tracking.followers import GRACE_S
+from tiercel.tracking.followers import CAUGHT_UP, GRACE_S
 from tiercel.tracking.relay import Relay
 
 _EVERY_S, _LONGEST_PAUSE_S = 5, 60
@@ -48,11 +48,13 @@ def follow(folder: RunFolder, wanted: TrackerSpec) -> str | None:
 
 
 if __name__ == "__main__":
+    # Ray stops a job by signalling every descendant of its driver. W&B's helper process would die with steps unsent.
+    if os.fork():
+        sys.exit()
     for number in (signal.SIGINT, signal.SIGTERM):  # it ends with its driver, once that has saved
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_in_time, daemon=True).start()
     name = hashlib.sha256(f"{os.getuid()} {sys.argv[1]} {sys.argv[2]}".encode()).hexdigest()[:24]
     with FileLock(Path(tempfile.gettempdir(), f"tiercel-{name}.lock")):  # a killed driver's may still be at work
         why = follow(RunFolder(sys.argv[1]), TrackerSpec.model_validate_json(sys.argv[2]))
-    print(why or "", end="")
-    sys.exit(bool(why))
+    print(why or CAUGHT_UP, end="")

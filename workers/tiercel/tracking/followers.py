@@ -13,6 +13,7 @@ from tiercel.spec.trackers import TrackerSpec
 from tiercel.tracking.relay import Progress
 
 GRACE_S = 30  # for the last steps, after which a job ends without its trackers
+CAUGHT_UP = "caught up"  # what a follower prints last, unless it is the reason why its tracker is behind
 _CATCHING_UP_S = 600
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -58,7 +59,7 @@ def _end(followers: dict[TrackerSpec, "subprocess.Popen[str]"]) -> list[str]:
             follower.stdin = None
     for wanted, follower in followers.items():
         said, _ = follower.communicate()
-        if follower.returncode:
+        if not said.endswith(CAUGHT_UP):
             faults.append(f"{wanted.kind} has not got all steps ({said or 'it did not answer in time'})")
     return faults
 

@@ -7,6 +7,7 @@ import { size, when, whole } from "./words.js";
 const REASONS = {
   pinned: "pinned", keep_every: "keep_every", phase_end: "the end of a phase", before_decay: "before the decay", run_end: "the end of the run",
   before_spike: "before a spike", best: "the best validation loss", healthy: "the last healthy", earlier_setting: "an earlier keep_checkpoints",
+  in_use: "being read",
   recent: "recent", timed: "by the clock",
 };
 const PASSING = ["recent", "timed", "healthy", "best"];
