@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -47,12 +47,14 @@ class _Server(uvicorn.Server):
         new_protocol = partial(protocol, config=self.config, server_state=state, app_state=self.lifespan.state)
         self._listener.setblocking(False)
         while True:
-            while len(state.connections) >= MOST_CONNECTIONS:
-                await asyncio.sleep(_ACCEPT_PAUSE_S)
-            try:
-                connection, _ = await loop.sock_accept(self._listener)
-                await loop.connect_accepted_socket(new_protocol, connection)
-            except OSError:  # the client has gone already, or the process is short of something
+            accepted: list[socket.socket] = []
+            with suppress(OSError):  # no other client waits, or the process is short of something
+                while len(state.connections) + len(accepted) < MOST_CONNECTIONS:
+                    connection, _ = self._listener.accept() if accepted else await loop.sock_accept(self._listener)
+                    accepted.append(connection)
+            handshakes = [loop.connect_accepted_socket(new_protocol, connection) for connection in accepted]
+            await asyncio.gather(*handshakes, return_exceptions=True)
+            if not accepted:
                 await asyncio.sleep(_ACCEPT_PAUSE_S)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
