@@ -10,17 +10,18 @@ SIDE_BY_SIDE := --numprocesses 2 --dist worksteal
 PARTS_WITHOUT_RAY := test-layouts test-compiled test-models test-gpu-check
 PARTS_WITH_RAY := test-recovery test-service test-cluster test-autoscaling test-stores test-manual test-induction
 CUDA_PARTS := test-cuda test-cuda-examples test-cuda-layouts test-python312
-test-layouts: TESTS = tests/training tests/precision tests/phases tests/plan --ignore tests/training/test_speed_paths.py
+test-layouts: TESTS = tests/training tests/distributed tests/precision tests/phases tests/plan --ignore tests/training/test_speed_paths.py
 test-compiled: TESTS = tests/training/test_speed_paths.py tests/kernels
-test-models: TESTS = tests/data tests/inference tests/tuning tests/kinds/test_muon.py
+test-models: TESTS = tests/data tests/inference tests/optimizers tests/nemo
 test-gpu-check: TESTS = tests/gpu_check
-test-recovery: TESTS = tests/launch tests/storage
+test-recovery: TESTS = tests/driver tests/runs tests/checkpoints tests/storage tests/migrations --ignore $(UPGRADE)
 test-service: TESTS = tests/service tests/dashboard
 test-cluster: TESTS = tests/deploy/test_cluster.py tests/deploy/test_head.py tests/kinds/test_installed.py
 test-autoscaling: TESTS = tests/deploy/test_autoscaling.py tests/deploy/test_autoscaler_v1.py
-test-stores: TESTS = tests/deploy/test_stores.py tests/test_compatibility.py
+test-stores: TESTS = tests/deploy/test_stores.py $(UPGRADE)
 test-manual: TESTS = tests/test_manual.py tests/test_manual_commands.py --deselect $(INDUCTION)
 test-induction: TESTS = $(INDUCTION)
+UPGRADE := tests/migrations/test_service_upgrade.py
 INDUCTION := tests/test_manual_commands.py::TestPages::test_evaluation
 
 .PHONY: demo test test-integration test-quick test-thorough test-image lint docs benchmark gpu-wheels gpu-check wheel cuda-venv
@@ -64,8 +65,9 @@ test-cuda-layouts: cuda-venv
 
 # The layouts and resumes on the CPU, with the CUDA image's Python and megatron-core.
 test-python312: cuda-venv
-	CUDA_VISIBLE_DEVICES="" $(CUDA_BIN)/pytest -m "not gpu" $(SIDE_BY_SIDE) tests/test_stored_formats.py \
-		$(addprefix tests/training/test_,layouts.py context.py fused.py jobs.py megatron.py)
+	CUDA_VISIBLE_DEVICES="" $(CUDA_BIN)/pytest -m "not gpu" $(SIDE_BY_SIDE) tests/migrations/test_stored_formats.py \
+		tests/adapters tests/distributed/test_layouts.py tests/distributed/test_context_parallel.py \
+		tests/training/test_fused.py tests/training/test_jobs.py
 
 # Needs root, buildah and debootstrap, but no registry.
 test-image:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.step_counts.job import EXAMPLES, count_steps, job_spec
 from benchmarks.step_counts.ledger import PARTS, REST, Entry
-from tiercel.spec.errors import SpecError
+from tiercel.errors import SpecError
 
 _DENSE, _EXPERTS = EXAMPLES / "recurrentgemma-2b.yaml", EXAMPLES / "moe-fp8.yaml"
 JOBS = {

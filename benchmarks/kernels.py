@@ -11,9 +11,9 @@ from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss
 from tiercel.kernels.geglu import geglu, geglu_reference
-from tiercel.kernels.products import grouped_linear, grouped_linear_reference
+from tiercel.kernels.matmul import grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import rglru, rglru_reference
-from tiercel.training.allocator import keep_freed_memory
+from tiercel.training.worker import keep_freed_memory
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TIME, BATCH, WIDTH, HEAD_SIZE, WINDOW, VOCABULARY = (

@@ -17,17 +17,15 @@ from benchmarks.timed_job import write_text
 from benchmarks.training_step import ROUNDS, Shape, spec_for
 from tiercel import JobSpec, MegatronMixedPrecision
 from tiercel.data.steps import Step
-from tiercel.megatron.configs import model_config
-from tiercel.megatron.groups import DEFAULT_TIMEOUT, create_groups
+from tiercel.distributed.groups import DEFAULT_TIMEOUT, create_groups
+from tiercel.distributed.megatron_configs import model_config
 from tiercel.model.griffin import Griffin
 from tiercel.model.initialization import initialize
 from tiercel.model.layers import Blueprint
-from tiercel.optimizers.sharded import ShardedOptimizer
-from tiercel.training.allocator import keep_freed_memory
 from tiercel.training.batches import StepBatch
-from tiercel.training.fusing import fuse
-from tiercel.training.replica import Replica
-from tiercel.training.worker import join_process_group
+from tiercel.training.fast_paths import fuse_gradient_accumulation
+from tiercel.training.trainer import GriffinTrainer
+from tiercel.training.worker import join_process_group, keep_freed_memory
 from tiercel_service import Client
 from tiercel_service.cli.demo import throwaway_service
 
@@ -52,16 +50,14 @@ def _bare_step(document: dict) -> float:
     with DEVICE:
         griffin = Griffin(Blueprint(spec.model, None, config, create_groups(DEVICE, spec.parallel, None)))
     initialize(griffin, spec.seed)
-    replica = Replica(griffin, precision, spec.parallel, spec.seed, gathers_late=False)
-    fuse(replica)
-    optimizer = ShardedOptimizer(spec.optimizer, replica.ddp, replica.trained, precision, replica.groups, spec.seed)
+    trainer = GriffinTrainer(griffin, precision, spec.parallel, spec.seed, overlap_param_gather=False)
+    fuse_gradient_accumulation(trainer)
+    trainer.build_optimizer(spec.optimizer)
 
     def step() -> None:
         tokens = torch.randint(256, (1, spec.batch.seq_length), device=DEVICE)
-        optimizer.zero_grad()
         batch = StepBatch(Step(0, 1, 1), [{"input_ids": tokens, "labels": tokens}], 1, tokens.shape[1], list)
-        replica.run(batch, None, backward=True)
-        optimizer.step()
+        trainer.train_step(batch, spec.optimizer.lr)
 
     return seconds(step, spec.total_steps)
 

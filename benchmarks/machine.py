@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tiercel.kernels.products import linear
+from tiercel.kernels.matmul import linear
 
 THREADS = len(os.sched_getaffinity(0))
 ON_GPU = torch.cuda.is_available()

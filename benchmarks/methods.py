@@ -13,8 +13,8 @@ from unittest import mock
 
 from benchmarks.machine import THREADS, hardware, heading, row
 from benchmarks.training_step import ROUNDS, SHORT, spec_for
-from tiercel.launch.driver import train
-from tiercel.launch.local import LocalLauncher
+from tiercel.driver.driver import train
+from tiercel.driver.launchers.local import LocalLauncher
 from tiercel.optimizers import muon
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder

@@ -14,19 +14,19 @@ from megatron.core.transformer.moe.moe_utils import permute, unpermute
 from torch import Tensor
 
 from benchmarks.machine import DEVICE, ON_GPU, heading, row, seconds
-from tiercel.checkpoints.shards import whole_shard
+from tiercel.checkpoints.manager import HostBuffer
+from tiercel.distributed.groups import DEFAULT_TIMEOUT, Groups
+from tiercel.distributed.placement import whole_shard
 from tiercel.doctor.checkup import fp8_choices
 from tiercel.kernels import cross_entropy
-from tiercel.kernels.accumulation import GradientSink, accumulated_look_up
+from tiercel.kernels.accumulation import MainGrad, accumulated_look_up
 from tiercel.kernels.attention import local_window
 from tiercel.kernels.fp8 import INPUT, Quantizer, quantize_reference
 from tiercel.kernels.geglu import geglu_reference
-from tiercel.kernels.products import grouped_linear
+from tiercel.kernels.matmul import grouped_linear
 from tiercel.kernels.rglru import rglru
-from tiercel.megatron.groups import DEFAULT_TIMEOUT, Groups
-from tiercel.model.dispatch import Dispatch
-from tiercel.model.products import LinearProduct
-from tiercel.training.saving import HostBuffer
+from tiercel.model.matmul import LinearMatmul
+from tiercel.model.moe.dispatch import Dispatch
 from tiercel.training.worker import join_process_group
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
@@ -45,7 +45,7 @@ def _both_passes(forward: Callable[[], Tensor], within: AbstractContextManager |
         return seconds(lambda: forward().backward(upstream))
 
 
-def _summed_as_megatron_does(weight: Tensor) -> GradientSink:
+def _summed_as_megatron_does(weight: Tensor) -> MainGrad:
     total = torch.zeros_like(weight, dtype=torch.float32)
 
     def add(_: Tensor) -> None:
@@ -54,30 +54,30 @@ def _summed_as_megatron_does(weight: Tensor) -> GradientSink:
         weight.grad = None
 
     weight.register_post_accumulate_grad_hook(add)
-    return GradientSink(total, total.new_zeros(()).requires_grad_())
+    return MainGrad(total, total.new_zeros(()).requires_grad_())
 
 
 def accumulated_product() -> Pair:
-    x, weight, fused = _normal(TOKENS, WIDTH), _normal(3 * WIDTH, WIDTH), LinearProduct()
+    x, weight, fused = _normal(TOKENS, WIDTH), _normal(3 * WIDTH, WIDTH), LinearMatmul()
     fused.accumulate_into(_summed_as_megatron_does(weight))
-    return _both_passes(partial(fused, x, weight)), _both_passes(partial(LinearProduct(), x, weight))
+    return _both_passes(partial(fused, x, weight)), _both_passes(partial(LinearMatmul(), x, weight))
 
 
 def joined_projections() -> Pair:
     x, layers = (
         _normal(TOKENS, WIDTH),
-        [(LinearProduct(), _normal(WIDTH // share, WIDTH), None) for share in (1, 16, 16)],
+        [(LinearMatmul(), _normal(WIDTH // share, WIDTH), None) for share in (1, 16, 16)],
     )
 
     def project(join: bool) -> Tensor:
-        return sum(each[0].sum() for each in LinearProduct().several(x, layers, None, join=join))
+        return sum(each[0].sum() for each in LinearMatmul().several(x, layers, None, join=join))
 
     return _both_passes(partial(project, True)), _both_passes(partial(project, False))
 
 
 def _gate_and_up(*, join: bool = False, shares_input: bool = False) -> float:
     x, weights = _normal(TOKENS, WIDTH), [_normal(3 * WIDTH, WIDTH) for _ in range(2)]
-    layers = [(LinearProduct(), weight, None) for weight in weights]
+    layers = [(LinearMatmul(), weight, None) for weight in weights]
     for product, weight, _ in layers:
         product.accumulate_into(_summed_as_megatron_does(weight))
 
@@ -111,7 +111,8 @@ def _head() -> tuple:
 
 def accumulated_head() -> Pair:
     sink = _summed_as_megatron_does((inputs := _head())[1])
-    fused = _both_passes(partial(cross_entropy.accumulated_loss, *inputs, sink, 1.0))
+    one = torch.ones((), device=DEVICE)
+    fused = _both_passes(lambda: cross_entropy.seed_backward(cross_entropy.accumulated_loss(*inputs, sink, one), one))
     return fused, _both_passes(partial(cross_entropy.summed_loss, *inputs))
 
 
@@ -132,8 +133,8 @@ def fp8_cast() -> Pair:
 def compiled_amax() -> Pair:
     gate, up = (_normal(1, TOKENS, 3 * WIDTH).detach() for _ in range(2))
     quantize, activation = Quantizer(torch.float8_e5m2), torch.compile(geglu_reference)
-    together = torch.compile(lambda: quantize(geglu_reference(gate, up), INPUT))
-    return seconds(together), seconds(lambda: quantize(activation(gate, up), INPUT))
+    fused_linear = torch.compile(lambda: quantize(geglu_reference(gate, up), INPUT))
+    return seconds(fused_linear), seconds(lambda: quantize(activation(gate, up), INPUT))
 
 
 def attention_tiles() -> Pair:

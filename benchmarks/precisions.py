@@ -6,8 +6,8 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
-from tiercel.launch.driver import train
-from tiercel.launch.local import LocalLauncher
+from tiercel.driver.driver import train
+from tiercel.driver.launchers.local import LocalLauncher
 from tiercel.resolving.paths import read_document
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder

@@ -23,10 +23,10 @@ from playwright.sync_api import sync_playwright
 
 from tiercel import JobSpec
 from tiercel.runs.folder import RunFolder
+from tiercel_service.db.database import Database
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.records import enqueue, new_job
 from tiercel_service.settings import Settings
-from tiercel_service.store.database import Database
 
 JOBS, QUEUED, STEPS, STREAMS, REQUESTS, STEP_S = 10_000, 1000, 1_000_000, 200, 300, 0.2
 SPIKES = random.Random(0).sample(range(1000, STEPS - 1000, 5000), 20)

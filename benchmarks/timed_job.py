@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from pathlib import Path
 
-from tiercel.launch.driver import train
-from tiercel.launch.local import LocalLauncher
+from tiercel.driver.driver import train
+from tiercel.driver.launchers.local import LocalLauncher
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.events import Record
 from tiercel.runs.folder import RunFolder

@@ -23,7 +23,7 @@ from benchmarks.timed_job import first_steps
 from tiercel import JobSpec
 from tiercel.spec.costs import flops_per_token
 from tiercel.spec.documents import apply_override
-from tiercel.training.recording import peak_memory_bytes
+from tiercel.training.metrics import peak_memory_bytes
 
 WIDTH, LAYERS, HEADS, VOCABULARY = (2048, 6, 16, 32_768) if ON_GPU else (256, 6, 4, 8192)
 ROUNDS, WARMUP_STEPS, TIMED_STEPS = 3, 2, 10

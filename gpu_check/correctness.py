@@ -9,10 +9,10 @@ import torch
 from benchmarks.machine import DEVICE, ON_GPU
 from gpu_check.entries import NO_FP8, Checked, Entry, Measured, Planned, Skipped
 from gpu_check.shapes import kernel_sizes
+from tiercel.adapters.megatron_import import engine_load_error
 from tiercel.doctor.checkup import checks_of_kernels, fp8_choices, inventory
 from tiercel.doctor.findings import Check
 from tiercel.doctor.training import TrainingChecks
-from tiercel.megatron.importing import engine_load_error
 from tiercel.spec.precision import engine_is_installed
 
 _TRAINING = TrainingChecks("gpu" if ON_GPU else "cpu")

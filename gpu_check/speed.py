@@ -147,7 +147,7 @@ def _loss_falls(curve: list[Record]) -> Checked:
 
 def transformers(_: Path) -> Iterator[Entry]:
     """The dense job's model and length, one sample at a time, as it holds all its logits and activations."""
-    from tiercel.training.recording import peak_flops, peak_memory_bytes  # the other parts need not wait for Megatron
+    from tiercel.training.metrics import peak_flops, peak_memory_bytes  # the other parts need not wait for Megatron
 
     merge_overrides(document := dense_job(on_gpu=ON_GPU), {"batch.micro_batch_size": 1})
     spec, rates = resolved(document), []

@@ -11,11 +11,10 @@ import torch
 import torch.distributed as dist
 
 from tiercel.control.attempt import Attempt
-from tiercel.control.channel import Link
-from tiercel.launch.launcher import Launcher
-from tiercel.megatron.groups import DEFAULT_TIMEOUT, Groups
+from tiercel.control.channel import ControlClient
+from tiercel.distributed.groups import DEFAULT_TIMEOUT
+from tiercel.driver.launchers.base import Launcher
 from tiercel.spec.job import JobSpec
-from tiercel.training.hashing import StepHasher
 from tiercel.training.worker import join_process_group, leave_process_group, run_worker
 
 DEVICE = torch.device("cuda", 0)
@@ -42,21 +41,16 @@ def _all_alike(everyones: list[Any], own: Any, group: Any = None) -> None:
 @contextmanager
 def lone_rank(rank: int, workers: int) -> Iterator[None]:
     """Join a world of so many workers as that rank. Any object that it gathers is the same from every rank."""
-    start_hasher = StepHasher.start
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, TORCH_NCCL_ENABLE_MONITORING="0"))
         stack.enter_context(mock.patch.object(dist, "all_gather_object", _all_alike))
-        # The hash of a step's samples would travel between the ranks over gloo, which is real.
-        stack.enter_context(
-            mock.patch.object(StepHasher, "start", lambda hasher, _, timeout: start_hasher(hasher, Groups(), timeout))
-        )
         store = _AnsweringStore()  # the process group holds no reference that keeps it alive
         stack.callback(leave_process_group)
         join_process_group(store, rank, workers, DEVICE, DEFAULT_TIMEOUT)
         yield
 
 
-class _LinkOfAllRanks(Link):
+class _LinkOfAllRanks(ControlClient):
     """Reports an empty part of each checkpoint for every absent rank, so that the driver commits it."""
 
     def __init__(self, attempt: Attempt) -> None:
@@ -80,8 +74,8 @@ class LoneRankLauncher(Launcher):
         return spec.workers.fewest
 
     def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
-        with _LinkOfAllRanks(attempt) as link, lone_rank(0, attempt.workers):
-            run_worker(attempt, DEVICE, link)
+        with _LinkOfAllRanks(attempt) as control, lone_rank(0, attempt.workers):
+            run_worker(attempt, DEVICE, control)
 
     def abort(self, reason: str | None) -> None:
         pass

@@ -78,7 +78,7 @@ def _on_nccl(replacement: Callable[..., None], original: Callable[..., None]) ->
 
 def install() -> None:
     from tiercel.kernels import checks
-    from tiercel.model import dispatch
+    from tiercel.model.moe import dispatch
 
     for name in ("item", "tolist", "cpu", "__bool__"):
         setattr(Tensor, name, _inventing(getattr(Tensor, name)))

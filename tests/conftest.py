@@ -89,7 +89,7 @@ def _keep_collections_short():
 @pytest.fixture(autouse=True)
 def _silence_noise():
     """pytest resets the warning filters for each test."""
-    from tiercel.megatron.noise import silence_noise
+    from tiercel.adapters.megatron_import import silence_noise
 
     silence_noise()
 
@@ -134,7 +134,7 @@ def use_env(monkeypatch):
 
 @pytest.fixture
 def bucket(minio, use_env):
-    from tiercel.stores import locate
+    from tiercel.storage import locate
 
     use_env(minio.env)
     return locate(minio.new_bucket())
@@ -143,7 +143,7 @@ def bucket(minio, use_env):
 @pytest.fixture
 def container(use_env):
     from tests.stores import Azurite
-    from tiercel.stores import locate
+    from tiercel.storage import locate
 
     with Azurite() as server:
         use_env(server.env)
@@ -172,7 +172,7 @@ def cached_view(tmp_path):
 @pytest.fixture(params=["folder", "s3"])
 def store(request, tmp_path):
     """An empty one of each kind."""
-    from tiercel.stores import locate
+    from tiercel.storage import locate
 
     if request.param in ("folder", "cached"):
         return locate((tmp_path if request.param == "folder" else request.getfixturevalue("cached_view")()) / "store")

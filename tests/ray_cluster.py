@@ -18,9 +18,9 @@ import httpx
 import psutil
 
 from tests.support import ROOT, wait_for
-from tiercel.launch import janitor
-from tiercel.launch.loopback import LOOPBACK_INTERFACES
-from tiercel.stores import locate
+from tiercel.control.network import LOOPBACK_INTERFACES
+from tiercel.ray_cluster import janitor
+from tiercel.storage import locate
 
 RAY = str(Path(sys.executable).with_name("ray"))
 HEAD = "10.77.0.1"

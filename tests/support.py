@@ -15,18 +15,18 @@ from torch.testing import assert_close
 
 from tests.no_skips import NOT_IN_THE_REPOSITORY
 from tiercel import load
-from tiercel.data.corpus import Corpus, Itinerary
+from tiercel.data.corpus import Corpus, DataSchedule
 from tiercel.data.held_out import HeldOutSamples, cached_index
 from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
 from tiercel.data.validation import held_out_sets
-from tiercel.launch.driver import train
-from tiercel.launch.inputs import begun_spec
-from tiercel.launch.local import LocalLauncher
+from tiercel.driver.driver import train
+from tiercel.driver.inputs import begun_spec
+from tiercel.driver.launchers.local import LocalLauncher
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.writer import EventWriter
 from tiercel.spec.documents import apply_override
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -110,7 +110,7 @@ def run_job(run_dir, source, *overrides, **options):
 
 def run_plain_job(run_dir, source, *overrides):
     """Train on one worker without the fused paths, which is the reference for every layout and fast path."""
-    with mock.patch("tiercel.training.fusing.fuse") as fuse:
+    with mock.patch("tiercel.training.fast_paths.fuse_gradient_accumulation") as fuse:
         records = run_job(run_dir, source, *overrides)
     assert fuse.called, "the job ran in another process, where it was fused"
     return records
@@ -156,7 +156,7 @@ def corpus_of(spec):
     """The spec with its vocabulary settled, and its samples."""
     tokenizer = find_tokenizer(spec)
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=False)
-    Itinerary(spec, data := prepare_data(spec, tokenizer)).check()
+    DataSchedule(spec, data := prepare_data(spec, tokenizer)).check()
     return spec, Corpus(spec, data)
 
 

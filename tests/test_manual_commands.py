@@ -14,10 +14,10 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-from tests.spec.test_nemo import CONFIG
+from tests.nemo.test_import import CONFIG
 from tests.stores import ACCESS_KEY, SECRET_KEY
 from tests.support import ROOT, curve, document, wait_for
-from tiercel.stores import locate
+from tiercel.storage import locate
 from tiercel_service import Client
 from tiercel_service.shapes import FINISHED
 

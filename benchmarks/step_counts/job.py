@@ -13,13 +13,14 @@ from benchmarks.step_counts.ledger import Entry, Ledger
 from benchmarks.step_counts.watch import watching
 from null_driver.lone_rank import lone_rank
 from tiercel import JobSpec
-from tiercel.megatron.groups import DEFAULT_TIMEOUT
+from tiercel.distributed.groups import DEFAULT_TIMEOUT
 from tiercel.model.griffin import Griffin
 from tiercel.resolving.paths import read_document
-from tiercel.training.assembly import build_trainer
 from tiercel.training.batches import StepBatch
-from tiercel.training.module import GriffinModule
-from tiercel.training.recording import step_record
+from tiercel.training.fast_paths import fuse_gradient_accumulation
+from tiercel.training.lightning.module import GriffinModule
+from tiercel.training.metrics import step_record
+from tiercel.training.worker import build_lightning_trainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -49,12 +50,18 @@ class _Counted(GriffinModule):
         """Drawing billions of numbers would take minutes, and the null driver keeps none."""
 
     def on_train_start(self) -> None:
-        self.speed_up(compile_layers=False)
+        fuse_gradient_accumulation(self.griffin_trainer)
         self._prepare(self.griffin)
         self._ledger.take()
 
     def training_step(self, batch: StepBatch) -> None:
-        step_record(self.global_step + 1, 1, batch.step, self.take_step(batch), self._spec.course.phases[0])
+        step_record(
+            self.global_step + 1,
+            1,
+            batch.step,
+            self.take_step(batch, self._spec.optimizer.lr),
+            self._spec.phase_schedule.phases[0],
+        )
         self.pages.append(self._ledger.take())
         if self.global_step == 2:
             self.evaluate(self._held_out).finish()
@@ -76,6 +83,6 @@ def count_steps(
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", "The .grad attribute")  # Megatron's, which here comes from `watch`
         counted = _Counted(spec, ledger, prepare, DataLoader([sample] * one_round))
-        trainer = build_trainer(spec.course.phases[0], "cuda", [0], DEFAULT_TIMEOUT)
+        trainer = build_lightning_trainer(spec.phase_schedule.phases[0], "cuda", [0], DEFAULT_TIMEOUT)
         trainer.fit(counted, DataLoader([sample] * 2 * spec.batch.global_batch_size))
     return Run(*counted.pages, len(ledger.groups), ledger.builds)

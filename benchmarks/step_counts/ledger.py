@@ -26,7 +26,7 @@ PARTS = {
     "Experts.": "Experts",
     "Quantizer.": _FP8,
     "multiply_scaled.<locals>.aligned": _FP8,
-    "Griffin._loss": "Head and loss",
+    "CrossEntropyLoss.": "Head and loss",
     "DistributedDataParallel._make_backward_post_hook": _ACCUMULATION,
     "_ParamAndGradBucketGroup.": "Exchange of gradients and weights",
     "P2PCommunicator.": "Pipeline",

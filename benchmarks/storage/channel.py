@@ -13,11 +13,11 @@ from pathlib import Path
 
 from tests.support import TIERCEL, curve, document, reached, spec_file, wait_for, worker
 from tiercel.control.attempt import Attempt
-from tiercel.control.channel import Hub, Link
+from tiercel.control.channel import ControlClient, ControlServer
 from tiercel.control.stalls import StallDetector
-from tiercel.launch.local import LocalLauncher
-from tiercel.launch.recorder import Recorder
-from tiercel.launch.watchdog import Oversight, Watchdog
+from tiercel.driver.launchers.local import LocalLauncher
+from tiercel.driver.recorder import Recorder
+from tiercel.driver.watchdog import DriverContext, Watchdog
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
 
@@ -28,36 +28,38 @@ def simulate(attempt: Attempt, ranks: list[int], must_hang: "multiprocessing.Eve
     """Real links, with no model behind them. Each rank's part of a save has so many boxes."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with ExitStack() as stack:
-        links, step = {rank: stack.enter_context(Link(attempt, rank)) for rank in ranks}, 0
+        links, step = {rank: stack.enter_context(ControlClient(attempt, rank)) for rank in ranks}, 0
         tensors = {f"t{n}": {"boxes": [["file", 0, 2**24, "0" * 32, [0, 0], [2048, 2048]]]} for n in range(BOXES)}
         while not must_hang.wait(STEP_S):
             step += 1
-            for rank, link in links.items():
-                link.advance(stepped=True)
+            for rank, control in links.items():
+                control.advance(stepped=True)
                 if not rank:
-                    link.record("metrics", step=step, **dict.fromkeys("abcdefghijklmno", 0.123456789))
+                    control.record("metrics", step=step, **dict.fromkeys("abcdefghijklmno", 0.123456789))
                 if step % SAVE_EVERY == 0:
-                    link.send("saved", step=step, rank=rank, part={"files": {}, "tensors": tensors}, keeps_all=False)
+                    control.send("saved", step=step, rank=rank, part={"files": {}, "tensors": tensors}, keeps_all=False)
         time.sleep(3600)
 
 
 def many_ranks(run_dir: Path, ranks: int, silent: int, measured_s: float, timeout_s: float) -> tuple[float, str]:
     """The share of a core that the driver uses, and what it says once a rank is frozen and the rest wait for it."""
     spec, folder = JobSpec.parse(document("text", f"train.stall_timeout_s={timeout_s}")), RunFolder(run_dir)
-    pulse, context = StallDetector(ranks, timeout_s), multiprocessing.get_context("spawn")
+    stall_detector, context = StallDetector(ranks, timeout_s), multiprocessing.get_context("spawn")
     with (
         folder.writing() as events,
-        Recorder(spec, folder, events, pulse, None) as recorder,
-        Hub("127.0.0.1", pulse, recorder.hear) as hub,
+        Recorder(spec, folder, events, stall_detector, None) as recorder,
+        ControlServer("127.0.0.1", stall_detector, recorder.hear) as server,
     ):
-        attempt, must_hang = Attempt(spec, {}, RunFolder(run_dir), 1, ranks, hub.address), context.Event()
+        attempt, must_hang = Attempt(spec, {}, RunFolder(run_dir), 1, ranks, server.address), context.Event()
         groups = [rank for rank in range(ranks) if rank != silent], [silent]
         processes = [context.Process(target=simulate, args=(attempt, group, must_hang)) for group in groups]
         try:
             for process in processes:
                 process.start()
-            wait_for(lambda: len(pulse.members) == ranks and pulse.is_stepping, "all ranks")
-            with Watchdog(attempt, hub, recorder, Oversight(LocalLauncher(), threading.Event(), lambda: None)) as watch:
+            wait_for(lambda: len(stall_detector.members) == ranks and stall_detector.is_stepping, "all ranks")
+            with Watchdog(
+                attempt, server, recorder, DriverContext(LocalLauncher(), threading.Event(), lambda: None)
+            ) as watch:
                 used = time.process_time()
                 time.sleep(measured_s)
                 used = time.process_time() - used

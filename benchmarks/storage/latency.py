@@ -17,7 +17,7 @@ import numpy as np
 from tests.stores import BadLink, Minio
 from tests.support import TIERCEL, curve, spec_file, worker
 from tiercel.data.token_files import TokenWriter, type_for
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 DELAY_S, STEP_S, SAVE_EVERY = 0.05, 0.2, 50
 WARM_UP, TURNS, TURN_S = 20, 40, 3.0

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tests.stores import Minio
 from tests.support import TIERCEL, copy_run, events, spec_file
+from tiercel.checkpoints.format import commit
 from tiercel.runs import names
-from tiercel.runs.checkpoints import commit
 from tiercel.runs.folder import RunFolder
-from tiercel.stores import Place, locate
+from tiercel.storage import Place, locate
 
 LENGTHS, SAVE_EVERY, BATCH, KILLED_EVERY = (2, 200_000, 2_000_000), 500, 2, 20_000
 KEYS = (

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import httpx
 from httpx_sse import EventSource
 
-from tiercel.spec.errors import InputError, Problem, SpecError
+from tiercel.errors import InputError, Problem, SpecError
 from tiercel_service.settings import Settings
 from tiercel_service.shapes import (
     EXPORT_FAILED,
@@ -342,12 +342,12 @@ def despite_restarts(client: Client, call: Callable[..., _Result], *arguments: A
     """Repeats a call that changes nothing. A service that has never answered is more likely misnamed."""
     from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
-    def may_pass(error: BaseException) -> bool:
+    def is_transient(error: BaseException) -> bool:
         statuses = (*_MAY_PASS, *[None] * client._was_reached)
         return isinstance(error, ServiceError) and error.status in statuses
 
     limits: Record = {"stop": stop_after_delay(_RECONNECT_FOR_S), "wait": wait_fixed(_RECONNECT_EVERY_S)}
-    return Retrying(retry=retry_if_exception(may_pass), reraise=True, **limits)(call, *arguments)
+    return Retrying(retry=retry_if_exception(is_transient), reraise=True, **limits)(call, *arguments)
 
 
 def _require_whole_tar(file: Path) -> None:

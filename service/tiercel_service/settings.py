@@ -11,10 +11,10 @@ from typing import Annotated
 from pydantic import AfterValidator, AnyHttpUrl, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from tiercel.errors import InputError
 from tiercel.resolving.sources import Roots
-from tiercel.spec.errors import InputError
 from tiercel.spec.urls import is_url
-from tiercel.stores import Place, locate
+from tiercel.storage import Place, locate
 
 _Secret = Annotated[str | None, Field(repr=False)]
 _DATA_ROOT = re.compile(r"[a-z0-9]+://[^/:]*(?::\d+(?=[/:]|$))?[^:]*|[^:]+")

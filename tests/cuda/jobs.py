@@ -42,7 +42,7 @@ def assert_only_known_waits(found, spec, rank=0):
     step = Counter({"ShardedOptimizer._gradient_norm": 1, "step_record": 1})
     validation = Counter()  # up to the loss, which the job then reads
     if spec.moe:
-        step["RoutingTally.finish"] = validation["RoutingTally.finish"] = 1
+        step["RoutingStats.finish"] = validation["RoutingStats.finish"] = 1
         validation += _dropless_waits(spec, rank, 1)
         if not spec.moe.pads:
             step += _dropless_waits(spec, rank, MICRO_BATCHES * (2 if spec.model.recompute_granularity else 1))

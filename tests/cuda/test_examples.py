@@ -11,12 +11,12 @@ from benchmarks.step_counts.job import EXAMPLES
 from null_driver import calls
 from null_driver.lone_rank import LoneRankLauncher
 from tests.support import column, curve, events
-from tiercel.launch.driver import train
+from tiercel.driver.driver import train
+from tiercel.errors import RunFailed
 from tiercel.model import initialization
 from tiercel.plan.memory import worker_memory
 from tiercel.resolving.paths import read_document
 from tiercel.resolving.validation import validate_spec
-from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.training.job import Job
 

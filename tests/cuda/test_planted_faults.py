@@ -11,7 +11,7 @@ from tests.cuda.jobs import GRIFFIN, MICRO_BATCHES, assert_only_known_waits, nam
 from tiercel.kernels import convolution as convolution_operators
 from tiercel.kernels.convolution import convolution
 from tiercel.kernels.on_gpu import cross_entropy
-from tiercel.training.replica import Replica
+from tiercel.training.trainer import GriffinTrainer
 
 SPEC = spec_of(*GRIFFIN, "model.num_layers=1", "model.vocab_size=32000")
 NOT_FOR_NCCL = "No backend type associated with device type cpu"
@@ -35,13 +35,13 @@ def in_backward(fault):
 
 def test_a_cpu_tensor_in_the_steps_own_collective_fails(monkeypatch):
     """On a first stage nothing but the all-reduce touches the totals, and gloo would take them."""
-    build = Replica.__init__
+    build = GriffinTrainer.__init__
 
-    def with_totals_on_the_cpu(replica, *arguments, **options):
-        build(replica, *arguments, **options)
-        replica.device = torch.device("cpu")
+    def with_totals_on_the_cpu(trainer, *arguments, **options):
+        build(trainer, *arguments, **options)
+        trainer.device = torch.device("cpu")
 
-    monkeypatch.setattr(Replica, "__init__", with_totals_on_the_cpu)
+    monkeypatch.setattr(GriffinTrainer, "__init__", with_totals_on_the_cpu)
     with pytest.raises(RuntimeError, match=NOT_FOR_NCCL):
         run(spec_of(*GRIFFIN, "parallel.pipeline=2"))
 

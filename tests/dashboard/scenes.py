@@ -6,9 +6,9 @@ import time
 
 from tests.service.helpers import catch_up, submit
 from tests.support import record, run_job
+from tiercel_service.db.queries import get_job
 from tiercel_service.jobs.lifecycle import State, Status
 from tiercel_service.jobs.records import set_status
-from tiercel_service.store.queries import get_job
 
 
 def move(service, job, state, reason=None):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from tests.support import corpus_of, document, held_out_of
 from tiercel import JobSpec, MegatronDataSampler
-from tiercel.spec.errors import SpecError
+from tiercel.errors import SpecError
 
 PLAIN = ("batch={seq_length: 4, micro_batch_size: 1, global_batch_size: 1}", "train.val_samples=null")
 NO_VALIDATION = ("data.validation_fraction=0", "train.val_every=0")

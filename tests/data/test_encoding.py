@@ -12,9 +12,9 @@ from tiercel.data import encoding, readers
 from tiercel.data.encoding import Encoding, Framer, prompt_tokens, settled
 from tiercel.data.readers import Chunk
 from tiercel.data.tokenizer import load_tokenizer
+from tiercel.errors import InputError, SpecError
 from tiercel.resolving.validation import validate_spec
 from tiercel.spec.data import Reading, TextRules
-from tiercel.spec.errors import InputError, SpecError
 
 BOS, EOS, A, B = range(4)
 

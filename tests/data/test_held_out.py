@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.records import jsonl, questions, source, sums
 from tests.support import column, document, held_out_of, run_job, tiercel_here
-from tests.tuning.helpers import jsonl, questions, source, sums
 from tiercel.data.split import Split
+from tiercel.errors import SpecError
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.manifest import Origin
-from tiercel.spec.errors import SpecError
 
 FROZEN = ("optimizer={lr: 1e-30}", "batch={seq_length: 32, global_batch_size: 4}", "train.val_every=1")
 

@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support import document, run_job, spec_file, tiercel, tiercel_here
+from tiercel.errors import InputError, SpecError
 from tiercel.plan.plan import make_plan
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError, SpecError
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_only_a_missing_file_on_the_hub_counts_as_missing(tmp_path, text, tokeni
     files = {"tokenizer.json": tokenizer.read_bytes(), "tokenizer_config.json": b'{"eos_token": "z"}'}
     answers = iter([status] * failures)
 
-    class Hub(BaseHTTPRequestHandler):
+    class ControlServer(BaseHTTPRequestHandler):
         def do_HEAD(self):
             name = self.path.rpartition("/")[2]
             code = next(answers, 200) if name == "tokenizer_config.json" else 200 if name in files else 404
@@ -113,7 +113,7 @@ def test_only_a_missing_file_on_the_hub_counts_as_missing(tmp_path, text, tokeni
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), ControlServer) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
         env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0"}

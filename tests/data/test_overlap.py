@@ -6,14 +6,14 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from tests.records import jsonl
 from tests.support import document, events, held_out_of, run_job, tiercel_here
-from tests.tuning.helpers import jsonl
 from tiercel.data.document_hashes import DocumentHashes
 from tiercel.data.token_files import TokenFile, TokenWriter, type_for
+from tiercel.errors import SpecError
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.manifest import Origin
-from tiercel.spec.errors import SpecError
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 
 def documents(path, numbers):

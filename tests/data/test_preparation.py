@@ -20,10 +20,10 @@ from tiercel.data import cache, fingerprints, readers
 from tiercel.data.cache import cached_tokens, no_progress
 from tiercel.data.encoding import Encoding
 from tiercel.data.tokenizer import load_tokenizer
+from tiercel.errors import InputError
 from tiercel.resolving.sources import source_files
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError
 
 DOCUMENTS = ["naïve text", "two\nlines\u2028", "😀"]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)

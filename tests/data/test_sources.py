@@ -11,7 +11,7 @@ from backports import zstd
 
 from tests.support import documents_in, spec_file, tiercel_here
 from tiercel.data import readers
-from tiercel.spec.errors import SpecError
+from tiercel.errors import SpecError
 
 LINES = b'{"text": "ab", "url": "x"}\n{"text": "c", "url": "y"}\n'
 DOCUMENTS = [[97, 98, 256], [99, 256]]

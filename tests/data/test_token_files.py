@@ -17,9 +17,9 @@ from tests.support import column, corpus_of, document, run_job, shared_file, spe
 from tiercel.data import document_hashes, fingerprints, token_files
 from tiercel.data.streams import TokenStream
 from tiercel.data.token_files import TokenFile, TokenWriter, type_for
+from tiercel.errors import InputError
 from tiercel.resolving.validation import validate_spec
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 OPENWEBTEXT, AG_NEWS = "meg-gpt2-openwebtext_text_document", "ag_news_prompt_targets_document"
 

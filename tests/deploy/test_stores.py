@@ -24,7 +24,7 @@ from tests.support import (
     wait_for,
     worker,
 )
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 pytestmark = [pytest.mark.ray, pytest.mark.thorough, pytest.mark.timeout(1500)]
 

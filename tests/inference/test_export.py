@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 from tests.support import FIXTURES, column, curve, document, results, run_job, spec_file, tiercel, tiercel_here, weights
 from tiercel import load
+from tiercel.errors import InputError, SpecError
 from tiercel.inference import export as exporting
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError, SpecError
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 pytestmark = pytest.mark.slow
 

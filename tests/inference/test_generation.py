@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from tests.support import FIXTURES, TINY_MODEL, tiercel_here
 from tiercel import MegatronGriffinModel, load
+from tiercel.errors import InputError
 from tiercel.inference.generation import Decoder, generate
-from tiercel.spec.errors import InputError
 
 TINY = FIXTURES / "griffin-tiny"
 

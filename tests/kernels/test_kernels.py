@@ -16,8 +16,8 @@ from tiercel.kernels.attention import BandedWindow, LastQueries, attention_refer
 from tiercel.kernels.checks import packed_positions, worst_error
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss, token_losses
+from tiercel.kernels.matmul import grouped_in_one_kernel, grouped_linear, grouped_linear_reference
 from tiercel.kernels.onednn import onednn_linear
-from tiercel.kernels.products import grouped_in_one_kernel, grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_from, rglru_reference
 
 TOLERANCE = 2e-5

@@ -24,16 +24,15 @@ from tests.support import (
     worker,
 )
 from tiercel import JobSpec, load
+from tiercel.errors import InputError, RunFailed, SpecError
 from tiercel.inference.export import export
 from tiercel.inference.generation import Decoder
 from tiercel.plan.plan import make_plan
 from tiercel.resolving.paths import read_document
 from tiercel.resolving.validation import validate_spec
-from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Origin
-from tiercel.spec.errors import InputError, SpecError
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("installed")]
 

@@ -14,6 +14,7 @@ from tiercel.model.parameters import traits_of
 from tiercel.model.weights import tensor_name
 from tiercel.spec.costs import count_parameters
 from tiercel.spec.model import ModelSpec
+from tiercel.training.loss import CrossEntropyLoss
 
 WITHIN = {"atol": 1e-4, "rtol": 0}
 
@@ -46,8 +47,10 @@ def test_logits_loss_and_every_gradient_match_deepminds(device, path):
 
     if path == "logits":
         loss = cross_entropy(logits.flatten(0, 1), labels.flatten())
+    elif path == "summed":
+        loss = CrossEntropyLoss(model)(model(tokens, positions, return_hidden=True), labels).sum / labels.numel()
     else:
-        loss = model(tokens, positions, labels=labels, summed=path == "summed").sum() / labels.numel()
+        loss = model(tokens, positions, labels=labels).mean()
     assert_close(loss, expected["loss"], **WITHIN)
     got = {f"grad.{tensor_name(n, model.blueprint.model)}": g.flatten() for n, g in gradients(model, loss).items()}
     assert_close(got, {name: g.flatten() for name, g in expected.items() if name.startswith("grad.")}, **WITHIN)
@@ -101,7 +104,7 @@ def test_recomputation_keeps_less_and_changes_nothing():
     def run(**keys):
         model, kept = griffin(**keys), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
-            loss = model(tokens, positions, labels=labels, summed=True)
+            loss = CrossEntropyLoss(model)(model(tokens, positions, return_hidden=True), labels).sum
         return sum(kept), gradients(model, loss)
 
     plain, recurrent, full = run(), run(activations_checkpoint_recurrent=True), run(recompute_granularity="full")

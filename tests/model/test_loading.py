@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import tiercel
 from tests.support import FIXTURES
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 
 
 @pytest.fixture

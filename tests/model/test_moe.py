@@ -4,10 +4,10 @@ from torch.testing import assert_close
 
 from tests.model.plain_moe import plain_moe
 from tests.support import TINY_MODEL
-from tiercel.model.dispatch import Dispatch
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
-from tiercel.model.moe import MoE
+from tiercel.model.moe.dispatch import Dispatch
+from tiercel.model.moe.layer import MoE
 from tiercel.model.parameters import stored_tensors
 from tiercel.spec.costs import count_parameters
 from tiercel.spec.model import ModelSpec

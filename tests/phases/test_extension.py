@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.support import column, document, results, run_job
+from tiercel.errors import SpecError
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import SpecError
 from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
 from tiercel.spec.overrides import with_overrides
@@ -27,7 +27,7 @@ def branch(spec, step, overrides):
 
 
 def rates(spec):
-    return [spec.course.learning_rate(step) for step in range(1, spec.total_steps + 1)]
+    return [spec.phase_schedule.learning_rate(step) for step in range(1, spec.total_steps + 1)]
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -12,7 +12,7 @@ from tests.support import corpus_of, document, tiercel_here
 from tiercel.data.corpus import Corpus
 from tiercel.data.preparation import prepare_data
 from tiercel.data.tokenizer import Tokenizer
-from tiercel.spec.errors import SpecError
+from tiercel.errors import SpecError
 from tiercel.spec.history import differences, join
 from tiercel.spec.job import JobSpec
 from tiercel.spec.overrides import with_overrides
@@ -68,21 +68,23 @@ def specs(draw, folder):
 
 def steps_of(spec):
     """For each step: its rate, its length, and each sample's text (one letter), epoch and number."""
-    data, course, found = prepare_data(spec, Tokenizer()), spec.course, []
-    for phase in course.phases:
+    data, phase_schedule, found = prepare_data(spec, Tokenizer()), spec.phase_schedule, []
+    for phase in phase_schedule.phases:
         train = Corpus(spec, data, phase.first_step).train
         for step in range(phase.first_step, phase.last_step + 1):
-            samples = [(chr(train[at]["input_ids"][0]), *train.origin(at)[1:]) for at in course.samples_of(step)]
-            found.append((course.learning_rate(step), phase.spec.batch.seq_length, samples))
+            samples = [
+                (chr(train[at]["input_ids"][0]), *train.origin(at)[1:]) for at in phase_schedule.samples_of(step)
+            ]
+            found.append((phase_schedule.learning_rate(step), phase.spec.batch.seq_length, samples))
     return found
 
 
 def assert_sound(spec, steps):
-    course, counted, tokens, epochs = spec.course, 0, 0, defaultdict(list)
+    phase_schedule, counted, tokens, epochs = spec.phase_schedule, 0, 0, defaultdict(list)
     for step, (_, length, samples) in enumerate(steps, 1):
         assert len(samples) == spec.at(step).batch.batch_schedule().size_at(counted)
         counted, tokens = counted + len(samples), tokens + len(samples) * length
-        assert course.after(step) == (step, counted, tokens)
+        assert phase_schedule.after(step) == (step, counted, tokens)
         for letter, epoch, number in samples:
             epochs[letter, length, epoch].append(number)
     assert all(len(numbers) == len(set(numbers)) for numbers in epochs.values())
@@ -90,7 +92,7 @@ def assert_sound(spec, steps):
     for (letter, length, epoch), numbers in epochs.items():
         if (letter, length, epoch + 1) in epochs:  # then it was read through, but for the skips and the held-out end
             assert len(numbers) >= (90 + 70 * NAMES.index(letter)) * 0.95 // length - 2 - skipped
-    for phase in course.phases:
+    for phase in phase_schedule.phases:
         own = Counter(letter for _, _, samples in steps[phase.start.step : phase.last_step] for letter, *_ in samples)
         if (sources := phase.spec.data.sources)[0].weight:
             for source in sources:

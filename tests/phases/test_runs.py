@@ -19,16 +19,16 @@ from tests.support import (
     tiercel_here,
     weights,
 )
-from tiercel.launch.driver import train
-from tiercel.launch.local import LocalLauncher
+from tiercel.driver.driver import train
+from tiercel.driver.launchers.local import LocalLauncher
+from tiercel.errors import InputError
 from tiercel.model.loading import load_griffin
 from tiercel.plan.plan import make_plan
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Origin
 from tiercel.runs.retention import listing
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 pytestmark = pytest.mark.slow
 

@@ -8,14 +8,14 @@ import torch.multiprocessing
 
 from tests.support import ROOT, column, corpus_of, document, run_job, tiercel, weights
 from tiercel import JobSpec
-from tiercel.launch import local
+from tiercel.driver.launchers import local
 from tiercel.optimizers.sharded import ShardedOptimizer
 from tiercel.plan.memory import stage_memory
 from tiercel.plan.plan import make_plan
+from tiercel.ray_cluster.capacity import Capacity
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.capacity import Capacity
 from tiercel.spec.overrides import with_overrides
-from tiercel.training.replica import Replica
+from tiercel.training.trainer import GriffinTrainer
 
 
 def plan(source, *overrides, capacity=None, memory=None):
@@ -98,7 +98,7 @@ def test_the_command_plans_every_example_without_torch(tmp_path, text, example):
 def _measuring_child(attempt, rank, *arguments):
     """A worker that writes down the bytes of its real tensors in its first step."""
     held, saved, measured = {}, {}, {"activations": 0}
-    run, step = Replica.run, ShardedOptimizer.step
+    run, step = GriffinTrainer._run_micro_batches, ShardedOptimizer.step
 
     class Kept:
         def __init__(self, tensor):
@@ -112,14 +112,14 @@ def _measuring_child(attempt, rank, *arguments):
                 count, size = saved.pop(self.key)
                 saved.update({self.key: (count - 1, size)} if count > 1 else {})
 
-    def measured_run(replica, *inputs, **options):
-        parameters = list(replica.griffin.parameters())
+    def measured_run(trainer, *inputs, **options):
+        parameters = list(trainer.model.parameters())
         for parameter in parameters:  # a fused matmul also saves the `main_grad` that it will add to
             held.update(dict.fromkeys(each.untyped_storage().data_ptr() for each in (parameter, parameter.main_grad)))
         measured["weights"] = sum(parameter.nbytes for parameter in parameters)
         measured["gradients"] = sum(parameter.main_grad.nbytes for parameter in parameters)
         with torch.autograd.graph.saved_tensors_hooks(Kept, lambda kept: kept.tensor):
-            return run(replica, *inputs, **options)
+            return run(trainer, *inputs, **options)
 
     def measured_step(optimizer, *inputs, **options):
         tensors = [tensor for master, state in optimizer.state.items() for tensor in (master, *state.values())]
@@ -127,7 +127,7 @@ def _measuring_child(attempt, rank, *arguments):
         (attempt.folder.place.path / f"measured-{rank}.json").write_text(json.dumps(measured))
         return step(optimizer, *inputs, **options)
 
-    Replica.run, ShardedOptimizer.step = measured_run, measured_step
+    GriffinTrainer._run_micro_batches, ShardedOptimizer.step = measured_run, measured_step
     local._child(attempt, rank, *arguments)
 
 

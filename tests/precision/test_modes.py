@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from tests.support import RAMP_SAMPLES, column, curve, results, run_job, weights
-from tiercel.checkpoints.reading import open_checkpoint
+from tiercel.checkpoints.manager import open_checkpoint
+from tiercel.errors import RunFailed
 from tiercel.kernels.fp8 import WEIGHT
-from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.precision import engine_is_installed
 

@@ -13,10 +13,10 @@ from megatron.core.transformer.module import Float16Module
 
 from tests.support import TINY_MODEL, document
 from tiercel import FabricMegatronMixedPrecision, JobSpec, MegatronGriffinModel, MegatronMixedPrecision, to_fabric
-from tiercel.megatron import cpu
+from tiercel.adapters import megatron as cpu
+from tiercel.errors import SpecError
 from tiercel.precision.loss_scale import LossScale
 from tiercel.resolving.validation import validate_spec
-from tiercel.spec.errors import SpecError
 from tiercel.spec.precision import PrecisionSpec
 
 PLUGINS = pytest.mark.parametrize("plugin_class", [MegatronMixedPrecision, FabricMegatronMixedPrecision])

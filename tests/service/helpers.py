@@ -1,7 +1,7 @@
 from tests.support import document, record
 from tiercel.runs.folder import RunFolder
+from tiercel_service.db.queries import get_job
 from tiercel_service.jobs.ingest import ingest
-from tiercel_service.store.queries import get_job
 
 
 def as_user(api, user, role):

@@ -11,7 +11,7 @@ import uvicorn
 
 from tests.service.helpers import as_user, submit
 from tests.support import wait_for
-from tiercel.stores import OnDisk
+from tiercel.storage import OnDisk
 from tiercel_service.api import admission
 from tiercel_service.api.admission import Limit
 from tiercel_service.api.app import create_app

@@ -10,9 +10,9 @@ from alembic.migration import MigrationContext
 
 from tests.service.helpers import record_steps, submit
 from tests.support import column, document, record, run_job, tiercel
-from tiercel.spec.errors import InputError
-from tiercel_service.store.database import Database
-from tiercel_service.store.tables import Base
+from tiercel.errors import InputError
+from tiercel_service.db.database import Database
+from tiercel_service.db.tables import Base
 
 
 def test_three_mistakes_come_back_in_one_422_and_nothing_starts(api, service):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.service.helpers import submit
 from tests.support import document, run_job
-from tiercel.launch.private_ray import remove_closed_logs
+from tiercel.ray_cluster.embedded import remove_closed_logs
 from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
 from tiercel.spec.overrides import with_overrides

@@ -9,14 +9,14 @@ import pytest
 from tests.dashboard.scenes import move
 from tests.service.helpers import as_user, catch_up, submit
 from tests.support import column, document, run_job
-from tiercel.spec.capacity import Answer, Capacity, Demand, Gang
-from tiercel_service.cluster.survey import Survey
+from tiercel.ray_cluster.capacity import Answer, Capacity, Demand, Gang
+from tiercel_service.cluster.state import ClusterState
+from tiercel_service.db.database import Database
+from tiercel_service.db.limits import Limit, Limits
 from tiercel_service.jobs.fairness import MOST_OVERTAKINGS, Claim
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
 from tiercel_service.jobs.placement import place
 from tiercel_service.jobs.queue import advance_queue
-from tiercel_service.store.database import Database
-from tiercel_service.store.limits import Limit, Limits
 
 
 def claim(job, count=1, most=None, held=0, priority=0, state=None, **more):
@@ -120,7 +120,7 @@ def test_replicas_that_both_schedule_stay_within_a_limit(api, service):
     for _ in range(8):
         submit(api)
     databases = [Database(service.settings.resolve_database_url()) for _ in range(4)]
-    surveys = [Survey(Capacity([{"CPU": cpus}], [{"CPU": cpus}]), False) for cpus in (1, 8, 2, 8)]
+    surveys = [ClusterState(Capacity([{"CPU": cpus}], [{"CPU": cpus}]), False) for cpus in (1, 8, 2, 8)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(advance_queue, databases * 3, surveys * 3))
     assert sum(job["state"] in ON_CLUSTER for job in api.get("/jobs").json()["jobs"]) == 2

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import document
 from tiercel import JobSpec
-from tiercel.spec.errors import SpecError, problem
+from tiercel.errors import SpecError, problem
 from tiercel_service.cli import jobs
 from tiercel_service.cli.common import CommandFailed, one_line, print_error, print_rows, printable
 from tiercel_service.cli.main import main

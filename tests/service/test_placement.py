@@ -1,11 +1,11 @@
-from tiercel.launch.node_requests import Reply
-from tiercel.launch.scout import Report
-from tiercel.spec.capacity import ANY_GPU, REFUSED, Answer, Capacity, Demand, Gang
+from tiercel.ray_cluster.autoscaler import Reply
+from tiercel.ray_cluster.capacity import ANY_GPU, REFUSED, Answer, Capacity, Demand, Gang
+from tiercel.ray_cluster.monitor import Report
 from tiercel_service.cluster.external import PATIENCE_S, Growth
+from tiercel_service.db.limits import Limit, Limits
 from tiercel_service.jobs.fairness import Claim
 from tiercel_service.jobs.lifecycle import State
 from tiercel_service.jobs.placement import place
-from tiercel_service.store.limits import Limit, Limits
 
 COMING = Answer("coming", "nodes are on their way")
 NODE = {"CPU": 4.0}
@@ -99,7 +99,7 @@ def test_a_job_whose_nodes_never_come_keeps_asking_but_gives_up_the_idle_room():
     report = Report([NODE], [NODE], [], {cpus(6): Reply(COMING, 4)}, True, False, False)
 
     def at(seconds):
-        return scaled(*jobs, nodes=[NODE], answers=growth.survey(report, {cpus(6): 1}, seconds).answers)
+        return scaled(*jobs, nodes=[NODE], answers=growth.cluster_state(report, {cpus(6): 1}, seconds).answers)
 
     assert at(0).start == at(PATIENCE_S).start == []
     late = at(PATIENCE_S + 1)

@@ -7,20 +7,20 @@ from sqlalchemy.exc import DBAPIError
 from tests.postgres import FAR_ADDRESS, link_cut
 from tests.service.helpers import submit
 from tests.support import column, wait_for
-from tiercel.spec.capacity import Capacity
-from tiercel_service.cluster.survey import Survey
+from tiercel.ray_cluster.capacity import Capacity
+from tiercel_service.cluster.state import ClusterState
+from tiercel_service.db.database import Database
 from tiercel_service.jobs.queue import advance_queue, publish, published
-from tiercel_service.store.database import Database
 
 NODE = {"CPU": 4.0}
 
 
 def test_decisions_reach_the_jobs_the_cluster_route_and_prometheus(api, service):
-    survey = Survey(Capacity([NODE], [NODE]), False)
+    cluster_state = ClusterState(Capacity([NODE], [NODE]), False)
 
     def advance():
-        publish(service.database, survey)
-        return advance_queue(service.database, survey)
+        publish(service.database, cluster_state)
+        return advance_queue(service.database, cluster_state)
 
     first, second = (submit(api, f"workers.count={count}").json()["id"] for count in ("[3, 8]", 2))
     assert advance().workers == {first: 4}

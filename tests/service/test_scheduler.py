@@ -1,5 +1,5 @@
 """The scheduler under seeded random histories. Ray is played by a model of our own interface to it, `RayJobs` and
-`Survey`; tests/deploy holds that interface to a real Ray."""
+`ClusterState`; tests/deploy holds that interface to a real Ray."""
 
 import random
 from collections import Counter
@@ -9,13 +9,13 @@ import pytest
 
 from tests.service.helpers import as_user, submit
 from tests.support import record
+from tiercel.ray_cluster.capacity import REFUSED, Answer, Capacity
 from tiercel.runs.drivers import DriverFiles, Verdict
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest
-from tiercel.spec.capacity import REFUSED, Answer, Capacity
 from tiercel.spec.job import JobSpec
 from tiercel_service.cluster.ray_jobs import Phase, Submission
-from tiercel_service.cluster.survey import ClusterUnusable, Survey
+from tiercel_service.cluster.state import ClusterState, ClusterUnusable
 from tiercel_service.jobs import following, scheduler
 from tiercel_service.jobs.lifecycle import ON_CLUSTER
 
@@ -60,17 +60,17 @@ class World:
     def living(self):
         return [driver for driver in self.drivers.values() if driver.submission.phase is Phase.ALIVE]
 
-    def survey(self, gangs):
+    def cluster_state(self, gangs):
         self._may_fail()
         if self.chance.random() < self.error_rate / 2:
             raise ClusterUnusable("its head is away")
         nodes = [NODE] * self.nodes
         if not self.has_autoscaler:
-            return Survey(Capacity(nodes, nodes, "by_hand"), False)
+            return ClusterState(Capacity(nodes, nodes, "by_hand"), False)
         room = (MOST_NODES - len(self.living())) * NODE["CPU"] * (self.nodes < MOST_NODES)
         answers = {gang: Answer("coming", "on their way") if gang.workers <= room else REFUSED for gang in gangs}
         self.is_asked_for_more = any(answer is not REFUSED for answer in answers.values())
-        return Survey(Capacity(nodes, nodes, "autoscaler"), False, answers)
+        return ClusterState(Capacity(nodes, nodes, "autoscaler"), False, answers)
 
     def submit(self, name, command, environment):
         self._may_fail()
@@ -126,7 +126,7 @@ class History:
 
     def restart(self):
         self.scheduler = scheduler.Scheduler(self.service.settings, self.service.database, self.world)
-        self.scheduler.errands.start = lambda _, errand: errand()  # threads would not repeat a seed's history
+        self.scheduler.background_tasks.start = lambda _, task: task()  # threads would not repeat a seed's history
 
     def jobs(self):
         return {job["id"]: job for job in self.api.get("/jobs", params={"limit": 200}).json()["jobs"]}
@@ -145,7 +145,7 @@ class History:
 
     def promised(self, job):
         count = job["spec"]["workers"]["count"]
-        return count if isinstance(count, int) else self.scheduler._wishes.workers[job["id"]]
+        return count if isinstance(count, int) else self.scheduler._requests.workers[job["id"]]
 
     def tick(self):
         before = self.jobs()

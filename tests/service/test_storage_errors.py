@@ -13,19 +13,19 @@ from sqlalchemy import event
 from tests.service.helpers import catch_up, submit
 from tests.service.test_scheduler import World
 from tests.support import column, document, run_job, wait_for
-from tiercel.runs.drivers import Handover
-from tiercel.spec.errors import InputError
-from tiercel.stores import OnDisk, patience
+from tiercel.errors import InputError
+from tiercel.runs.drivers import ResumeState
+from tiercel.storage import OnDisk, retry
 from tiercel_service.api import branches, continuing
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
 from tiercel_service.cluster.ray_jobs import Phase, Submission
+from tiercel_service.db.queries import get_job
 from tiercel_service.jobs import leftovers
 from tiercel_service.jobs.lifecycle import Conflict, State, Status
 from tiercel_service.jobs.records import set_status
 from tiercel_service.jobs.scheduler import Scheduler
 from tiercel_service.settings import Settings
-from tiercel_service.store.queries import get_job
 
 on_sqlite = pytest.mark.parametrize("service", ["sqlite"], indirect=True)
 
@@ -55,9 +55,9 @@ class Team:
 
 @pytest.fixture
 def team(api, service, monkeypatch):
-    monkeypatch.setattr(patience, "_patience_s", 0)
+    monkeypatch.setattr(retry, "_retry_for_s", 0)
     yield (made := Team(api, service))
-    wait_for(lambda: not made.scheduler.errands._running, "the errands")
+    wait_for(lambda: not made.scheduler.background_tasks._running, "the errands")
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_a_deleted_run_is_not_resumed_from_step_0(api, service, text):
     folder.delete_all()
     assert "has been deleted" in api.post(f"/jobs/{name}/resume").json()["detail"]
     with pytest.raises(InputError, match="has been deleted"):
-        run_job(folder, text, handover=Handover(has_begun=True))
+        run_job(folder, text, resume_state=ResumeState(has_begun=True))
 
 
 @on_sqlite

@@ -14,11 +14,11 @@ import pytest
 from tests.service.helpers import catch_up, submit
 from tests.service.wandb_server import WandbServer
 from tests.support import ROOT, SPIKY, TIERCEL, curve, events, reached, require, run_job, spec_file, tiercel, wait_for
+from tiercel.errors import SpecError
 from tiercel.runs.events import scalars
 from tiercel.runs.manifest import Origin
-from tiercel.spec.errors import SpecError
+from tiercel_service.db.queries import get_job
 from tiercel_service.jobs.trackers import catch_trackers_up
-from tiercel_service.store.queries import get_job
 
 SERVER = ROOT / ".tools" / "mlflow" / "bin" / "mlflow"
 BOTH = "trackers=[{kind: mlflow, project: griffins}, {kind: wandb, project: griffins}]"

@@ -8,8 +8,8 @@ import pytest
 from tests.service.helpers import record_steps, submit
 from tests.support import column, record
 from tiercel.runs.trends import Spread, Trend
-from tiercel_service.store.queries import get_job
-from tiercel_service.store.stretches import forget_stretches, summarize_old_curves
+from tiercel_service.db.queries import get_job
+from tiercel_service.db.stretches import forget_stretches, summarize_old_curves
 
 
 def test_every_stretch_has_its_true_mean_and_extremes_through_a_rewind_and_an_upgrade(api, service):

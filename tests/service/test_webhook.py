@@ -8,9 +8,9 @@ import pytest
 
 from tests.service.helpers import catch_up, submit
 from tests.support import SPIKY, run_job
-from tiercel.spec.capacity import Capacity
-from tiercel.spec.errors import InputError
-from tiercel_service.cluster.survey import Survey
+from tiercel.errors import InputError
+from tiercel.ray_cluster.capacity import Capacity
+from tiercel_service.cluster.state import ClusterState
 from tiercel_service.jobs import webhook
 from tiercel_service.jobs.queue import advance_queue
 from tiercel_service.jobs.webhook import Webhook
@@ -95,7 +95,7 @@ def test_an_answer_that_comes_a_byte_at_a_time_is_given_up(api, service, receive
 def test_a_spike_and_its_restart_are_told_once_and_not_again_by_a_branch(api, service, receiver, spiky):
     keys = (*SPIKY, "train.on_spike=rollback")
     job = submit(api, *keys, f"data.sources=[{spiky}]").json()["id"]
-    advance_queue(service.database, Survey(Capacity([{"CPU": 1}], [{"CPU": 1}]), False))
+    advance_queue(service.database, ClusterState(Capacity([{"CPU": 1}], [{"CPU": 1}]), False))
     run_job(service.settings.run_dir(job), spiky, *keys)
     catch_up(service, job)
     api.post(f"/jobs/{job}/branch", json={"overrides": {"train.max_steps": 60}}).raise_for_status()

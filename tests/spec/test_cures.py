@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import document
-from tiercel.spec.errors import SpecError
+from tiercel.errors import SpecError
 from tiercel.spec.job import JobSpec
 
 FP8 = "fp8=hybrid"

@@ -1,8 +1,8 @@
 import pytest
 
+from tiercel.errors import InputError
 from tiercel.resolving.paths import read_document
 from tiercel.spec.documents import parse_document, parse_overrides
-from tiercel.spec.errors import InputError
 
 YAML = "name: café\noptimizer:\n  lr: 1e-3\nlabels: {day: 2025-01-31}\n"
 EXPECTED = {"name": "café", "optimizer": {"lr": 0.001}, "labels": {"day": "2025-01-31"}}

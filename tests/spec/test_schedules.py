@@ -95,7 +95,7 @@ def test_learning_rates(keys, rates):
 
 def rates_of(*keys):
     spec = JobSpec.parse(document("x", "optimizer={lr: 1, min_lr: 0, decay: linear}", *keys))
-    return list(map(spec.course.learning_rate, range(1, spec.total_steps + 1)))
+    return list(map(spec.phase_schedule.learning_rate, range(1, spec.total_steps + 1)))
 
 
 @pytest.mark.parametrize(

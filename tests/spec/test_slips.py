@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tests.support import document
+from tiercel.errors import InputError, SpecError
 from tiercel.spec.documents import parse_document, parse_overrides
-from tiercel.spec.errors import InputError, SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.overrides import with_overrides

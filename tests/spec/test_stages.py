@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiercel.spec.capacity import nodes_for
+from tiercel.ray_cluster.capacity import nodes_for
 from tiercel.spec.costs import layer_types, multiplications_by_type
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from tests.support import document
+from tiercel.errors import SpecError
 from tiercel.resolving.sources import Roots
 from tiercel.resolving.validation import validate_spec
 from tiercel.spec.costs import count_parameters
-from tiercel.spec.errors import SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.presets import PRESETS

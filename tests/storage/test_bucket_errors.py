@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.stores import s3_env
-from tiercel.stores import locate, patience
-from tiercel.stores.patience import may_pass
+from tiercel.errors import is_transient
+from tiercel.storage import locate, retry
 
 # Keys that hold what an error's text might be searched for.
 MISLEADING = "NoSuchBucket <Code>SlowDown 403 Forbidden status: 404, part-416"
@@ -69,7 +69,7 @@ def s3(use_env):
     ],
 )
 def test_an_error_is_sorted_by_status_and_code_whatever_the_key(s3, monkeypatch, reply, number):
-    monkeypatch.setattr(patience, "_patience_s", 0)
+    monkeypatch.setattr(retry, "_retry_for_s", 0)
     s3.replies = [reply]
     with pytest.raises(OSError, match="part-416") as caught:
         (s3.bucket / MISLEADING).read_range(0, 10)
@@ -93,11 +93,11 @@ def test_a_name_that_is_taken_loses_the_claim(s3, reply):
 @pytest.mark.slow
 @pytest.mark.parametrize("reply", [None, (200, CUT_SHORT)])
 def test_a_broken_connection_passes(s3, monkeypatch, reply):
-    monkeypatch.setattr(patience, "_patience_s", 0)
+    monkeypatch.setattr(retry, "_retry_for_s", 0)
     s3.replies = [reply, None]
     with pytest.raises(OSError, match="key") as caught:
         (s3.bucket / "key").read_bytes()
-    assert may_pass(caught.value)
+    assert is_transient(caught.value)
 
 
 def test_an_upload_whose_completion_is_not_found_is_made_again(s3):
@@ -118,11 +118,11 @@ def test_a_missing_right_to_delete_and_a_key_that_cannot_be_listed_are_final(s3)
     s3.replies = [(200, f"<ListBucketResult><Contents>{entry}</Contents></ListBucketResult>")]
     with pytest.raises(OSError, match="a//b") as caught:
         (s3.bucket / "a").files()
-    assert not may_pass(caught.value)
+    assert not is_transient(caught.value)
 
 
 def test_the_providers_proxy_and_timeout_are_honoured(s3, use_env, monkeypatch):
-    monkeypatch.setattr(patience, "_patience_s", 0)
+    monkeypatch.setattr(retry, "_retry_for_s", 0)
     s3.replies = [(200, "through the proxy")]
     with socket.create_server(("127.0.0.1", 0)) as silent:
         use_env(s3_env(f"http://127.0.0.1:{silent.getsockname()[1]}") | {"AWS_TIMEOUT": "5ms"})
@@ -135,10 +135,10 @@ def test_the_providers_proxy_and_timeout_are_honoured(s3, use_env, monkeypatch):
 @pytest.mark.parametrize(("seconds_per_try", "tries"), [(0, 8), (5, 2), (600, 2)])
 def test_a_request_is_tried_for_ten_seconds_and_a_long_transfer_again(monkeypatch, seconds_per_try, tries):
     clock, failures = [0], []
-    monkeypatch.setattr(patience, "_patience_s", 10)
-    monkeypatch.setattr(patience, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=lambda _: None))
+    monkeypatch.setattr(retry, "_retry_for_s", 10)
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=lambda _: None))
 
-    @patience.patient
+    @retry.with_retries
     def fail():
         clock[0] += seconds_per_try
         failures.append(OSError(errno.EIO, "no reply"))

@@ -18,9 +18,9 @@ from cryptography.hazmat.primitives.hashes import SHA256
 
 from tests.stores import Minio, s3_env
 from tests.support import DRILL, assert_undisturbed, column, copy_run, curve, events, reached, run_job, wait_for
+from tiercel.errors import InputError
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.stores import DOCUMENTED, LOST_REPLY, UNAVAILABLE, BadLink
 from tests.support import DRILL, assert_undisturbed, column, copy_run, events, reached, run_job
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 pytestmark = pytest.mark.slow
 

@@ -14,10 +14,9 @@ import pytest
 
 from tests.stores import ACCESS_KEY, BadLink, Garage, s3_env
 from tests.support import wait_for
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate, patience
-from tiercel.stores.patience import may_pass
-from tiercel.stores.scratch import scratch_folder
+from tiercel.errors import InputError, is_transient
+from tiercel.storage import locate, retry
+from tiercel.storage.scratch import scratch_folder
 
 every_store = pytest.mark.parametrize(
     "store", ["folder", "s3", pytest.param("az", marks=pytest.mark.thorough)], indirect=True
@@ -101,7 +100,7 @@ def test_a_lost_answer_does_not_lose_a_claim(minio, use_env):
 
 
 def test_errors_say_whether_they_pass_and_quote_no_secret(minio, use_env, monkeypatch):
-    monkeypatch.setattr(patience, "_patience_s", 0)
+    monkeypatch.setattr(retry, "_retry_for_s", 0)
 
     def error_with(env, bucket):
         use_env(env)
@@ -112,7 +111,7 @@ def test_errors_say_whether_they_pass_and_quote_no_secret(minio, use_env, monkey
 
     assert error_with(s3_env(minio.url, secret="wrong-secret"), minio.new_bucket()).errno == errno.EACCES
     assert "there is no bucket s3://absent; create it" in str(error_with(minio.env, "s3://absent"))
-    assert may_pass(error_with(s3_env("http://user:password@127.0.0.1:1"), "s3://unreachable"))
+    assert is_transient(error_with(s3_env("http://user:password@127.0.0.1:1"), "s3://unreachable"))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +133,9 @@ def test_a_bad_url_is_refused_without_its_secret(url, message):
 
 
 def test_scratch_goes_with_a_process_that_is_killed_with_its_group_and_children():
-    script = "from tiercel.stores.scratch import *\nwith scratch_folder() as folder: print(folder, flush=True); input()"
+    script = (
+        "from tiercel.storage.scratch import *\nwith scratch_folder() as folder: print(folder, flush=True); input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes, text=True, start_new_session=True) as owner:
         folder = Path(owner.stdout.readline().strip())

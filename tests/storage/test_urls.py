@@ -7,13 +7,13 @@ import pytest
 from torch.testing import assert_close
 
 from tests.support import copy_run, curve, document, results, run_job, spec_file, tiercel_here, weights
+from tiercel.errors import InputError
 from tiercel.resolving.sources import Roots, source_files
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Origin
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.stores import OnDisk
+from tiercel.storage import OnDisk
 from tiercel_service.settings import Settings
 
 TREE = ["a.txt", "a-b.txt", "a/b.txt", "a/c/d.md", "a/.hidden", ".git/e.txt", "[x]/f.txt", "t/p.bin", "t/p.idx"]

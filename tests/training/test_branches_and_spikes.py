@@ -8,9 +8,9 @@ from tensorboardX.proto.event_pb2 import Event
 from torch.testing import assert_close
 
 from tests.support import SPIKY, column, curve, results, run_job, spec_file, tiercel, tiercel_here, weights
+from tiercel.errors import InputError
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Origin
-from tiercel.spec.errors import InputError
 from tiercel.training.spikes import SpikeDetector
 
 CONSTANT = (

@@ -9,10 +9,10 @@ import string
 
 import pytest
 
+from tests.records import jsonl, source, sums
 from tests.support import ROOT, column, curve, events, run_job, shared_file, spec_file, tiercel_here
-from tests.tuning.helpers import jsonl, source, sums
+from tiercel.errors import RunFailed
 from tiercel.resolving.paths import read_document
-from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
 from tiercel.training.divergence import DivergenceDetector
 

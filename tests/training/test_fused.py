@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 from tests.support import assert_same_run, run_job, run_plain_job, weights
-from tiercel.checkpoints.shards import whole_shard
-from tiercel.training.saving import HostBuffer
+from tiercel.checkpoints.manager import HostBuffer
+from tiercel.distributed.placement import whole_shard
 
 pytestmark = pytest.mark.slow
 

@@ -29,13 +29,12 @@ from tests.support import (
     run_job,
     weights,
 )
+from tiercel.errors import InputError, RunFailed
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
 from tiercel.model.parameters import traits_of
-from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 
 @pytest.fixture(scope="module")

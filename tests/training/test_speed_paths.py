@@ -14,11 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import assert_same_run, column, curve, results, run_job, run_plain_job, spec_file, tiercel
+from tiercel.driver.launchers import local
+from tiercel.errors import RunFailed
 from tiercel.kernels import checks
 from tiercel.kernels.convolution import convolution
-from tiercel.launch import local
-from tiercel.runs.failures import RunFailed
-from tiercel.training import compiling, worker
+from tiercel.training import fast_paths as compiling
+from tiercel.training import worker
 
 pytestmark = pytest.mark.slow
 
@@ -65,15 +66,15 @@ def test_compiled_layers_give_the_plain_run_and_resume_bit_for_bit(tmp_path, tex
 
 
 def test_no_import_on_another_thread_can_add_to_numpy_while_dynamo_walks_it():
-    """Numba, which the hasher's thread imports in the first step, would add `ma` and `polynomial`."""
+    """Numba would add `ma` and `polynomial`."""
     script = """if True:
         import numpy
         from types import SimpleNamespace
-        from tiercel.training.compiling import compile_layers
+        from tiercel.training.fast_paths import compile_layers
         compile_layers(SimpleNamespace(own_layers=dict))
         before = set(vars(numpy))
-        from tiercel.kernels.on_cpu import sha256
-        sha256.update(sha256.FIRST_STATE, b"")
+        import numba
+        numba.njit(lambda: 0)()
         print(set(vars(numpy)) - before)
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -3,8 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tiercel.megatron.importing import guard_megatron_from_engine
-from tiercel.megatron.noise import silence_noise
+from tiercel.adapters.megatron_import import guard_megatron_from_engine, silence_noise
 
 if TYPE_CHECKING:
     from tiercel.data.sampler import MegatronDataSampler
@@ -12,9 +11,9 @@ if TYPE_CHECKING:
     from tiercel.precision.fabric import FabricMegatronMixedPrecision, to_fabric
     from tiercel.precision.plugin import MegatronMixedPrecision
     from tiercel.resolving.public import JobSpec
-    from tiercel.training.public_module import MegatronGriffinModel
-    from tiercel.training.public_strategy import MegatronStrategy
-    from tiercel.training.token_drop import MegatronTokenDropCallback
+    from tiercel.training.lightning.public_module import MegatronGriffinModel
+    from tiercel.training.lightning.public_strategy import MegatronStrategy
+    from tiercel.training.lightning.token_drop import MegatronTokenDropCallback
 
 __all__ = [
     "FabricMegatronMixedPrecision",
@@ -32,10 +31,10 @@ _HOMES = {
     "FabricMegatronMixedPrecision": "precision.fabric",
     "JobSpec": "resolving.public",
     "MegatronDataSampler": "data.sampler",
-    "MegatronGriffinModel": "training.public_module",
+    "MegatronGriffinModel": "training.lightning.public_module",
     "MegatronMixedPrecision": "precision.plugin",
-    "MegatronStrategy": "training.public_strategy",
-    "MegatronTokenDropCallback": "training.token_drop",
+    "MegatronStrategy": "training.lightning.public_strategy",
+    "MegatronTokenDropCallback": "training.lightning.token_drop",
     "load": "model.loading",
     "to_fabric": "precision.fabric",
 }

@@ -4,10 +4,10 @@ from contextlib import suppress
 
 from tiercel.data.preparation import require_models_tokenizer
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError
 from tiercel.plan.plan import make_plan
 from tiercel.plan.sizes import PlanData, look_up_data
 from tiercel.runs.manifest import Manifest
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel_service.api.context import Service
 from tiercel_service.jobs.queue import published
@@ -20,14 +20,22 @@ class Adviser:
         self, service: Service, known: Manifest | None = None, tokenizer: Tokenizer | None = None, step: int = 0
     ) -> None:
         with service.database.reading() as session:
-            survey, _ = published(session)
-        self._capacity, self._known, self._tokenizer, self._step = survey and survey.capacity, known, tokenizer, step
+            cluster_state, _ = published(session)
+        self._capacity, self._known, self._tokenizer, self._step = (
+            cluster_state and cluster_state.capacity,
+            known,
+            tokenizer,
+            step,
+        )
         self._data: dict[str, PlanData | None] = {}
 
     def warnings(self, spec: JobSpec) -> list[str]:
         """Raises SpecError for a tokenizer that is not the model's. The driver reports data that cannot be read."""
         key = repr(
-            [spec.model.init_from, [(each.spec.data, each.spec.batch.seq_length) for each in spec.course.phases]]
+            [
+                spec.model.init_from,
+                [(each.spec.data, each.spec.batch.seq_length) for each in spec.phase_schedule.phases],
+            ]
         )
         if key not in self._data:
             if not self._known:

@@ -9,21 +9,20 @@ from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from sqlalchemy.exc import InternalError, OperationalError
 
-from tiercel.spec.errors import InputError, Problem, SpecError
+from tiercel.errors import InputError, Problem, SpecError, is_full
 from tiercel.spec.job import JobSpec
 from tiercel.spec.lines import lines_of
-from tiercel.stores.patience import is_full
 from tiercel_service.api import branches, checkpoints, cluster, export, jobs, plans, progress, sweeps, tokens, users
 from tiercel_service.api.admission import new_slots
 from tiercel_service.api.context import Service, authenticate
 from tiercel_service.api.dashboard import add_dashboard
 from tiercel_service.api.grids import NewSweep
 from tiercel_service.api.schemas import REFUSALS, Branch, NewLimit, NewToken, Resume
+from tiercel_service.db.queries import NotFound
+from tiercel_service.db.tables import FactRow
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.queue import published
 from tiercel_service.jobs.requests import Forbidden
-from tiercel_service.store.queries import NotFound
-from tiercel_service.store.tables import FactRow
 
 
 class _Api(FastAPI):

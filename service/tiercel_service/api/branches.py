@@ -12,11 +12,11 @@ from tiercel_service.api.context import Document, Reader, ServiceDep, Writer, de
 from tiercel_service.api.continuing import adviser_for, branched, branching_from, checkpoint_step, continuation
 from tiercel_service.api.jobs import IdempotencyKey, created, stored_job
 from tiercel_service.api.schemas import Branch, Job, Resume
+from tiercel_service.db.queries import get_job
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import Conflict, after_resume
 from tiercel_service.jobs.records import add_warnings, made_before, new_job, status_of
-from tiercel_service.store.queries import get_job
 
 router = APIRouter(prefix="/jobs/{job_id}", dependencies=USES_STORE, tags=["jobs"])
 

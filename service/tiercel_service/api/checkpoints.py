@@ -5,18 +5,18 @@ from collections.abc import Callable
 from fastapi import APIRouter, HTTPException
 from sqlalchemy import update
 
+from tiercel.errors import InputError
 from tiercel.runs import retention
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Service, ServiceDep, Writer
 from tiercel_service.api.jobs import stored_job
 from tiercel_service.api.schemas import Checkpoint, Checkpoints
+from tiercel_service.db.queries import get_job
+from tiercel_service.db.tables import EventRow
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, State
 from tiercel_service.jobs.requests import Caller, record_change
-from tiercel_service.store.queries import get_job
-from tiercel_service.store.tables import EventRow
 
 router = APIRouter(prefix="/jobs/{job_id}/checkpoints", dependencies=USES_STORE, tags=["progress"])
 

@@ -9,9 +9,9 @@ from prometheus_client.core import GaugeMetricFamily
 
 from tiercel_service.api.context import Service, ServiceDep
 from tiercel_service.api.schemas import Cluster, QueuedJob, Resource
+from tiercel_service.db.queries import count_by_state, jobs_in_turn
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
 from tiercel_service.jobs.queue import demand_of, published
-from tiercel_service.store.queries import count_by_state, jobs_in_turn
 
 _QUEUE_SHOWN = 100
 _JOB_GAUGES = (
@@ -32,23 +32,23 @@ router = APIRouter(tags=["cluster"])
 def read_cluster(service: ServiceDep) -> Cluster:
     """Its resources, and the first 100 jobs of the queue in their turn."""
     with service.database.reading() as session:
-        (survey, fault), counts = published(session), count_by_state(session)
+        (cluster_state, fault), counts = published(session), count_by_state(session)
         queue, running = jobs_in_turn(session, [State.QUEUED], _QUEUE_SHOWN), jobs_in_turn(session, ON_CLUSTER)
     resources = {}
-    if survey:
-        held = [(job.workers, survey.capacity.settle(demand_of(job.demand))) for job in running]
+    if cluster_state:
+        held = [(job.workers, cluster_state.capacity.settle(demand_of(job.demand))) for job in running]
         used = {
             "CPU": sum(count * demand.cpus for count, demand in held),
             "GPU": sum(count for count, demand in held if demand.accelerator == "gpu"),
         }
         for name, amount in used.items():
-            now, at_most = (survey.capacity.total(name, at_most=flag) for flag in (False, True))
-            others = sum(node[name] for node in survey.capacity.taken)
+            now, at_most = (cluster_state.capacity.total(name, at_most=flag) for flag in (False, True))
+            others = sum(node[name] for node in cluster_state.capacity.taken)
             resources[name] = Resource(total=now, at_most=at_most, used=amount, used_by_others=others)
     return Cluster(
         reason=fault,
-        nodes=len(survey.capacity.nodes) if survey else 0,
-        autoscaled=bool(survey and survey.capacity.growth == "autoscaler"),
+        nodes=len(cluster_state.capacity.nodes) if cluster_state else 0,
+        autoscaled=bool(cluster_state and cluster_state.capacity.growth == "autoscaler"),
         resources=resources,
         jobs={state: counts.get(state, 0) for state in State},
         queue=[QueuedJob.model_validate(job) for job in queue],

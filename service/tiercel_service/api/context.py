@@ -10,26 +10,25 @@ from fastapi import Depends, HTTPException, Request, status
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from tiercel.errors import InputError, is_full, is_transient
 from tiercel.resolving.paths import anchor_paths
 from tiercel.resolving.sources import Roots
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.documents import parse_document
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.text import decode_text
-from tiercel.stores import Place
-from tiercel.stores.patience import is_full, may_pass
+from tiercel.storage import Place
 from tiercel_service.api.feed import Feed
 from tiercel_service.api.schemas import ADMINISTRATOR
+from tiercel_service.db.database import Database
+from tiercel_service.db.tables import JobRow
+from tiercel_service.db.tokens import find_token
 from tiercel_service.jobs.queue import published
 from tiercel_service.jobs.requests import Caller
 from tiercel_service.jobs.scheduler import Scheduler
 from tiercel_service.settings import Settings
 from tiercel_service.shapes import RoleName
-from tiercel_service.store.database import Database
-from tiercel_service.store.tables import JobRow
-from tiercel_service.store.tokens import find_token
 
 MAX_BODY_BYTES = 10**6
 
@@ -38,7 +37,7 @@ def _require_usable(store: Place) -> None:
     try:
         store.require_put_if_absent()
     except OSError as error:
-        if not (is_full(error) or may_pass(error)):  # with those, jobs can still be read, queued and deleted
+        if not (is_full(error) or is_transient(error)):  # with those, jobs can still be read, queued and deleted
             raise InputError(f"TIERCEL_STORE: cannot write to {store} ({error.strerror})") from None
         logging.getLogger("tiercel").warning("cannot write to %s for now (%s)", store, error.strerror)
 
@@ -83,8 +82,8 @@ class Service:
         has_engine: bool | None = elsewhere or None
         if self.settings.ray_address and not elsewhere:  # until the cluster has been seen, its driver is left to judge
             with self.database.reading() as session:
-                survey, _ = published(session)
-            has_engine = not survey or survey.has_engine
+                cluster_state, _ = published(session)
+            has_engine = not cluster_state or cluster_state.has_engine
         return validate_spec(document, roots, has_engine=has_engine, begun=begun, needs_corpus=not for_a_plan)
 
 

@@ -6,20 +6,20 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from tiercel.data.preparation import find_tokenizer, require_runs_tokenizer, stored_tokenizer, with_tokenizer
+from tiercel.errors import InputError
 from tiercel.runs.branches import create_branch
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest
-from tiercel.spec.errors import InputError
 from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
 from tiercel.spec.overrides import with_overrides
 from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import MAX_BODY_BYTES, Service
+from tiercel_service.db.queries import get_job
+from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs.leftovers import LONGEST_BRANCHING_S, note_leftover, remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.requests import Caller, require_within_limits
-from tiercel_service.store.queries import get_job
-from tiercel_service.store.tables import JobRow
 
 
 class Continuation(NamedTuple):
@@ -98,7 +98,7 @@ def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[J
         for job, spec in jobs:
             job.attempt = create_branch(service.folder(parent), step, service.folder(job), spec)
             job.parent, job.parent_step = parent.id, step
-            job.step, job.consumed_samples = step, spec.course.after(step).samples
+            job.step, job.consumed_samples = step, spec.phase_schedule.after(step).samples
         with service.database.reading() as session:
             get_job(session, parent.id)  # a delete removes the row first, so what was copied was whole
         yield

@@ -13,9 +13,9 @@ from typing import Annotated, NamedTuple
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from tiercel.spec.errors import InputError
-from tiercel.stores import Place
-from tiercel.stores.scratch import scratch_folder
+from tiercel.errors import InputError
+from tiercel.storage import Place
+from tiercel.storage.scratch import scratch_folder
 from tiercel_service.api.admission import EXPORTS
 from tiercel_service.api.context import ServiceDep
 from tiercel_service.api.progress import started_run

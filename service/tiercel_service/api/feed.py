@@ -17,10 +17,10 @@ from weakref import WeakValueDictionary
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
 
+from tiercel_service.db.database import Database
+from tiercel_service.db.queries import NotFound, events_after, get_job, newest_event
+from tiercel_service.db.tables import EventRow
 from tiercel_service.jobs.lifecycle import FINISHED
-from tiercel_service.store.database import Database
-from tiercel_service.store.queries import NotFound, events_after, get_job, newest_event
-from tiercel_service.store.tables import EventRow
 
 _POLL_S = 0.03
 _KEEPALIVE_S = 15

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, JsonValue
 
-from tiercel.spec.errors import InputError, Problem, SpecError, problem
+from tiercel.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.resuming import shown
 from tiercel.spec.section import Count, Section, Text, rule
@@ -86,7 +86,7 @@ def differing_batches(specs: Sequence[JobSpec], after_step: int) -> list[str]:
 
     def values(spec: JobSpec, key: str) -> tuple[str, ...]:
         section, _, name = key.rpartition(".")
-        to_come = (phase.spec for phase in spec.course.phases if phase.last_step > after_step)
+        to_come = (phase.spec for phase in spec.phase_schedule.phases if phase.last_step > after_step)
         found = (getattr(getattr(each, section) if section else each, name) for each in to_come)
         return tuple(value for value, _ in groupby(map(repr, found)))
 

@@ -13,13 +13,13 @@ from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Document, Service, ServiceDep, Writer, described_body
 from tiercel_service.api.schemas import SPEC_EXAMPLE, Change, Changes, DeleteQuery, Job, JobPage, JobsQuery, page_of
+from tiercel_service.db.queries import get_job, newest_jobs
+from tiercel_service.db.tables import ChangeRow, JobRow
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.leftovers import remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.records import add_warnings, new_job
 from tiercel_service.jobs.requests import Caller
-from tiercel_service.store.queries import get_job, newest_jobs
-from tiercel_service.store.tables import ChangeRow, JobRow
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 

@@ -9,16 +9,16 @@ from sqlalchemy.orm import Session
 from tiercel.plan.forecast import PlanOptions
 from tiercel.plan.measured import STEPS_READ, Measurement, from_records
 from tiercel.plan.plan import Plan, make_plan
-from tiercel.spec.capacity import Capacity
+from tiercel.ray_cluster.capacity import Capacity
 from tiercel.spec.job import JobSpec
 from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Document, Reader, ServiceDep, described_body
 from tiercel_service.api.schemas import SPEC_EXAMPLE, PlanQuery
+from tiercel_service.db.curves import newest_records
+from tiercel_service.db.queries import get_job
+from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.queue import published
-from tiercel_service.store.curves import newest_records
-from tiercel_service.store.queries import get_job
-from tiercel_service.store.tables import JobRow
 
 router = APIRouter(tags=["cluster"])
 
@@ -43,9 +43,9 @@ def _measurements(session: Session, named: str | None) -> list[Measurement]:
 def plan_job(service: ServiceDep, caller: Reader, document: Document, query: Annotated[PlanQuery, Query()]) -> Plan:
     """What a spec would do, need and cost. Nothing is queued. `gpu` or `gpu_memory_gib` plans for other hardware."""
     with service.database.reading() as session:
-        survey, _ = published(session)
+        cluster_state, _ = published(session)
         measured = _measurements(session, query.measured)
-    capacity: Capacity | None = survey.capacity if survey else None
+    capacity: Capacity | None = cluster_state.capacity if cluster_state else None
     memory = int(query.gpu_memory_gib * 2**30) if query.gpu_memory_gib else None
     options = PlanOptions(query.gpu, query.gpus, query.gpus_per_node, query.price, measured, bool(query.measured))
     spec = service.validate(document, service.roots_for(caller), for_a_plan=True, elsewhere=bool(query.gpu or memory))

@@ -12,11 +12,11 @@ from pydantic_core import to_json
 
 from tiercel.data.inspection import ShownStep, show_step
 from tiercel.data.preparation import stored_tokenizer
+from tiercel.errors import InputError, SpecError, problem
 from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.drivers import read_output
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import source_fingerprints
-from tiercel.spec.errors import InputError, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel_service.api.admission import STREAMS, USES_STORE
 from tiercel_service.api.context import Service, ServiceDep
@@ -31,10 +31,10 @@ from tiercel_service.api.schemas import (
     TrendsQuery,
     page_of,
 )
+from tiercel_service.db.curves import marks, metrics_after, thinned, validations
+from tiercel_service.db.queries import get_job
+from tiercel_service.db.stretches import trends
 from tiercel_service.jobs.lifecycle import Conflict
-from tiercel_service.store.curves import marks, metrics_after, thinned, validations
-from tiercel_service.store.queries import get_job
-from tiercel_service.store.stretches import trends
 
 _PAGE, _HISTORY = 1000, 500
 _MOST_SAMPLES_SHOWN, _MOST_TOKENS_SHOWN = 2**13, 2**24
@@ -79,9 +79,11 @@ def read_trends(service: ServiceDep, job_id: str, query: Annotated[TrendsQuery, 
 def read_history(service: ServiceDep, job_id: str) -> Response:
     """Up to 500 validated steps; the newest checkpoints, restarts and spikes; and the phases."""
     with service.database.reading() as session:
-        course = JobSpec.restore(get_job(session, job_id).spec).course
+        phase_schedule = JobSpec.restore(get_job(session, job_id).spec).phase_schedule
         records, found = ",".join(validations(session, job_id, _HISTORY)), marks(session, job_id, _HISTORY)
-    phases = [{"phase": each.label, "from_step": each.first_step, "to_step": each.last_step} for each in course.phases]
+    phases = [
+        {"phase": each.label, "from_step": each.first_step, "to_step": each.last_step} for each in phase_schedule.phases
+    ]
     others = json.dumps({"marks": found, "phases": phases})
     return Response(f'{{"validations":[{records}],{others[1:]}', media_type="application/json")
 
@@ -100,7 +102,7 @@ def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
         spec, data, *_ = folder.read_manifest()
         if not 1 <= step <= spec.total_steps:
             raise HTTPException(404, f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
-        before, after = spec.course.after(step - 1), spec.course.after(step)
+        before, after = spec.phase_schedule.after(step - 1), spec.phase_schedule.after(step)
         if after.samples - before.samples > _MOST_SAMPLES_SHOWN or after.tokens - before.tokens > _MOST_TOKENS_SHOWN:
             raise Conflict(
                 f"a step of more than {_MOST_SAMPLES_SHOWN:,} samples or {_MOST_TOKENS_SHOWN:,} tokens is too large to "

@@ -13,8 +13,8 @@ from typing import Any
 import uvicorn
 from filelock import FileLock, Timeout
 
-from tiercel.spec.errors import InputError
-from tiercel.stores.home import make_private
+from tiercel.errors import InputError
+from tiercel.storage.home import make_private
 from tiercel_service.api.admission import MOST_CONNECTIONS
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service

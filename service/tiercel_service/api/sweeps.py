@@ -21,14 +21,14 @@ from tiercel_service.api.continuing import adviser_for, branched, branching_from
 from tiercel_service.api.grids import NewSweep, Point, differing_batches, specs_of
 from tiercel_service.api.jobs import IdempotencyKey, require_no_pins, stored_job
 from tiercel_service.api.schemas import SPEC_EXAMPLE, DeleteQuery, Job, Ranking, Sweep, SweepPage, SweepsQuery
+from tiercel_service.db.curves import own_validations
+from tiercel_service.db.queries import get_sweep
+from tiercel_service.db.tables import JobRow, SweepRow
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.leftovers import remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict, State
 from tiercel_service.jobs.records import add_warnings, digest_of, made_before, new_job
 from tiercel_service.jobs.requests import Caller, Forbidden
-from tiercel_service.store.curves import own_validations
-from tiercel_service.store.queries import get_sweep
-from tiercel_service.store.tables import JobRow, SweepRow
 
 router = APIRouter(prefix="/sweeps", tags=["sweeps"])
 

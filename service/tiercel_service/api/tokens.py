@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, status
 from sqlalchemy import select
 
-from tiercel.spec.errors import SpecError, problem
+from tiercel.errors import SpecError, problem
 from tiercel_service.api.context import Document, Reader, ServiceDep, described_body, require_admin
 from tiercel_service.api.schemas import (
     ADMINISTRATOR,
@@ -19,10 +19,10 @@ from tiercel_service.api.schemas import (
     Token,
     Tokens,
 )
+from tiercel_service.db.tables import JobRow
+from tiercel_service.db.tokens import all_tokens, create_token, revoke_token
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict
-from tiercel_service.store.tables import JobRow
-from tiercel_service.store.tokens import all_tokens, create_token, revoke_token
 
 router = APIRouter(prefix="/tokens", tags=["tokens"], dependencies=[Depends(require_admin)])
 

@@ -9,10 +9,10 @@ from sqlalchemy import delete, func, select, update
 from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Document, Reader, Service, ServiceDep, described_body, require_admin
 from tiercel_service.api.schemas import USER_NAME, AllLimits, Me, NewLimit, Usage, UsageQuery, UserLimit, UserUsage
+from tiercel_service.db.limits import Used, read_limits, usage_by_user
+from tiercel_service.db.queries import NotFound, jobs_in_turn
+from tiercel_service.db.tables import JobRow, LimitRow
 from tiercel_service.jobs.lifecycle import ON_CLUSTER
-from tiercel_service.store.limits import Used, read_limits, usage_by_user
-from tiercel_service.store.queries import NotFound, jobs_in_turn
-from tiercel_service.store.tables import JobRow, LimitRow
 
 router = APIRouter(tags=["users"])
 

@@ -10,7 +10,7 @@ from tiercel_service.cli.common import AsJson, local_time, print_rows, size_in_w
 
 def _service_runs() -> list[str]:
     """List the service's run folders. Those that an earlier release wrote, and new branches, are not registered."""
-    from tiercel.stores import locate
+    from tiercel.storage import locate
     from tiercel_service.settings import Settings
 
     settings = Settings()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tiercel.spec.errors import SpecError
+from tiercel.errors import SpecError
 
 if TYPE_CHECKING:
     from tiercel_service.client import Client

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 from tiercel_service.cli.common import AsJson, connected, is_run_folder, is_sweep, one_line, print_rows
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class _Run(NamedTuple):
     parent_step: int  # up to which its curve is inherited
 
     def own_losses(self) -> Curve:
-        inherited = self.spec.course.after(self.parent_step).tokens
+        inherited = self.spec.phase_schedule.after(self.parent_step).tokens
         return [point for point in self.curve("loss") if point[0] > inherited]
 
     def own_validations(self) -> list["Validation"]:
@@ -48,13 +48,13 @@ class _Run(NamedTuple):
         ]
 
     def curve(self, key: str) -> Curve:
-        course, points = self.spec.course, Curve()
+        phase_schedule, points = self.spec.phase_schedule, Curve()
         for trend in self.trends:
             if key == "loss" and "not_finite" in trend.metrics and key not in trend.metrics:
-                points.append((course.after(trend.to_step).tokens, None))
+                points.append((phase_schedule.after(trend.to_step).tokens, None))
             elif key in trend.metrics:
                 _, middle, mean, *_ = trend.metrics[key]
-                points.append((course.after(round(middle)).tokens, mean))
+                points.append((phase_schedule.after(round(middle)).tokens, mean))
         return points
 
 
@@ -121,7 +121,7 @@ def _training_rows(runs: Sequence[_Run]) -> Rows | str:
 
 
 def _mixes(spec: "JobSpec") -> set[tuple[float | None, ...]]:
-    return {tuple(source.weight for source in phase.spec.data.sources) for phase in spec.course.phases}
+    return {tuple(source.weight for source in phase.spec.data.sources) for phase in spec.phase_schedule.phases}
 
 
 def _validation_rows(runs: Sequence[_Run]) -> Rows | str:

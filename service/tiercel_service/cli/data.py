@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate
+from tiercel.errors import InputError
+from tiercel.storage import locate
 from tiercel_service.cli.common import AsJson, Overrides, connected, is_run_folder, one_line, printable, warn
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tiercel.runs.manifest import PreparedData
     from tiercel.spec.data import Reading
     from tiercel.spec.job import JobSpec
-    from tiercel.stores import File
+    from tiercel.storage import File
 
 app = typer.Typer(help="Tokenize text ahead of time, and read the samples of a step.", no_args_is_help=True)
 
@@ -51,7 +51,7 @@ def _prepared(
     spec_file: Path, overrides: list[str] | None, processes: int | None = None, *, for_a_job: bool = False
 ) -> tuple["JobSpec", "PreparedData", "Tokenizer | None"]:
     from tiercel.data.cache import on_this_machine
-    from tiercel.data.corpus import Itinerary
+    from tiercel.data.corpus import DataSchedule
     from tiercel.data.preparation import (
         find_tokenizer,
         prepare_data,
@@ -74,7 +74,7 @@ def _prepared(
     data = prepare_data(
         spec, tokenizer, byte_progress, partial(on_this_machine, processes=processes), reads_all=for_a_job
     )
-    Itinerary(spec, data).check()
+    DataSchedule(spec, data).check()
     held_out = held_out_sets(spec, data, progress=byte_progress) if for_a_job else ()
     for warning in [*records_left_out(spec, data), *duplicates_notes(held_out)]:
         warn(warning)

@@ -20,7 +20,7 @@ from tiercel_service.shapes import Metrics
 
 
 def _spec() -> dict[str, Any]:
-    from tiercel.runs.allowance import usable_cpus
+    from tiercel.data.cgroup_limits import usable_cpus
 
     cpus_each = min(1, usable_cpus() / 2)
     return {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 from tiercel_service.cli.common import FAILED, STOPPED_BY_SIGNAL, CommandFailed, print_error, warn
 from tiercel_service.cli.train import announce, watch
 
@@ -62,9 +62,9 @@ def _output_kept(files: "DriverFiles") -> Iterator[None]:
 
 
 def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
-    from tiercel.launch import driver
-    from tiercel.launch.inputs import begun_spec
-    from tiercel.launch.ray_train import ray_launcher
+    from tiercel.driver import driver
+    from tiercel.driver.inputs import begun_spec
+    from tiercel.driver.launchers.ray_train import ray_launcher
     from tiercel.resolving.sources import Roots
     from tiercel.resolving.validation import validate_spec
     from tiercel.runs.drivers import Verdict
@@ -83,7 +83,7 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
             ray_launcher(),
             amend=True,  # the service has checked the change
             may_keep_fewer=True,  # a job's spec changes only by the overrides of a request
-            handover=order.handover,
+            resume_state=order.resume_state,
             worker_limit=lambda: limits[0],
             progress=byte_progress,
             warn=warn,
@@ -96,17 +96,16 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
 
 def drive(run_dir: str, number: int) -> None:
     gc.set_threshold(100_000)  # collections would be a fifth of the time that Ray's import takes
-    from tiercel.launch.freeze_guard import killed_if_frozen
+    from tiercel.driver.freeze_guard import killed_if_frozen
+    from tiercel.errors import RunFailed, WorkersLost, as_failure, is_full, is_transient
     from tiercel.runs.drivers import CANNOT_READ_ORDER, STORE_IS_FULL, DriverFiles, Verdict
-    from tiercel.runs.failures import RunFailed, WorkersLost, as_failure
-    from tiercel.stores import locate
-    from tiercel.stores.patience import is_full, may_pass
+    from tiercel.storage import locate
 
     files = DriverFiles(locate(run_dir), number)
     try:
         order = files.read_order()
     except OSError as error:
-        raise CommandFailed(str(error), FAILED if may_pass(error) else CANNOT_READ_ORDER) from None
+        raise CommandFailed(str(error), FAILED if is_transient(error) else CANNOT_READ_ORDER) from None
     with killed_if_frozen(_FROZEN_AFTER_S), _output_kept(files):
         try:
             verdict = _train(run_dir, order, files)
@@ -117,6 +116,6 @@ def drive(run_dir: str, number: int) -> None:
     try:
         files.write_verdict(verdict)
     except OSError as error:
-        status = STORE_IS_FULL if is_full(error) else FAILED if may_pass(error) else CANNOT_READ_ORDER
+        status = STORE_IS_FULL if is_full(error) else FAILED if is_transient(error) else CANNOT_READ_ORDER
         raise CommandFailed(str(error), status) from None
     raise typer.Exit({"succeeded": 0, "stopped": STOPPED_BY_SIGNAL}.get(verdict.outcome, FAILED))

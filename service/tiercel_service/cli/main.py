@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 from tiercel_service.cli import (
     cache,
     capacity,

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate
+from tiercel.errors import InputError
+from tiercel.storage import locate
 from tiercel_service.cli.common import AsJson, CommandFailed, one_line, print_rows, printable, run_folder_of, warn
 from tiercel_service.cli.data import FormatOption, listed
 
@@ -59,8 +59,8 @@ def export(
     modelling_file: Annotated[bool, typer.Option("--modelling-file", help="Even if RecurrentGemma fits.")] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder: safetensors, the tokenizer and a model card."""
+    from tiercel.errors import RunFailed
     from tiercel.inference import export as exporting
-    from tiercel.runs.failures import RunFailed
     from tiercel.runs.folder import RunFolder
 
     options = {"check": check, "modelling_file": modelling_file}

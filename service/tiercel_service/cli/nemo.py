@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tiercel.spec.errors import InputError, SpecError
+from tiercel.errors import InputError, SpecError
 from tiercel_service.cli.common import one_line
 
 
@@ -14,9 +14,9 @@ def import_nemo(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A
     """Print a NeMo Griffin config as a spec, and list what was not carried over or differs."""
     import yaml
 
+    from tiercel.nemo import NemoConfig
     from tiercel.spec.documents import parse_document
     from tiercel.spec.job import JobSpec
-    from tiercel.spec.nemo import NemoConfig
     from tiercel.spec.text import read_text
 
     document = parse_document(read_text(config), str(config))

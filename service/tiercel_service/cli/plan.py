@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tiercel.errors import InputError
 from tiercel.plan.hardware import GpuName
-from tiercel.spec.errors import InputError
 from tiercel_service.cli.common import (
     AsJson,
     Overrides,
@@ -28,14 +28,14 @@ from tiercel_service.cli.phases import phase_lines
 if TYPE_CHECKING:
     from tiercel.plan.measured import Measurement
     from tiercel.plan.plan import Plan
-    from tiercel.spec.capacity import Capacity
+    from tiercel.ray_cluster.capacity import Capacity
 
 _SHOWN = 8  # entries of a list
 
 
 def _this_machine() -> "Capacity":
-    from tiercel.runs.allowance import usable_cpus, usable_memory
-    from tiercel.spec.capacity import Capacity
+    from tiercel.data.cgroup_limits import usable_cpus, usable_memory
+    from tiercel.ray_cluster.capacity import Capacity
 
     node = {"CPU": float(usable_cpus()), "memory": float(usable_memory())}
     if shutil.which("nvidia-smi"):  # torch would take seconds to import

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 from tiercel_service.cli.common import FAILED, AsJson, Overrides, connected, local_time, print_rows, warn
 from tiercel_service.shapes import FINISHED, Sweep
 

@@ -1,6 +1,6 @@
 """`tiercel track`."""
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 from tiercel_service.cli.common import CommandFailed, JobOrRun, run_folder_of
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate
+from tiercel.errors import InputError
+from tiercel.storage import locate
 from tiercel_service.cli.common import (
     STOPPED_BY_SIGNAL,
     CommandFailed,
@@ -24,8 +24,8 @@ from tiercel_service.cli.common import (
 from tiercel_service.cli.phases import DryRun, preview_text
 
 if TYPE_CHECKING:
-    from tiercel.launch.inputs import Inputs
-    from tiercel.launch.launcher import Launcher
+    from tiercel.driver.inputs import Inputs
+    from tiercel.driver.launchers.base import Launcher
     from tiercel.runs.manifest import Origin
     from tiercel.runs.writer import Listener
     from tiercel.spec.job import JobSpec
@@ -45,14 +45,14 @@ def train(
 ) -> None:
     """Run a job, or resume it. Ctrl-C and SIGTERM save at the next step and exit with 75."""
     gc.set_threshold(100_000)  # collections would be a fifth of the time that Ray's import takes
-    from tiercel.launch import driver
-    from tiercel.launch.inputs import begun_spec
-    from tiercel.launch.local import LocalLauncher
-    from tiercel.launch.ray_train import ray_launcher
-    from tiercel.launch.torchrun import TorchrunLauncher, started_by_torchrun
+    from tiercel.driver import driver
+    from tiercel.driver.inputs import begun_spec
+    from tiercel.driver.launchers.local import LocalLauncher
+    from tiercel.driver.launchers.ray_train import ray_launcher
+    from tiercel.driver.launchers.torchrun import TorchrunLauncher, started_by_torchrun
+    from tiercel.errors import RunFailed
     from tiercel.resolving.paths import read_document
     from tiercel.resolving.validation import validate_spec
-    from tiercel.runs.failures import RunFailed
     from tiercel_service.cli.progress import byte_progress
 
     if dry_run:
@@ -97,9 +97,9 @@ def train(
 
 
 def _rehearse(spec: "JobSpec", run_dir: str, origin: "Origin | None", *, amend: bool) -> None:
-    from tiercel.launch.inputs import continuation
+    from tiercel.driver.inputs import continuation
+    from tiercel.errors import RunFailed
     from tiercel.plan.preview import preview
-    from tiercel.runs.failures import RunFailed
     from tiercel.runs.folder import RunFolder
 
     try:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 from tiercel_service.cli.common import AsJson, connected, print_rows, size_in_words
 
 

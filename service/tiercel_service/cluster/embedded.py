@@ -7,11 +7,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from tiercel.launch.private_ray import PrivateRay
-from tiercel.spec.capacity import Capacity, Gang
+from tiercel.ray_cluster.capacity import Capacity, Gang
+from tiercel.ray_cluster.embedded import PrivateRay
 from tiercel.spec.precision import engine_is_installed
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs, last_line
-from tiercel_service.cluster.survey import STARTING, ClusterUnusable, Survey
+from tiercel_service.cluster.state import STARTING, ClusterState, ClusterUnusable
 
 
 class EmbeddedRay:
@@ -40,11 +40,11 @@ class EmbeddedRay:
         self.jobs = RayJobs(ray.jobs_url, ray.token)
         self._nodes: list[dict[str, float]] = []
 
-    def survey(self, gangs: Mapping[Gang, int]) -> Survey:
+    def cluster_state(self, gangs: Mapping[Gang, int]) -> ClusterState:
         self._nodes = self._nodes or self.jobs.nodes()
         if not self._nodes:
             raise ClusterUnusable(STARTING)
-        return Survey(Capacity(self._nodes, self._nodes), engine_is_installed())
+        return ClusterState(Capacity(self._nodes, self._nodes), engine_is_installed())
 
     def why_ended(self, how: str = "has died") -> str:
         with self._log.open("rb") as log:

@@ -5,13 +5,13 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tiercel.launch.node_requests import Reply
-from tiercel.launch.scout import Report
-from tiercel.spec.capacity import ANY_GPU, ASKED, Answer, Capacity, Gang
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
+from tiercel.ray_cluster.autoscaler import Reply
+from tiercel.ray_cluster.capacity import ANY_GPU, ASKED, Answer, Capacity, Gang
+from tiercel.ray_cluster.monitor import Report
+from tiercel_service.cluster.monitor import ClusterMonitor
 from tiercel_service.cluster.ray_jobs import RayJobs
-from tiercel_service.cluster.scouting import Scouting
-from tiercel_service.cluster.survey import Survey
+from tiercel_service.cluster.state import ClusterState
 
 PATIENCE_S = 300  # with no new node; after it a job still asks, but no longer keeps room from others
 _GPU_ANSWER_LASTS_S = 600
@@ -48,7 +48,7 @@ class Growth:
         self._largest: list[dict[str, float]] = []
         self._gpus_may_come, self._gpus_known_until = False, 0.0
 
-    def survey(self, report: Report, gangs: Mapping[Gang, int], now: float) -> Survey:
+    def cluster_state(self, report: Report, gangs: Mapping[Gang, int], now: float) -> ClusterState:
         answers = self._answers(report, gangs, now)
         if reply := self._replies.get(ANY_GPU):
             self._gpus_may_come, self._gpus_known_until = reply.answer.kind != "refused", now + _GPU_ANSWER_LASTS_S
@@ -59,7 +59,7 @@ class Growth:
             self._largest = report.nodes
         gpus_may_come = self._gpus_may_come if now < self._gpus_known_until else None
         capacity = Capacity(report.nodes, self._largest, "autoscaler", gpus_may_come, report.taken)
-        return Survey(capacity, report.has_engine, answers)
+        return ClusterState(capacity, report.has_engine, answers)
 
     def _answers(self, report: Report, gangs: Mapping[Gang, int], now: float) -> dict[Gang, Answer]:
         replies = {**self._replies, **report.replies}  # a new scout takes seconds to get its own
@@ -83,17 +83,17 @@ class ExternalRay:
 
     def __init__(self, jobs: RayJobs) -> None:
         self.jobs = jobs
-        self._scouting, self._growth = Scouting(jobs), Growth()
+        self._monitor, self._growth = ClusterMonitor(jobs), Growth()
 
-    def survey(self, gangs: Mapping[Gang, int]) -> Survey:
-        report = self._scouting.report(gangs)
+    def cluster_state(self, gangs: Mapping[Gang, int]) -> ClusterState:
+        report = self._monitor.report(gangs)
         if report.has_autoscaler:
-            return self._growth.survey(report, gangs, time.monotonic())
-        return Survey(Capacity(report.nodes, report.nodes, "by_hand", taken=report.taken), report.has_engine)
+            return self._growth.cluster_state(report, gangs, time.monotonic())
+        return ClusterState(Capacity(report.nodes, report.nodes, "by_hand", taken=report.taken), report.has_engine)
 
     def is_alive(self) -> bool:
         return True
 
     def stop(self) -> None:
-        self._scouting.close()
+        self._monitor.close()
         self.jobs.close()

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import httpx
 
-from tiercel.launch.private_ray import dead_parts, private_ray, remove_closed_logs
+from tiercel.adapters.ray_core import dead_parts
+from tiercel.ray_cluster.embedded import private_ray, remove_closed_logs
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, RayJobs
 
 _LOGS_STAY_S = 3600  # what a job has printed is in its run folder too

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import httpx
 
-from tiercel.launch.scout import OWNER
+from tiercel.ray_cluster.monitor import OWNER
 
 SAVE_GRACE_S = 600  # between asking a job to stop and killing it
 _ALIVE = ("PENDING", "RUNNING")

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tiercel.runs.drivers import CANNOT_READ_ORDER, STORE_IS_FULL, DriverFiles, Handover, Order, Verdict
-from tiercel.stores import Place
+from tiercel.runs.drivers import CANNOT_READ_ORDER, STORE_IS_FULL, DriverFiles, Order, ResumeState, Verdict
+from tiercel.storage import Place
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Phase, Submission, last_line, python_command
-from tiercel_service.cluster.survey import Ray
+from tiercel_service.cluster.state import Ray
+from tiercel_service.db.tables import JobRow
 from tiercel_service.settings import Settings
-from tiercel_service.store.tables import JobRow
 
 _PATIENCE_S = 30  # of a driver whose workers find no place
 
@@ -18,9 +18,11 @@ def submission_name(job: JobRow) -> str:
 
 def submit(ray: Ray, job: JobRow, run: Place, settings: Settings, *, has_gpus: bool | None) -> None:
     """Nothing that the user wrote is part of the command, and no key of the store's: the nodes have their own."""
-    handover = Handover(job.submission, job.failures, bool(job.step), SAVE_GRACE_S, _PATIENCE_S, has_gpus, job.id)
+    resume_state = ResumeState(
+        job.submission, job.failures, bool(job.step), SAVE_GRACE_S, _PATIENCE_S, has_gpus, job.id
+    )
     roots = settings.resolve_data_roots()
-    DriverFiles(run, job.submission).write_order(Order(job.spec, (roots.folders, roots.secrets), handover))
+    DriverFiles(run, job.submission).write_order(Order(job.spec, (roots.folders, roots.secrets), resume_state))
     environment = {"TIERCEL_STORE": str(settings.resolve_store()), "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_GRACE_S)}
     if ray.ends_with_service:  # its own HOME is a private one
         environment["HOME"] = str(Path.home())
@@ -35,8 +37,6 @@ def ending(job: JobRow, run: Place, submission: Submission) -> Verdict:
         return verdict
     if job.outcome:
         return Verdict(job.outcome, job.failure)
-    if submission.phase is Phase.SUCCEEDED:  # a driver of the first release, which found nothing left to do
-        return Verdict("succeeded")
     if submission.phase is Phase.STOPPED:  # while it was starting
         return Verdict("stopped")
     if submission.phase is Phase.UNKNOWN:

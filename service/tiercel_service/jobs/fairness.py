@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from tiercel.spec.capacity import Demand
+from tiercel.ray_cluster.capacity import Demand
+from tiercel_service.db.limits import Limits
 from tiercel_service.jobs.lifecycle import State
-from tiercel_service.store.limits import Limits
 
 MOST_OVERTAKINGS = 8  # after so many, a job goes first whatever its owner uses
 

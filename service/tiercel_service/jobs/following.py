@@ -5,13 +5,15 @@ import time
 
 import httpx
 
+from tiercel.driver.restart_policy import failures_after, may_restart
+from tiercel.errors import InputError, is_full, is_transient
 from tiercel.runs.drivers import DriverFiles, Verdict
-from tiercel.runs.events import failures_after
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
-from tiercel.stores.patience import is_full, may_pass
 from tiercel_service.cluster.ray_jobs import Phase, Submission, describe_error
-from tiercel_service.cluster.survey import Ray
+from tiercel_service.cluster.state import Ray
+from tiercel_service.db.database import Database
+from tiercel_service.db.queries import get_job
+from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs import attempts
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status, after_driver
@@ -19,9 +21,6 @@ from tiercel_service.jobs.queue import demand_of
 from tiercel_service.jobs.records import set_status, status_of
 from tiercel_service.jobs.webhook import notify
 from tiercel_service.settings import Settings
-from tiercel_service.store.database import Database
-from tiercel_service.store.queries import get_job
-from tiercel_service.store.tables import JobRow
 
 log = logging.getLogger("tiercel")
 
@@ -64,7 +63,7 @@ class JobFollower:
             self.explain_delay(describe_error(error))
         except (InputError, OSError) as error:
             reason = "the store is full; make room" if is_full(error) else f"cannot use the run folder: {error}"
-            if seen and seen.phase is not Phase.ALIVE and not (may_pass(error) or is_full(error)):
+            if seen and seen.phase is not Phase.ALIVE and not (is_transient(error) or is_full(error)):
                 self.record_end(Verdict("failed", reason))
                 return
             # A driver that lives has its own way to the store, and says so itself if that fails.
@@ -90,7 +89,7 @@ class JobFollower:
 
     def _should_pause(self, job: JobRow) -> bool:
         """Or a fault of a few seconds would use up all of a job's restarts."""
-        if job.state != State.STARTING or job.failures >= job.spec["train"]["max_restarts"]:
+        if job.state != State.STARTING or not may_restart(job.failures + 1, job.spec["train"]["max_restarts"]):
             return False
         self._retry_at = self._retry_at or time.monotonic() + backoff_s(job.failures)
         return time.monotonic() < self._retry_at
@@ -109,8 +108,8 @@ class JobFollower:
                 return
             if job.outcome != "lost":  # else the log has counted it
                 job.failures = failures_after(job.failures, "end", {"outcome": outcome})
-            may_restart = job.failures <= job.spec["train"]["max_restarts"]
-            set_status(session, job, after_driver(status_of(job), outcome, reason, may_restart=may_restart))
+            restarts = may_restart(job.failures, job.spec["train"]["max_restarts"])
+            set_status(session, job, after_driver(status_of(job), outcome, reason, may_restart=restarts))
             if outcome == "lost" and job.state == State.QUEUED and job.outcome != "lost":  # else the log has told
                 notify(session, job, "restarted", reason)
         log.info("%s %s%s", job.id, job.state, f": {job.reason!a}" if job.reason else "")

@@ -7,18 +7,19 @@ from typing import Any
 from sqlalchemy import ColumnElement, insert, update
 from sqlalchemy.orm import Session
 
-from tiercel.runs.events import GOES_ON, Event, Record, failures_after
+from tiercel.driver.restart_policy import failures_after
+from tiercel.runs.events import GOES_ON, Event, Record
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
+from tiercel_service.db.curves import NOT_FINITE, newest_val_loss, refresh_peaks
+from tiercel_service.db.database import Database
+from tiercel_service.db.queries import get_job
+from tiercel_service.db.stretches import forget_stretches, summarize
+from tiercel_service.db.tables import EventRow, JobRow
 from tiercel_service.jobs.lifecycle import State, Status
 from tiercel_service.jobs.metering import Meter
 from tiercel_service.jobs.records import add_warnings, set_spec, set_status
 from tiercel_service.jobs.webhook import notify
-from tiercel_service.store.curves import NOT_FINITE, newest_val_loss, refresh_peaks
-from tiercel_service.store.database import Database
-from tiercel_service.store.queries import get_job
-from tiercel_service.store.stretches import forget_stretches, summarize
-from tiercel_service.store.tables import EventRow, JobRow
 
 _EVENTS_PER_TRANSACTION = 500
 _STREAMED = ("metrics", "checkpoint", "damaged", "rewind", "spike")
@@ -139,12 +140,12 @@ class _Batch:
 
     def _rewind(self, step: int) -> None:
         self._abandon(("metrics", "checkpoint"), EventRow.step > step)
-        job, course = self._job, JobSpec.restore(self._job.spec).course
+        job, phase_schedule = self._job, JobSpec.restore(self._job.spec).phase_schedule
         self._changes_after(step)
         forget_stretches(self._session, job, step)
         job.val_loss = newest_val_loss(self._session, job.id)
         if self._is_inherited(step):
             job.step, job.global_batch_size = job.parent_step or 0, None
             return
-        job.step, job.consumed_samples, job.loss = step, course.after(step).samples, None
-        job.global_batch_size = len(course.samples_of(step)) if step else None
+        job.step, job.consumed_samples, job.loss = step, phase_schedule.after(step).samples, None
+        job.global_batch_size = len(phase_schedule.samples_of(step)) if step else None

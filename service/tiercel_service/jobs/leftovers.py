@@ -8,10 +8,10 @@ from pathlib import Path
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from tiercel.stores.scratch import HIDDEN_PREFIX
+from tiercel.storage.scratch import HIDDEN_PREFIX
+from tiercel_service.db.database import Database
+from tiercel_service.db.tables import EventRow, FactRow, JobRow
 from tiercel_service.settings import Settings
-from tiercel_service.store.database import Database
-from tiercel_service.store.tables import EventRow, FactRow, JobRow
 
 LONGEST_BRANCHING_S = 86_400  # for which a replica may still be copying a branch's checkpoint
 RETRY_S = 60

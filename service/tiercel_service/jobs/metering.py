@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 from tiercel.plan.time_left import Clock, Timetable
 from tiercel.runs.events import EventKind, Record
 from tiercel.spec.job import JobSpec
-from tiercel_service.store.limits import DAY_S, Used, charge
-from tiercel_service.store.tables import JobRow
+from tiercel_service.db.limits import DAY_S, Used, charge
+from tiercel_service.db.tables import JobRow
 
 
 @lru_cache(maxsize=256)

@@ -7,10 +7,10 @@ from functools import cache
 from itertools import zip_longest
 from types import MappingProxyType
 
-from tiercel.spec.capacity import ANY_GPU, ASKED, Answer, Capacity, Demand, Gang, Resources
+from tiercel.ray_cluster.capacity import ANY_GPU, ASKED, Answer, Capacity, Demand, Gang, Resources
+from tiercel_service.db.limits import Limits
 from tiercel_service.jobs.fairness import Claim, Shares
 from tiercel_service.jobs.lifecycle import State
-from tiercel_service.store.limits import Limits
 
 _MOST_GANGS = 64  # different ones that the autoscaler is asked for at a time
 _BEHIND = "waiting behind a job with a higher priority or an earlier turn"

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from tiercel.spec.capacity import Capacity, Demand, Gang
-from tiercel_service.cluster.survey import STARTING, Survey
+from tiercel.ray_cluster.capacity import Capacity, Demand, Gang
+from tiercel_service.cluster.state import STARTING, ClusterState
+from tiercel_service.db.database import Database
+from tiercel_service.db.limits import Limits, read_limits, usage_by_user
+from tiercel_service.db.queries import get_fact
+from tiercel_service.db.tables import FactRow, JobRow
 from tiercel_service.jobs.fairness import Claim
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status
 from tiercel_service.jobs.placement import Decisions, place
 from tiercel_service.jobs.records import set_status
-from tiercel_service.store.database import Database
-from tiercel_service.store.limits import Limits, read_limits, usage_by_user
-from tiercel_service.store.queries import get_fact
-from tiercel_service.store.tables import FactRow, JobRow
 
 _REASONS_PER_PASS = 20  # so that a long queue keeps no route waiting for its turn to write
 _RECENT_DAYS = 7  # of usage, which decides between users who hold as many workers
@@ -29,9 +29,13 @@ def demand_of(stored: str) -> Demand:
     return Demand(*json.loads(stored))
 
 
-def publish(database: Database, survey: Survey | str) -> None:
+def publish(database: Database, cluster_state: ClusterState | str) -> None:
     """Instead of a survey, the reason why there is none."""
-    found, fault = (None, survey) if isinstance(survey, str) else ([survey.capacity, survey.has_engine], None)
+    found, fault = (
+        (None, cluster_state)
+        if isinstance(cluster_state, str)
+        else ([cluster_state.capacity, cluster_state.has_engine], None)
+    )
     value = json.loads(json.dumps({"survey": found, "fault": fault}))
     with database.reading() as session:
         is_news = get_fact(session, "cluster") != value
@@ -40,10 +44,10 @@ def publish(database: Database, survey: Survey | str) -> None:
             session.merge(FactRow(name="cluster", value=value))
 
 
-def published(session: Session) -> tuple[Survey | None, str | None]:
+def published(session: Session) -> tuple[ClusterState | None, str | None]:
     """The cluster as last seen, or why it cannot be used."""
     value = get_fact(session, "cluster") or {"survey": None, "fault": STARTING}
-    return value["survey"] and Survey(Capacity(*value["survey"][0]), value["survey"][1]), value["fault"]
+    return value["survey"] and ClusterState(Capacity(*value["survey"][0]), value["survey"][1]), value["fault"]
 
 
 def _rows(session: Session) -> list[Any]:
@@ -53,28 +57,35 @@ def _rows(session: Session) -> list[Any]:
     return list(session.connection().execute(query.order_by(JobRow.priority.desc(), JobRow.number)))
 
 
-class Wishes(NamedTuple):
+class ResourceRequests(NamedTuple):
     gangs: Mapping[Gang, int] = {}  # to ask the autoscaler for
     workers: Mapping[str, int] = {}  # that each elastic job may use
 
 
-def advance_queue(database: Database, survey: Survey | str, lately: Sequence[Wishes] = ()) -> Wishes:
+def advance_queue(
+    database: Database, cluster_state: ClusterState | str, lately: Sequence[ResourceRequests] = ()
+) -> ResourceRequests:
     """`lately` has those of the last seconds, on which a driver may still be acting."""
     with database.reading() as session:
         rows, limits = _rows(session), read_limits(session)
         hours = {user: used.worker_hours for user, used in usage_by_user(session, _RECENT_DAYS).items() if limits}
-    if isinstance(survey, str):
-        decisions = Decisions(wait={row.id: survey for row in rows if row.state == State.QUEUED})
+    if isinstance(cluster_state, str):
+        decisions = Decisions(wait={row.id: cluster_state for row in rows if row.state == State.QUEUED})
     else:
-        allowed = dict(sorted((pair for wishes in lately for pair in wishes.workers.items()), key=lambda pair: pair[1]))
+        allowed = dict(
+            sorted(
+                (pair for resource_requests in lately for pair in resource_requests.workers.items()),
+                key=lambda pair: pair[1],
+            )
+        )
         claims = [
             Claim(job, priority, demand_of(need), State(state), held, owner, allowed.get(job, 0), overtaken, number)
             for job, priority, need, state, held, owner, overtaken, number, _ in rows
         ]
-        decisions = place(claims, survey.capacity, survey.answers, limits, hours)
+        decisions = place(claims, cluster_state.capacity, cluster_state.answers, limits, hours)
     _apply(database, decisions, rows, limits)
     elastic = {row.id for row in rows if (demand := demand_of(row.demand)).most > demand.fewest}
-    return Wishes(decisions.ask, {job: count for job, count in decisions.workers.items() if job in elastic})
+    return ResourceRequests(decisions.ask, {job: count for job, count in decisions.workers.items() if job in elastic})
 
 
 def _holdings(rows: list[Any]) -> set[str]:

@@ -10,10 +10,11 @@ from typing import TypeVar
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
+from tiercel.ray_cluster.capacity import Demand
 from tiercel.spec.job import JobSpec
+from tiercel_service.db.tables import EventRow, JobRow, LabelRow, SweepRow
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status
 from tiercel_service.jobs.webhook import notify
-from tiercel_service.store.tables import EventRow, JobRow, LabelRow, SweepRow
 
 _MOST_WARNINGS = 200
 _Made = TypeVar("_Made", JobRow, SweepRow)
@@ -50,7 +51,7 @@ def set_status(session: Session, job: JobRow, status: Status) -> None:
 def set_spec(session: Session, job: JobRow, spec: JobSpec) -> None:
     earlier_labels = job.spec["labels"] if job.spec else {}
     job.spec, job.name, job.priority = spec.model_dump(mode="json"), spec.name, spec.priority
-    job.demand, job.total_steps = json.dumps(spec.demand), spec.total_steps
+    job.demand, job.total_steps = json.dumps(Demand.of(spec)), spec.total_steps
     session.add(job)
     if spec.labels != earlier_labels:
         session.execute(delete(LabelRow).filter_by(job_id=job.id))

@@ -8,12 +8,12 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from tiercel.spec.job import JobSpec
+from tiercel_service.db.limits import read_limits
+from tiercel_service.db.tables import ChangeRow, JobRow, SweepRow
 from tiercel_service.jobs.leftovers import RETRY_S, note_leftover
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, State, after_cancel, after_pause, after_resume
 from tiercel_service.jobs.records import enqueue, made_before, set_spec, set_status, status_of
 from tiercel_service.shapes import RoleName
-from tiercel_service.store.limits import read_limits
-from tiercel_service.store.tables import ChangeRow, JobRow, SweepRow
 
 
 class Forbidden(Exception):

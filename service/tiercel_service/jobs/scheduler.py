@@ -11,26 +11,26 @@ from itertools import count
 
 import httpx
 
+from tiercel.errors import InputError
 from tiercel.runs.drivers import Verdict
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
 from tiercel_service.cluster.embedded import EmbeddedRay
 from tiercel_service.cluster.external import ExternalRay, find_ray_token
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Phase, RayJobs, describe_error
-from tiercel_service.cluster.survey import STARTING, ClusterUnusable, Ray, Survey
+from tiercel_service.cluster.state import STARTING, ClusterState, ClusterUnusable, Ray
+from tiercel_service.db.database import Database
+from tiercel_service.db.queries import NotFound, branches_without_their_curve, jobs_in_turn
+from tiercel_service.db.stretches import summarize_old_curves
+from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs import attempts
 from tiercel_service.jobs.following import JobFollower, backoff_s
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.leftovers import remove_due_leftovers, remove_old_scratch
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
-from tiercel_service.jobs.queue import Wishes, advance_queue, publish
+from tiercel_service.jobs.queue import ResourceRequests, advance_queue, publish
 from tiercel_service.jobs.trackers import catch_trackers_up
 from tiercel_service.jobs.webhook import Webhook
 from tiercel_service.settings import Settings
-from tiercel_service.store.database import Database
-from tiercel_service.store.queries import NotFound, branches_without_their_curve, jobs_in_turn
-from tiercel_service.store.stretches import summarize_old_curves
-from tiercel_service.store.tables import JobRow
 
 log = logging.getLogger("tiercel")
 
@@ -40,7 +40,7 @@ _PAUSE_AFTER_ERROR_S = 2
 _POLLS_TO_OBEY = 10  # within which a driver that grows by its limit has said so
 
 
-class _Errands:
+class _BackgroundTasks:
     """At most one at a time under each name, on a thread that nothing waits for."""
 
     def __init__(self) -> None:
@@ -49,10 +49,10 @@ class _Errands:
     def is_busy(self, name: str) -> bool:
         return name in self._running
 
-    def start(self, name: str, errand: Callable[[], None]) -> None:
+    def start(self, name: str, task: Callable[[], None]) -> None:
         def run() -> None:
             try:
-                errand()
+                task()
             except Exception:
                 log.exception("the scheduler will try %s again", name)
                 time.sleep(_PAUSE_AFTER_ERROR_S)
@@ -71,9 +71,9 @@ class Scheduler:
         if not ray and (url := settings.resolve_ray_url()):
             self._ray = ExternalRay(RayJobs(url, find_ray_token(), owner=str(settings.home)))
         self._leads: bool | None = None
-        self._survey: Survey | str = STARTING  # or why there is none
-        self._wishes, self.errands = Wishes(), _Errands()
-        self._lately: deque[Wishes] = deque(maxlen=_POLLS_TO_OBEY)
+        self._cluster_state: ClusterState | str = STARTING  # or why there is none
+        self._requests, self.background_tasks = ResourceRequests(), _BackgroundTasks()
+        self._lately: deque[ResourceRequests] = deque(maxlen=_POLLS_TO_OBEY)
         self._chores: dict[str, Callable[[], None]] = {
             "inherited curves": self._ingest_inherited_curves,
             "leftovers": partial(remove_due_leftovers, database, settings),
@@ -94,7 +94,7 @@ class Scheduler:
         """Only an embedded Ray counts: a replica must stay reachable to tell what is wrong with any other."""
         if self._leads is False or (self._ray is not None and self._ray.is_alive()):
             return None
-        return self._survey if isinstance(self._survey, str) else STARTING
+        return self._cluster_state if isinstance(self._cluster_state, str) else STARTING
 
     def start(self) -> None:
         self._thread.start()
@@ -156,8 +156,8 @@ class Scheduler:
     def tick(self, ray: Ray, *, ask_ray: bool = True) -> None:
         """One pass over the queue and the jobs. Steps are ingested even while Ray does not answer."""
         for name, chore in self._chores.items() if (is_round := ask_ray) else ():
-            if not self.errands.is_busy(name):
-                self.errands.start(name, chore)
+            if not self.background_tasks.is_busy(name):
+                self.background_tasks.start(name, chore)
         if ask_ray and not self._closing.is_set():
             ask_ray = self._place(ray)
         jobs = self._jobs(*ON_CLUSTER)
@@ -173,7 +173,7 @@ class Scheduler:
     def _place(self, ray: Ray) -> bool:
         """Gives whether Ray answers."""
         try:
-            self._learn(ray.survey(self._wishes.gangs))
+            self._learn(ray.cluster_state(self._requests.gangs))
         except ClusterUnusable as error:
             self._learn(str(error))
         except httpx.HTTPError as error:
@@ -181,16 +181,16 @@ class Scheduler:
             return False
         return True
 
-    def _learn(self, survey: Survey | str) -> None:
-        self._survey = survey
-        if isinstance(survey, str):
-            self._tell(survey)
+    def _learn(self, cluster_state: ClusterState | str) -> None:
+        self._cluster_state = cluster_state
+        if isinstance(cluster_state, str):
+            self._tell(cluster_state)
         else:
-            cpus, gpus = (survey.capacity.total(name, at_most=False) for name in ("CPU", "GPU"))
+            cpus, gpus = (cluster_state.capacity.total(name, at_most=False) for name in ("CPU", "GPU"))
             self._tell(f"Ray is ready, with {cpus:g} CPUs and {gpus:g} GPUs")
-        publish(self._database, survey)
-        self._wishes = advance_queue(self._database, survey, self._lately)
-        self._lately.append(self._wishes)
+        publish(self._database, cluster_state)
+        self._requests = advance_queue(self._database, cluster_state, self._lately)
+        self._lately.append(self._requests)
 
     def _tell(self, news: str) -> None:
         if news != self._news:
@@ -220,16 +220,16 @@ class Scheduler:
         closing = self._closing.is_set() and ray.ends_with_service
         should_stop = closing or job.state == State.STOPPING
         # Before Ray is asked: what it said while an errand was submitting would be out of date.
-        is_free = not self.errands.is_busy(job.id)
+        is_free = not self.background_tasks.is_busy(job.id)
         seen = None
         if (job.id in self._due and is_free) or (may_ask and should_stop):
             self._due.discard(job.id)
             if (seen := ray.jobs.status(name)).phase is Phase.ALIVE and should_stop:
                 ray.jobs.stop(name)
         if is_free and (seen or is_round or not follower.folder.place.is_remote):  # a bucket charges for each look
-            has_gpus = None if isinstance(self._survey, str) else self._survey.capacity.has_gpus
-            limit = self._wishes.workers.get(job.id)
-            self.errands.start(job.id, partial(follower.follow, ray, seen, limit, has_gpus, closing=closing))
+            has_gpus = None if isinstance(self._cluster_state, str) else self._cluster_state.capacity.has_gpus
+            limit = self._requests.workers.get(job.id)
+            self.background_tasks.start(job.id, partial(follower.follow, ray, seen, limit, has_gpus, closing=closing))
 
     def _ingest_inherited_curves(self) -> None:
         with self._database.reading() as session:

@@ -5,12 +5,12 @@ import time
 
 from sqlalchemy import select, update
 
+from tiercel.errors import InputError
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
 from tiercel.tracking.followers import catch_up
+from tiercel_service.db.database import Database
+from tiercel_service.db.tables import JobRow
 from tiercel_service.settings import Settings
-from tiercel_service.store.database import Database
-from tiercel_service.store.tables import JobRow
 
 log = logging.getLogger("tiercel")
 

@@ -10,8 +10,8 @@ import httpx
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from tiercel_service.store.database import Database
-from tiercel_service.store.tables import JobRow, NoticeRow
+from tiercel_service.db.database import Database
+from tiercel_service.db.tables import JobRow, NoticeRow
 
 log = logging.getLogger("tiercel")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 
 _TAG = "$"
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "set": set, "dict": dict}

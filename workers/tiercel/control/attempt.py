@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
+from tiercel.checkpoints.format import Checkpoint
 from tiercel.data.validation import ValidationInputs
-from tiercel.runs.checkpoints import Checkpoint
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import PreparedData
-from tiercel.spec.course import Phase
 from tiercel.spec.job import JobSpec
+from tiercel.spec.phase_schedule import Phase
 
 START_ALLOWANCE_S = 1800  # importing, building, loading and compiling are slow and silent
 _LONGEST_TIMEOUT_S = 20 * 86_400  # gloo counts milliseconds in 31 bits
@@ -47,7 +47,7 @@ class Attempt:
     @property
     def phase(self) -> Phase:
         """The one that it trains, and does not go beyond."""
-        return self.spec.course.at(self.from_step + 1)
+        return self.spec.phase_schedule.at(self.from_step + 1)
 
     @property
     def peer_timeout(self) -> timedelta:

@@ -21,8 +21,8 @@ from typing import Any, Self
 
 from tiercel.control.attempt import Address, Attempt
 from tiercel.control.stalls import Member, StallDetector
+from tiercel.errors import WorkersLost
 from tiercel.runs.events import EventKind, Record
-from tiercel.runs.failures import WorkersLost
 
 _HANDSHAKE_S, _LAST_WORDS_S = 60, 5
 _POLL_S = 0.05
@@ -59,19 +59,19 @@ class _Line:
         return [json.loads(message) for message in messages]
 
 
-class Hub:
+class ControlServer:
     """The driver's side. `hear` gets all but heartbeats, on one thread. Once it is closed, workers exit.
 
     With a thread for each rank, a thousand of them spend their time asking for the interpreter's lock.
     """
 
-    def __init__(self, host: str, pulse: StallDetector, hear: Callable[[str, Record], None]) -> None:
+    def __init__(self, host: str, stall_detector: StallDetector, hear: Callable[[str, Record], None]) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * pulse.workers + 1024)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * stall_detector.workers + 1024)), hard))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
-        self.pulse, self._hear = pulse, hear
+        self.stall_detector, self._hear = stall_detector, hear
         self._lines, self._admitting = selectors.DefaultSelector(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="hub", daemon=True)
         self._first: _Line | None = None  # rank 0's
@@ -136,23 +136,23 @@ class Hub:
             if line.rank is None:
                 line.rank = (member := Member(**body)).rank
                 self._first = self._first if member.rank else line
-                if self.pulse.join(member):
+                if self.stall_detector.join(member):
                     self._hear("joined", {})
             elif kind == "beat":
-                self.pulse.beat(line.rank, **body)
+                self.stall_detector.heartbeat(line.rank, **body)
                 with suppress(OSError):  # a worker that has died may have said more
                     line.send("answer", stop=self._must_stop)
             elif kind == "bye":
                 if body["has_finished"]:
                     self._finished_ranks += 1
-                if self._finished_ranks == self.pulse.workers:
+                if self._finished_ranks == self.stall_detector.workers:
                     self.all_finished.set()
                 raise EOFError
             else:
                 self._hear(kind, body)
 
 
-class Link:
+class ControlClient:
     """A worker's side. It ends the process when the driver has gone, or has been silent for `patience_s`."""
 
     def __init__(self, attempt: Attempt, rank: int, node: str | None = None, patience_s: float | None = None) -> None:

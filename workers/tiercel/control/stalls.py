@@ -34,11 +34,11 @@ class StallDetector:
 
     def join(self, member: Member) -> bool:
         """Gives whether all are there."""
-        self.beat(member.rank, 0, False)
+        self.heartbeat(member.rank, 0, False)
         self.members = {**self.members, member.rank: member}
         return len(self.members) == self.workers
 
-    def beat(self, rank: int, work: int, has_stepped: bool) -> None:
+    def heartbeat(self, rank: int, work: int, has_stepped: bool) -> None:
         if work != self._work.get(rank):
             self._advanced_at = self._now
         self._work[rank], self._heard_at[rank] = work, self._now

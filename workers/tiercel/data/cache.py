@@ -27,14 +27,13 @@ from tiercel.data import fingerprints
 from tiercel.data.encoding import Encoding
 from tiercel.data.token_files import Probes, TokenFile
 from tiercel.data.tokenizing import Encoder, Tokenized, default_processes, encoder, require_text, tokenize
+from tiercel.errors import InputError, is_transient
 from tiercel.resolving.formats import compression_of, file_format, named_format
 from tiercel.runs.manifest import PreparedSource
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError
-from tiercel.stores import File, OnDisk, Place, locate
-from tiercel.stores.home import make_private
-from tiercel.stores.parallel import in_order
-from tiercel.stores.patience import may_pass
+from tiercel.storage import File, OnDisk, Place, locate
+from tiercel.storage.home import make_private
+from tiercel.storage.parallel import in_order
 
 CACHE_FORMAT = 2
 _QUICK_BYTES = 2**25
@@ -89,7 +88,7 @@ def explaining_failure(source: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if may_pass(error):
+        if is_transient(error):
             raise
         cure = "make room, or set TIERCEL_STORE"
         raise InputError(f"cannot cache {source} in {cache_folder()} ({error}); {cure}") from None

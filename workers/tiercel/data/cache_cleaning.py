@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from tiercel.data.cache import cache_folder, digest_of
+from tiercel.errors import InputError
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest
-from tiercel.spec.errors import InputError
-from tiercel.stores import File, Place
+from tiercel.storage import File, Place
 
 _LONGEST_START_S = 2 * 86_400  # after which a driver that has left no manifest is taken to have been killed
 _KINDS = {"entries": "tokens", "packings": "packed records", "held-out": "held-out set"}

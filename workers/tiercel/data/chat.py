@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError
 from tiercel.spec.data import TextRules
-from tiercel.spec.errors import InputError
 
 Chat = dict[str, Any]  # `messages`, and perhaps `tools`
 

@@ -10,13 +10,13 @@ from tiercel.data.order import shuffled
 from tiercel.data.split import Split
 from tiercel.data.streams import Dataset, PackedStream, Part, Sample, Stream, TokenStream
 from tiercel.data.token_files import TokenFile
+from tiercel.errors import InputError, Problem, SpecError
 from tiercel.runs.manifest import Packing, PreparedData, PreparedSource, by_source
-from tiercel.spec.course import Phase
 from tiercel.spec.data import Skips
-from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, Role, key_of
-from tiercel.stores import locate
+from tiercel.spec.phase_schedule import Phase
+from tiercel.storage import locate
 
 
 class Origin(NamedTuple):
@@ -67,11 +67,11 @@ def _packing(source: PreparedSource, phase: Phase) -> Packing | None:
     return source.packings[length] if source.packings else None
 
 
-class Itinerary:
+class DataSchedule:
     """All phases' order, from the sources' sizes alone."""
 
     def __init__(self, spec: JobSpec, data: PreparedData) -> None:
-        self.course, self._known = spec.course, {role: by_source(spec, data, role) for role in ROLES}
+        self.phase_schedule, self._known = spec.phase_schedule, {role: by_source(spec, data, role) for role in ROLES}
 
     def sources(self, phase: Phase, role: Role) -> list[PreparedSource]:
         data = phase.spec.data
@@ -85,11 +85,11 @@ class Itinerary:
             sources = self.sources(phase, "sources")
             return [Sized.of(each.content, each.tokens, _packing(each, phase), each.document_count) for each in sources]
 
-        return mixes(self.course.phases[:phases], sizes, self.course.held_out_fraction)
+        return mixes(self.phase_schedule.phases[:phases], sizes, self.phase_schedule.held_out_fraction)
 
     def check(self) -> None:
         """Raises SpecError if the sources cannot feed every phase."""
-        pairs = list(zip(self.course.phases, self.mixes(), strict=True))
+        pairs = list(zip(self.phase_schedule.phases, self.mixes(), strict=True))
         for check in (self._too_short, self._nothing_held_out, self._wrapping):
             if problems := list(dict.fromkeys(found for pair in pairs for found in check(*pair))):
                 raise SpecError(problems)
@@ -135,9 +135,12 @@ class Corpus:
     """Of the phase that has that step. It opens no other phase's files."""
 
     def __init__(self, spec: JobSpec, data: PreparedData, step: int = 1) -> None:
-        self._itinerary = Itinerary(spec, data)
-        self.phase = phase = self._itinerary.course.at(step)
-        self.sources, mix = self._itinerary.sources(phase, "sources"), self._itinerary.mixes(phase.place + 1)[-1]
+        self._data_schedule = DataSchedule(spec, data)
+        self.phase = phase = self._data_schedule.phase_schedule.at(step)
+        self.sources, mix = (
+            self._data_schedule.sources(phase, "sources"),
+            self._data_schedule.mixes(phase.place + 1)[-1],
+        )
         parts = [
             Part(self._open(source), lane.split, phase.spec.batch.seq_length, is_held_out=False)
             for source, lane in zip(self.sources, mix.lanes, strict=True)
@@ -151,7 +154,7 @@ class Corpus:
         if not self.phase.spec.data.validation:
             return [part._replace(is_held_out=True) for part in self.train.parts]
         parts = []
-        for stream in map(self._open, self._itinerary.sources(self.phase, "validation")):
+        for stream in map(self._open, self._data_schedule.sources(self.phase, "validation")):
             size = stream.count_samples(length) if isinstance(stream, PackedStream) else stream.size - 1
             parts.append(Part(stream, Split(0, size), length, is_held_out=True))
         return parts

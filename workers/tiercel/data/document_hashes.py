@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tiercel.data.cache import SETTLED_AFTER_S, Progress, cache_folder, digest_of, explaining_failure, no_progress
 from tiercel.data.token_files import TokenFile
-from tiercel.stores import Place
+from tiercel.storage import Place
 
 HASH_TYPE = np.dtype("<u8")
 Hashes = NDArray[np.uint64]

@@ -12,9 +12,9 @@ from tiercel.data.chat import ChatTemplate
 from tiercel.data.readers import CHUNK_CHARACTERS, Chunk, pieces_of
 from tiercel.data.token_files import type_for
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError, SpecError, problem
 from tiercel.spec.data import Reading, TextRules
-from tiercel.spec.errors import InputError, SpecError, problem
-from tiercel.stores import Place
+from tiercel.storage import Place
 
 RulesT = TypeVar("RulesT", bound=TextRules)
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from tiercel.data.token_files import Probes, TokenFile, TokenWriter
+from tiercel.errors import InputError
 from tiercel.runs.manifest import PreparedSource
-from tiercel.spec.errors import InputError
-from tiercel.stores import File, locate
-from tiercel.stores.scratch import scratch_folder
+from tiercel.storage import File, locate
+from tiercel.storage.scratch import scratch_folder
 
 _READ_WHOLE_UP_TO = 2**30  # bytes of a source
 _PROBES, _PROBE_BYTES = 4096, 2**14  # of a larger one

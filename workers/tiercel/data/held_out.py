@@ -19,39 +19,41 @@ from numpy.typing import NDArray
 
 from tiercel.data import overlap
 from tiercel.data.cache import Progress, cache_folder, digest_of, explaining_failure, new_pair, no_progress
-from tiercel.data.corpus import Corpus, Itinerary
+from tiercel.data.corpus import Corpus, DataSchedule
 from tiercel.data.document_hashes import HASH_TYPE, Hashes
 from tiercel.data.order import Blend
 from tiercel.data.records import RECORD_TYPE, unmarked
 from tiercel.data.streams import Dataset, Part, Sample
 from tiercel.data.token_files import TokenFile, TokenWriter
+from tiercel.errors import InputError
 from tiercel.runs.manifest import HeldOutSet, PreparedData
-from tiercel.spec.course import Course, Phase
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import Role, key_of
-from tiercel.stores import Place
+from tiercel.spec.phase_schedule import Phase, PhaseSchedule
+from tiercel.storage import Place
 
 _FORMAT = 1
 _FEWEST_SAMPLES = 64  # of each source for its own loss, where it has them and `val_samples` is no lower
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-def val_loss_phase(course: Course, phase: Phase) -> Phase:
+def val_loss_phase(phase_schedule: PhaseSchedule, phase: Phase) -> Phase:
     """Give the phase whose held-out set `val_loss` is on: the first that has one. Earlier editions take each's own."""
     if not phase.spec.data.spreads_held_out:
         return phase
-    return next((each for each in course.phases if each.spec.data.validation or course.held_out_fraction), phase)
+    return next(
+        (each for each in phase_schedule.phases if each.spec.data.validation or phase_schedule.held_out_fraction), phase
+    )
 
 
 def _role(phase: Phase) -> Role:
     return "validation" if phase.spec.data.validation else "sources"
 
 
-def drawn_from(itinerary: Itinerary, phase: Phase) -> str:
+def drawn_from(data_schedule: DataSchedule, phase: Phase) -> str:
     """Digest what decides a phase's held-out set. Phases with the same digest share one."""
-    spec, contents = phase.spec, [source.content for source in itinerary.sources(phase, _role(phase))]
-    splits = None if spec.data.validation else [lane.split for lane in itinerary.mixes(phase.place + 1)[-1].lanes]
+    spec, contents = phase.spec, [source.content for source in data_schedule.sources(phase, _role(phase))]
+    splits = None if spec.data.validation else [lane.split for lane in data_schedule.mixes(phase.place + 1)[-1].lanes]
     settings = spec.batch.seq_length, spec.data.reset_at_documents, spec.train.val_samples, spec.data.spreads_held_out
     return digest_of(contents, splits, settings)
 
@@ -99,7 +101,7 @@ class _Drawing:
     def __init__(self, spec: JobSpec, data: PreparedData, phase: Phase, progress: Progress) -> None:
         self._spec, self._phase, self._progress = spec, phase, progress
         self._keys = [key_of(source, phase.spec.data) for source in getattr(phase.spec.data, _role(phase))]
-        self._sources = Itinerary(spec, data).sources(phase, _role(phase))
+        self._sources = DataSchedule(spec, data).sources(phase, _role(phase))
         self._choices = list(_choose(Corpus(spec, data, phase.first_step).held_out(), phase.spec))
         self._trained = overlap.training_sources(spec, data) if spec.data.spreads_held_out else []
 
@@ -178,10 +180,10 @@ class _Drawing:
 
 def draw(spec: JobSpec, data: PreparedData, phase: Phase, progress: Progress = no_progress) -> HeldOutSet:
     """Find a phase's held-out set in the token cache, or make it there. The phase's sources must be open."""
-    itinerary = Itinerary(spec, data)
-    origin = drawn_from(itinerary, phase)
+    data_schedule = DataSchedule(spec, data)
+    origin = drawn_from(data_schedule, phase)
     trained = [(each.prepared.content, each.prepared.digest) for each in overlap.training_sources(spec, data)]
-    own = [source.digest for source in itinerary.sources(phase, _role(phase))]
+    own = [source.digest for source in data_schedule.sources(phase, _role(phase))]
     entry = cache_folder() / "held-out" / f"{digest_of(_FORMAT, origin, own, trained, spec.model.vocabulary)}.json"
     with explaining_failure("the held-out set"):
         if not entry.has_appeared():

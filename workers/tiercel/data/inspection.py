@@ -1,6 +1,5 @@
 """The samples of any step, as text, with where they came from."""
 
-import hashlib
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,17 +12,16 @@ from numpy.typing import NDArray
 from tiercel.data.cache import documents_in_format_1
 from tiercel.data.corpus import Corpus
 from tiercel.data.records import unmarked
+from tiercel.data.sample_hash import data_hash, hash_samples
 from tiercel.data.streams import PackedStream, Stream
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError
 from tiercel.resolving.sources import source_files
 from tiercel.runs.manifest import PreparedData, PreparedSource
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.stores import locate
-from tiercel.stores.parallel import in_order
-
-HASH_DIGITS = 16
+from tiercel.storage import locate
+from tiercel.storage.parallel import in_order
 
 
 @dataclass(frozen=True)
@@ -57,11 +55,6 @@ class ShownStep:
     samples: list[ShownSample]
 
 
-def data_hash(samples: NDArray[Any]) -> str:
-    """samples: [..., L + 1], in the step's order."""
-    return hashlib.sha256(samples.astype("<u4").tobytes()).hexdigest()[:HASH_DIGITS]
-
-
 class _FileNames:
     def __init__(self, path: str, reading: Reading, prepared: PreparedSource, stream: Stream) -> None:
         self._files = [file.bin for file in stream.files]
@@ -85,7 +78,7 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
     """Past or future: the order follows from the spec."""
     if not 1 <= step <= spec.total_steps:
         raise InputError(f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
-    corpus, positions = Corpus(spec, data, step), spec.course.samples_of(step)
+    corpus, positions = Corpus(spec, data, step), spec.phase_schedule.samples_of(step)
     train, spec = corpus.train, corpus.phase.spec
     length = spec.batch.seq_length
     names: dict[int, _FileNames] = {}
@@ -110,4 +103,4 @@ def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, st
         return ShownSample(train.skips.position(consumed), path, *place, text, tokens + padding, **of_records)
 
     samples = [show(positions[0]), *in_order(show, positions[1:], 32 if train.is_remote else 1)]
-    return ShownStep(step, data_hash(np.array([sample.tokens for sample in samples])), samples)
+    return ShownStep(step, data_hash([hash_samples(np.array([sample.tokens for sample in samples]))]), samples)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tiercel.data.order import Blend
 from tiercel.data.split import Split
 from tiercel.runs.manifest import Packing
-from tiercel.spec.course import Phase
 from tiercel.spec.data import Skips
+from tiercel.spec.phase_schedule import Phase
 
 
 class Sized(NamedTuple):
@@ -23,7 +23,7 @@ class Sized(NamedTuple):
         return cls(content, tokens, packing and (packing.samples, packing.held_out), documents)
 
 
-class Lane(NamedTuple):
+class SourceCursor(NamedTuple):
     """A source cut into samples of one length, and its way through them."""
 
     key: int  # of its shuffle
@@ -35,7 +35,7 @@ class Lane(NamedTuple):
 class Mix(NamedTuple):
     """Phases that leave the sources, their weights and the length alone share one."""
 
-    lanes: list[Lane]
+    lanes: list[SourceCursor]
     shares: list[Fraction]
     blend: Blend
     first_position: int
@@ -72,7 +72,7 @@ def _split_text(source: Sized, length: int, fraction: float, first: Split | None
 
 def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[Sized]], held_out: float) -> list[Mix]:
     """One for each phase. A phase's follows from it and from those before it alone."""
-    lanes: dict[Hashable, Lane] = {}
+    lanes: dict[Hashable, SourceCursor] = {}
     first_splits: dict[Hashable, Split] = {}
     found: list[Mix] = []
     names: list[Hashable] = []
@@ -86,10 +86,10 @@ def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[Sized]], he
             names.append(name := (content, copies[content], length, data.shuffle))
             copies[content] += 1
             if name not in lanes and packed:
-                lanes[name] = Lane(len(lanes), packed[0], Split(*packed))
+                lanes[name] = SourceCursor(len(lanes), packed[0], Split(*packed))
             elif name not in lanes:
                 split = _split_text(source, length, held_out, first_splits.get(content), spread=data.spreads_held_out)
-                lanes[name] = Lane(len(lanes), split.size(held_out=False) // length, split)
+                lanes[name] = SourceCursor(len(lanes), split.size(held_out=False) // length, split)
                 first_splits.setdefault(content, split)
         own = [lanes[name] for name in names]
         weights = [source.weight or max(1, lane.size) for source, lane in zip(data.sources, own, strict=True)]

@@ -14,10 +14,10 @@ from tiercel.data.readers import read_chunks
 from tiercel.data.records import RECORD_TYPE
 from tiercel.data.token_files import type_for
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError
 from tiercel.resolving.formats import file_format
 from tiercel.resolving.sources import source_files
 from tiercel.runs.manifest import PreparedData, PreparedSource
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import SourceKey, listed_sources
 

@@ -18,9 +18,9 @@ from tiercel.data.cache import cache_folder, digest_of, explaining_failure, new_
 from tiercel.data.records import RECORD_TYPE
 from tiercel.data.split import Split
 from tiercel.data.token_files import TokenFile, TokenWriter
+from tiercel.errors import InputError
 from tiercel.runs.manifest import Packing, PreparedSource
-from tiercel.spec.errors import InputError
-from tiercel.stores import Place
+from tiercel.storage import Place
 
 _PACKING_FORMAT = 1
 _WINDOW_TOKENS, _WINDOW_SAMPLES = 2**20, 64  # are packed together, whichever is more

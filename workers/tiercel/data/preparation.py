@@ -12,15 +12,15 @@ from tiercel.data.packing import HoldOut, packed
 from tiercel.data.settings import Settings, encoding_of
 from tiercel.data.token_files import TokenFile, type_for
 from tiercel.data.tokenizer import JsonTokenizer, Tokenizer, load_tokenizer
+from tiercel.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.resolving.pretrained import model_folder, read_pretrained
 from tiercel.resolving.sources import Lister, Listing, Missing, is_tokenized, list_source, source_files, tokenizer_file
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest, Packing, PreparedData, PreparedSource
-from tiercel.spec.course import Phase
 from tiercel.spec.data import EDITION, is_hub_name
-from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, Listed, data_by_phase, listed_sources
+from tiercel.spec.phase_schedule import Phase
 
 CHANGED = "has changed since the run began; restore it"
 _NAMED_FILES = 5  # of each sort that is left out
@@ -121,7 +121,7 @@ def _listings(sources: Iterable[Listed], lister: Lister) -> Iterator[tuple[str, 
 
 def source_warnings(spec: JobSpec, step: int = 0, lister: Lister = list_source) -> list[str]:
     """Name the side files that the phases after that step leave out."""
-    first = spec.course.at(step + 1).place
+    first = spec.phase_schedule.at(step + 1).place
     to_come = (each for role in ROLES for each in listed_sources(spec, role) if each.places[-1] >= first)
     return [note for source, listing in _listings(to_come, lister) for note in left_out_notes(source, listing)]
 
@@ -135,7 +135,7 @@ def too_long_note(source: str, seq_length: int, packing: Packing, *, is_estimate
 
 def records_left_out(spec: JobSpec, data: PreparedData, step: int = 0) -> Iterator[str]:
     """Warnings, for the phases after that step."""
-    lengths = {phase.spec.batch.seq_length for phase in spec.course.phases if phase.last_step > step}
+    lengths = {phase.spec.batch.seq_length for phase in spec.phase_schedule.phases if phase.last_step > step}
     for role in ROLES:
         for each, prepared in zip(listed_sources(spec, role), data[role], strict=True):
             packings = (prepared.packings or {}).items()
@@ -144,9 +144,9 @@ def records_left_out(spec: JobSpec, data: PreparedData, step: int = 0) -> Iterat
 
 def packed_lengths(spec: JobSpec, source: Listed) -> tuple[list[int], HoldOut]:
     """Those at which a source of records is needed, and which of its records are held out."""
-    course = spec.course
-    lengths = dict.fromkeys(course.phases[place].spec.batch.seq_length for place in source.places)
-    fraction = course.held_out_fraction if source.role == "sources" else 0.0
+    phase_schedule = spec.phase_schedule
+    lengths = dict.fromkeys(phase_schedule.phases[place].spec.batch.seq_length for place in source.places)
+    fraction = phase_schedule.held_out_fraction if source.role == "sources" else 0.0
     return list(lengths), HoldOut(fraction, spec.data.spreads_held_out)
 
 

@@ -14,12 +14,11 @@ from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError, is_transient
 from tiercel.resolving.formats import compression_of, named_format
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError
 from tiercel.spec.text import encoding_of
-from tiercel.stores import File, Place
-from tiercel.stores.patience import may_pass
+from tiercel.storage import File, Place
 
 CHUNK_CHARACTERS = 2**16
 LONGEST_RECORD = 2**26  # characters of a JSONL line, or of a value in Parquet
@@ -103,7 +102,7 @@ def read_chunks(
                 advance(reached - done)
                 done = reached
     except _read_errors() as error:
-        if may_pass(error):
+        if is_transient(error):
             raise
         raise InputError(
             f"{file} cannot be read beyond byte {done} ({error}); copy it again, or mend its name"

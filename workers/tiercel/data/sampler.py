@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
@@ -71,20 +71,30 @@ class MegatronDataSampler:
             "schedule": schedule,
             "dataloader_type": dataloader_type,
         }
-        self._schedule = BatchSpec.parse(batch, "batch").batch_schedule()
+        self._configure(BatchSpec.parse(batch, "batch"))
         if min(init_consumed_samples, init_global_step) < 0:
             raise ValueError("init_consumed_samples and init_global_step must not be negative")
-        self.seq_len = seq_len
-        self.micro_batch_size = micro_batch_size
-        self.global_batch_size = global_batch_size
-        self.rampup_batch_size = rampup_batch_size
-        self.dataloader_type = dataloader_type
-        self.init_consumed_samples = init_consumed_samples
-        self.init_global_step = init_global_step
-        self.output_log = output_log
-        self.decoder_seq_len = decoder_seq_len
-        self.seed = seed
+        self.rampup_batch_size, self.dataloader_type = rampup_batch_size, dataloader_type
+        self.init_consumed_samples, self.init_global_step = init_consumed_samples, init_global_step
+        self.output_log, self.decoder_seq_len, self.seed = output_log, decoder_seq_len, seed
         self.whole_shares = dataloader_type == "batch"
+
+    @classmethod
+    def from_spec(cls, batch: BatchSpec) -> Self:
+        """Make a job's sampler. Its corpus is already in the job's order, epochs and all, so it is read once."""
+        sampler = cls.__new__(cls)
+        sampler._configure(batch)
+        return sampler
+
+    def _configure(self, batch: BatchSpec) -> None:
+        """Take the spec's section, and a job's values for the settings that only NeMo's constructor has."""
+        self._schedule = batch.batch_schedule()
+        self.seq_len = batch.seq_length
+        self.micro_batch_size, self.global_batch_size = batch.micro_batch_size, batch.global_batch_size
+        self.rampup_batch_size, self.dataloader_type = batch.rampup_batch_size, "single"
+        self.init_consumed_samples, self.init_global_step = 0, 0
+        self.output_log, self.decoder_seq_len, self.seed = True, None, 0
+        self.whole_shares = True
         self._trainer: pl.Trainer | None = None
         self._rank, self._ranks = 0, 1
 
@@ -95,7 +105,7 @@ class MegatronDataSampler:
         """Find this process's place among the data-parallel ranks."""
         if not torch.distributed.is_initialized():
             return
-        from tiercel.megatron.groups import data_parallel_ranks
+        from tiercel.distributed.groups import data_parallel_ranks
 
         ranks = data_parallel_ranks()
         self._rank, self._ranks = ranks.index(global_rank), len(ranks)

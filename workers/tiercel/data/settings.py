@@ -6,13 +6,13 @@ from typing import Any
 from tiercel.data.chat import ChatTemplate
 from tiercel.data.encoding import Encoding
 from tiercel.data.tokenizer import Tokenizer, settings_beside
+from tiercel.errors import InputError, SpecError, problem
 from tiercel.resolving.pretrained import generation_settings, model_folder
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import data_by_phase
 from tiercel.spec.text import read_text
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 # `tokenizer` and `generation` have the keys of transformers' two files, and `templates` a text for each path.
 Settings = dict[str, Any]

@@ -16,7 +16,7 @@ from tiercel.data.records import unmarked
 from tiercel.data.split import Split
 from tiercel.data.token_files import TokenFile
 from tiercel.runs.manifest import Packing
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 Sample = dict[str, NDArray[Any]]  # input_ids, labels, position_ids and perhaps loss_mask and padding_mask; each [time]
 

@@ -14,9 +14,9 @@ from tiercel.data.readers import Chunk, read_chunks
 from tiercel.data.records import RECORD_TYPE
 from tiercel.data.streams import Dataset, Sample, sample_of_records
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError
 from tiercel.spec.data import Reading, TextRules, task_name
-from tiercel.spec.errors import InputError
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 _MOST_CHARACTERS = 2**27  # of a task's contexts and choices, each context once for each choice; every worker holds them
 

@@ -20,10 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.spec.errors import InputError
-from tiercel.stores import File, Place
-from tiercel.stores.patience import may_pass
-from tiercel.stores.place import Version
+from tiercel.errors import InputError, is_transient
+from tiercel.storage import File, Place
+from tiercel.storage.place import Version
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document entries
 _MAGIC = b"MMIDIDX\0\0"
@@ -78,7 +77,7 @@ class TokenFile:
             end = number(12 * sequences, 8) + number(4 * sequences, 4) * dtype.itemsize
             is_whole = entries > 1 and number(12 * sequences + 8 * entries, 8) == sequences
         except OSError as error:
-            if may_pass(error):
+            if is_transient(error):
                 raise
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
         _require_size(tokens, end, place.name, exactly=True)

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tiercel.errors import InputError
 from tiercel.resolving.folders import LFS_POINTER
 from tiercel.resolving.sources import tokenizer_file
 from tiercel.spec.data import BYTE_END_OF_DOCUMENT, BYTE_VOCABULARY, TextRules, is_hub_name
-from tiercel.spec.errors import InputError
 from tiercel.spec.text import read_text
-from tiercel.stores import Place, locate
+from tiercel.storage import Place, locate
 
 _BYTE_END = "<eod>"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<eod>", "[EOS]", "[SEP]")

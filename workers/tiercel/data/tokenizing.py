@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from tiercel.data.cgroup_limits import usable_cpus, usable_memory
 from tiercel.data.encoding import Encoded, Encoding, Framer
 from tiercel.data.readers import CHUNK_CHARACTERS, Chunk, read_chunks
 from tiercel.data.token_files import TokenWriter
-from tiercel.runs.allowance import usable_cpus, usable_memory
-from tiercel.spec.errors import InputError
-from tiercel.stores import File, Place, locate
+from tiercel.errors import InputError
+from tiercel.storage import File, Place, locate
 
 _TASK_CHARACTERS = 8 * CHUNK_CHARACTERS
 _BYTES_PER_PROCESS = 2**22  # less is done before a process has started

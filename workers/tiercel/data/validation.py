@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 from tiercel.data import held_out, overlap
 from tiercel.data.cache import Progress, no_progress
-from tiercel.data.corpus import Itinerary
+from tiercel.data.corpus import DataSchedule
 from tiercel.data.held_out import HeldOutSamples
 from tiercel.data.preparation import reopened, stored_tokenizer
 from tiercel.data.settings import NO_SETTINGS
 from tiercel.data.tasks import Task, read_task
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError, Problem, SpecError, problem
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import HeldOutSet, Manifest, PreparedData
-from tiercel.spec.course import Phase
-from tiercel.spec.errors import InputError, Problem, SpecError, problem
 from tiercel.spec.job import JobSpec
+from tiercel.spec.phase_schedule import Phase
 
 _ALLOW_OVERLAP = "or set data.allow_overlap to train all the same"
 
@@ -56,11 +56,11 @@ def held_out_sets(
 
     `reopen` gives the data with a past phase's sources open.
     """
-    course, itinerary = spec.course, Itinerary(spec, data)
+    phase_schedule, data_schedule = spec.phase_schedule, DataSchedule(spec, data)
     sets = {each.drawn_from: each for each in known}
-    to_come = [phase for phase in course.phases if phase.last_step > step] if spec.train.val_every else []
-    for phase in [held_out.val_loss_phase(course, each) for each in to_come[:1]] + to_come:
-        if held_out.drawn_from(itinerary, phase) in sets:
+    to_come = [phase for phase in phase_schedule.phases if phase.last_step > step] if spec.train.val_every else []
+    for phase in [held_out.val_loss_phase(phase_schedule, each) for each in to_come[:1]] + to_come:
+        if held_out.drawn_from(data_schedule, phase) in sets:
             continue
         drawn = held_out.draw(spec, reopen(phase) if reopen else data, phase, progress)
         if drawn.overlap and not spec.data.allow_overlap:
@@ -82,8 +82,10 @@ def duplicates_notes(sets: Sequence[HeldOutSet]) -> Iterator[str]:
 
 def check_new_sources(spec: JobSpec, data: PreparedData, stored: Manifest, folder: RunFolder) -> Iterator[str]:
     """Refuse a training source that a begun run adds if it holds the run's held-out set. Yield a note of a few."""
-    course = spec.course
-    origin = held_out.drawn_from(Itinerary(spec, data), held_out.val_loss_phase(course, course.phases[-1]))
+    phase_schedule = spec.phase_schedule
+    origin = held_out.drawn_from(
+        DataSchedule(spec, data), held_out.val_loss_phase(phase_schedule, phase_schedule.phases[-1])
+    )
     run_set = next((each for each in stored.held_out if each.drawn_from == origin), None)
     if not (run_set and spec.data.spreads_held_out) or spec.data.allow_overlap:
         return
@@ -102,7 +104,7 @@ def check_new_sources(spec: JobSpec, data: PreparedData, stored: Manifest, folde
 
 def held_out_samples(manifest: Manifest, folder: RunFolder, phase: Phase, seq_length: int) -> HeldOutSamples:
     """Read a phase's held-out set from the run folder. One that an earlier release did not store is drawn again."""
-    spec, origin = manifest.spec, held_out.drawn_from(Itinerary(manifest.spec, manifest.data), phase)
+    spec, origin = manifest.spec, held_out.drawn_from(DataSchedule(manifest.spec, manifest.data), phase)
     if stored := next((each for each in manifest.held_out if each.drawn_from == origin), None):
         return HeldOutSamples(stored, folder.held_out_index(stored.pair), seq_length)
     data = reopened(spec, manifest.data, stored_tokenizer(folder), manifest.settings or NO_SETTINGS, phase)
@@ -114,7 +116,7 @@ def validation_inputs(manifest: Manifest, folder: RunFolder, phase: Phase) -> Va
     spec, tokenizer = phase.spec, stored_tokenizer(folder)
     if not spec.train.val_every:
         return ValidationInputs()
-    phases = held_out.val_loss_phase(manifest.spec.course, phase), phase
+    phases = held_out.val_loss_phase(manifest.spec.phase_schedule, phase), phase
     run_set, phase_set = (held_out_samples(manifest, folder, each, spec.batch.seq_length) for each in phases)
     token_bytes = tokenizer.token_bytes(spec.model.vocabulary, spec.data) if tokenizer else None
     return ValidationInputs(run_set, phase_set, token_bytes, read_tasks(phase, tokenizer))

@@ -8,11 +8,11 @@ from itertools import product
 import torch
 import torch.distributed as dist
 
+from tiercel.adapters.megatron_import import engine_load_error
 from tiercel.doctor.findings import Check, Finding
 from tiercel.doctor.training import TrainingChecks
 from tiercel.kernels.backends import uses_triton
 from tiercel.kernels.checks import TOLERANCES, Sizes, kernel_checks
-from tiercel.megatron.importing import engine_load_error
 from tiercel.precision.fp8 import FP8_CAPABILITY
 from tiercel.spec.precision import engine_is_installed
 

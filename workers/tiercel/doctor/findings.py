@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tiercel.runs.failures import as_failure, is_unexplained
+from tiercel.errors import as_failure, is_unexplained
 
 
 class Finding(NamedTuple):

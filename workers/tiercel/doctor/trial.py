@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tiercel.control.attempt import Attempt
-from tiercel.launch.driver import train
-from tiercel.launch.local import LocalLauncher
+from tiercel.driver.driver import train
+from tiercel.driver.launchers.local import LocalLauncher
+from tiercel.errors import RunFailed, is_unexplained
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.events import Record
-from tiercel.runs.failures import RunFailed, is_unexplained
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.documents import merge_overrides
 

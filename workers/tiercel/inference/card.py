@@ -21,7 +21,7 @@ def _facts(described: Described, run: RunFolder, step: int) -> Iterator[tuple[st
     yield "Steps", f"{step:,}"
     if not run.exists():
         return
-    yield "Tokens seen", f"{run.read_manifest().spec.course.after(step).tokens:,}"
+    yield "Tokens seen", f"{run.read_manifest().spec.phase_schedule.after(step).tokens:,}"
     for key, title in (("loss", "Training loss"), ("val_loss", "Validation loss")):
         if record := run.events.last_metrics(key, step):
             yield title, f"{record[key]:.4f}, at step {record['step']:,}"

@@ -8,13 +8,13 @@ from tiercel.data.encoding import settled
 from tiercel.data.preparation import stored_tokenizer
 from tiercel.data.settings import NO_SETTINGS, tokenizer_settings
 from tiercel.data.tokenizer import Tokenizer, load_tokenizer, settings_beside
+from tiercel.errors import InputError
 from tiercel.resolving.pretrained import generation_settings, read_pretrained
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.data import DataSpec, TextRules
-from tiercel.spec.errors import InputError
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
-from tiercel.stores import Place
+from tiercel.storage import Place
 
 _USUAL_SEQ_LENGTH = 2048
 

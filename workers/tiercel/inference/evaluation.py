@@ -19,14 +19,14 @@ from tiercel.data.streams import PackedStream, Sample, Stream, TokenStream
 from tiercel.data.tasks import read_task
 from tiercel.data.token_files import TokenFile
 from tiercel.data.validation import held_out_samples
+from tiercel.errors import InputError
 from tiercel.inference.described import Described
 from tiercel.model.griffin import Griffin
 from tiercel.resolving.sources import is_tokenized, source_files
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError
-from tiercel.training.batches import counted_labels
-from tiercel.training.scores import Scores, bits_per_byte
+from tiercel.training.batches import masked_labels
+from tiercel.training.validation import Scores, bits_per_byte
 
 _TOKENS_PER_BATCH = 8192
 
@@ -57,7 +57,7 @@ def _sums(
     while some := list(islice(samples, max(1, _TOKENS_PER_BATCH // described.seq_length))):
         time = 1 + max(np.flatnonzero(sample["loss_mask"])[-1] for sample in some)
         batch = {key: tensor[:, :time].to(device) for key, tensor in default_collate(some).items()}
-        scores.add(batch, griffin(batch["input_ids"], batch["position_ids"], labels=counted_labels(batch)))
+        scores.add(batch, griffin(batch["input_ids"], batch["position_ids"], labels=masked_labels(batch)))
         advance(len(some) * described.seq_length)
     return scores.sums.cpu()
 
@@ -113,11 +113,11 @@ def evaluate_held_out(
 ) -> list[Evaluation]:
     """Repeat a run's validation of that step. The first result is its `val_loss`, and any others are by source."""
     manifest = run.read_manifest()
-    phase = manifest.spec.course.at(run.checkpoint(step).step)
+    phase = manifest.spec.phase_schedule.at(run.checkpoint(step).step)
     data, length = phase.spec.data, described.seq_length
-    if not (data.validation or manifest.spec.course.held_out_fraction):
+    if not (data.validation or manifest.spec.phase_schedule.held_out_fraction):
         return []
-    phases = val_loss_phase(manifest.spec.course, phase), phase
+    phases = val_loss_phase(manifest.spec.phase_schedule, phase), phase
     run_set, phase_set = (held_out_samples(manifest, run, each, length) for each in phases)
 
     def score(samples: HeldOutSamples) -> Tensor:

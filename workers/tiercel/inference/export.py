@@ -13,7 +13,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tiercel.checkpoints.reading import Stored, open_checkpoint
+from tiercel.checkpoints.format import Checkpoint
+from tiercel.checkpoints.manager import open_checkpoint
+from tiercel.checkpoints.tensors import CheckpointReader
+from tiercel.errors import InputError, RunFailed
 from tiercel.inference import configs, tokenizer_files
 from tiercel.inference.card import model_card
 from tiercel.inference.described import Described, describe
@@ -27,13 +30,10 @@ from tiercel.resolving.pretrained import (
     description,
     read_pretrained,
 )
-from tiercel.runs.checkpoints import Checkpoint
-from tiercel.runs.failures import RunFailed
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
 from tiercel.spec.model import ModelSpec
-from tiercel.stores import OnDisk, Place, locate
-from tiercel.stores.patience import outlast_outages
+from tiercel.storage import OnDisk, Place, locate
+from tiercel.storage.retry import use_long_retries
 
 DType = Literal["float32", "bfloat16"]
 
@@ -69,7 +69,7 @@ def _for_transformers(name: str, tensor: Tensor, model: ModelSpec) -> tuple[str,
 
 
 def _write_weights(
-    stored: Stored, model: ModelSpec, folder: Path, dtype: DType, *, is_huggingface: bool
+    stored: CheckpointReader, model: ModelSpec, folder: Path, dtype: DType, *, is_huggingface: bool
 ) -> Iterator[Path]:
     """Write the safetensors files, and yield each. A router's bias stays in fp32, as bf16 would round its steps."""
     outlines = {
@@ -157,7 +157,7 @@ def _publish(draft: Path, out: Place, upload: Callable[[Path], None]) -> None:
 
 
 @contextmanager
-def _opened_checkpoint(run: RunFolder, step: int | None) -> Iterator[tuple[Stored, int]]:
+def _opened_checkpoint(run: RunFolder, step: int | None) -> Iterator[tuple[CheckpointReader, int]]:
     if run.exists():
         with run.reading_checkpoint(step) as checkpoint:
             yield open_checkpoint(checkpoint), checkpoint.step
@@ -188,7 +188,7 @@ def export(
 
 
 def _export(
-    stored: Stored,
+    stored: CheckpointReader,
     step: int,
     described: Described,
     run: RunFolder,
@@ -204,7 +204,7 @@ def _export(
     config = configs.own_config(model, described.moe) if is_own else configs.recurrent_gemma_config(model)
     if modelling_file and not config:
         raise InputError("the modelling file has no installed blocks; leave out --modelling-file")
-    outlast_outages()  # both stores have answered
+    use_long_retries()  # both stores have answered
     is_checked = check and bool(config) and bool(find_spec("transformers"))
     try:
         with out.scratch() as scratch, _uploader(out) as upload:

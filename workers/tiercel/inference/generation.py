@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tiercel.model.block import State
+from tiercel.model.blocks.base import State
 from tiercel.model.griffin import Griffin
 
 _TOKENS_AT_ONCE = 512  # of a prompt; bounds attention's mask

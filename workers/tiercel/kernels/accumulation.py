@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tiercel.kernels.products import add_product, multiply_onto, operand
+from tiercel.kernels.matmul import add_matmul, matmul_into, operand
 
 
-class GradientSink(NamedTuple):
+class MainGrad(NamedTuple):
     total: Tensor  # fp32, shaped like the weight
     receipt: Tensor  # a scalar leaf, which gets a gradient in the weight's place once all has been added
 
@@ -25,7 +25,7 @@ def _accumulate(total: Tensor, grad: Tensor, x: Tensor, rows: list[int]) -> Tens
     matrices = total.data.view(len(rows), *total.shape[-2:])
     for matrix, own_grad, own_x in zip(matrices, operand(grad).split(rows), operand(x).split(rows), strict=True):
         if len(own_x):
-            add_product(matrix, own_grad.T, own_x)
+            add_matmul(matrix, own_grad.T, own_x)
     return total.new_empty(())
 
 
@@ -52,7 +52,7 @@ class _AccumulateWeightGradient(torch.autograd.Function):
         return grad, None, None, _accumulate(total, flat, x, ctx.rows or [x.shape[0]]), None
 
 
-def accumulating(output: Tensor, x: Tensor, sink: GradientSink, rows: list[int] | None = None) -> Tensor:
+def accumulating(output: Tensor, x: Tensor, sink: MainGrad, rows: list[int] | None = None) -> Tensor:
     """`output` is the product of `x` and the detached weight."""
     return _AccumulateWeightGradient.apply(output, x.detach(), *sink, rows)
 
@@ -63,7 +63,7 @@ def _input_gradient(grads: list[Tensor], weights: list[Tensor], rows: list[int] 
     operands = [(operand(grad), operand(weight)) for grad, weight in zip(grads, weights, strict=True)]
     total = operands[0][0].new_empty(len(grads[0]), weights[0].shape[-1])
     for index, (grad, weight) in enumerate(operands):
-        multiply_onto(total, grad, weight, rows, adds=index > 0)
+        matmul_into(total, grad, weight, rows, adds=index > 0)
     return total.to(grads[0].dtype)
 
 
@@ -110,6 +110,6 @@ class _AccumulatedLookUp(torch.autograd.Function):
         return None, None, None, rows.new_empty(())
 
 
-def accumulated_look_up(ids: Tensor, weight: Tensor, sink: GradientSink) -> Tensor:
+def accumulated_look_up(ids: Tensor, weight: Tensor, sink: MainGrad) -> Tensor:
     """The rows of an embedding. Its backward pass touches those alone, where autograd would write all the others."""
     return _AccumulatedLookUp.apply(ids, weight.detach(), *sink)

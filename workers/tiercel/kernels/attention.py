@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tiercel.kernels.backends import backend, uses_triton
-from tiercel.kernels.products import at_least_fp32, operand
+from tiercel.kernels.matmul import at_least_fp32, operand
 from tiercel.kinds.attention import band_blocks, triangle_block
 
 _LARGEST_FLASH_HEAD = 256

@@ -8,13 +8,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tiercel.kernels.accumulation import GradientSink, accumulated_look_up, accumulating, sharing_input
+from tiercel.kernels.accumulation import MainGrad, accumulated_look_up, accumulating, sharing_input
 from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
-from tiercel.kernels.cross_entropy import Head, accumulated_loss, cross_entropy_reference, summed_loss, token_losses
+from tiercel.kernels.cross_entropy import (
+    Head,
+    accumulated_loss,
+    cross_entropy_reference,
+    seed_backward,
+    summed_loss,
+    token_losses,
+)
 from tiercel.kernels.fp8 import GRADIENT, INPUT, WEIGHT, Quantizer, fp8_linear, quantize_reference
 from tiercel.kernels.geglu import geglu, geglu_reference
-from tiercel.kernels.products import grouped_linear, grouped_linear_reference, linear
+from tiercel.kernels.matmul import grouped_linear, grouped_linear_reference, linear
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
@@ -88,7 +95,7 @@ def _through_a_sink(kernel: Kernel) -> Kernel:
     def run(x: Tensor, weight: Tensor) -> Tensor:
         total, stand_in = torch.ones_like(weight, dtype=torch.float32), weight.clone()
         stand_in.register_hook(lambda grad: (total - 1).to(grad.dtype))
-        return kernel(x, weight.detach(), GradientSink(total, stand_in.flatten()[0].float()))
+        return kernel(x, weight.detach(), MainGrad(total, stand_in.flatten()[0].float()))
 
     return run
 
@@ -157,7 +164,7 @@ class _Cases:
     def accumulated_products(self) -> Case:
         (x, weight), rows = self.grouped_products()[2], list(self._sizes.expert_rows)
 
-        def product(x: Tensor, weight: Tensor, sink: GradientSink) -> Tensor:
+        def product(x: Tensor, weight: Tensor, sink: MainGrad) -> Tensor:
             return accumulating(grouped_linear_reference(x, weight, rows), x, sink, rows)
 
         return _through_a_sink(product), partial(grouped_linear_reference, rows=rows), [x, weight]
@@ -211,9 +218,12 @@ class _Cases:
 
     def accumulated_loss(self) -> Case:
         """Its gradient is 1/8, whatever comes from upstream; the reference's is made so too."""
-        kernel, summed, inputs = self.token_losses(
-            lambda x, weight, sink, labels, head: accumulated_loss(x, weight, labels, head, sink, 0.125)
-        )
+        grad = torch.full((), 0.125, device=self._device)
+
+        def seeded(x: Tensor, weight: Tensor, main_grad: MainGrad, labels: Tensor, head: Head) -> Tensor:
+            return seed_backward(accumulated_loss(x, weight, labels, head, main_grad, grad), grad).clone()
+
+        kernel, summed, inputs = self.token_losses(seeded)
 
         def reference(hidden: Tensor, weight: Tensor) -> Tensor:
             (loss := summed(hidden, weight).sum()).register_hook(lambda grad: torch.full_like(grad, 0.125))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tiercel.kernels.backends import backend
-from tiercel.kernels.products import at_least_fp32
+from tiercel.kernels.matmul import at_least_fp32
 
 
 def convolution_reference(x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tiercel.kernels.accumulation import GradientSink
+from tiercel.kernels.accumulation import MainGrad
 from tiercel.kernels.backends import backend, uses_triton
-from tiercel.kernels.products import add_product, at_least_fp32, linear, linear_into, operand
+from tiercel.kernels.matmul import add_matmul, at_least_fp32, linear, linear_into, operand
 
 # Logits per chunk. A CPU wants them in its cache; a GPU wants few passes over the weight's gradient.
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 2**21, 2**28
@@ -43,7 +43,7 @@ def _chunked(
     weight: Tensor,
     labels: Tensor,
     head: Head,
-    d_losses: Tensor | float | None,
+    d_losses: Tensor | None,
     into: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The losses and, given their gradient, those of `hidden` and `weight` (else empty tensors).
@@ -71,7 +71,7 @@ def _chunked(
             kernels.differentiate(logits, own_labels[chunk], peak, total, scales[chunk], cap, real)
             d_logits = operand(logits.to(dtype))
             linear_into(d_hidden[chunk], d_logits, weight.T)
-            add_product(d_weight[:real], d_logits[:, :real].T, hidden[chunk])
+            add_matmul(d_weight[:real], d_logits[:, :real].T, hidden[chunk])
     return losses * (labels >= 0), d_hidden, d_weight
 
 
@@ -117,16 +117,22 @@ class _SummedLoss(torch.autograd.Function):
 class _AccumulatedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, gradient: Any, total: Tensor, _: Tensor
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, expected: Tensor, total: Tensor, _: Tensor
     ) -> Tensor:
-        losses, d_hidden, _ = _chunked(hidden, weight, labels, head, gradient, total)
-        ctx.save_for_backward(d_hidden)
+        losses, d_hidden, _ = _chunked(hidden, weight, labels, head, expected, total)
+        ctx.save_for_backward(d_hidden, hidden, weight, labels)
+        ctx.head, ctx.expected, ctx.total = head, expected, total
         return losses.sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.saved_tensors, None, None, None, None, None, grad
+        d_hidden, hidden, weight, labels = ctx.saved_tensors
+        # Comparing the values would be a host-device sync.
+        if grad.data_ptr() != ctx.expected.data_ptr():
+            _, missing, _ = _chunked(hidden, weight, labels, ctx.head, grad - ctx.expected, ctx.total)
+            d_hidden = d_hidden + missing
+        return d_hidden, None, None, None, None, None, torch.empty_like(grad)
 
 
 def _as_multiplied(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,7 +160,18 @@ def summed_loss(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> T
 
 
 def accumulated_loss(
-    hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, sink: GradientSink, gradient: Tensor | float
+    hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, main_grad: MainGrad, expected_grad: Tensor
 ) -> Tensor:
-    """`summed_loss`, for a sum that is sure to get this gradient. The weight's goes to the sink at once."""
-    return _AccumulatedLoss.apply(*_as_multiplied(hidden, weight.detach()), labels, head, gradient, *sink)
+    """Compute `summed_loss`, and add the weight's gradient to `main_grad` while each chunk's logits are at hand.
+
+    That needs the sum's gradient in advance. If the backward pass brings `expected_grad` itself, as after
+    `seed_backward`, nothing is left to do. Any other gradient is honoured too, by computing the logits again.
+    """
+    return _AccumulatedLoss.apply(*_as_multiplied(hidden, weight.detach()), labels, head, expected_grad, *main_grad)
+
+
+def seed_backward(loss: Tensor, grad: Tensor) -> Tensor:
+    """Make `loss.backward()` do what `loss.backward(grad)` does. `loss` must be the root of the backward pass."""
+    if loss.requires_grad:
+        loss.register_hook(lambda _: grad)
+    return loss

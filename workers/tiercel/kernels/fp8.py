@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tiercel.kernels.backends import backend, uses_triton
-from tiercel.kernels.products import operand
+from tiercel.kernels.matmul import operand
 
 INPUT, WEIGHT, GRADIENT = range(3)
 _ALIGNMENT = 16  # of the sides of `_scaled_mm`'s operands

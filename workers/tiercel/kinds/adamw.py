@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from tiercel.errors import Problem, problem
 from tiercel.kinds.block import FP32
 from tiercel.kinds.optimizer import OptimizerKind, StateSize
-from tiercel.spec.errors import Problem, problem
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from tiercel.errors import Problem, problem
 from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
-from tiercel.spec.errors import Problem, problem
 
 
 def band_blocks(window: int, time: int, earlier: int = 0, fold: int = 1) -> tuple[int, int]:
@@ -24,7 +24,7 @@ def triangle_block(time: int) -> int:
 
 
 class Attention(BlockKind):
-    module = "tiercel.model.attention:AttentionBlock"
+    module = "tiercel.model.blocks.attention:AttentionBlock"
     attends = divides_time = True
     exported_names: ClassVar[Mapping[str, str]] = {
         ".query.": ".q_proj.",

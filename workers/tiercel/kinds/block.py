@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from tiercel.spec.errors import Problem, problem
+from tiercel.errors import Problem, problem
 
 if TYPE_CHECKING:
     from tiercel.spec.model import ModelSpec
@@ -59,7 +59,7 @@ class Footprint:
 class BlockKind(ABC):
     """One kind of time-mixing block, in one model. Problems have their whole key, unless a method says otherwise."""
 
-    module: ClassVar[str]  # a `tiercel.model.block.Block`, by name because it needs torch
+    module: ClassVar[str]  # a `tiercel.model.blocks.base.Block`, by name because it needs torch
     is_recurrent: ClassVar[bool] = False  # to `activations_checkpoint_recurrent`
     attends: ClassVar[bool] = False  # with `num_attention_heads` heads, which FP8 attention can take over
     divides_time: ClassVar[bool] = False  # among context ranks

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from tiercel.errors import InputError, Problem, problem
 from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint
 from tiercel.kinds.optimizer import OptimizerKind, StateSize
 from tiercel.kinds.plugins import Plugin, TrialFailed, find_plugin
-from tiercel.spec.errors import InputError, Problem, problem
 
 if TYPE_CHECKING:
     from tiercel.spec.model import ModelSpec
@@ -30,7 +30,7 @@ def _guesses(plugin: Plugin, trial: dict[str, Any]) -> Iterable[str]:
 
 
 class InstalledBlockKind(BlockKind):
-    module = "tiercel.model.installed:InstalledBlock"
+    module = "tiercel.model.blocks.installed:InstalledBlock"
     is_recurrent = True
 
     def __init__(self, name: str, model: "ModelSpec", built_in: Iterable[str]) -> None:

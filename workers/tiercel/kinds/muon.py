@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tiercel.errors import Problem, SpecError
 from tiercel.kinds.adamw import AdamW
 from tiercel.kinds.block import FP32
 from tiercel.kinds.optimizer import StateSize
-from tiercel.spec.errors import Problem, SpecError
 from tiercel.spec.section import Count, Number, Section
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from tiercel.spec.errors import Problem
+from tiercel.errors import Problem
 
 if TYPE_CHECKING:
     from tiercel.spec.optimizer import OptimizerSpec

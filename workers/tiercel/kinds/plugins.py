@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 
 TRIAL_TIMEOUT_S = 120
 _CODE_SUFFIXES = (".py", ".so", ".cu", ".cpp")

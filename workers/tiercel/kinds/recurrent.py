@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from tiercel.errors import Problem, problem
 from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
-from tiercel.spec.errors import Problem, problem
 
 CONVOLUTION_TAPS = 4
 
 
 class Recurrent(BlockKind):
-    module = "tiercel.model.recurrent:RecurrentBlock"
+    module = "tiercel.model.blocks.recurrent:RecurrentBlock"
     is_recurrent = divides_time = True
     exported_names: ClassVar[Mapping[str, str]] = {
         ".output.": ".linear_out.",

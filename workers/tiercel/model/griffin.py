@@ -9,13 +9,12 @@ from megatron.core.enums import ModelType
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
-from tiercel.kernels.accumulation import GradientSink
-from tiercel.kernels.cross_entropy import Head, accumulated_loss, capped_logits, summed_loss, token_losses
-from tiercel.model.block import Block, Positions, State
+from tiercel.kernels.cross_entropy import Head, capped_logits, token_losses
+from tiercel.model.blocks.base import Block, Positions, State
 from tiercel.model.layers import Blueprint, Embedding, RMSNorm
 from tiercel.model.mlp import MLP
-from tiercel.model.moe import MoE
-from tiercel.model.router import Router, RouterReport
+from tiercel.model.moe.layer import MoE
+from tiercel.model.moe.router import Router, RouterReport
 from tiercel.spec.model import ModelSpec
 
 
@@ -65,12 +64,11 @@ class Griffin(nn.Module):
         self.pre_process, self.post_process = stage == 0, stage == stages - 1
         if self.pre_process or self.post_process:
             self.embedding = Embedding(blueprint)
-        self._runs = blueprint.stages.of(stage) if blueprint.stages else [range(model.num_layers)]
-        self.layers = nn.ModuleDict({str(index): Layer(blueprint, index) for run in self._runs for index in run})
+        self._chunks = blueprint.stages.of(stage) if blueprint.stages else [range(model.num_layers)]
+        self.layers = nn.ModuleDict({str(index): Layer(blueprint, index) for chunk in self._chunks for index in chunk})
         if self.post_process:
             self.final_norm = RMSNorm(blueprint)
         self._received: list[Tensor] = []
-        self.head_sink: GradientSink | None = None
         self.embedding_scale = embedding_scale(model)
 
     def set_input_tensor(self, received: list[Tensor]) -> None:
@@ -80,8 +78,8 @@ class Griffin(nn.Module):
     def shared_embedding_or_output_weight(self) -> Tensor:
         return self.embedding.weight
 
-    def has_the_head(self, run: int) -> bool:
-        return self.post_process and run == len(self._runs) - 1
+    def has_the_head(self, chunk: int) -> bool:
+        return self.post_process and chunk == len(self._chunks) - 1
 
     def own_layers(self) -> dict[int, Layer]:
         return {int(index): cast(Layer, layer) for index, layer in self.layers.items()}
@@ -100,27 +98,32 @@ class Griffin(nn.Module):
         *,
         labels: Tensor | None = None,
         padding_mask: Tensor | None = None,
-        summed: bool = False,
+        return_hidden: bool = False,
         reports: dict[int, RouterReport] | None = None,
         seed: tuple[int, ...] = (),
-        run: int = 0,
-        gradient: Tensor | float | None = None,
+        chunk: int = 0,
     ) -> Tensor:
-        """Logits [batch, time, vocabulary]; with `labels`, the losses [batch, time] or their sum.
+        """Compute the logits [batch, time, vocabulary], or with `labels` each token's loss [batch, time].
 
-        An earlier pipeline stage gives its activations instead. `reports` is filled with the routers', by layer.
-        A block that draws random numbers follows `seed`. `run` is one of an interleaved stage's runs of layers, and
-        `gradient` the one that the sum is sure to get. Routers pass over the positions that `padding_mask` marks.
+        With `return_hidden` it gives the head's input [time, batch, hidden], and an earlier pipeline stage always gives
+        its activations. `reports` is filled with the routers', by layer. A block that draws random numbers follows
+        `seed`. `chunk` is one of an interleaved stage's model chunks. Routers skip what `padding_mask` marks.
         """
         if input_ids.ndim != 2 or not input_ids.numel():
             raise ValueError(f"input_ids must be [batch, time] and not empty; got {list(input_ids.shape)}")
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
-        x = self._run_layers(input_ids, position_ids.expand_as(input_ids), reports, seed, run=run, padding=padding_mask)
-        if not self.has_the_head(run):
+        x = self._run_layers(
+            input_ids, position_ids.expand_as(input_ids), reports, seed, chunk=chunk, padding=padding_mask
+        )
+        if not self.has_the_head(chunk):
             return x.to(self.config.pipeline_dtype)
         x = self.blueprint.enter_tensor_region(self.final_norm(x))
-        return self.logits(x) if labels is None else self._loss(x, labels, summed, gradient)
+        if return_hidden:
+            return x
+        if labels is None:
+            return self.logits(x)
+        return token_losses(*self.head_inputs(x, labels)).view(x.shape[:2]).T
 
     @torch.no_grad()
     def next_logits(self, input_ids: Tensor, position_ids: Tensor, states: defaultdict[int, State]) -> Tensor:
@@ -135,13 +138,13 @@ class Griffin(nn.Module):
         reports: dict[int, RouterReport] | None = None,
         seed: tuple[int, ...] = (),
         states: defaultdict[int, State] | None = None,
-        run: int = 0,
+        chunk: int = 0,
         padding: Tensor | None = None,
     ) -> Tensor:
         """[time, batch, hidden]."""
         execution, own = self.blueprint.execution, self.own_layers()
-        layers = {index: own[index] for index in self._runs[run]}
-        if self.pre_process and not run:
+        layers = {index: own[index] for index in self._chunks[chunk]}
+        if self.pre_process and not chunk:
             x = self.embedding(input_ids) * self.embedding_scale
         else:
             x = self._received.pop().to(self.config.params_dtype)
@@ -169,11 +172,9 @@ class Griffin(nn.Module):
             return logits
         return gather_from_tensor_model_parallel_region(logits, group)[..., : model.vocabulary]
 
-    def _loss(self, x: Tensor, labels: Tensor, summed: bool, gradient: Tensor | float | None) -> Tensor:
+    def head_inputs(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Head]:
+        """Give the arguments of the cross-entropy kernels, for x [time, batch, hidden] and labels [batch, time]."""
         model, group = self.blueprint.model, self.blueprint.groups.tensor
         first_token = self.embedding.vocab_start_index
         head = Head(model.logits_soft_cap, model.vocabulary, first_token, group if group.size() > 1 else None)
-        inputs = (x.flatten(0, 1), self.embedding.real_rows, labels.T.flatten(), head)
-        if summed and self.head_sink and gradient is not None:
-            return accumulated_loss(*inputs, self.head_sink, gradient)
-        return summed_loss(*inputs) if summed else token_losses(*inputs).view(x.shape[:2]).T
+        return x.flatten(0, 1), self.embedding.real_rows, labels.T.flatten(), head

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiercel.checkpoints.shards import Placement
+from tiercel.distributed.placement import Placement
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements, traits_of
 

@@ -16,11 +16,11 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tiercel.kernels.accumulation import GradientSink, accumulated_look_up
-from tiercel.kernels.products import at_least_fp32
-from tiercel.megatron.groups import Groups
+from tiercel.distributed.groups import Groups
+from tiercel.kernels.accumulation import MainGrad, accumulated_look_up
+from tiercel.kernels.matmul import at_least_fp32
+from tiercel.model.matmul import LinearMatmul
 from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
-from tiercel.model.products import LinearProduct
 from tiercel.spec.model import NORM_EPSILON, ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.stages import PipelineStages
@@ -33,6 +33,7 @@ class Execution:
         self.context: Callable[[bool], AbstractContextManager[Any]] = nullcontext  # given `training`
         self.checkpoint: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
         self.is_fused = False  # takes the fast paths that round differently
+        self.drops_tokens = True  # in training, where the experts have a capacity
 
     def run(self, module: nn.Module, *inputs: Any, recompute: bool) -> Any:
         return self.checkpoint(module, *inputs) if recompute and torch.is_grad_enabled() else module(*inputs)
@@ -70,7 +71,7 @@ class Blueprint:
 class Linear:
     """What all linear layers have."""
 
-    product: LinearProduct
+    matmul: LinearMatmul
     weight: Any
     bias: Any
     is_whole = True  # this rank multiplies by all of its `weight`
@@ -79,9 +80,9 @@ class Linear:
         return self.weight
 
 
-def together(x: Tensor, *layers: Linear, rows: list[int] | None = None, join: bool = False) -> list[Tensor]:
+def fused_linear(x: Tensor, *layers: Linear, rows: list[int] | None = None, join: bool = False) -> list[Tensor]:
     """Each layer's output for one input, which is inside the tensor region. FP8 then quantises it once."""
-    return layers[0].product.several(x, [(each.product, each.operand(), each.bias) for each in layers], rows, join=join)
+    return layers[0].matmul.several(x, [(each.matmul, each.operand(), each.bias) for each in layers], rows, join=join)
 
 
 class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
@@ -98,7 +99,7 @@ class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
             disable_grad_reduce=True,
             tp_group=group,
         )
-        self.product = LinearProduct()
+        self.matmul = LinearMatmul()
         splits = {0: group}
         declare(
             self.weight, Traits((outputs, inputs), Normal(1 / inputs), decays=True, splits=splits, role="projection")
@@ -107,7 +108,7 @@ class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
             declare(self.bias, Traits((outputs,), ZEROS, splits=splits))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, self.weight, self.bias)
+        return self.matmul(x, self.weight, self.bias)
 
 
 class RowLinear(Linear, tensor_parallel.RowParallelLinear):
@@ -125,7 +126,7 @@ class RowLinear(Linear, tensor_parallel.RowParallelLinear):
             skip_bias_add=False,
             tp_group=group,
         )
-        self.product = LinearProduct()
+        self.matmul = LinearMatmul()
         draw = Normal(blueprint.output_variance(inputs))
         declare(self.weight, Traits((outputs, inputs), draw, decays=True, splits={1: group}, role="projection"))
         if bias:
@@ -133,12 +134,12 @@ class RowLinear(Linear, tensor_parallel.RowParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.input_size_per_partition == self.input_size:
-            return self.product(x, self.weight, self.bias)
+            return self.matmul(x, self.weight, self.bias)
         return super().forward(x)[0]
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:  # noqa: A002
         """Megatron may sum this over the ranks in place, which the compiler forbids on a product's view."""
-        part = self.product(input, weight, bias)
+        part = self.matmul(input, weight, bias)
         return part.clone() if torch.compiler.is_compiling() and not self.sequence_parallel else part
 
 
@@ -160,7 +161,7 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         if blueprint.groups.pipeline.size() > 1:  # the first and last stages each hold it, and sum their gradients
             self.weight.shared_embedding, self.weight.shared = True, blueprint.groups.pipeline.rank() > 0
         self.padding_rows = max(0, self.vocab_end_index - model.vocabulary)
-        self.sink: GradientSink | None = None
+        self.sink: MainGrad | None = None
 
     @property
     def real_rows(self) -> Tensor:
@@ -174,7 +175,7 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
             return nn.functional.embedding(input_ids.T, self.weight)
         return super().forward(input_ids if self.reduce_scatter_embeddings else input_ids.T)
 
-    def _accumulating(self, ids: Tensor, sink: GradientSink) -> Tensor:
+    def _accumulating(self, ids: Tensor, sink: MainGrad) -> Tensor:
         if self.num_embeddings_per_partition == self.num_embeddings:
             return accumulated_look_up(ids, self.weight, sink)
         # Other ranks' tokens add zeros to rows all over the table: a GPU would add them to one row one by one.

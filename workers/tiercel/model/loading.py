@@ -4,20 +4,20 @@ import os
 
 from torch import nn
 
-from tiercel.checkpoints.reading import open_checkpoint
-from tiercel.megatron.configs import model_config
-from tiercel.megatron.groups import Groups
+from tiercel.checkpoints.manager import open_checkpoint
+from tiercel.distributed.groups import Groups
+from tiercel.distributed.megatron_configs import model_config
+from tiercel.errors import InputError
 from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Blueprint
 from tiercel.model.parameters import stored_tensors
 from tiercel.model.weights import read_weights
 from tiercel.resolving.pretrained import read_pretrained
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
 from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
-from tiercel.stores import Place, locate
+from tiercel.storage import Place, locate
 
 
 def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:

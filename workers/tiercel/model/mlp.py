@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from tiercel.kernels.geglu import geglu, gelu, weighted
-from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, together
+from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, fused_linear
 
 
 class Activation(nn.Module):
@@ -24,5 +24,5 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.blueprint.enter_tensor_region(x)
-        gate, up = together(x, self.gate, self.up) if self.gate else (None, self.up(x))
+        gate, up = fused_linear(x, self.gate, self.up) if self.gate else (None, self.up(x))
         return self.down(self.activation(gate, up))

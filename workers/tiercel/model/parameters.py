@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tiercel.checkpoints.shards import Placement, Shape
-from tiercel.megatron.groups import Group, Groups
+from tiercel.distributed.groups import Group, Groups
+from tiercel.distributed.placement import Placement, Shape
 
 Draw = Callable[[np.random.Generator, Shape], NDArray[np.floating]]
 
@@ -81,5 +81,5 @@ def placements(model: nn.Module, groups: Groups) -> Iterator[tuple[Tensor, Place
         offset = tuple(splits[dim].rank() * n if dim in splits else 0 for dim, n in enumerate(shape))
         # Megatron marks the last pipeline stage's copy of the tied embedding as `shared`.
         is_copy = getattr(tensor, "shared", False) or (not splits and groups.tensor.rank() > 0)
-        replicas = groups.expert_data if traits.is_expert else groups.replicas
+        replicas = groups.expert_data if traits.is_expert else groups.dp_cp
         yield tensor, Placement(name, traits.whole_shape, offset, shape, is_copy, replicas.rank())

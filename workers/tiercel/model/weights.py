@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 import torch
 
-from tiercel.checkpoints.reading import open_checkpoint
-from tiercel.checkpoints.shards import WEIGHTS, Placement, Shape, Shard, shards_of
+from tiercel.checkpoints.format import Checkpoint
+from tiercel.checkpoints.manager import open_checkpoint
 from tiercel.checkpoints.state import from_bytes
+from tiercel.distributed.placement import WEIGHTS, Placement, Shape, Shard, shards_of
+from tiercel.errors import InputError, is_transient
 from tiercel.kinds.block import BlockKind
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
 from tiercel.resolving.pretrained import read_pretrained, weight_files
-from tiercel.runs.checkpoints import Checkpoint
-from tiercel.spec.errors import InputError
 from tiercel.spec.model import ModelSpec
-from tiercel.stores import Place
-from tiercel.stores.parallel import in_order
-from tiercel.stores.patience import may_pass
+from tiercel.storage import Place
+from tiercel.storage.parallel import in_order
 
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Of an installed block's buffers.
@@ -79,7 +78,7 @@ def _contents(file: Place) -> dict[str, _Stored]:
             for name, tensor in header.items()
         }
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        if may_pass(error):
+        if is_transient(error):
             raise
         raise InputError(f"cannot read {file} ({error}); Tiercel needs whole safetensors files of floats") from None
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiercel.checkpoints.shards import Shard
+from tiercel.distributed.placement import Shard
 from tiercel.kinds.adamw import MOMENTS
-from tiercel.optimizers.pieces import Piece, Setting, Updater
+from tiercel.optimizers.pieces import OptimizerShard, Setting, Updater
 from tiercel.spec.optimizer import OptimizerSpec
 
 
 class AdamW:
-    def __init__(self, spec: OptimizerSpec, pieces: list[Piece]) -> None:
+    def __init__(self, spec: OptimizerSpec, pieces: list[OptimizerShard]) -> None:
         self._pieces = pieces
         groups = [{"params": [], "weight_decay": decay} for decay in (spec.weight_decay, 0.0)]
         self._torch = torch.optim.AdamW(groups, spec.lr, spec.betas, spec.eps, fused=True)
@@ -48,5 +48,5 @@ class AdamW:
         """Its tensors were filled in place."""
 
 
-def updaters(spec: OptimizerSpec, pieces: list[Piece], setting: Setting) -> list[Updater]:
+def updaters(spec: OptimizerSpec, pieces: list[OptimizerShard], setting: Setting) -> list[Updater]:
     return [AdamW(spec, pieces)]

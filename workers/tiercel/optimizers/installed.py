@@ -7,12 +7,12 @@ from torch import Tensor
 
 from tiercel.kinds.hosting import build_optimizer
 from tiercel.kinds.installed import InstalledOptimizerKind
-from tiercel.optimizers.pieces import Piece, Setting, Updater
+from tiercel.optimizers.pieces import OptimizerShard, Setting, Updater
 from tiercel.optimizers.whole import WholeTensors
 from tiercel.spec.optimizer import OptimizerSpec
 
 
-def updaters(spec: OptimizerSpec, pieces: list[Piece], setting: Setting) -> list[Updater]:
+def updaters(spec: OptimizerSpec, pieces: list[OptimizerShard], setting: Setting) -> list[Updater]:
     plugin = cast(InstalledOptimizerKind, spec.kind).plugin
 
     def build(weight: Tensor) -> torch.optim.Optimizer:

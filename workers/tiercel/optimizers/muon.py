@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiercel.kernels.products import linear_into, linear_onto
+from tiercel.kernels.matmul import linear_into, linear_onto
 from tiercel.kinds.muon import MuonOptions
 from tiercel.optimizers.adamw import AdamW
-from tiercel.optimizers.pieces import Piece, Setting, Updater
+from tiercel.optimizers.pieces import OptimizerShard, Setting, Updater
 from tiercel.optimizers.whole import WholeTensors
 from tiercel.spec.optimizer import OptimizerSpec
 
@@ -51,7 +51,7 @@ class Muon(torch.optim.Optimizer):
                     matrix.sub_(orthogonalize(direction, group["steps"], self._dtype), alpha=rate)
 
 
-def updaters(spec: OptimizerSpec, pieces: list[Piece], setting: Setting) -> list[Updater]:
+def updaters(spec: OptimizerSpec, pieces: list[OptimizerShard], setting: Setting) -> list[Updater]:
     """The iteration is in bf16 where the model's own products are in half precision on tensor cores."""
     dtype = torch.bfloat16 if setting.is_mixed and setting.device.type != "cpu" else torch.float32
     options = MuonOptions.parse(spec.options)

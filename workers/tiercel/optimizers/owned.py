@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tiercel.checkpoints.shards import Shard, whole_shard
 from tiercel.checkpoints.state import dtype_name
+from tiercel.distributed.placement import Shard, whole_shard
 from tiercel.optimizers.ownership import Unit
 
 Outline = list[Any]  # JSON: a kind of value, and what describes it

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tiercel.checkpoints.shards import Shape, Slices, overlap
+from tiercel.distributed.placement import Shape, Slices, overlap
 
 _ELEMENTS_PER_ROUND = 2**26  # that an owner gathers at a time, unless one tensor is larger
 

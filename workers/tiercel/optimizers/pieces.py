@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tiercel.checkpoints.shards import Placement, Shard, shards_of
-from tiercel.megatron.groups import Groups
+from tiercel.distributed.groups import Groups
+from tiercel.distributed.placement import Placement, Shard, shards_of
 from tiercel.model.parameters import Traits
 
 
-class Piece(NamedTuple):
+class OptimizerShard(NamedTuple):
     """The elements of a parameter, from `start` on, whose fp32 master this rank holds."""
 
     placement: Placement

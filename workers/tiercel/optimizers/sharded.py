@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel
-from megatron.core.optimizer import DistributedOptimizer, get_megatron_optimizer
+from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
 
-from tiercel.checkpoints.shards import WEIGHTS, Placement, Shard
-from tiercel.megatron.configs import optimizer_config
-from tiercel.megatron.cpu import cuda_type_names
-from tiercel.megatron.groups import Groups
+from tiercel.adapters.megatron import copy_masters_to_model, cuda_type_names, master_weights
+from tiercel.distributed.data_parallel import MegatronDataParallel
+from tiercel.distributed.groups import Groups
+from tiercel.distributed.megatron_configs import optimizer_config
+from tiercel.distributed.placement import WEIGHTS, Placement, Shard
 from tiercel.model.parameters import traits_of
-from tiercel.optimizers.pieces import Piece, Setting, Updater
-from tiercel.precision.plugin import MegatronMixedPrecision
+from tiercel.optimizers.pieces import OptimizerShard, Setting, Updater
+from tiercel.precision.policy import PrecisionPolicy
 from tiercel.spec.optimizer import OptimizerSpec
 
 
@@ -27,20 +27,6 @@ class Update(NamedTuple):
     grad_norm: float  # before clipping
     skipped: bool
     loss_scale: float  # that this step used
-
-
-def _masters(optimizer: Any, parameters: list[Tensor]) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """Each parameter that one of Megatron's optimizers keeps here, with its first element and master."""
-    if not isinstance(optimizer, DistributedOptimizer):
-        updated = {id(master) for master in optimizer.get_parameters()}
-        pairs = ((parameter, getattr(parameter, "main_param", parameter)) for parameter in parameters)
-        yield from ((parameter, 0, master) for parameter, master in pairs if id(master) in updated)
-        return
-    model_groups = optimizer.model_fp32_groups + optimizer.model_float16_groups
-    master_groups = optimizer.shard_fp32_groups + optimizer.shard_fp32_from_float16_groups
-    for model_group, master_group in zip(model_groups, master_groups, strict=True):
-        for parameter, master in zip(model_group, master_group, strict=True):
-            yield parameter, optimizer._get_model_param_range_map(parameter)["param"].start, master
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -53,15 +39,15 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def __init__(
         self,
         spec: OptimizerSpec,
-        ddp: DistributedDataParallel,
+        data_parallel: MegatronDataParallel,
         placements: Mapping[Tensor, Placement],
-        precision: MegatronMixedPrecision,
+        precision: PrecisionPolicy,
         groups: Groups,
         seed: int,
     ) -> None:
-        is_distributed = ddp.ddp_config.use_distributed_optimizer
+        ddp, is_distributed = data_parallel.ddp, data_parallel.config.use_distributed_optimizer
         config = precision.convert_config(optimizer_config(spec, distributed=is_distributed))
-        self.config, self.defaults, self._ddp, self._precision = config, {}, ddp, precision
+        self.config, self.defaults, self._data_parallel, self._precision = config, {}, data_parallel, precision
         self._parameters, self._device = list(placements), next(ddp.parameters()).device
         self._updates = 0  # skipped steps do not count
         self.last_update: Update | None = None
@@ -76,13 +62,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 use_gloo_process_groups=False,
             )
         # One for dense and one for expert parameters; a stub where this pipeline stage has none of a kind.
-        self._keepers = [each for each in self._megatron.chained_optimizers if not each.is_stub_optimizer]
+        self._inner_optimizers = [each for each in self._megatron.chained_optimizers if not each.is_stub_optimizer]
         self._pieces = []
-        for keeper in self._keepers:
-            for parameter, start, master in _masters(keeper, self._parameters):
+        for inner in self._inner_optimizers:
+            for parameter, start, master in master_weights(inner, self._parameters):
                 at = placements[parameter]
                 is_copy = at.is_copy or (not is_distributed and at.replica > 0)
-                self._pieces.append(Piece(at, traits_of(parameter), start, master, is_copy))
+                self._pieces.append(OptimizerShard(at, traits_of(parameter), start, master, is_copy))
         setting = Setting(groups, self._device, seed, config.bf16 or config.fp16)
         self._updaters: list[Updater] = resolve_name(spec.kind.updaters)(spec, self._pieces, setting)
 
@@ -95,7 +81,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return {weight: state for updater in self._updaters for weight, state in updater.state.items()}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._ddp.zero_grad_buffer()
+        self._data_parallel.zero_grad()
         self._megatron.zero_grad()
 
     @torch.no_grad()
@@ -117,7 +103,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             torch._foreach_mul_(self._gradients(self._pieces), factor)
         for updater in self._updaters:
             updater.step(self._updates)
-        self._publish_weights(gather=not self._ddp.ddp_config.overlap_param_gather)
+        self._publish_weights(may_overlap=True)
         self._updates += 1
         return update
 
@@ -128,18 +114,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._scaled_norm = self._gradient_norm()
         return not math.isfinite(self._scaled_norm)
 
-    def _publish_weights(self, *, gather: bool) -> None:
-        """From the masters to the model on every rank. Megatron's own step gathers once for each optimizer."""
-        for keeper in self._keepers:
-            if self.config.reuse_grad_buf_for_mxfp8_param_ag:
-                keeper._copy_main_params_to_param_buffer()
-            elif hasattr(keeper, "_copy_main_params_to_model_params"):  # in plain fp32 they are one tensor
-                keeper._copy_main_params_to_model_params()
-        if gather and self.config.use_distributed_optimizer:
-            self._ddp.start_param_sync(force_sync=True)
+    def _publish_weights(self, *, may_overlap: bool) -> None:
+        """Copy the master weights into the model, on every rank."""
+        for inner in self._inner_optimizers:
+            copy_masters_to_model(inner, through_grad_buffer=self.config.reuse_grad_buf_for_mxfp8_param_ag)
+        self._data_parallel.gather_params(may_overlap=may_overlap)
 
     @staticmethod
-    def _gradients(pieces: list[Piece]) -> list[Tensor]:
+    def _gradients(pieces: list[OptimizerShard]) -> list[Tensor]:
         return [piece.master.grad.view(-1) for piece in pieces if piece.master.grad is not None]
 
     def _gradient_norm(self) -> float:
@@ -157,22 +139,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Each parameter has its reduced, unscaled gradient as `grad`, to read or to change. Megatron keeps them
         elsewhere, and its distributed optimizer only a shard on each rank. Entered by every rank."""
         self._scaled_norm = None
-        scale, buffers = self._precision.loss_scale.value, self._ddp.buffers + self._ddp.expert_parallel_buffers
-        for buffer in buffers:
-            group = buffer.data_parallel_group
-            for bucket in buffer.buckets if self.config.use_distributed_optimizer else ():
-                own = bucket.grad_data.chunk(group.size())[group.rank()]
-                dist.all_gather_into_tensor(bucket.grad_data, own.clone(), group=group)
-            buffer.grad_data /= scale
         parameters: list[Any] = self._parameters
-        for parameter in parameters:
-            parameter.grad_dtype, parameter.grad = None, parameter.main_grad
-        yield
-        for parameter in parameters:
-            parameter.main_grad.copy_(0 if parameter.grad is None else parameter.grad)
-            parameter.grad, parameter.grad_dtype = None, parameter.dtype
-        for buffer in buffers:
-            buffer.grad_data *= scale
+        with self._data_parallel.unsharded_grads(self._precision.loss_scale.value):
+            for parameter in parameters:
+                parameter.grad_dtype, parameter.grad = None, parameter.main_grad
+            yield
+            for parameter in parameters:
+                parameter.main_grad.copy_(0 if parameter.grad is None else parameter.grad)
+                parameter.grad, parameter.grad_dtype = None, parameter.dtype
         self._megatron.prepare_grads()
 
     def _master_shards(self) -> list[Shard]:
@@ -198,4 +172,4 @@ class ShardedOptimizer(torch.optim.Optimizer):
         fill([*self._master_shards(), *(shard for each in self._updaters for shard in each.begin_loading(stored))])
         for updater in self._updaters:
             updater.finish_loading()
-        self._publish_weights(gather=True)
+        self._publish_weights(may_overlap=False)

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tiercel.checkpoints.shards import Shard
+from tiercel.distributed.placement import Shard
 from tiercel.kinds.hosting import seeded
 from tiercel.optimizers.owned import Owned
 from tiercel.optimizers.ownership import Assignment, HeldBox, Holding, Leg, Unit, assign
-from tiercel.optimizers.pieces import Piece, Setting
+from tiercel.optimizers.pieces import OptimizerShard, Setting
 from tiercel.spec.optimizer import OptimizerSpec
 
 _Parcels = list[tuple[int, Tensor]]  # each with the rank at its other end
@@ -30,7 +30,7 @@ class _Round(NamedTuple):
     travels: bool  # on any rank
 
 
-def _units(piece: Piece, *, by_matrix: bool) -> Iterator[Unit]:
+def _units(piece: OptimizerShard, *, by_matrix: bool) -> Iterator[Unit]:
     name, whole, decays = piece.placement.name, piece.placement.whole_shape, piece.traits.decays
     parts = whole[0] if by_matrix and piece.traits.is_expert else 1
     shape = (whole[0] // parts, *whole[1:])
@@ -57,7 +57,7 @@ class WholeTensors:
     def __init__(
         self,
         spec: OptimizerSpec,
-        pieces: list[Piece],
+        pieces: list[OptimizerShard],
         setting: Setting,
         build: Callable[[Tensor], torch.optim.Optimizer],
         *,

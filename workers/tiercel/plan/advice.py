@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from itertools import islice
 
-from tiercel.spec.capacity import Capacity
+from tiercel.ray_cluster.capacity import Capacity, Demand
 from tiercel.spec.costs import flops_per_token
-from tiercel.spec.course import Phase
 from tiercel.spec.job import JobSpec
+from tiercel.spec.phase_schedule import Phase
 
 _IDLE_PIPELINE = 0.3  # of its time
 _ROOMY_VOCABULARY = 1.25  # times the tokenizer's
@@ -15,14 +15,14 @@ _ROOMY_VOCABULARY = 1.25  # times the tokenizer's
 
 def _micro_batches(spec: JobSpec) -> Iterator[tuple[int, int, int]]:
     """A number of steps, how many each of them has, and the workers that share one."""
-    for phase in spec.course.phases:
-        for first, last, size in phase.stretches:
+    for phase in spec.phase_schedule.phases:
+        for first, last, size in phase.batch_stages:
             yield last - first + 1, size // phase.spec.batch.micro_batch_size, phase.spec.parallel.replica_size
 
 
 def efficient_worker_counts(spec: JobSpec) -> list[int]:
     """Those with which no step needs a filler."""
-    common, group = math.gcd(*(count * size for _, count, size in _micro_batches(spec))), spec.demand.group
+    common, group = math.gcd(*(count * size for _, count, size in _micro_batches(spec))), Demand.of(spec).group
     divisors = {d for low in range(1, math.isqrt(common) + 1) if common % low == 0 for d in (low, common // low)}
     return [count for count in sorted(divisors) if count % group == 0]
 
@@ -38,7 +38,7 @@ def _idle_pipeline(phase: Phase, workers: int) -> Iterator[str]:
     batch, parallel, stages = phase.spec.batch, phase.spec.parallel, phase.spec.pipeline_stages(workers)
     replicas = max(1, workers // parallel.replica_size)
     steps = [
-        (last - first + 1, -(-size // batch.micro_batch_size // replicas)) for first, last, size in phase.stretches
+        (last - first + 1, -(-size // batch.micro_batch_size // replicas)) for first, last, size in phase.batch_stages
     ]
     turns, used = sum(n * stages.turns(rounds) for n, rounds in steps), sum(n * rounds for n, rounds in steps)
     if (idle := 1 - used * sum(stages.work) / (turns * max(stages.work) * stages.stages)) > _IDLE_PIPELINE:
@@ -62,7 +62,7 @@ def _across_nodes(phase: Phase, workers: int, per_node: int) -> Iterator[str]:
 
 def layout_warnings(spec: JobSpec, per_node: int) -> list[str]:
     """Of each kind, the first phase's."""
-    workers, phases, on_gpus = spec.workers.most, spec.course.phases, spec.workers.accelerator == "gpu"
+    workers, phases, on_gpus = spec.workers.most, spec.phase_schedule.phases, spec.workers.accelerator == "gpu"
     idle = (found for phase in phases if spec.parallel.pipeline > 1 for found in _idle_pipeline(phase, workers))
     across = (found for phase in phases if on_gpus for found in _across_nodes(phase, workers, per_node))
     return [*islice(idle, 1), *dict.fromkeys(across)]
@@ -89,7 +89,7 @@ def save_buffer_warning(spec: JobSpec, save_buffer: int, capacity: Capacity | No
     if not capacity or spec.workers.accelerator != "gpu":
         return
     for node in capacity.at_most:
-        workers = min(spec.demand.fitting(node), spec.workers.fewest)
+        workers = min(Demand.of(spec).fitting(node), spec.workers.fewest)
         if workers * save_buffer > node.get("memory", math.inf):
             yield (
                 f"To save, {workers} workers on a node pin {workers * save_buffer / 2**30:.0f} GiB of its host memory, "

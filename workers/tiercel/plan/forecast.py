@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tiercel.errors import InputError
 from tiercel.plan.hardware import COPIES_REACH, FP8_GAIN, GPUS, PRODUCTS_REACH, Hardware, cpu, gpu_of
 from tiercel.plan.measured import Measurement
 from tiercel.plan.timing import training_seconds
-from tiercel.spec.capacity import Capacity
-from tiercel.spec.errors import InputError
+from tiercel.ray_cluster.capacity import Capacity
 from tiercel.spec.job import JobSpec
 
 Range = tuple[float, float]

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from tiercel.spec.capacity import Capacity
+from tiercel.ray_cluster.capacity import Capacity
 
 GpuName = Literal["a100", "a100-40g", "b200", "h100", "h200", "l40s"]
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any, NamedTuple
 
+from tiercel.errors import SpecError
 from tiercel.plan.forecast import Forecast, Forecaster
 from tiercel.plan.memory import USABLE_SHARE, worker_memory
 from tiercel.plan.timing import StepTime
-from tiercel.spec.course import Phase
 from tiercel.spec.documents import merge_overrides
-from tiercel.spec.errors import SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.layout import check_model, check_sequence
+from tiercel.spec.phase_schedule import Phase
 
 Overrides = dict[str, Any]
 Room = Callable[[JobSpec], float]  # the bytes that each of its workers would have; 0 where they find no place
@@ -80,7 +80,7 @@ class LayoutSearch:
     """Among thousands of layouts, by the phase with the most tokens and by the one with the longest samples."""
 
     def __init__(self, spec: JobSpec, room: Room) -> None:
-        self._spec, self._room, phases = spec, room, spec.course.phases
+        self._spec, self._room, phases = spec, room, spec.phase_schedule.phases
         longest = max(phases, key=lambda phase: phase.end.tokens - phase.start.tokens)
         widest = max(phases, key=lambda phase: phase.spec.batch.seq_length)
         self._sketches = [

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
+from tiercel.errors import InputError
 from tiercel.plan.hardware import Hardware, gpu_named
 from tiercel.plan.timing import StepTime
 from tiercel.runs.events import Record
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.text import read_text
-from tiercel.stores import locate
+from tiercel.storage import locate
 
 STEPS_READ = 50
 _WARM_UP_STEPS, _FEWEST_STEPS = 2, 3

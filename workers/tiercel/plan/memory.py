@@ -142,7 +142,7 @@ def stage_memory(spec: JobSpec, workers: int, stage: int) -> Memory:
 def worker_memory(spec: JobSpec, workers: int) -> Memory:
     """Of the worker that needs most. That is one near an end of the pipeline, or the one with the most layers."""
     found, last = [], spec.parallel.pipeline - 1
-    for phase in spec.course.phases:
+    for phase in spec.phase_schedule.phases:
         stages = phase.spec.pipeline_stages(workers)
         fullest = max(range(last + 1), key=lambda stage: sum(map(len, stages.of(stage))))
         found += [_Stage(phase.spec, workers, stages, stage).memory() for stage in {0, min(1, last), fullest, last}]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tiercel.data.mixing import Mix, Sized, mixes
 from tiercel.plan.sizes import SourceSize
-from tiercel.spec.course import Course, Phase
 from tiercel.spec.data import Skips
 from tiercel.spec.listed import SourceKey, key_of
+from tiercel.spec.phase_schedule import Phase, PhaseSchedule
 
 _JUMP = 1.2  # times, from one step to the next
 
@@ -37,12 +37,12 @@ class PhasePlan:
     counted: float  # of all its positions
 
 
-def planned_mixes(course: Course, sizes: Mapping[SourceKey, SourceSize]) -> list[Mix]:
+def planned_mixes(phase_schedule: PhaseSchedule, sizes: Mapping[SourceKey, SourceSize]) -> list[Mix]:
     def of(phase: Phase) -> list[Sized]:
         data, length = phase.spec.data, phase.spec.batch.seq_length
         return [sizes[key_of(source, data)].at(length) for source in data.sources]
 
-    return mixes(course.phases, of, course.held_out_fraction)
+    return mixes(phase_schedule.phases, of, phase_schedule.held_out_fraction)
 
 
 def _use_of_positions(size: SourceSize, seq_length: int) -> tuple[float, float, int]:
@@ -53,11 +53,13 @@ def _use_of_positions(size: SourceSize, seq_length: int) -> tuple[float, float, 
     return packing.counted / (samples * seq_length), 1 - packing.tokens / (samples * (seq_length + 1)), packing.too_long
 
 
-def plan_steps(course: Course, mix: Mix, sizes: Mapping[SourceKey, SourceSize], first: int, last: int) -> PhasePlan:
+def plan_steps(
+    phase_schedule: PhaseSchedule, mix: Mix, sizes: Mapping[SourceKey, SourceSize], first: int, last: int
+) -> PhasePlan:
     """Of one phase."""
-    phase = course.at(first)
+    phase = phase_schedule.at(first)
     batch, data = phase.spec.batch, phase.spec.data
-    reach = Skips(data.skip_samples).position(course.after(last).samples - 1) + 1
+    reach = Skips(data.skip_samples).position(phase_schedule.after(last).samples - 1) + 1
     sources = [
         Share(
             source.name,
@@ -74,11 +76,11 @@ def plan_steps(course: Course, mix: Mix, sizes: Mapping[SourceKey, SourceSize], 
         phase.label,
         first,
         last,
-        course.after(last).tokens - course.after(first - 1).tokens,
+        phase_schedule.after(last).tokens - phase_schedule.after(first - 1).tokens,
         batch.seq_length,
         batch.micro_batch_size,
-        (len(course.samples_of(first)), len(course.samples_of(last))),
-        (course.learning_rate(first), course.learning_rate(last)),
+        (len(phase_schedule.samples_of(first)), len(phase_schedule.samples_of(last))),
+        (phase_schedule.learning_rate(first), phase_schedule.learning_rate(last)),
         sources,
         1 - sum(source.share * (1 - source.counted) for source in sources),
     )
@@ -88,13 +90,15 @@ def _is_near(rate: float, other: float) -> bool:
     return rate <= _JUMP * other and other <= _JUMP * rate
 
 
-def rate_jumps(course: Course, after_step: int = 0) -> Iterator[str]:
+def rate_jumps(phase_schedule: PhaseSchedule, after_step: int = 0) -> Iterator[str]:
     """Warnings, for the phases that begin after that step."""
-    for earlier, phase in zip(course.phases, course.phases[1:], strict=False):
+    for earlier, phase in zip(phase_schedule.phases, phase_schedule.phases[1:], strict=False):
         step, optimizer = phase.start.step, phase.spec.optimizer
-        before, after = course.learning_rate(step), course.learning_rate(step + 1)
-        unchanged = earlier.spec.optimizer.learning_rate(step + 1, course.end.step, course.pace(earlier))
-        warms_up = optimizer.warmup_from_step == step and course.corner_steps(phase)[0] > step + 1
+        before, after = phase_schedule.learning_rate(step), phase_schedule.learning_rate(step + 1)
+        unchanged = earlier.spec.optimizer.learning_rate(
+            step + 1, phase_schedule.end.step, phase_schedule.token_counter(earlier)
+        )
+        warms_up = optimizer.warmup_from_step == step and phase_schedule.breakpoint_steps(phase)[0] > step + 1
         if step < after_step or warms_up or _is_near(before, after) or _is_near(unchanged, after):
             continue
         floor = " min_lr: null," * (optimizer.min_lr is not None and optimizer.min_lr > before)

@@ -6,6 +6,7 @@ from functools import partial
 
 from tiercel.data.mixing import Mix, positions_of
 from tiercel.data.preparation import too_long_note, with_tokenizer
+from tiercel.errors import InputError
 from tiercel.kinds.block import FP32
 from tiercel.plan.advice import (
     efficient_worker_counts,
@@ -20,12 +21,11 @@ from tiercel.plan.layouts import Layout, LayoutSearch, Overrides, as_arguments, 
 from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
 from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
 from tiercel.plan.sizes import PlanData, SourceSize, look_up_data
-from tiercel.spec.capacity import Capacity
+from tiercel.ray_cluster.capacity import Capacity, Demand
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
-from tiercel.spec.course import Course, Phase
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import Listed, key_of, listed_sources
+from tiercel.spec.phase_schedule import Phase, PhaseSchedule
 from tiercel.spec.precision import engine_is_installed
 
 _CURVE_POINTS = 100
@@ -136,10 +136,13 @@ def make_plan(
     has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
     is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus, has_engine=has_engine)
-    course, listed = spec.course, listed_sources(spec, "sources")
-    sizes, mixes = [by_key[each.key] for each in listed], planned_mixes(course, by_key)
-    phases = [plan_steps(course, mixes[each.place], by_key, each.first_step, each.last_step) for each in course.phases]
-    sources = _sources(listed, sizes, course, mixes)
+    phase_schedule, listed = spec.phase_schedule, listed_sources(spec, "sources")
+    sizes, mixes = [by_key[each.key] for each in listed], planned_mixes(phase_schedule, by_key)
+    phases = [
+        plan_steps(phase_schedule, mixes[each.place], by_key, each.first_step, each.last_step)
+        for each in phase_schedule.phases
+    ]
+    sources = _sources(listed, sizes, phase_schedule, mixes)
     memory, parameters = worker_memory(spec, spec.workers.fewest), count_parameters(spec.model, spec.moe)
     search = LayoutSearch(spec, partial(_room, capacity, memory_per_worker))
     fit, forecaster = (
@@ -154,18 +157,18 @@ def make_plan(
         active_parameters=count_parameters(spec.model, spec.moe, active=True),
         total_steps=spec.total_steps,
         total_samples=spec.total_samples,
-        total_tokens=course.end.tokens,
-        flops=sum(map(_flops, course.phases)),
+        total_tokens=phase_schedule.end.tokens,
+        flops=sum(map(_flops, phase_schedule.phases)),
         accelerator=spec.workers.accelerator,
         precision=spec.precision.describe(on_gpus=spec.workers.accelerator == "gpu"),
-        batch_stages=[BatchStage(*stretch) for phase in course.phases for stretch in phase.stretches],
-        learning_rate=_rates(course),
+        batch_stages=[BatchStage(*stretch) for phase in phase_schedule.phases for stretch in phase.batch_stages],
+        learning_rate=_rates(phase_schedule),
         sources=sources,
-        counted=1 - sum((1 - phase.counted) * phase.tokens for phase in phases) / course.end.tokens,
+        counted=1 - sum((1 - phase.counted) * phase.tokens for phase in phases) / phase_schedule.end.tokens,
         memory=memory,
         phases=phases,
         checkpoint_bytes=(checkpoint_bytes := _checkpoint_bytes(spec, parameters)),
-        milestones=[Milestone(*milestone) for milestone in course.milestones()],
+        milestones=[Milestone(*milestone) for milestone in phase_schedule.milestones()],
         most_checkpoints=(most_checkpoints := _most_checkpoints(spec)),
         storage_bytes=most_checkpoints * checkpoint_bytes,
         efficient_worker_counts=efficient_worker_counts(spec),
@@ -198,7 +201,9 @@ def _checkpoint_bytes(spec: JobSpec, parameters: int) -> int:
 
 def _most_checkpoints(spec: JobSpec) -> int:
     train, total = spec.train, spec.total_steps
-    milestones = {step for step, _ in spec.course.milestones() if not train.keep_every or step % train.keep_every}
+    milestones = {
+        step for step, _ in spec.phase_schedule.milestones() if not train.keep_every or step % train.keep_every
+    }
     for_good = len(milestones) + (total // train.keep_every if train.keep_every else 0)
     being_written, last_healthy, best = 1, 1, bool(train.val_every)
     rotating = train.keep_checkpoints + bool(train.checkpoint_every_s) + being_written + last_healthy + best
@@ -210,21 +215,23 @@ def _flops(phase: Phase) -> float:
     return flops_per_token(spec.model, spec.moe, spec.batch.seq_length) * (phase.end.tokens - phase.start.tokens)
 
 
-def _rates(course: Course) -> list[Rate]:
-    last = course.end.step
+def _rates(phase_schedule: PhaseSchedule) -> list[Rate]:
+    last = phase_schedule.end.step
     steps = {last * n // _CURVE_POINTS for n in range(_CURVE_POINTS + 1)}
-    for phase in course.phases:
-        steps.update((phase.first_step, phase.last_step, *course.corner_steps(phase)))
+    for phase in phase_schedule.phases:
+        steps.update((phase.first_step, phase.last_step, *phase_schedule.breakpoint_steps(phase)))
         if phase.spec.optimizer.lr_batch_scaling != "none":  # it jumps with the size
             steps.update(step + after for step in phase.ramp_steps[:_CURVE_POINTS] for after in (0, 1))
-    return [Rate(step, course.learning_rate(step)) for step in sorted(steps) if 1 <= step <= last]
+    return [Rate(step, phase_schedule.learning_rate(step)) for step in sorted(steps) if 1 <= step <= last]
 
 
-def _sources(listed: list[Listed], sizes: list[SourceSize], course: Course, mixes: list[Mix]) -> list[SourcePlan]:
+def _sources(
+    listed: list[Listed], sizes: list[SourceSize], phase_schedule: PhaseSchedule, mixes: list[Mix]
+) -> list[SourcePlan]:
     """Over all phases. A source that the first phase lists twice has two entries."""
     places = {each.key: place for place, each in reversed(list(enumerate(listed)))}
     taken: list[list[tuple[int, int]]] = [[] for _ in listed]  # in each phase: samples drawn, and samples that it has
-    for phase, mix in zip(course.phases, mixes, strict=True):
+    for phase, mix in zip(phase_schedule.phases, mixes, strict=True):
         positions, data = positions_of(phase), phase.spec.data
         for index, (source, lane) in enumerate(zip(data.sources, mix.lanes, strict=True)):
             drawn = mix.drawn_from(index, positions.stop) - mix.drawn_from(index, positions.start)
@@ -250,14 +257,14 @@ def _room(capacity: Capacity | None, given: int | None, spec: JobSpec) -> float:
     """More workers may find no place, or share a machine's memory."""
     if given or not capacity:
         return given or 0
-    has_place = capacity.growth == "autoscaler" or not capacity.why_too_small(spec.demand)
-    return has_place * (capacity.memory_per_worker(spec.demand) or 0)
+    has_place = capacity.growth == "autoscaler" or not capacity.why_too_small(Demand.of(spec))
+    return has_place * (capacity.memory_per_worker(Demand.of(spec)) or 0)
 
 
 def _fit(
     spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | None, search: LayoutSearch, asked: Overrides
 ) -> Fit:
-    available = given or (capacity.memory_per_worker(spec.demand) if capacity else None)
+    available = given or (capacity.memory_per_worker(Demand.of(spec)) if capacity else None)
     if available and memory.total > USABLE_SHARE * available:
         overrides = (found := search.mildest()) and asked | found
         cure = as_arguments(overrides or {})
@@ -266,7 +273,7 @@ def _fit(
             f"{available / 2**30:.1f}; " + (f"it would fit with {cure}" if cure else "no usual layout would fit")
         )
         return Fit(False, reason, available, overrides)
-    too_small = capacity.why_too_small(spec.demand) if capacity and not given else None
+    too_small = capacity.why_too_small(Demand.of(spec)) if capacity and not given else None
     if too_small and capacity and capacity.growth == "autoscaler":
         return Fit(None, None, available, None)
     return Fit(not too_small if capacity or given else None, too_small, available, None)
@@ -285,10 +292,12 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan],
     if (idle := idle_share(spec, spec.workers.most)) > 0.005:
         counts = ", ".join(map(str, efficient_worker_counts(spec)[-6:])) or "no count"
         yield f"{spec.workers.most} workers idle in {idle:.0%} of their micro-batches; {counts} would waste nothing."
-    course = spec.course
-    yield from rate_jumps(course, step)
+    phase_schedule = spec.phase_schedule
+    yield from rate_jumps(phase_schedule, step)
     once = (
-        plan for plan, phase in zip(phases, course.phases, strict=True) if phase.spec.batch.dataloader_type == "single"
+        plan
+        for plan, phase in zip(phases, phase_schedule.phases, strict=True)
+        if phase.spec.batch.dataloader_type == "single"
     )
     wrapped = {share.path for plan in once for share in plan.sources if (share.epochs or 0) > 1}
     for source in sources:
@@ -301,10 +310,10 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan],
             yield f"{source.path} would be read {about}{source.epochs:.2f} times, which dataloader_type single refuses."
         elif source.epochs > _MANY_EPOCHS:
             yield f"{source.path} is read {about}{source.epochs:.1f} times."
-    last = course.phases[-1]
-    if (reached := last.stretches[-1].size) < (full := last.spec.batch.global_batch_size):
+    last = phase_schedule.phases[-1]
+    if (reached := last.batch_stages[-1].size) < (full := last.spec.batch.global_batch_size):
         yield f"The job ends at batch size {reached}, before the ramp reaches {full}."
-    if (warm := course.corner_steps(last)[0]) >= spec.total_steps:
+    if (warm := phase_schedule.breakpoint_steps(last)[0]) >= spec.total_steps:
         yield f"The job ends at step {spec.total_steps}, within its {warm} warm-up steps."
     for kind in spec.model.kinds:
         yield from kind.warnings()

@@ -33,17 +33,17 @@ def preview(earlier: JobSpec, spec: JobSpec, step: int, known: Manifest | None, 
     """`spec` has been joined to `earlier`. What `known` has of the sources is not looked up."""
     data = look_up_data(spec, known, tokenizer, step)
     sizes = data.sizes
-    course = spec.course
-    mixes, so_far = planned_mixes(course, sizes), course.at(step)
+    phase_schedule = spec.phase_schedule
+    mixes, so_far = planned_mixes(phase_schedule, sizes), phase_schedule.at(step)
     return Preview(
         step,
         [ChangedKey(*change) for change in differences(earlier, spec, step)],
-        plan_steps(course, mixes[so_far.place], sizes, so_far.first_step, step) if step else None,
+        plan_steps(phase_schedule, mixes[so_far.place], sizes, so_far.first_step, step) if step else None,
         [
-            plan_steps(course, mix, sizes, max(phase.first_step, step + 1), phase.last_step)
-            for phase, mix in zip(course.phases, mixes, strict=True)
+            plan_steps(phase_schedule, mix, sizes, max(phase.first_step, step + 1), phase.last_step)
+            for phase, mix in zip(phase_schedule.phases, mixes, strict=True)
             if phase.last_step > step
         ],
         any(size.is_estimate for size in sizes.values()),
-        [*rate_jumps(course, step), *data.notes],
+        [*rate_jumps(phase_schedule, step), *data.notes],
     )

@@ -23,12 +23,12 @@ from tiercel.data.readers import read_chunks
 from tiercel.data.settings import Settings, encoding_of, with_templates
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import Tokenizer
+from tiercel.errors import InputError, Problem, SpecError
 from tiercel.resolving.sources import Lister, Listing, Missing, is_tokenized, list_source
 from tiercel.runs.manifest import Manifest, Packing, by_source
-from tiercel.spec.errors import InputError, Problem, SpecError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import Listed, SourceKey, listed_sources
-from tiercel.stores import File
+from tiercel.storage import File
 
 _SAMPLED_FILES, _SAMPLED_BYTES = 8, 2**18  # for all sources together
 
@@ -86,7 +86,9 @@ def _source_sizes(
         try:
             sizes.append(_source_size(spec, source, lister(*source.key), len(sources), tokenizer, settings))
         except Missing:  # taken to be large enough
-            sizes.append(SourceSize(source.key, 2 * spec.course.end.tokens + 1, is_estimate=True, is_missing=True))
+            sizes.append(
+                SourceSize(source.key, 2 * spec.phase_schedule.end.tokens + 1, is_estimate=True, is_missing=True)
+            )
         except InputError as error:
             problems.append(Problem(source.path, str(error)))
     if problems:

@@ -4,12 +4,12 @@ from bisect import bisect_left
 from itertools import accumulate
 from typing import NamedTuple
 
+from tiercel.errors import InputError
 from tiercel.plan.hardware import GPUS, cpu
 from tiercel.plan.timing import StepTime
 from tiercel.runs.events import Record
-from tiercel.spec.course import Phase
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
+from tiercel.spec.phase_schedule import Phase
 
 _MEMORY_STEPS = 300  # enough to hold several validations
 
@@ -21,26 +21,26 @@ def _step_costs(phase: Phase, workers: int) -> list[float]:
     try:
         step = StepTime(spec, workers, hardware, 8)
     except (InputError, ValueError):
-        return [stretch.size * spec.batch.seq_length for stretch in phase.stretches]
-    return [step(stretch.size) for stretch in phase.stretches]
+        return [stretch.size * spec.batch.seq_length for stretch in phase.batch_stages]
+    return [step(stretch.size) for stretch in phase.batch_stages]
 
 
 class Timetable:
     """The steps' costs, in no particular unit."""
 
     def __init__(self, spec: JobSpec, workers: int) -> None:
-        self._course = course = spec.course
-        stretches = [stretch for phase in course.phases for stretch in phase.stretches]
-        self._ends = [stretch.last_step for stretch in stretches]
-        self._costs = [cost for phase in course.phases for cost in _step_costs(phase, workers)]
-        sums = [(last - first + 1) * cost for (first, last, _), cost in zip(stretches, self._costs, strict=True)]
+        self._phase_schedule = phase_schedule = spec.phase_schedule
+        batch_stages = [stretch for phase in phase_schedule.phases for stretch in phase.batch_stages]
+        self._ends = [stretch.last_step for stretch in batch_stages]
+        self._costs = [cost for phase in phase_schedule.phases for cost in _step_costs(phase, workers)]
+        sums = [(last - first + 1) * cost for (first, last, _), cost in zip(batch_stages, self._costs, strict=True)]
         self._until = list(accumulate(sums))
 
     def _place(self, step: int) -> int:
         return bisect_left(self._ends, step, hi=len(self._ends) - 1)
 
     def tokens(self, step: int) -> int:
-        return self._course.after(step).tokens - self._course.after(step - 1).tokens
+        return self._phase_schedule.after(step).tokens - self._phase_schedule.after(step - 1).tokens
 
     def cost(self, step: int) -> float:
         return self._costs[self._place(step)]

@@ -109,7 +109,7 @@ class StepTime:
 def training_seconds(spec: JobSpec, workers: int, hardware: Hardware, per_node: int) -> float:
     """Of all steps."""
     total = 0.0
-    for phase in spec.course.phases:
+    for phase in spec.phase_schedule.phases:
         step = StepTime(phase.spec, workers, hardware, per_node)
-        total += sum((last - first + 1) * step(size) for first, last, size in phase.stretches)
+        total += sum((last - first + 1) * step(size) for first, last, size in phase.batch_stages)
     return total

@@ -16,14 +16,14 @@ from torch import Tensor
 from transformer_engine.common import recipe as recipes
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-from tiercel.kernels.accumulation import GradientSink
-from tiercel.model.attention import Attend, AttentionContext
-from tiercel.model.block import State
+from tiercel.errors import SpecError, problem
+from tiercel.kernels.accumulation import MainGrad
+from tiercel.model.blocks.attention import Attend, AttentionContext
+from tiercel.model.blocks.base import State
 from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear
-from tiercel.model.products import LinearProduct, Operands
+from tiercel.model.matmul import LinearMatmul, Operands
 from tiercel.precision.fp8 import TorchFp8, gradient_type
-from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.fp8 import engine_alignment
 from tiercel.spec.precision import PrecisionSpec
 
@@ -64,7 +64,7 @@ def _recipe(spec: PrecisionSpec) -> Any:
     return recipe
 
 
-class _EngineProduct(LinearProduct):
+class _EngineProduct(LinearMatmul):
     def __init__(self, linear: Any, weight_names: list[str], alignment: int) -> None:
         super().__init__()
         self.linear, self.weight_names = linear, weight_names
@@ -90,7 +90,7 @@ class _EngineProduct(LinearProduct):
     def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
         return super().several(x, layers, rows, join=False)
 
-    def accumulate_into(self, sink: GradientSink) -> None:
+    def accumulate_into(self, sink: MainGrad) -> None:
         """The Engine finds `main_grad` on the weight, which an expert's slice of one lacks."""
         self.linear.fuse_wgrad_accumulation = self.weight_names == ["weight"]
 
@@ -151,7 +151,7 @@ class EngineFp8(TorchFp8):
         group = stage if isinstance(stage, dist.ProcessGroup) else None
         return te.autocast(enabled=True, recipe=self._recipe, amax_reduction_group=group)
 
-    def product_for(self, linear: Any) -> LinearProduct:
+    def product_for(self, linear: Any) -> LinearMatmul:
         weight, alignment = linear.weight, engine_alignment(self.spec)
         outputs, inputs = getattr(linear, "outputs", weight.shape[-2]), weight.shape[-1]
         if weight.ndim == 3:

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tiercel.kernels.accumulation import GradientSink
+from tiercel.errors import SpecError, problem
+from tiercel.kernels.accumulation import MainGrad
 from tiercel.kernels.fp8 import INPUT, Quantized, Quantizer, fp8_linear, quantized_weight
 from tiercel.model.griffin import Griffin
-from tiercel.model.products import LinearProduct, Operands
-from tiercel.spec.errors import SpecError, problem
+from tiercel.model.matmul import LinearMatmul, Operands
 from tiercel.spec.precision import PrecisionSpec
 
 FP8_CAPABILITY = (8, 9)
@@ -27,7 +27,7 @@ def require_fp8_hardware(device: torch.device) -> None:
         raise SpecError([problem("precision.fp8", f"{name} has no FP8, which came with sm_89; remove the key")])
 
 
-class Fp8Product(LinearProduct):
+class Fp8Matmul(LinearMatmul):
     """Evaluation is not quantised, so it neither touches an amax nor depends on its batches."""
 
     def __init__(self, spec: PrecisionSpec) -> None:
@@ -51,11 +51,11 @@ class Fp8Product(LinearProduct):
 
     def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
         """Never joined, as each weight has its own scale."""
-        others = [cast(Fp8Product, product).quantizer for product, _, _ in layers[1:]]
+        others = [cast(Fp8Matmul, product).quantizer for product, _, _ in layers[1:]]
         x8 = self.quantizer.rows(x, INPUT, rows, others) if self.training else None
         return [product(x, weight, bias, rows, x8) for product, weight, bias in layers]
 
-    def accumulate_into(self, sink: GradientSink) -> None:
+    def accumulate_into(self, sink: MainGrad) -> None:
         """`torch._scaled_mm` cannot add to its output."""
 
     def begin_step(self, weight: Tensor) -> None:
@@ -76,8 +76,8 @@ class TorchFp8:
         layers = spec.fp8_layers(griffin.blueprint.model.num_layers)
         self.products: dict[str, Any] = {}
         for name, linear in list(griffin.layers.named_modules(prefix="layers")):
-            if isinstance(getattr(linear, "product", None), LinearProduct) and int(name.split(".")[1]) in layers:
-                self.products[name] = linear.product = self.product_for(linear).train(linear.training)
+            if isinstance(getattr(linear, "product", None), LinearMatmul) and int(name.split(".")[1]) in layers:
+                self.products[name] = linear.matmul = self.product_for(linear).train(linear.training)
 
         self.names = sorted(self.products) if spec.fp8_recipe == "delayed" else []
         if dist.is_initialized():  # other pipeline stages have other products
@@ -93,9 +93,9 @@ class TorchFp8:
     def device(self) -> torch.device:
         return next(self.griffin.parameters()).device
 
-    def product_for(self, linear: nn.Module) -> LinearProduct:
+    def product_for(self, linear: nn.Module) -> LinearMatmul:
         """The one place that chooses how a linear layer multiplies."""
-        return Fp8Product(self.spec)
+        return Fp8Matmul(self.spec)
 
     def end_step(self) -> None:
         """Called by every rank."""

@@ -14,11 +14,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
-from tiercel.megatron.importing import engine_load_error
+from tiercel.adapters.megatron_import import engine_load_error
+from tiercel.errors import SpecError
 from tiercel.model.griffin import Griffin
 from tiercel.precision.fp8 import TorchFp8, require_fp8_hardware
 from tiercel.precision.loss_scale import LossScale
-from tiercel.spec.errors import SpecError
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.precision import PrecisionSpec
 
@@ -33,13 +33,17 @@ _MODEL_KEYS = (
 
 
 class PrecisionPolicy:
-    """`precision` is the spec's `precision.mode`, and `settings` are that section's other keys."""
+    """Converts Megatron's configs, a model and an optimizer to a precision, and holds the loss scale."""
 
-    def __init__(self, precision: str | int, **settings: Any) -> None:
+    def __init__(self, precision: PrecisionSpec | str | int, **settings: Any) -> None:
+        """Take the spec's `precision` section, or build it from its mode and its other keys, as NeMo passes them."""
         super().__init__()
         if "mode" in settings:
             raise TypeError("the mode is the first argument, `precision`")
-        self.spec = PrecisionSpec.parse({"mode": precision, **settings}, "precision")
+        if isinstance(precision, PrecisionSpec) and not settings:
+            self.spec = precision
+        else:
+            self.spec = PrecisionSpec.parse({"mode": precision, **settings}, "precision")
         if self.spec.mode == "auto":
             raise ValueError("precision: auto is settled when a job starts; here choose 32, bf16-mixed or 16-mixed")
         self.precision: Any = "32-true" if self.spec.mode == "32" else self.spec.mode

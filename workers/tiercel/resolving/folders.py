@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tiercel.errors import InputError
 from tiercel.resolving.formats import format_by_name
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError
-from tiercel.stores import File, Place
+from tiercel.storage import File, Place
 
 LFS_POINTER = "a Git LFS pointer, whose content `git lfs pull` would fetch"
 UNFINISHED_SUFFIXES = (".incomplete", ".partial", ".part", ".crdownload", ".aria2", ".tmp")

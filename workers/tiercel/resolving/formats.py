@@ -3,9 +3,9 @@
 import re
 from typing import Literal
 
+from tiercel.errors import InputError
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError
-from tiercel.stores import Place
+from tiercel.storage import Place
 
 Format = Literal["text", "jsonl", "parquet", "tokens"]
 

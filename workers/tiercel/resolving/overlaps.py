@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tiercel.resolving.sources import relative_parts
-from tiercel.stores import File, locate
+from tiercel.storage import File, locate
 
 _COMPARED_BYTES, _MOST_COMPARED = 2**16, 512  # at each end of a file; files
 _HELD_OUT_SPLIT = re.compile(r"(^|[-_.])(test|testing|valid|validation|val|dev|eval)([-_.]|$)")

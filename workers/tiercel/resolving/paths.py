@@ -11,7 +11,7 @@ from tiercel.spec.data import is_hub_name
 from tiercel.spec.documents import apply_override, merge_overrides, parse_document
 from tiercel.spec.text import read_text
 from tiercel.spec.urls import is_url
-from tiercel.stores import Located, locate
+from tiercel.storage import Located, locate
 
 
 def anchor_name(name: str, folder: Located) -> str:

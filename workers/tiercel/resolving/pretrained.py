@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from tiercel.errors import InputError, SpecError, problem
 from tiercel.kinds.recurrent import CONVOLUTION_TAPS
 from tiercel.resolving.sources import Roots, require_inside
 from tiercel.spec.data import TextRules, is_hub_name
-from tiercel.spec.errors import InputError, SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.model import NORM_EPSILON, ModelSpec
 from tiercel.spec.moe import MoESpec, shape_of
 from tiercel.spec.text import read_text
-from tiercel.stores import OnDisk, Place, locate
+from tiercel.storage import OnDisk, Place, locate
 
 EXPORT_FORMAT = 2
 EXPORT_FILE = "tiercel.json"

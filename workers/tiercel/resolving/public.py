@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tiercel.errors import Problem
 from tiercel.resolving.pretrained import with_init_from
 from tiercel.spec import job
-from tiercel.spec.errors import Problem
 from tiercel.spec.section import rule
 
 

@@ -8,12 +8,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from tiercel.errors import InputError, is_transient
 from tiercel.resolving import folders
 from tiercel.resolving.formats import file_format
 from tiercel.spec.data import Reading
-from tiercel.spec.errors import InputError
-from tiercel.stores import File, OnDisk, Place, locate
-from tiercel.stores.patience import may_pass
+from tiercel.storage import File, OnDisk, Place, locate
 
 _CURE = "name a text, JSONL or Parquet file, a folder, a glob or a .bin/.idx prefix"
 
@@ -156,7 +155,7 @@ def list_source(source: str, reading: Reading, roots: Roots | None = None) -> Li
                 raise InputError(f"{source} is incomplete: {pointers[0].name} is {folders.LFS_POINTER}")
             left_out |= dict.fromkeys(pointers, folders.LFS_POINTER)
     except OSError as error:
-        if may_pass(error):
+        if is_transient(error):
             raise
         raise InputError(f"cannot read {source}: {error.strerror}") from None
     if not files:

@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tiercel.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.resolving.overlaps import held_out_split, shared_file
 from tiercel.resolving.pretrained import with_init_from
 from tiercel.resolving.sources import Missing, Roots, is_tokenized, list_source, require_inside, tokenizer_file
 from tiercel.spec.changes import SHAPE
 from tiercel.spec.data import BYTE_VOCABULARY, EDITION, Reading, is_hub_name
-from tiercel.spec.errors import InputError, KeyPath, Problem, SpecError, problem
 from tiercel.spec.fp8 import check_without_engine
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, Listed, Role, data_by_phase, listed_sources
@@ -19,7 +19,7 @@ from tiercel.spec.moe import shape_of
 from tiercel.spec.phases import overlaid
 from tiercel.spec.precision import engine_is_installed
 from tiercel.spec.section import apply_rules, problems_in
-from tiercel.stores import File, locate
+from tiercel.storage import File, locate
 
 _LONGEST_TEMPLATE = 2**20  # bytes
 _ALLOW_OVERLAP = "or set data.allow_overlap to train on it all the same"

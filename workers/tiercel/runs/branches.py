@@ -3,13 +3,13 @@
 from bisect import bisect_left
 from itertools import takewhile
 
+from tiercel.errors import InputError
 from tiercel.runs import names
 from tiercel.runs.events import Summary
 from tiercel.runs.folder import RunFolder, identity
 from tiercel.runs.log import EventLog, parse
 from tiercel.runs.manifest import Manifest, Origin, PreparedData, by_source
 from tiercel.runs.packing import LogPacker
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, data_by_phase, listed_sources
 
@@ -76,7 +76,7 @@ def create_branch(
         child.keep_held_out(parent.held_out_index(held_out.pair))
     attempt = max(packer.summary.attempt, 0 if checkpoint.attempt is None else identity(checkpoint, summary)[0])
     packer.append("branch", step=step, attempt=attempt)
-    packer.append("checkpoint", step=step, consumed_samples=spec.course.after(step).samples)
+    packer.append("checkpoint", step=step, consumed_samples=spec.phase_schedule.after(step).samples)
     for _, val_loss, val_set in (row for row in summary.val_losses if row[0] == step):
         packer.append("assessed", step=step, val_loss=val_loss, val_set=val_set)
     data = data or _inherited_data(manifest, spec)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
+from tiercel.errors import InputError
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.log import EventLog
-from tiercel.runs.routing import Stretch, stretches
-from tiercel.spec.course import Course
-from tiercel.spec.errors import InputError
+from tiercel.runs.routing import RoutingWindow, routing_windows
 from tiercel.spec.job import JobSpec
 from tiercel.spec.moe import MoESpec
+from tiercel.spec.phase_schedule import PhaseSchedule
 
 _FACTORS = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0)
 
@@ -49,23 +49,23 @@ def _cost(dropped: int, assignments: int, slots: int) -> Cost:
     return Cost(dropped / assignments, 1 - (assignments - dropped) / slots)
 
 
-def _counts(log: EventLog, from_step: int, to_step: float) -> Iterator[Stretch]:
+def _counts(log: EventLog, from_step: int, to_step: float) -> Iterator[RoutingWindow]:
     """A sealed pack is read only if the range or a rewind divides one of its stretches."""
     summary, cursor = log.summary(), 0
 
     def counts(attempt: int, step: int) -> bool:
         return from_step <= step <= to_step and summary.stands(attempt, step)
 
-    def is_divided(stretch: Stretch) -> bool:
+    def is_divided(stretch: RoutingWindow) -> bool:
         is_whole = counts(stretch.attempt, stretch.first) and counts(stretch.attempt, stretch.last)
         first_wanted = max(stretch.first, from_step)
         return not is_whole and first_wanted <= stretch.last and counts(stretch.attempt, first_wanted)
 
-    def step_by_step(start: int, end: int) -> Iterator[Stretch]:
+    def step_by_step(start: int, end: int) -> Iterator[RoutingWindow]:
         events = takewhile(lambda event: event.cursor <= end, log.read(start))
         records = (data for kind, data, _ in events if kind == "routing" and counts(data["attempt"], data["step"]))
         while some := list(islice(records, 1000)):
-            yield from stretches(some)
+            yield from routing_windows(some)
 
     sealed = [pack for pack in log.sealed() if pack.end <= summary.cursor]
     for pack, (_, summed) in zip(sealed, log.run.each(log.digest, sealed), strict=True):
@@ -77,18 +77,18 @@ def _counts(log: EventLog, from_step: int, to_step: float) -> Iterator[Stretch]:
     yield from step_by_step(cursor, summary.cursor)
 
 
-def _alike(course: Course, first: int, last: float, folder: RunFolder) -> tuple[JobSpec, int]:
+def _alike(phase_schedule: PhaseSchedule, first: int, last: float, folder: RunFolder) -> tuple[JobSpec, int]:
     def routed(spec: JobSpec) -> tuple[object, ...]:
         return spec.batch.micro_batch_size * spec.batch.seq_length, spec.moe and spec.moe.router_topk
 
-    newest = course.at(int(min(last, folder.events.summary().reached)))
-    others = (phase for phase in course.phases[: newest.place] if routed(phase.spec) != routed(newest.spec))
+    newest = phase_schedule.at(int(min(last, folder.events.summary().reached)))
+    others = (phase for phase in phase_schedule.phases[: newest.place] if routed(phase.spec) != routed(newest.spec))
     return newest.spec, max([first, *(phase.last_step + 1 for phase in others)])
 
 
 def advise(folder: RunFolder, from_step: int = 1, to_step: int | None = None) -> CapacityAdvice:
     """Over the steps of the true curve in that range, both ends included, as far back as micro-batches are alike."""
-    spec, from_step = _alike(folder.read_manifest().spec.course, from_step, to_step or math.inf, folder)
+    spec, from_step = _alike(folder.read_manifest().spec.phase_schedule, from_step, to_step or math.inf, folder)
     if not (moe := spec.moe):
         raise InputError("this run's model is dense; only a model with a `moe` section has a capacity")
     layers, tokens = list(moe.layers(spec.model)), spec.batch.micro_batch_size * spec.batch.seq_length

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from tiercel.runs import names
 from tiercel.runs.events import Outcome, Record
-from tiercel.stores import File, Place
-from tiercel.stores.growing import GrowingFile
+from tiercel.storage import File, Place
+from tiercel.storage.growing import GrowingFile
 
 # Exit statuses of a driver that can leave no verdict.
 CANNOT_READ_ORDER, STORE_IS_FULL = 66, 73
 _BLOCK = 2**20  # bytes
 
 
-class Handover(NamedTuple):
+class ResumeState(NamedTuple):
     """What a service knows of a job's earlier drivers, and of the cluster."""
 
     attempt: int = 1  # the lowest number that is free
@@ -33,7 +33,7 @@ class Handover(NamedTuple):
 class Order(NamedTuple):
     spec: Record
     roots: Sequence[Sequence[str]]
-    handover: Handover
+    resume_state: ResumeState
 
 
 class Verdict(NamedTuple):
@@ -51,7 +51,7 @@ class DriverFiles:
 
     def write_order(self, order: Order) -> None:
         """The first one holds."""
-        stored = {**order._asdict(), "handover": order.handover._asdict()}
+        stored = {"spec": order.spec, "roots": order.roots, "handover": order.resume_state._asdict()}
         (self._own / names.ORDER).create(json.dumps(stored).encode())
 
     def has_order(self) -> bool:
@@ -59,7 +59,7 @@ class DriverFiles:
 
     def read_order(self) -> Order:
         stored = json.loads((self._own / names.ORDER).read_bytes())
-        return Order(stored["spec"], stored["roots"], Handover(**stored["handover"]))
+        return Order(stored["spec"], stored["roots"], ResumeState(**stored["handover"]))
 
     def write_verdict(self, verdict: Verdict) -> None:
         (self._own / names.VERDICT).create(json.dumps(verdict._asdict()).encode())

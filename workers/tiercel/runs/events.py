@@ -57,11 +57,6 @@ def scalars(metrics: Record) -> dict[str, float]:
     return {key: value for key, value in flat.items() if isinstance(value, int | float)}
 
 
-def failures_after(failures: int, kind: EventKind, data: Record) -> int:
-    """The count that `train.max_restarts` limits."""
-    return 0 if kind == "checkpoint" else failures + (kind == "end" and data["outcome"] == "lost")
-
-
 @dataclass
 class Summary:
     """All that a resume needs of the events before `cursor`. Its lists are replaced, never changed."""

@@ -5,15 +5,16 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tiercel.runs import format1, names
-from tiercel.runs.checkpoints import Checkpoint, new_reader_mark
+from tiercel.checkpoints.format import Checkpoint, new_reader_mark, step_folder_name
+from tiercel.errors import InputError
+from tiercel.migrations import run_folder_1
+from tiercel.runs import names
 from tiercel.runs.events import Summary
 from tiercel.runs.log import EventLog
 from tiercel.runs.manifest import Manifest
 from tiercel.runs.packing import LogPacker
 from tiercel.runs.writer import EventWriter
-from tiercel.spec.errors import InputError
-from tiercel.stores import Located, Place, locate
+from tiercel.storage import Located, Place, locate
 
 RUN_FORMAT = 3
 
@@ -24,7 +25,7 @@ class RunFolder:
     def __init__(self, place: Located) -> None:
         self.place = locate(place)
         self._marker, self.tokenizer_file = self.place / names.MARKER, self.place / names.TOKENIZER
-        self._log, self._old_log = EventLog(self.place), format1.OldEventLog(self.place)
+        self._log, self._old_log = EventLog(self.place), run_folder_1.OldEventLog(self.place)
         self._format = 0  # once it is known to be past 1, which it never returns to
 
     def __str__(self) -> str:
@@ -64,11 +65,9 @@ class RunFolder:
     def writing(self, wait_s: float = 0) -> Iterator[EventWriter]:
         """As its only driver. One that still lives after `wait_s` is an error."""
         if self._has_format_1():
-            with format1.locked(self.place, wait_s):
-                if self._has_format_1():
-                    format1.copy_forward(self.place)
-                    self.mark()
-        format1.sweep(self.place)
+            run_folder_1.copy_forward(self.place)
+            self.mark()
+        run_folder_1.sweep(self.place)
         if not self.exists() and self._log.summary().recorded != (0, 0):
             raise InputError(f'{self} has lost its {names.MARKER}; write one that says {{"format": {RUN_FORMAT}}}')
         with EventWriter(self._log, wait_s) as writer:
@@ -88,7 +87,7 @@ class RunFolder:
         events.append("manifest", name=name)
 
     def checkpoint_folder(self, step: int) -> Place:
-        return self.place / names.CHECKPOINTS / names.step_folder(step)
+        return self.place / names.CHECKPOINTS / step_folder_name(step)
 
     def saves(self) -> list[Checkpoint]:
         """Also those that were abandoned, or never finished."""

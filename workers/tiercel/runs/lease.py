@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from tiercel.errors import InputError
 from tiercel.runs.events import Record
 from tiercel.runs.log import EventLog
-from tiercel.spec.errors import InputError
 
 RENEWED_EVERY_S, LAPSES_AFTER_S = 5.0, 40.0
 _LOOK_EVERY_S = 0.5

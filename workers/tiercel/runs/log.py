@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from tiercel.errors import InputError
 from tiercel.runs import names
 from tiercel.runs.events import Event, EventKind, Record, Summary
-from tiercel.runs.routing import Stretch
-from tiercel.spec.errors import InputError
-from tiercel.stores import Place
+from tiercel.runs.routing import RoutingWindow
+from tiercel.storage import Place
 
 LONGEST_SEGMENT = 2**22  # bytes
 _LOOKS = 5  # at a listing that a driver's packing may have made stale
@@ -108,12 +108,12 @@ class EventLog:
     def summary_file(self, start: int, end: int) -> Place:
         return self.run / names.SUMMARIES / names.summary(start, end)
 
-    def digest(self, sealed: Piece) -> tuple[Summary, list[Stretch]]:
+    def digest(self, sealed: Piece) -> tuple[Summary, list[RoutingWindow]]:
         """The log up to that pack's end, and the routing counts in it."""
         file = self.summary_file(sealed.start, sealed.end)
         try:
             stored = json.loads(file.read_bytes())
-            return Summary.restore(stored["summary"]), [Stretch(*stretch) for stretch in stored["routing"]]
+            return Summary.restore(stored["summary"]), [RoutingWindow(*stretch) for stretch in stored["routing"]]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise InputError(f"{file} is missing or damaged; restore it from a backup") from None
 

@@ -18,10 +18,6 @@ TRACKERS = "trackers"
 
 # A pack is named by its end, so that a listing from any cursor on shows all that a reader needs.
 PIECE = re.compile(r"(?:(?P<end>\d{16})-from-)?(?P<start>\d{16})\.jsonl(?P<sealed>\.gz)?")
-STEP_FOLDER = re.compile(r"step-(\d{8,})")
-OF_AN_ATTEMPT = re.compile(r"\.?attempt-(\d{6,})[.-].*")
-MARK = re.compile(r"(?:attempt-\d+\.)?(\w+)\.mark")
-INDEX_SUFFIX = ".index.json"
 ORDER, VERDICT = "order.json", "verdict.json"
 LIMIT = re.compile(r"limit-(?P<turn>\d+)-to-(?P<workers>\d+)")
 LOG = re.compile(r"attempt-(?P<driver>\d+)\.log(?:\.(?P<part>\d+))?")
@@ -29,7 +25,6 @@ TENSORBOARD_PART = re.compile(r"events\.out\.tfevents\.\d+\.from-(\d{16})")
 
 OLD_EVENTS, OLD_LOCK, OLD_SCRATCH = "events.jsonl", ".lock", ".attempt"
 OLD_MESSAGES = ("submitted.json", "handover.json", "worker-limit")
-OLD_CHECKSUMS, OLD_TENSORS, OLD_STATE = "checksums.json", ".metadata", "common.pt"
 
 
 def manifest(attempt: int, digest: str) -> str:
@@ -46,22 +41,6 @@ def pack(start: int, end: int, *, sealed: bool) -> str:
 
 def summary(start: int, end: int) -> str:
     return f"{end:016}-from-{start:016}.json"
-
-
-def step_folder(step: int) -> str:
-    return f"step-{step:08}"
-
-
-def index(attempt: int) -> str:
-    return f"attempt-{attempt:06}{INDEX_SUFFIX}"
-
-
-def mark(attempt: int | None, what: str) -> str:
-    return f"{what}.mark" if attempt is None else f"attempt-{attempt:06}.{what}.mark"
-
-
-def shard(attempt: int, rank: int, number: int) -> str:
-    return f"attempt-{attempt:06}-rank-{rank:05}-{number}.bin"
 
 
 def driver(number: int) -> str:

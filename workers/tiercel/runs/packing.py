@@ -8,7 +8,7 @@ from dataclasses import asdict
 from tiercel.runs import names
 from tiercel.runs.events import EventKind, Record, Summary, as_line
 from tiercel.runs.log import EventLog, Piece, parse
-from tiercel.runs.routing import stretches
+from tiercel.runs.routing import routing_windows
 
 SEALED_FROM = 2**22  # bytes
 
@@ -52,7 +52,7 @@ class LogPacker:
                 place.write(content)
             return
         # A rewind nearly always returns to one of an attempt's last checkpoints, and then divides no stretch.
-        routing = list(stretches(self._routing, {step for steps in self._saved.values() for step in steps[-2:]}))
+        routing = list(routing_windows(self._routing, {step for steps in self._saved.values() for step in steps[-2:]}))
         digest = json.dumps({"summary": asdict(self.summary), "routing": routing})
         self._log.summary_file(start, end).write(digest.encode())
         place.write(gzip.compress(content, compresslevel=1, mtime=0))

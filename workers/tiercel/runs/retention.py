@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple, cast
 
-from tiercel.runs.checkpoints import Checkpoint, Mark, mark_file
+from tiercel.checkpoints.format import Checkpoint, Mark, mark_file
+from tiercel.errors import Damaged, InputError, RunFailed
 from tiercel.runs.events import Summary
-from tiercel.runs.failures import Damaged, RunFailed
 from tiercel.runs.folder import RunFolder, identity, stands
 from tiercel.runs.writer import EventWriter
-from tiercel.spec.errors import InputError
 from tiercel.spec.job import JobSpec
-from tiercel.stores import Place
+from tiercel.storage import Place
 
 Damage = dict[tuple[int, int], str]  # the reason, by a checkpoint's attempt and step
 
@@ -43,7 +42,7 @@ def resumed_step(folder: RunFolder) -> int:
 
 
 def _milestones(spec: JobSpec) -> list[tuple[int, str]]:
-    return [*spec.course.milestones(), (spec.total_steps, "run_end")]
+    return [*spec.phase_schedule.milestones(), (spec.total_steps, "run_end")]
 
 
 def last_healthy(standing: Sequence[Checkpoint], summary: Summary) -> int | None:
@@ -109,12 +108,12 @@ class Kept(NamedTuple):
 
 def listing(folder: RunFolder, spec: JobSpec) -> list[Kept]:
     """Oldest first."""
-    saves, course = folder.checkpoints(), spec.course
+    saves, phase_schedule = folder.checkpoints(), spec.phase_schedule
     reasons = reasons_to_keep(saves, spec, folder.events.summary())
     return [
         Kept(
             save.step,
-            course.after(save.step).samples,
+            phase_schedule.after(save.step).samples,
             sum(file.size for file in save.without_marks),
             max(file.time for file in save.without_marks),
             str(save.folder),

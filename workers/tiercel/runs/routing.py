@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tiercel.runs.events import Record
 
 
-class Stretch(NamedTuple):
+class RoutingWindow(NamedTuple):
     attempt: int
     first: int
     last: int  # included
@@ -16,7 +16,7 @@ class Stretch(NamedTuple):
     overflow: list[list[int]]  # [factors][layers]
 
 
-def stretches(records: Iterable[Record], ends: Collection[int] = ()) -> Iterator[Stretch]:
+def routing_windows(records: Iterable[Record], ends: Collection[int] = ()) -> Iterator[RoutingWindow]:
     """As long as possible, but each step in `ends` closes one."""
 
     def alike(record: Record) -> tuple[object, ...]:
@@ -27,4 +27,6 @@ def stretches(records: Iterable[Record], ends: Collection[int] = ()) -> Iterator
         by_factor = zip(*(record["overflow"] for record in steps), strict=True)
         overflow = [list(map(sum, zip(*by_step, strict=True))) for by_step in by_factor]
         micro_batches, first = sum(record["micro_batches"] for record in steps), steps[0]
-        yield Stretch(first["attempt"], first["step"], steps[-1]["step"], micro_batches, first["factors"], overflow)
+        yield RoutingWindow(
+            first["attempt"], first["step"], steps[-1]["step"], micro_batches, first["factors"], overflow
+        )

@@ -7,11 +7,11 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, Self
 
+from tiercel.errors import InputError
 from tiercel.runs import names
 from tiercel.runs.events import Event, scalars
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
-from tiercel.stores.growing import GrowingFile
+from tiercel.storage.growing import GrowingFile
 
 _EVERY_S = {False: 2.0, True: 15.0}  # by whether the store is remote
 _LAST_PASS_S = 5  # the next driver does what is left

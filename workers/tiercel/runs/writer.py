@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
+from tiercel.errors import RunFailed
 from tiercel.runs import lease, names
 from tiercel.runs.events import EventKind, Record, Summary, as_line
-from tiercel.runs.failures import RunFailed
 from tiercel.runs.log import LONGEST_SEGMENT, EventLog, parse
 from tiercel.runs.packing import LogPacker
-from tiercel.stores import Place
+from tiercel.storage import Place
 
 Listener = Callable[[EventKind, Record], None]
 

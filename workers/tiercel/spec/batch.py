@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from tiercel.spec.errors import Problem, problem
+from tiercel.errors import Problem, problem
 from tiercel.spec.section import NonNegative, Section, Size, rule
 
 MAX_BATCH_SIZES = 10_000

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field
 
-from tiercel.spec.errors import Problem, problem
+from tiercel.errors import Problem, problem
 from tiercel.spec.section import Flag, NonNegative, Number, PathText, Positive, Section, Text, rule
 
 BYTE_END_OF_DOCUMENT = 256

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from tiercel.errors import InputError
 from tiercel.spec.characters import explain_character
-from tiercel.spec.errors import InputError
 from tiercel.spec.spelling import Spelt, read_by_key
 from tiercel.spec.syntax import Slip, comment_in_json, json_slip, stray_character, yaml_slip
 

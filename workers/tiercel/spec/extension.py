@@ -1,9 +1,9 @@
 """How the learning rate goes on when a run is made longer or shorter."""
 
-from tiercel.spec.course import Course, Phase
-from tiercel.spec.errors import SpecError, problem
+from tiercel.errors import SpecError, problem
 from tiercel.spec.job import JobSpec
 from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.spec.phase_schedule import Phase, PhaseSchedule
 
 RATE_KEYS = ("lr", "decay", "warmup_steps", "warmup_tokens", "warmup_from_step")
 _LARGEST_FALL = 1.2  # times, from one step to the next
@@ -15,12 +15,12 @@ def _has_same_rate(optimizer: OptimizerSpec, other: OptimizerSpec) -> bool:
     return all(getattr(optimizer, key) == getattr(other, key) for key in RATE_KEYS)
 
 
-def _scheduled_rate(course: Course, phase: Phase, step: int, decay_from: DecayFrom) -> float:
+def _scheduled_rate(phase_schedule: PhaseSchedule, phase: Phase, step: int, decay_from: DecayFrom) -> float:
     optimizer = phase.spec.optimizer.model_copy(update={"lr_batch_scaling": "none", "decay_from": decay_from})
-    return optimizer.learning_rate(step, course.end.step, course.pace(phase))
+    return optimizer.learning_rate(step, phase_schedule.end.step, phase_schedule.token_counter(phase))
 
 
-def _decay_from(old: Course, new: Course, step: int) -> DecayFrom:
+def _decay_from(old: PhaseSchedule, new: PhaseSchedule, step: int) -> DecayFrom:
     was, now = old.at(step + 1), new.at(step + 1)
     before, after = was.spec.optimizer, now.spec.optimizer
     if after.decay_from not in (None, before.decay_from):  # the change itself says so
@@ -47,7 +47,7 @@ def with_continued_rate(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
 
     The rate then decays from where it was to its floor, in all later phases that share the schedule.
     """
-    old, new = stored.course, wanted.course
+    old, new = stored.phase_schedule, wanted.phase_schedule
     if not 0 < step < new.end.step:
         return wanted
     current, decay_from = new.at(step + 1), _decay_from(old, new, step)

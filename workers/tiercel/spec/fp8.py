@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from tiercel.errors import Problem, problem
 from tiercel.spec.batch import BatchSpec
-from tiercel.spec.errors import Problem, problem
 from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec

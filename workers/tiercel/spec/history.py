@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from tiercel.errors import Problem, SpecError, problem
 from tiercel.spec import changes
 from tiercel.spec.changes import row_of
-from tiercel.spec.course import Course, Phase
 from tiercel.spec.data import Skips
-from tiercel.spec.errors import Problem, SpecError, problem
 from tiercel.spec.extension import with_continued_rate
 from tiercel.spec.job import JobSpec
 from tiercel.spec.moe import shape_of
+from tiercel.spec.phase_schedule import Phase, PhaseSchedule
 from tiercel.spec.phases import SECTIONS, WARMUP_KEYS, Keys, difference
 
 _RAMP_KEYS = ("batch.rampup_batch_size", "batch.schedule")
@@ -39,9 +39,9 @@ def phase_keys(spec: JobSpec) -> dict[str, Keys]:
     }
 
 
-def as_it_was(course: Course, phase: Phase) -> dict[str, Keys]:
+def as_it_was(phase_schedule: PhaseSchedule, phase: Phase) -> dict[str, Keys]:
     """With a rate that no later change of the run's length or batches can move."""
-    optimizer = phase.spec.optimizer.pinned(course.end.step, course.pace(phase))
+    optimizer = phase.spec.optimizer.pinned(phase_schedule.end.step, phase_schedule.token_counter(phase))
     keys = phase_keys(phase.spec.model_copy(update={"optimizer": optimizer}))
     keys.get("moe", {}).pop("tp_extend_ep", None)  # it goes with today's layout
     keys["parallel"]["context"] = 1  # which suits any length, and any workers
@@ -65,15 +65,15 @@ def _settings(keys: dict[str, Keys], phase: Phase, first: int, last: int) -> dic
     flat = {key: value for key, value in flat.items() if row_of(key) is not changes.UNRECORDED}
     for key in ("data.sources", "data.validation"):
         flat[key] = flat[key] and [{k: v for k, v in each.items() if v and k != "name"} for each in flat[key]]
-    stretches = (each for each in phase.stretches if each.last_step >= first and each.first_step <= last)
-    sizes = [(max(first, each.first_step), each.size) for each in stretches]
+    batch_stages = (each for each in phase.batch_stages if each.last_step >= first and each.first_step <= last)
+    sizes = [(max(first, each.first_step), each.size) for each in batch_stages]
     return {key: value for key, value in flat.items() if key not in _RAMP_KEYS} | {"sizes": sizes}
 
 
-def _history(course: Course, step: int) -> list[tuple[object, dict[str, Any]]]:
+def _history(phase_schedule: PhaseSchedule, step: int) -> list[tuple[object, dict[str, Any]]]:
     return [
-        (phase.label, _settings(as_it_was(course, phase), phase, phase.first_step, min(step, phase.last_step)))
-        for phase in course.phases
+        (phase.label, _settings(as_it_was(phase_schedule, phase), phase, phase.first_step, min(step, phase.last_step)))
+        for phase in phase_schedule.phases
         if phase.start.step < step
     ]
 
@@ -85,7 +85,7 @@ def _what_cannot_change(stored: JobSpec, wanted: JobSpec, step: int) -> Iterator
     for row in (changes.BEGINNING, changes.TEXT):
         changed = (key for key in row.keys.split() if _value(stored, key) != _value(wanted, key))
         yield from (problem(key, changes.needs_a_new_run(row)) for key in changed)
-    consumed = stored.course.after(step).samples
+    consumed = stored.phase_schedule.after(step).samples
     if Skips(stored.data.skip_samples).within(consumed) != Skips(wanted.data.skip_samples).within(consumed):
         yield problem("data.skip_samples", f"only what is skipped after step {step} may change; restore the rest")
 
@@ -112,7 +112,7 @@ def join(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
     if problems := list(_what_cannot_change(stored, wanted, step)):
         raise SpecError(problems)
     wanted = with_continued_rate(stored, wanted, step)
-    old, new = stored.course, wanted.course
+    old, new = stored.phase_schedule, wanted.phase_schedule
     history, current, start = _history(old, step), new.at(step + 1), old.after(step)
     # Under a budget of samples or tokens, the length follows from the history.
     resumed = current._replace(start=start, schedule=current.spec.batch.batch_schedule().starting_at(start.samples))
@@ -135,7 +135,7 @@ def join(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
     if not has_boundary:  # where nothing changes, no phase begins
         with suppress(SpecError):
             merged = _with_phases(wanted, past[:-1], future, current.place)
-            if _history(merged.course, step) == history:
+            if _history(merged.phase_schedule, step) == history:
                 return merged
     joined = _with_phases(wanted, past, future, current.place)
     return wanted if joined == wanted else joined
@@ -143,9 +143,9 @@ def join(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
 
 def differences(stored: JobSpec, joined: JobSpec, step: int) -> list[Difference]:
     """Of what the two do after that step. Each key is given once, where it first differs."""
-    old, new = stored.course, joined.course
+    old, new = stored.phase_schedule, joined.phase_schedule
     found: dict[str, Difference] = {}
-    ends = {phase.last_step for course in (old, new) for phase in course.phases}
+    ends = {phase.last_step for phase_schedule in (old, new) for phase in phase_schedule.phases}
     first, last_shared = step + 1, max(step + 1, min(old.end.step, new.end.step))
     for last in sorted({last_shared, *(end for end in ends if step < end < last_shared)}):
         phases = old.at(first), new.at(first)

@@ -8,17 +8,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 from pydantic_core import PydanticCustomError
 
+from tiercel.errors import Problem, problem
 from tiercel.spec.batch import BatchSpec, Stage
-from tiercel.spec.capacity import Demand
-from tiercel.spec.course import Course
-from tiercel.spec.course_rules import check_course
 from tiercel.spec.data import BYTE_VOCABULARY, DataSpec
-from tiercel.spec.errors import Problem, problem
 from tiercel.spec.fp8 import check_fp8, check_fp8_batches, check_without_engine
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.spec.phase_rules import check_phases
+from tiercel.spec.phase_schedule import PhaseSchedule
 from tiercel.spec.phases import MAX_PHASES, PhaseSpec, difference, overlaid
 from tiercel.spec.precision import PrecisionSpec, engine_is_installed
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
@@ -126,7 +125,7 @@ def _rule_of_each_phase(check: _Rule) -> _Rule:
         if not getattr(spec, "phases", ()):  # which may be broken, and then is reported by itself
             yield from check(spec)
             return
-        for phase in spec.course.phases:
+        for phase in spec.phase_schedule.phases:
             yield from (found._replace(path=phase.path(*found.path)) for found in check(phase.spec))
 
     return check_each
@@ -158,34 +157,34 @@ class JobSpec(Section):
     """Each an overlay on the keys above, for [a part of the run](phases.md)."""
 
     @property
-    def course(self) -> Course:
-        return Course(self)
+    def phase_schedule(self) -> PhaseSchedule:
+        return PhaseSchedule(self)
 
     def at(self, step: int) -> "JobSpec":
         """The spec in force at a step, counted from 1."""
-        return self.course.at(step).spec
+        return self.phase_schedule.at(step).spec
 
     @property
     def total_steps(self) -> int:
-        return self.train.max_steps or self.course.end.step
+        return self.train.max_steps or self.phase_schedule.end.step
 
     @property
     def total_samples(self) -> int:
-        return self.course.end.samples
+        return self.phase_schedule.end.samples
 
     @property
     def stages(self) -> list[Stage]:
         """Of the batch size, as far as the job gets."""
-        course = self.course
-        stretches = (stretch for phase in course.phases for stretch in phase.stretches)
-        return [Stage(first - 1, course.after(first - 1).samples, size) for first, _, size in stretches]
+        phase_schedule = self.phase_schedule
+        batch_stages = (stretch for phase in phase_schedule.phases for stretch in phase.batch_stages)
+        return [Stage(first - 1, phase_schedule.after(first - 1).samples, size) for first, _, size in batch_stages]
 
     @property
-    def demand(self) -> Demand:
-        workers = self.workers
-        group = math.lcm(*(overlaid(self.parallel, each.parallel).smallest_group for each in self.phases))
-        group = group if self.phases else self.parallel.smallest_group
-        return Demand(workers.fewest, workers.most, group, workers.cpus, workers.accelerator)
+    def worker_multiple(self) -> int:
+        """Give the number of which every phase's layout needs the worker count to be a multiple."""
+        if not self.phases:
+            return self.parallel.smallest_group
+        return math.lcm(*(overlaid(self.parallel, each.parallel).smallest_group for each in self.phases))
 
     def pipeline_stages(self, workers: int) -> PipelineStages:
         """Of a resolved spec without phases."""
@@ -206,7 +205,7 @@ class JobSpec(Section):
     @property
     def uses_engine(self) -> bool:
         """Whether any phase of this resolved spec runs FP8 through Transformer Engine."""
-        precisions = (phase.spec.precision for phase in self.course.phases)
+        precisions = (phase.spec.precision for phase in self.phase_schedule.phases)
         return any(precision.fp8 and precision.fp8_backend == "transformer_engine" for precision in precisions)
 
     def resolve(
@@ -230,7 +229,7 @@ class JobSpec(Section):
         raw["precision"] = self.precision.settled(
             on_gpus=on_gpus, previous=previous.precision if previous else None, has_engine=has_engine
         )
-        for phase in self.course.phases:
+        for phase in self.phase_schedule.phases:
             if phase.entry.precision:
                 before = previous.at(phase.first_step).precision if previous else None
                 own = phase.spec.precision.settled(on_gpus=on_gpus, previous=before, has_engine=has_engine)
@@ -239,7 +238,7 @@ class JobSpec(Section):
 
     @rule
     def _phases_follow_each_other(self) -> Iterator[Problem]:
-        return check_course(self)
+        return check_phases(self)
 
     @rule
     def _one_tracker_of_a_kind(self) -> Iterator[Problem]:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from tiercel.errors import Problem, problem
 from tiercel.kinds.block import check_divisor
-from tiercel.spec.errors import Problem, problem
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.section import Flag, Section, Size, rule

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import yaml
 
+from tiercel.errors import KeyPath, Problem
 from tiercel.spec.documents import MAX_YAML_CHARACTERS
-from tiercel.spec.errors import KeyPath, Problem
 
 
 def _line(node: yaml.Node | None, path: KeyPath) -> int | None:

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from tiercel.errors import KeyPath
 from tiercel.spec.data import DataSpec, Reading, Source
-from tiercel.spec.errors import KeyPath
 from tiercel.spec.job import JobSpec
 from tiercel.spec.phases import overlaid
 

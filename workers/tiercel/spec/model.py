@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 from pydantic_core import PydanticCustomError
 
+from tiercel.errors import Problem, problem
 from tiercel.kinds.block import BlockKind
 from tiercel.kinds.registry import block_kind
-from tiercel.spec.errors import Problem, problem
 from tiercel.spec.presets import PRESET_VOCABULARY, PRESETS
 from tiercel.spec.section import (
     Count,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tiercel.spec.errors import Problem, problem
+from tiercel.errors import Problem, problem
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.section import Flag, Number, Positive, Section, Size, rule
 

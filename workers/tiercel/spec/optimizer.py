@@ -7,16 +7,16 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from tiercel.errors import Problem, problem
 from tiercel.kinds.optimizer import OptimizerKind
 from tiercel.kinds.registry import optimizer_kind
-from tiercel.spec.errors import Problem, problem
 from tiercel.spec.section import Count, KindName, NonNegative, Number, Options, Positive, Section, rule
 
 Beta = Annotated[Number, Field(lt=1)]
 LENGTHS = ("warmup", "lr_decay", "wsd_decay")  # each is given in steps or in tokens
 
 
-class Pace(NamedTuple):
+class TokenCounter(NamedTuple):
     """How a run consumes tokens."""
 
     tokens_after: Callable[[int], int]  # so many steps
@@ -26,10 +26,10 @@ class Pace(NamedTuple):
         return bisect_right(range(min(tokens, 2**62) + 1), tokens, key=self.tokens_after) - 1
 
 
-_BY_STEPS = Pace(int, 1)
+_BY_STEPS = TokenCounter(int, 1)
 
 
-class Corners(NamedTuple):
+class Breakpoints(NamedTuple):
     """Of the schedule, in its own unit."""
 
     warm: int
@@ -88,38 +88,40 @@ class OptimizerSpec(Section):
         """The one of a length's two keys that is set."""
         return next((key for key in (f"{length}_tokens", f"{length}_steps") if getattr(self, key)), None)
 
-    def _clock(self, pace: Pace) -> Pace:
-        return pace if self._counts_tokens else _BY_STEPS
+    def _clock(self, token_counter: TokenCounter) -> TokenCounter:
+        return token_counter if self._counts_tokens else _BY_STEPS
 
-    def _corners(self, total_steps: int, clock: Pace) -> Corners:
+    def _corners(self, total_steps: int, clock: TokenCounter) -> Breakpoints:
         warm = clock.tokens_after(self.warmup_from_step + self.warmup_steps) + (self.warmup_tokens or 0)
         end = self.lr_decay_tokens or clock.tokens_after(self.lr_decay_steps or max(0, total_steps))
         if self.wsd_decay_steps:
             before = clock.steps_within(end) - self.wsd_decay_steps
-            return Corners(warm, clock.tokens_after(before) if before >= 0 else -1, end)
-        return Corners(warm, end - self.wsd_decay_tokens if self.wsd_decay_tokens else warm, end)
+            return Breakpoints(warm, clock.tokens_after(before) if before >= 0 else -1, end)
+        return Breakpoints(warm, end - self.wsd_decay_tokens if self.wsd_decay_tokens else warm, end)
 
-    def corner_steps(self, total_steps: int, pace: Pace) -> list[int]:
+    def breakpoint_steps(self, total_steps: int, token_counter: TokenCounter) -> list[int]:
         """The last step before each bend of the curve."""
-        clock = self._clock(pace)
+        clock = self._clock(token_counter)
         return [clock.steps_within(max(0, corner)) for corner in self._corners(total_steps, clock)]
 
-    def learning_rate(self, step: int, total_steps: int, pace: Pace = _BY_STEPS) -> float:
+    def learning_rate(self, step: int, total_steps: int, token_counter: TokenCounter = _BY_STEPS) -> float:
         """The rate that `step`, counted from 1, uses."""
-        clock = self._clock(pace)
+        clock = self._clock(token_counter)
         begun = clock.tokens_after(self.warmup_from_step)
-        now, corners = clock.tokens_after(step), self._corners(total_steps, clock)
+        now, breakpoints = clock.tokens_after(step), self._corners(total_steps, clock)
         if self.decay_from and step > self.decay_from[0]:
-            rate = self._decayed(self.decay_from[1], now, clock.tokens_after(self.decay_from[0]), corners.decay_to)
+            rate = self._decayed(self.decay_from[1], now, clock.tokens_after(self.decay_from[0]), breakpoints.decay_to)
         else:
-            rate = self._rate_at(now, begun, corners)
+            rate = self._rate_at(now, begun, breakpoints)
         if self.lr_batch_scaling == "sqrt":
-            rate *= math.sqrt((pace.tokens_after(step) - pace.tokens_after(step - 1)) / pace.full_step)
+            rate *= math.sqrt(
+                (token_counter.tokens_after(step) - token_counter.tokens_after(step - 1)) / token_counter.full_step
+            )
         return rate
 
-    def pinned(self, total_steps: int, pace: Pace) -> Self:
+    def pinned(self, total_steps: int, token_counter: TokenCounter) -> Self:
         """The same curve, whatever becomes of the run's length and of its later batches."""
-        clock = self._clock(pace)
+        clock = self._clock(token_counter)
         warm, start, end = self._corners(total_steps, clock)
         decays = self.decay != "constant" and end > warm
         if not self._counts_tokens:
@@ -131,8 +133,8 @@ class OptimizerSpec(Section):
         }
         return self.model_copy(update={"warmup_steps": 0, "lr_decay_steps": None, "wsd_decay_steps": None, **lengths})
 
-    def _rate_at(self, now: int, begun: int, corners: Corners) -> float:
-        warm, start, end = corners
+    def _rate_at(self, now: int, begun: int, breakpoints: Breakpoints) -> float:
+        warm, start, end = breakpoints
         if now <= warm:
             return self.lr * ((now - begun) / (warm - begun))
         if self.decay == "constant" or now <= start:
@@ -151,8 +153,8 @@ class OptimizerSpec(Section):
         remaining = (1 + math.cos(math.pi * progress)) / 2 if self.decay == "cosine" else 1 - progress
         return floor + (peak - floor) * remaining
 
-    def check_length(self, total_steps: int, pace: Pace) -> Iterator[Problem]:
-        warm, start, end = self._corners(total_steps, self._clock(pace))
+    def check_length(self, total_steps: int, token_counter: TokenCounter) -> Iterator[Problem]:
+        warm, start, end = self._corners(total_steps, self._clock(token_counter))
         unit = "token" if self._counts_tokens else "step"
         if (key := self._key("wsd_decay")) and warm > start:
             later = f"raise {last}" if (last := self._key("lr_decay")) else "lengthen the run"

@@ -4,22 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from tiercel.spec.changes import row_of
-from tiercel.spec.course import without_finished_ramp
 from tiercel.spec.documents import merge_overrides
 from tiercel.spec.extension import RATE_KEYS
 from tiercel.spec.history import as_it_was, overlay, phase_keys
 from tiercel.spec.job import JobSpec
+from tiercel.spec.phase_schedule import without_finished_ramp
 from tiercel.spec.phases import SECTIONS, Keys, displaced_by
 
 
 def _seen_from(spec: JobSpec, step: int) -> dict[str, Any]:
     """The same job, with the values of the step after that one at the top level. Its past inherits nothing."""
-    course = spec.course
-    now, phases = course.at(step + 1), list[Keys]()
-    for phase in course.phases:
+    phase_schedule = spec.phase_schedule
+    now, phases = phase_schedule.at(step + 1), list[Keys]()
+    for phase in phase_schedule.phases:
         if phase.start.step < step:
             last = min(step, phase.last_step)
-            phases.append({"name": phase.entry.name, "until_step": last, **as_it_was(course, phase)})
+            phases.append({"name": phase.entry.name, "until_step": last, **as_it_was(phase_schedule, phase)})
         if phase.place >= now.place:
             keys = overlay(now.spec, phase_keys(phase.spec))
             if phase is not now:  # what it has set itself stays its own
@@ -45,7 +45,7 @@ def with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any], step
     if "phases" not in changes and _sets_a_phase_key(changes) and (step or stored.get("phases")):
         document = _seen_from(spec := JobSpec.restore(stored), step)
         if isinstance(batch := changes.get("batch"), dict) and batch.keys() & {"global_batch_size", "micro_batch_size"}:
-            document["batch"] |= without_finished_ramp(spec.at(step + 1).batch, spec.course.after(step).samples)
+            document["batch"] |= without_finished_ramp(spec.at(step + 1).batch, spec.phase_schedule.after(step).samples)
     if isinstance(optimizer := changes.get("optimizer"), dict) and optimizer.keys() & set(RATE_KEYS):
         optimizer.setdefault("decay_from", None)
     for section, keys in changes.items():

@@ -5,10 +5,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
+from tiercel.errors import Problem, problem
 from tiercel.spec.batch import BatchSpec
 from tiercel.spec.changes import row_of
 from tiercel.spec.data import DataSpec, Source
-from tiercel.spec.errors import Problem, problem
 from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec

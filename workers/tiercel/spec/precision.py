@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from tiercel.spec.errors import Problem, problem
+from tiercel.errors import Problem, problem
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, rule
 
 _MODES = {

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from tiercel.errors import SpecError, problem
 from tiercel.spec.data import DataSpec
-from tiercel.spec.errors import SpecError, problem
 from tiercel.spec.history import differences, join, needs_amendment
 from tiercel.spec.job import BUDGET_KEYS, JobSpec
 from tiercel.spec.listed import SourceKey, data_by_phase, key_of
@@ -45,7 +45,7 @@ def resumed(stored: JobSpec, wanted: JobSpec, step: int, *, amend: bool = False)
 
 def with_moved_sources(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
     """A source that `wanted` names otherwise in the same place has moved. Its content is compared later."""
-    old, new = stored.course, wanted.course
+    old, new = stored.phase_schedule, wanted.phase_schedule
     moves: dict[SourceKey, dict[str, Any]] = {}
     for phase in old.phases[old.at(step + 1).place :]:
         before, after = phase.spec.data, new.at(max(step + 1, phase.first_step)).spec.data

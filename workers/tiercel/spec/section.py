@@ -26,8 +26,8 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError, to_jsonable_python
 
+from tiercel.errors import KeyPath, Problem, SpecError
 from tiercel.spec.characters import UNUSUAL, explain_character
-from tiercel.spec.errors import KeyPath, Problem, SpecError
 from tiercel.spec.guesses import unknown_key
 from tiercel.spec.urls import path_or_url
 

@@ -3,7 +3,7 @@
 import json
 from typing import Protocol
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 
 
 def encoding_of(beginning: bytes, name: str) -> str:

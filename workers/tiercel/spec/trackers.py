@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tiercel.spec.errors import Problem, problem
+from tiercel.errors import Problem, problem
 from tiercel.spec.section import Section, Text, rule
 
 _NOT_IN_WANDB = "/\\#?%:"

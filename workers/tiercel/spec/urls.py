@@ -2,7 +2,7 @@
 
 import re
 
-from tiercel.spec.errors import InputError
+from tiercel.errors import InputError
 
 _SCHEMES = ("s3", "gs", "az")
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?P<bucket>[^/]*)(?P<key>.*)", re.DOTALL)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+from tiercel.errors import Problem, SpecError
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import Problem, SpecError
 from tiercel.spec.trackers import TrackerSpec
 from tiercel.tracking.relay import Progress
 

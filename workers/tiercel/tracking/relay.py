@@ -7,9 +7,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from tiercel.errors import InputError
 from tiercel.runs.events import Event, Summary
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.errors import InputError
 from tiercel.spec.trackers import TrackerSpec
 from tiercel.tracking.tracker import Parent, Subject, Tracker
 

@@ -12,25 +12,33 @@ from torch.utils.data import DataLoader, default_collate
 from tiercel.data.sampler import RankBatchSampler
 from tiercel.data.steps import Step
 from tiercel.data.streams import Dataset
-from tiercel.stores.parallel import in_order
+from tiercel.storage.parallel import in_order
 
 # input_ids, labels and optionally position_ids, loss_mask and padding_mask, each [batch, time]
 MicroBatch = Mapping[str, Tensor]
 
 
-def counted_labels(micro_batch: MicroBatch) -> Tensor:
-    """Negative where they do not count."""
+def masked_labels(micro_batch: MicroBatch) -> Tensor:
+    """Give the labels, with a negative one wherever the loss mask is 0."""
     labels, mask = micro_batch["labels"], micro_batch.get("loss_mask")
     return labels if mask is None else labels.where(mask.bool(), -1)
 
 
 @dataclass
 class StepBatch:
+    """This rank's micro-batches of one global batch."""
+
     step: Step
     micro_batches: list[MicroBatch]
     real: int  # the micro-batches after these are fillers
     seq_len: int  # a collated batch may be shorter, and its tokens weigh the same
     on_host: Callable[[], list[MicroBatch]]  # the same micro-batches, behind a call that Lightning does not move
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Give the shape of each micro-batch: [samples, time]."""
+        samples, time = self.micro_batches[0]["input_ids"].shape
+        return samples, time
 
     def __getitem__(self, key: object) -> NoReturn:
         raise TypeError(
@@ -40,6 +48,7 @@ class StepBatch:
 
 
 def as_loader(samples: Dataset) -> DataLoader[Any]:
+    """Wrap a job's samples in the loader that the data sampler expects."""
     return DataLoader(samples)  # type: ignore[arg-type]
 
 
@@ -61,7 +70,7 @@ class StepLoader:
         return (self._take(step, batches) for step in self._sampler.steps())
 
     def _read(self, samples: Dataset, step: Step, positions: list[int]) -> StepBatch:
-        """A job's whole share of a step, while an earlier one runs."""
+        """Read and collate this rank's samples of a step. It runs on a thread, ahead of training."""
         share = default_collate(samples.take(positions))
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # or pinning from this thread would open a context on GPU 0

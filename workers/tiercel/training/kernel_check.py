@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
+from tiercel.errors import RunFailed
 from tiercel.kernels.checks import TOLERANCES, Sizes, kernel_checks
 from tiercel.kinds.attention import Attention
 from tiercel.kinds.recurrent import Recurrent
-from tiercel.model.context import tokens_before
-from tiercel.runs.failures import RunFailed
+from tiercel.model.context_parallel import tokens_before
 from tiercel.spec.job import JobSpec
 
 _ALIGNMENT = 16  # Triton builds a kernel anew for a size that is 1, or a multiple of this, or neither

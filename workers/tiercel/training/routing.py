@@ -7,14 +7,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tiercel.model.layers import Blueprint
-from tiercel.model.router import Router, RouterReport
+from tiercel.model.moe.router import Router, RouterReport
 from tiercel.runs.capacity import advised_factors
 from tiercel.runs.events import Record
 from tiercel.spec.moe import MoESpec
 
 
-class _AlsoMinimise(torch.autograd.Function):
-    """Passes `output` on, and starts the backward pass of `loss` with it: a pipeline stage has no other way in."""
+class _AttachAuxLoss(torch.autograd.Function):
+    """Passes `output` through, and starts the backward pass of `loss` with it: a pipeline stage has no other way in."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, loss: Tensor) -> Tensor:
@@ -27,18 +27,19 @@ class _AlsoMinimise(torch.autograd.Function):
 
 
 def with_router_losses(output: Tensor, reports: dict[int, RouterReport], moe: MoESpec, weight: float) -> Tensor:
+    """Attach the routers' auxiliary loss and z-loss, times `weight`, to the backward pass of `output`."""
     if not (moe.aux_weight or moe.z_loss_coeff):
         return output
     losses = [moe.aux_weight * report.aux_loss + moe.z_loss_coeff * report.z_loss for report in reports.values()]
-    return _AlsoMinimise.apply(output, torch.stack(losses).sum() * weight)
+    return _AttachAuxLoss.apply(output, torch.stack(losses).sum() * weight)
 
 
-class RoutingTally:
-    """Sums over micro-batches, kept on the device. `finish` is the only communication, and the only wait."""
+class RoutingStats:
+    """The routers' statistics, summed over micro-batches on the device. Only `finish` communicates or syncs."""
 
     def __init__(self, blueprint: Blueprint, moe: MoESpec, device: torch.device) -> None:
-        self._moe, self._layers = moe, moe.layers(blueprint.model)
-        self._speaks_for_demand = blueprint.groups.time.rank() == 0
+        self.moe, self._layers = moe, moe.layers(blueprint.model)
+        self._reports_demand = blueprint.groups.tp_cp.rank() == 0
         self._factors = advised_factors(moe)
         # A row per layer: the two losses, drops, micro-batches; the overflow at each factor; each expert's demand.
         self._widths = [1, 1, 1, 1, len(self._factors), moe.num_experts]
@@ -47,29 +48,33 @@ class RoutingTally:
 
     @torch.no_grad()
     def add(self, reports: dict[int, RouterReport], tokens: int) -> None:
+        """Add the reports of one micro-batch of so many tokens."""
         first = self._layers.index(min(reports))
         rows = self._table[first : first + len(reports)]
         aux_loss, z_loss, dropped, demand = map(torch.stack, zip(*reports.values(), strict=True))
         rows[:, :3] += torch.stack([aux_loss.double(), z_loss.double(), dropped.double()], dim=1)
-        if self._speaks_for_demand:
+        if self._reports_demand:
             if tokens not in self._capacities:
-                capacities = torch.tensor([self._moe.capacity(tokens, factor) for factor in self._factors])
+                capacities = torch.tensor([self.moe.capacity(tokens, factor) for factor in self._factors])
                 self._capacities[tokens] = capacities.to(demand.device, non_blocking=True)  # or the host would wait
             overflow = (demand[:, None] - self._capacities[tokens][:, None]).clamp(min=0).sum(2)
             rows[:, 3:] += torch.cat([torch.ones_like(demand[:, :1]), overflow, demand], dim=1)
 
     def finish(self) -> None:
-        """Called by every rank, before it reads anything."""
+        """Sum the statistics over all ranks, and copy them to the host. Every rank calls this before it reads any."""
         dist.all_reduce(self._table)
         columns = self._table.cpu().split(self._widths, dim=1)
         self._aux_loss, self._z_loss, self._dropped, self._micro_batches, self._overflow, self._demand = columns
 
     def balance(self, routers: dict[int, Router]) -> None:
-        """By the whole step's demand, which is the same on every rank."""
-        for layer, router in routers.items() if self._moe.has_bias else ():
-            router.balance(self._table[self._layers.index(layer), -self._moe.num_experts :])
+        """Update the routers' balancing biases by the whole step's demand, which is the same on every rank."""
+        if not self.moe.has_bias:
+            return
+        for layer, router in routers.items():
+            router.balance(self._table[self._layers.index(layer), -self.moe.num_experts :])
 
     def metrics(self) -> dict[str, float]:
+        """Give the mean auxiliary loss, the mean z-loss and the share of dropped assignments."""
         return {
             "moe_aux_loss": (self._aux_loss.sum() / self._micro_batches.sum()).item(),
             "moe_z_loss": (self._z_loss.sum() / self._micro_batches.sum()).item(),
@@ -77,9 +82,10 @@ class RoutingTally:
         }
 
     def expert_load(self) -> list[list[float]]:
-        """[layers][experts]: the share of the layer's assignments."""
+        """Give each expert's share of its layer's assignments, as [layers][experts]."""
         return (self._demand / self._demand.sum(1, keepdim=True)).round(decimals=6).tolist()
 
     def for_advisor(self) -> Record:
+        """Give the `routing` event, which says what each other capacity factor would have dropped."""
         overflow = self._overflow.T.long().tolist()  # [factors][layers]
         return {"micro_batches": int(self._micro_batches[0]), "factors": self._factors, "overflow": overflow}

@@ -1,0 +1,78 @@
+"""Reads of jobs and events that the routes and the scheduler share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Row, Text, cast, func, or_, select
+from sqlalchemy.orm import Session
+
+from tiercel_service.db.tables import EventRow, FactRow, JobRow, LabelRow, SweepRow
+
+
+class NotFound(LookupError):
+    pass
+
+
+def get_job(session: Session, job_id: str) -> JobRow:
+    job = session.scalar(select(JobRow).where(JobRow.id == job_id)) if job_id.isprintable() else None
+    if job is None:
+        raise NotFound(f"there is no job {job_id!r}; `tiercel jobs` lists them")
+    return job
+
+
+def get_sweep(session: Session, sweep_id: str) -> SweepRow:
+    sweep = session.scalar(select(SweepRow).filter_by(id=sweep_id)) if sweep_id.isprintable() else None
+    if sweep is None:
+        raise NotFound(f"there is no sweep {sweep_id!r}; `tiercel sweeps` lists them")
+    return sweep
+
+
+def newest_jobs(
+    session: Session,
+    limit: int,
+    before: int | None,
+    columns: Mapping[str, object],
+    labels: Iterable[tuple[str, str]],
+    search: str | None,
+) -> Sequence[Row[Any]]:
+    """Those whose `columns` have these values, and that carry all these labels. Each `spec` is left as JSON."""
+    as_stored = (cast(column, Text) if column.key == "spec" else column for column in JobRow.__table__.c)
+    query = select(*as_stored).filter_by(**columns).order_by(JobRow.number.desc()).limit(limit)
+    if before is not None:
+        query = query.where(JobRow.number < before)
+    if search:
+        searched = (JobRow.name, JobRow.owner, JobRow.id)
+        query = query.where(or_(*(column.icontains(search, autoescape=True) for column in searched)))
+    for key, value in labels:
+        query = query.where(JobRow.id.in_(select(LabelRow.job_id).filter_by(key=key, value=value)))
+    return session.execute(query).all()
+
+
+def branches_without_their_curve(session: Session) -> Sequence[JobRow]:
+    """The step at which a branch begins is the first to give it a batch size."""
+    return session.scalars(select(JobRow).where(JobRow.parent.is_not(None), JobRow.global_batch_size.is_(None))).all()
+
+
+def jobs_in_turn(session: Session, states: Iterable[str], limit: int | None = None) -> Sequence[JobRow]:
+    """By priority, then age."""
+    query = select(JobRow).where(JobRow.state.in_(states)).order_by(JobRow.priority.desc(), JobRow.number)
+    return session.scalars(query.limit(limit)).all()
+
+
+def count_by_state(session: Session) -> dict[str, int]:
+    return dict(session.execute(select(JobRow.state, func.count()).group_by(JobRow.state)).all())
+
+
+def newest_event(session: Session) -> int:
+    return session.scalar(select(func.max(EventRow.id))) or 0
+
+
+def events_after(session: Session, job_id: str | None, event_id: int, limit: int) -> Sequence[EventRow]:
+    """Of one job, or with None of all."""
+    query = select(EventRow).where(EventRow.id > event_id).order_by(EventRow.id).limit(limit)
+    return session.scalars(query if job_id is None else query.filter_by(job_id=job_id)).all()
+
+
+def get_fact(session: Session, name: str) -> Any:
+    fact = session.get(FactRow, name)
+    return fact and fact.value

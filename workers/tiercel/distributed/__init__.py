@@ -1,0 +1,1 @@
+"""Parallelism: process groups, tensors' placements, data parallelism and pipeline schedules."""

@@ -1,0 +1,69 @@
+"""Runs a step's micro-batches through megatron-core's schedules: with no pipeline, 1F1B, or interleaved 1F1B."""
+
+from collections.abc import Callable, Iterator
+from copy import copy
+from typing import Any
+
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+
+from tiercel.distributed.data_parallel import DataParallel
+from tiercel.spec.stages import PipelineStages
+
+# Takes a micro-batch's number and a model chunk's. Gives the activations for the next stage, or on the last the loss.
+ForwardStep = Callable[[int, int], Tensor]
+
+
+class _ModelChunk(nn.Module):
+    """What the schedules take for a model. An interleaved stage has several chunks, which share one DDP."""
+
+    def __init__(self, model: Any, config: Any, number: int) -> None:
+        super().__init__()
+        self.config, self.number = config, number
+        self.model_type, self.set_input_tensor = model.model_type, model.set_input_tensor
+
+
+def _as_it_is(loss: Tensor) -> tuple[Tensor, int, None]:
+    """Stand in for Megatron's loss function, which also gives a token count and metrics."""
+    return loss, 0, None
+
+
+def run_schedule(
+    model: Any,
+    data_parallel: DataParallel,
+    stages: PipelineStages,
+    forward_step: ForwardStep,
+    micro_batches: int,
+    shape: tuple[int, int],
+    *,
+    backward: bool,
+) -> None:
+    """Run all forward passes and, with `backward`, the backward passes and the reduction of the gradients.
+
+    `shape` is that of a whole micro-batch: [samples, time].
+    """
+
+    def finish_grad_sync(_chunks: list[nn.Module], _tokens: Tensor, **options: Any) -> None:
+        data_parallel.finish_grad_sync(**options)
+
+    def next_forward(numbers: Iterator[int], chunk: _ModelChunk) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        return forward_step(next(numbers), chunk.number), _as_it_is
+
+    config, is_interleaved = copy(model.config), stages.interleave > 1
+    config.enable_autocast = False  # Megatron's knows only CUDA
+    config.no_sync_func, config.finalize_model_grads_func = data_parallel.no_sync, finish_grad_sync
+    if is_interleaved:
+        config.virtual_pipeline_model_parallel_size = stages.interleave
+        config.microbatch_group_size_per_vp_stage = stages.turn(micro_batches)
+        config.overlap_p2p_comm, config.batch_p2p_comm = True, False  # a batch would mix up two stages' directions
+    chunks = [_ModelChunk(model, config, number) for number in range(stages.interleave)]
+    schedule = get_forward_backward_func(stages.stages, stages.interleave if is_interleaved else None)
+    schedule(
+        forward_step_func=next_forward,
+        data_iterator=[iter(range(micro_batches)) for _ in chunks],
+        model=chunks,
+        num_microbatches=micro_batches,
+        seq_length=shape[1],
+        micro_batch_size=shape[0],
+        forward_only=not backward,
+    )

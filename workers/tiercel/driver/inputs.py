@@ -1,0 +1,220 @@
+"""A job's spec, tokenizer and data, and how they go on from those that its run has had."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from tiercel.data.cache import Progress, Tokenizing
+from tiercel.data.corpus import DataSchedule
+from tiercel.data.fingerprints import has_same_tokens
+from tiercel.data.held_out import cached_index
+from tiercel.data.preparation import (
+    CHANGED,
+    find_tokenizer,
+    prepare_data,
+    records_left_out,
+    reopened,
+    require_models_tokenizer,
+    require_runs_tokenizer,
+    with_tokenizer,
+)
+from tiercel.data.settings import Settings, first_settings, with_templates
+from tiercel.data.tokenizer import Tokenizer
+from tiercel.data.validation import check_new_sources, duplicates_notes, held_out_sets, read_tasks
+from tiercel.errors import InputError, KeyPath, Problem, SpecError, problem
+from tiercel.kinds.installed import InstalledBlockKind, InstalledOptimizerKind
+from tiercel.runs.branches import create_branch
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import HeldOutSet, Manifest, Origin, PreparedData, PreparedSource, by_source
+from tiercel.runs.retention import resumed_step
+from tiercel.runs.writer import EventWriter
+from tiercel.spec.history import join
+from tiercel.spec.job import JobSpec
+from tiercel.spec.listed import ROLES, listed_sources
+from tiercel.spec.resuming import resumed, with_moved_sources
+from tiercel.storage import Located, locate
+
+
+class Inputs(NamedTuple):
+    spec: JobSpec
+    tokenizer: Tokenizer | None
+    data: PreparedData
+    settings: Settings
+    held_out: tuple[HeldOutSet, ...]
+    fingerprints: dict[str, str]
+    earlier: JobSpec | None = None  # that it goes on from
+    step: int = 0  # after which it does
+    warnings: Sequence[str] = ()
+
+    def as_manifest(self) -> Manifest:
+        return Manifest(self.spec, self.data, None, settings=self.settings)
+
+    def check_against(self, folder: RunFolder) -> None:
+        """Once the lease is held. Another driver may have begun the run, or gone on with it, meanwhile."""
+        stored, step = folder.read_manifest(), resumed_step(folder)
+        spec = self.spec.resolve(gpus_available=False, previous=stored.spec)
+        if not self.earlier:
+            _as_known(resumed(stored.spec, spec, step), self.data, stored)
+        elif step != self.step and step < spec.total_steps:
+            earlier = with_moved_sources(stored.spec, spec, step)
+            if all(join(each, spec, step) is not spec for each in (stored.spec, earlier)):
+                raise InputError(f"another driver has taken {folder} on to step {step}; run the command again")
+
+    def store(self, resolved: JobSpec, folder: RunFolder, events: EventWriter) -> Manifest:
+        stored = folder.read_manifest() if folder.exists() else None
+        fingerprint = self.tokenizer.fingerprint if self.tokenizer else None
+        begun = stored or Manifest(resolved, self.data, fingerprint)
+        manifest = begun._replace(
+            spec=resolved.also_skipping(begun.rollbacks),
+            data=self.data,
+            settings=self.settings,
+            held_out=self.held_out,
+            fingerprints=self.fingerprints,
+        )
+        for held_out in self.held_out:
+            folder.keep_held_out(cached_index(held_out))
+        if not stored and self.tokenizer and self.tokenizer.definition:
+            folder.tokenizer_file.write(self.tokenizer.definition.encode())
+        if not stored or stored.to_json() != manifest.to_json():
+            folder.write_manifest(manifest, events, events.attempt)
+            events.flush()
+        if not stored:
+            folder.mark()
+        return manifest
+
+    def branch_from(self, origin: Origin, folder: RunFolder) -> None:
+        create_branch(RunFolder(origin.run_dir), origin.step, folder, self.spec, self.data)
+
+
+def _earlier_run(folder: RunFolder, origin: Origin | None) -> RunFolder | None:
+    """The one that a job in this folder resumes or branches."""
+    return folder if folder.exists() else RunFolder(origin.run_dir) if origin else None
+
+
+def begun_spec(run_dir: Located, origin: Origin | None = None) -> JobSpec | None:
+    earlier = _earlier_run(RunFolder(run_dir), origin)
+    return earlier.read_manifest().spec if earlier else None
+
+
+class Continuation(NamedTuple):
+    spec: JobSpec  # with the history
+    stored: Manifest
+    step: int
+    tokenizer: Tokenizer | None
+
+
+def continuation(spec: JobSpec, folder: RunFolder, origin: Origin | None, *, amend: bool) -> Continuation | None:
+    """None for a new run. It reads no source."""
+    if not (earlier := _earlier_run(folder, origin)):
+        return None
+    stored, tokenizer = earlier.read_manifest(), find_tokenizer(spec, earlier)
+    require_runs_tokenizer(spec, tokenizer, stored)
+    spec = with_tokenizer(spec, tokenizer, stored.spec).also_skipping(stored.rollbacks)
+    spec = spec.resolve(gpus_available=False, previous=stored.spec)
+    if origin and earlier is not folder:
+        return Continuation(
+            join(stored.spec, spec, step := earlier.checkpoint(origin.step).step), stored, step, tokenizer
+        )
+    if origin and (not stored.origin or stored.origin.step != origin.step):
+        raise InputError(f"--from: {folder} holds another run; use a new run folder")
+    step = resumed_step(folder)
+    if amend:
+        return Continuation(resumed(stored.spec, spec, step, amend=True), stored, step, tokenizer)
+    stored = _after_moves(stored, spec, step)
+    return Continuation(resumed(stored.spec, spec, step), stored, step, tokenizer)
+
+
+def _after_moves(stored: Manifest, wanted: JobSpec, step: int) -> Manifest:
+    moved = with_moved_sources(stored.spec, wanted, step)
+    if len(listed_sources(moved, "sources")) != len(listed_sources(stored.spec, "sources")):
+        return stored  # two sources have become one, which is no move
+    return stored._replace(spec=moved)
+
+
+def gather_inputs(
+    spec: JobSpec, folder: RunFolder, origin: Origin | None, progress: Progress, tokenizing: Tokenizing, *, amend: bool
+) -> Inputs:
+    """Writes nothing to the folder. With `origin`, it is a branch or is to become one."""
+    goes_on = continuation(spec, folder, origin, amend=amend)  # before hours of tokenizing
+    if goes_on:
+        spec, stored, step, tokenizer = goes_on
+        settings, past = with_templates(spec, stored.settings), past_sources(spec, stored, step)
+    else:
+        require_models_tokenizer(spec)
+        spec = with_tokenizer(spec, tokenizer := find_tokenizer(spec))
+        settings, past, stored, step = first_settings(spec, tokenizer), {}, None, 0
+    _check_tasks(spec, tokenizer, step)
+    fingerprints = _fingerprints(spec, step, stored, is_branch=not folder.exists())
+    data = prepare_data(spec, tokenizer, progress, tokenizing, settings=settings, past=past)
+    data = _as_known(spec, data, stored) if stored else data
+    DataSchedule(spec, data).check()
+
+    known = stored.held_out if stored else ()
+    sets = held_out_sets(spec, data, step, known, partial(reopened, spec, data, tokenizer, settings), progress)
+    warnings = [*records_left_out(spec, data, step), *duplicates_notes(sets[len(known) :])]
+    if stored:
+        warnings += check_new_sources(spec, data, stored, _earlier_run(folder, origin) or folder)
+    return Inputs(spec, tokenizer, data, settings, sets, fingerprints, stored and stored.spec, step, warnings)
+
+
+def _check_tasks(spec: JobSpec, tokenizer: Tokenizer | None, step: int) -> None:
+    """Now, and not days later when their phase begins."""
+    to_come = (phase for phase in spec.phase_schedule.phases if phase.last_step > step)
+    for phase in {(phase.spec.data.tasks, phase.spec.batch.seq_length): phase for phase in to_come}.values():
+        read_tasks(phase, tokenizer)
+
+
+def past_sources(spec: JobSpec, stored: Manifest, step: int) -> dict[KeyPath, PreparedSource]:
+    """Those that no step after that one reads, so they may be gone."""
+    now = spec.phase_schedule.at(step + 1).place
+    return {
+        each.path: known[each.key]
+        for role in ROLES
+        if (known := by_source(stored.spec, stored.data, role))
+        for each in listed_sources(spec, role)
+        if each.places[-1] < now and each.key in known
+    }
+
+
+def _as_known(spec: JobSpec, data: PreparedData, stored: Manifest) -> PreparedData:
+    """Refuses a source that has changed. One that has only been cut into other files stays the source that it was."""
+    problems, earlier = [], {}
+    for role in ROLES:
+        known = by_source(stored.spec, stored.data, role)
+        for each, now in zip(listed_sources(spec, role), data[role], strict=True):
+            if not (before := known.get(each.key)):
+                continue
+            if not has_same_tokens(before, now):
+                cure = "and add other text by another path" + (
+                    ", in a branch or with --amend" if role == "sources" else ""
+                )
+                problems.append(Problem(each.path, f"{each.source.path} {CHANGED}, {cure}"))
+            elif before.content != now.content:
+                earlier[now.content] = before.content
+    if problems:
+        raise SpecError(problems)
+    return {role: [now._replace(same_as=earlier.get(now.content, now.same_as)) for now in data[role]] for role in ROLES}
+
+
+def _fingerprints(spec: JobSpec, step: int, stored: Manifest | None, *, is_branch: bool) -> dict[str, str]:
+    """Fingerprint the task files and the plug-ins. Refuse one that has changed, but for a plug-in in a new branch."""
+    known = (stored and stored.fingerprints) or {}
+    found, problems = dict[str, str](), []
+    for phase in (phase for phase in spec.phase_schedule.phases if phase.last_step > step):
+        for index, path in enumerate(phase.spec.data.tasks):
+            found[path] = found.get(path) or hashlib.sha256(locate(path).read_bytes()).hexdigest()
+            if known.get(path, found[path]) != found[path]:
+                message = f"{path} {CHANGED}, and give the new questions another name"
+                problems.append(Problem(phase.path("data", "tasks", index), message))
+    kinds = [("model.block_pattern", kind) for kind in spec.model.kinds] + [("optimizer.name", spec.optimizer.kind)]
+    for key, kind in kinds:
+        if isinstance(kind, InstalledBlockKind | InstalledOptimizerKind):
+            name = f"{kind.plugin.entry.group}:{kind.plugin.entry.name}"
+            found[name] = kind.plugin.fingerprint()
+            if known.get(name, found[name]) != found[name] and not is_branch:
+                cure = "install the code that it began with, or go on with the new code in a branch"
+                problems.append(problem(key, f"{kind.plugin.title} has changed since the run began; {cure}"))
+    if problems:
+        raise SpecError(dict.fromkeys(problems))
+    return known | found

@@ -1,0 +1,242 @@
+"""Workers as a Ray Train worker group. Only the workers import torch, which keeps the start short."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tiercel.control.attempt import Attempt
+from tiercel.data.cache import Entry, Task
+from tiercel.driver.launchers.base import Launcher
+from tiercel.driver.launchers.ray_tokenizing import on_the_cluster
+from tiercel.driver.launchers.ray_worker import enqueue, train_loop
+from tiercel.errors import SpecError, WorkersLost, problem
+from tiercel.ray_cluster.autoscaler import NodeRequests
+from tiercel.ray_cluster.capacity import ANY_GPU, Answer, Capacity, Demand, nodes_for
+from tiercel.ray_cluster.embedded import private_ray
+from tiercel.ray_cluster.state import Observer, View
+from tiercel.spec.job import JobSpec
+from tiercel.storage.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from tiercel.adapters.ray_train import WorkerGroupTrainer
+
+_RAY_SETTINGS = {
+    "RAY_DEDUP_LOGS": "0",  # it holds lines back, and advertises itself
+    "RAY_COLOR_PREFIX": "0",  # the output is often a file
+    "RAY_SCHEDULER_EVENTS": "0",  # the autoscaler's remarks on everyone's requests
+}
+_POLL_S = 0.1
+_VIEW_LASTS_S = 0.25
+_SILENCE_IS_NEWS_AFTER_S = 20
+_RELEASE_WAIT_S = 5  # for Ray to count the last attempt's resources as free; a killed node never reports that
+
+
+@contextmanager
+def ray_launcher() -> Iterator["RayLauncher"]:
+    """On the cluster that RAY_ADDRESS names, as under `ray job submit`; else on a Ray of its own."""
+    for name, value in _RAY_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    if not os.environ.get("RAY_ADDRESS"):
+        with private_ray(log_to_driver=True), closing(RayLauncher(is_private=True)) as launcher:
+            yield launcher
+        return
+    import ray
+
+    ray.init(logging_level=logging.WARNING)
+    try:
+        with closing(RayLauncher(is_private=False)) as launcher:
+            yield launcher
+    finally:
+        ray.shutdown()
+
+
+class _WorkerGroup(NamedTuple):
+    trainer: "WorkerGroupTrainer"
+    fitted: Future[Any]  # done once the workers are gone
+    first_attempt: Attempt
+    nodes: list[str]  # one for each worker, or none if Ray was left to choose
+
+    def can_train(self, attempt: Attempt) -> bool:
+        """Whether the attempt has the layout that these workers were placed for."""
+        first = self.first_attempt
+        is_alike = attempt.workers == first.workers and attempt.phase.spec.parallel == first.phase.spec.parallel
+        return is_alike and not self.fitted.done()
+
+
+class RayLauncher(Launcher):
+    """Runs attempts on a Ray Train worker group, which it keeps for the next attempt with the same layout.
+
+    A group's own placement group asks for its nodes, and keeps its place in Ray's line until they come.
+    """
+
+    def __init__(self, *, is_private: bool) -> None:
+        import ray
+
+        self._is_private, self._own_node = is_private, ray.get_runtime_context().get_node_id()
+        self.host = ray.util.get_node_ip_address()
+        self._observer, self._requests = Observer(), NodeRequests()
+        self._view, self._looked_at = self._observer.look(), time.monotonic()
+        self._group: _WorkerGroup | None = None
+        self._group_scratch = ExitStack()
+
+    def _look(self) -> View:
+        if time.monotonic() - self._looked_at > _VIEW_LASTS_S:
+            self._view, self._looked_at = self._observer.look(), time.monotonic()
+        return self._view
+
+    def tokenize(self, spec: JobSpec, tasks: Sequence[Task], advance: Callable[[int], None]) -> list[Entry]:
+        if self._is_private:
+            return super().tokenize(spec, tasks, advance)
+        cpus = [node.total.get("CPU", 0) for node in self._look().staying]
+        return on_the_cluster(tasks, advance, cpus, least_cpus=min(1, spec.workers.cpus))
+
+    def has_gpus(self) -> bool:
+        """Or can have: an autoscaler is asked for one."""
+        complain_at = time.monotonic() + _SILENCE_IS_NEWS_AFTER_S
+        try:
+            while not (view := self._look()).total_room(ANY_GPU) and view.has_autoscaler:
+                if reply := self._requests.update({ANY_GPU: 1}, view).get(ANY_GPU):
+                    return reply.answer.kind != "refused"
+                if time.monotonic() > complain_at:
+                    complain_at = float("inf")
+                    print(
+                        "waiting for the autoscaler to say whether it has GPUs; or set workers.accelerator",
+                        file=sys.stderr,
+                    )
+                time.sleep(_VIEW_LASTS_S)
+            return any(node.total.get("GPU") for node in view.nodes)
+        finally:
+            self._requests.update({}, self._view)
+
+    def check(self, spec: JobSpec) -> None:
+        """Any other cluster may yet get nodes."""
+        nodes = [node.total for node in self._look().nodes]
+        if self._is_private and (too_small := Capacity(nodes, nodes).why_too_small(Demand.of(spec))):
+            cure = "lower workers.count or workers.cpus, which may be a fraction"
+            raise SpecError([problem("workers.count", f"{too_small}; {cure}")])
+
+    def draining_nodes(self) -> set[str]:
+        return {node.id for node in self._look().nodes if node.is_draining}
+
+    def driver_must_leave(self) -> bool:
+        return self._own_node in self.draining_nodes()
+
+    def _answer_to_attempt(self, view: View) -> Answer | None:
+        """While its workers have no place."""
+        return next((answer for group, answer in view.waiting.items() if not self._requests.is_request(group)), None)
+
+    def why_waiting(self, attempt: Attempt) -> str | None:
+        view, gang = self._look(), Demand.of(attempt.spec).gang(attempt.workers)
+        if not (answer := self._answer_to_attempt(view)):
+            return None
+        if self._requests.free_room(gang, view) >= gang.workers:
+            return f"waiting for Ray to place {gang}"
+        cause = f"the cluster has only room for {(room := view.total_room(gang))}"
+        causes = ["other jobs hold it" if room >= gang.workers else cause, *[answer.detail] * view.has_autoscaler]
+        return f"waiting for room for {gang}: {', and '.join(causes)}"
+
+    def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
+        demand = Demand.of(spec)._replace(
+            most=min(spec.workers.most, (not self._is_private and limit) or spec.workers.most)
+        )
+        if spec.workers.fewest == spec.workers.most:
+            return demand.fewest
+        view, group = self._look(), demand.gang(demand.group)
+        count = demand.within(min(held + self._requests.free_room(group, view), view.total_room(group)))
+        # Nodes beyond the fewest are of no use until those are sure to come.
+        answer = self._answer_to_attempt(view)
+        is_sure = answer.kind == "coming" if answer else view.total_room(group) >= demand.fewest
+        extras = max(0, demand.most - count) // demand.group
+        self._requests.update({group: extras} if view.has_autoscaler and is_sure else {}, view)
+        return count
+
+    def _choose_nodes(self, attempt: Attempt) -> list[str]:
+        """Ray fills whatever room it finds, and would put the ranks that exchange the most on different nodes."""
+        room = self._requests.room_by_node(Demand.of(attempt.spec).gang(attempt.workers), self._look())
+        parallel = attempt.phase.spec.parallel
+        groups = (size for size in (parallel.smallest_group // parallel.pipeline, parallel.tensor) if size > 1)
+        chosen = next(filter(None, (nodes_for(attempt.workers, size, room) for size in groups)), list[str]())
+        return chosen if len(room) > 1 else []
+
+    def has_chosen_nodes(self) -> bool:
+        group = self._group
+        return bool(group and group.nodes)
+
+    @property
+    def kept_workers(self) -> int:
+        return self._group.first_attempt.workers if self._group else 0
+
+    def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
+        from tiercel.driver.launchers.ray_failures import explain
+
+        group = self._group
+        if group and group.can_train(attempt):
+            group.trainer.call_on_workers(enqueue, attempt)
+        else:
+            self.release_workers()
+            group = self._group = self._start_group(attempt)
+        try:
+            while not all_finished.wait(_POLL_S):
+                if group.fitted.done():
+                    raise explain(group.fitted.exception() or WorkersLost("Ray Train has ended the workers"))
+        except BaseException:
+            self.release_workers()
+            raise
+
+    def _start_group(self, attempt: Attempt) -> _WorkerGroup:
+        from tiercel.adapters.ray_train import WorkerGroupTrainer
+
+        nodes = self._choose_nodes(attempt)
+        scratch = self._group_scratch.enter_context(scratch_folder())
+        config = {"attempt": attempt, "scratch": scratch}
+        trainer = WorkerGroupTrainer(train_loop, config, attempt.spec.workers, attempt.workers, scratch, nodes)
+        return _WorkerGroup(trainer, trainer.start(), attempt, nodes)
+
+    def release_workers(self) -> None:
+        group = self._group
+        if group is None:
+            return
+        while not group.fitted.done():  # a group that is only starting may not have made its placement group yet
+            self.abort(None)
+            wait([group.fitted], _POLL_S)
+        self._group = None
+        self._group_scratch.close()
+        self._requests.update({}, self._view)
+        removed = _remove_placement_groups()
+        workers = group.first_attempt.spec.workers
+        if group.nodes or workers.fewest < workers.most:
+            self._wait_for_release(removed)
+
+    def close(self) -> None:
+        self.release_workers()
+
+    def _wait_for_release(self, groups: set[str]) -> None:
+        deadline = time.monotonic() + _RELEASE_WAIT_S
+        while time.monotonic() < deadline:
+            time.sleep(_VIEW_LASTS_S)
+            if not any(groups.intersection(node.held) for node in self._look().nodes):
+                return
+
+    def abort(self, reason: str | None) -> None:
+        if group := self._group:
+            group.trainer.abort()
+            with suppress(Exception):  # a cluster that does not answer ends the attempt by itself
+                _remove_placement_groups()  # their workers go with them
+
+
+def _remove_placement_groups() -> set[str]:
+    """All of this Ray job's."""
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    job = ray.get_runtime_context().get_job_id()
+    ours = {group: facts for group, facts in ray.util.placement_group_table().items() if group.endswith(job)}
+    for group in (group for group, facts in ours.items() if facts["state"] != "REMOVED"):
+        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    return set(ours)

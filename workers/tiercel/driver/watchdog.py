@@ -1,0 +1,112 @@
+"""What a driver does while its workers run: notice stalls, pass on stop requests, and follow the cluster's size."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+from tiercel.control.attempt import Attempt
+from tiercel.control.channel import ControlServer
+from tiercel.driver.launchers.base import Launcher
+from tiercel.driver.recorder import Recorder
+from tiercel.errors import RunFailed, WorkersLost
+
+_POLL_S = 0.1
+_CLUSTER_POLL_S = 0.5
+_GROW_AFTER_S = 2  # nodes tend to come in groups, and each resize costs a start
+_WAIT_IS_NEWS_AFTER_S = 2
+
+
+class DriverContext(NamedTuple):
+    """What lasts through all of a driver's attempts."""
+
+    launcher: Launcher
+    stopping: threading.Event
+    worker_limit: Callable[[], int | None]
+    patience_s: float | None = None  # after which an attempt whose workers have no place is ended
+
+
+class Watchdog:
+    def __init__(
+        self, attempt: Attempt, server: ControlServer, recorder: Recorder, driver_context: DriverContext
+    ) -> None:
+        self._attempt, self._server, self._recorder, self.stall_detector = (
+            attempt,
+            server,
+            recorder,
+            server.stall_detector,
+        )
+        self._launcher, self._stopping, self._worker_limit, self._patience_s = driver_context
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
+        self._wanted, self._wanted_since, self._asked_at = attempt.workers, 0.0, 0.0
+        self._waiting_since, self._told = time.monotonic(), ""
+        self.failure: RunFailed | None = None  # for which it has ended the workers
+        self.drain: str | None = None
+        self.resize: str | None = None
+        self.stop: str | None = None  # why it has set `stopping` itself
+        self.has_aborted = False
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._ended.wait(_POLL_S):
+            self.stall_detector.tick()
+            stall = self.stall_detector.stall()
+            self.failure = self.failure or self._recorder.failure or (WorkersLost(stall) if stall else None)
+            if (now := time.monotonic()) - self._asked_at >= _CLUSTER_POLL_S:
+                self._asked_at = now
+                with suppress(Exception):  # a cluster that does not answer fails the attempt by itself
+                    self._follow_cluster(now)
+            should_end = self._stopping.is_set() or self.drain or self.resize
+            if should_end or self.failure:  # a worker in the driver's own process cannot be killed
+                self._server.request_stop()
+            if self.failure or (should_end and not self.stall_detector.members):  # and so has nothing to save
+                self.has_aborted = True
+                self._launcher.abort(str(self.failure) if self.failure else None)
+
+    def _follow_cluster(self, now: float) -> None:
+        if self._launcher.driver_must_leave():
+            self._stop("the driver's node is being drained")
+        if reason := self._attempt.folder.place.why_access_will_end():
+            self._stop(reason)
+        draining = self._launcher.draining_nodes()
+        if leaving := [rank for rank, member in self.stall_detector.members.items() if member.node in draining]:
+            self.drain = self.drain or f"the node of {self.stall_detector.name(leaving[0])} is being drained"
+        if self._stopping.is_set() or self.drain or self.resize:
+            return
+        waiting = None if self.stall_detector.members else self._launcher.why_waiting(self._attempt)
+        if not waiting:
+            self._waiting_since = now
+        elif now - self._waiting_since < _WAIT_IS_NEWS_AFTER_S:
+            return
+        elif self._launcher.has_chosen_nodes():
+            self.resize = "the nodes that it chose have no room any more"
+            return
+        elif self._patience_s is not None and now - self._waiting_since > self._patience_s:
+            self._stop(f"it gave up {waiting}")
+        elif waiting != self._told:
+            self._recorder.hear("event", {"event": "waiting", "data": {"reason": waiting}})
+            self._told = waiting
+        self.resize = self._reason_to_resize(now, held=0 if waiting else self._attempt.workers)
+
+    def _stop(self, reason: str) -> None:
+        self.stop = self.stop or reason
+        self._stopping.set()
+
+    def _reason_to_resize(self, now: float, held: int) -> str | None:
+        current = self._attempt.workers
+        wanted = self._launcher.choose_count(self._attempt.spec, held, self._worker_limit())
+        if wanted != self._wanted:
+            self._wanted, self._wanted_since = wanted, now
+        may_grow = self.stall_detector.is_stepping and now - self._wanted_since > _GROW_AFTER_S
+        if wanted < current or (wanted > current and may_grow):
+            return f"there is room for {wanted} worker{'s' * (wanted != 1)}"
+        return None

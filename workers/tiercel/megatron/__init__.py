@@ -1,1 +1,0 @@
-"""Everything between Tiercel and megatron-core: configs, process groups, the CPU adapter and repairs."""

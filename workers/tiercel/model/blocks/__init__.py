@@ -1,0 +1,1 @@
+"""The temporal mixing blocks: recurrent, attention and installed ones."""

@@ -1,0 +1,106 @@
+"""The attention block, with or without a window. Tensor ranks divide the query heads."""
+
+import torch
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
+from torch import Tensor, nn
+
+from tiercel.kernels.attention import LastQueries, local_window
+from tiercel.kernels.matmul import at_least_fp32
+from tiercel.kinds.attention import Attention
+from tiercel.model.blocks.base import Block, Positions, State
+from tiercel.model.context_parallel import tokens_before, with_earlier
+from tiercel.model.layers import Blueprint, ColumnLinear, Linear, RowLinear, fused_linear
+from tiercel.model.matmul import LinearMatmul
+from tiercel.model.parameters import Normal, Traits, new_parameter
+
+
+class AttentionContext:
+    """Which keys each query of a forward pass sees, and how both are turned."""
+
+    def __init__(self, positions: Positions, kind: Attention, blueprint: Blueprint) -> None:
+        self.positions, model = positions.ids, kind.model
+        earlier = tokens_before(len(positions.ids), kind.window, blueprint.groups.context.rank())
+        fold = kind.fold(blueprint.groups.tensor.size()) if blueprint.execution.is_fused and positions.ids.is_cpu else 1
+        self.window = local_window(positions.ids, kind.window, positions.dtype, model.head_size, earlier, fold)
+        self._pairs = model.rotary_size // 2
+        exponents = torch.arange(self._pairs, device=positions.ids.device, dtype=torch.float32) / self._pairs
+        angles = positions.ids[:, :, None, None] / model.rotary_base**exponents
+        self._rotation = angles.cos(), angles.sin()
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Rotary embedding of the leading coordinates of [time, batch, heads, size]."""
+        if not (pairs := self._pairs):
+            return x
+        cos, sin = self._rotation
+        first, second, rest = at_least_fp32(x).split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
+
+
+class _SharedHeads(Linear, nn.Module):
+    """Keys or values when there are fewer such heads than tensor ranks: each rank holds all, and uses one."""
+
+    is_whole = False
+
+    def __init__(self, blueprint: Blueprint, outputs: int) -> None:
+        super().__init__()
+        model, self.group = blueprint.model, blueprint.groups.tensor
+        draw = Normal(1 / model.hidden_size)
+        self.weight = new_parameter(Traits((outputs, model.hidden_size), draw, decays=True, role="projection"))
+        head = self.group.rank() * model.num_query_groups // self.group.size()
+        self.rows = slice(head * model.head_size, (head + 1) * model.head_size)
+        self.outputs, self.matmul, self.bias = model.head_size, LinearMatmul(), None
+
+    def operand(self) -> Tensor:
+        return copy_to_tensor_model_parallel_region(self.weight, self.group)[self.rows]  # sums the ranks' gradients
+
+
+def _key_or_value(blueprint: Blueprint) -> _SharedHeads | ColumnLinear:
+    model = blueprint.model
+    outputs = model.num_query_groups * model.head_size
+    if model.num_query_groups < blueprint.groups.tensor.size():
+        return _SharedHeads(blueprint, outputs)
+    return ColumnLinear(blueprint, outputs, bias=False)
+
+
+class Attend(nn.Module):
+    """The precision plugin may swap it for an FP8 one."""
+
+    def __init__(self, window: int | None) -> None:
+        super().__init__()
+        self.window = window
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, sight: AttentionContext, state: State | None
+    ) -> Tensor:
+        if state is None:
+            return sight.window.attend(query, key, value).flatten(2)
+        key, value = (torch.cat([state.get(name, new[:0]), new]) for name, new in (("keys", key), ("values", value)))
+        kept = slice(0 if self.window is None else max(0, len(key) - self.window), None)
+        state.update(keys=key[kept], values=value[kept])
+        return LastQueries(sight.positions, len(key), self.window, query.dtype).attend(query, key, value).flatten(2)
+
+
+class AttentionBlock(Block):
+    def __init__(self, blueprint: Blueprint, kind: Attention, layer: int) -> None:
+        super().__init__()
+        self.blueprint, self._kind = blueprint, kind
+        self.query = ColumnLinear(blueprint, blueprint.model.hidden_size, bias=False)
+        self.key = _key_or_value(blueprint)
+        self.value = _key_or_value(blueprint)
+        self.attend = Attend(kind.window)
+        self.output = RowLinear(blueprint, blueprint.model.hidden_size)
+
+    def prepare(self, positions: Positions) -> AttentionContext:
+        return AttentionContext(positions, self._kind, self.blueprint)
+
+    def forward(self, x: Tensor, context: AttentionContext, state: State | None = None) -> Tensor:
+        blueprint = self.blueprint
+        # Alone, the products of a few key heads would be too thin to fill a GPU.
+        join = blueprint.execution.is_fused
+        projected = fused_linear(blueprint.enter_tensor_region(x), self.query, self.key, self.value, join=join)
+        query, key, value = (each.unflatten(-1, (-1, blueprint.model.head_size)) for each in projected)
+        query, key = context.rotate(query), context.rotate(key)
+        if blueprint.groups.context.size() > 1:
+            both = with_earlier(torch.cat([key, value], dim=2), self._kind.window, blueprint.groups.context)
+            key, value = both.chunk(2, dim=2)
+        return self.output(self.attend(query, key, value, context, state))

@@ -1,0 +1,91 @@
+"""The recurrent block. Tensor ranks divide its width by gate blocks, so the recurrence needs no communication."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from tiercel.distributed.placement import Shape
+from tiercel.kernels.convolution import convolution
+from tiercel.kernels.matmul import block_diagonal_linear
+from tiercel.kernels.rglru import decay_rate, rglru, rglru_from
+from tiercel.kinds.recurrent import CONVOLUTION_TAPS, Recurrent
+from tiercel.model.blocks.base import Block, Positions, State
+from tiercel.model.context_parallel import with_earlier
+from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, fused_linear
+from tiercel.model.parameters import ZEROS, Normal, Traits, new_parameter
+
+
+class _Context(NamedTuple):
+    positions: Tensor  # [time, batch]
+    opens: Tensor  # whether each is 0
+
+
+def _draw_recurrent_param(generator: np.random.Generator, shape: Shape) -> NDArray[np.floating]:
+    """Lambda, such that exp(-softplus(Lambda)) is uniform on the ring between radii 0.9 and 0.999."""
+    radius = np.sqrt(generator.uniform(0.9**2, 0.999**2, shape))
+    return np.log(1 / radius - 1)
+
+
+class Convolution(nn.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        width, splits = blueprint.model.lru_width, {0: blueprint.groups.tensor}
+        self.context = blueprint.groups.context
+        draw = Normal(0.01 / CONVOLUTION_TAPS)
+        self.weight = new_parameter(Traits((width, CONVOLUTION_TAPS), draw, decays=True, splits=splits))
+        self.bias = new_parameter(Traits((width,), ZEROS, splits=splits))
+
+    def forward(self, x: Tensor, positions: Tensor, state: State | None) -> Tensor:
+        if state is None:
+            inputs = with_earlier(x, CONVOLUTION_TAPS - 1, self.context)
+        else:
+            inputs = torch.cat([state.get("recent", x[:0]), x])
+            state["recent"] = inputs[1 - CONVOLUTION_TAPS :]
+        if not (earlier := len(inputs) - len(x)):
+            return convolution(inputs, self.weight, self.bias, positions)
+        return convolution(inputs, self.weight, self.bias, nn.functional.pad(positions, (0, 0, earlier, 0)))[earlier:]
+
+
+class Gate(nn.Module):
+    """A block-diagonal projection; the RG-LRU kernel applies the sigmoid."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        blocks, splits = blueprint.model.gate_blocks, {0: blueprint.groups.tensor}
+        side = blueprint.model.lru_width // blocks
+        self.weight = new_parameter(Traits((blocks, side, side), Normal(1 / side), splits=splits, role="gate"))
+        self.bias = new_parameter(Traits((blocks, side), ZEROS, splits=splits))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return block_diagonal_linear(x, self.weight, self.bias)
+
+
+class RecurrentBlock(Block):
+    def __init__(self, blueprint: Blueprint, kind: Recurrent, layer: int) -> None:
+        super().__init__()
+        self.blueprint = blueprint
+        width = blueprint.model.lru_width
+        self.linear_x = ColumnLinear(blueprint, width)
+        self.linear_y = ColumnLinear(blueprint, width)
+        self.convolution = Convolution(blueprint)
+        self.recurrence_gate = Gate(blueprint)
+        self.input_gate = Gate(blueprint)
+        self.recurrent_param = new_parameter(
+            Traits((width,), _draw_recurrent_param, splits={0: blueprint.groups.tensor})
+        )
+        self.output = RowLinear(blueprint, width)
+
+    def prepare(self, positions: Positions) -> _Context:
+        return _Context(positions.ids, positions.ids == 0)
+
+    def forward(self, x: Tensor, context: _Context, state: State | None = None) -> Tensor:
+        x, y = fused_linear(self.blueprint.enter_tensor_region(x), self.linear_x, self.linear_y)
+        u = self.convolution(x, context.positions, state)
+        inputs = u, self.recurrence_gate(u), self.input_gate(u), y, decay_rate(self.recurrent_param), context.opens
+        if state is None:
+            return self.output(rglru(*inputs, self.blueprint.groups.context))
+        mixed, state["h"] = rglru_from(state.get("h"), *inputs)
+        return self.output(mixed)

@@ -1,0 +1,1 @@
+"""The mixture-of-experts layer, its router and its token dispatcher."""

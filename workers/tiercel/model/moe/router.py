@@ -1,0 +1,148 @@
+"""The router: which experts take each token, and with what weight.
+
+Tokens are rows in (time, sample) order. A tensor or context rank holds one stretch of time. Top-k needs no other
+tokens; Sinkhorn and a capacity decide on the whole micro-batch, gathered, so routing equals one rank's.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tiercel.kernels.matmul import at_least_fp32
+from tiercel.model.layers import Blueprint
+from tiercel.model.parameters import Normal, Traits, new_parameter
+from tiercel.spec.moe import MoESpec
+
+# Fixed, because a test for convergence would wait for the device, and could end differently on another layout.
+_SINKHORN_ROUNDS = 50
+_BIAS_STEP = 0.001  # Wang et al., arXiv 2408.15664
+
+
+class RouterReport(NamedTuple):
+    """One layer on one micro-batch. The first three are this rank's share of a sum over the stretches."""
+
+    aux_loss: Tensor
+    z_loss: Tensor
+    dropped: Tensor
+    demand: Tensor  # [experts]: the whole micro-batch's assignments before any drop
+
+
+class Routing(NamedTuple):
+    weights: Tensor  # [tokens, experts] in fp32, 0 where not taken
+    taken: Tensor  # [tokens, experts], bool
+    report: RouterReport
+
+
+def _top(scores: Tensor, count: int) -> Tensor:
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(count).indices, True)
+
+
+def _sinkhorn(probabilities: Tensor) -> Tensor:
+    """Rescale the columns, as Sinkhorn's iteration does to give all experts the same mass. Rows of 0 are padding."""
+    is_token = probabilities.any(1)
+    cost = probabilities.clamp(min=1e-20)
+    columns, mass = cost.new_ones(cost.shape[1]), is_token.sum().clamp(min=1) / cost.shape[1]
+    for _ in range(_SINKHORN_ROUNDS):
+        columns = mass / ((is_token / (cost @ columns)) @ cost)
+    return cost * columns
+
+
+class Router(nn.Module):
+    def __init__(self, blueprint: Blueprint, moe: MoESpec) -> None:
+        super().__init__()
+        self.moe, self.group = moe, blueprint.groups.tp_cp
+        width = blueprint.model.hidden_size
+        self.weight = new_parameter(Traits((moe.num_experts, width), Normal(1 / width), decays=True))
+        blueprint.sum_over_sequence_ranks(self.weight)
+        self.execution = blueprint.execution
+        self.bias: Tensor | None
+        self.register_buffer("bias", torch.zeros(moe.num_experts) if moe.has_bias else None)
+
+    def balance(self, demand: Tensor) -> None:
+        """Move each expert's bias towards the mean load. `demand` is of a whole step, in whole numbers."""
+        if self.bias is not None:
+            self.bias += _BIAS_STEP * (demand.sum() - len(demand) * demand).sign().float()
+
+    def capacity(self, own_tokens: int) -> int | None:
+        """Of an expert for the whole micro-batch. Evaluation is dropless."""
+        factor = self.moe.drop_factor if self.execution.drops_tokens else None
+        return self.moe.capacity(own_tokens * self.group.size(), factor) if factor and self.training else None
+
+    def forward(self, x: Tensor, is_token: Tensor | None = None) -> Routing:
+        """x: [time, batch, width]. Where `is_token` [time, batch] is false, no expert is chosen and nothing counts."""
+        moe, rows = self.moe, None if is_token is None else is_token.reshape(-1, 1)
+        with torch.autocast(x.device.type, enabled=False):
+            logits = at_least_fp32(x.flatten(0, 1)) @ at_least_fp32(self.weight).T
+            if self.bias is None:
+                probabilities, chosen, weights = self._by_softmax(logits, rows)
+            else:
+                probabilities, chosen, weights = self._by_biased_sigmoid(logits)
+        if rows is not None:
+            probabilities, chosen = probabilities * rows, chosen & rows
+        taken = self._within_capacity(chosen, weights)
+
+        aux_loss, demand = self._balance_loss(probabilities, chosen, samples=x.shape[1], is_padded=rows is not None)
+        squares = logits.logsumexp(1).square()
+        if rows is None:
+            z_loss = squares.mean() / self.group.size()
+        else:
+            z_loss = (squares * rows[:, 0]).sum() * moe.router_topk / demand.sum().clamp(min=1)
+        report = RouterReport(aux_loss, z_loss, (chosen & ~taken).sum(), demand)
+        return Routing(weights * taken * (moe.topk_scaling_factor or 1), taken, report)
+
+    def _by_softmax(self, logits: Tensor, is_token: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """[tokens, experts] each: shares that sum to 1, which experts are chosen, and their weights."""
+        moe, probabilities = self.moe, logits.softmax(1)
+        if moe.load_balancing == "sinkhorn" and self.training:
+            balanced = self._on_all_tokens(_sinkhorn, probabilities if is_token is None else probabilities * is_token)
+            chosen = _top(balanced, moe.router_topk)
+        else:
+            chosen = _top(logits.detach(), moe.router_topk)
+        weights = probabilities if moe.softmax_first else logits.masked_fill(~chosen, -torch.inf).softmax(1)
+        return probabilities, chosen, weights
+
+    def _by_biased_sigmoid(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The bias only chooses. A softmax of the scores' logarithms normalises them, even if all underflow."""
+        scores, logarithms = logits.sigmoid(), nn.functional.logsigmoid(logits)
+        chosen = _top(scores.detach() + self.bias, self.moe.router_topk)  # type: ignore[operator]
+        weights = scores if self.moe.softmax_first else logarithms.masked_fill(~chosen, -torch.inf).softmax(1)
+        return logarithms.softmax(1), chosen, weights
+
+    def _within_capacity(self, chosen: Tensor, weights: Tensor) -> Tensor:
+        if (capacity := self.capacity(len(chosen))) is None:
+            return chosen
+
+        def best(priority: Tensor) -> Tensor:
+            order = priority.argsort(dim=0, descending=True, stable=True)  # stable: ties go to the earlier token
+            return torch.zeros_like(priority, dtype=torch.bool).scatter_(0, order[:capacity], True)
+
+        priority = torch.where(chosen, weights if self.moe.drop_policy == "probs" else 1.0, -1.0)
+        return chosen & self._on_all_tokens(best, priority)
+
+    def _balance_loss(
+        self, probabilities: Tensor, chosen: Tensor, samples: int, *, is_padded: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Switch Transformer's loss, which is 1 when balanced, and each expert's demand."""
+        experts = self.moe.num_experts
+        pools = samples if self.moe.load_balancing == "seq_aux_loss" else 1
+        counts = chosen.view(-1, pools, experts).sum(0)
+        if self.group.size() > 1:
+            dist.all_reduce(counts, group=self.group)
+        overlap = probabilities.view(-1, pools, experts).sum(0) * counts
+        if is_padded:
+            pool_sizes = counts.sum(1, keepdim=True).clamp(min=1) / self.moe.router_topk
+            return (overlap / pool_sizes**2).sum() * (experts / (self.moe.router_topk * pools)), counts.sum(0)
+        pool_size = len(chosen) * self.group.size() // pools
+        return overlap.sum() * (experts / (self.moe.router_topk * pool_size**2 * pools)), counts.sum(0)
+
+    @torch.no_grad()
+    def _on_all_tokens(self, decide: Callable[[Tensor], Tensor], own: Tensor) -> Tensor:
+        """This rank's rows of a decision on all stretches. Decisions have no gradient."""
+        if self.group.size() == 1:
+            return decide(own)
+        whole = own.new_empty(self.group.size() * len(own), own.shape[1])
+        dist.all_gather_into_tensor(whole, own.contiguous(), group=self.group)
+        return decide(whole).chunk(self.group.size())[self.group.rank()]

@@ -1,0 +1,122 @@
+"""What a cluster has to offer, and how many workers fit into it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Self
+
+from tiercel.spec.job import JobSpec
+
+Resources = Mapping[str, float]  # as Ray names them: CPU, GPU, memory (bytes), accelerator_type:NAME; and gpu_memory
+
+# GiB of the GPUs that Ray tells apart by name. A plain A100 may have 40 or 80, so it is not listed.
+_GPU_MEMORY = {"A100-80G": 79, "A100-40G": 39, "A10G": 22, "B200": 179, "H100": 79, "H200": 139, "L40S": 44, "L4": 22}
+
+
+class Gang(NamedTuple):
+    """Workers that are of use only together, and so are asked for together."""
+
+    workers: int
+    cpus: float
+    accelerator: str
+
+    @property
+    def each(self) -> dict[str, float]:
+        return {"CPU": self.cpus} | ({"GPU": 1} if self.accelerator == "gpu" else {})
+
+    def fitting(self, node: Resources) -> int:
+        return min(int(node.get(name, 0) / amount + 1e-6) for name, amount in self.each.items())
+
+    def __str__(self) -> str:
+        each = f"{'a GPU and ' * (self.accelerator == 'gpu')}{self.cpus:g} CPU{'s' * (self.cpus != 1)}"
+        return f"1 worker with {each}" if self.workers == 1 else f"{self.workers} workers with {each} each"
+
+
+def nodes_for(workers: int, group: int, room: Mapping[str, int]) -> list[str]:
+    """A node for each worker, such that every `group` in a row share one, on few nodes. Empty if there are none."""
+    holding_all = [node for node in room if room[node] >= workers]
+    order = [min(holding_all, key=room.__getitem__)] if holding_all else sorted(room, key=lambda node: -room[node])
+    found = [node for node in order for _ in range(room[node] - room[node] % group)]
+    return found[:workers] if len(found) >= workers else []
+
+
+ANY_GPU = Gang(1, 0.001, "gpu")
+
+
+class Answer(NamedTuple):
+    """What an autoscaler does about a gang. Ray publishes none of its limits, so asking is the only way to know."""
+
+    kind: Literal["asked", "coming", "failing", "refused"]
+    detail: str
+
+    @property
+    def is_promising(self) -> bool:
+        return self.kind in ("asked", "coming")
+
+
+ASKED = Answer("asked", "the autoscaler has not answered yet")
+REFUSED = Answer("refused", "the autoscaler's limits do not allow enough nodes")
+
+
+class Demand(NamedTuple):
+    """A job's `workers`, with the step in which their number can change."""
+
+    fewest: int
+    most: int
+    group: int
+    cpus: float
+    accelerator: str
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> Self:
+        """Give a job's demand."""
+        workers = spec.workers
+        return cls(workers.fewest, workers.most, spec.worker_multiple, workers.cpus, workers.accelerator)
+
+    def within(self, room: int) -> int:
+        """The largest count that the job allows in that much room, or else its smallest."""
+        return max(self.fewest, min(self.most, room - room % self.group))
+
+    def gang(self, workers: int) -> Gang:
+        return Gang(workers, self.cpus, self.accelerator)
+
+    def fitting(self, node: Resources) -> int:
+        return self.gang(1).fitting(node)
+
+
+class Capacity(NamedTuple):
+    nodes: list[dict[str, float]]  # alive now
+    at_most: list[dict[str, float]]  # under an autoscaler, the largest that the cluster has been; else the same
+    growth: Literal["none", "by_hand", "autoscaler"] = "none"
+    gpus_may_come: bool | None = False  # None until the autoscaler has been asked
+    taken: Sequence[dict[str, float]] = ()  # of each of `nodes`, by other people's jobs
+
+    def total(self, resource: str, *, at_most: bool = True) -> float:
+        return sum(node.get(resource, 0) for node in (self.at_most if at_most else self.nodes))
+
+    @property
+    def has_gpus(self) -> bool | None:
+        return bool(self.total("GPU")) or self.gpus_may_come
+
+    def settle(self, demand: Demand) -> Demand:
+        """With `auto` decided as the job's first start will."""
+        if demand.accelerator != "auto":
+            return demand
+        return demand._replace(accelerator="gpu" if self.has_gpus else "cpu")
+
+    def room(self, demand: Demand) -> int:
+        return sum(map(self.settle(demand).fitting, self.at_most))
+
+    def why_too_small(self, demand: Demand) -> str | None:
+        if (room := self.room(demand)) >= demand.fewest:
+            return None
+        return f"it needs {self.settle(demand).gang(demand.fewest)}, and the cluster has only room for {room}"
+
+    def memory_per_worker(self, demand: Demand) -> int | None:
+        """Bytes on the smallest kind of node that would be used; None where that is not known."""
+        demand, sizes = self.settle(demand), []
+        for node in (*self.nodes, *self.at_most):
+            if demand.accelerator == "gpu":
+                sizes += [gib * 2**30 for name, gib in _GPU_MEMORY.items() if f"accelerator_type:{name}" in node]
+                sizes += [int(node["gpu_memory"])] if "gpu_memory" in node else []
+            elif (count := min(demand.most, demand.fitting(node))) and node.get("memory"):
+                sizes.append(int(node["memory"] / count))
+        return min(sizes, default=None)

@@ -1,0 +1,104 @@
+"""The fast paths that every job turns on: fused gradient accumulation, and `torch.compile` for each layer.
+
+They change results by rounding alone.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tiercel.kernels.accumulation import MainGrad
+from tiercel.model.griffin import Griffin
+from tiercel.model.layers import Linear
+from tiercel.model.moe.layer import MoE
+from tiercel.training.trainer import GriffinTrainer
+
+_MOST_EXPERTS = 8  # of a rank; more are faster in one grouped matmul, which cannot add to its output
+_ALIGNMENT = 16  # bytes; torch.compile would copy an input that is not aligned, and the sum would go to the copy
+
+
+def _main_grad_of(weight: Tensor, on_ready: Callable[[], None]) -> MainGrad | None:
+    """Let kernels add a weight's gradient straight to its `main_grad`, if that is fp32 and aligned."""
+    total = getattr(weight, "main_grad", None)
+    if total is None or total.dtype != torch.float32 or total.storage_offset() * 4 % _ALIGNMENT:
+        return None
+
+    def grad_ready_hook(flag: Tensor) -> None:
+        flag.grad = None
+        on_ready()
+
+    ready_flag = total.new_zeros(()).requires_grad_()
+    ready_flag.register_post_accumulate_grad_hook(grad_ready_hook)
+    return MainGrad(total.data, ready_flag)
+
+
+def fuse_gradient_accumulation(trainer: GriffinTrainer) -> None:
+    """Have the matmuls, the embedding and the head accumulate their weights' gradients in place."""
+    model, mark_ready = trainer.model, trainer.data_parallel.mark_grad_ready
+    model.blueprint.execution.is_fused = True
+    for layer in model.modules():
+        if not isinstance(layer, Linear) or not layer.is_whole:
+            continue
+        has_few_matrices = layer.weight.ndim == 2 or len(layer.weight) <= _MOST_EXPERTS
+        if has_few_matrices and (main_grad := _main_grad_of(layer.weight, partial(mark_ready, layer.weight))):
+            layer.matmul.accumulate_into(main_grad)
+    if model.pre_process:
+        weight = model.embedding.weight
+        model.embedding.sink = _main_grad_of(weight, partial(mark_ready, weight))
+    if model.post_process:
+        weight = model.embedding.weight
+        # Where the same rank also looks the embedding up, that comes later in the backward pass, and marks it ready.
+        on_ready = (lambda: None) if model.pre_process else partial(mark_ready, weight)
+        trainer.loss.main_grad = _main_grad_of(weight, on_ready)
+
+
+# Choosing among reductions by timing them would let a resumed run round differently.
+_INDUCTOR: dict[str, Any] = {"options": {"deterministic": True}}
+_MOST_VARIANTS = 64  # of one function; the kinds of layer all share `Layer.forward`
+
+
+def _compile(module: nn.Module, method: str = "forward", *, dynamic: bool = False) -> None:
+    """Compile a method for training only, so validation builds nothing and gives the exported model's loss."""
+    plain = getattr(module, method)
+    compiled = torch.compile(plain, dynamic=dynamic, **_INDUCTOR)
+    setattr(module, method, lambda *inputs: (compiled if module.training else plain)(*inputs))
+
+
+def _import_all_of_numpy() -> None:
+    """Load the submodules that NumPy would otherwise add to its namespace on first use.
+
+    Dynamo iterates over that namespace as it first traces, and fails if another thread adds to it meanwhile, as
+    importing Numba does.
+    """
+    for name in np.__all__:
+        getattr(np, name)
+
+
+def compile_layers(griffin: Griffin) -> None:
+    """Compile each layer by itself, so that equal layers share one build and gradients still arrive layer by layer.
+
+    Routing and dispatch stay eager, since their shapes follow the data, and so do installed blocks. Transformer
+    Engine's matmuls break the graph, and what lies between them is compiled.
+    """
+    _import_all_of_numpy()
+    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+    for layer in griffin.own_layers().values():
+        is_traceable = getattr(layer.mixer, "is_traceable", True)
+        if isinstance(layer.mlp, MoE):
+            if is_traceable:
+                _compile(layer, "mix")
+            else:
+                _compile(layer.mixer_norm)
+            _compile(layer.mlp_norm)
+            _compile(layer.mlp.experts.activation, dynamic=not layer.mlp.moe.pads)
+            if layer.mlp.shared_expert:
+                _compile(layer.mlp.shared_expert)
+        elif is_traceable:
+            _compile(layer)
+        else:
+            _compile(layer.mixer_norm)
+            _compile(layer, "feed_forward")

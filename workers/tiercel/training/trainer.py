@@ -1,0 +1,331 @@
+"""The training step on one rank: its micro-batches, gradient accumulation, the reduction and the update.
+
+Read `GriffinTrainer.train_step` first. Nothing here knows of Lightning, whose module calls it for a job and for a
+Trainer of your own alike.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tiercel.distributed.data_parallel import MegatronDataParallel
+from tiercel.distributed.megatron_configs import ddp_config
+from tiercel.distributed.pipeline import run_schedule
+from tiercel.distributed.placement import WEIGHTS, Placement, Shard, shards_of
+from tiercel.kernels.cross_entropy import seed_backward
+from tiercel.model.griffin import Griffin
+from tiercel.model.layers import Linear
+from tiercel.model.moe.router import RouterReport
+from tiercel.model.parameters import placements
+from tiercel.optimizers.sharded import ShardedOptimizer, Update
+from tiercel.precision.policy import PrecisionPolicy
+from tiercel.spec.layout import ParallelSpec
+from tiercel.spec.optimizer import OptimizerSpec
+from tiercel.spec.stages import PipelineStages
+from tiercel.training.batches import MicroBatch, StepBatch, masked_labels
+from tiercel.training.loss import CrossEntropyLoss
+from tiercel.training.routing import RoutingStats, with_router_losses
+
+Scorer = Callable[[MicroBatch, Tensor], None]  # is given each label's loss, [batch, time]
+
+
+class StepHooks(NamedTuple):
+    """The points at which a caller takes part in a step. Lightning counts steps in its wrapper of the optimizer."""
+
+    zero_grad: Callable[[], None]
+    optimizer_step: Callable[[], Update]
+    before_backward: Callable[[Tensor], None] | None = None  # is given each micro-batch's scaled loss
+
+
+class StepResult(NamedTuple):
+    """What a step did. Every rank gets the same."""
+
+    totals: Tensor  # [2]: the global batch's summed loss, and its tokens that the loss mask keeps
+    lr: float
+    update: Update
+    routing: RoutingStats | None
+
+
+@dataclass
+class Evaluation:
+    """Sums over the batches of one validation or test. Every rank makes the same calls."""
+
+    totals: Tensor  # as in `StepResult`
+    routing: RoutingStats | None
+
+    def finish(self) -> Tensor:
+        """Reduce the routing statistics, and give the mean loss."""
+        if self.routing:
+            self.routing.finish()
+        return self.totals[0] / self.totals[1]
+
+
+@dataclass
+class _Pass:
+    """One pass over a batch: what its micro-batches share, and what they add up."""
+
+    batch: StepBatch
+    totals: Tensor
+    routing: RoutingStats | None
+    backward: bool = False
+    masked_tokens: Tensor | None = None  # that the loss mask keeps in the global batch, if there is a mask
+    before_backward: Callable[[Tensor], None] | None = None
+    score: Scorer | None = None
+    first_samples: list[int] = field(default_factory=list)  # the position of each micro-batch in the sample order
+
+
+class GriffinTrainer:
+    """Trains this rank's shard of a Griffin, and owns its training state."""
+
+    def __init__(
+        self,
+        model: Griffin,
+        precision: PrecisionPolicy,
+        parallel: ParallelSpec,
+        seed: int,
+        *,
+        overlap_param_gather: bool,
+    ) -> None:
+        """With `overlap_param_gather`, an update reaches the other ranks' weights during the next forward pass."""
+        self.model, self.groups, self.precision, self._seed = model, model.blueprint.groups, precision, seed
+        config = ddp_config(
+            parallel,
+            overlap_reduce=self.groups.dp_cp.size() > 1,
+            overlap_gather=overlap_param_gather and not precision.spec.fp8_param_gather,
+        )
+        self.data_parallel = MegatronDataParallel(
+            model.config, precision.convert_config(config), precision.convert_module(model), _param_readers(model)
+        )
+        self.loss = CrossEntropyLoss(model)
+        self.optimizer: ShardedOptimizer | None = None  # a trainer that only evaluates has none
+        self.device = next(model.parameters()).device
+        self._stages = model.blueprint.stages or PipelineStages(1, [range(model.blueprint.model.num_layers)], [1])
+        self._trained = {tensor: at for tensor, at in placements(model, self.groups) if tensor.requires_grad}
+
+    def build_optimizer(self, spec: OptimizerSpec) -> ShardedOptimizer:
+        """Create the optimizer, with its fp32 master weights."""
+        self.optimizer = ShardedOptimizer(
+            spec, self.data_parallel, self._trained, self.precision, self.groups, self._seed
+        )
+        return self.optimizer
+
+    # ----- Training
+
+    def train_step(self, batch: StepBatch, lr: float, hooks: StepHooks | None = None) -> StepResult:
+        """Take one optimizer step on a global batch, of which `batch` holds this rank's micro-batches."""
+        if not self.optimizer:
+            raise RuntimeError("call build_optimizer before train_step")
+        hooks = hooks or StepHooks(self.optimizer.zero_grad, self.optimizer.step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+
+        done = self._compute_gradients(batch, self.optimizer, hooks)
+        update = hooks.optimizer_step()  # clips, updates this rank's shard, and starts the all-gather
+
+        if done.routing:
+            done.routing.finish()
+            if not update.skipped:
+                done.routing.balance(self.model.routers())
+        return StepResult(done.totals, lr, update, done.routing)
+
+    def _compute_gradients(self, batch: StepBatch, optimizer: ShardedOptimizer, hooks: StepHooks) -> _Pass:
+        """Accumulate and reduce the gradients. Under fp16, a batch that overflows is run again at half the loss scale."""
+        scale = self.precision.loss_scale
+        first_scale = scale.value
+        while True:
+            hooks.zero_grad()
+            done = _Pass(batch, self._new_totals(), self._new_routing_stats(), backward=True)
+            done.masked_tokens, done.before_backward = self._count_masked_tokens(batch), hooks.before_backward
+            with self._fp8_weights_cached() if self.precision.fp8 else nullcontext():
+                self._run_micro_batches(done)
+            if scale.value == first_scale and not scale.can_fall:
+                return done
+            # No scale helps a forward pass that has overflowed.
+            if not (optimizer.has_overflowed() and done.totals[0].isfinite()):
+                return done
+            if not scale.can_fall:  # so the scale was not the cause, and the step is skipped
+                scale.value = first_scale
+                return done
+            self.precision.lower_loss_scale()
+
+    def _run_micro_batches(self, current: _Pass) -> None:
+        """Run this rank's micro-batches through the pipeline schedule, and sum the loss over all ranks.
+
+        This is the gradient accumulation loop: each backward pass adds to the parameters' `main_grad`, and the
+        schedule has `data_parallel` reduce them with the last.
+        """
+        batch, data = current.batch, self.groups.data
+        if "labels" not in batch.micro_batches[0]:
+            raise ValueError("a sample needs labels, except to predict")
+        current.first_samples = [positions.start for positions in batch.step.share(data.rank(), data.size())]
+        run_schedule(
+            self.model,
+            self.data_parallel,
+            self._stages,
+            partial(self._forward_step, current),
+            self._stages.rounds(len(batch.micro_batches)),
+            batch.shape,
+            backward=current.backward,
+        )
+        dist.all_reduce(current.totals)
+
+    def _forward_step(self, current: _Pass, index: int, chunk: int) -> Tensor:
+        """Run a micro-batch through one model chunk. Give its activations, or on the last chunk its loss."""
+        batch = current.batch
+        is_real = index < batch.real  # a filler keeps this rank in step with the others, and has no weight
+        index = min(index, len(current.first_samples) - 1)  # a short interleaved step has more fillers
+        micro_batch = self._sequence_shard(batch.micro_batches[index])
+        weight = is_real * self.precision.loss_scale.value / batch.step.micro_batches
+        has_loss = self.model.has_the_head(chunk)
+        grad = self._loss_gradient(current, weight) if has_loss and current.backward else None
+
+        reports: dict[int, RouterReport] = {}
+        with self.precision.forward_context():
+            output = self.model(
+                micro_batch["input_ids"],
+                micro_batch.get("position_ids"),
+                padding_mask=micro_batch.get("padding_mask"),
+                return_hidden=True,
+                reports=reports,
+                seed=(self._seed, current.first_samples[index]),
+                chunk=chunk,
+            )
+            if has_loss:
+                labels = masked_labels(micro_batch)
+                loss = self.loss.by_token(output, labels) if current.score else self.loss(output, labels, grad)
+                output = loss.sum
+
+        if has_loss and is_real and self.groups.tensor.rank() == 0:  # the other tensor ranks have the same loss
+            current.totals[0] += loss.sum.detach()
+            current.totals[1] += loss.tokens
+            if current.score:
+                current.score(micro_batch, loss.metrics["token_losses"])
+        if reports and current.routing:
+            if current.backward:
+                output = with_router_losses(output, reports, current.routing.moe, weight)
+            if is_real:
+                current.routing.add(reports, batch.shape[0] * batch.shape[1])
+
+        if grad is None:
+            return output
+        if current.before_backward:
+            scaled = output * grad
+            current.before_backward(scaled)
+            return scaled
+        return seed_backward(output, grad)
+
+    def _loss_gradient(self, current: _Pass, weight: float) -> Tensor:
+        """Give the factor that makes a micro-batch's summed loss its part of the global batch's scaled mean loss."""
+        batch = current.batch
+        if current.masked_tokens is not None:
+            return weight * batch.step.micro_batches / current.masked_tokens
+        return torch.full((), weight / (batch.shape[0] * batch.seq_len), dtype=torch.float32, device=self.device)
+
+    def _count_masked_tokens(self, batch: StepBatch) -> Tensor | None:
+        """Count the global batch's tokens that the loss mask keeps. A mean of means would depend on the layout."""
+        if not {"labels", "loss_mask"} <= batch.micro_batches[0].keys():
+            return None
+        count = torch.zeros((), dtype=torch.int64, device=self.device)
+        for micro_batch in batch.micro_batches[: batch.real]:
+            count += (masked_labels(micro_batch) >= 0).sum()
+        dist.all_reduce(count, group=self.groups.data)
+        return count.clamp(min=1)
+
+    def _sequence_shard(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Take this context-parallel rank's part of each sample."""
+        context = self.groups.context
+        if context.size() == 1:
+            return micro_batch
+        return {key: each.chunk(context.size(), dim=1)[context.rank()] for key, each in micro_batch.items()}
+
+    @contextmanager
+    def _fp8_weights_cached(self) -> Iterator[None]:
+        """Have each layer cast its weights to FP8 once in a step, after the all-gather that it waits for."""
+        linears = {
+            layer: [each for each in layer.modules() if isinstance(each, Linear)]
+            for layer in self.model.own_layers().values()
+        }
+
+        @torch.no_grad()
+        def cast_weights(layer: Any, _inputs: object) -> None:
+            handles.pop(layer).remove()
+            for linear in linears[layer]:
+                linear.matmul.begin_step(linear.operand())
+
+        handles = {layer: layer.register_forward_pre_hook(cast_weights) for layer in linears}
+        try:
+            yield
+        finally:
+            for handle in handles.values():
+                handle.remove()
+            for of_layer in linears.values():
+                for linear in of_layer:
+                    linear.matmul.end_step()
+
+    def _new_totals(self) -> Tensor:
+        return torch.zeros(2, dtype=torch.float64, device=self.device)
+
+    def _new_routing_stats(self) -> RoutingStats | None:
+        blueprint = self.model.blueprint
+        return RoutingStats(blueprint, blueprint.moe, self.device) if blueprint.moe else None
+
+    # ----- Evaluation
+
+    def start_evaluation(self) -> Evaluation:
+        """Make the empty sums of an evaluation."""
+        return Evaluation(self._new_totals(), self._new_routing_stats())
+
+    def eval_step(self, batch: StepBatch, evaluation: Evaluation, score: Scorer | None = None) -> None:
+        """Add a global batch's loss to an evaluation. For each micro-batch, one rank calls `score`."""
+        done = _Pass(batch, self._new_totals(), evaluation.routing, score=score)
+        self._run_micro_batches(done)
+        evaluation.totals += done.totals
+
+    # ----- Checkpoints
+
+    def sharded_state(self, *, weights_only: bool) -> list[Shard]:
+        """List views of all that this rank saves: the weights, the buffers and the optimizer's state."""
+        trained = self.optimizer.shards(weights_only=weights_only) if self.optimizer else self._model_shards()
+        return trained + self._untrained_shards()
+
+    def load_state(self, state: dict[str, Any] | None, fill: Callable[[list[Shard], list[Shard]], None]) -> None:
+        """Have `fill` overwrite the trained and the untrained tensors. With `state`, resume the optimizer too."""
+        if state is None or not self.optimizer:
+            fill(self._model_shards(), self._untrained_shards())
+            return
+        self.precision.load_state_dict(state["precision"])  # first, as FP8 weights are made with its scales
+        self.optimizer.restore(state["optimizer_states"][0], lambda shards: fill(shards, self._untrained_shards()))
+
+    def _model_shards(self) -> list[Shard]:
+        """List the model's own trained weights, as opposed to the optimizer's master weights."""
+        if self.precision.spec.fp8_param_gather:
+            raise ValueError("with fp8_param_gather, only `fit` saves and loads checkpoints; remove the key")
+        return _weight_shards(self._trained.items())
+
+    def _untrained_shards(self) -> list[Shard]:
+        """List the buffers and the frozen parameters."""
+        return _weight_shards(each for each in placements(self.model, self.groups) if each[0] not in self._trained)
+
+
+def _weight_shards(placed: Iterable[tuple[Tensor, Placement]]) -> list[Shard]:
+    shards: list[Shard] = []
+    for tensor, at in placed:
+        shards += shards_of(WEIGHTS, at, tensor.view(-1), is_copy=at.replica > 0 or at.is_copy)
+    return shards
+
+
+def _param_readers(model: Griffin) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Pair each part of the model with the module that first needs its weights."""
+    for name, part in model.named_children():
+        if name == "layers":
+            yield from ((layer, layer) for layer in part.children())
+        elif name == "embedding":  # the head reads it without calling it
+            yield model, part
+        else:
+            yield part, part
