@@ -23,6 +23,7 @@ from playwright.sync_api import sync_playwright
 
 from tiercel import JobSpec
 from tiercel.runs.folder import RunFolder
+from tiercel.runs.trends import Spread, Trend
 from tiercel_service.db.database import Database
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.records import enqueue, new_job
@@ -127,8 +128,9 @@ def measure(url: str, long: str, live: RunFolder) -> None:
         timed("Submit", lambda: api.post("/jobs", json=SPEC))
         timed("Get", lambda: api.get(f"/jobs/{long}"))
         timed("List 100", lambda: api.get("/jobs"))
-        timed("Curve of 1,000 points", lambda: api.get(f"/jobs/{long}/metrics?max_points=1000"), 50)
-        kept = {point["step"] for point in api.get(f"/jobs/{long}/metrics?max_points=1000").json()["metrics"]}
+        timed("Trends of up to 1,000 points", lambda: api.get(f"/jobs/{long}/trends"), 50)
+        buckets = [Trend(*bucket) for bucket in api.get(f"/jobs/{long}/trends").json()["stretches"]]
+    kept = {Spread(*bucket.metrics["loss"]).high_step for bucket in buckets}
     stop.set()
     streams = results.get()
     stepper.terminate()

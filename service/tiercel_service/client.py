@@ -162,19 +162,12 @@ class Client:
         job_id: str,
         *,
         attempt: int | None = None,
-        max_points: int | None = None,
         from_step: int | None = None,
         to_step: int | None = None,
     ) -> Iterator[Metrics]:
-        """The true curve, or all that one attempt recorded. `max_points` thins it, and keeps its spikes."""
-        return self._pages(
-            _job_path(job_id, "/metrics"),
-            "metrics",
-            attempt=attempt,
-            max_points=max_points,
-            from_step=from_step,
-            to_step=to_step,
-        )
+        """Iterate over each step's record: the true curve, or all that one attempt recorded."""
+        path = _job_path(job_id, "/metrics")
+        return self._pages(path, "metrics", attempt=attempt, from_step=from_step, to_step=to_step)
 
     def trends(self, job_id: str, *, points: int = 1000, from_step: int = 1, to_step: int | None = None) -> Record:
         """Each metric's mean and extremes, in stretches of steps."""

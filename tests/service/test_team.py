@@ -1,4 +1,4 @@
-"""Tokens, filters, thinned curves, branches, deletion and plans through the API."""
+"""Tokens, filters, branches, deletion and plans through the API."""
 
 import json
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
 from tests.service.helpers import as_user, catch_up, record_steps, submit
-from tests.support import column, document, record, run_job
+from tests.support import column, document, run_job
 from tiercel_service.api.app import create_app
 from tiercel_service.api.schemas import Job
 from tiercel_service.shapes import Job as JobShape
@@ -55,19 +55,6 @@ def test_filters(api):
     assert (listed(label="a=1"), listed(label=["a=1", 'b"=x=y']), listed(owner="nobody")) == (ids[:2], ids[:1], [])
     api.delete(f"/jobs/{ids[0]}")
     assert listed(label="a=1", owner="admin") == ids[1:2]
-
-
-@pytest.mark.parametrize("points", [1, 2, 10, 100, 5000])
-def test_a_thinned_curve_keeps_its_ends_and_its_spikes(api, service, points):
-    job = submit(api).json()["id"]
-    record_steps(service, job, {step: 99 if step == 1500 else 1 / step for step in range(1, 2001)})
-    record(service.settings.run_dir(job), ("rewind", {"attempt": 2, "step": 1490, "from_step": 2000}))
-    record_steps(service, job, {step: {1777: 5, 2500: None}.get(step, 1 / step) for step in range(1491, 3001)}, 2)
-    steps = column(api.get(f"/jobs/{job}/metrics", params={"max_points": points}).json()["metrics"], "step")
-    assert steps == sorted(set(steps))
-    assert min(points, 3000) * 0.9 <= len(steps) <= points
-    assert {3000, *([1] if points > 1 else []), *([1777, 2500] if points > 2 else [])} <= set(steps)
-    assert 1500 not in steps or points > 3000
 
 
 @pytest.mark.slow

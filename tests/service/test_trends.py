@@ -12,7 +12,7 @@ from tiercel_service.db.queries import get_job
 from tiercel_service.db.stretches import forget_stretches, summarize_old_curves
 
 
-def test_every_stretch_has_its_true_mean_and_extremes_through_a_rewind_and_an_upgrade(api, service):
+def test_every_bucket_has_its_true_mean_and_extremes_through_a_rewind_and_an_upgrade(api, service):
     job, chance = submit(api).json()["id"], random.Random(0)
     record_steps(service, job, losses := {step: chance.random() for step in range(1, 1400)})
     record(service.settings.run_dir(job), ("rewind", {"attempt": 2, "step": 1003, "from_step": 1399}))
@@ -45,11 +45,16 @@ def test_every_stretch_has_its_true_mean_and_extremes_through_a_rewind_and_an_up
 
 def test_metrics_between_two_steps(api, service):
     job = submit(api).json()["id"]
-    record_steps(service, job, {step: {1410: 5, 1430: 9}.get(step, 1) for step in range(1, 2001)})
+    record_steps(service, job, dict.fromkeys(range(1, 2001), 1))
 
     def steps(**query):
         return column(api.get(f"/jobs/{job}/metrics", params=query).json()["metrics"], "step")
 
     assert (steps(from_step=7, to_step=9), steps(from_step=7, after=8, limit=2)) == ([7, 8, 9], [9, 10])
-    assert steps(from_step=100, to_step=1420, max_points=3) == [100, 1410, 1420]
+    assert steps() == list(range(1, 1001))
     assert api.get(f"/jobs/{job}/metrics?from_step=5&to_step=4").status_code == 422
+
+
+def test_max_points_is_refused(api):
+    response = api.get(f"/jobs/{submit(api).json()['id']}/metrics?max_points=3")
+    assert (response.status_code, column(response.json()["detail"], "loc")) == (422, [["query", "max_points"]])

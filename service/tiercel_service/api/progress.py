@@ -31,12 +31,12 @@ from tiercel_service.api.schemas import (
     TrendsQuery,
     page_of,
 )
-from tiercel_service.db.curves import marks, metrics_after, thinned, validations
+from tiercel_service.db.curves import marks, metrics_after, validations
 from tiercel_service.db.queries import get_job
 from tiercel_service.db.stretches import trends
 from tiercel_service.jobs.lifecycle import Conflict
 
-_PAGE, _HISTORY = 1000, 500
+_HISTORY = 500
 _MOST_SAMPLES_SHOWN, _MOST_TOKENS_SHOWN = 2**13, 2**24
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
@@ -50,18 +50,17 @@ def _last_step(first: int, last: int | None) -> int:
 
 @router.get("/metrics", response_model=MetricsPage)
 def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery, Query()]) -> Response:
-    """The true curve from `from_step` to `to_step`: each step once. With `attempt`, all that one attempt recorded.
-
-    `max_points` thins all of it into one page, which keeps both ends and the highest loss of each stretch.
-    """
-    steps = range(max(query.after + 1, query.from_step), _last_step(query.from_step, query.to_step) + 1)
+    """List the metrics from `from_step` to `to_step`, each step once. With `attempt`, list all that it recorded."""
+    first = max(query.after + 1, query.from_step)
+    steps = range(first, _last_step(query.from_step, query.to_step) + 1)
+    limit = query.limit
     with service.database.reading() as session:
         get_job(session, job_id)
-        if query.max_points:
-            count = min(query.max_points, query.limit or query.max_points)
-            return page_of("metrics", thinned(session, job_id, steps, count, query.attempt))
-        rows = metrics_after(session, job_id, steps, (limit := query.limit or _PAGE) + 1, query.attempt)
-    cursor = str(rows[limit - 1][0]) if len(rows) > limit else None
+        rows = metrics_after(session, job_id, steps, limit + 1, query.attempt)
+    cursor = None
+    if len(rows) > limit:
+        last_step, _ = rows[limit - 1]
+        cursor = str(last_step)
     return page_of("metrics", (record for _, record in rows[:limit]), cursor)
 
 

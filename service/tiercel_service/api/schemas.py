@@ -133,10 +133,9 @@ class JobsQuery(BaseModel, extra="forbid"):
 
 
 class MetricsQuery(BaseModel, extra="forbid"):
-    limit: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    limit: Annotated[int, Field(ge=1, le=100_000)] = 1000
     after: Cursor = 0
     attempt: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    max_points: Annotated[int, Field(ge=1, le=10_000)] | None = None
     from_step: Step = 1
     to_step: Step | None = None
 

@@ -1,17 +1,13 @@
-"""A job's curve: in pages, or thinned so that its spikes remain."""
+"""A job's curve: its records, its validations and its marks."""
 
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Row, Select, SelectBase, Text, cast, delete, func, insert, select, union_all
+from sqlalchemy import Row, Text, cast, select
 from sqlalchemy.orm import Session
 
-from tiercel_service.db.tables import EventRow, PeakRow
-
-_STRETCH = 64  # steps for each row of the peaks table
-NOT_FINITE = sys.float_info.max
+from tiercel_service.db.tables import EventRow
 
 _AS_STORED = cast(EventRow.data, Text)  # parsing a page only to write it again would be most of its cost
 
@@ -65,46 +61,6 @@ def own_validations(
     )
     query = query.where(EventRow.job_id == job_id, _VALIDATED, ~EventRow.abandoned, EventRow.step > after_step)
     return session.execute(query.order_by(EventRow.step)).all()
-
-
-def _points(which: tuple[Any, ...], after: int, until: int = 2**62) -> Select[Any, Any]:
-    return select(EventRow.step, EventRow.height).where(*which, EventRow.step > after, EventRow.step <= until)
-
-
-def _highest(points: SelectBase, width: int, after: int = 0) -> Select[Any, Any]:
-    """The step and height of each stretch's peak. In SQL, as each fetched row would wait for the GIL."""
-    step, height = points.subquery().c
-    rank = func.row_number().over(partition_by=(step - after - 1) // width, order_by=(height.desc(), step))
-    ranked = select(step, height, rank.label("rank")).subquery()
-    return select(ranked.c.step, ranked.c.height).where(ranked.c.rank == 1)
-
-
-def refresh_peaks(session: Session, job_id: str, after_step: int) -> None:
-    """After the true curve has changed beyond that step."""
-    after = after_step - after_step % _STRETCH
-    session.execute(delete(PeakRow).where(PeakRow.job_id == job_id, PeakRow.step > after))
-    if peaks := session.execute(_highest(_points(_metrics(job_id), after), _STRETCH)).all():
-        session.execute(insert(PeakRow), [{"job_id": job_id, "step": step, "height": height} for step, height in peaks])
-
-
-def thinned(session: Session, job_id: str, wanted: range, count: int, attempt: int | None) -> list[str]:
-    """At most `count` records as JSON: the first, the last, and the highest loss in each stretch between."""
-    which = _metrics(job_id, attempt)
-    steps = select(EventRow.step).where(*which, _among(wanted)).limit(1)
-    first, last = (session.scalar(steps.order_by(order)) for order in (EventRow.step, EventRow.step.desc()))
-    if first is None or last is None or last - first < count:
-        return [record for _, record in metrics_after(session, job_id, wanted, count, attempt)]
-    chosen = {last, first} if count > 1 else {last}
-    if count > 2:
-        width, edge = -(-(last - first - 1) // (count - 2)), first + -first % _STRETCH
-        has_peaks, end = width >= _STRETCH and not attempt, (last - 1) - (last - 1) % _STRETCH
-        sources = [_points(which, first, edge if has_peaks else last - 1)]
-        if has_peaks:
-            peaks = select(PeakRow.step, PeakRow.height).filter_by(job_id=job_id)
-            sources.append(peaks.where(PeakRow.step > edge, PeakRow.step <= end))
-            sources.append(_points(which, max(edge, end), last - 1))  # its stretch's peak may lie beyond
-        chosen.update(session.scalars(_highest(union_all(*sources), width, first)))
-    return list(session.scalars(select(_AS_STORED).where(*which, EventRow.step.in_(chosen)).order_by(EventRow.step)))
 
 
 def validations(session: Session, job_id: str, count: int) -> list[str]:

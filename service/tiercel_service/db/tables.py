@@ -124,7 +124,7 @@ class EventRow(Base):
     __tablename__ = "events"
     __table_args__ = (
         Index(None, "job_id", "id"),
-        Index(None, "job_id", "kind", "step", "abandoned", "height"),
+        Index(None, "job_id", "kind", "step", "abandoned"),
         Index(None, "job_id", "validated", "step"),
         _NEVER_REUSE_NUMBERS,
     )
@@ -135,19 +135,8 @@ class EventRow(Base):
     attempt: Mapped[int]
     step: Mapped[int] = mapped_column(BigInteger)
     abandoned: Mapped[bool] = mapped_column(default=False)  # a step that is replayed, or a checkpoint that is gone
-    height: Mapped[float | None] = mapped_column(Double)  # a step's loss; the largest float if that is not finite
     validated: Mapped[bool] = mapped_column(default=False)
     data: Mapped[dict[str, Any]] = mapped_column(JSON)
-
-
-class PeakRow(Base):
-    """The highest step in each stretch of a true curve. A long curve is thinned from these."""
-
-    __tablename__ = "peaks"
-
-    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
-    step: Mapped[int] = mapped_column(BigInteger, primary_key=True)
-    height: Mapped[float] = mapped_column(Double)
 
 
 class StretchRow(Base):

@@ -11,7 +11,7 @@ from tiercel.driver.restart_policy import failures_after
 from tiercel.runs.events import GOES_ON, Event, Record
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
-from tiercel_service.db.curves import NOT_FINITE, newest_val_loss, refresh_peaks
+from tiercel_service.db.curves import newest_val_loss
 from tiercel_service.db.database import Database
 from tiercel_service.db.queries import get_job
 from tiercel_service.db.stretches import forget_stretches, summarize
@@ -45,7 +45,7 @@ class _Batch:
     def __init__(self, session: Session, job: JobRow, spec: JobSpec | None) -> None:
         self._session, self._job, self._spec = session, job, spec
         self._rows: list[dict[str, Any]] = []
-        self._unchanged_until: int | None = None
+        self._has_curve_changed = False
         self._meter = Meter(job)
 
     def apply(self, events: list[Event]) -> None:
@@ -79,8 +79,7 @@ class _Batch:
                 self._add_row(kind, data)
         self._meter.store(self._session)
         self._flush()
-        if self._unchanged_until is not None:
-            refresh_peaks(self._session, self._job.id, self._unchanged_until)
+        if self._has_curve_changed:
             summarize(self._session, self._job)
 
     def _is_inherited(self, step: int) -> bool:
@@ -90,12 +89,8 @@ class _Batch:
     def _is_own_warning(self, data: Record) -> bool:
         return data["step"] >= (self._job.parent_step or 0)
 
-    def _changes_after(self, step: int) -> None:
-        self._unchanged_until = step if self._unchanged_until is None else min(self._unchanged_until, step)
-
     def _add_row(self, kind: str, data: Record) -> None:
-        height = (NOT_FINITE if data["loss"] is None else data["loss"]) if kind == "metrics" else None
-        columns = {"attempt": data["attempt"], "step": data["step"], "height": height, "validated": "val_loss" in data}
+        columns = {"attempt": data["attempt"], "step": data["step"], "validated": "val_loss" in data}
         self._rows.append({"job_id": self._job.id, "kind": kind, "abandoned": False, **columns, "data": data})
 
     def _flush(self) -> None:
@@ -112,7 +107,7 @@ class _Batch:
         job = self._job
         if job.state == State.STARTING and is_current:
             self._set_status(Status(State.RUNNING))
-        self._changes_after(record["step"] - 1)
+        self._has_curve_changed = True
         job.val_loss = record.get("val_loss", job.val_loss)
         if self._is_inherited(record["step"]):
             return
@@ -141,7 +136,7 @@ class _Batch:
     def _rewind(self, step: int) -> None:
         self._abandon(("metrics", "checkpoint"), EventRow.step > step)
         job, phase_schedule = self._job, JobSpec.restore(self._job.spec).phase_schedule
-        self._changes_after(step)
+        self._has_curve_changed = True
         forget_stretches(self._session, job, step)
         job.val_loss = newest_val_loss(self._session, job.id)
         if self._is_inherited(step):

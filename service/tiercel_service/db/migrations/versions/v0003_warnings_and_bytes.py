@@ -1,4 +1,4 @@
-"""Each job's warnings and stored bytes, and the data edition of jobs that have not begun."""
+"""Add each job's warnings and stored bytes, fix the data edition of queued jobs, and drop the loss peaks."""
 
 from collections.abc import Iterator
 
@@ -13,6 +13,12 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("warnings", sa.JSON(), nullable=False, server_default="[]"))
     op.add_column("jobs", sa.Column("stored_bytes", sa.BigInteger()))
     _keep_editions()
+    op.drop_table("peaks")
+    op.drop_index("ix_events_job_id_kind_step_abandoned_height", "events")
+    # On SQLite this copies the table, and the copy must not reuse ids either.
+    with op.batch_alter_table("events", table_kwargs={"sqlite_autoincrement": True}) as events:
+        events.drop_column("height")
+    op.create_index("ix_events_job_id_kind_step_abandoned", "events", ["job_id", "kind", "step", "abandoned"])
 
 
 def _keep_editions() -> None:
