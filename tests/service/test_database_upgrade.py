@@ -9,6 +9,7 @@ from alembic import command
 from alembic.config import Config
 
 from tiercel_service.db import migrations
+from tiercel_service.db.curves import marks
 from tiercel_service.db.database import Database
 from tiercel_service.db.queries import events_after
 from tiercel_service.db.tables import EventRow
@@ -52,3 +53,12 @@ def test_the_peaks_go_and_the_events_keep_their_ids_which_are_never_reused(upgra
         session.add(EventRow(job_id="job", kind="metrics", attempt=1, step=3, data={}))
     with database.reading() as session:
         assert [(row.id, row.data) for row in events_after(session, "job", 0, 10)] == [(1, {"loss": 1.5}), (3, {})]
+
+
+def test_a_stored_change_of_phase_is_no_restart(upgraded):
+    states = [(0, "queued", None), (0, "running", None)]
+    for step, reason in ((3, "phase anneal begins"), (5, "restarting: worker 1 died"), (7, "phase 2 begins")):
+        states += [(step, "starting", reason), (step, "running", None)]
+    database = upgraded([("state", step, {"state": state, "reason": reason}) for step, state, reason in states])
+    with database.reading() as session:
+        assert marks(session, "job", 10) == [{"kind": "restart", "step": 5, "reason": "worker 1 died"}]

@@ -1,6 +1,5 @@
 """A job's curve: its records, its validations and its marks."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +7,8 @@ from sqlalchemy import Row, Text, cast, select
 from sqlalchemy.orm import Session
 
 from tiercel_service.db.tables import EventRow
+
+RESTARTING = "restarting: "  # opens a restarting job's reason, and is left out of its mark
 
 _AS_STORED = cast(EventRow.data, Text)  # parsing a page only to write it again would be most of its cost
 
@@ -73,15 +74,17 @@ def validations(session: Session, job_id: str, count: int) -> list[str]:
 
 
 def _restarts(states: Iterable[EventRow]) -> Iterator[tuple[int, str]]:
-    """Each start of the workers but the first, with why they had stopped. That of a phase is as planned."""
-    has_run, cause = False, None
+    """Yield the step and the reason of each start of the workers but the first. A new phase is not a restart."""
+    has_run = False
+    cause: EventRow | None = None  # the first event with a reason since the workers last ran
     for row in states:
-        if row.data["state"] != "running":
-            cause = cause or row.data["reason"]
-            continue
-        if has_run and cause and not re.fullmatch(r"phase .* begins", cause, re.DOTALL):
-            yield row.step, cause.removeprefix("restarting: ")
-        has_run, cause = True, None
+        if row.data["state"] == "running":
+            if has_run and cause and cause.outcome != "next_phase":
+                yield row.step, cause.data["reason"].removeprefix(RESTARTING)
+            has_run = True
+            cause = None
+        elif not cause and row.data["reason"]:
+            cause = row
 
 
 def marks(session: Session, job_id: str, count: int) -> list[dict[str, Any]]:

@@ -135,6 +135,7 @@ class EventRow(Base):
     attempt: Mapped[int]
     step: Mapped[int] = mapped_column(BigInteger)
     abandoned: Mapped[bool] = mapped_column(default=False)  # a step that is replayed, or a checkpoint that is gone
+    outcome: Mapped[Outcome | None] = mapped_column(String(16))  # of the attempt whose end caused a `state` event
     validated: Mapped[bool] = mapped_column(default=False)
     data: Mapped[dict[str, Any]] = mapped_column(JSON)
 

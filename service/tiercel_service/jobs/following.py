@@ -109,7 +109,7 @@ class JobFollower:
             if job.outcome != "lost":  # else the log has counted it
                 job.failures = failures_after(job.failures, "end", {"outcome": outcome})
             restarts = may_restart(job.failures, job.spec["train"]["max_restarts"])
-            set_status(session, job, after_driver(status_of(job), outcome, reason, may_restart=restarts))
+            set_status(session, job, after_driver(status_of(job), outcome, reason, may_restart=restarts), outcome)
             if outcome == "lost" and job.state == State.QUEUED and job.outcome != "lost":  # else the log has told
                 notify(session, job, "restarted", reason)
         log.info("%s %s%s", job.id, job.state, f": {job.reason!a}" if job.reason else "")

@@ -8,10 +8,10 @@ from sqlalchemy import ColumnElement, insert, update
 from sqlalchemy.orm import Session
 
 from tiercel.driver.restart_policy import failures_after
-from tiercel.runs.events import GOES_ON, Event, Record
+from tiercel.runs.events import GOES_ON, Event, Outcome, Record
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
-from tiercel_service.db.curves import newest_val_loss
+from tiercel_service.db.curves import RESTARTING, newest_val_loss
 from tiercel_service.db.database import Database
 from tiercel_service.db.queries import get_job
 from tiercel_service.db.stretches import forget_stretches, summarize
@@ -99,9 +99,9 @@ class _Batch:
             self._session.connection().execute(insert(EventRow), self._rows)
         self._rows = []
 
-    def _set_status(self, status: Status) -> None:
+    def _set_status(self, status: Status, outcome: Outcome | None = None) -> None:
         self._flush()  # its event follows the earlier ones
-        set_status(self._session, self._job, status)
+        set_status(self._session, self._job, status, outcome)
 
     def _step(self, record: Record, is_current: bool) -> None:
         job = self._job
@@ -119,7 +119,8 @@ class _Batch:
         job = self._job
         job.outcome, job.failure = end["outcome"], end["reason"] and end["reason"].replace("\0", "")
         if job.outcome in GOES_ON and job.state in (State.STARTING, State.RUNNING):
-            self._set_status(Status(State.STARTING, "restarting: " * (job.outcome != "next_phase") + str(job.failure)))
+            reason = str(job.failure) if job.outcome == "next_phase" else f"{RESTARTING}{job.failure}"
+            self._set_status(Status(State.STARTING, reason), job.outcome)
             if job.outcome in _MISHAPS:
                 notify(self._session, job, "restarted", job.failure)
 

@@ -11,6 +11,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from tiercel.ray_cluster.capacity import Demand
+from tiercel.runs.events import Outcome
 from tiercel.spec.job import JobSpec
 from tiercel_service.db.tables import EventRow, JobRow, LabelRow, SweepRow
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status
@@ -24,12 +25,13 @@ def status_of(job: JobRow) -> Status:
     return Status(State(job.state), job.reason, State(job.bound_for) if job.bound_for else None)
 
 
-def _announce(session: Session, job: JobRow) -> None:
+def _announce(session: Session, job: JobRow, outcome: Outcome | None = None) -> None:
     data = {"state": job.state, "reason": job.reason, "attempt": job.attempt, "time": time.time()}
-    session.add(EventRow(job_id=job.id, kind="state", attempt=job.attempt, step=job.step, data=data))
+    session.add(EventRow(job_id=job.id, kind="state", attempt=job.attempt, step=job.step, outcome=outcome, data=data))
 
 
-def set_status(session: Session, job: JobRow, status: Status) -> None:
+def set_status(session: Session, job: JobRow, status: Status, outcome: Outcome | None = None) -> None:
+    """Change a job's status and record the event, with the `outcome` of the attempt whose end caused it, if any."""
     if status == status_of(job):
         return
     if status.state is State.STARTING and job.state == State.QUEUED:  # a new driver
@@ -42,7 +44,7 @@ def set_status(session: Session, job: JobRow, status: Status) -> None:
     is_at_rest = status.state in (*FINISHED, State.PAUSED)
     job.track_at = time.time() if is_at_rest and job.spec.get("trackers") else None
     job.held_by = None if status.state in (State.SUCCEEDED, State.CANCELLED) else job.held_by
-    _announce(session, job)
+    _announce(session, job, outcome)
     if job.finished_at:
         job.seconds_left = None
         notify(session, job, status.state.value, status.reason)

@@ -1,5 +1,6 @@
-"""Add each job's warnings and stored bytes, fix the data edition of queued jobs, and drop the loss peaks."""
+"""Add jobs' warnings and stored bytes and events' outcomes, fix queued jobs' data edition, and drop the peaks."""
 
+import re
 from collections.abc import Iterator
 
 import sqlalchemy as sa
@@ -18,7 +19,9 @@ def upgrade() -> None:
     # On SQLite this copies the table, and the copy must not reuse ids either.
     with op.batch_alter_table("events", table_kwargs={"sqlite_autoincrement": True}) as events:
         events.drop_column("height")
+        events.add_column(sa.Column("outcome", sa.String(16)))
     op.create_index("ix_events_job_id_kind_step_abandoned", "events", ["job_id", "kind", "step", "abandoned"])
+    _recover_phase_changes()
 
 
 def _keep_editions() -> None:
@@ -34,3 +37,16 @@ def _keep_editions() -> None:
         else:  # 0.1.0 had no such key, and added no beginning token
             data |= {"edition": 1, "add_bos": False}
         database.execute(sa.update(jobs).where(jobs.c.id == job_id).values(spec=spec))
+
+
+def _recover_phase_changes() -> None:
+    """Give each stored change of phase its outcome, which release 0.2.0 recorded only in the words of a reason.
+
+    Other outcomes stay unknown. The marks tell only a change of phase from the rest.
+    """
+    events = sa.table("events", sa.column("id"), sa.column("kind"), sa.column("outcome"), sa.column("data", sa.JSON()))
+    database = op.get_bind()
+    states = sa.select(events.c.id, events.c.data).where(events.c.kind == "state")
+    for event_id, data in database.execute(states).all():
+        if data["state"] == "starting" and re.fullmatch(r"phase .* begins", data["reason"] or "", re.DOTALL):
+            database.execute(sa.update(events).where(events.c.id == event_id).values(outcome="next_phase"))
