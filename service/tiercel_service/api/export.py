@@ -1,14 +1,16 @@
 """A job's model as a download. `tiercel export` makes it, because the server itself imports no torch."""
 
 import logging
+import socket
 import subprocess
 import sys
 import tarfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
@@ -27,6 +29,7 @@ router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 _one_at_a_time = ThreadPoolExecutor(1, "export")  # each takes gigabytes of memory
 _QUIET_S = 15  # proxies cut a reply that sends nothing for a minute, and some for half of one
 _COMMENT_BYTES, _REASON_BYTES = 8192, 1024  # a byte for each quiet spell lasts more than a day
+_CHUNK_BYTES = 2**20
 
 
 class _Scratch(NamedTuple):
@@ -69,17 +72,36 @@ def _discard(exported: Future[_Scratch]) -> None:
         exported.result().cleanup.close()
 
 
+def _write_tar(model: Path, name: str, sink: socket.socket, written: Future[None]) -> None:
+    """Write a folder's files to `sink` as a tar, close it, and report the result in `written`."""
+    buffers: dict[str, Any] = {"bufsize": _CHUNK_BYTES, "copybufsize": _CHUNK_BYTES}
+    try:
+        with sink, sink.makefile("wb") as stream, tarfile.open(fileobj=stream, mode="w|", **buffers) as tar:
+            for file in sorted(model.iterdir()):
+                entry = tarfile.TarInfo(f"{name}/{file.name}")  # `tar.add` would disclose the service's own user
+                entry.size = file.stat().st_size
+                entry.mtime = int(file.stat().st_mtime)
+                with file.open("rb") as content:
+                    tar.addfile(entry, content)
+    except Exception as error:
+        written.set_exception(error)
+    else:
+        written.set_result(None)
+
+
 def _tar(scratch: _Scratch, name: str) -> Iterator[bytes]:
-    with scratch.cleanup:
-        for file in sorted(scratch.model.iterdir()):
-            entry = tarfile.TarInfo(f"{name}/{file.name}")
-            entry.size, entry.mtime = file.stat().st_size, int(file.stat().st_mtime)
-            yield entry.tobuf()
-            with file.open("rb") as content:
-                while chunk := content.read(2**20):
-                    yield chunk
-            yield bytes(-entry.size % tarfile.BLOCKSIZE)
-        yield bytes(2 * tarfile.BLOCKSIZE)
+    """Stream an exported model as a tar, and then remove it.
+
+    tarfile pushes its output and a response pulls, so a thread writes into a socket pair. That holds the writer to
+    the client's pace, and ends it when the download is abandoned.
+    """
+    source, sink = socket.socketpair()
+    written = Future[None]()
+    with scratch.cleanup, source:
+        threading.Thread(target=_write_tar, args=(scratch.model, name, sink, written), name="tar", daemon=True).start()
+        while chunk := source.recv(_CHUNK_BYTES, socket.MSG_WAITALL):
+            yield chunk
+        written.result()
 
 
 @router.get(
