@@ -17,6 +17,7 @@ from tiercel.spec.job import JobSpec
 from tiercel_service.cluster.ray_jobs import Phase, Submission
 from tiercel_service.cluster.state import ClusterState, ClusterUnusable
 from tiercel_service.jobs import following, scheduler
+from tiercel_service.jobs.backoff import Backoff
 from tiercel_service.jobs.lifecycle import ON_CLUSTER
 
 NODE, MOST_NODES = {"CPU": 2.0, "GPU": 0.0}, 4
@@ -189,7 +190,7 @@ def fewest(job):
 def test_no_job_is_lost_or_started_twice_and_neither_the_cluster_nor_a_limit_is_overfilled(
     api, service, seed, monkeypatch
 ):
-    monkeypatch.setattr(following, "FIRST_RETRY_S", 0)
+    monkeypatch.setattr(following, "RAY_BACKOFF", Backoff(0, 0))
     history = History(seed, api, service)
     world, moves = history.world, [history.post, history.request, history.world.mishap, history.restart, lambda: None]
     history.post()

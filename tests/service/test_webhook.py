@@ -12,6 +12,7 @@ from tiercel.errors import InputError
 from tiercel.ray_cluster.capacity import Capacity
 from tiercel_service.cluster.state import ClusterState
 from tiercel_service.jobs import webhook
+from tiercel_service.jobs.backoff import Backoff
 from tiercel_service.jobs.queue import advance_queue
 from tiercel_service.jobs.webhook import Webhook
 from tiercel_service.settings import Settings
@@ -52,7 +53,7 @@ def test_notices_come_in_order_through_failures_and_a_restart_and_keep_text_as_t
     receiver.statuses = [503, 429, 200, 400]
     Webhook(receiver.url, service.database).deliver()
     assert (receiver.taken, receiver.statuses) == ([], [429, 200, 400])
-    monkeypatch.setattr(webhook, "FIRST_RETRY_S", 0)
+    monkeypatch.setattr(webhook, "BACKOFF", Backoff(0, 0))
     for _ in range(2):
         Webhook(receiver.url, service.database).deliver()
     assert [body["metadata"]["event_payload"]["job"] for body in receiver.taken] == [jobs[0], jobs[2]]
@@ -73,7 +74,7 @@ def jobs_told_of(receiver):
 
 @pytest.mark.parametrize("service", ["sqlite"], indirect=True)
 def test_a_refused_notice_holds_up_no_other_and_is_tried_again(api, service, receiver, monkeypatch):
-    monkeypatch.setattr(webhook, "FIRST_RETRY_S", 0)
+    monkeypatch.setattr(webhook, "BACKOFF", Backoff(0, 0))
     jobs, receiver.statuses = cancelled_jobs(api, 2), [403]
     (hook := Webhook(receiver.url, service.database)).deliver()
     assert jobs_told_of(receiver) == [jobs[1]]
@@ -113,3 +114,7 @@ def test_a_spike_and_its_restart_are_told_once_and_not_again_by_a_branch(api, se
 def test_a_bad_url_is_refused_without_being_shown():
     with pytest.raises(InputError, match=r"^TIERCEL_WEBHOOK_URL: write it as https://HOST/PATH, or unset it$"):
         Settings(webhook_url="hooks.example/secret").resolve_webhook_url()
+
+
+def test_the_pause_doubles_up_to_its_limit():
+    assert [webhook.BACKOFF.pause_s(failures) for failures in (0, 1, 8, 9, 10_000)] == [1, 2, 256, 300, 300]

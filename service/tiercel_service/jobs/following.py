@@ -15,6 +15,7 @@ from tiercel_service.db.database import Database
 from tiercel_service.db.queries import get_job
 from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs import attempts
+from tiercel_service.jobs.backoff import Backoff
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State, Status, after_driver
 from tiercel_service.jobs.queue import demand_of
@@ -24,11 +25,7 @@ from tiercel_service.settings import Settings
 
 log = logging.getLogger("tiercel")
 
-FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 60.0  # after a failure of Ray's; the pause doubles with each
-
-
-def backoff_s(failures: int) -> float:
-    return min(FIRST_RETRY_S * 2 ** min(failures, 10), _LONGEST_RETRY_S)
+RAY_BACKOFF = Backoff(first_s=5.0, longest_s=60.0)  # after a failure of Ray's
 
 
 class JobFollower:
@@ -91,7 +88,7 @@ class JobFollower:
         """Or a fault of a few seconds would use up all of a job's restarts."""
         if job.state != State.STARTING or not may_restart(job.failures + 1, job.spec["train"]["max_restarts"]):
             return False
-        self._retry_at = self._retry_at or time.monotonic() + backoff_s(job.failures)
+        self._retry_at = self._retry_at or time.monotonic() + RAY_BACKOFF.pause_s(job.failures)
         return time.monotonic() < self._retry_at
 
     def explain_delay(self, reason: str) -> None:

@@ -23,7 +23,7 @@ from tiercel_service.db.queries import NotFound, branches_without_their_curve, j
 from tiercel_service.db.stretches import summarize_old_curves
 from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs import attempts
-from tiercel_service.jobs.following import JobFollower, backoff_s
+from tiercel_service.jobs.following import RAY_BACKOFF, JobFollower
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.leftovers import remove_due_leftovers, remove_old_scratch
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
@@ -112,7 +112,7 @@ class Scheduler:
                 if self._leads:
                     self.tick(self._running_ray(), ask_ray=ask_ray)
             except ClusterUnusable:
-                self._closing.wait(backoff_s(self._failed_starts))
+                self._closing.wait(RAY_BACKOFF.pause_s(self._failed_starts))
                 self._failed_starts += 1
             except Exception:
                 log.exception("the scheduler will try again")

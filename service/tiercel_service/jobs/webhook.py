@@ -12,10 +12,11 @@ from sqlalchemy.orm import Session
 
 from tiercel_service.db.database import Database
 from tiercel_service.db.tables import JobRow, NoticeRow
+from tiercel_service.jobs.backoff import Backoff
 
 log = logging.getLogger("tiercel")
 
-FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 300.0
+BACKOFF = Backoff(first_s=1.0, longest_s=300.0)
 DEADLINE_S = 10.0  # for a whole request, however slowly the receiver answers
 _KEPT_S = 3 * 86_400
 _LONGEST_DETAIL = 1000  # characters; Slack takes 3,000 in a block
@@ -49,7 +50,7 @@ async def _send(url: str, body: object) -> httpx.Response:
 
 
 @dataclass
-class _Backoff:
+class _RetryState:
     failures: int = 0
     retry_at: float = 0.0
 
@@ -57,7 +58,7 @@ class _Backoff:
         return time.monotonic() >= self.retry_at
 
     def fail(self, fault: str, retry_after: str = "") -> None:
-        pause = min(FIRST_RETRY_S * 2 ** min(self.failures, 10), _LONGEST_RETRY_S)
+        pause = BACKOFF.pause_s(self.failures)
         pause = max(pause, min(int(retry_after), 3600)) if retry_after.isdecimal() else pause
         log.warning("TIERCEL_WEBHOOK_URL failed (%s); trying again in %.0f s", fault, pause)
         self.failures, self.retry_at = self.failures + 1, time.monotonic() + pause
@@ -71,8 +72,8 @@ class Webhook:
 
     def __init__(self, url: str | None, database: Database) -> None:
         self._url, self._database = url, database
-        self._receiver = _Backoff()  # while it is down or busy, every notice waits
-        self._refused: dict[int, _Backoff] = {}  # by a notice's id; these wait alone
+        self._receiver = _RetryState()  # while it is down or busy, every notice waits
+        self._refused: dict[int, _RetryState] = {}  # by a notice's id; these wait alone
 
     def deliver(self) -> None:
         if not self._receiver.is_due():
@@ -105,10 +106,10 @@ class Webhook:
         if response.is_server_error or status in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS):
             self._receiver.fail(f"status {status}", response.headers.get("Retry-After", ""))
             return False
-        self._receiver = _Backoff()
+        self._receiver = _RetryState()
         if status == httpx.codes.BAD_REQUEST:
             log.warning("the webhook refuses the notice %a", notice.body["text"])
         elif not response.is_success:  # a filter may dislike this text, or the URL may be put right later
-            self._refused.setdefault(notice.id, _Backoff()).fail(f"status {status}")
+            self._refused.setdefault(notice.id, _RetryState()).fail(f"status {status}")
             return False
         return True
