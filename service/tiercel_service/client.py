@@ -20,10 +20,12 @@ from tiercel_service.shapes import (
     FINISHED,
     Checkpoint,
     Event,
+    IssuedToken,
     Job,
     JobState,
     Metrics,
     Record,
+    RevokedToken,
     RoleName,
     Sweep,
     Token,
@@ -238,13 +240,13 @@ class Client:
     def cluster(self) -> Record:
         return self._json("GET", "/cluster")
 
-    def create_token(self, user: str, role: RoleName = "user") -> Token:
+    def create_token(self, user: str, role: RoleName = "user") -> IssuedToken:
         return self._post("/tokens", {"user": user, "role": role})
 
     def tokens(self) -> list[Token]:
         return self._json("GET", "/tokens")["tokens"]
 
-    def revoke_token(self, token_id: str, *, jobs: Literal["pause", "cancel"] | None = None) -> Token:
+    def revoke_token(self, token_id: str, *, jobs: Literal["pause", "cancel"] | None = None) -> RevokedToken:
         """The answer lists its user's jobs that have not ended; `jobs` stops them."""
         return self._json("DELETE", f"/tokens/{_segment(token_id)}", params={"jobs": jobs} if jobs else {})
 

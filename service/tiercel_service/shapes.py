@@ -1,6 +1,11 @@
-"""The types of what the client returns. docs/api.md explains the keys."""
+"""The types of the answers that the API and its client share. docs/api.md explains the keys.
 
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+They are TypedDicts, so that the command line can import them without pydantic.
+"""
+
+from typing import Any, Literal, NamedTuple, NotRequired
+
+from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12
 
 Record = dict[str, Any]
 JobState = Literal["queued", "starting", "running", "stopping", "paused", "succeeded", "failed", "cancelled"]
@@ -11,6 +16,8 @@ EXPORT_FAILED = b"the export has failed: "  # with the reason, it ends a downloa
 
 
 class Job(TypedDict):
+    """A job's spec, state and progress. Times are in Unix seconds."""
+
     id: str
     name: str | None
     state: JobState
@@ -39,7 +46,16 @@ class Job(TypedDict):
     warnings: list[str]
 
 
+class Ranking(TypedDict):
+    """The validation loss of each ranked job after the same number of tokens, best first."""
+
+    consumed_tokens: int
+    val_loss: dict[str, float]
+
+
 class Sweep(TypedDict):
+    """Jobs that differ in a grid of values. `points` has each job's values."""
+
     id: str
     owner: str
     created_at: float
@@ -49,11 +65,13 @@ class Sweep(TypedDict):
     warnings: list[str]
     jobs: list[Job]
     points: dict[str, Record]
-    ranking: Record | None
+    ranking: Ranking | None
     why_unranked: str | None
 
 
 class Metrics(TypedDict):
+    """The record of one optimizer step."""
+
     step: int
     attempt: int
     time: float
@@ -84,6 +102,8 @@ class Metrics(TypedDict):
 
 
 class Checkpoint(TypedDict):
+    """A stored checkpoint, with the reasons for which it is kept."""
+
     step: int
     consumed_samples: int
     bytes: int
@@ -94,16 +114,30 @@ class Checkpoint(TypedDict):
 
 
 class Token(TypedDict):
+    """An API token, without its secret."""
+
     id: str
     user: str
     role: RoleName
     created_at: float
     revoked_at: float | None
-    token: NotRequired[str]  # only when it is made
-    jobs: NotRequired[list[Job]]  # only when it is revoked
+
+
+class IssuedToken(Token):
+    """A new token with its secret, which is shown this once."""
+
+    token: str
+
+
+class RevokedToken(Token):
+    """A revoked token, with its user's jobs that had not ended."""
+
+    jobs: list[Job]
 
 
 class Event(NamedTuple):
+    """One event of a job's stream. Pass its `id` as `after` to go on from it."""
+
     id: str
     kind: str
     data: Record

@@ -1,6 +1,9 @@
 """Tokens, filters, branches, deletion and plans through the API."""
 
 import json
+import subprocess
+import sys
+from typing import get_args
 
 import pytest
 import schemathesis
@@ -10,9 +13,10 @@ from schemathesis.checks import not_a_server_error
 
 from tests.service.helpers import as_user, catch_up, record_steps, submit
 from tests.support import column, document, run_job
+from tiercel_service import shapes
 from tiercel_service.api.app import create_app
-from tiercel_service.api.schemas import Job
-from tiercel_service.shapes import Job as JobShape
+from tiercel_service.api.schemas import Role
+from tiercel_service.jobs.lifecycle import FINISHED, State
 
 
 def test_roles_and_revocation(api, service):
@@ -130,8 +134,19 @@ def test_absurd_requests_are_refused_against_stated_limits(api, body, limit):
         assert (response.status_code, limit in response.text) == (422, True), response.text
 
 
-def test_the_clients_types_are_the_servers():
-    assert JobShape.__annotations__.keys() == Job.model_fields.keys()
+def test_the_clients_types_are_the_servers(api):
+    described = api.get("/openapi.json").json()["components"]["schemas"]
+    for shape in (shapes.Job, shapes.Sweep, shapes.Checkpoint, shapes.IssuedToken, shapes.RevokedToken):
+        assert described[shape.__name__]["required"] == list(shape.__annotations__)
+    assert get_args(shapes.JobState) == tuple(State)
+    assert get_args(shapes.RoleName) == tuple(Role)
+    assert shapes.FINISHED == FINISHED
+
+
+@pytest.mark.parametrize(("module", "heavy"), [("shapes", "pydantic"), ("client", "fastapi sqlalchemy torch")])
+def test_the_shared_types_keep_the_client_light(module, heavy):
+    script = f"import sys, tiercel_service.{module}; sys.exit(any(name in sys.modules for name in sys.argv[1:]))"
+    subprocess.run([sys.executable, "-c", script, *heavy.split()], check=True)
 
 
 @pytest.fixture

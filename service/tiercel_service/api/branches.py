@@ -11,12 +11,13 @@ from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Document, Reader, ServiceDep, Writer, described_body
 from tiercel_service.api.continuing import adviser_for, branched, branching_from, checkpoint_step, continuation
 from tiercel_service.api.jobs import IdempotencyKey, created, stored_job
-from tiercel_service.api.schemas import Branch, Job, Resume
+from tiercel_service.api.schemas import Branch, Resume, job_answer
 from tiercel_service.db.queries import get_job
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.lifecycle import Conflict, after_resume
 from tiercel_service.jobs.records import add_warnings, made_before, new_job, status_of
+from tiercel_service.shapes import Job
 
 router = APIRouter(prefix="/jobs/{job_id}", dependencies=USES_STORE, tags=["jobs"])
 
@@ -55,7 +56,7 @@ def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document)
             raise Conflict("another request has resumed the job meanwhile; look at its spec, and try again")
         requests.resume(session, caller, job, spec, overrides=overrides)
         add_warnings(job, warnings)
-    return Job.model_validate(job)
+    return job_answer(job)
 
 
 @router.post("/branch", status_code=status.HTTP_201_CREATED, openapi_extra=_BRANCH_BODY)

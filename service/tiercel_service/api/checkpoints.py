@@ -12,7 +12,7 @@ from tiercel.spec.job import JobSpec
 from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Service, ServiceDep, Writer
 from tiercel_service.api.jobs import stored_job
-from tiercel_service.api.schemas import Checkpoint, Checkpoints
+from tiercel_service.api.schemas import Checkpoints
 from tiercel_service.db.queries import get_job
 from tiercel_service.db.tables import EventRow
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, State
@@ -26,7 +26,7 @@ def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
     """Those in the store, oldest first, each with the reasons for which it is kept."""
     job = stored_job(service, job_id)
     found = retention.listing(service.folder(job), JobSpec.restore(job.spec))
-    return Checkpoints(checkpoints=[Checkpoint(**each._asdict()) for each in found])
+    return Checkpoints.model_validate({"checkpoints": [each._asdict() for each in found]})
 
 
 def _change(

@@ -12,7 +12,16 @@ from tiercel.runs.retention import pinned_steps
 from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.advice import Adviser
 from tiercel_service.api.context import Document, Service, ServiceDep, Writer, described_body
-from tiercel_service.api.schemas import SPEC_EXAMPLE, Change, Changes, DeleteQuery, Job, JobPage, JobsQuery, page_of
+from tiercel_service.api.schemas import (
+    SPEC_EXAMPLE,
+    Change,
+    Changes,
+    DeleteQuery,
+    JobPage,
+    JobsQuery,
+    job_answer,
+    page_of,
+)
 from tiercel_service.db.queries import get_job, newest_jobs
 from tiercel_service.db.tables import ChangeRow, JobRow
 from tiercel_service.jobs import requests
@@ -20,6 +29,7 @@ from tiercel_service.jobs.leftovers import remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.records import add_warnings, new_job
 from tiercel_service.jobs.requests import Caller
+from tiercel_service.shapes import Job
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -28,7 +38,7 @@ IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=256, patt
 
 def created(job: JobRow, response: Response) -> Job:
     response.headers["Location"] = f"/jobs/{job.id}"
-    return Job.model_validate(job)
+    return job_answer(job)
 
 
 def stored_job(service: Service, job_id: str) -> JobRow:
@@ -56,7 +66,7 @@ def submit_job(
 
 def _listed(job: Row[Any]) -> str:
     """Parsing the specs only to write them again would be most of a page's cost."""
-    others = json.dumps({key: getattr(job, key) for key in Job.model_fields if key != "spec"})
+    others = json.dumps({key: getattr(job, key) for key in Job.__annotations__ if key != "spec"})
     return f'{others[:-1]}, "spec": {job.spec}}}'
 
 
@@ -74,13 +84,13 @@ def list_jobs(service: ServiceDep, query: Annotated[JobsQuery, Query()]) -> Resp
 
 @router.get("/{job_id}")
 def read_job(service: ServiceDep, job_id: str) -> Job:
-    return Job.model_validate(stored_job(service, job_id))
+    return job_answer(stored_job(service, job_id))
 
 
 def _change(service: Service, caller: Caller, job_id: str, act: Callable[[Session, Caller, JobRow], None]) -> Job:
     with service.database.writing() as session:
         act(session, caller, job := get_job(session, job_id))
-    return Job.model_validate(job)
+    return job_answer(job)
 
 
 @router.post("/{job_id}/cancel")

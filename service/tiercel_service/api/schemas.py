@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from tiercel.plan.hardware import GpuName
 from tiercel.runs.trends import Trend
 from tiercel.spec.section import Count, Section
+from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs.lifecycle import State
-from tiercel_service.shapes import RoleName
+from tiercel_service.shapes import Checkpoint, Job, RoleName, Sweep, Token
 
 ADMINISTRATOR = "admin"  # whose token is TIERCEL_TOKEN
 USER_NAME = r"[\w.@+-]{1,64}"
@@ -32,35 +33,9 @@ class Refusal(BaseModel):
     detail: str
 
 
-class Job(BaseModel):
-    model_config = ConfigDict(from_attributes=True)
-
-    id: str
-    name: str | None
-    state: State
-    reason: str | None
-    attempt: int
-    spec: dict[str, Any]
-    step: int
-    total_steps: int
-    consumed_samples: int
-    global_batch_size: int | None
-    loss: float | None
-    tokens_per_second: float | None
-    created_at: float
-    started_at: float | None
-    finished_at: float | None
-    owner: str
-    parent: str | None
-    parent_step: int | None
-    val_loss: float | None
-    sweep: str | None
-    held_by: str | None
-    workers: int
-    worker_hours: float
-    seconds_left: float | None
-    stepped_at: float | None
-    warnings: list[str]
+def job_answer(row: JobRow) -> Job:
+    """Take from a job's row the keys that the API shows."""
+    return cast(Job, {key: getattr(row, key) for key in Job.__annotations__})
 
 
 class JobPage(BaseModel):
@@ -79,25 +54,6 @@ class Change(BaseModel):
 
 class Changes(BaseModel):
     changes: list[Change]
-
-
-class Ranking(BaseModel):
-    consumed_tokens: int
-    val_loss: dict[str, float]  # of each ranked job at those tokens, best first
-
-
-class Sweep(BaseModel):
-    id: str
-    owner: str
-    created_at: float
-    parent: str | None
-    parent_step: int | None
-    grid: dict[str, list[Any]]
-    warnings: list[str]
-    jobs: list[Job]
-    points: dict[str, dict[str, Any]]  # each job's values
-    ranking: Ranking | None
-    why_unranked: str | None
 
 
 class SweepPage(BaseModel):
@@ -213,16 +169,6 @@ class Branch(Resume):
     step: Count | None = None  # None: the newest checkpoint
 
 
-class Checkpoint(BaseModel):
-    step: int
-    consumed_samples: int
-    bytes: int
-    time: float
-    path: str
-    pinned: bool
-    reasons: list[str]
-
-
 class Checkpoints(BaseModel):
     checkpoints: list[Checkpoint]
 
@@ -232,30 +178,12 @@ class NewToken(Section):
     role: Role = Role.USER
 
 
-class Token(BaseModel):
-    model_config = ConfigDict(from_attributes=True)
-
-    id: str
-    user: str
-    role: Role
-    created_at: float
-    revoked_at: float | None
-
-
-class IssuedToken(Token):
-    token: str  # shown this once
-
-
 class Tokens(BaseModel):
     tokens: list[Token]
 
 
 class RevokeQuery(BaseModel, extra="forbid"):
     jobs: Literal["pause", "cancel"] | None = None
-
-
-class RevokedToken(Token):
-    jobs: list[Job]
 
 
 class NewLimit(Section):

@@ -20,7 +20,7 @@ from tiercel_service.api.context import Document, Service, ServiceDep, Writer, d
 from tiercel_service.api.continuing import adviser_for, branched, branching_from, continuation
 from tiercel_service.api.grids import NewSweep, Point, differing_batches, specs_of
 from tiercel_service.api.jobs import IdempotencyKey, require_no_pins, stored_job
-from tiercel_service.api.schemas import SPEC_EXAMPLE, DeleteQuery, Job, Ranking, Sweep, SweepPage, SweepsQuery
+from tiercel_service.api.schemas import SPEC_EXAMPLE, DeleteQuery, SweepPage, SweepsQuery, job_answer
 from tiercel_service.db.curves import own_validations
 from tiercel_service.db.queries import get_sweep
 from tiercel_service.db.tables import JobRow, SweepRow
@@ -29,6 +29,7 @@ from tiercel_service.jobs.leftovers import remove_leftover
 from tiercel_service.jobs.lifecycle import Conflict, State
 from tiercel_service.jobs.records import add_warnings, digest_of, made_before, new_job
 from tiercel_service.jobs.requests import Caller, Forbidden
+from tiercel_service.shapes import Ranking, Sweep
 
 router = APIRouter(prefix="/sweeps", tags=["sweeps"])
 
@@ -51,15 +52,24 @@ def _validations(session: Session, job: JobRow) -> list[Validation]:
 def _shown(session: Session, sweep: SweepRow) -> Sweep:
     rows = _jobs_of(session, sweep)
     given_up = {job.id for job in rows if job.state in (State.FAILED, State.CANCELLED)}
-    ranking = rank({job.id: _validations(session, job) for job in rows}, given_up)
-    places = {} if isinstance(ranking, str) else {job_id: place for place, job_id in enumerate(ranking.val_loss)}
-    jobs = [Job.model_validate(job) for job in sorted(rows, key=lambda job: places.get(job.id, len(places)))]
+    result = rank({job.id: _validations(session, job) for job in rows}, given_up)
+    ranking: Ranking | None = None
+    if not isinstance(result, str):
+        ranking = Ranking(consumed_tokens=result.consumed_tokens, val_loss=result.val_loss)
+        places = {job_id: place for place, job_id in enumerate(result.val_loss)}
+        rows.sort(key=lambda job: places.get(job.id, len(places)))
     return Sweep(
-        **{key: getattr(sweep, key) for key in Sweep.model_fields if key != "points" and hasattr(sweep, key)},
-        jobs=jobs,
-        points={job.id: sweep.points[job.id] for job in jobs},
-        ranking=None if isinstance(ranking, str) else Ranking(**ranking._asdict()),
-        why_unranked=ranking if isinstance(ranking, str) else None,
+        id=sweep.id,
+        owner=sweep.owner,
+        created_at=sweep.created_at,
+        parent=sweep.parent,
+        parent_step=sweep.parent_step,
+        grid=sweep.grid,
+        warnings=sweep.warnings,
+        jobs=[job_answer(job) for job in rows],
+        points={job.id: sweep.points[job.id] for job in rows},
+        ranking=ranking,
+        why_unranked=result if isinstance(result, str) else None,
     )
 
 
