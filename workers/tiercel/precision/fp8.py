@@ -76,7 +76,7 @@ class TorchFp8:
         layers = spec.fp8_layers(griffin.blueprint.model.num_layers)
         self.products: dict[str, Any] = {}
         for name, linear in list(griffin.layers.named_modules(prefix="layers")):
-            if isinstance(getattr(linear, "product", None), LinearMatmul) and int(name.split(".")[1]) in layers:
+            if isinstance(getattr(linear, "matmul", None), LinearMatmul) and int(name.split(".")[1]) in layers:
                 self.products[name] = linear.matmul = self.product_for(linear).train(linear.training)
 
         self.names = sorted(self.products) if spec.fp8_recipe == "delayed" else []
