@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
+from tests.data.editions import stored_spec
 from tests.support import corpus_of, document, held_out_of
 from tiercel import JobSpec, MegatronDataSampler
 from tiercel.errors import SpecError
@@ -67,10 +68,11 @@ def test_the_end_of_a_lone_document_is_held_out_and_training_never_sees_it(numbe
 @pytest.mark.parametrize(("edition", "held_out"), [(3, range(9, 100, 10)), (2, range(90, 100))])
 def test_of_many_documents_a_spread_share_is_held_out_but_for_an_earlier_editions_run(tmp_path, edition, held_out):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": f"{n:03}"}) + "\n" for n in range(101)))
-    keys, samples = ("data.validation_fraction=0.1", f"data.edition={edition}"), [b"%03d\0" % n for n in range(100)]
-    spec = JobSpec(**document(tmp_path, *PLAIN, *keys))
+    keys, samples = (*PLAIN, "data.validation_fraction=0.1"), [b"%03d\0" % n for n in range(100)]
+    spec = stored_spec(edition, tmp_path, *keys)
     assert sorted(inputs(held_out_of(spec))) == [samples[n] for n in held_out]
-    trained = inputs(corpus(tmp_path, *keys, "train.max_steps=90", "data.shuffle=false").train)
+    in_order = stored_spec(edition, tmp_path, *keys, "train.max_steps=90", "data.shuffle=false")
+    trained = inputs(corpus_of(in_order)[1].train)
     assert trained == [sample for n, sample in enumerate(samples) if n not in held_out]
 
 
@@ -83,7 +85,7 @@ def test_weights_and_separate_validation(numbers):
     )
     spec = JobSpec(**document(numbers / "a", *PLAIN, *separate))
     assert inputs(held_out_of(spec)) == [b"b008", b"b025", b"b041"]
-    spec = JobSpec(**document(numbers / "a", *PLAIN, *separate, "data.edition=2"))
+    spec = stored_spec(2, numbers / "a", *PLAIN, *separate)
     assert inputs(held_out_of(spec)) == [b"b000", b"b001", b"b002"]
 
 

@@ -7,6 +7,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.data.editions import stored_documents
 from tests.support import corpus_of, document, documents_in
 from tiercel.data import encoding, readers
 from tiercel.data.encoding import Encoding, Framer, prompt_tokens, settled
@@ -37,12 +38,16 @@ def letters(tmp_path_factory):
         ("add_bos=true", [[BOS, A, EOS], [BOS, B, EOS], [BOS, A, EOS]]),
         ("bos_token_id=8", [[8, A, EOS], [8, B, EOS], [8, BOS, A, EOS]]),
         ("special_tokens=text", [[A, 4, 6, 5, 7, B, 4, 6, 5, 7, EOS], [4, 5, 7, A, EOS]]),
-        ("edition=1", [[A, EOS, B, EOS, EOS], [BOS, A, EOS]]),
     ],
 )
 def test_the_documents_under_each_rule(tmp_path, letters, keys, expected):
     (source := tmp_path / "a.jsonl").write_text('{"text": "a</s>b</s>"}\n{"text": "<s>a"}\n')
     assert documents_in(source, f"data.tokenizer={letters}", *(f"data.{key}" for key in keys.split())) == expected
+
+
+def test_in_the_first_edition_a_spelt_out_eos_ends_no_document(tmp_path, letters):
+    (source := tmp_path / "a.jsonl").write_text('{"text": "a</s>b</s>"}\n{"text": "<s>a"}\n')
+    assert stored_documents(1, source, f"data.tokenizer={letters}") == [[A, EOS, B, EOS, EOS], [BOS, A, EOS]]
 
 
 def test_an_end_token_that_is_ordinary_text_ends_no_document_early(tmp_path):

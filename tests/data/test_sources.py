@@ -9,9 +9,12 @@ import pyarrow.parquet
 import pytest
 from backports import zstd
 
+from tests.data.editions import stored_documents, stored_spec
 from tests.support import documents_in, spec_file, tiercel_here
 from tiercel.data import readers
 from tiercel.errors import SpecError
+from tiercel.resolving.sources import Roots
+from tiercel.resolving.validation import validate_spec
 
 LINES = b'{"text": "ab", "url": "x"}\n{"text": "c", "url": "y"}\n'
 DOCUMENTS = [[97, 98, 256], [99, 256]]
@@ -94,7 +97,7 @@ def test_what_stands_beside_the_data_is_left_out_and_listed(tmp_path):
 
 def test_the_first_edition_reads_every_file_by_its_last_suffix(tmp_path):
     source = folder_of(tmp_path, {"README.md": b"x", "a.jsonl.00": LINES})
-    assert documents_in(source, "data.edition=1") == [[120, 256], [*LINES, 256]]
+    assert stored_documents(1, source) == [[120, 256], [*LINES, 256]]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +157,21 @@ def test_a_glob_or_an_include_does_not_hide_an_unfinished_download_and_must_matc
 
 def test_a_run_of_the_second_edition_reads_its_folder_as_it_did(tmp_path):
     source = folder_of(tmp_path, PAGES | {"a.jsonl": LINES, "b.jsonl": POINTER, "c.jsonl.incomplete": b"{"})
-    assert documents_in(source, "data.edition=2") == DOCUMENTS
+    assert stored_documents(2, source) == DOCUMENTS
+
+
+@pytest.mark.parametrize("edition", [1, 2])
+def test_only_a_stored_run_or_job_may_have_an_earlier_edition(text, edition):
+    stored, of_a_driver = stored_spec(edition, text), Roots([str(text.parent)])
+    given = stored.model_dump(mode="json")
+    for roots in (None, of_a_driver._replace(refuses_hidden=True)):  # the command line, and a request
+        for begun in (None, stored_spec(3, text)):
+            with pytest.raises(SpecError, match=f"data.edition: edition {edition} .* remove the key"):
+                validate_spec(given, roots, begun=begun)
+        assert validate_spec(given, roots, begun=stored).data.edition == edition
+        assert validate_spec(given, roots, accepted=stored).data.edition == edition
+        assert validate_spec(stored_spec(3, text).model_dump(mode="json"), roots).data.edition == 3
+    assert validate_spec(given, of_a_driver).data.edition == edition
 
 
 RECORDS = [{"text": "ab"}, {"text": "c"}]

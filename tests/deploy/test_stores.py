@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 import psutil
 import pytest
 
+from tests.data.editions import run_stored_job
 from tests.ray_cluster import HEAD, Cluster
 from tests.service.running import RunningService
 from tests.stores import ACCESS_KEY, SECRET_KEY, Minio, bindfs, cached
@@ -142,7 +143,7 @@ def test_a_job_that_was_running_at_the_upgrade_runs_on_and_then_resumes(tmp_path
     (installed := tmp_path / "installed").symlink_to(tmp_path / "release")
     env = {"PYTHONPATH": first_release(tmp_path / "release").replace("/release/", "/installed/")}
     keys = (*LONGER, "train.max_steps=300")
-    run_job(calm := tmp_path / "calm", text, *keys, "data.edition=1")
+    run_stored_job(1, calm := tmp_path / "calm", text, *keys)
     with closing(Cluster(env)) as cluster:
         cluster.add_node()
         cluster.add_node()

@@ -12,6 +12,7 @@ import torch
 from fastapi.testclient import TestClient
 from torch.testing import assert_close
 
+from tests.data.editions import run_stored_job
 from tests.support import FIXTURES, assert_same_run, column, curve, run_job, tiercel_here, unpack, weights
 from tiercel.checkpoints.format import Checkpoint
 from tiercel.checkpoints.manager import open_checkpoint
@@ -85,9 +86,10 @@ def test_an_export_holds_its_checkpoints_weights_and_trains_on(stored, name):
     export, run_dir = stored / "exports" / name, run_named(stored, name)
     assert_close(weights(export), weights(run_dir), atol=0, rtol=0)
     keys = (f"model={{init_from: {export}}}", "optimizer.lr=1e-30", "train={max_steps: 1, val_samples: 4}")
-    keys += ("data.edition=2",)  # for the held-out text of the stored run
     length = RunFolder(run_dir).read_manifest().spec.phase_schedule.at(3).spec.batch.seq_length
-    (record,) = run_job(stored / "new", stored / "data" / "squares.txt", *keys, f"batch.seq_length={length}")
+    source = stored / "data" / "squares.txt"
+    # In edition 2, for the held-out text of the stored run.
+    (record,) = run_stored_job(2, stored / "new", source, *keys, f"batch.seq_length={length}")
     assert record["val_loss"] == pytest.approx(curve(run_dir)[2]["val_loss"], rel=1e-3)
 
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.data.editions import stored_spec
 from tests.support import corpus_of, document, tiercel_here
 from tiercel.data.corpus import Corpus
 from tiercel.data.preparation import prepare_data
@@ -139,8 +140,8 @@ def test_another_length_is_a_fresh_shuffle_that_spares_what_is_held_out(tmp_path
 
 def test_a_run_of_the_second_edition_keeps_its_border_at_another_length(folder):
     phases = "phases=[{until_step: 3}, {batch: {seq_length: 7}}]"
-    keys = ("batch={seq_length: 5, global_batch_size: 40}", "data.validation_fraction=0.11", "data.edition=2", phases)
-    spec, first = corpus_of(JobSpec.parse(document(folder / "d", *keys)))
+    keys = ("batch={seq_length: 5, global_batch_size: 40}", "data.validation_fraction=0.11", phases)
+    spec, first = corpus_of(stored_spec(2, folder / "d", *keys))
     second = Corpus(spec, prepare_data(spec, Tokenizer()), 4)
     assert (first.held_out()[0].ranges(0), second.train.parts[0].size * 7) == ([range(265, 270)], 259)
     assert second.held_out()[0].ranges(0) == [range(266, 273)]

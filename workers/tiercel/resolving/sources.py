@@ -24,6 +24,11 @@ class Roots(NamedTuple):
     secrets: Sequence[str] = ()  # files that may lie inside them; their companions, such as `.db-wal`, count too
     refuses_hidden: bool = False  # names below a root that begin with a dot, such as `.env` and `.git/config`
 
+    @property
+    def is_for_a_request(self) -> bool:
+        """Tell whether the spec comes with a user's request, as opposed to from the service's database."""
+        return self.refuses_hidden
+
 
 class Missing(InputError):
     """A source has no files, or none yet."""

@@ -149,6 +149,19 @@ def _is_gone(path: str, reading: Reading) -> bool:
         return True
 
 
+def _edition_is_the_runs_own(stored: JobSpec | None, roots: Roots | None, spec: JobSpec) -> Iterator[Problem]:
+    """Refuse an earlier data edition from a user, unless the stored run or job that the spec continues has it."""
+    if roots and not roots.is_for_a_request:  # a job may have been queued before an upgrade
+        return
+    own = stored.data.edition if stored else None
+    if spec.data.edition not in (None, EDITION, own):
+        yield problem(
+            "data.edition",
+            f"edition {spec.data.edition} reads data as an earlier release did, and is only for resuming or branching "
+            "a run that began with it; remove the key",
+        )
+
+
 def _missing_engine(has_engine: bool | None, spec: JobSpec) -> Iterator[Problem]:
     by_phase = [overlaid(spec.precision, entry.precision) for entry in getattr(spec, "phases", ())]
     for precision in by_phase or [spec.precision]:
@@ -183,11 +196,13 @@ def validate_spec(
     *,
     has_engine: bool | None = None,
     begun: JobSpec | None = None,
+    accepted: JobSpec | None = None,
     needs_corpus: bool = True,
 ) -> JobSpec:
     """Check the keys, the rules between them, and that the files and the plug-ins exist.
 
     `has_engine` is of the workers' machines. `begun` is the stored spec of the run that this one resumes or branches.
+    `accepted` is the stored spec of the job that this one changes, where that job has no run folder yet.
     """
     problems: list[Problem] = []
     try:
@@ -202,6 +217,7 @@ def validate_spec(
         problems += [each for each in found if not (problems and each.path[:1] == ("model",))]
     files = _FileRules(data_roots, begun, needs_corpus=needs_corpus)
     rules = (
+        partial(_edition_is_the_runs_own, begun or accepted, data_roots),
         files.sources_exist,
         files.validation_exists,
         files.validation_is_apart,

@@ -170,7 +170,7 @@ class DataSpec(TextRules):
     skip_samples: Annotated[tuple[tuple[NonNegative, NonNegative], ...], Field(max_length=10_000)] = ()
     """Ranges `[from, to)` of the order to pass over. Elsewhere: `--iterations-to-skip`, in samples."""
     edition: Literal[1, 2, 3] | None = None
-    """1 and 2 read sources [as earlier releases did](data.md#editions). Null: the run's, and 3 for a new one."""
+    """Leave this out. Tiercel records in it [how the run reads its data](data.md#editions)."""
 
     def reading(self, source: Source) -> Reading:
         return Reading(
