@@ -28,9 +28,9 @@ from tiercel.data.encoding import Encoding
 from tiercel.data.token_files import Probes, TokenFile
 from tiercel.data.tokenizing import Encoder, Tokenized, default_processes, encoder, require_text, tokenize
 from tiercel.errors import InputError, is_transient
-from tiercel.resolving.formats import compression_of, file_format, named_format
+from tiercel.migrations import data_edition_1, token_cache_1
+from tiercel.resolving.formats import compression_of, named_format
 from tiercel.runs.manifest import PreparedSource
-from tiercel.spec.data import Reading
 from tiercel.storage import File, OnDisk, Place, locate
 from tiercel.storage.home import make_private
 from tiercel.storage.parallel import in_order
@@ -141,7 +141,8 @@ class Task(NamedTuple):
         changed_at = max(int(file.version.touched or 0) for file in self.files) / 1e9
         is_settled, digest = time.time() - changed_at > SETTLED_AFTER_S, hashlib.sha256()
         for file in self.files:
-            digest.update(f"{file_format(file.place, Reading(edition=1))} {file.size}\n".encode())
+            # Every edition shares this digest, and `_key` adds how the later ones read the names.
+            digest.update(f"{data_edition_1.named_format(file.place) or 'text'} {file.size}\n".encode())
             with file.open() as content:
                 while block := content.read(2**22):
                     digest.update(block)
@@ -164,7 +165,7 @@ class Task(NamedTuple):
     def find_in_format_1(self) -> Place | None:
         """The .idx. That format had one pair for a whole source."""
         digest = self._known_digest()
-        return index if digest and (index := self.cache / self._key(digest, 1) / "tokens.idx").exists() else None
+        return token_cache_1.find_index(self.cache, self._key(digest, token_cache_1.FORMAT)) if digest else None
 
     def make(self, encode: Encoder, advance: Callable[[int], None]) -> Entry:
         place = self._entry_file(self._known_digest() or self._read_digest())
@@ -233,15 +234,6 @@ def count_cached(files: Sequence[File], encoding: Encoding, *, may_read: bool = 
     return None
 
 
-def documents_in_format_1(index: Place) -> list[int]:
-    return json.loads((index.parent / "entry.json").read_bytes())["documents"]
-
-
-def _in_format_1(index: Place) -> PreparedSource:
-    stored, (file,) = json.loads((index.parent / "entry.json").read_bytes()), _probed(index)
-    return PreparedSource([str(index)], stored["fingerprint"], file.size, True, stored["documents"], opened=[file])
-
-
 def cached_tokens(
     source: str, files: Sequence[File], encoding: Encoding, progress: Progress, tokenizing: Tokenizing = on_this_machine
 ) -> PreparedSource:
@@ -249,7 +241,8 @@ def cached_tokens(
     whole = Task(files, encoding, cache := cache_folder())
     with explaining_failure(source):
         if index := whole.find_in_format_1():
-            return _in_format_1(index)
+            old, (pair,) = token_cache_1.read_entry(index), _probed(index)
+            return PreparedSource([str(index)], old.fingerprint, pair.size, True, old.documents, opened=[pair])
         found = list(cache.each(Task.find, tasks := list(_split(whole))))
         made = []
         if missing := [task for task, entry in zip(tasks, found, strict=True) if not entry]:

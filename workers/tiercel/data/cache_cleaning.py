@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tiercel.data.cache import cache_folder, digest_of
 from tiercel.errors import InputError
+from tiercel.migrations import token_cache_1
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest
 from tiercel.storage import File, Place
@@ -91,9 +92,9 @@ def cache_entries(other_runs: Iterable[str] = ()) -> list[CacheEntry]:
     for folder, files in by_folder.items():
         if folder in ("hub", "documents"):
             add(folder, "hub models" if folder == "hub" else "document hashes", list(files.values()), folder)
-        elif f"{cache}/{folder}/tokens.idx" in files:  # an entry of format 1
-            index_first = sorted(files.values(), key=lambda file: file.place.name != "tokens.idx")
-            add(folder, "tokens", index_first, f"{folder}/tokens.idx")
+        elif f"{cache}/{folder}/{token_cache_1.INDEX_NAME}" in files:
+            own = token_cache_1.in_removal_order(files.values())
+            add(folder, "tokens", own, f"{folder}/{token_cache_1.INDEX_NAME}")
     return sorted(found, key=lambda entry: -entry.bytes)
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.data.cache import documents_in_format_1
 from tiercel.data.corpus import Corpus
 from tiercel.data.records import unmarked
 from tiercel.data.sample_hash import data_hash, hash_samples
 from tiercel.data.streams import PackedStream, Stream
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.errors import InputError
+from tiercel.migrations import token_cache_1
 from tiercel.resolving.sources import source_files
 from tiercel.runs.manifest import PreparedData, PreparedSource
 from tiercel.spec.data import Reading
@@ -60,7 +60,8 @@ class _FileNames:
         self._files = [file.bin for file in stream.files]
         self._before = [0, *accumulate(file.documents for file in stream.files)]
         if prepared.cached:
-            counts, self._files = prepared.documents or documents_in_format_1(locate(prepared.indexes[0])), []
+            counts = prepared.documents or token_cache_1.read_entry(locate(prepared.indexes[0])).documents
+            self._files = []
             self._before = [0, *accumulate(counts)]
             with suppress(InputError):  # the text may be gone, and its tokens still there
                 self._files = files if len(files := source_files(path, reading)) == len(counts) else []

@@ -18,18 +18,31 @@ _SIDE_FILES = {
     "metadata": r"_(common_)?metadata|dataset_(infos?|dict)\.json|.*_indexmap_.*\.npy|.*\.idx\.(npy|info)",
 }
 _CARD = re.compile(r"(readme|license|licence|citation)(\.(md|txt|rst|cff))?")
-_BESIDE_RECORDS = re.compile(r".*\.(md|rst|py|sh|ipynb|ya?ml|toml|lock|log|png|jpe?g|svg|gif|pdf)")
 _POINTER, _POINTER_SIZES = b"version https://git-lfs.github.com/spec/", range(120, 161)
 _SHARD = re.compile(r"(?P<series>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)[^/]*")
 _FORMAT_NAMES = {"text": "text", "jsonl": "JSONL", "parquet": "Parquet", "tokens": ".bin/.idx files"}
 
 
-def is_pointer(file: File) -> bool:
+def _is_pointer(file: File) -> bool:
     return file.size in _POINTER_SIZES and file.place.read_range(0, len(_POINTER))[0] == _POINTER
+
+
+def lfs_pointers(files: Sequence[File]) -> list[Place]:
+    """Find the files that are Git LFS pointers."""
+    if not files:
+        return []
+    answers = files[0].place.each(_is_pointer, files)
+    return [file.place for file, is_pointer in zip(files, answers, strict=True) if is_pointer]
 
 
 def is_unfinished(file: Place) -> bool:
     return file.name.lower().endswith(UNFINISHED_SUFFIXES)
+
+
+def is_plain_text(files: Sequence[Place], reading: Reading) -> bool:
+    """Tell whether these are all text files, by their names and by the source's `format` and `kind`."""
+    are_records = reading.format in ("jsonl", "parquet") or reading.kind != "text"
+    return not are_records and all(format_by_name(file) == "text" for file in files)
 
 
 def side_files(found: Sequence[Place], reading: Reading) -> dict[Place, str]:
@@ -38,16 +51,11 @@ def side_files(found: Sequence[Place], reading: Reading) -> dict[Place, str]:
     side = {}
     for what, pattern in _SIDE_FILES.items():
         side.update({file: what for file, name in names.items() if re.fullmatch(pattern, name)})
-    if reading.edition < 3:
-        side.update({file: "unfinished" for file in found if is_unfinished(file)})
     side.update({file: "metadata" for file in found if "__MACOSX" in file.parts})
     cards = {file for file, name in names.items() if _CARD.fullmatch(name)}
     data = [file for file in found if file not in side and file not in cards]
-    are_records = reading.format in ("jsonl", "parquet") or reading.kind != "text"
-    if are_records or any(format_by_name(file) != "text" for file in data):
-        if reading.edition < 3:
-            side.update({file: "not data" for file in data if _BESIDE_RECORDS.fullmatch(names[file])})
-    elif any(names[file].endswith(".md") for file in data):  # among other pages, a README is one more
+    # Among other Markdown pages, a README is one more.
+    if is_plain_text(data, reading) and any(names[file].endswith(".md") for file in data):
         cards = {file for file in cards if not names[file].endswith(".md")}
     return side | dict.fromkeys(cards, "a card or a licence")
 

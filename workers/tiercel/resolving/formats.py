@@ -4,22 +4,17 @@ import re
 from typing import Literal
 
 from tiercel.errors import InputError
+from tiercel.migrations import data_edition_1
 from tiercel.spec.data import Reading
 from tiercel.storage import Place
 
 Format = Literal["text", "jsonl", "parquet", "tokens"]
 
-_FIRST_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-_COMPRESSIONS = {**_FIRST_COMPRESSIONS, ".gzip": "gzip"}
-_FIRST_FORMATS: dict[str, Format] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    ".parquet": "parquet",
-    **dict.fromkeys((".bin", ".idx"), "tokens"),
-}
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _FORMATS: dict[str, Format] = {
-    **_FIRST_FORMATS,
-    **dict.fromkeys((".jsonlines", ".jl", ".ldjson"), "jsonl"),
-    **dict.fromkeys((".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines", ".jl", ".ldjson"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".bin", ".idx"), "tokens"),
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
 }
 _SHARD_MARK = re.compile(r"([-_.](part[-_]?)?\d+([-_]of[-_]\d+)?|\.(snappy|brotli))$")
@@ -58,7 +53,10 @@ def _suffixes(file: Place) -> tuple[str, str | None]:
 
 
 def compression_of(file: Place, reading: Reading) -> str | None:
-    return _FIRST_COMPRESSIONS.get(file.suffix.lower()) if reading.is_first_edition else _suffixes(file)[1]
+    if reading.is_first_edition:
+        return data_edition_1.compression_of(file)
+    _, compression = _suffixes(file)
+    return compression
 
 
 def named_format(file: Place, reading: Reading) -> Format | None:
@@ -68,7 +66,7 @@ def named_format(file: Place, reading: Reading) -> Format | None:
     if reading.format:
         return reading.format
     if reading.is_first_edition:
-        return _FIRST_FORMATS.get((file.with_suffix("") if compression_of(file, reading) else file).suffix.lower())
+        return data_edition_1.named_format(file)
     suffix, compression = _suffixes(file)
     if suffix in _UNREADABLE:
         raise InputError(f"{file} {_UNREADABLE[suffix]}")

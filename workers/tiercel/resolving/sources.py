@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiercel.errors import InputError, is_transient
+from tiercel.migrations import data_edition_2
 from tiercel.resolving import folders
 from tiercel.resolving.formats import file_format
 from tiercel.spec.data import Reading
@@ -154,10 +155,10 @@ def list_source(source: str, reading: Reading, roots: Roots | None = None) -> Li
             found = list(known := {file.place: file for file in _in_bucket(named, roots)})
         data, left_out = _data_among(named, found, reading)
         files = _checked(source, data, known, reading, roots)
-        if not reading.is_first_edition:
-            files, pointers = _without_pointers(files)
-            if pointers and reading.edition > 2:
+        if not reading.is_first_edition and (pointers := folders.lfs_pointers(files)):
+            if reading.edition > 2:
                 raise InputError(f"{source} is incomplete: {pointers[0].name} is {folders.LFS_POINTER}")
+            files = data_edition_2.without_pointers(files, pointers)
             left_out |= dict.fromkeys(pointers, folders.LFS_POINTER)
     except OSError as error:
         if is_transient(error):
@@ -198,13 +199,15 @@ def _data_among(named: Place, found: list[Place], reading: Reading) -> tuple[lis
         found = _included(named, found, reading.include)
     if reading.is_first_edition or found == [named]:
         return found, {}
+    if reading.edition < 3:
+        left_out = data_edition_2.left_out_files(found, reading)
+        return [file for file in found if file not in left_out], left_out
     left_out = folders.side_files(found, reading)
     data = [file for file in found if file not in left_out]
-    if reading.edition > 2:
-        folders.require_finished(str(named), data)
-        folders.require_one_format(str(named), data, reading)
-        if not reading.include and all(file.address.startswith(f"{named}/") for file in data):
-            folders.require_every_shard(str(named), data)
+    folders.require_finished(str(named), data)
+    folders.require_one_format(str(named), data, reading)
+    if not reading.include and all(file.address.startswith(f"{named}/") for file in data):
+        folders.require_every_shard(str(named), data)
     return data, left_out
 
 
@@ -242,14 +245,6 @@ def _checked(
     needed = [*pairs, *(index.with_suffix(".bin") for index in pairs)] or found
     known = known | {file.place: file for file in locate(source).each(look_at, [f for f in needed if f not in known])}
     return [known[file] for file in sorted(needed, key=lambda file: file.parts)]
-
-
-def _without_pointers(files: list[File]) -> tuple[list[File], list[Place]]:
-    answers = files[0].place.each(folders.is_pointer, files) if files else ()
-    pointers = [file.place for file, is_one in zip(files, answers, strict=True) if is_one]
-    halves = {file.with_suffix(end) for file in pointers if file.suffix in (".bin", ".idx") for end in (".bin", ".idx")}
-    gone = {*pointers, *halves}
-    return [file for file in files if file.place not in gone], pointers
 
 
 def is_tokenized(files: Sequence[File]) -> bool:
