@@ -92,7 +92,7 @@ BROKEN = {
     "c.jsonl": (b'{"text": null}', "line 1: 'text' is null, not text"),
     "d.json": (b'[{"text": "x"}, 1]', "d.json, record 2: expected an object"),
     "l.json": (b'[\n {"text": "x"},\n {"text" "y"}\n]', "l.json, line 3: not valid JSON"),
-    "m.dat": (b"\x89PNG\r\n\x1a\n\0\0", "m.dat is a binary file"),
+    "m.dat": (b"\x89PNG\r\n\x1a\n\0\0", "m.dat, line 1: not valid UTF-8"),
     "e.jsonl": (rb'{"text": "\ud800"}', "line 1: the text has half of a surrogate pair"),
     "f.txt": (b"ok\n" * 50_000 + b"\xe9t\xe9", "f.txt, line 50001: not valid UTF-8"),
     "g.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "g.jsonl.gz cannot be read beyond byte"),

@@ -145,10 +145,10 @@ def _check(file: Place, text: str, first_line: int) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        if "\0" in text:
-            raise InputError(f"{file} is a binary file, and not text; leave it out, or convert it to text") from None
         line = first_line + text.count("\n", 0, error.start)
-        raise InputError(f"{file}, line {line}: not valid UTF-8; save it as UTF-8, or leave it out") from None
+        raise InputError(
+            f"{file}, line {line}: not valid UTF-8; save it as UTF-8, or if it is not text, leave it out"
+        ) from None
 
 
 def _lines(file: Place, text: io.TextIOWrapper, reading: Reading) -> Iterator[Chunk]:

@@ -1,5 +1,6 @@
 """Users' text files, however their editor saved them."""
 
+import io
 import json
 from typing import Protocol
 
@@ -15,16 +16,15 @@ def encoding_of(beginning: bytes, name: str) -> str:
 
 
 def decode_text(content: bytes, name: str) -> str:
-    """Every line ends with LF."""
+    """Decode a file's content, with every line ending in LF. `name` is for the error."""
     encoding = encoding_of(content, name)
     try:
-        text = content.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeDecodeError as error:
-        if b"\0" in content and encoding.startswith("utf-8"):
-            raise InputError(f"{name} is a binary file, and text is needed here; check the path") from None
-        line = content[: error.start].decode(encoding, errors="replace").count("\n") + 1
-        raise InputError(f"{name}, line {line}: not valid {encoding.upper()}; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        line = error.object[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        raise InputError(
+            f"{name}, line {line}: not valid {encoding.upper()}; save it as UTF-8, or if it is not text, check the path"
+        ) from None
 
 
 class Readable(Protocol):
