@@ -15,7 +15,7 @@ from tiercel_service.cluster.state import STARTING, ClusterState, ClusterUnusabl
 
 
 class EmbeddedRay:
-    """Starting takes several seconds."""
+    """A single-node Ray in a child process, which ends with the service. Starting it takes several seconds."""
 
     ends_with_service = True
 
@@ -23,7 +23,8 @@ class EmbeddedRay:
         # Jobs inherit the head's environment, and have no use for the service's secrets.
         hidden = ("TIERCEL_TOKEN", "TIERCEL_DATABASE_URL", "TIERCEL_WEBHOOK_URL", "PGPASSWORD")
         with log.open("ab") as errors:
-            self._log, self._log_begins_at = log, errors.tell()
+            self._log = log
+            self._log_begins_at = errors.tell()
             self._head = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tiercel_service.cluster.head"],
                 stdin=subprocess.PIPE,
@@ -47,10 +48,11 @@ class EmbeddedRay:
         return ClusterState(Capacity(self._nodes, self._nodes), engine_is_installed())
 
     def why_ended(self, how: str = "has died") -> str:
+        """Explain why Ray has ended, quoting the last line of its log."""
         with self._log.open("rb") as log:
             log.seek(self._log_begins_at)
-            said = last_line(log.read().decode(errors="replace")) or f"exit status {self._head.returncode}"
-        return f"the embedded Ray {how} ({said}); see {self._log}. The service keeps trying"
+            cause = last_line(log.read().decode(errors="replace")) or f"exit status {self._head.returncode}"
+        return f"the embedded Ray {how} ({cause}); see {self._log}. The service keeps trying"
 
     def is_alive(self) -> bool:
         return self._head.poll() is None

@@ -1,4 +1,4 @@
-"""What the scheduler knows of a cluster."""
+"""The cluster state that the scheduler reads, and the interface of the Ray that provides it."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -11,22 +11,31 @@ STARTING = "Ray is starting"
 
 
 class ClusterUnusable(RuntimeError):
-    """The message says why, and what an operator can do."""
+    """The cluster cannot run jobs for now. The message says why, and what an operator can do."""
 
 
 class ClusterState(NamedTuple):
+    """A snapshot of the cluster's resources, and of what its autoscaler has answered."""
+
     capacity: Capacity
-    has_engine: bool
+    has_engine: bool  # whether Transformer Engine is installed
     answers: Mapping[Gang, Answer] = MappingProxyType({})  # to the requests for nodes, where there is one yet
 
 
 class Ray(Protocol):
+    """A Ray cluster, embedded or external, as the scheduler uses it."""
+
     jobs: RayJobs
     ends_with_service: bool
 
     def cluster_state(self, gangs: Mapping[Gang, int]) -> ClusterState:
-        """It also asks the autoscaler for so many of each gang. Raises ClusterUnusable, or an httpx error."""
+        """Return the cluster's state, and ask any autoscaler for the given number of copies of each gang.
 
-    def is_alive(self) -> bool: ...
+        Raises ClusterUnusable, or an httpx error.
+        """
 
-    def stop(self) -> None: ...
+    def is_alive(self) -> bool:
+        """Tell whether Ray's process still runs. An external cluster always counts as alive."""
+
+    def stop(self) -> None:
+        """Close the connection, and shut Ray down if it is embedded."""
