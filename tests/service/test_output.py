@@ -12,9 +12,9 @@ from tiercel import JobSpec
 from tiercel.errors import SpecError, problem
 from tiercel_service.cli import jobs
 from tiercel_service.cli.common import CommandFailed, one_line, print_error, print_rows, printable
+from tiercel_service.cli.machine import LogLines
 from tiercel_service.cli.main import main
 from tiercel_service.cli.progress import ProgressView
-from tiercel_service.cli.serve import LogLines
 
 NAME = "é\nb\t\r\x1b[2J\x9b\u202e\u2066\u2028\u2029\udcff"
 SHOWN = r"é\nb\t\r\x1b[2J\x9b\u202e\u2066\u2028\u2029\udcff"

@@ -31,19 +31,23 @@ JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
 JobOrSweep = Annotated[str, typer.Argument(metavar="JOB", help="The id of a job or a sweep.")]
 JobOrRun = Annotated[str, typer.Argument(metavar="JOB_OR_RUN_DIR", help="A job's id, or a run folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what the change would do, and do nothing.")]
 
 
 class CommandFailed(Exception):
-    """The message is printed on one line, and `log` indented below it."""
+    """An error that ends a command with an exit status. The message is printed on one line, with `log` below it."""
 
     def __init__(self, message: str, status: int = FAILED, *, log: str = "") -> None:
         super().__init__(message)
-        self.status, self.log = status, log
+        self.status = status
+        self.log = log
 
 
 @contextmanager
 def connected(url: str | None = None, token: str | None = None) -> Iterator["Client"]:
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # its own command, half of its import time
+    """Open a client of the service, and turn its errors into `CommandFailed`."""
+    # This keeps httpx from importing its own command line, which is half of its import time.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     from tiercel_service.client import Client
 
     try:
@@ -54,15 +58,17 @@ def connected(url: str | None = None, token: str | None = None) -> Iterator["Cli
 
 
 def is_sweep(name: str) -> bool:
+    """Tell whether an argument is a sweep's id. A folder of the same name wins."""
     return name.startswith("sweep-") and not Path(name).is_dir()
 
 
 def is_run_folder(job_or_run: str) -> bool:
+    """Tell whether an argument is a run folder, and not a job's id. A folder of the same name wins."""
     return "/" in job_or_run or not job_or_run.startswith("job-") or Path(job_or_run).is_dir()
 
 
 def run_folder_of(name: str) -> str:
-    """Give the run folder of a job whose id this is, which the service knows. Any other name stays as it is."""
+    """Resolve a job's id to its run folder by asking the service. Any other name is returned as it is."""
     if is_run_folder(name):
         return name
     from tiercel.runs.folder import RunFolder
@@ -71,13 +77,15 @@ def run_folder_of(name: str) -> str:
         checkpoints = client.checkpoints(name)
     if not checkpoints:
         raise CommandFailed(f"{name} has no checkpoint yet", BAD_INPUT)
-    if not RunFolder(folder := checkpoints[-1]["path"].rsplit("/", 2)[0]).exists():
-        cure = f"run the command where the store is, or download the model from /jobs/{name}/export"
-        raise CommandFailed(f"the run folder of {name}, {folder}, cannot be reached from here; {cure}", BAD_INPUT)
+    folder = checkpoints[-1]["path"].rsplit("/", 2)[0]  # a checkpoint is two levels below its run folder
+    if not RunFolder(folder).exists():
+        fix = f"run the command where the store is, or download the model from /jobs/{name}/export"
+        raise CommandFailed(f"the run folder of {name}, {folder}, cannot be reached from here; {fix}", BAD_INPUT)
     return folder
 
 
 def print_rows(rows: Sequence[Sequence[object]]) -> None:
+    """Print rows as a table with aligned columns. None is an empty cell."""
     cells = [["" if cell is None else one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -85,46 +93,52 @@ def print_rows(rows: Sequence[Sequence[object]]) -> None:
 
 
 def local_time(seconds: float | None) -> str:
+    """Format a Unix time in the local time zone. None gives an empty string."""
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else ""
 
 
 def one_line(text: object) -> str:
-    """Names and reasons are users' text, and must not start a line or reach a terminal as control codes."""
+    """Escape control characters, so that a user's text can neither start a new line nor control the terminal."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def printable(text: object) -> str:
-    """The same, for text whose lines and tabs are its own."""
+    """Escape control characters as `one_line` does, but keep newlines and tabs."""
     return "".join(part if part in "\n\t" else one_line(part) for part in re.split("([\n\t])", str(text)))
 
 
 def printable_log(text: str) -> str:
-    """Libraries colour their lines, and that would show as codes."""
+    """Make a log printable, first removing the colour codes that libraries write."""
     return printable(re.sub(r"\x1b\[[0-9;]*m", "", text).replace("\r\n", "\n"))
 
 
 def indented(log: str) -> str:
-    """So that none of its lines passes for one of ours."""
+    """Make a log printable and indent it, so that none of its lines passes for one of the command's own."""
     return textwrap.indent(printable_log(log).rstrip("\n"), "    ")
 
 
 def warn(text: str) -> None:
+    """Print a warning on standard error."""
     print(one_line(f"warning: {text}"), file=sys.stderr, flush=True)
 
 
 def print_error(error: object) -> None:
-    lines = [one_line(line) for line in (error.lines() if isinstance(error, SpecError) else [error])]
+    """Print an error on standard error, with one line for each of a spec's problems."""
+    messages = error.lines() if isinstance(error, SpecError) else [str(error)]
+    lines = [one_line(message) for message in messages]
     if isinstance(error, CommandFailed) and error.log:
         lines.append(indented(error.log))
     print("error:", "\n".join(lines), file=sys.stderr, flush=True)
 
 
 def duration_in_words(seconds: float) -> str:
-    for unit, length, least in (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
-        if seconds >= least * length:
+    """Format a duration in days, hours, minutes or seconds, whichever suits it."""
+    for unit, length, minimum in (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
+        if seconds >= minimum * length:
             return f"{seconds / length:,.1f} {unit}"
     return f"{seconds:.0f} s"
 
 
 def size_in_words(count: int) -> str:
+    """Format a number of bytes in MiB or GiB."""
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,42 +19,51 @@ if TYPE_CHECKING:
     from tiercel.runs.trends import Trend
     from tiercel.spec.job import JobSpec
 
-_POINTS, _ROWS = 2000, 4
+_POINTS = 2000  # the most metric buckets in a curve
+_ROWS = 4  # of the table, for each loss
 _LOSSES = ("loss", "val_loss")
 
-Curve = list[tuple[float, float | None]]  # by tokens; None is not finite
+Curve = list[tuple[float, float | None]]  # (tokens, value); None stands for a value that is not finite
 Rows = list[tuple[int, list[float | None]]]  # tokens, and each run's loss there
 _Point = TypeVar("_Point")
 
 
 class _Run(NamedTuple):
+    """What a comparison needs of one job or run folder."""
+
     name: str
     spec: "JobSpec"
     trends: list["Trend"]
     validations: list[Mapping[str, Any]]
     fingerprints: list[str]  # of its training sources; none before it has started
-    parent_step: int  # up to which its curve is inherited
+    parent_step: int  # a branch inherits its parent's curve up to this step
 
     def own_losses(self) -> Curve:
+        """Return the training losses after the branch point."""
         inherited = self.spec.phase_schedule.after(self.parent_step).tokens
-        return [point for point in self.curve("loss") if point[0] > inherited]
+        return [(tokens, loss) for tokens, loss in self.curve("loss") if tokens > inherited]
 
     def own_validations(self) -> list["Validation"]:
+        """Return the validations after the branch point."""
         from tiercel.runs.ranking import Validation, described_set
 
         return [
-            Validation(each["consumed_tokens"], each["val_loss"], each.get("val_set") or described_set(self.spec, step))
+            Validation(
+                each["consumed_tokens"], each["val_loss"], each.get("val_set") or described_set(self.spec, each["step"])
+            )
             for each in self.validations
-            if (step := each["step"]) > self.parent_step
+            if each["step"] > self.parent_step
         ]
 
     def curve(self, key: str) -> Curve:
-        phase_schedule, points = self.spec.phase_schedule, Curve()
+        """Return a metric's mean in each bucket, against the tokens consumed."""
+        phase_schedule = self.spec.phase_schedule
+        points: Curve = []
         for trend in self.trends:
             if key == "loss" and "not_finite" in trend.metrics and key not in trend.metrics:
                 points.append((phase_schedule.after(trend.to_step).tokens, None))
             elif key in trend.metrics:
-                _, middle, mean, *_ = trend.metrics[key]
+                middle, mean = trend.metrics[key][1:3]  # by position, as the API sends the fields in a list
                 points.append((phase_schedule.after(round(middle)).tokens, mean))
         return points
 
@@ -63,7 +73,9 @@ def _read_folder(name: str) -> _Run:
     from tiercel.runs.manifest import source_fingerprints
     from tiercel.runs.trends import Trend, widened, width_for
 
-    manifest, events = (folder := RunFolder(name)).read_manifest(), folder.events
+    folder = RunFolder(name)
+    manifest = folder.read_manifest()
+    events = folder.events
     validations: list[Mapping[str, Any]] = []
 
     def steps() -> Iterable[Trend]:
@@ -74,10 +86,12 @@ def _read_folder(name: str) -> _Run:
 
     trends = list(widened(steps(), width_for(events.summary().reached, _POINTS)))
     fingerprints = [source["fingerprint"] for source in source_fingerprints(manifest)]
-    return _Run(name, manifest.spec, trends, validations, fingerprints, manifest.origin.step if manifest.origin else 0)
+    parent_step = manifest.origin.step if manifest.origin else 0
+    return _Run(name, manifest.spec, trends, validations, fingerprints, parent_step)
 
 
 def _read(names: list[str]) -> Iterator[_Run]:
+    """Read the named run folders, jobs, and sweeps' jobs."""
     from tiercel.runs.trends import Trend
     from tiercel.spec.job import JobSpec
 
@@ -86,41 +100,48 @@ def _read(names: list[str]) -> Iterator[_Run]:
             yield _read_folder(name)
             continue
         with connected() as client:
-            for job in client.sweep(name)["jobs"] if is_sweep(name) else [client.job(name)]:
+            jobs = client.sweep(name)["jobs"] if is_sweep(name) else [client.job(name)]
+            for job in jobs:
                 trends = [Trend(*each) for each in client.trends(job["id"], points=_POINTS)["stretches"]]
-                validations, fingerprints = client.history(job["id"])["validations"], []
+                validations = client.history(job["id"])["validations"]
+                fingerprints = []
                 with suppress(client.Error):  # it has not started
                     fingerprints = [source["fingerprint"] for source in client.sources(job["id"])]
                 spec = JobSpec.restore(job["spec"])
                 yield _Run(job["id"], spec, trends, validations, fingerprints, job["parent_step"] or 0)
 
 
-def _at(curve: Curve, tokens: float) -> float | None:
-    """On the line between its neighbours."""
+def _interpolate(curve: Curve, tokens: float) -> float | None:
+    """Interpolate a curve linearly. The result is None outside it, and next to a value that is not finite."""
     place = bisect_left(curve, tokens, key=lambda point: point[0])
     if place == len(curve) or (place == 0 and curve[0][0] != tokens):
         return None
-    (before, low), (after, high) = curve[max(0, place - 1)], curve[place]
-    if after == tokens or low is None or high is None:
-        return high if after == tokens else None
-    return low + (high - low) * (tokens - before) / (after - before)
+    left_tokens, left = curve[max(0, place - 1)]
+    right_tokens, right = curve[place]
+    if right_tokens == tokens:
+        return right
+    if left is None or right is None:
+        return None
+    return left + (right - left) * (tokens - left_tokens) / (right_tokens - left_tokens)
 
 
-def _some(points: Sequence[_Point]) -> list[_Point]:
-    """Choose a few, evenly spread and ending with the last."""
-    return [points[place] for place in sorted({-(-len(points) * row // _ROWS) - 1 for row in range(1, _ROWS + 1)})]
+def _evenly_spaced(points: Sequence[_Point]) -> list[_Point]:
+    """Choose up to `_ROWS` points, evenly spaced and ending with the last."""
+    places = {math.ceil(len(points) * row / _ROWS) - 1 for row in range(1, _ROWS + 1)}
+    return [points[place] for place in sorted(places)]
 
 
 def _training_rows(runs: Sequence[_Run]) -> Rows | str:
     """Give the training losses at equal tokens, or say why they cannot be compared."""
-    begun = [run for run in runs if run.trends]
-    mixes = {(tuple(run.fingerprints), frozenset(_mixes(run.spec))) for run in begun}
+    started = [run for run in runs if run.trends]
+    mixes = {(tuple(run.fingerprints), frozenset(_mixes(run.spec))) for run in started}
     if len(mixes) > 1:
         return "the jobs train on different data, so their training losses cannot be compared"
     return _at_equal_tokens([run.own_losses() for run in runs])
 
 
 def _mixes(spec: "JobSpec") -> set[tuple[float | None, ...]]:
+    """Collect the source weights that a spec's phases use."""
     return {tuple(source.weight for source in phase.spec.data.sources) for phase in spec.phase_schedule.phases}
 
 
@@ -128,7 +149,8 @@ def _validation_rows(runs: Sequence[_Run]) -> Rows | str:
     """Give the validation losses on one set at equal tokens, or say why they cannot be compared."""
     from tiercel.runs.ranking import DIFFERENT_SETS, shared_validations
 
-    validated = {run.name: own for run in runs if (own := run.own_validations())}
+    by_run = {run.name: run.own_validations() for run in runs}
+    validated = {name: own for name, own in by_run.items() if own}
     if len({own[-1].val_set for own in validated.values()}) > 1:
         return DIFFERENT_SETS
     points = [each for each in shared_validations(validated) if len({own.val_set for own in each.values()}) == 1]
@@ -136,20 +158,26 @@ def _validation_rows(runs: Sequence[_Run]) -> Rows | str:
         return "the jobs have not validated steps of their own at the same number of tokens" if validated else []
     return [
         (min(own.tokens for own in point.values()), [point[r.name].val_loss if r.name in point else None for r in runs])
-        for point in _some(points)
+        for point in _evenly_spaced(points)
     ]
 
 
 def _at_equal_tokens(curves: Sequence[Curve]) -> Rows:
-    """At a few points of the sparsest curve, the last of them as far as all have got."""
-    if not (begun := [curve for curve in curves if curve]):
+    """Evaluate all curves at a few points of the sparsest one, ending at the last token count that all reach."""
+    token_counts = [[tokens for tokens, _ in curve] for curve in curves if curve]
+    if not token_counts:
         return []
-    start, end = max(curve[0][0] for curve in begun), min(curve[-1][0] for curve in begun)
-    shared = [*min(([tokens for tokens, _ in curve if start <= tokens < end] for curve in begun), key=len), end]
-    return [(int(tokens), [_at(curve, tokens) for curve in curves]) for tokens in _some(shared) if start <= end]
+    start = max(counts[0] for counts in token_counts)
+    end = min(counts[-1] for counts in token_counts)
+    if start > end:
+        return []
+    sparsest = min(([tokens for tokens in counts if start <= tokens < end] for counts in token_counts), key=len)
+    chosen = _evenly_spaced([*sparsest, end])
+    return [(int(tokens), [_interpolate(curve, tokens) for curve in curves]) for tokens in chosen]
 
 
 def _differences(runs: Sequence[_Run]) -> dict[str, list[str]]:
+    """Find the spec keys in which the runs differ, with each run's value."""
     from tiercel.tracking.tracker import flattened
 
     specs = [dict(flattened(run.spec.model_dump(mode="json", exclude={"name"}))) for run in runs]
@@ -166,36 +194,36 @@ def _plot(runs: Sequence[_Run], keys: dict[str, list[str]], file: Path) -> None:
 
     figure = make_subplots(rows=2, shared_xaxes=True, subplot_titles=("Loss", "Validation loss"), x_title="Tokens")
     for place, run in enumerate(runs):
-        told = " ".join(f"{key}={values[place][:24]}" for key, values in list(keys.items())[:3])
-        style = {"name": html.escape(f"{run.name} {told}", quote=False), "legendgroup": str(place)}
+        settings = " ".join(f"{key}={values[place][:24]}" for key, values in list(keys.items())[:3])
+        style = {"name": html.escape(f"{run.name} {settings}", quote=False), "legendgroup": str(place)}
+        colour = qualitative.Dark24[place % 24]
         for row, curve in enumerate(map(run.curve, _LOSSES), 1):
-            x, y, colour = [x for x, _ in curve], [y for _, y in curve], qualitative.Dark24[place % 24]
+            x = [tokens for tokens, _ in curve]
+            y = [loss for _, loss in curve]
             figure.add_scatter(x=x, y=y, row=row, col=1, line={"color": colour}, showlegend=row == 1, **style)
     figure.update_layout(template="plotly_white").write_html(file)
 
 
 def compare(
     names: Annotated[list[str], typer.Argument(metavar="JOB...", help="Ids of jobs or sweeps, or run folders.")],
-    plot: Annotated[Path, typer.Option(metavar="FILE.html", help="A page that needs no network.")] = Path(
-        "compare.html"
-    ),
+    plot: Annotated[
+        Path, typer.Option(metavar="FILE.html", help="Where to write the plot, a page that needs no network.")
+    ] = Path("compare.html"),
     as_json: AsJson = False,
 ) -> None:
     """Show the keys in which jobs differ and their losses at equal tokens, and write a plot."""
     if plot.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--plot {plot}: the plot is a web page; name a file that ends in .html")
     runs = list(_read(list(dict.fromkeys(names))))
-    keys, compared = _differences(runs), {"loss": _training_rows(runs), "val_loss": _validation_rows(runs)}
+    keys = _differences(runs)
+    compared = {"loss": _training_rows(runs), "val_loss": _validation_rows(runs)}
     losses = {key: [] if isinstance(found, str) else found for key, found in compared.items()}
     why_not = {key: found for key, found in compared.items() if isinstance(found, str)}
     _plot(runs, keys, plot)
     if as_json:
         rows: dict[str, Any] = {key: [{"tokens": n, "values": own} for n, own in losses[key]] for key in losses}
-        print(
-            json.dumps(
-                {"jobs": [run.name for run in runs], "keys": keys, **rows, "not_compared": why_not, "plot": str(plot)}
-            )
-        )
+        report = {"jobs": [run.name for run in runs], "keys": keys, **rows, "not_compared": why_not, "plot": str(plot)}
+        print(json.dumps(report))
         return
     table = [["", *(run.name for run in runs)], *([key, *(v[:40] for v in values)] for key, values in keys.items())]
     for key, found in losses.items():

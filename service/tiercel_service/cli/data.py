@@ -28,28 +28,31 @@ FormatOption = Annotated[
 ]
 
 
-def listed(source: str, reading: "Reading") -> list["File"]:
-    """Its files, with a word on those that are left out."""
+def list_files(source: str, reading: "Reading") -> list["File"]:
+    """List a source's files, and warn about any that are left out."""
     from tiercel.data.preparation import left_out_notes
     from tiercel.resolving.sources import list_source
 
-    for note in left_out_notes(source, listing := list_source(source, reading)):
+    listing = list_source(source, reading)
+    for note in left_out_notes(source, listing):
         warn(note)
     return listing.files
 
 
 def _is_spec(path: Path) -> bool:
+    """Tell a spec from a data source: by its suffix, and for a .json file by its keys."""
     from tiercel.resolving.paths import read_document
 
-    if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < 2**20:  # JSONL has that name too
+    if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < 2**20:  # JSONL may end in .json too
         with suppress(InputError):
             return {"model", "data"} <= read_document(path).keys()
     return path.suffix.lower() in (".yaml", ".yml")
 
 
-def _prepared(
+def _prepare_spec(
     spec_file: Path, overrides: list[str] | None, processes: int | None = None, *, for_a_job: bool = False
 ) -> tuple["JobSpec", "PreparedData", "Tokenizer | None"]:
+    """Validate a spec and tokenize its sources. `for_a_job` also prepares all else that a job would read."""
     from tiercel.data.cache import on_this_machine
     from tiercel.data.corpus import DataSchedule
     from tiercel.data.preparation import (
@@ -89,9 +92,10 @@ def prepare(
     eod_token_id: Annotated[int | None, typer.Option(min=0, max=2**24 - 1, help="By default the tokenizer's.")] = None,
     text_key: Annotated[str | None, typer.Option(help="The JSON key or Parquet column; by default text.")] = None,
     text_format: FormatOption = None,
-    add_bos: Annotated[bool, typer.Option("--add-bos", help="Open each document with the beginning token.")] = False,
+    add_bos: Annotated[bool, typer.Option("--add-bos", help="Open each document with the BOS token.")] = False,
     special_tokens: Annotated[
-        Literal["tokens", "text"] | None, typer.Option(help="What a spelt-out one is; by default the token.")
+        Literal["tokens", "text"] | None,
+        typer.Option(help="How to read a special token in the text; by default as that token."),
     ] = None,
     processes: Annotated[int | None, typer.Option(min=1, help="By default one for each core and GiB.")] = None,
     overrides: Overrides = None,
@@ -109,13 +113,15 @@ def prepare(
     if _is_spec(Path(source)):
         if output or tokenizer or text_key or text_format or add_bos or special_tokens or eod_token_id is not None:
             raise InputError("with a spec, the tokens go to the cache and the settings are its keys; use --set")
-        data = _prepared(Path(source), overrides, processes, for_a_job=True)[1]
+        _, data, _ = _prepare_spec(Path(source), overrides, processes, for_a_job=True)
         texts = (source for found in data.values() for source in found if not source.packings)
         print(*(index.removesuffix(".idx") for source in texts for index in source.indexes), sep="\n")
         return
     if overrides:
         raise InputError(f"--set needs a spec, and {source} is a source; use --tokenizer and the other options")
-    if is_tokenized(files := listed(source, reading := Reading(text_format, text_key or "text"))):
+    reading = Reading(text_format, text_key or "text")
+    files = list_files(source, reading)
+    if is_tokenized(files):
         raise InputError(f"{source} is already tokenized; name it in data.sources")
     loaded = load_tokenizer(anchor_name(tokenizer or "bytes", Path.cwd()))
     rules = TextRules.parse(
@@ -127,9 +133,8 @@ def prepare(
             index = tokenize_to(locate(output), files, encoding, advance, processes)
         indexes = [str(index) if index.is_remote else str(Path(output).with_name(index.name))]
     else:
-        indexes = cached_tokens(
-            source, files, encoding, byte_progress, partial(on_this_machine, processes=processes)
-        ).indexes
+        tokenize = partial(on_this_machine, processes=processes)
+        indexes = cached_tokens(source, files, encoding, byte_progress, tokenize).indexes
     print(*(index.removesuffix(".idx") for index in indexes), sep="\n")
 
 
@@ -148,34 +153,44 @@ def show(
     from tiercel.runs.folder import RunFolder
 
     if Path(source).is_file():
-        shown = asdict(show_step(*_prepared(Path(source), overrides), step))
+        shown = asdict(show_step(*_prepare_spec(Path(source), overrides), step))
     elif overrides:
         raise InputError(f"--set needs a spec, and {source} is not a file")
     elif is_run_folder(source):
-        manifest = (folder := RunFolder(source)).read_manifest()
+        folder = RunFolder(source)
+        manifest = folder.read_manifest()
         shown = asdict(show_step(manifest.spec, manifest.data, stored_tokenizer(folder), step))
     else:
         with connected() as client:
             shown = client.samples(source, step)
-    print(json.dumps(shown) if as_json else _as_text(shown))
+    print(json.dumps(shown) if as_json else _step_text(shown))
 
 
-def _as_text(shown: dict[str, Any]) -> str:
+def _step_text(shown: dict[str, Any]) -> str:
     lines = [f"step {shown['step']}: {len(shown['samples'])} samples, data_hash {shown['data_hash']}"]
     for sample in shown["samples"]:
-        first, last = sample["document"], sample["last_document"]
-        documents = f"document {first}" if first == last else f"documents {first} to {last}"
-        if parts := sample.get("parts"):
-            counted, held = (sum(part["tokens"] for part in parts if part["counts"] or each) for each in (False, True))
-            documents = f"records {', '.join(map(str, sample['records']))}, in which ⟦{counted} tokens⟧ count, "
-            documents += f"and {len(sample['tokens']) - held} of padding"
-        file = f", from {sample['file']}" if sample["file"] not in (None, sample["source"]) else ""
-        lines += [
-            "",
-            one_line(f"--- {sample['position']}: {sample['source']}, epoch {sample['epoch']}, {documents}{file}"),
-        ]
-        if parts:
-            lines.append("".join(f"⟦{part['text']}⟧" if part["counts"] else part["text"] for part in parts))
-        else:
-            lines.append(" ".join(map(str, sample["tokens"])) if sample["text"] is None else sample["text"])
+        heading = f"--- {sample['position']}: {sample['source']}, epoch {sample['epoch']}, {_contents(sample)}"
+        if sample["file"] not in (None, sample["source"]):
+            heading += f", from {sample['file']}"
+        lines += ["", one_line(heading), _sample_text(sample)]
     return printable("\n".join(lines))
+
+
+def _contents(sample: dict[str, Any]) -> str:
+    """Say which documents or records a sample holds."""
+    if parts := sample.get("parts"):
+        records = ", ".join(map(str, sample["records"]))
+        in_loss = sum(part["tokens"] for part in parts if part["counts"])
+        padding = len(sample["tokens"]) - sum(part["tokens"] for part in parts)
+        return f"records {records}, in which ⟦{in_loss} tokens⟧ count, and {padding} of padding"
+    first, last = sample["document"], sample["last_document"]
+    return f"document {first}" if first == last else f"documents {first} to {last}"
+
+
+def _sample_text(sample: dict[str, Any]) -> str:
+    """Return a sample's text, with brackets around what the loss mask keeps. Without text, return its token ids."""
+    if parts := sample.get("parts"):
+        return "".join(f"⟦{part['text']}⟧" if part["counts"] else part["text"] for part in parts)
+    if sample["text"] is None:
+        return " ".join(map(str, sample["tokens"]))
+    return sample["text"]

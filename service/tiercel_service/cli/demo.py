@@ -48,7 +48,7 @@ def _copy_standard_library(folder: Path) -> int:
 
 @contextmanager
 def throwaway_service(scratch: Path, token: str) -> Iterator[str]:
-    """`tiercel serve` on a free port, apart from any service that the user has set up. Gives its URL."""
+    """Run `tiercel serve` on a free port, isolated from any service that the user has set up, and yield its URL."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TIERCEL_")}
     environment.update(
         TIERCEL_HOME=str(scratch / "home"), TIERCEL_DATA_ROOTS=str(scratch / "data"), TIERCEL_TOKEN=token
@@ -56,13 +56,13 @@ def throwaway_service(scratch: Path, token: str) -> Iterator[str]:
     command = [sys.executable, "-P", "-m", "tiercel_service", "serve", "--port", "0"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, process_group=0) as server:
         try:
-            said = ""
+            output = ""
             for line in server.stderr or ():
                 if url := re.search(r"serving at (\S+)", line):
                     yield url[1]
                     return
-                said += line
-            raise CommandFailed("the service did not start:", log=said)
+                output += line
+            raise CommandFailed("the service did not start:", log=output)
         finally:
             server.terminate()
             server.communicate()
@@ -83,9 +83,8 @@ def demo() -> None:
             first, *_, last = client.metrics(job["id"])
         _summarise(first, last)
         print("A sample of what it has learnt:\n")
-        generate(
-            str(Path(scratch, "home", "runs", job["id"])), prompt="def __init__(self", max_tokens=300, temperature=0.6
-        )
+        run_dir = Path(scratch, "home", "runs", job["id"])
+        generate(str(run_dir), prompt="def __init__(self", max_tokens=300, temperature=0.6)
 
 
 def _summarise(first: Metrics, last: Metrics) -> None:

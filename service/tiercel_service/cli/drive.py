@@ -1,4 +1,8 @@
-"""The command with which a service starts a job's driver. It is `tiercel train`, under an order and with a verdict."""
+"""The hidden command with which the service starts a job's driver.
+
+It is `tiercel train`, but reads its arguments (the order) from the run folder, and writes its result (the verdict)
+there.
+"""
 
 import gc
 import os
@@ -17,47 +21,49 @@ from tiercel_service.cli.train import announce, watch
 if TYPE_CHECKING:
     from tiercel.runs.drivers import DriverFiles, Order, Verdict
 
-_EVERY_S = 1.0
-_LAST_ROUND_S = 30
+_REPEAT_EVERY_S = 1.0
+_LAST_CALL_TIMEOUT_S = 30
 _FROZEN_AFTER_S = 60
 
 
 @contextmanager
-def _repeated(chore: Callable[[], None]) -> Iterator[None]:
-    """In the background, and once more at the end."""
+def _repeating(task: Callable[[], None]) -> Iterator[None]:
+    """Call `task` periodically in a background thread, and once more on exit. Its I/O errors are ignored."""
 
     def run() -> None:
         is_last = False
         while not is_last:
-            is_last = done.wait(_EVERY_S)
+            is_last = done.wait(_REPEAT_EVERY_S)
             with suppress(OSError):
-                chore()
+                task()
 
-    done, thread = threading.Event(), threading.Thread(target=run, daemon=True)
+    done = threading.Event()
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
     try:
         yield
     finally:
         done.set()
-        thread.join(_LAST_ROUND_S)
+        thread.join(_LAST_CALL_TIMEOUT_S)
 
 
 @contextmanager
-def _output_kept(files: "DriverFiles") -> Iterator[None]:
-    """Ray points a job's output at a file on its head, which goes when Ray does."""
+def _copying_output(files: "DriverFiles") -> Iterator[None]:
+    """Copy this process's output to the run folder. Ray writes it to a file on its head, which goes when Ray does."""
     output = Path("/proc/self/fd/1")
-    kept = output.stat().st_size
+    offset = output.stat().st_size
 
-    def keep() -> None:
-        nonlocal kept
+    def copy() -> None:
+        nonlocal offset
         with output.open("rb") as content:
             while True:
-                files.keep_output(block := os.pread(content.fileno(), 2**20, kept))
+                block = os.pread(content.fileno(), 2**20, offset)
+                files.keep_output(block)
                 if not block:
                     return
-                kept += len(block)
+                offset += len(block)
 
-    with _repeated(keep if output.is_file() else lambda: None):
+    with _repeating(copy if output.is_file() else lambda: None):
         yield
 
 
@@ -71,12 +77,14 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
     from tiercel_service.cli.progress import byte_progress
 
     folders, secrets = order.roots
-    spec, limits = validate_spec(order.spec, Roots(folders, secrets), begun=begun_spec(run_dir)), [files.worker_limit()]
+    spec = validate_spec(order.spec, Roots(folders, secrets), begun=begun_spec(run_dir))
+    worker_limit = files.worker_limit()
 
-    def look_at_the_limit() -> None:
-        limits[0] = files.worker_limit() if spec.workers.fewest < spec.workers.most else None
+    def read_worker_limit() -> None:
+        nonlocal worker_limit
+        worker_limit = files.worker_limit() if spec.workers.fewest < spec.workers.most else None
 
-    with _repeated(look_at_the_limit):
+    with _repeating(read_worker_limit):
         result = driver.train(
             spec,
             run_dir,
@@ -84,7 +92,7 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
             amend=True,  # the service has checked the change
             may_keep_fewer=True,  # a job's spec changes only by the overrides of a request
             resume_state=order.resume_state,
-            worker_limit=lambda: limits[0],
+            worker_limit=lambda: worker_limit,
             progress=byte_progress,
             warn=warn,
             announce=announce,
@@ -95,6 +103,7 @@ def _train(run_dir: str, order: "Order", files: "DriverFiles") -> "Verdict":
 
 
 def drive(run_dir: str, number: int) -> None:
+    """Run one of a job's drivers for the service, and record how it ended."""
     gc.set_threshold(100_000)  # collections would be a fifth of the time that Ray's import takes
     from tiercel.driver.freeze_guard import killed_if_frozen
     from tiercel.errors import RunFailed, WorkersLost, as_failure, is_full, is_transient
@@ -106,7 +115,7 @@ def drive(run_dir: str, number: int) -> None:
         order = files.read_order()
     except OSError as error:
         raise CommandFailed(str(error), FAILED if is_transient(error) else CANNOT_READ_ORDER) from None
-    with killed_if_frozen(_FROZEN_AFTER_S), _output_kept(files):
+    with killed_if_frozen(_FROZEN_AFTER_S), _copying_output(files):
         try:
             verdict = _train(run_dir, order, files)
         except (InputError, RunFailed, OSError) as error:
@@ -116,6 +125,7 @@ def drive(run_dir: str, number: int) -> None:
     try:
         files.write_verdict(verdict)
     except OSError as error:
-        status = STORE_IS_FULL if is_full(error) else FAILED if is_transient(error) else CANNOT_READ_ORDER
-        raise CommandFailed(str(error), status) from None
+        if is_full(error):
+            raise CommandFailed(str(error), STORE_IS_FULL) from None
+        raise CommandFailed(str(error), FAILED if is_transient(error) else CANNOT_READ_ORDER) from None
     raise typer.Exit({"succeeded": 0, "stopped": STOPPED_BY_SIGNAL}.get(verdict.outcome, FAILED))

@@ -1,4 +1,4 @@
-"""The commands that are clients of the API."""
+"""The commands that submit, inspect and control jobs through the service's API."""
 
 import json
 import sys
@@ -13,6 +13,7 @@ from tiercel_service.cli.common import (
     FAILED,
     AsJson,
     CommandFailed,
+    DryRun,
     JobId,
     JobOrSweep,
     Overrides,
@@ -26,7 +27,7 @@ from tiercel_service.cli.common import (
     printable_log,
     warn,
 )
-from tiercel_service.cli.phases import DryRun, preview_text
+from tiercel_service.cli.phases import preview_text
 from tiercel_service.cli.sweeps import print_sweep
 from tiercel_service.shapes import Job, JobState, Record, Sweep
 
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 
 def follow(client: "Client", job: Job) -> Job:
-    """Show the job's progress until it ends."""
+    """Show a job's progress until it ends, and return its final state."""
     from tiercel.spec.job import JobSpec
     from tiercel_service.cli.progress import ProgressView
     from tiercel_service.client import despite_restarts
@@ -46,7 +47,7 @@ def follow(client: "Client", job: Job) -> Job:
     return despite_restarts(client, client.job, job["id"])
 
 
-def _exit_as(job: Job) -> None:
+def _exit_unless_succeeded(job: Job) -> None:
     if job["state"] != "succeeded":
         raise typer.Exit(FAILED)
 
@@ -56,12 +57,18 @@ def _print_job(job: Job, as_json: bool, changes: Sequence[Record] = ()) -> None:
         print(json.dumps(job))
         return
     rows: list[tuple[str, object]] = [
-        *(("id", job["id"]), ("name", job["name"]), ("owner", job["owner"])),
+        ("id", job["id"]),
+        ("name", job["name"]),
+        ("owner", job["owner"]),
         ("parent", job["parent"] and f"{job['parent']} at step {job['parent_step']}"),
-        *(("sweep", job["sweep"]), ("held_by", job["held_by"])),
-        *(("state", job["state"]), ("reason", job["reason"]), ("attempt", job["attempt"])),
+        ("sweep", job["sweep"]),
+        ("held_by", job["held_by"]),
+        ("state", job["state"]),
+        ("reason", job["reason"]),
+        ("attempt", job["attempt"]),
         ("step", f"{job['step']} of {job['total_steps']}"),
-        *(("consumed_samples", job["consumed_samples"]), ("global_batch_size", job["global_batch_size"])),
+        ("consumed_samples", job["consumed_samples"]),
+        ("global_batch_size", job["global_batch_size"]),
         ("loss", job["loss"] and f"{job['loss']:.4f}"),
         ("val_loss", job["val_loss"] and f"{job['val_loss']:.4f}"),
         ("time left", job["seconds_left"] and f"about {duration_in_words(job['seconds_left'])}"),
@@ -72,10 +79,10 @@ def _print_job(job: Job, as_json: bool, changes: Sequence[Record] = ()) -> None:
         *(("warning", warning) for warning in job["warnings"]),
         *((change["action"], f"by {change['user']} at {local_time(change['time'])}") for change in changes),
     ]
-    print_rows([row for row in rows if row[1] not in (None, "")])
+    print_rows([(name, value) for name, value in rows if value not in (None, "")])
 
 
-def _announce(client: "Client", job: Job, *, watch: bool, as_json: bool) -> None:
+def _report_new_job(client: "Client", job: Job, *, watch: bool, as_json: bool) -> None:
     for warning in job["warnings"]:
         warn(warning)
     if not as_json:
@@ -85,7 +92,7 @@ def _announce(client: "Client", job: Job, *, watch: bool, as_json: bool) -> None
     if as_json:
         print(json.dumps(job))
     if watch:
-        _exit_as(job)
+        _exit_unless_succeeded(job)
 
 
 _Watch = Annotated[bool, typer.Option("--watch", help="Show progress until the job ends.")]
@@ -104,12 +111,12 @@ def submit(
 
     with connected() as client:
         job = client.submit(read_document(spec_file, overrides or ()), idempotency_key=idempotency_key)
-        _announce(client, job, watch=watch, as_json=as_json)
+        _report_new_job(client, job, watch=watch, as_json=as_json)
 
 
 def branch(
     job_id: JobId,
-    step: Annotated[int | None, typer.Option(min=1, help="Whose checkpoint; by default the newest.")] = None,
+    step: Annotated[int | None, typer.Option(min=1, help="The checkpoint's step; by default the newest.")] = None,
     watch: _Watch = False,
     overrides: Overrides = None,
     idempotency_key: _Key = None,
@@ -119,8 +126,8 @@ def branch(
     """Start a new job from a checkpoint of this one, and print its id."""
     with connected() as client:
         _preview(client, job_id, step, overrides, dry_run=dry_run, as_json=as_json)
-        job = client.branch(job_id, step, _from_here(overrides), idempotency_key=idempotency_key)
-        _announce(client, job, watch=watch, as_json=as_json)
+        job = client.branch(job_id, step, _parse_overrides(overrides), idempotency_key=idempotency_key)
+        _report_new_job(client, job, watch=watch, as_json=as_json)
 
 
 def jobs(
@@ -169,7 +176,7 @@ def watch(job_id: JobId, as_json: AsJson = False) -> None:
 
         job = follow(client, despite_restarts(client, client.job, job_id))
     _print_job(job, as_json)
-    _exit_as(job)
+    _exit_unless_succeeded(job)
 
 
 def logs(job_id: JobId, as_json: AsJson = False) -> None:
@@ -189,7 +196,7 @@ def pause(job_id: JobOrSweep, as_json: AsJson = False) -> None:
 
 
 def resume(job_id: JobOrSweep, overrides: Overrides = None, dry_run: DryRun = False, as_json: AsJson = False) -> None:
-    """Queue a paused or failed job again. What --set changes of its result holds from its newest checkpoint on."""
+    """Queue a paused or failed job again. Changes made with --set apply from its newest checkpoint on."""
     with connected() as client:
         if is_sweep(job_id):
             if overrides or dry_run:
@@ -197,7 +204,7 @@ def resume(job_id: JobOrSweep, overrides: Overrides = None, dry_run: DryRun = Fa
             print_sweep(client.resume_sweep(job_id), as_json)
             return
         _preview(client, job_id, None, overrides, dry_run=dry_run, as_json=as_json)
-        job = client.resume(job_id, _from_here(overrides))
+        job = client.resume(job_id, _parse_overrides(overrides))
         for warning in job["warnings"]:
             warn(warning)
         _print_job(job if as_json else job | {"warnings": []}, as_json)
@@ -206,16 +213,22 @@ def resume(job_id: JobOrSweep, overrides: Overrides = None, dry_run: DryRun = Fa
 def _preview(
     client: "Client", job_id: str, step: int | None, overrides: list[str] | None, *, dry_run: bool, as_json: bool
 ) -> None:
+    """Show what the overrides would change. With `dry_run`, end the command there."""
     if dry_run:
-        found = client.preview(job_id, step, _from_here(overrides))
+        found = client.preview(job_id, step, _parse_overrides(overrides))
         print(json.dumps(found) if as_json else preview_text(found))
         raise typer.Exit
-    with suppress(client.Error):  # the request itself tells what is wrong; a repeated one may outlive its checkpoint
-        if overrides and (found := client.preview(job_id, step, _from_here(overrides)))["keys"]:
-            print(preview_text(found | {"warnings": []}), file=sys.stderr)  # the job has them
+    if not overrides:
+        return
+    # The request that follows reports any error. If it is an idempotent retry, its checkpoint may be gone by now.
+    with suppress(client.Error):
+        found = client.preview(job_id, step, _parse_overrides(overrides))
+        if found["keys"]:
+            print(preview_text(found | {"warnings": []}), file=sys.stderr)  # the warnings are printed with the job
 
 
-def _from_here(overrides: list[str] | None) -> dict[str, Any]:
+def _parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
+    """Parse `--set` values. Relative paths in them start at the working folder."""
     from tiercel.resolving.paths import overrides_from_here
 
     return overrides_from_here(overrides or ())
@@ -235,12 +248,14 @@ def delete(
     force: Annotated[bool, typer.Option("--force", help="Also those with pinned checkpoints.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Delete jobs that are not running, with their curves and checkpoints. One that is refused spares no other."""
-    deleted, statuses = list[Job | Sweep](), []
+    """Delete jobs that are not running, with their curves and checkpoints. If one is refused, the others still go."""
+    deleted: list[Job | Sweep] = []
+    statuses = []
     for name in dict.fromkeys(names):
         try:
             with connected() as client:
-                deleted.append((client.delete_sweep if is_sweep(name) else client.delete)(name, force=force))
+                delete_one = client.delete_sweep if is_sweep(name) else client.delete
+                deleted.append(delete_one(name, force=force))
         except CommandFailed as error:
             print_error(error)
             statuses.append(error.status)
@@ -260,12 +275,16 @@ def cluster(as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(found))
         return
-    rows = [[name, _use(resource)] for name, resource in found["resources"].items()]
+    rows = [[name, _usage_text(resource)] for name, resource in found["resources"].items()]
     rows += [["queued", f"{job['id']} (priority {job['priority']}): {job['reason']}"] for job in found["queue"]]
-    nodes = f"{found['nodes']}{', and an autoscaler that may add more' * found['autoscaled']}"
+    nodes = str(found["nodes"])
+    if found["autoscaled"]:
+        nodes += ", and an autoscaler that may add more"
     print_rows([["nodes", found["reason"] or nodes], *rows])
 
 
-def _use(resource: dict[str, float]) -> str:
-    others = f", and {resource['used_by_others']:g} by other people's jobs" * bool(resource["used_by_others"])
-    return f"{resource['used']:g} used of {resource['total']:g}{others}"
+def _usage_text(resource: dict[str, float]) -> str:
+    text = f"{resource['used']:g} used of {resource['total']:g}"
+    if resource["used_by_others"]:
+        text += f", and {resource['used_by_others']:g} by other people's jobs"
+    return text

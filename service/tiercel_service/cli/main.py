@@ -2,32 +2,12 @@
 
 import io
 import sys
+from collections.abc import Callable
 
 import typer
 
 from tiercel.errors import InputError
-from tiercel_service.cli import (
-    cache,
-    capacity,
-    checkpoints,
-    compare,
-    data,
-    demo,
-    doctor,
-    drain,
-    drive,
-    jobs,
-    metrics,
-    models,
-    nemo,
-    plan,
-    serve,
-    sweeps,
-    tokens,
-    tracking,
-    train,
-    users,
-)
+from tiercel_service.cli import compare, data, demo, drive, jobs, machine, models, plan, runs, sweeps, train, users
 from tiercel_service.cli.common import BAD_INPUT, FAILED, CommandFailed, print_error
 
 app = typer.Typer(
@@ -37,16 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for panel, commands in {
+_COMMANDS_BY_PANEL: dict[str, tuple[Callable[..., None], ...]] = {
     "On this machine": (
-        serve.serve,
+        machine.serve,
         demo.demo,
         plan.plan,
         train.train,
-        doctor.doctor,
-        drain.drain,
-        tracking.track,
-        cache.cache,
+        machine.doctor,
+        machine.drain,
+        runs.track,
+        machine.cache,
     ),
     "Through a service": (
         jobs.submit,
@@ -65,25 +45,27 @@ for panel, commands in {
         users.limits,
         users.usage,
     ),
-    "With a model": (models.export, models.evaluate, models.generate, nemo.import_nemo),
+    "With a model": (models.export, models.evaluate, models.generate, plan.import_nemo),
     "On a job or a run folder": (
-        metrics.metrics,
+        runs.metrics,
         compare.compare,
-        capacity.capacity,
-        checkpoints.checkpoints,
-        checkpoints.pin,
-        checkpoints.prune,
+        runs.capacity,
+        runs.checkpoints,
+        runs.pin,
+        runs.prune,
     ),
-}.items():
+}
+for panel, commands in _COMMANDS_BY_PANEL.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 app.command(hidden=True)(drive.drive)
 app.add_typer(data.app, name="data", rich_help_panel="On this machine")
-app.add_typer(tokens.app, name="token", rich_help_panel="Through a service")
+app.add_typer(users.token_app, name="token", rich_help_panel="Through a service")
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may be more than the locale can write
+    """Run the `tiercel` command. An expected error is printed as a message, without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may have characters that the locale cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tiercel")

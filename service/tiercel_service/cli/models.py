@@ -13,7 +13,7 @@ import typer
 from tiercel.errors import InputError
 from tiercel.storage import locate
 from tiercel_service.cli.common import AsJson, CommandFailed, one_line, print_rows, printable, run_folder_of, warn
-from tiercel_service.cli.data import FormatOption, listed
+from tiercel_service.cli.data import FormatOption, list_files
 
 if TYPE_CHECKING:
     from tiercel.inference.described import Described
@@ -27,23 +27,25 @@ _Model = Annotated[
     ),
 ]
 _Step = Annotated[int | None, typer.Option(min=1, help="Which of a run's checkpoints; by default the newest.")]
-_Tokenizer = Annotated[str | None, typer.Option(help="For a model that came without one.")]
+_Tokenizer = Annotated[str | None, typer.Option(help="The tokenizer, for a model that came without one.")]
 
 
-def _anchored(tokenizer: str | None) -> str | None:
+def _absolute(tokenizer: str | None) -> str | None:
+    """Make a tokenizer's relative path absolute. A Hugging Face name stays as it is."""
     from tiercel.resolving.paths import anchor_name
 
     return tokenizer and anchor_name(tokenizer, Path.cwd())
 
 
-def _open(model: str, step: int | None, tokenizer: str | None) -> tuple["Griffin", "Described"]:
-    """On a GPU, if there is one."""
+def _load_model(model: str, step: int | None, tokenizer: str | None) -> tuple["Griffin", "Described"]:
+    """Load a model and its description. The model goes on a GPU, if there is one."""
     import torch
 
     from tiercel.inference.described import describe
     from tiercel.model.loading import load_griffin
 
-    described = describe(folder := locate(model), _anchored(tokenizer), step)
+    folder = locate(model)
+    described = describe(folder, _absolute(tokenizer), step)
     return load_griffin(folder, step).to("cuda" if torch.cuda.is_available() else "cpu"), described
 
 
@@ -54,9 +56,11 @@ def export(
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, or its URL.")],
     step: _Step = None,
     check: Annotated[bool, typer.Option(help="Compare with transformers, which holds the whole model.")] = True,
-    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of the weights.")] = "float32",
+    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="The dtype of the weights.")] = "float32",
     tokenizer: _Tokenizer = None,
-    modelling_file: Annotated[bool, typer.Option("--modelling-file", help="Even if RecurrentGemma fits.")] = False,
+    modelling_file: Annotated[
+        bool, typer.Option("--modelling-file", help="Write a modelling file, even if RecurrentGemma fits.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder: safetensors, the tokenizer and a model card."""
     from tiercel.errors import RunFailed
@@ -66,7 +70,7 @@ def export(
     options = {"check": check, "modelling_file": modelling_file}
     try:
         done = exporting.export(
-            RunFolder(run_folder_of(run_dir)), locate(out), step, dtype=dtype, tokenizer=_anchored(tokenizer), **options
+            RunFolder(run_folder_of(run_dir)), locate(out), step, dtype=dtype, tokenizer=_absolute(tokenizer), **options
         )
     except InputError:
         raise
@@ -96,8 +100,10 @@ def evaluate(
     tasks: Annotated[list[str] | None, typer.Option("--task", help="A file of multiple-choice questions.")] = None,
     step: _Step = None,
     seq_length: Annotated[int | None, typer.Option(min=1, help="By default the one it was trained with.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="From the start of each source.")] = None,
-    kind: Annotated[Literal["text", "chat", "completion"], typer.Option(help="Of the sources.")] = "text",
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Read only this many from the start of each source.")
+    ] = None,
+    kind: Annotated[Literal["text", "chat", "completion"], typer.Option(help="The kind of the sources.")] = "text",
     text_key: Annotated[str, typer.Option(help="The JSON key or Parquet column.")] = "text",
     text_format: FormatOption = None,
     tokenizer: _Tokenizer = None,
@@ -118,15 +124,16 @@ def evaluate(
     if kind != "text" and (text_key != "text" or text_format == "text"):
         raise InputError(f"{kind} records are JSONL or Parquet with fixed keys; leave out --text-key and --format")
     for source in sources or ():  # before a large model is loaded
-        listed(source, reading)
+        list_files(source, reading)
     model = run_folder_of(model)
-    griffin, described = _open(model, step, tokenizer)
+    griffin, described = _load_model(model, step, tokenizer)
     described = described._replace(seq_length=seq_length or described.seq_length)
-    texts, data = [(source, reading) for source in sources or ()], described.data
+    texts = [(source, reading) for source in sources or ()]
+    data = described.data
     losses = []
     if data and not (texts or tasks):
         tasks = list(data.tasks)
-        if seq_length or max_tokens:  # that is another measure, for which only whole sources will do
+        if seq_length or max_tokens:  # this is not the run's val_loss, so it needs whole validation sources
             texts = [(each.path, data.reading(each)) for each in data.validation or ()]
         else:
             losses = evaluation.evaluate_held_out(griffin, described, RunFolder(model), step, byte_progress)
@@ -138,8 +145,9 @@ def evaluate(
         raise InputError(f"{model} has no held-out set or data.tasks of its own; name a source, or a --task")
     scores = [evaluation.score_task(griffin, described, task, byte_progress) for task in tasks or ()]
     losses += [evaluation.evaluate(griffin, described, *text, max_tokens, byte_progress) for text in texts]
-    for each in (each for each in losses if each.too_long):
-        warn(f"{each.too_long:,} records of {each.source} are too long for --seq-length, and are left out.")
+    for each in losses:
+        if each.too_long:
+            warn(f"{each.too_long:,} records of {each.source} are too long for --seq-length, and are left out.")
     if as_json:
         print(json.dumps([*(each._asdict() for each in losses), *(each._asdict() for each in scores)]))
     else:
@@ -149,8 +157,14 @@ def evaluate(
 def _print_results(losses: list["Evaluation"], scores: list["Accuracy"]) -> None:
     if losses:
         rows = [
-            [source, f"{tokens:,}", f"{loss:.4f}", f"{perplexity:.2f}", bits and f"{bits:.4f}"]
-            for source, tokens, loss, perplexity, bits, _ in losses
+            [
+                each.source,
+                f"{each.tokens:,}",
+                f"{each.loss:.4f}",
+                f"{each.perplexity:.2f}",
+                each.bits_per_byte and f"{each.bits_per_byte:.4f}",
+            ]
+            for each in losses
         ]
         print_rows([["SOURCE", "TOKENS", "LOSS", "PERPLEXITY", "BITS PER BYTE"], *rows])
     if scores:
@@ -163,57 +177,66 @@ def generate(
     prompt: Annotated[str, typer.Option(help="The beginning of a document, or with --chat a message.")] = "",
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt, or else each line of input.")] = False,
     system: Annotated[str | None, typer.Option(help="A chat's system message.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="It also stops where the document or turn ends.")] = 200,
+    max_tokens: Annotated[int, typer.Option(min=1, help="It also stops where the document or turn eos_tokens.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int | None, typer.Option(min=1, help="Choose among only so many tokens.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample from only the k likeliest tokens.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63)] = 0,
     step: _Step = None,
     tokenizer: _Tokenizer = None,
 ) -> None:
-    """Print a prompt and how the model goes on, or chat with it."""
+    """Print a prompt and the model's continuation of it, or chat with the model."""
     from tiercel.data.encoding import prompt_tokens
     from tiercel.inference import generation
 
     if system is not None and not chat:
         raise InputError("--system belongs to a chat; add --chat")
-    griffin, described = _open(run_folder_of(model), step, tokenizer)
-    reader, rules, ends = described.require_tokenizer(), described.rules, described.end_tokens
-    vocabulary = max(reader.vocabulary, (rules.eod_token_id or 0) + 1)
-    go_on = partial(
+    griffin, described = _load_model(run_folder_of(model), step, tokenizer)
+    codec = described.require_tokenizer()
+    rules = described.rules
+    eos_tokens = described.end_tokens
+    vocabulary = max(codec.vocabulary, (rules.eod_token_id or 0) + 1)
+    sample_tokens = partial(
         generation.generate, griffin, temperature=temperature, vocabulary=vocabulary, top_k=top_k, seed=seed
     )
     if chat:
-        _chat(described, go_on, max_tokens, prompt, system)
+        _chat(described, sample_tokens, max_tokens, prompt, system)
         return
-    (tokens,) = prompt_tokens([_valid(prompt)], reader, rules)
-    if not (tokens or ends):
+    (tokens,) = prompt_tokens([_valid_utf8(prompt)], codec, rules)
+    if not (tokens or eos_tokens):
         raise InputError(
-            "this tokenizer has no token that ends a document, so there is none to begin with; give --prompt"
+            "this tokenizer has no token that eos_tokens a document, so there is none to begin with; give --prompt"
         )
-    tokens += takewhile(lambda token: token not in ends, islice(go_on(tokens[:] or ends[:1]), max_tokens))
-    _say(reader.decode(tokens[rules.opening_token is not None :]))
+    context = tokens[:] or eos_tokens[:1]  # an empty prompt starts after the end of a document
+    sampled = islice(sample_tokens(context), max_tokens)
+    tokens += takewhile(lambda token: token not in eos_tokens, sampled)
+    if rules.opening_token is not None:
+        tokens = tokens[1:]  # without BOS
+    _print_generated(codec.decode(tokens))
 
 
 def _chat(
     described: "Described",
-    go_on: Callable[[list[int]], Iterator[int]],
+    sample_tokens: Callable[[list[int]], Iterator[int]],
     max_tokens: int,
     prompt: str,
     system: str | None,
 ) -> None:
     from tiercel.inference.chatting import reply
 
-    described.chat_template()  # before anything is typed
-    messages = [] if system is None else [{"role": "system", "content": _valid(system)}]
-    for line in [prompt] if prompt else filter(None, map(str.strip, sys.stdin)):
-        messages.append({"role": "user", "content": _valid(line)})
-        _say(answer := reply(described, {"messages": messages}, go_on, max_tokens))
+    described.chat_template()  # raises if there is none, before the user has typed anything
+    messages = [] if system is None else [{"role": "system", "content": _valid_utf8(system)}]
+    lines = [prompt] if prompt else filter(None, map(str.strip, sys.stdin))
+    for line in lines:
+        messages.append({"role": "user", "content": _valid_utf8(line)})
+        answer = reply(described, {"messages": messages}, sample_tokens, max_tokens)
+        _print_generated(answer)
         messages.append({"role": "assistant", "content": answer})
 
 
-def _valid(typed: str) -> str:
+def _valid_utf8(typed: str) -> str:
+    """Replace the surrogates that stand for invalid bytes in an argument or a typed line."""
     return typed.encode(errors="replace").decode()
 
 
-def _say(text: str) -> None:
+def _print_generated(text: str) -> None:
     print(printable(text) if sys.stdout.isatty() else text, flush=True)

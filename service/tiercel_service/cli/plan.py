@@ -1,16 +1,18 @@
-"""`tiercel plan`."""
+"""The commands that work on a spec without running it: `plan` and `import-nemo`."""
 
 import gc
 import json
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tiercel.errors import InputError
+from tiercel.errors import InputError, SpecError
 from tiercel.plan.hardware import GpuName
 from tiercel_service.cli.common import (
     AsJson,
@@ -30,24 +32,26 @@ if TYPE_CHECKING:
     from tiercel.plan.plan import Plan
     from tiercel.ray_cluster.capacity import Capacity
 
-_SHOWN = 8  # entries of a list
+_SHOWN = 8  # the most entries of a list that are printed
 
 
 def _this_machine() -> "Capacity":
+    """Describe this machine as a cluster of one node."""
     from tiercel.data.cgroup_limits import usable_cpus, usable_memory
     from tiercel.ray_cluster.capacity import Capacity
 
     node = {"CPU": float(usable_cpus()), "memory": float(usable_memory())}
     if shutil.which("nvidia-smi"):  # torch would take seconds to import
         query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-        sizes = [
-            int(word) for word in subprocess.run(query, capture_output=True, text=True).stdout.split() if word.isdigit()
-        ]
-        node.update({"GPU": len(sizes), "gpu_memory": min(sizes) * 2**20} if sizes else {})
+        output = subprocess.run(query, capture_output=True, text=True).stdout
+        sizes_mib = [int(word) for word in output.split() if word.isdigit()]
+        if sizes_mib:
+            node.update({"GPU": len(sizes_mib), "gpu_memory": min(sizes_mib) * 2**20})
     return Capacity([node], [node])
 
 
 def _measurements(name: str) -> "Sequence[Measurement]":
+    """Read the measured throughput of a job, a run folder or a GPU check's report."""
     from tiercel.plan.measured import STEPS_READ, from_records, read_measurements
     from tiercel.spec.job import JobSpec
 
@@ -56,7 +60,8 @@ def _measurements(name: str) -> "Sequence[Measurement]":
     with connected() as client:
         job = client.job(name)
         records = [dict(record) for record in client.metrics(name, from_step=max(1, job["step"] - STEPS_READ))]
-    if not (found := from_records(name, JobSpec.restore(job["spec"]), records)):
+    found = from_records(name, JobSpec.restore(job["spec"]), records)
+    if not found:
         raise InputError(f"--measured {name}: it has too few timed steps to tell a speed; name another")
     return [found]
 
@@ -65,13 +70,15 @@ def plan(
     spec_file: SpecFile,
     overrides: Overrides = None,
     gpu_memory_gib: Annotated[
-        float | None, typer.Option(min=0.001, help="Plan for such GPUs, not this machine.")
+        float | None, typer.Option(min=0.001, help="Plan for GPUs with this much memory, not for this machine.")
     ] = None,
     as_json: AsJson = False,
-    gpu: Annotated[GpuName | None, typer.Option(help="Give time and layouts on these.", case_sensitive=False)] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, max=2**20, help="How many. By default workers.count.")] = None,
+    gpu: Annotated[
+        GpuName | None, typer.Option(help="Estimate time and layouts on this GPU.", case_sensitive=False)
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, max=2**20, help="How many GPUs. By default workers.count.")] = None,
     gpus_per_node: Annotated[int | None, typer.Option(min=1, help="By default 8.")] = None,
-    price: Annotated[float | None, typer.Option(min=0, max=10**9, help="Of a worker for an hour.")] = None,
+    price: Annotated[float | None, typer.Option(min=0, max=10**9, help="The price of a worker-hour.")] = None,
     measured: Annotated[
         str | None, typer.Option(metavar="RUN", help="Take the speed of a job, a run folder or a GPU check's report.")
     ] = None,
@@ -85,16 +92,21 @@ def plan(
 
     document = read_document(spec_file, overrides or ())
     spec = validate_spec(document, has_engine=True if gpu or gpu_memory_gib else None, needs_corpus=False)
-    question = PlanOptions(gpu, gpus, gpus_per_node, price, _measurements(measured) if measured else (), bool(measured))
-    made = make_plan(spec, _this_machine(), int(gpu_memory_gib * 2**30) if gpu_memory_gib else None, question)
+    measurements = _measurements(measured) if measured else ()
+    options = PlanOptions(gpu, gpus, gpus_per_node, price, measurements, bool(measured))
+    gpu_memory = int(gpu_memory_gib * 2**30) if gpu_memory_gib else None
+    made = make_plan(spec, _this_machine(), gpu_memory, options)
     if as_json:
         print(json.dumps(asdict(made)))
     else:
-        _print(made)
+        _print_plan(made)
 
 
-def _some(entries: list[str]) -> str:
-    return ", ".join(entries if len(entries) <= _SHOWN else [*entries[: _SHOWN - 2], "...", entries[-1]])
+def _abridged(entries: list[str]) -> str:
+    """Join entries with commas, leaving out the middle of a long list."""
+    if len(entries) > _SHOWN:
+        entries = [*entries[: _SHOWN - 2], "...", entries[-1]]
+    return ", ".join(entries)
 
 
 def _amount(value: float) -> str:
@@ -121,52 +133,88 @@ def _print_layouts(made: "Plan") -> None:
         print_rows(rows)
 
 
-def _print(made: "Plan") -> None:
+def _work_rows(made: "Plan") -> list[list[str]]:
+    """Describe the model, the schedule and the data."""
     active = f", {made.active_parameters:,} active" if made.active_parameters != made.parameters else ""
-    memory, peak = asdict(made.memory), max(made.learning_rate, key=lambda rate: rate.lr)
+    stages = [f"{stage.global_batch_size} from step {stage.from_step:,}" for stage in made.batch_stages]
+    peak = max(made.learning_rate, key=lambda point: point.lr)
     rows = [
         ["parameters", f"{made.parameters:,}{active}"],
         ["length", f"{made.total_steps:,} steps, {made.total_samples:,} samples, {made.total_tokens:,} tokens"],
         ["compute", f"{made.flops:.3g} FLOPs on {made.accelerator.upper()}s, in {made.precision}"],
-        [
-            "batch size",
-            _some([f"{stage.global_batch_size} from step {stage.from_step:,}" for stage in made.batch_stages]),
-        ],
+        ["batch size", _abridged(stages)],
         ["learning rate", f"{peak.lr:.3g} at step {peak.step:,}, ending at {made.learning_rate[-1].lr:.3g}"],
     ]
-    for source in (source for source in made.sources if not source.missing):
-        about = "about " * source.estimated
-        rows.append(
-            ["source", f"{source.path}: {about}{source.tokens:,} tokens, {about}{source.epochs or 0:.3g} epochs"]
-        )
+    for source in made.sources:
+        if not source.missing:
+            about = "about " if source.estimated else ""
+            amounts = f"{about}{source.tokens:,} tokens, {about}{source.epochs or 0:.3g} epochs"
+            rows.append(["source", f"{source.path}: {amounts}"])
     if made.counted < 1:
         padding = sum(s.share * s.padding * phase.tokens for phase in made.phases for s in phase.sources)
         rows.append(["in the loss", f"{made.counted:.1%} of the tokens; {padding / made.total_tokens:.1%} are padding"])
-    total, save_buffer = size_in_words(memory.pop("total")), size_in_words(memory.pop("save_buffer"))
-    rows += [
-        [
-            "memory per worker",
-            f"{total}: " + ", ".join(f"{part} {size_in_words(count)}" for part, count in memory.items()),
-        ],
+    return rows
+
+
+def _resource_rows(made: "Plan") -> list[list[str]]:
+    """Describe the memory, storage, workers, time and money that the job needs."""
+    memory = asdict(made.memory)
+    total = size_in_words(memory.pop("total"))
+    save_buffer = size_in_words(memory.pop("save_buffer"))
+    parts = ", ".join(f"{part} {size_in_words(count)}" for part, count in memory.items())
+    rows = [
+        ["memory per worker", f"{total}: {parts}"],
         ["checkpoint", f"{size_in_words(made.checkpoint_bytes)}; a worker copies {save_buffer} to host memory to save"],
         ["storage", f"up to {made.most_checkpoints:,} checkpoints, {size_in_words(made.storage_bytes)}"],
-        *[["milestones", _some([f"{each.step:,} ({each.reason})" for each in made.milestones])]]
-        * bool(made.milestones),
-        ["no worker idles at", _some([str(count) for count in made.efficient_worker_counts]) or "no count"],
-        ["fits", "yes" if made.cluster.fits else "no"],
     ]
+    if made.milestones:
+        rows.append(["milestones", _abridged([f"{each.step:,} ({each.reason})" for each in made.milestones])])
+    rows.append(["no worker idles at", _abridged([str(count) for count in made.efficient_worker_counts]) or "no count"])
+    rows.append(["fits", "yes" if made.cluster.fits else "no"])
     if forecast := made.forecast:
-        rows.append(
-            ["time", f"{_span(forecast.seconds, duration_in_words)} on the {forecast.hardware}, as an estimate"]
-        )
+        duration = _span(forecast.seconds, duration_in_words)
+        rows.append(["time", f"{duration} on the {forecast.hardware}, as an estimate"])
         rows.append(["worker-hours", _span(forecast.worker_hours, _amount)])
-        rows += [["cost", _span(forecast.cost, _amount)]] if forecast.cost else []
-    print_rows(rows)
+        if forecast.cost:
+            rows.append(["cost", _span(forecast.cost, _amount)])
+    return rows
+
+
+def _print_plan(made: "Plan") -> None:
+    print_rows([*_work_rows(made), *_resource_rows(made)])
     _print_layouts(made)
-    for phase in made.phases if len(made.phases) > 1 else ():
-        lines = phase_lines(asdict(phase), estimated=any(source.estimated for source in made.sources))
-        print(*map(one_line, lines), sep="\n")
+    if len(made.phases) > 1:
+        estimated = any(source.estimated for source in made.sources)
+        for phase in made.phases:
+            for line in phase_lines(asdict(phase), estimated=estimated):
+                print(one_line(line))
     for assumption in made.assumptions:
         print(one_line(f"assumed: {assumption}"))
     for warning in made.warnings:
         print(one_line(f"warning: {warning}"))
+
+
+def import_nemo(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A NeMo Griffin YAML.")]) -> None:
+    """Print a NeMo Griffin config as a spec, and list what was not carried over or differs."""
+    import yaml
+
+    from tiercel.nemo import NemoConfig
+    from tiercel.spec.documents import parse_document
+    from tiercel.spec.job import JobSpec
+    from tiercel.spec.text import read_text
+
+    document = parse_document(read_text(config), str(config))
+    try:
+        nemo = NemoConfig(document)
+    except InputError as error:
+        raise InputError(f"{config}: {error}") from None
+    is_utf8 = sys.stdout.encoding == "utf-8"  # otherwise YAML's own escapes keep the text whole
+    print(yaml.safe_dump(nemo.spec(), sort_keys=False, default_flow_style=None, allow_unicode=is_utf8), end="")
+    notes = [f"not carried over: {line}" for line in nemo.left_behind()]
+    notes += [f"differs: {line}" for line in nemo.differences()]
+    try:
+        JobSpec.parse(nemo.spec())
+    except SpecError as error:
+        notes += [f"still to mend: {problem}" for problem in error.problems]
+    for note in notes:
+        print(one_line(note), file=sys.stderr)

@@ -33,8 +33,12 @@ def _console() -> Console:
 
 @contextmanager
 def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that reports more bytes as done. In a log, work of a moment leaves no line."""
-    console, printed_at = _console(), time.monotonic()
+    """Show progress through `total` bytes, and yield a function that reports more of them as done.
+
+    Without a terminal it prints a line every few seconds, so short work prints nothing.
+    """
+    console = _console()
+    printed_at = time.monotonic()
     columns = (TextColumn(one_line(title).replace("{", "{{").replace("}", "}}"), markup=False), BarColumn(20))
     bar = Progress(
         *columns,
@@ -58,8 +62,11 @@ def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 class ProgressView:
+    """Shows a job's events as they arrive. Use it as a context manager."""
+
     def __init__(self, spec: JobSpec) -> None:
-        self._timetable, self._clock = cache(partial(Timetable, spec)), Clock()  # by the number of workers
+        self._timetable = cache(partial(Timetable, spec))  # by the number of workers
+        self._clock = Clock()
         self._console = _console()
         self._bar = Progress(
             BarColumn(bar_width=20),
@@ -82,45 +89,50 @@ class ProgressView:
         self._bar.stop()
 
     def show(self, kind: str, data: dict[str, Any]) -> None:
+        """Show one event. Kinds that a user need not see are ignored."""
         match kind:
             case "metrics":
                 self._show_step(data)
             case "state":
-                self._say(data["state"] + (f": {data['reason']}" if data["reason"] else ""))
+                self._print(data["state"] + (f": {data['reason']}" if data["reason"] else ""))
             case "start":
-                self._say(
+                self._print(
                     f"attempt {data['attempt']} from step {data['step']}: {data['workers']} x "
                     f"{data['accelerator']}, precision {data['precision']}"
                 )
             case "waiting":
-                self._say(data["reason"])
+                self._print(data["reason"])
             case "warning":
-                self._say(f"warning: {data['message']}")
+                self._print(f"warning: {data['message']}")
             case "checkpoint":
-                self._say(f"saved step {data['step']}")
+                self._print(f"saved step {data['step']}")
             case "spike":
-                (first, end), cure = data["samples"], "; rolling back to skip them" * data["rollback"]
-                self._say(
+                first, end = data["samples"]
+                action = "; rolling back to skip them" if data["rollback"] else ""
+                self._print(
                     f"the loss spiked from {data['baseline']:.2f} to {data['loss']:.2f} in steps "
-                    f"{data['from_step']} to {data['to_step']}, samples [{first}, {end}){cure}"
+                    f"{data['from_step']} to {data['to_step']}, samples [{first}, {end}){action}"
                 )
             case "damaged":
-                self._say(f"passing over the checkpoint of step {data['step']}: {data['reason']}")
+                self._print(f"passing over the checkpoint of step {data['step']}: {data['reason']}")
             case "end" if data["outcome"] == "next_phase":
-                self._say(data["reason"])
+                self._print(data["reason"])
             case "end" if data["outcome"] in GOES_ON:
-                self._say(f"restarting: {data['reason']}")
+                self._print(f"restarting: {data['reason']}")
             case "rewind":
-                self._say(f"back from step {data['from_step']} to the checkpoint of step {data['step']}")
+                self._print(f"back from step {data['from_step']} to the checkpoint of step {data['step']}")
 
     def _show_step(self, record: dict[str, Any]) -> None:
-        self._clock = self._clock.after(record, timetable := self._timetable(record["workers"]))
-        left = f"  {duration_in_words(seconds)} left" if (seconds := self._clock.seconds_left(timetable)) else ""
+        timetable = self._timetable(record["workers"])
+        self._clock = self._clock.after(record, timetable)
+        seconds = self._clock.seconds_left(timetable)
+        left = f"  {duration_in_words(seconds)} left" if seconds else ""
         self._bar.update(self._task, completed=record["step"], description=_summary(record) + left)
         is_due = self._bar.disable and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
         is_notable = "val_loss" in record or record["skipped"] or record["global_batch_size"] != self._batch_size
         if is_due or is_notable or record["step"] == self._total_steps:
-            self._batch_size, self._printed_at = record["global_batch_size"], time.monotonic()
+            self._batch_size = record["global_batch_size"]
+            self._printed_at = time.monotonic()
             line = f"step {record['step']}/{self._total_steps}  {_summary(record)}"
             line += f"  {record['tokens_per_second']:,.0f} tokens/s"
             if record.get("moe_drop_rate"):
@@ -133,7 +145,9 @@ class ProgressView:
                 line += f"  {task} {'not finite' if accuracy is None else format(accuracy, '.1%')}"
             if "loss_scale" in record:
                 line += f"  loss scale {record['loss_scale']:g}"
-            self._say(line + ("  update skipped" if record["skipped"] else "") + left)
+            if record["skipped"]:
+                line += "  update skipped"
+            self._print(line + left)
 
-    def _say(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         self._console.print(one_line(line))

@@ -19,6 +19,7 @@ _WATCH_EVERY_S = 1
 
 
 def print_sweep(sweep: Sweep, as_json: bool) -> None:
+    """Print a sweep's jobs, best first, with their points of the grid."""
     if as_json:
         print(json.dumps(sweep))
         return
@@ -39,16 +40,18 @@ def print_sweep(sweep: Sweep, as_json: bool) -> None:
     print(remark, file=sys.stderr)
 
 
-def _grid(entries: list[str], folder: Path) -> dict[str, list[Any]]:
-    """Each value is read as `--set` would read it."""
+def _parse_grid(entries: list[str], folder: Path) -> dict[str, list[Any]]:
+    """Parse `--grid` options. Each value is read as `--set` would read it, with paths relative to `folder`."""
     from tiercel.resolving.paths import anchored_value
     from tiercel.spec.documents import parse_choices
 
     grid = {}
-    for key, equals, values in (entry.partition("=") for entry in entries):
+    for entry in entries:
+        key, equals, values = entry.partition("=")
         if not (equals and key.strip() and values.strip()):
             raise InputError(f"--grid {key}: write it as key=a,b, for example optimizer.lr=1e-3,3e-3")
-        if (key := key.strip()) in grid:
+        key = key.strip()
+        if key in grid:
             raise InputError(f"--grid {key} is given twice; list all its values at once")
         grid[key] = [anchored_value(key, value, folder) for value in parse_choices(key, values)]
     return grid
@@ -79,18 +82,21 @@ def sweep(
     if not (spec_file or job) or (at and not step.isdecimal()):
         raise InputError("name a spec, or a checkpoint as --from JOB@STEP; without @STEP it is the newest")
     document = read_document(spec_file, overrides or ()) if spec_file else overrides_from_here(overrides or ())
-    values = _grid(grid, spec_file.absolute().parent if spec_file else Path.cwd())
-    start: dict[str, Any] = {"job": job, "step": int(step) if at else None, "overrides": document}
+    values = _parse_grid(grid, spec_file.absolute().parent if spec_file else Path.cwd())
+    base: dict[str, Any] = {"spec": document}
+    if job:
+        base = {"job": job, "step": int(step) if at else None, "overrides": document}
     with connected() as client:
-        made = client.submit_sweep(values, **start if job else {"spec": document}, idempotency_key=idempotency_key)
-        for warning in made["warnings"]:
+        submitted = client.submit_sweep(values, **base, idempotency_key=idempotency_key)
+        for warning in submitted["warnings"]:
             warn(warning)
         if not as_json:
-            print(made["id"], flush=True)
-        made = _wait_for(client, made) if watch else made
+            print(submitted["id"], flush=True)
+        if watch:
+            submitted = _wait_for(client, submitted)
     if watch or as_json:
-        print_sweep(made, as_json)
-    if watch and not any(job["state"] == "succeeded" for job in made["jobs"]):
+        print_sweep(submitted, as_json)
+    if watch and not any(job["state"] == "succeeded" for job in submitted["jobs"]):
         raise typer.Exit(FAILED)
 
 

@@ -15,13 +15,14 @@ from tiercel.storage import locate
 from tiercel_service.cli.common import (
     STOPPED_BY_SIGNAL,
     CommandFailed,
+    DryRun,
     Overrides,
     SpecFile,
     one_line,
     run_folder_of,
     warn,
 )
-from tiercel_service.cli.phases import DryRun, preview_text
+from tiercel_service.cli.phases import preview_text
 
 if TYPE_CHECKING:
     from tiercel.driver.inputs import Inputs
@@ -35,7 +36,7 @@ def train(
     spec_file: SpecFile,
     run_dir: Annotated[str, typer.Option(metavar="DIR", help="The run folder, or its URL. The same one resumes it.")],
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Use local processes, or torchrun's.")] = False,
-    stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after it.")] = None,
+    stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after this step.")] = None,
     overrides: Overrides = None,
     branch_from: Annotated[
         str | None, typer.Option("--from", metavar="RUN_DIR@STEP", help="Start as a branch.")
@@ -56,8 +57,9 @@ def train(
     from tiercel_service.cli.progress import byte_progress
 
     if dry_run:
-        origin, document = _origin(branch_from), read_document(spec_file, overrides or ())
-        _rehearse(validate_spec(document, begun=begun_spec(run_dir, origin)), run_dir, origin, amend=amend)
+        origin = _parse_origin(branch_from)
+        document = read_document(spec_file, overrides or ())
+        _dry_run(validate_spec(document, begun=begun_spec(run_dir, origin)), run_dir, origin, amend=amend)
         return
     launcher: AbstractContextManager[Launcher] = nullcontext(LocalLauncher()) if no_ray else ray_launcher()
     try:
@@ -71,8 +73,9 @@ def train(
                     return
                 stack.enter_context(torchrun.leading())
                 launcher = nullcontext(torchrun)
-            origin, document = _origin(branch_from), read_document(spec_file, overrides or ())
-            spec = validate_spec(document, begun=begun_spec(_lasting(run_dir), origin))
+            origin = _parse_origin(branch_from)
+            document = read_document(spec_file, overrides or ())
+            spec = validate_spec(document, begun=begun_spec(_require_persistent(run_dir), origin))
             result = driver.train(
                 spec,
                 run_dir,
@@ -96,7 +99,8 @@ def train(
         raise typer.Exit(STOPPED_BY_SIGNAL)
 
 
-def _rehearse(spec: "JobSpec", run_dir: str, origin: "Origin | None", *, amend: bool) -> None:
+def _dry_run(spec: "JobSpec", run_dir: str, origin: "Origin | None", *, amend: bool) -> None:
+    """Print what the spec would change in an existing run, or in a branch of one."""
     from tiercel.driver.inputs import continuation
     from tiercel.errors import RunFailed
     from tiercel.plan.preview import preview
@@ -112,14 +116,14 @@ def _rehearse(spec: "JobSpec", run_dir: str, origin: "Origin | None", *, amend: 
 
 
 def _sets_keep_checkpoints(overrides: list[str]) -> bool:
-    """Tell whether the command itself asks for a number, and does not just leave an earlier --set out."""
+    """Tell whether this command sets `train.keep_checkpoints`, as opposed to leaving an earlier --set out."""
     from tiercel.resolving.paths import overrides_from_here
 
     return "keep_checkpoints" in (overrides_from_here(overrides).get("train") or {})
 
 
 def advise(spec: "JobSpec", inputs: "Inputs") -> list[str]:
-    """Give the plan's warnings, from the sources' exact sizes."""
+    """Return the plan's warnings, computed from the sources' exact sizes."""
     from tiercel.plan.plan import make_plan
     from tiercel.plan.sizes import look_up_data
 
@@ -128,19 +132,22 @@ def advise(spec: "JobSpec", inputs: "Inputs") -> list[str]:
 
 
 def announce(inputs: "Inputs") -> None:
+    """Print the keys that change and the phases to come on standard error."""
     from tiercel.plan.preview import preview
 
     found = preview(inputs.earlier or inputs.spec, inputs.spec, inputs.step, inputs.as_manifest(), inputs.tokenizer)
-    print(preview_text(asdict(found) | {"warnings": []}), file=sys.stderr, flush=True)  # `advise` has them
+    print(preview_text(asdict(found) | {"warnings": []}), file=sys.stderr, flush=True)  # `advise` gives the warnings
 
 
-def _lasting(run_dir: str) -> str:
+def _require_persistent(run_dir: str) -> str:
+    """Refuse a run folder inside Ray's temporary copy of a job's working folder."""
     if "working_dir_files" in locate(run_dir).parts:
-        raise InputError(f"--run-dir {run_dir} is in Ray's passing copy of the working folder; give an absolute path")
+        raise InputError(f"--run-dir {run_dir} is in Ray's temporary copy of the working folder; give an absolute path")
     return run_dir
 
 
-def _origin(text: str | None) -> "Origin | None":
+def _parse_origin(text: str | None) -> "Origin | None":
+    """Parse the value of `--from`, which is RUN_DIR@STEP."""
     from tiercel.runs.manifest import Origin
 
     if text is None:
@@ -153,7 +160,7 @@ def _origin(text: str | None) -> "Origin | None":
 
 @contextmanager
 def watch(spec: "JobSpec") -> Iterator["Listener"]:
-    """Show the run's events as they happen. A reader that falls behind holds nothing up."""
+    """Yield a listener that shows the run's events. It prints from a thread, so a slow reader never blocks the run."""
     from tiercel_service.cli.progress import ProgressView
 
     with ProgressView(spec) as view, ThreadPoolExecutor(1, "progress") as printer:
