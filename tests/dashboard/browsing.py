@@ -1,3 +1,5 @@
+"""Helpers that drive the dashboard and read its charts."""
+
 import shutil
 
 from playwright.sync_api import expect
@@ -13,11 +15,16 @@ _PIXEL = """(plot, [x, y]) => {
 
 
 class Browser:
+    """Headless Chromium. `faults` collects page errors, requests to other hosts, and URLs that hold the token."""
+
     def __init__(self, playwright):
-        require(chromium := shutil.which("chromium"), "Chromium is not installed")
-        self._chromium, self.faults = playwright.chromium.launch(executable_path=chromium), []
+        chromium = shutil.which("chromium")
+        require(chromium, "Chromium is not installed")
+        self._chromium = playwright.chromium.launch(executable_path=chromium)
+        self.faults = []
 
     def open(self, url, token, address="", **device):
+        """Open the dashboard at an address, and sign in if there is a token."""
         page = self._chromium.new_page(**device)
         page.on("pageerror", self.faults.append)
         page.on("request", lambda asked: self._check(asked.url, url, token))
@@ -49,20 +56,26 @@ def section(page, name):
 
 
 def chart(page, name):
-    expect((plot := section(page, name).locator(".plot")).locator(".main-svg").first).to_be_visible()
+    """Wait until the named chart has been drawn, and return its plot."""
+    plot = section(page, name).locator(".plot")
+    expect(plot.locator(".main-svg").first).to_be_visible()
     return plot
 
 
 def drawn(page, name):
+    """Return the name, x and y of each trace of the named chart."""
     return chart(page, name).evaluate("plot => plot.data.map(({name, x, y}) => ({name, x, y}))")
 
 
 def pixel(page, name, x, y):
-    (plot := chart(page, name)).evaluate("plot => plot.scrollIntoView({block: 'center'})")
+    """Scroll the named chart into view, and return the screen position of a data point."""
+    plot = chart(page, name)
+    plot.evaluate("plot => plot.scrollIntoView({block: 'center'})")
     return plot.evaluate(_PIXEL, [x, y])
 
 
 def until(page, condition):
+    """Poll `condition` until it returns something true, and return that."""
     for _ in range(600):
         if found := condition():
             return found
@@ -71,7 +84,7 @@ def until(page, condition):
 
 
 def tab_to(page, target):
-    """By keyboard alone."""
+    """Move the focus to `target` with the Tab key alone."""
     expect(target).to_be_visible()
     for _ in range(150):
         if target.evaluate("element => element === document.activeElement"):

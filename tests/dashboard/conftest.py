@@ -18,7 +18,8 @@ from tiercel_service.settings import Settings
 def browser():
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield (opened := Browser(playwright))
+        opened = Browser(playwright)
+        yield opened
     assert not opened.faults
 
 
@@ -34,8 +35,10 @@ def api(service):
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_level="warning", lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
-        url, headers = f"http://127.0.0.1:{listener.getsockname()[1]}", {"Authorization": f"Bearer {service.token}"}
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        headers = {"Authorization": f"Bearer {service.token}"}
         with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as client:
             yield client
         server.should_exit = server.force_exit = True

@@ -56,7 +56,8 @@ def test_every_page(api, service, text, visit, tmp_path, device):
         go(address, f"empty-{address.replace('/', '-')}", words)
 
     job, sweep = tuned(api, service, text, tmp_path), swept(api, service, text, [1e-3, 1e-2])
-    move(service, failed := submit(api, f"name={'long' * 60}").json()["id"], "failed", "a worker ran out of memory")
+    failed = submit(api, f"name={'long' * 60}").json()["id"]
+    move(service, failed, "failed", "a worker ran out of memory")
     api.put("/limits/*", json={"max_workers": 8})
     go("", "jobs", "rates")
     go("sweeps", "sweeps", sweep["id"])
@@ -69,7 +70,10 @@ def test_every_page(api, service, text, visit, tmp_path, device):
     go("new", "editor-wrong", "Line 1")
     go(f"jobs/{job}", "job", "Every step is drawn")
     chart(page, "Workers")
-    (button(page, "Branch").tap if "has_touch" in device else button(page, "Branch").click)()
+    if "has_touch" in device:
+        button(page, "Branch").tap()
+    else:
+        press(page, "Branch")
     page.get_by_label("Overrides").fill("train.max_steps=20")
     go(f"jobs/{job}", "branch", "After step 10")
     press(page, "Close")

@@ -68,8 +68,9 @@ def test_a_long_run_shows_its_trend_and_every_spike_and_leads_to_their_text(api,
     reads_the_spike(phone)
 
 
-def test_phases_sources_tasks_counted_tokens_pins_and_previews(api, service, text, visit, tmp_path):
-    page = visit(f"jobs/{(job := tuned(api, service, text, tmp_path))}")
+def test_phases_sources_tasks_loss_masks_pins_and_previews(api, service, text, visit, tmp_path):
+    job = tuned(api, service, text, tmp_path)
+    page = visit(f"jobs/{job}")
     expect(chart(page, "Loss").locator(".annotation-text")).to_have_text(["phase first", "phase anneal"])
     marks = loss_with_checkpoints(page)[2:]
     assert {mark["name"]: mark["x"] for mark in marks} == {"milestone": [6, 10], "checkpoint": [8]}
@@ -94,12 +95,14 @@ def test_phases_sources_tasks_counted_tokens_pins_and_previews(api, service, tex
 
 
 def test_a_sweep_is_ranked_and_a_comparison_outlives_a_deleted_job(api, service, text, visit):
-    page = visit(f"sweeps/{(sweep := swept(api, service, text, [1e-4, 1e-2, 1e-3]))['id']}")
+    sweep = swept(api, service, text, [1e-4, 1e-2, 1e-3])
+    page = visit(f"sweeps/{sweep['id']}")
     expect(page.locator("tbody a")).to_have_text(["0.01", "0.001", "0.0001"])
     assert [line["name"] for line in drawn(page, "Loss")] == [
         f"rates, optimizer.lr={lr}" for lr in (0.01, 0.001, 0.0001)
     ]
-    page.evaluate("jobs => location.hash = `#/compare/${jobs}`", jobs := list(sweep["points"]))
+    jobs = list(sweep["points"])
+    page.evaluate("jobs => location.hash = `#/compare/${jobs}`", jobs)
     expect(page.get_by_role("region", name="Differences")).to_contain_text("optimizer.lr0.00010.010.001")
     api.delete(f"/jobs/{jobs[0]}")
     expect(page.get_by_text(f"{jobs[0]} has been deleted")).to_be_visible()

@@ -42,7 +42,8 @@ def assert_shown_as_text(locator):
 
 def submit_from_the_editor(page):
     page.get_by_role("link", name="New job").click()
-    (box := page.get_by_label("Spec")).fill(SPEC)
+    box = page.get_by_label("Spec")
+    box.fill(SPEC)
     expect(page.locator(".problems p", has_text="did you mean global_batch_size")).to_contain_text("Line 7")
     box.fill(SPEC.replace("sise", "size"))
     until(page, lambda: button(page, "Submit").is_enabled() and set(drawn(page, "Global batch size")[0]["y"]) == {16})
@@ -76,7 +77,8 @@ def test_a_job_from_the_editor_to_its_branch_and_its_download(browser, service, 
     press(page, "Pause")
     expect(state).to_have_text("paused")
     expect(page.get_by_role("heading", name="Capacity advisor")).to_be_visible()
-    expect(load_map := page.locator(".heatmaplayer image")).to_be_visible()
+    load_map = page.locator(".heatmaplayer image")
+    expect(load_map).to_be_visible()
     expect(page.locator(".plot", has=load_map).locator(".xtick text")).to_have_text(["0", "1", "2", "3"])
     paused_at, run_dir = service.client.job(job)["step"], service.home / "runs" / job
     with next((run_dir / "logs").iterdir()).open("a") as log:

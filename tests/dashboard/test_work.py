@@ -31,7 +31,7 @@ train: {max_steps: 10}
 
 
 def test_the_list_keeps_clicks_selection_focus_and_place_while_500_jobs_change(service, text, visit):
-    spec, chance, done = JobSpec.parse(document(text)), random.Random(0), threading.Event()
+    spec, rng, done = JobSpec.parse(document(text)), random.Random(0), threading.Event()
     with service.database.writing() as session:
         named = (spec.model_copy(update={"name": f"run {n} " + "long" * 60 * (n % 2)}) for n in range(500))
         jobs = [enqueue(session, new_job(f"user{n % 2}", None, None), each).id for n, each in enumerate(named)]
@@ -40,12 +40,13 @@ def test_the_list_keeps_clicks_selection_focus_and_place_while_500_jobs_change(s
         while not done.wait(0.02):
             move(
                 service,
-                chance.choice(jobs[400:] * 4 + jobs),
-                *chance.choice([("queued", "wait " * 50), ("paused", None)]),
+                rng.choice(jobs[400:] * 4 + jobs),
+                *rng.choice([("queued", "wait " * 50), ("paused", None)]),
             )
 
     page = visit()
-    (thread := threading.Thread(target=churn)).start()
+    thread = threading.Thread(target=churn)
+    thread.start()
     try:
         press(page, "Older")
         expect(page.locator("tbody a").first).to_contain_text("run 449")
@@ -79,9 +80,8 @@ def test_the_editor(api, service, visit):
     token, _ = as_user(api, "one", "user")
     page = visit("new", token["token"])
     expect(page.locator("#who")).to_have_text("one (user)")
-    (box := page.get_by_label("Spec")).fill(
-        SPEC.replace("32}", "0, x: 1}").replace("text\ntrain", "text\n      kind: 1\ntrain")
-    )
+    box = page.get_by_label("Spec")
+    box.fill(SPEC.replace("32}", "0, x: 1}").replace("text\ntrain", "text\n      kind: 1\ntrain"))
     expect(page.locator(".gutter .wrong")).to_have_text(["5", "10"])
     expect(page.locator(".problems p")).to_have_count(3)
     box.fill(SPEC + "name: again\n")
@@ -123,7 +123,8 @@ def test_nobody_sees_a_button_that_would_be_refused(api, service, visit):
     (one, mine), (two, _), (viewer, _) = (
         as_user(api, *who) for who in (("one", "user"), ("two", "user"), ("v", "viewer"))
     )
-    api.post(f"/jobs/{(job := submit(api, **mine).json()['id'])}/pause")
+    job = submit(api, **mine).json()["id"]
+    api.post(f"/jobs/{job}/pause")
     for token, enabled in ((one, ["Cancel", "Copy to the editor"]), (two, ["Copy to the editor"]), (viewer, [])):
         page = visit(f"jobs/{job}", token["token"])
         expect(page.get_by_text("only an admin can resume it")).to_be_visible()

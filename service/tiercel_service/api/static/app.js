@@ -1,7 +1,7 @@
 // Signs in, shows the page that the address names, and keeps it fresh.
 
 import { call, session } from "./api.js";
-import { forgetCharts } from "./charts.js";
+import { purgeCharts } from "./charts.js";
 import { comparePage } from "./compare.js";
 import { h } from "./dom.js";
 import { editorPage } from "./editor.js";
@@ -11,7 +11,8 @@ import { sweepPage, sweepsPage } from "./sweeps.js";
 import { teamPage } from "./team.js";
 
 const REFRESH_MS = 1000;
-const [main, trouble] = [document.querySelector("main"), document.querySelector("#trouble")];
+const main = document.querySelector("main");
+const trouble = document.querySelector("#trouble");
 let shown;
 
 function signInPage(why) {
@@ -22,11 +23,12 @@ function signInPage(why) {
     show();
   }
   const hint = h("p.soft", "Ask an admin for one, or find the service's own in the file “token” under TIERCEL_HOME.");
-  const refusal = why && h("p.notice.bad", { role: "alert" }, why);
-  return { parts: [h("form.card.narrow.stack", { onsubmit }, h("h1", "Sign in"), h("label", "Token", token), hint, refusal, h("button.main", "Sign in"))], focus: token };
+  const errorNotice = why && h("p.notice.bad", { role: "alert" }, why);
+  return { parts: [h("form.card.narrow.stack", { onsubmit }, h("h1", "Sign in"), h("label", "Token", token), hint, errorNotice, h("button.main", "Sign in"))], focus: token };
 }
 
-function whoIsItPage() {
+// Build the page that is shown while the token is being checked.
+function signingInPage() {
   async function refresh() {
     session.me = await call("me");
     show();
@@ -34,11 +36,12 @@ function whoIsItPage() {
   return { parts: [h("h1.soft", "Signing in…")], refresh };
 }
 
+// Build the page that the address names, or the sign-in page with the message `why`.
 function choosePage(why) {
   const [path, query] = location.hash.split("?");
   const [, name, argument] = path.split("/").map((part) => new URLSearchParams(`p=${part}`).get("p"));
   if (!session.token) return signInPage(why);
-  if (!session.me) return whoIsItPage();
+  if (!session.me) return signingInPage();
   if (name === "jobs" && argument) return jobPage(argument);
   if (name === "compare" && argument) return comparePage([...new Set(argument.split(","))]);
   if (name === "sweeps") return argument ? sweepPage(argument) : sweepsPage();
@@ -46,29 +49,33 @@ function choosePage(why) {
   return name === "new" ? editorPage() : jobsPage(new URLSearchParams(query));
 }
 
-// A page is its elements, and optionally a `refresh` that is called for as long as it is shown.
+// Show the page that the address names, and refresh it until another takes its place. A page is `{ parts, focus,
+// refresh }`, of which only `parts`, its elements, is required.
 async function show(why) {
-  const [page, scrolled] = [(shown = choosePage(why)), history.state?.scrolled];
+  const page = choosePage(why);
+  const scrolled = history.state?.scrolled;
+  shown = page;
   for (const part of document.querySelectorAll("nav, #account")) part.hidden = !session.me;
   document.querySelector("#who").textContent = session.me && `${session.me.user} (${session.me.role})`;
   trouble.hidden = true;
-  forgetCharts(main);
+  purgeCharts(main);
   main.replaceChildren(...page.parts);
   (page.focus ?? main).focus({ preventScroll: true });
   scrollTo(0, 0);
-  for (let isNew = true; page === shown && page.refresh; ) {
+  let isNew = true;  // until the first refresh that succeeds
+  while (page === shown && page.refresh) {
     const error = document.hidden ? null : await page.refresh().then(() => null, (failure) => failure);
     if (page !== shown) return;
     if (error?.status === 404) return main.replaceChildren(h(".card.empty.stack", h("h1", "Not found"), error.message));
     if (error && error.status === undefined) reportError(error);
     if (isNew && !error && scrolled) scrollTo(0, scrolled);
-    isNew &&= Boolean(error);
+    if (!error) isNew = false;
     Object.assign(trouble, { hidden: !error, textContent: error && `This page is not up to date: ${error.message}. Trying again.` });
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   }
 }
 
-// Back returns to where the reader was.
+// Remember the scroll position, so that Back returns to it once the page has its content.
 history.scrollRestoration = "manual";
 addEventListener("click", () => history.replaceState({ ...history.state, scrolled: scrollY }, ""), true);
 document.querySelector("#sign-out").onclick = () => session.end();

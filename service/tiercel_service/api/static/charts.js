@@ -1,4 +1,4 @@
-// Plotly, in the dashboard's look.
+// Plotly charts, in the dashboard's style.
 
 import { h } from "./dom.js";
 
@@ -6,9 +6,10 @@ export const COLOURS = ["#2457c5", "#d9730d", "#17753f", "#a3399b", "#0e8a9a", "
 
 const CONFIG = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
 const GRID = { gridcolor: "#edf0f4", zeroline: false, ticklabelstandoff: 4 };
-const [TAP_PX, DOUBLE_TAP_MS] = [8, 450];
+const TAP_PX = 8;
+const DOUBLE_TAP_MS = 450;
 
-// Its megabytes are run while a page fetches its data, and only once a page has a chart.
+// Plotly is several megabytes, so it is run only once a page has a chart, while that page fetches its data.
 let library;
 function loadPlotly() {
   library ??= new Promise((onload, reject) => {
@@ -19,14 +20,16 @@ function loadPlotly() {
   return library;
 }
 
-// Plotly reads tags in names.
-export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+// Escape text for Plotly, which reads HTML tags in names.
+export const escapeHtml = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
+// A card with a title, one Plotly plot and a legend.
 export class Chart {
   #tappedAt = -Infinity;
   #zoom;
 
-  // `pick` is given a function that measures, in pixels, how far a point lies to the right of and above the tap.
+  // On a tap, `pick` is called with a function that measures, in pixels, how far a point lies to the right of and above
+  // the tap. `zoom` is called with the new range, or with null after a double tap.
   constructor(name, { wide = false, tools, pick, zoom } = {}) {
     loadPlotly();
     this.plot = h(".plot", { role: "img", ariaLabel: `Chart: ${name}` });
@@ -46,7 +49,8 @@ export class Chart {
       if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > TAP_PX) return;
       const isDouble = up.timeStamp - this.#tappedAt < DOUBLE_TAP_MS;
       this.#tappedAt = isDouble ? -Infinity : up.timeStamp;
-      isDouble ? this.#zoom(null) : pick(this.#offsetsFrom(down));
+      if (isDouble) this.#zoom(null);
+      else pick(this.#offsetsFrom(down));
     }, options);
   }
 
@@ -57,7 +61,7 @@ export class Chart {
     return (x, y) => [left + width * share(xaxis, x) - clientX, clientY - bottom + height * share(yaxis, y)];
   }
 
-  // A chart with nothing to show is hidden, unless it is only zoomed to where it has nothing.
+  // Draw the traces. A chart with no data is hidden, unless it is only zoomed to a range that has none.
   async draw(traces, { x = {}, y = {}, ...layout } = {}) {
     this.element.hidden = !x.range && !traces.some((trace) => trace.y.length);
     await loadPlotly();
@@ -73,18 +77,24 @@ export class Chart {
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",  // a finger scrolls the page
       ...layout,
     }, CONFIG);
-    if (isNew) this.plot.on("plotly_relayout", (change) => "xaxis.range[0]" in change && this.#zoom([...this.plot.layout.xaxis.range]));
-    if (isNew) await new Promise((resolve) => setTimeout(resolve));  // so that it shows while the next is drawn
+    if (!isNew) return;
+    this.plot.on("plotly_relayout", (change) => {
+      if ("xaxis.range[0]" in change) this.#zoom([...this.plot.layout.xaxis.range]);
+    });
+    await new Promise((resolve) => setTimeout(resolve));  // so that it shows while the next is drawn
   }
 }
 
+// Build a Plotly line trace. One with few points also gets markers.
 export function line(x, y, name, colour = COLOURS[0], shape = "linear") {
   const mode = x.length < 40 ? "lines+markers" : "lines";
-  return { x, y, name: plain(name), mode, line: { color: colour, width: 1.6, shape }, marker: { size: 4 }, hovertemplate: "%{y:.5~g}<extra></extra>" };
+  return { x, y, name: escapeHtml(name), mode, line: { color: colour, width: 1.6, shape }, marker: { size: 4 }, hovertemplate: "%{y:.5~g}<extra></extra>" };
 }
 
+// Build a legend's coloured symbol.
 export const swatch = (colour, sign = "━") => h("span.swatch", { style: `color: ${colour}`, ariaHidden: true }, sign);
 
-export function forgetCharts(root) {
+// Free the Plotly plots under an element that is about to be emptied.
+export function purgeCharts(root) {
   root.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
 }

@@ -6,7 +6,7 @@ import { COLOURS, swatch } from "./charts.js";
 import { Curve } from "./curve.js";
 import { card, fill, h, keyed, link, notices, table } from "./dom.js";
 import { SERIES } from "./series.js";
-import { title, written } from "./words.js";
+import { title, valueText } from "./words.js";
 
 const KEYS_IN_A_LABEL = 3;
 const COMPARED = [
@@ -16,24 +16,24 @@ const COMPARED = [
 ];
 
 function flatten(section, prefix = "") {
-  return Object.entries(section).flatMap(([key, value]) => (value?.constructor === Object ? flatten(value, `${prefix}${key}.`) : [[prefix + key, written(value)]]));
+  return Object.entries(section).flatMap(([key, value]) => (value?.constructor === Object ? flatten(value, `${prefix}${key}.`) : [[prefix + key, valueText(value)]]));
 }
 
-// Each key that differs, with the jobs' values.
+// List each spec key in which the jobs differ, with their values.
 function differences(jobs) {
   const specs = jobs.map((job) => new Map(flatten(job.spec)));
   const keys = [...new Set(specs.flatMap((spec) => [...spec.keys()]))].filter((key) => key !== "name");
   return keys.map((key) => [key, specs.map((spec) => spec.get(key) ?? "null")]).filter(([, values]) => new Set(values).size > 1);
 }
 
-// A job's name and its values of the keys that tell most jobs apart; and its id, where that is not enough.
+// Label each job with its name and its values of the keys that tell most jobs apart. Add its id if that is not unique.
 function labels(jobs) {
-  const telling = differences(jobs).filter(([, values]) => values.every((value) => value.length < 30)).sort(([, a], [, b]) => new Set(b).size - new Set(a).size);
-  const told = jobs.map((job, index) => [job.name?.slice(0, 40), ...telling.slice(0, KEYS_IN_A_LABEL).map(([key, values]) => `${key}=${values[index]}`)].filter(Boolean).join(", "));
-  return told.map((text, index) => (text && told.indexOf(text) === told.lastIndexOf(text) ? text : `${text} ${jobs[index].id}`.trim()));
+  const distinguishing = differences(jobs).filter(([, values]) => values.every((value) => value.length < 30)).sort(([, a], [, b]) => new Set(b).size - new Set(a).size);
+  const texts = jobs.map((job, index) => [job.name?.slice(0, 40), ...distinguishing.slice(0, KEYS_IN_A_LABEL).map(([key, values]) => `${key}=${values[index]}`)].filter(Boolean).join(", "));
+  return texts.map((text, index) => (text && texts.indexOf(text) === texts.lastIndexOf(text) ? text : `${text} ${jobs[index].id}`.trim()));
 }
 
-// The curves of as many jobs as there are colours.
+// Several jobs' curves on shared charts. It draws at most as many jobs as there are colours.
 export class Comparison {
   #lines = new Map();
 
@@ -45,12 +45,16 @@ export class Comparison {
     this.board.element.hidden = true;
   }
 
+  // Build the symbol in a job's colour, or return false if the job is not drawn.
   swatch(job) { return this.#lines.has(job.id) && swatch(this.#lines.get(job.id).colour); }
 
+  // The number of different held-out sets in the jobs' latest validations.
   get heldOutSets() { return new Set([...this.#lines.values()].map(({ curve }) => curve.validations.at(-1)?.val_set).filter(Boolean)).size; }
 
+  // Fetch the jobs' curves, and redraw if any has changed. A job keeps its colour.
   async update(all) {
-    const [jobs, before] = [all.slice(0, COLOURS.length), this.#lines];
+    const jobs = all.slice(0, COLOURS.length);
+    const before = this.#lines;
     const free = COLOURS.filter((colour) => !jobs.some(({ id }) => before.get(id)?.colour === colour));
     const lines = labels(jobs).map((label, index) => ({ ...(before.get(jobs[index].id) ?? { curve: new Curve(jobs[index].id), colour: free.shift() }), label }));
     const changes = await Promise.all(lines.map(({ curve }, index) => curve.update(jobs[index]).catch(nullIfGone)));
@@ -60,8 +64,11 @@ export class Comparison {
   }
 }
 
+// Build the page that compares the jobs with these ids.
 export function comparePage(ids) {
-  const [comparison, remarks, differing] = [new Comparison(), h(".stack"), h("")];
+  const comparison = new Comparison();
+  const remarks = h(".stack");
+  const differing = h("");
 
   async function refresh() {
     const found = await Promise.all(ids.map((id) => call(jobPath(id)).catch(nullIfGone)));

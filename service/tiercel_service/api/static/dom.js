@@ -2,17 +2,24 @@
 
 const properties = new WeakMap();
 
+// Create an element from "tag.class.class", where the tag is div by default. A plain object among `parts` sets
+// properties. All else becomes children, except for null, undefined, false and "".
 export function h(spec, ...parts) {
   const [tag, ...classes] = spec.split(".");
   const element = document.createElement(tag || "div");
   element.classList.add(...classes);
   for (const part of parts.flat(Infinity)) {
-    if (part?.constructor === Object) properties.set(Object.assign(element, part), part);
-    else if (part != null && part !== false && part !== "") element.append(part);
+    if (part?.constructor === Object) {
+      Object.assign(element, part);
+      properties.set(element, part);
+    } else if (part != null && part !== false && part !== "") {
+      element.append(part);
+    }
   }
   return element;
 }
 
+// Patch the node `old` to match `next`, and return it. Text that the reader has selected is left alone.
 function update(old, next) {
   if (old.nodeType === Node.TEXT_NODE) {
     const isSelected = !getSelection().isCollapsed && getSelection().containsNode(old, true);
@@ -23,11 +30,12 @@ function update(old, next) {
   for (const { name, value } of next.attributes) if (name !== "style" && old.getAttribute(name) !== value) old.setAttribute(name, value);
   if (next.style.length) old.style.cssText = next.style.cssText;
   for (const [name, value] of Object.entries(properties.get(next) ?? {})) if (name.startsWith("on")) old[name] = value;
-  adopt(old, [...next.childNodes]);
+  patchChildren(old, [...next.childNodes]);
   return old;
 }
 
-function adopt(parent, wanted) {
+// Make a parent's children match `wanted`, reusing those that have the same key, or else the same tag.
+function patchChildren(parent, wanted) {
   const olds = Map.groupBy(parent.childNodes, (node) => node.key ?? node.nodeName);
   const nodes = new Set(wanted.map((node) => {
     const old = olds.get(node.key ?? node.nodeName)?.shift();
@@ -36,11 +44,14 @@ function adopt(parent, wanted) {
   for (const unused of [...olds.values()].flat()) unused.remove();
   const focused = document.activeElement;
   let at = parent.firstChild;
-  for (const node of nodes) node === at ? (at = at.nextSibling) : parent.insertBefore(node, at);
+  for (const node of nodes) {
+    if (node === at) at = at.nextSibling;
+    else parent.insertBefore(node, at);
+  }
   if (focused !== document.activeElement) focused.focus({ preventScroll: true });
 }
 
-// Nothing moves between a press and its click.
+// Updates are postponed while the pointer is down, so that nothing moves between a press and its click.
 let postponed = null;
 function release() {
   const waiting = postponed;
@@ -49,24 +60,39 @@ function release() {
     for (const [element, parts] of waiting ?? []) fill(element, parts);
   });
 }
-addEventListener("pointerdown", ({ button, target }) => (postponed = button || target.closest("select") ? null : new Map()), true);
+function postpone({ button, target }) {
+  postponed = button || target.closest("select") ? null : new Map();
+}
+addEventListener("pointerdown", postpone, true);
 for (const name of ["pointerup", "pointercancel"]) addEventListener(name, release, true);
 
-// Changes only what differs, which keeps the reader's focus, selection and place. A `key` tells siblings apart.
+// Set an element's content. Only what differs is changed, which keeps the reader's focus, selection and scroll
+// position. A `key` property tells siblings apart.
 export function fill(element, ...parts) {
   if (postponed) postponed.set(element, parts);
-  else adopt(element, [...h("", parts).childNodes]);
+  else patchChildren(element, [...h("", parts).childNodes]);
 }
 
+// Tell whether an element holds the focus, or any selected text.
 export const isInUse = (element) => element.contains(document.activeElement) || (!getSelection().isCollapsed && getSelection().containsNode(element, true));
 
+// Build a link to the page of a job or a sweep.
 export const link = (page, id, text = id) => h("a", { href: `#/${page}/${encodeURIComponent(id)}` }, text);
+
+// Build a card that shows one named value, with an optional remark under it.
 export const figure = (name, value, remark) => h(".card", { key: name }, h("span.soft", name), h("strong", value), remark && h("span.soft.small", remark));
+
+// Build a section with a heading.
 export const card = (name, ...parts) => h("section.card", { key: name }, h("h2", name), parts);
+
+// Build a button that does not submit its form.
 export const button = (name, onclick, isEnabled = true) => h("button", { key: name, type: "button", onclick, disabled: !isEnabled }, name);
+
+// Build a notice for each text.
 export const notices = (texts) => texts.map((text) => h("p.notice", text));
 
-// A row is its cells, and may have a `key`. Where a head ends in "?", a narrow screen leaves the column out.
+// Build a table. A row is an array of cells, and may have a `key`. A narrow screen leaves out the columns whose heads
+// end in "?".
 export function table(label, heads, rows) {
   const cell = (tag, column, content) => h(heads[column].endsWith?.("?") ? `${tag}.roomy` : tag, content);
   const head = h("tr", heads.map((name, column) => cell("th", column, name.replace?.(/\?$/, "") ?? name)));
@@ -74,8 +100,10 @@ export function table(label, heads, rows) {
   return h(".scrolls", { role: "region", ariaLabel: label, tabIndex: 0 }, h("table", h("thead", head), h("tbody", body)));
 }
 
+// Give a table's row a key, by which `fill` recognises it.
 export const keyed = (key, row) => Object.assign(row, { key });
 
+// Open a modal dialog, and return it. It is removed when it closes.
 export function openDialog(heading, ...parts) {
   const close = h("button.rest", { onclick: () => dialog.close() }, "Close");
   const dialog = h("dialog", { ariaLabel: heading, onclose: () => dialog.remove() }, h(".stack", h(".row", h("h1", heading), close), parts));
@@ -84,26 +112,33 @@ export function openDialog(heading, ...parts) {
   return dialog;
 }
 
-export const explain = (error) => error.status !== 401 && openDialog("That did not work", h("p.notice.bad", error.message));
+// Show an error in a dialog. A 401 is left out, because the sign-in page reports it.
+export const showError = (error) => error.status !== 401 && openDialog("That did not work", h("p.notice.bad", error.message));
 
-// A form whose refusal appears inside it.
-export function ask(heading, verb, fields, send) {
-  const [refusal, submit] = [h("p.notice.bad", { hidden: true, role: "alert" }), h("button.main", verb)];
+// Open a form in a dialog. Submitting it calls `send`, and closes the dialog or shows the error inside it.
+export function openForm(heading, verb, fields, send) {
+  const errorNotice = h("p.notice.bad", { hidden: true, role: "alert" });
+  const submit = h("button.main", verb);
   async function onsubmit(event) {
     event.preventDefault();
     submit.disabled = true;
-    await send().then(() => dialog.close(), (error) => Object.assign(refusal, { hidden: false, textContent: error.message }));
+    await send().then(() => dialog.close(), (error) => Object.assign(errorNotice, { hidden: false, textContent: error.message }));
     submit.disabled = false;
   }
-  const dialog = openDialog(heading, h("form.stack", { onsubmit, oninput: () => (refusal.hidden = true) }, fields, refusal, h(".row", submit)));
+  const dialog = openDialog(heading, h("form.stack", { onsubmit, oninput: () => (errorNotice.hidden = true) }, fields, errorNotice, h(".row", submit)));
 }
 
-// For work that follows typing or zooming: only the newest call's answer is used.
-export function latest(work, use, pauseMs = 0) {
-  let [calls, timer] = [0];
+// Return a function that runs `work` once calls have paused for `pauseMs`. Only the newest call's result is passed on,
+// as `use(answer)` or `use(null, error)`.
+export function debounced(work, use, pauseMs = 0) {
+  let calls = 0;
+  let timer;
   return () => {
     const own = ++calls;
     clearTimeout(timer);
-    timer = setTimeout(() => work().then((answer) => [answer], (error) => [null, error]).then((result) => own === calls && use(...result)), pauseMs);
+    timer = setTimeout(async () => {
+      const result = await work().then((answer) => [answer], (error) => [null, error]);
+      if (own === calls) use(...result);
+    }, pauseMs);
   };
 }

@@ -2,7 +2,7 @@
 
 import { create, post, session, withQuery } from "./api.js";
 import { Chart, line } from "./charts.js";
-import { button, fill, h, latest } from "./dom.js";
+import { button, debounced, fill, h } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
 import { planParts } from "./plans.js";
 import { price, priceField } from "./words.js";
@@ -10,7 +10,7 @@ import { price, priceField } from "./words.js";
 const TYPING_MS = 400;
 const GPUS = ["a100", "a100-40g", "b200", "h100", "h200", "l40s"];
 
-// The draft that it takes the place of can be had back, unless that was loaded and never edited.
+// Replace the draft with `text`. The old draft is kept for "Back to my draft", unless it was loaded and never edited.
 function replaceDraft(text) {
   const [draft, own] = ["draft", "replaced"].map((key) => sessionStorage.getItem(key));
   if (draft && draft !== text && draft !== sessionStorage.getItem("loaded")) sessionStorage.setItem("replaced", draft);
@@ -18,25 +18,32 @@ function replaceDraft(text) {
   sessionStorage.setItem("draft", text);
 }
 
+// Open the editor on a copy of a spec.
 export function editAsNew(spec) {
   replaceDraft(JSON.stringify(spec, null, 2));
   location.hash = "#/new";
 }
 
+// Build the page on which a spec is edited, planned and submitted.
 export function editorPage() {
   const box = h("textarea", { spellcheck: false, autocapitalize: "off", wrap: "off", ariaLabel: "Spec", oninput: edited });
-  const [gutter, problems, summary] = [h(".gutter", { ariaHidden: true }), h(".stack.problems", { ariaLive: "polite" }), h(".stack")];
-  const [sizes, rates] = [new Chart("Global batch size"), new Chart("Learning rate")];
+  const gutter = h(".gutter", { ariaHidden: true });
+  const problems = h(".stack.problems", { ariaLive: "polite" });
+  const summary = h(".stack");
+  const batchChart = new Chart("Global batch size");
+  const lrChart = new Chart("Learning rate");
   const submit = h("button.main", { disabled: true, hidden: !session.mayWrite, onclick: send }, "Submit");
   const restore = button("Back to my draft", () => load(sessionStorage.getItem("replaced")));
   const examples = h("select", { ariaLabel: "Examples", onchange: () => load(EXAMPLES[examples.value]) }, h("option", { value: "", hidden: true }, "Start from an example"), Object.keys(EXAMPLES).map((name) => h("option", name)));
   const gpu = h("select", { onchange: edited }, h("option", { value: "" }, "this cluster"), GPUS.map((name) => h("option", name)));
-  const look = latest(plan, show, TYPING_MS);
+  const refreshPlan = debounced(plan, show, TYPING_MS);
 
-  // A price can only be put on a time, and whether there is one is for the plan to say.
+  // Fetch the plan, and work out its costs here: a price needs a time forecast, and only the plan says if there is one.
   async function plan() {
     const made = await post(withQuery("plans", { gpu: gpu.value }), box.value);
-    for (const { forecast } of [made, ...made.layouts]) if (forecast && price()) forecast.cost = forecast.worker_hours.map((hours) => hours * price());
+    for (const { forecast } of [made, ...made.layouts]) {
+      if (forecast && price()) forecast.cost = forecast.worker_hours.map((hours) => hours * price());
+    }
     return made;
   }
 
@@ -57,14 +64,15 @@ export function editorPage() {
   }
 
   function show(made, error) {
-    showProblems(error, look);
-    fill(summary, made ? planParts(made) : h(".card.empty", error.problems?.length ? "The plan appears once the spec is valid." : "The spec has not been checked."));
+    showProblems(error, refreshPlan);
+    const whyNoPlan = error?.problems?.length ? "The plan appears once the spec is valid." : "The spec has not been checked.";
+    fill(summary, made ? planParts(made) : h(".card.empty", whyNoPlan));
     const stages = made?.batch_stages ?? [];
     const shapes = (made?.phases ?? []).slice(1).map(({ from_step: x }) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { width: 1, dash: "dot" } }));
-    const rate = made?.learning_rate ?? [];
+    const schedule = made?.learning_rate ?? [];
     Promise.allSettled([
-      sizes.draw([line(stages.flatMap((each) => [each.from_step, each.to_step]), stages.flatMap((each) => [each.global_batch_size, each.global_batch_size]), "size")], { y: { rangemode: "tozero" }, shapes }),
-      rates.draw([line(rate.map(({ step }) => step), rate.map(({ lr }) => lr), "rate")], { y: { exponentformat: "e" }, shapes }),
+      batchChart.draw([line(stages.flatMap((each) => [each.from_step, each.to_step]), stages.flatMap((each) => [each.global_batch_size, each.global_batch_size]), "size")], { y: { rangemode: "tozero" }, shapes }),
+      lrChart.draw([line(schedule.map(({ step }) => step), schedule.map(({ lr }) => lr), "learning rate")], { y: { exponentformat: "e" }, shapes }),
     ]);
     submit.disabled = !made || made.sources.some((source) => source.missing);
   }
@@ -75,12 +83,13 @@ export function editorPage() {
     restore.hidden = [null, box.value].includes(sessionStorage.getItem("replaced"));
     submit.disabled = true;
     showProblems(null);
-    look();
+    refreshPlan();
   }
 
   function load(text) {
     replaceDraft(text);
-    [box.value, examples.value] = [text, ""];
+    box.value = text;
+    examples.value = "";
     edited();
   }
 
@@ -91,7 +100,7 @@ export function editorPage() {
   }
 
   load(sessionStorage.getItem("draft") ?? Object.values(EXAMPLES)[0]);
-  const settings = h(".row", h("label.inline", "Plan for", gpu), priceField(look));
-  const halves = h(".halves", h(".stack", h(".editor", gutter, box), problems), h(".stack", settings, summary, sizes.element, rates.element));
+  const settings = h(".row", h("label.inline", "Plan for", gpu), priceField(refreshPlan));
+  const halves = h(".halves", h(".stack", h(".editor", gutter, box), problems), h(".stack", settings, summary, batchChart.element, lrChart.element));
   return { parts: [h(".row", h("h1", "New job"), h(".row.rest", restore, examples, submit)), halves] };
 }

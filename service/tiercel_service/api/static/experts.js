@@ -5,8 +5,9 @@ import { Chart } from "./charts.js";
 import { fill, h, table } from "./dom.js";
 import { percent } from "./words.js";
 
-const ADVISE_EVERY_MS = 30000;  // it reads the whole run
+const ADVISE_EVERY_MS = 30000;  // while the job runs, because each request reads much of the run's log
 
+// The heat map of expert load and the capacity advisor's table. Both stay hidden for a job without experts.
 export class Routing {
   #load = new Chart("Load on each expert at the last validation, as a multiple of an even share", { wide: true });
   #advice = h("section.card.wide", { hidden: true });
@@ -17,6 +18,7 @@ export class Routing {
     this.parts = [this.#load.element, this.#advice];
   }
 
+  // Redraw the load from the record of the last validation, and fetch new advice if it is due.
   async update(job, validated) {
     if (!job.spec.moe || !job.step) return;
     const z = (validated?.moe_expert_load ?? []).map((shares) => shares.map((share) => share * shares.length));

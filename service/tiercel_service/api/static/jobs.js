@@ -1,46 +1,53 @@
-// All jobs, and the cluster's use. The address holds the filters, and the history the page and the ticks.
+// All jobs, and the cluster's use. The filters are kept in the address; the page and the checked rows in history.state.
 
 import { call, jobPath, nullIfGone, session, withQuery } from "./api.js";
-import { button, figure, fill, h, isInUse, keyed, latest, link, notices, table } from "./dom.js";
-import { badge, decimal, duration, progress, short, title, when, whole } from "./words.js";
+import { button, debounced, figure, fill, h, isInUse, keyed, link, notices, table } from "./dom.js";
+import { badge, dateTime, decimal, duration, integer, progress, short, title } from "./words.js";
 
-const [PAGE, TYPING_MS] = [50, 200];
+const PAGE = 50;
+const TYPING_MS = 200;
 const STATES = ["queued", "starting", "running", "stopping", "paused", "succeeded", "failed", "cancelled"];
 
 function clusterFigures({ jobs, nodes, resources }) {
   const used = Object.entries(resources).filter(([, resource]) => resource.total);
   return [
-    figure("Running", whole(jobs.starting + jobs.running + jobs.stopping)),
-    figure("Queued", whole(jobs.queued)),
-    figure("Nodes", whole(nodes)),
+    figure("Running", integer(jobs.starting + jobs.running + jobs.stopping)),
+    figure("Queued", integer(jobs.queued)),
+    figure("Nodes", integer(nodes)),
     used.map(([name, { used, total }]) => figure(`${name}s in use`, `${short(used)} of ${short(total)}`)),
   ];
 }
 
+// Build the page that lists the jobs. `query` holds the filters to start with.
 export function jobsPage(query) {
-  const [figures, fault, list, paging] = [h(".figures"), h(".stack"), h(".card.jobs"), h(".row")];
-  const [chosen, cursors] = [new Set(history.state?.chosen), history.state?.cursors ?? []];
+  const figures = h(".figures");
+  const clusterNotice = h(".stack");
+  const list = h(".card.jobs");
+  const paging = h(".row");
+  const chosen = new Set(history.state?.chosen);
+  const cursors = history.state?.cursors ?? [];
   const compare = button("Compare", () => (location.hash = `#/compare/${[...chosen]}`), chosen.size > 1);
   const search = h("input.search", { type: "search", maxLength: 256, placeholder: "Name or owner", ariaLabel: "Search by name or owner", value: query.get("search") ?? "" });
   const options = STATES.map((value) => h("option", { value, selected: value === query.get("state") }, value));
   const state = h("select", { ariaLabel: "State" }, h("option", { value: "" }, "All states"), options);
   const filters = () => ({ search: search.value.trim(), state: state.value });
   const address = () => withQuery("jobs", { limit: PAGE, ...filters(), after: cursors.at(-1) });
-  const reload = latest(() => refresh(), () => {}, TYPING_MS);  // a failure shows at the next refresh
+  const reload = debounced(() => refresh(), () => {}, TYPING_MS);  // a failure shows at the next refresh
   let shownAddress;
 
   function remember() {
     history.replaceState({ ...history.state, chosen: [...chosen], cursors }, "", withQuery("#/", filters()));
   }
 
-  function turn(move) {
+  function changePage(move) {
     move();
     remember();
     reload();
   }
 
   function choose({ target }) {
-    target.checked ? chosen.add(target.value) : chosen.delete(target.value);
+    if (target.checked) chosen.add(target.value);
+    else chosen.delete(target.value);
     compare.disabled = chosen.size < 2;
     remember();
   }
@@ -52,13 +59,13 @@ export function jobsPage(query) {
     progress(job),
     decimal(job.loss),
     h(".cut", job.owner),
-    when(job.created_at),
+    dateTime(job.created_at),
   ]);
 
-  // A row that has the focus or a selection stays, also once it no longer matches.
+  // Add the jobs whose rows hold the focus or a selection, so that those stay even once they no longer match.
   async function withThoseInUse(jobs) {
-    const ids = [...list.querySelectorAll("tbody tr")].filter((each) => isInUse(each) && !jobs.some(({ id }) => id === each.key));
-    const kept = await Promise.all(ids.map(({ key }) => call(jobPath(key)).catch(nullIfGone)));
+    const rows = [...list.querySelectorAll("tbody tr")].filter((each) => isInUse(each) && !jobs.some(({ id }) => id === each.key));
+    const kept = await Promise.all(rows.map(({ key }) => call(jobPath(key)).catch(nullIfGone)));
     return [...jobs, ...kept.filter(Boolean)].sort((a, b) => b.created_at - a.created_at);
   }
 
@@ -74,13 +81,16 @@ export function jobsPage(query) {
     if (asked !== address()) return;
     shownAddress = asked;
     fill(figures, clusterFigures(cluster));
-    fill(fault, notices(cluster.reason ? [cluster.reason] : []));
+    fill(clusterNotice, notices(cluster.reason ? [cluster.reason] : []));
     const heads = [h("span.unseen", "Compare"), "Job", "State", "Steps", "Loss?", "Owner?", "Submitted?"];
     fill(list, jobs.length ? table("Jobs", heads, jobs.map(row)) : h("p.empty", nothing()));
-    const turns = [button("Newer", () => turn(() => cursors.pop()), cursors.length), button("Older", () => turn(() => cursors.at(-1) === page.next || cursors.push(page.next)), page.next)];
-    fill(paging, (cursors.length > 0 || page.next) && turns);
+    const older = () => {
+      if (cursors.at(-1) !== page.next) cursors.push(page.next);
+    };
+    const pageButtons = [button("Newer", () => changePage(() => cursors.pop()), cursors.length), button("Older", () => changePage(older), page.next)];
+    fill(paging, (cursors.length > 0 || page.next) && pageButtons);
   }
 
-  search.oninput = state.onchange = () => turn(() => (cursors.length = 0));
-  return { parts: [h(".row", h("h1", "Jobs"), h(".row.rest", search, state, compare)), fault, figures, list, paging], refresh };
+  search.oninput = state.onchange = () => changePage(() => (cursors.length = 0));
+  return { parts: [h(".row", h("h1", "Jobs"), h(".row.rest", search, state, compare)), clusterNotice, figures, list, paging], refresh };
 }

@@ -1,10 +1,11 @@
 // Which metrics are drawn together, and how.
 
-import { COLOURS, line, plain } from "./charts.js";
+import { COLOURS, escapeHtml, line } from "./charts.js";
 
 const SHARE = { tickformat: ".0%", rangemode: "tozero" };
 
-// A key that ends in a slash stands for one line for each name after it.
+// The charts of a job's page. `keys` maps each metric to its label, and a key that ends in a slash stands for every
+// metric with that prefix. A chart with fewer than `fewest` lines is hidden.
 export const SERIES = [
   { name: "Loss", keys: { loss: "training", val_loss: "validation" }, wide: true },
   { name: "Validation loss by source", keys: { "val_loss_by_source/": "" }, fewest: 2 },
@@ -18,12 +19,13 @@ export const SERIES = [
   { name: "Loss scale", keys: { loss_scale: "" }, y: { type: "log" } },
   { name: "Drop rate", keys: { moe_drop_rate: "" }, y: SHARE },
   { name: "The router's losses", keys: { moe_aux_loss: "balance", moe_z_loss: "z" } },
-  { name: "Tokens that count", keys: { loss_tokens: "" } },
+  { name: "Tokens in the loss", keys: { loss_tokens: "" } },
   { name: "MFU", keys: { mfu: "" }, y: SHARE },
   { name: "Peak memory in bytes", keys: { peak_memory_bytes: "" } },
   { name: "Workers", keys: { workers: "" }, shape: "vh", y: { rangemode: "tozero" } },
 ];
 
+// How each kind of mark looks: `sign` in the legend, and `symbol` on the chart.
 export const MARKS = {
   checkpoint: { sign: "|", symbol: "line-ns-open", color: "#5d6878" },
   milestone: { sign: "◆", symbol: "diamond", color: "#17753f" },
@@ -33,6 +35,7 @@ export const MARKS = {
   "no steps since": { sign: "▶", symbol: "triangle-right", color: "#8a5a00" },
 };
 
+// List the lines of one series that a curve has data for, each with its metric, label and colour.
 export function linesOf({ keys, fewest = 1 }, curve) {
   const known = [...curve.metrics];
   const found = Object.entries(keys).flatMap(([key, label]) =>
@@ -40,22 +43,23 @@ export function linesOf({ keys, fewest = 1 }, curve) {
   return found.length < fewest ? [] : found.map((each, index) => ({ ...each, curve, colour: COLOURS[index % COLOURS.length] }));
 }
 
-// The mean, and around it the band from each stretch's lowest step to its highest.
+// Build a line's Plotly traces: the mean, and around it a band from each bucket's lowest value to its highest.
 export function tracesOf({ curve, metric, label, colour }, axis, shape) {
   const points = curve.points(metric);
-  const along = (part) => [points.map((point) => curve.place(point[part].step, axis)), points.map((point) => point[part].value)];
+  const along = (part) => [points.map((point) => curve.xAt(point[part].step, axis)), points.map((point) => point[part].value)];
   const mean = line(...along("mean"), label || metric, colour, curve.width === 1 ? shape : undefined);
   if (points.every(({ low, high }) => low.value === high.value)) return [mean];
   const edge = ([x, y]) => ({ x, y, mode: "lines", line: { color: `${colour}70`, width: 1, simplify: false }, hoverinfo: "skip" });
   return [mean, edge(along("low")), { ...edge(along("high")), fill: "tonexty", fillcolor: `${colour}28` }];
 }
 
+// Build one Plotly trace for each kind of mark, along the bottom of the chart.
 export function markTraces(marks, curve, axis) {
   return [...Map.groupBy(marks, (mark) => mark.kind)].map(([name, own]) => ({
     name,
-    x: own.map((mark) => curve.place(mark.step, axis)),
+    x: own.map((mark) => curve.xAt(mark.step, axis)),
     y: own.map(() => 0.03),
-    text: own.map((mark) => plain(`${name}${mark.reason ? `: ${mark.reason.slice(0, 80)}` : ""}`)),
+    text: own.map((mark) => escapeHtml(`${name}${mark.reason ? `: ${mark.reason.slice(0, 80)}` : ""}`)),
     yaxis: "y2",
     mode: "markers",
     marker: { symbol: MARKS[name].symbol, color: MARKS[name].color, size: 9 },

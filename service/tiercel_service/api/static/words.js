@@ -1,41 +1,68 @@
-// Numbers and jobs, as the pages write them.
+// How the pages format numbers and jobs. A formatter that `orDash` wraps gives a dash for a missing value.
 
 import { session } from "./api.js";
 import { h } from "./dom.js";
 
-const QUIET_S = 60;
+const MIN_STALL_S = 60;
 const orDash = (write) => (value) => (value == null ? "–" : write(value));
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
+// Format a number compactly, as in 1.23M.
 export const short = orDash((value) => compact.format(value));
-export const whole = orDash((value) => value.toLocaleString("en"));
-export const decimal = orDash((value) => value.toFixed(4));
-export const precise = orDash((value) => `${Number(value.toPrecision(3))}`);
-export const amount = orDash((value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 2 : 0 }));
-export const percent = (share) => `${(100 * share).toFixed(1)}%`;
-export const size = (bytes) => (bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
-export const when = (seconds) => new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-export const span = (ends, write) => [...new Set(ends.map(write))].join(" to ");
-export const written = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
+// Format a whole number with thousands separators.
+export const integer = orDash((value) => value.toLocaleString("en"));
+
+// Format a number with four decimals, as for a loss.
+export const decimal = orDash((value) => value.toFixed(4));
+
+// Format a number with three significant digits.
+export const precise = orDash((value) => `${Number(value.toPrecision(3))}`);
+
+// Format a cost or a number of hours, with up to two decimals below 100 and none from there on.
+export const amount = orDash((value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 2 : 0 }));
+
+// Format a fraction as a percentage.
+export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+
+// Format a number of bytes in MiB or GiB.
+export const size = (bytes) => (bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
+
+// Format a Unix time in the reader's locale and time zone.
+export const dateTime = (seconds) => new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+// Format a range as "A to B" with the formatter `write`, or as one value if both ends read the same.
+export const span = (ends, write) => [...new Set(ends.map(write))].join(" to ");
+
+// Format a spec's value: a string as it is, and anything else as JSON.
+export const valueText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+// Format seconds in days, hours, minutes or seconds, whichever suits them.
 export const duration = orDash((seconds) => {
   const [unit, length] = [["days", 86400], ["h", 3600], ["min", 60]].find(([, length]) => seconds >= 1.5 * length) ?? [];
   return unit ? `${(seconds / length).toFixed(1)} ${unit}` : `${Math.round(seconds)} s`;
 });
 
+// Return a job's name, or its id if it has none.
 export const title = (job) => job.name || job.id;
+
+// Tell whether a job has ended.
 export const hasEnded = (job) => Boolean(job.finished_at);
 
-// The seconds since a running job's last step, once that is far longer than a step takes.
-export function silence(job) {
+// Return the seconds since a running job's last step if that is far longer than a step takes, and otherwise null.
+export function stalledSeconds(job) {
   const stepSeconds = (job.global_batch_size * job.spec.batch.seq_length) / job.tokens_per_second || 0;
   const seconds = session.now() - job.stepped_at;
-  return job.state === "running" && job.stepped_at && seconds > Math.max(QUIET_S, 10 * stepSeconds) ? seconds : null;
+  return job.state === "running" && job.stepped_at && seconds > Math.max(MIN_STALL_S, 10 * stepSeconds) ? seconds : null;
 }
 
-export const badge = (job) => (silence(job) ? h("span.state.silent", "no steps") : h(`span.state.${job.state}`, job.state));
-export const progress = (job) => [h("progress", { max: job.total_steps, value: job.step, ariaLabel: "Steps" }), h(".soft.small", `${whole(job.step)} / ${whole(job.total_steps)}`)];
+// Build the badge that shows a job's state, or that it has stalled.
+export const badge = (job) => (stalledSeconds(job) ? h("span.state.silent", "no steps") : h(`span.state.${job.state}`, job.state));
 
+// Build a job's progress bar and step count.
+export const progress = (job) => [h("progress", { max: job.total_steps, value: job.step, ariaLabel: "Steps" }), h(".soft.small", `${integer(job.step)} / ${integer(job.total_steps)}`)];
+
+// Build the field for the price of a worker-hour, which this browser remembers.
 export function priceField(onchange) {
   const input = h("input.number", { type: "number", min: 0, step: "any", value: localStorage.getItem("price") ?? "" });
   input.oninput = () => {
@@ -45,4 +72,5 @@ export function priceField(onchange) {
   return h("label.inline", "Price of a worker-hour", input);
 }
 
+// Return the price of a worker-hour that the reader has entered, or null.
 export const price = () => Number(localStorage.getItem("price")) || null;
