@@ -10,7 +10,9 @@ const TYPING_MS = 400;
 
 // Turn the overrides field into a YAML request body. It takes YAML, key=value lines, or a shell's --set options.
 function asYaml(text) {
-  const lines = text.split(/\n|\s(?=--set\s)/).map((line) => line.replace(/^--set\s+(['"]?)(.*?)\1[\s\\]*$/, "$2").replace(/^([^\s=:]+)\s*=\s*(?=\S)/, "$1: "));
+  const lines = text
+    .split(/\n|\s(?=--set\s)/)
+    .map((line) => line.replace(/^--set\s+(['"]?)(.*?)\1[\s\\]*$/, "$2").replace(/^([^\s=:]+)\s*=\s*(?=\S)/, "$1: "));
   return text.trim() ? `overrides:\n${lines.map((line) => `  ${line}\n`).join("")}` : "";
 }
 
@@ -20,7 +22,11 @@ function overridesForm(id, placeholder, step) {
   const box = h("textarea", { rows: 4, placeholder, spellcheck: false });
   const preview = h(".stack", { ariaLive: "polite" });
   const body = () => asYaml(box.value) + (step ? `step: ${step.value}\n` : "");
-  const refreshPreview = debounced(() => post(jobPath(id, "/preview"), body()), (found, error) => fill(preview, error ? h("p.notice", error.message) : previewParts(found)), TYPING_MS);
+  const refreshPreview = debounced(
+    () => post(jobPath(id, "/preview"), body()),
+    (found, error) => fill(preview, error ? h("p.notice", error.message) : previewParts(found)),
+    TYPING_MS,
+  );
   box.oninput = refreshPreview;
   if (step) step.onchange = refreshPreview;
   refreshPreview();
@@ -28,7 +34,10 @@ function overridesForm(id, placeholder, step) {
 }
 
 function branch(id, checkpoints) {
-  const step = h("select", checkpoints.toReversed().map(({ step }) => h("option", { value: step }, `Step ${integer(step)}`)));
+  const step = h(
+    "select",
+    checkpoints.toReversed().map(({ step }) => h("option", { value: step }, `Step ${integer(step)}`)),
+  );
   const [fields, body] = overridesForm(id, "optimizer.lr=1e-4", step);
   openForm("Branch this job", "Start the branch", [h("label", "From the checkpoint of", step), fields], async () => {
     location.hash = `#/jobs/${(await create(jobPath(id, "/branch"), body())).id}`;
@@ -41,7 +50,12 @@ function resume(id) {
 }
 
 function cancel(id) {
-  openForm("Cancel this job?", "Cancel the job", h("p", "It saves first. It cannot be resumed, but it can be branched."), () => post(jobPath(id, "/cancel")));
+  openForm(
+    "Cancel this job?",
+    "Cancel the job",
+    h("p", "It saves first. It cannot be resumed, but it can be branched."),
+    () => post(jobPath(id, "/cancel")),
+  );
 }
 
 // Tell whether the user may resume a job. Only an admin may resume one that an admin has paused.
@@ -53,7 +67,11 @@ export function actions(job, checkpoints) {
   if (!session.mayWrite) return h("span.soft", "A viewer's token changes nothing.");
   return [
     session.mayChange(job) && [
-      button("Pause", () => post(jobPath(id, "/pause")).catch(showError), ["queued", "starting", "running"].includes(state)),
+      button(
+        "Pause",
+        () => post(jobPath(id, "/pause")).catch(showError),
+        ["queued", "starting", "running"].includes(state),
+      ),
       button("Resume", () => resume(id), ["paused", "failed"].includes(state) && mayResume(job)),
       button("Cancel", () => cancel(id), !hasEnded(job)),
     ],
@@ -72,9 +90,17 @@ function resumePoint(checkpoints) {
 export function nextSteps(job, checkpoints) {
   const whom = job.held_by ? "an admin" : job.owner;
   const action = mayResume(job) ? "resume it" : `ask ${whom} to resume it`;
-  return h("ul",
-    h("li", `Fix the cause, then ${action}. It goes on from ${resumePoint(checkpoints)}, and takes overrides such as batch.micro_batch_size=1.`),
-    checkpoints?.length > 1 && h("li", "If the training itself went wrong, branch from an earlier checkpoint, with a lower learning rate or other data."),
+  return h(
+    "ul",
+    h(
+      "li",
+      `Fix the cause, then ${action}. It goes on from ${resumePoint(checkpoints)}, and takes overrides such as batch.micro_batch_size=1.`,
+    ),
+    checkpoints?.length > 1 &&
+      h(
+        "li",
+        "If the training itself went wrong, branch from an earlier checkpoint, with a lower learning rate or other data.",
+      ),
     h("li", "The log at the end of this page has what the workers printed."),
   );
 }

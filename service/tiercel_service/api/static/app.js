@@ -24,7 +24,20 @@ function signInPage(why) {
   }
   const hint = h("p.soft", "Ask an admin for one, or find the service's own in the file “token” under TIERCEL_HOME.");
   const errorNotice = why && h("p.notice.bad", { role: "alert" }, why);
-  return { parts: [h("form.card.narrow.stack", { onsubmit }, h("h1", "Sign in"), h("label", "Token", token), hint, errorNotice, h("button.main", "Sign in"))], focus: token };
+  return {
+    parts: [
+      h(
+        "form.card.narrow.stack",
+        { onsubmit },
+        h("h1", "Sign in"),
+        h("label", "Token", token),
+        hint,
+        errorNotice,
+        h("button.main", "Sign in"),
+      ),
+    ],
+    focus: token,
+  };
 }
 
 // Build the page that is shown while the token is being checked.
@@ -62,15 +75,23 @@ async function show(why) {
   main.replaceChildren(...page.parts);
   (page.focus ?? main).focus({ preventScroll: true });
   scrollTo(0, 0);
-  let isNew = true;  // until the first refresh that succeeds
+  let isNew = true; // until the first refresh that succeeds
   while (page === shown && page.refresh) {
-    const error = document.hidden ? null : await page.refresh().then(() => null, (failure) => failure);
+    const error = document.hidden
+      ? null
+      : await page.refresh().then(
+          () => null,
+          (failure) => failure,
+        );
     if (page !== shown) return;
     if (error?.status === 404) return main.replaceChildren(h(".card.empty.stack", h("h1", "Not found"), error.message));
     if (error && error.status === undefined) reportError(error);
     if (isNew && !error && scrolled) scrollTo(0, scrolled);
     if (!error) isNew = false;
-    Object.assign(trouble, { hidden: !error, textContent: error && `This page is not up to date: ${error.message}. Trying again.` });
+    Object.assign(trouble, {
+      hidden: !error,
+      textContent: error && `This page is not up to date: ${error.message}. Trying again.`,
+    });
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   }
 }

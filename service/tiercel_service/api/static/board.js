@@ -22,7 +22,8 @@ function nearestStep(lines, axis, offsets) {
         const [dx, dyValue] = offsets(x, value);
         const dyMean = offsets(x, mean.value)[1];
         const dy = dyValue * dyMean < 0 ? 0 : Math.min(Math.abs(dyValue), Math.abs(dyMean));
-        const distance = Math.abs(dx) > REACH_PX ? 1e4 + Math.abs(dx) : Math.abs(dx) + (dy - Math.abs(dyValue - dyMean)) / 8;
+        const distance =
+          Math.abs(dx) > REACH_PX ? 1e4 + Math.abs(dx) : Math.abs(dx) + (dy - Math.abs(dyValue - dyMean)) / 8;
         if (distance < best.distance) best = { distance, step };
       }
     }
@@ -34,7 +35,12 @@ function nearestStep(lines, axis, offsets) {
 export class Board {
   curves = [];
   #range = null;
-  #axis = h("select", { ariaLabel: "Horizontal axis" }, h("option", { value: "step" }, "By step"), h("option", { value: "consumed_tokens" }, "By tokens"));
+  #axis = h(
+    "select",
+    { ariaLabel: "Horizontal axis" },
+    h("option", { value: "step" }, "By step"),
+    h("option", { value: "consumed_tokens" }, "By tokens"),
+  );
   #step = h("input.number", { type: "number", min: 1, required: true });
   #hint = h("p.soft.small");
   #charts;
@@ -45,9 +51,16 @@ export class Board {
   constructor(series, lines, { open, marks = () => [] } = {}) {
     Object.assign(this, { lines, marks });
     this.#charts = series.map((each) => {
-      const tools = h("button.rest.slight", { ariaLabel: `Largest spike of ${each.name}`, onclick: () => this.#chooseSpike(each) }, "Largest spike");
+      const tools = h(
+        "button.rest.slight",
+        { ariaLabel: `Largest spike of ${each.name}`, onclick: () => this.#chooseSpike(each) },
+        "Largest spike",
+      );
       const pick = (offsets) => this.#choose(nearestStep(lines(each), this.#axis.value, offsets));
-      return [each, new Chart(each.name, { wide: each.wide, tools: open && tools, pick, zoom: (range) => this.#show(range) })];
+      return [
+        each,
+        new Chart(each.name, { wide: each.wide, tools: open && tools, pick, zoom: (range) => this.#show(range) }),
+      ];
     });
     this.#axis.onchange = () => this.#show(null);
     this.#step.onchange = () => this.draw();
@@ -56,13 +69,28 @@ export class Board {
       if (open) open(this.#step.valueAsNumber);
       else this.#zoomBy(1 / ZOOM);
     };
-    const zooms = [button("Zoom in", () => this.#zoomBy(1 / ZOOM)), button("Zoom out", () => this.#zoomBy(ZOOM)), button("All", () => this.#show(null))];
-    this.tools = h("form.row.tools", { hidden: true, onsubmit }, h("label.inline", "Step", this.#step), open && h("button.main", "Read its text"), h(".row.rest", zooms, this.#axis));
-    this.grid = h(".charts", this.#charts.map(([, chart]) => chart.element));
+    const zooms = [
+      button("Zoom in", () => this.#zoomBy(1 / ZOOM)),
+      button("Zoom out", () => this.#zoomBy(ZOOM)),
+      button("All", () => this.#show(null)),
+    ];
+    this.tools = h(
+      "form.row.tools",
+      { hidden: true, onsubmit },
+      h("label.inline", "Step", this.#step),
+      open && h("button.main", "Read its text"),
+      h(".row.rest", zooms, this.#axis),
+    );
+    this.grid = h(
+      ".charts",
+      this.#charts.map(([, chart]) => chart.element),
+    );
     this.element = h(".stack", this.tools, this.#hint, this.grid);
   }
 
-  set totalSteps(steps) { this.#step.max = steps; }
+  set totalSteps(steps) {
+    this.#step.max = steps;
+  }
 
   #choose(step) {
     if (step) this.#step.value = step;
@@ -93,7 +121,8 @@ export class Board {
     this.#reload();
   }
 
-  #details = () => Promise.all(this.curves.map(async (curve) => [curve, await curve.detail(this.#range, this.#axis.value)]));
+  #details = () =>
+    Promise.all(this.curves.map(async (curve) => [curve, await curve.detail(this.#range, this.#axis.value)]));
   #reload = debounced(this.#details, (details) => {
     for (const [curve, detail] of details ?? this.curves.map((curve) => [curve, null])) curve.focus(detail);
     this.draw();
@@ -113,21 +142,49 @@ export class Board {
     this.element.hidden = this.tools.hidden = !first;
     if (!first) return;
     const width = Math.max(...this.curves.map((curve) => curve.width));
-    const detail = width > 1 ? `Each line is the mean of ${integer(width)} steps, in a band from their lowest to their highest.` : "Every step is drawn.";
+    const detail =
+      width > 1
+        ? `Each line is the mean of ${integer(width)} steps, in a band from their lowest to their highest.`
+        : "Every step is drawn.";
     fill(this.#hint, `${detail} Click to choose a step, drag to zoom, and click twice to see all.`);
-    const phases = this.curves.length === 1 && first.phases.length > 1 ? first.phases.filter((phase) => phase.from_step <= first.lastStep) : [];
+    const phases =
+      this.curves.length === 1 && first.phases.length > 1
+        ? first.phases.filter((phase) => phase.from_step <= first.lastStep)
+        : [];
     const start = (phase) => first.xAt(phase.from_step - 0.5, axis);
-    const shapes = phases.slice(1).map((phase) => verticalLine(start(phase), { color: "#5d6878", width: 1, dash: "dot" }));
-    if (this.#step.value && this.#step.valueAsNumber <= first.lastStep) shapes.push(verticalLine(first.xAt(this.#step.valueAsNumber, axis), { color: "#1b243055", width: 1 }));
-    const annotations = phases.map((phase) => ({ x: start(phase), y: 1, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false, text: escapeHtml(`phase ${phase.phase}`.slice(0, 30)) }));
+    const shapes = phases
+      .slice(1)
+      .map((phase) => verticalLine(start(phase), { color: "#5d6878", width: 1, dash: "dot" }));
+    if (this.#step.value && this.#step.valueAsNumber <= first.lastStep)
+      shapes.push(verticalLine(first.xAt(this.#step.valueAsNumber, axis), { color: "#1b243055", width: 1 }));
+    const annotations = phases.map((phase) => ({
+      x: start(phase),
+      y: 1,
+      yref: "paper",
+      xanchor: "left",
+      yanchor: "top",
+      showarrow: false,
+      text: escapeHtml(`phase ${phase.phase}`.slice(0, 30)),
+    }));
     for (const [index, [series, chart]] of this.#charts.entries()) {
       const lines = this.lines(series);
       const marks = index ? [] : this.marks();
-      const traces = [...lines.flatMap((each) => tracesOf(each, axis, series.shape)), ...markTraces(marks, first, axis)];
+      const traces = [
+        ...lines.flatMap((each) => tracesOf(each, axis, series.shape)),
+        ...markTraces(marks, first, axis),
+      ];
       const named = lines.filter((each) => each.label).map(({ colour, label }) => h("span", swatch(colour), label));
-      fill(chart.legend, named, [...new Set(marks.map((mark) => mark.kind))].map((kind) => h("span", swatch(MARKS[kind].color, MARKS[kind].sign), kind)));
+      fill(
+        chart.legend,
+        named,
+        [...new Set(marks.map((mark) => mark.kind))].map((kind) =>
+          h("span", swatch(MARKS[kind].color, MARKS[kind].sign), kind),
+        ),
+      );
       const x = this.#range && traces.length ? { range: [...this.#range] } : {};
-      const extras = index ? {} : { annotations, yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } };
+      const extras = index
+        ? {}
+        : { annotations, yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } };
       await chart.draw(traces, { x, y: series.y, shapes, ...extras });
       if (drawId !== this.#draws) return;
     }

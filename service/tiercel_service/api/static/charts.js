@@ -2,7 +2,20 @@
 
 import { h } from "./dom.js";
 
-export const COLOURS = ["#2457c5", "#d9730d", "#17753f", "#a3399b", "#0e8a9a", "#b4232a", "#6b5bd2", "#5d6878", "#8a5a00", "#e0569b", "#7a9a01", "#1b2430"];
+export const COLOURS = [
+  "#2457c5",
+  "#d9730d",
+  "#17753f",
+  "#a3399b",
+  "#0e8a9a",
+  "#b4232a",
+  "#6b5bd2",
+  "#5d6878",
+  "#8a5a00",
+  "#e0569b",
+  "#7a9a01",
+  "#1b2430",
+];
 
 const CONFIG = { responsive: true, displayModeBar: false, doubleClick: false, showTips: false };
 const GRID = { gridcolor: "#edf0f4", zeroline: false, ticklabelstandoff: 4 };
@@ -34,7 +47,13 @@ export class Chart {
     loadPlotly();
     this.plot = h(".plot", { role: "img", ariaLabel: `Chart: ${name}` });
     this.legend = h(".legend");
-    this.element = h(wide ? "section.card.wide" : "section.card", { hidden: true }, h(".row", h("h2", name), tools), this.plot, this.legend);
+    this.element = h(
+      wide ? "section.card.wide" : "section.card",
+      { hidden: true },
+      h(".row", h("h2", name), tools),
+      this.plot,
+      this.legend,
+    );
     this.#zoom = zoom;
     // Plotly's own clicks need a hover before them, which a finger lacks and each redraw of a live chart forgets.
     if (pick) this.plot.addEventListener("pointerdown", (down) => this.#awaitTap(down, pick), true);
@@ -44,20 +63,25 @@ export class Chart {
     const ended = new AbortController();
     const options = { capture: true, signal: ended.signal };
     addEventListener("pointercancel", () => ended.abort(), options);
-    addEventListener("pointerup", (up) => {
-      ended.abort();
-      if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > TAP_PX) return;
-      const isDouble = up.timeStamp - this.#tappedAt < DOUBLE_TAP_MS;
-      this.#tappedAt = isDouble ? -Infinity : up.timeStamp;
-      if (isDouble) this.#zoom(null);
-      else pick(this.#offsetsFrom(down));
-    }, options);
+    addEventListener(
+      "pointerup",
+      (up) => {
+        ended.abort();
+        if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > TAP_PX) return;
+        const isDouble = up.timeStamp - this.#tappedAt < DOUBLE_TAP_MS;
+        this.#tappedAt = isDouble ? -Infinity : up.timeStamp;
+        if (isDouble) this.#zoom(null);
+        else pick(this.#offsetsFrom(down));
+      },
+      options,
+    );
   }
 
   #offsetsFrom({ clientX, clientY }) {
     const { left, bottom, width, height } = this.plot.querySelector(".nsewdrag").getBoundingClientRect();
     const { xaxis, yaxis } = this.plot.layout;
-    const share = ({ range: [from, to], type }, value) => ((type === "log" ? Math.log10(value) : value) - from) / (to - from);
+    const share = ({ range: [from, to], type }, value) =>
+      ((type === "log" ? Math.log10(value) : value) - from) / (to - from);
     return (x, y) => [left + width * share(xaxis, x) - clientX, clientY - bottom + height * share(yaxis, y)];
   }
 
@@ -67,28 +91,41 @@ export class Chart {
     await loadPlotly();
     if (this.element.hidden || !this.plot.isConnected) return;
     const isNew = !this.plot.data;
-    await Plotly.react(this.plot, traces, {
-      margin: { l: 56, r: 10, t: 6, b: 24 },
-      font: { family: "system-ui, sans-serif", size: 11, color: "#5d6878" },
-      xaxis: { ...GRID, fixedrange: !this.#zoom, ...x },
-      yaxis: { ...GRID, exponentformat: "SI", fixedrange: true, ...y },
-      showlegend: false,
-      hovermode: "x",
-      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",  // a finger scrolls the page
-      ...layout,
-    }, CONFIG);
+    await Plotly.react(
+      this.plot,
+      traces,
+      {
+        margin: { l: 56, r: 10, t: 6, b: 24 },
+        font: { family: "system-ui, sans-serif", size: 11, color: "#5d6878" },
+        xaxis: { ...GRID, fixedrange: !this.#zoom, ...x },
+        yaxis: { ...GRID, exponentformat: "SI", fixedrange: true, ...y },
+        showlegend: false,
+        hovermode: "x",
+        dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls the page
+        ...layout,
+      },
+      CONFIG,
+    );
     if (!isNew) return;
     this.plot.on("plotly_relayout", (change) => {
       if ("xaxis.range[0]" in change) this.#zoom([...this.plot.layout.xaxis.range]);
     });
-    await new Promise((resolve) => setTimeout(resolve));  // so that it shows while the next is drawn
+    await new Promise((resolve) => setTimeout(resolve)); // so that it shows while the next is drawn
   }
 }
 
 // Build a Plotly line trace. One with few points also gets markers.
 export function line(x, y, name, colour = COLOURS[0], shape = "linear") {
   const mode = x.length < 40 ? "lines+markers" : "lines";
-  return { x, y, name: escapeHtml(name), mode, line: { color: colour, width: 1.6, shape }, marker: { size: 4 }, hovertemplate: "%{y:.5~g}<extra></extra>" };
+  return {
+    x,
+    y,
+    name: escapeHtml(name),
+    mode,
+    line: { color: colour, width: 1.6, shape },
+    marker: { size: 4 },
+    hovertemplate: "%{y:.5~g}<extra></extra>",
+  };
 }
 
 // Build a legend's coloured symbol.

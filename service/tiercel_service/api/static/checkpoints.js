@@ -5,25 +5,38 @@ import { button, h, keyed, openDialog, showError, table } from "./dom.js";
 import { dateTime, integer, size } from "./words.js";
 
 const REASONS = {
-  pinned: "pinned", keep_every: "keep_every", phase_end: "the end of a phase", before_decay: "before the decay", run_end: "the end of the run",
-  before_spike: "before a spike", best: "the best validation loss", healthy: "the last healthy", earlier_setting: "an earlier keep_checkpoints",
+  pinned: "pinned",
+  keep_every: "keep_every",
+  phase_end: "the end of a phase",
+  before_decay: "before the decay",
+  run_end: "the end of the run",
+  before_spike: "before a spike",
+  best: "the best validation loss",
+  healthy: "the last healthy",
+  earlier_setting: "an earlier keep_checkpoints",
   in_use: "being read",
-  recent: "recent", timed: "by the clock",
+  recent: "recent",
+  timed: "by the clock",
 };
 const TEMPORARY_REASONS = ["recent", "timed", "healthy", "best"];
 const FAILED = /the export has failed: (.*)/s;
-const END_BYTES = 1024;  // of zeros, with which a whole tar ends
+const END_BYTES = 1024; // of zeros, with which a whole tar ends
 
 // Tell whether a checkpoint is kept for a lasting reason, and not only until a newer or better one comes.
 export const isMilestone = ({ reasons }) => reasons.some((reason) => !TEMPORARY_REASONS.includes(reason));
 
 // Export a checkpoint and save it as a tar file. A failure can come after the status, so the tar's end is checked.
 async function download(id, step) {
-  const dialog = openDialog(`Export step ${integer(step)}`, h("p", "The model is being made and fetched. That can take minutes."));
+  const dialog = openDialog(
+    `Export step ${integer(step)}`,
+    h("p", "The model is being made and fetched. That can take minutes."),
+  );
   try {
     const tar = await (await request(jobPath(id, `/export?step=${step}`))).blob();
     if (tar.size < END_BYTES || /[^\0]/.test(await tar.slice(-END_BYTES).text())) {
-      throw new Error((await tar.slice(0, 2 ** 14).text()).match(FAILED)?.[1] ?? "The download was cut short. Try again.");
+      throw new Error(
+        (await tar.slice(0, 2 ** 14).text()).match(FAILED)?.[1] ?? "The download was cut short. Try again.",
+      );
     }
     const href = URL.createObjectURL(tar);
     h("a", { href, download: `${id}-step-${step}.tar` }).click();
@@ -36,13 +49,24 @@ async function download(id, step) {
 // Build the table of a job's checkpoints. `onchange` is called with the new list after a pin has changed.
 export function checkpointTable(job, checkpoints, onchange) {
   function pin({ step, pinned }) {
-    call(jobPath(job.id, `/checkpoints/${step}/pin`), { method: pinned ? "DELETE" : "PUT" }).then((answer) => onchange(answer.checkpoints), showError);
+    call(jobPath(job.id, `/checkpoints/${step}/pin`), { method: pinned ? "DELETE" : "PUT" }).then(
+      (answer) => onchange(answer.checkpoints),
+      showError,
+    );
   }
-  const rows = checkpoints.toReversed().map((each) => keyed(each.step, [
-    [integer(each.step), h(".soft.small", size(each.bytes))],
-    dateTime(each.time),
-    each.reasons.map((reason) => REASONS[reason]).join(", ") || "goes at the next save",
-    h(".row", session.mayChange(job) && h("button", { onclick: () => pin(each) }, each.pinned ? "Unpin" : "Pin"), button("Export", () => download(job.id, each.step).catch(showError))),
-  ]));
-  return rows.length ? table("Checkpoints", ["Step", "Saved?", "Kept as", h("span.unseen", "Actions")], rows) : h("p.soft", "None yet.");
+  const rows = checkpoints.toReversed().map((each) =>
+    keyed(each.step, [
+      [integer(each.step), h(".soft.small", size(each.bytes))],
+      dateTime(each.time),
+      each.reasons.map((reason) => REASONS[reason]).join(", ") || "goes at the next save",
+      h(
+        ".row",
+        session.mayChange(job) && h("button", { onclick: () => pin(each) }, each.pinned ? "Unpin" : "Pin"),
+        button("Export", () => download(job.id, each.step).catch(showError)),
+      ),
+    ]),
+  );
+  return rows.length
+    ? table("Checkpoints", ["Step", "Saved?", "Kept as", h("span.unseen", "Actions")], rows)
+    : h("p.soft", "None yet.");
 }

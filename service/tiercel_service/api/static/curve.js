@@ -4,8 +4,8 @@ import { call, jobPath, withQuery } from "./api.js";
 
 const POINTS = 1000;
 // The API sends each bucket (under the key `stretches`) as an array, and each metric's statistics in it as another.
-const [STEP, TOKENS, METRICS] = [1, 2, 3];  // positions in a bucket; STEP is its last
-const [MIDDLE, MEAN, LOW, LOW_STEP, HIGH, HIGH_STEP] = [1, 2, 3, 4, 5, 6];  // positions in a metric's statistics
+const [STEP, TOKENS, METRICS] = [1, 2, 3]; // positions in a bucket; STEP is its last
+const [MIDDLE, MEAN, LOW, LOW_STEP, HIGH, HIGH_STEP] = [1, 2, 3, 4, 5, 6]; // positions in a metric's statistics
 
 // Interpolate linearly: given `value` in coordinate `from` (0 or 1) of `pairs`, return the other coordinate. The pairs
 // ascend in both. Beyond their ends, the nearest segment is extended.
@@ -61,20 +61,32 @@ export class Curve {
   // Show the buckets that `detail` fetched, or with null those of the whole run.
   focus(detail) {
     this.#detail = detail;
-    const known = new Map([...this.#overview.stretches, ...(detail?.stretches ?? [])].map((each) => [each[STEP], each[TOKENS]]));
+    const known = new Map(
+      [...this.#overview.stretches, ...(detail?.stretches ?? [])].map((each) => [each[STEP], each[TOKENS]]),
+    );
     this.#tokens = [[0, 0], ...[...known].sort(([a], [b]) => a - b)];
   }
 
   // The number of steps in each bucket that is shown.
-  get width() { return (this.#detail ?? this.#overview).width; }
-  get lastStep() { return this.#overview.stretches.at(-1)?.[STEP] ?? 0; }
-  get metrics() { return new Set(this.#overview.stretches.flatMap((each) => Object.keys(each[METRICS]))); }
+  get width() {
+    return (this.#detail ?? this.#overview).width;
+  }
+  get lastStep() {
+    return this.#overview.stretches.at(-1)?.[STEP] ?? 0;
+  }
+  get metrics() {
+    return new Set(this.#overview.stretches.flatMap((each) => Object.keys(each[METRICS])));
+  }
 
   // Convert a step to a position on the horizontal axis.
-  xAt(step, axis) { return axis === "step" ? step : interpolate(this.#tokens, 0, step); }
+  xAt(step, axis) {
+    return axis === "step" ? step : interpolate(this.#tokens, 0, step);
+  }
 
   // Convert a position on the horizontal axis to a step, which may be fractional.
-  stepAt(x, axis) { return axis === "step" ? x : interpolate(this.#tokens, 1, x); }
+  stepAt(x, axis) {
+    return axis === "step" ? x : interpolate(this.#tokens, 1, x);
+  }
 
   // List the mean, the lowest and the highest point of each bucket that has the metric.
   points(metric) {

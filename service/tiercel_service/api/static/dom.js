@@ -27,7 +27,8 @@ function update(old, next) {
     return old;
   }
   for (const name of old.getAttributeNames()) if (!next.hasAttribute(name)) old.removeAttribute(name);
-  for (const { name, value } of next.attributes) if (name !== "style" && old.getAttribute(name) !== value) old.setAttribute(name, value);
+  for (const { name, value } of next.attributes)
+    if (name !== "style" && old.getAttribute(name) !== value) old.setAttribute(name, value);
   if (next.style.length) old.style.cssText = next.style.cssText;
   for (const [name, value] of Object.entries(properties.get(next) ?? {})) if (name.startsWith("on")) old[name] = value;
   patchChildren(old, [...next.childNodes]);
@@ -37,10 +38,12 @@ function update(old, next) {
 // Make a parent's children match `wanted`, reusing those that have the same key, or else the same tag.
 function patchChildren(parent, wanted) {
   const olds = Map.groupBy(parent.childNodes, (node) => node.key ?? node.nodeName);
-  const nodes = new Set(wanted.map((node) => {
-    const old = olds.get(node.key ?? node.nodeName)?.shift();
-    return old ? update(old, node) : node;
-  }));
+  const nodes = new Set(
+    wanted.map((node) => {
+      const old = olds.get(node.key ?? node.nodeName)?.shift();
+      return old ? update(old, node) : node;
+    }),
+  );
   for (const unused of [...olds.values()].flat()) unused.remove();
   const focused = document.activeElement;
   let at = parent.firstChild;
@@ -74,19 +77,23 @@ export function fill(element, ...parts) {
 }
 
 // Tell whether an element holds the focus, or any selected text.
-export const isInUse = (element) => element.contains(document.activeElement) || (!getSelection().isCollapsed && getSelection().containsNode(element, true));
+export const isInUse = (element) =>
+  element.contains(document.activeElement) ||
+  (!getSelection().isCollapsed && getSelection().containsNode(element, true));
 
 // Build a link to the page of a job or a sweep.
 export const link = (page, id, text = id) => h("a", { href: `#/${page}/${encodeURIComponent(id)}` }, text);
 
 // Build a card that shows one named value, with an optional remark under it.
-export const figure = (name, value, remark) => h(".card", { key: name }, h("span.soft", name), h("strong", value), remark && h("span.soft.small", remark));
+export const figure = (name, value, remark) =>
+  h(".card", { key: name }, h("span.soft", name), h("strong", value), remark && h("span.soft.small", remark));
 
 // Build a section with a heading.
 export const card = (name, ...parts) => h("section.card", { key: name }, h("h2", name), parts);
 
 // Build a button that does not submit its form.
-export const button = (name, onclick, isEnabled = true) => h("button", { key: name, type: "button", onclick, disabled: !isEnabled }, name);
+export const button = (name, onclick, isEnabled = true) =>
+  h("button", { key: name, type: "button", onclick, disabled: !isEnabled }, name);
 
 // Build a notice for each text.
 export const notices = (texts) => texts.map((text) => h("p.notice", text));
@@ -95,9 +102,22 @@ export const notices = (texts) => texts.map((text) => h("p.notice", text));
 // end in "?".
 export function table(label, heads, rows) {
   const cell = (tag, column, content) => h(heads[column].endsWith?.("?") ? `${tag}.roomy` : tag, content);
-  const head = h("tr", heads.map((name, column) => cell("th", column, name.replace?.(/\?$/, "") ?? name)));
-  const body = rows.map((row) => h("tr", { key: row.key }, row.map((content, column) => cell("td", column, content))));
-  return h(".scrolls", { role: "region", ariaLabel: label, tabIndex: 0 }, h("table", h("thead", head), h("tbody", body)));
+  const head = h(
+    "tr",
+    heads.map((name, column) => cell("th", column, name.replace?.(/\?$/, "") ?? name)),
+  );
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      { key: row.key },
+      row.map((content, column) => cell("td", column, content)),
+    ),
+  );
+  return h(
+    ".scrolls",
+    { role: "region", ariaLabel: label, tabIndex: 0 },
+    h("table", h("thead", head), h("tbody", body)),
+  );
 }
 
 // Give a table's row a key, by which `fill` recognises it.
@@ -106,14 +126,19 @@ export const keyed = (key, row) => Object.assign(row, { key });
 // Open a modal dialog, and return it. It is removed when it closes.
 export function openDialog(heading, ...parts) {
   const close = h("button.rest", { onclick: () => dialog.close() }, "Close");
-  const dialog = h("dialog", { ariaLabel: heading, onclose: () => dialog.remove() }, h(".stack", h(".row", h("h1", heading), close), parts));
+  const dialog = h(
+    "dialog",
+    { ariaLabel: heading, onclose: () => dialog.remove() },
+    h(".stack", h(".row", h("h1", heading), close), parts),
+  );
   document.querySelector("main").append(dialog);
   dialog.showModal();
   return dialog;
 }
 
 // Show an error in a dialog. A 401 is left out, because the sign-in page reports it.
-export const showError = (error) => error.status !== 401 && openDialog("That did not work", h("p.notice.bad", error.message));
+export const showError = (error) =>
+  error.status !== 401 && openDialog("That did not work", h("p.notice.bad", error.message));
 
 // Open a form in a dialog. Submitting it calls `send`, and closes the dialog or shows the error inside it.
 export function openForm(heading, verb, fields, send) {
@@ -122,10 +147,16 @@ export function openForm(heading, verb, fields, send) {
   async function onsubmit(event) {
     event.preventDefault();
     submit.disabled = true;
-    await send().then(() => dialog.close(), (error) => Object.assign(errorNotice, { hidden: false, textContent: error.message }));
+    await send().then(
+      () => dialog.close(),
+      (error) => Object.assign(errorNotice, { hidden: false, textContent: error.message }),
+    );
     submit.disabled = false;
   }
-  const dialog = openDialog(heading, h("form.stack", { onsubmit, oninput: () => (errorNotice.hidden = true) }, fields, errorNotice, h(".row", submit)));
+  const dialog = openDialog(
+    heading,
+    h("form.stack", { onsubmit, oninput: () => (errorNotice.hidden = true) }, fields, errorNotice, h(".row", submit)),
+  );
 }
 
 // Return a function that runs `work` once calls have paused for `pauseMs`. Only the newest call's result is passed on,
@@ -137,7 +168,10 @@ export function debounced(work, use, pauseMs = 0) {
     const own = ++calls;
     clearTimeout(timer);
     timer = setTimeout(async () => {
-      const result = await work().then((answer) => [answer], (error) => [null, error]);
+      const result = await work().then(
+        (answer) => [answer],
+        (error) => [null, error],
+      );
       if (own === calls) use(...result);
     }, pauseMs);
   };

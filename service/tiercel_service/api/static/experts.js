@@ -5,7 +5,7 @@ import { Chart } from "./charts.js";
 import { fill, h, table } from "./dom.js";
 import { percent } from "./words.js";
 
-const ADVISE_EVERY_MS = 30000;  // while the job runs, because each request reads much of the run's log
+const ADVISE_EVERY_MS = 30000; // while the job runs, because each request reads much of the run's log
 
 // The heat map of expert load and the capacity advisor's table. Both stay hidden for a job without experts.
 export class Routing {
@@ -23,9 +23,17 @@ export class Routing {
     if (!job.spec.moe || !job.step) return;
     const z = (validated?.moe_expert_load ?? []).map((shares) => shares.map((share) => share * shares.length));
     const y = z.map((_, index) => `layer ${index * job.spec.moe.layer_freq}`);
-    const colorscale = [[0, "#2457c5"], [0.5, "#f5f6f8"], [1, "#d9730d"]];
+    const colorscale = [
+      [0, "#2457c5"],
+      [0.5, "#f5f6f8"],
+      [1, "#d9730d"],
+    ];
     const map = { type: "heatmap", z, y, zmin: 0, zmax: 2, colorscale, xgap: 2, ygap: 2, colorbar: { thickness: 8 } };
-    await this.#load.draw([{ ...map, hovertemplate: "%{y}, expert %{x}: %{z:.2f}<extra></extra>" }], { x: { dtick: Math.ceil(job.spec.moe.num_experts / 8), showgrid: false }, y: { autorange: "reversed", automargin: true, showgrid: false }, hovermode: "closest" });
+    await this.#load.draw([{ ...map, hovertemplate: "%{y}, expert %{x}: %{z:.2f}<extra></extra>" }], {
+      x: { dtick: Math.ceil(job.spec.moe.num_experts / 8), showgrid: false },
+      y: { autorange: "reversed", automargin: true, showgrid: false },
+      hovermode: "closest",
+    });
     if (job.state === "running" && performance.now() - this.#advisedAt < ADVISE_EVERY_MS) return;
     this.#advisedAt = performance.now();
     this.#show(await call(jobPath(this.id, `/capacity?from_step=${Math.ceil(job.step / 2)}`)).catch(() => null));
@@ -36,11 +44,22 @@ export class Routing {
     if (!advice) return;
     const { factors, layers, capacity_factor: own } = advice;
     const cell = (cost) => [percent(cost.drop_rate), h(".soft.small", percent(cost.padding_waste))];
-    const rows = layers.map((layer, index) => [`Layer ${layer}`, ...factors.map((entry) => cell(entry.by_layer[index]))]);
-    fill(this.#advice,
+    const rows = layers.map((layer, index) => [
+      `Layer ${layer}`,
+      ...factors.map((entry) => cell(entry.by_layer[index])),
+    ]);
+    fill(
+      this.#advice,
       h("h2", "Capacity advisor"),
-      h("p.soft", `What each factor would have dropped in steps ${advice.from_step} to ${advice.to_step}, and under it the padding that it would have wasted.`),
-      table("Capacity factors", ["Factor", ...factors.map(({ factor }) => (factor === own ? `${factor} (this run)` : `${factor}`))], [["All", ...factors.map(cell)], ...rows]),
+      h(
+        "p.soft",
+        `What each factor would have dropped in steps ${advice.from_step} to ${advice.to_step}, and under it the padding that it would have wasted.`,
+      ),
+      table(
+        "Capacity factors",
+        ["Factor", ...factors.map(({ factor }) => (factor === own ? `${factor} (this run)` : `${factor}`))],
+        [["All", ...factors.map(cell)], ...rows],
+      ),
     );
   }
 }

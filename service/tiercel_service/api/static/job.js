@@ -9,7 +9,20 @@ import { card, figure, fill, h, link, notices, table } from "./dom.js";
 import { Routing } from "./experts.js";
 import { showSamples } from "./samples.js";
 import { SERIES, linesOf } from "./series.js";
-import { amount, badge, dateTime, decimal, duration, integer, price, priceField, short, stalledSeconds, title, valueText } from "./words.js";
+import {
+  amount,
+  badge,
+  dateTime,
+  decimal,
+  duration,
+  integer,
+  price,
+  priceField,
+  short,
+  stalledSeconds,
+  title,
+  valueText,
+} from "./words.js";
 
 const LOG_BYTES = 20000;
 const STORE_EVERY_MS = 5000;
@@ -18,20 +31,46 @@ const STORE_WAIT_MS = 1000;
 // Build the line that says whose job it is, and where it came from.
 function facts(job) {
   const origin = job.parent && [" · branch of ", link("jobs", job.parent), ` at step ${integer(job.parent_step)}`];
-  return [`${job.id} · ${job.owner} · submitted ${dateTime(job.created_at)}`, origin, job.sweep && [" · in ", link("sweeps", job.sweep)]];
+  return [
+    `${job.id} · ${job.owner} · submitted ${dateTime(job.created_at)}`,
+    origin,
+    job.sweep && [" · in ", link("sweeps", job.sweep)],
+  ];
 }
 
 // Build the notices about a job: why it failed, or else its reason, any stall and its warnings.
 function statusNotices(job, checkpoints) {
-  if (job.state === "failed") return h(".notice.bad.stack", h("h2", "Why it failed"), h("p", job.reason), h("h2", "What to do next"), nextSteps(job, checkpoints));
-  const stall = stalledSeconds(job) && `No step for ${duration(stalledSeconds(job))}. It may be validating or saving; workers that make no progress for ${duration(job.spec.train.stall_timeout_s)} are replaced.`;
-  return notices([job.reason, job.held_by && `The admin ${job.held_by} paused it, so only an admin can resume it.`, stall, ...job.warnings].filter(Boolean));
+  if (job.state === "failed")
+    return h(
+      ".notice.bad.stack",
+      h("h2", "Why it failed"),
+      h("p", job.reason),
+      h("h2", "What to do next"),
+      nextSteps(job, checkpoints),
+    );
+  const stall =
+    stalledSeconds(job) &&
+    `No step for ${duration(stalledSeconds(job))}. It may be validating or saving; workers that make no progress for ${duration(job.spec.train.stall_timeout_s)} are replaced.`;
+  return notices(
+    [
+      job.reason,
+      job.held_by && `The admin ${job.held_by} paused it, so only an admin can resume it.`,
+      stall,
+      ...job.warnings,
+    ].filter(Boolean),
+  );
 }
 
 function figures(job, curve) {
   const hoursLeft = (job.seconds_left * job.workers) / 3600;
-  const spent = (perHour, name) => figure(name, amount(perHour * job.worker_hours), job.seconds_left != null && `about ${amount(perHour * (job.worker_hours + hoursLeft))} in all`);
-  const isNotFinite = job.loss == null && job.step > 0 && curve.points("not_finite").at(-1)?.high.step >= job.step - curve.width + 1;
+  const spent = (perHour, name) =>
+    figure(
+      name,
+      amount(perHour * job.worker_hours),
+      job.seconds_left != null && `about ${amount(perHour * (job.worker_hours + hoursLeft))} in all`,
+    );
+  const isNotFinite =
+    job.loss == null && job.step > 0 && curve.points("not_finite").at(-1)?.high.step >= job.step - curve.width + 1;
   return [
     figure("Step", integer(job.step), `of ${integer(job.total_steps)}`),
     figure("Loss", isNotFinite ? "not finite" : decimal(job.loss)),
@@ -54,8 +93,15 @@ function marksOf(job, curve, checkpoints) {
 }
 
 function changeTable(changes) {
-  const detail = (change) => Object.entries(change.detail).map(([key, value]) => `${key} ${valueText(value)}`).join(", ");
-  const rows = changes.map((change) => [dateTime(change.time), change.user, [change.action, h(".soft.small", detail(change))]]);
+  const detail = (change) =>
+    Object.entries(change.detail)
+      .map(([key, value]) => `${key} ${valueText(value)}`)
+      .join(", ");
+  const rows = changes.map((change) => [
+    dateTime(change.time),
+    change.user,
+    [change.action, h(".soft.small", detail(change))],
+  ]);
   return rows.length ? table("Changes", ["When", "Who", "What"], rows) : h("p.soft", "None has been recorded.");
 }
 
@@ -103,7 +149,10 @@ export function jobPage(id) {
   // charges for each request, and one that is unreachable must not hold up the curves.
   async function readStore() {
     askedAt = Infinity;
-    const [found, text] = await Promise.allSettled([call(jobPath(id, "/checkpoints")), call(jobPath(id, `/logs?tail=${LOG_BYTES}`))]);
+    const [found, text] = await Promise.allSettled([
+      call(jobPath(id, "/checkpoints")),
+      call(jobPath(id, `/logs?tail=${LOG_BYTES}`)),
+    ]);
     askedAt = performance.now();
     if (found.reason) fill(saved, h("p.notice.bad", found.reason.message));
     else showCheckpoints(found.value.checkpoints);
@@ -128,6 +177,26 @@ export function jobPage(id) {
     drawn = marks;
   }
 
-  const parts = [h(".row", heading, buttons), state, origin, numbers, h(".row", h(".rest", priceField(() => job && describe()))), nothing, board.element];
-  return { parts: [...parts, h(".halves", card("Checkpoints", saved), card("Changes", changed), card("Log", log), card("Spec", spec))], refresh };
+  const parts = [
+    h(".row", heading, buttons),
+    state,
+    origin,
+    numbers,
+    h(
+      ".row",
+      h(
+        ".rest",
+        priceField(() => job && describe()),
+      ),
+    ),
+    nothing,
+    board.element,
+  ];
+  return {
+    parts: [
+      ...parts,
+      h(".halves", card("Checkpoints", saved), card("Changes", changed), card("Log", log), card("Spec", spec)),
+    ],
+    refresh,
+  };
 }

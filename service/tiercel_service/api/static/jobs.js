@@ -27,12 +27,22 @@ export function jobsPage(query) {
   const chosen = new Set(history.state?.chosen);
   const cursors = history.state?.cursors ?? [];
   const compare = button("Compare", () => (location.hash = `#/compare/${[...chosen]}`), chosen.size > 1);
-  const search = h("input.search", { type: "search", maxLength: 256, placeholder: "Name or owner", ariaLabel: "Search by name or owner", value: query.get("search") ?? "" });
+  const search = h("input.search", {
+    type: "search",
+    maxLength: 256,
+    placeholder: "Name or owner",
+    ariaLabel: "Search by name or owner",
+    value: query.get("search") ?? "",
+  });
   const options = STATES.map((value) => h("option", { value, selected: value === query.get("state") }, value));
   const state = h("select", { ariaLabel: "State" }, h("option", { value: "" }, "All states"), options);
   const filters = () => ({ search: search.value.trim(), state: state.value });
   const address = () => withQuery("jobs", { limit: PAGE, ...filters(), after: cursors.at(-1) });
-  const reload = debounced(() => refresh(), () => {}, TYPING_MS);  // a failure shows at the next refresh
+  const reload = debounced(
+    () => refresh(),
+    () => {},
+    TYPING_MS,
+  ); // a failure shows at the next refresh
   let shownAddress;
 
   function remember() {
@@ -52,19 +62,38 @@ export function jobsPage(query) {
     remember();
   }
 
-  const row = (job) => keyed(job.id, [
-    h("input", { type: "checkbox", value: job.id, checked: chosen.has(job.id), onchange: choose, ariaLabel: `Compare ${title(job)}` }),
-    [h(".cut", { title: title(job) }, link("jobs", job.id, title(job))), h(".soft.small.cut", job.sweep ? link("sweeps", job.sweep) : job.id)],
-    [badge(job), h(".soft.small.cut", { title: job.reason ?? "" }, job.reason ?? (job.seconds_left ? `${duration(job.seconds_left)} left` : "\u00a0"))],
-    progress(job),
-    decimal(job.loss),
-    h(".cut", job.owner),
-    dateTime(job.created_at),
-  ]);
+  const row = (job) =>
+    keyed(job.id, [
+      h("input", {
+        type: "checkbox",
+        value: job.id,
+        checked: chosen.has(job.id),
+        onchange: choose,
+        ariaLabel: `Compare ${title(job)}`,
+      }),
+      [
+        h(".cut", { title: title(job) }, link("jobs", job.id, title(job))),
+        h(".soft.small.cut", job.sweep ? link("sweeps", job.sweep) : job.id),
+      ],
+      [
+        badge(job),
+        h(
+          ".soft.small.cut",
+          { title: job.reason ?? "" },
+          job.reason ?? (job.seconds_left ? `${duration(job.seconds_left)} left` : "\u00a0"),
+        ),
+      ],
+      progress(job),
+      decimal(job.loss),
+      h(".cut", job.owner),
+      dateTime(job.created_at),
+    ]);
 
   // Add the jobs whose rows hold the focus or a selection, so that those stay even once they no longer match.
   async function withThoseInUse(jobs) {
-    const rows = [...list.querySelectorAll("tbody tr")].filter((each) => isInUse(each) && !jobs.some(({ id }) => id === each.key));
+    const rows = [...list.querySelectorAll("tbody tr")].filter(
+      (each) => isInUse(each) && !jobs.some(({ id }) => id === each.key),
+    );
     const kept = await Promise.all(rows.map(({ key }) => call(jobPath(key)).catch(nullIfGone)));
     return [...jobs, ...kept.filter(Boolean)].sort((a, b) => b.created_at - a.created_at);
   }
@@ -87,10 +116,16 @@ export function jobsPage(query) {
     const older = () => {
       if (cursors.at(-1) !== page.next) cursors.push(page.next);
     };
-    const pageButtons = [button("Newer", () => changePage(() => cursors.pop()), cursors.length), button("Older", () => changePage(older), page.next)];
+    const pageButtons = [
+      button("Newer", () => changePage(() => cursors.pop()), cursors.length),
+      button("Older", () => changePage(older), page.next),
+    ];
     fill(paging, (cursors.length > 0 || page.next) && pageButtons);
   }
 
   search.oninput = state.onchange = () => changePage(() => (cursors.length = 0));
-  return { parts: [h(".row", h("h1", "Jobs"), h(".row.rest", search, state, compare)), clusterNotice, figures, list, paging], refresh };
+  return {
+    parts: [h(".row", h("h1", "Jobs"), h(".row.rest", search, state, compare)), clusterNotice, figures, list, paging],
+    refresh,
+  };
 }

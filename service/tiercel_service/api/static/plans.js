@@ -4,7 +4,13 @@ import { card, figure, h, notices, table } from "./dom.js";
 import { amount, duration, integer, percent, precise, short, size, span, valueText } from "./words.js";
 
 function phaseTable(label, phases) {
-  const source = (each) => h(".small", `${percent(each.share)} ${each.name ?? each.path}`, each.epochs != null && `, ${precise(each.epochs)} epochs`, each.counted < 1 && `, ${percent(each.counted)} in the loss`);
+  const source = (each) =>
+    h(
+      ".small",
+      `${percent(each.share)} ${each.name ?? each.path}`,
+      each.epochs != null && `, ${precise(each.epochs)} epochs`,
+      each.counted < 1 && `, ${percent(each.counted)} in the loss`,
+    );
   const rows = phases.map((phase) => [
     `${phase.phase}`,
     span([phase.from_step, phase.to_step], integer),
@@ -32,10 +38,15 @@ export function planParts(plan) {
     if (source.missing) return "not there yet";
     return source.estimated ? `about ${text}` : text;
   }
-  const sources = plan.sources.map((source) => [source.path, about(source, short(source.tokens)), about(source, precise(source.epochs))]);
+  const sources = plan.sources.map((source) => [
+    source.path,
+    about(source, short(source.tokens)),
+    about(source, precise(source.epochs)),
+  ]);
   return [
     notices(plan.warnings),
-    h(".figures",
+    h(
+      ".figures",
       figure("Parameters", short(plan.parameters), `${short(plan.active_parameters)} active`),
       figure("Steps", integer(plan.total_steps)),
       figure("Tokens", short(plan.total_tokens), plan.counted < 1 && `${percent(plan.counted)} in the loss`),
@@ -45,10 +56,14 @@ export function planParts(plan) {
       forecast && figure("Time", duration(forecast.estimate), span(forecast.seconds, duration)),
       forecast && figure(forecast.cost ? "Cost" : "Worker-hours", span(forecast.cost ?? forecast.worker_hours, short)),
     ),
-    h("p.soft.small", forecast ? plan.assumptions.join(" ") : "Choose a GPU, or run a job first, to see the time and the cost."),
+    h(
+      "p.soft.small",
+      forecast ? plan.assumptions.join(" ") : "Choose a GPU, or run a job first, to see the time and the cost.",
+    ),
     plan.layouts.length > 0 && card("Layouts that fit, fastest first", layoutTable(plan.layouts)),
     plan.phases.length > 1 && card("Phases", phaseTable("Phases", plan.phases)),
-    plan.milestones.length > 0 && card("Milestones", plan.milestones.map(({ step, reason }) => `${integer(step)} (${reason})`).join(", ")),
+    plan.milestones.length > 0 &&
+      card("Milestones", plan.milestones.map(({ step, reason }) => `${integer(step)} (${reason})`).join(", ")),
     card("Memory of a worker", table("Memory", Object.keys(parts), [Object.values(parts).map(size)])),
     card("Data", table("Data", ["Source", "Tokens", "Epochs"], sources)),
   ];
@@ -60,7 +75,9 @@ export function previewParts({ step, keys, before, after, warnings }) {
   return [
     notices(warnings),
     h("h2", `After step ${integer(step)}`),
-    rows.length ? table("Changed keys", ["Key", "Was", "Becomes"], rows) : h("p.soft", "Nothing that decides the result changes."),
+    rows.length
+      ? table("Changed keys", ["Key", "Was", "Becomes"], rows)
+      : h("p.soft", "Nothing that decides the result changes."),
     phaseTable("Phases", [...(before ? [{ ...before, phase: "so far" }] : []), ...after]),
   ];
 }

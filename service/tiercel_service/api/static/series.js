@@ -39,17 +39,31 @@ export const MARKS = {
 export function linesOf({ keys, fewest = 1 }, curve) {
   const known = [...curve.metrics];
   const found = Object.entries(keys).flatMap(([key, label]) =>
-    known.filter((metric) => (key.endsWith("/") ? metric.startsWith(key) : metric === key)).map((metric) => ({ metric, label: label || metric.slice(key.length) })));
-  return found.length < fewest ? [] : found.map((each, index) => ({ ...each, curve, colour: COLOURS[index % COLOURS.length] }));
+    known
+      .filter((metric) => (key.endsWith("/") ? metric.startsWith(key) : metric === key))
+      .map((metric) => ({ metric, label: label || metric.slice(key.length) })),
+  );
+  return found.length < fewest
+    ? []
+    : found.map((each, index) => ({ ...each, curve, colour: COLOURS[index % COLOURS.length] }));
 }
 
 // Build a line's Plotly traces: the mean, and around it a band from each bucket's lowest value to its highest.
 export function tracesOf({ curve, metric, label, colour }, axis, shape) {
   const points = curve.points(metric);
-  const along = (part) => [points.map((point) => curve.xAt(point[part].step, axis)), points.map((point) => point[part].value)];
+  const along = (part) => [
+    points.map((point) => curve.xAt(point[part].step, axis)),
+    points.map((point) => point[part].value),
+  ];
   const mean = line(...along("mean"), label || metric, colour, curve.width === 1 ? shape : undefined);
   if (points.every(({ low, high }) => low.value === high.value)) return [mean];
-  const edge = ([x, y]) => ({ x, y, mode: "lines", line: { color: `${colour}70`, width: 1, simplify: false }, hoverinfo: "skip" });
+  const edge = ([x, y]) => ({
+    x,
+    y,
+    mode: "lines",
+    line: { color: `${colour}70`, width: 1, simplify: false },
+    hoverinfo: "skip",
+  });
   return [mean, edge(along("low")), { ...edge(along("high")), fill: "tonexty", fillcolor: `${colour}28` }];
 }
 

@@ -26,10 +26,12 @@ export const amount = orDash((value) => value.toLocaleString("en", { maximumFrac
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
 // Format a number of bytes in MiB or GiB.
-export const size = (bytes) => (bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
+export const size = (bytes) =>
+  bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 
 // Format a Unix time in the reader's locale and time zone.
-export const dateTime = (seconds) => new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+export const dateTime = (seconds) =>
+  new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 
 // Format a range as "A to B" with the formatter `write`, or as one value if both ends read the same.
 export const span = (ends, write) => [...new Set(ends.map(write))].join(" to ");
@@ -39,7 +41,12 @@ export const valueText = (value) => (typeof value === "string" ? value : JSON.st
 
 // Format seconds in days, hours, minutes or seconds, whichever suits them.
 export const duration = orDash((seconds) => {
-  const [unit, length] = [["days", 86400], ["h", 3600], ["min", 60]].find(([, length]) => seconds >= 1.5 * length) ?? [];
+  const [unit, length] =
+    [
+      ["days", 86400],
+      ["h", 3600],
+      ["min", 60],
+    ].find(([, length]) => seconds >= 1.5 * length) ?? [];
   return unit ? `${(seconds / length).toFixed(1)} ${unit}` : `${Math.round(seconds)} s`;
 });
 
@@ -53,14 +60,20 @@ export const hasEnded = (job) => Boolean(job.finished_at);
 export function stalledSeconds(job) {
   const stepSeconds = (job.global_batch_size * job.spec.batch.seq_length) / job.tokens_per_second || 0;
   const seconds = session.now() - job.stepped_at;
-  return job.state === "running" && job.stepped_at && seconds > Math.max(MIN_STALL_S, 10 * stepSeconds) ? seconds : null;
+  return job.state === "running" && job.stepped_at && seconds > Math.max(MIN_STALL_S, 10 * stepSeconds)
+    ? seconds
+    : null;
 }
 
 // Build the badge that shows a job's state, or that it has stalled.
-export const badge = (job) => (stalledSeconds(job) ? h("span.state.silent", "no steps") : h(`span.state.${job.state}`, job.state));
+export const badge = (job) =>
+  stalledSeconds(job) ? h("span.state.silent", "no steps") : h(`span.state.${job.state}`, job.state);
 
 // Build a job's progress bar and step count.
-export const progress = (job) => [h("progress", { max: job.total_steps, value: job.step, ariaLabel: "Steps" }), h(".soft.small", `${integer(job.step)} / ${integer(job.total_steps)}`)];
+export const progress = (job) => [
+  h("progress", { max: job.total_steps, value: job.step, ariaLabel: "Steps" }),
+  h(".soft.small", `${integer(job.step)} / ${integer(job.total_steps)}`),
+];
 
 // Build the field for the price of a worker-hour, which this browser remembers.
 export function priceField(onchange) {
