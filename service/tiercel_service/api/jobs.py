@@ -120,7 +120,7 @@ def delete_job(service: ServiceDep, caller: Writer, job_id: str, query: Annotate
     if not query.force:
         require_no_pins(service, stored)
     job = _change(service, caller, job_id, requests.remove)
-    remove_leftover(service.database, service.settings, job.id)
+    remove_leftover(service.database, service.settings, stored.id)
     return job
 
 
