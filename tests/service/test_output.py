@@ -1,8 +1,9 @@
-"""A name stays text, on its own line, in all that the command line prints."""
+"""What the command line prints. A name stays text, on its own line, in all of it."""
 
 import logging
 import sys
 from contextlib import nullcontext
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -66,3 +67,10 @@ def test_a_record_of_the_service_is_one_line():
     failure = (ValueError, ValueError("a\n00:00:00 b"), None)
     record = logging.makeLogRecord({"msg": "job %s", "args": (NAME,), "exc_info": failure})
     assert LogLines().format(record)[9:] == f"job {SHOWN}\n    ValueError: a\n    00:00:00 b"
+
+
+def test_version_prints_the_installed_version(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["tiercel", "--version"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert capsys.readouterr() == (f"tiercel {version('tiercel')}\n", "")

@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -61,6 +62,23 @@ for panel, commands in _COMMANDS_BY_PANEL.items():
 app.command(hidden=True)(drive.drive)
 app.add_typer(data.app, name="data", rich_help_panel="On this machine")
 app.add_typer(users.token_app, name="token", rich_help_panel="Through a service")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"tiercel {version('tiercel')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command. Their callbacks do the work."""
 
 
 def main() -> None:
