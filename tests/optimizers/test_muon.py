@@ -14,7 +14,7 @@ from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
 from tiercel.optimizers import ownership
 from tiercel.optimizers.muon import Muon
-from tiercel.optimizers.ownership import HeldBox, Holding, Unit, assign
+from tiercel.optimizers.ownership import Chunk, Matrix, RankChunks, assign
 from tiercel.runs.folder import RunFolder
 
 MUON = ("optimizer.name=muon", "model.block_pattern=[recurrent, attention, global_attention]")
@@ -23,11 +23,12 @@ PROJECTIONS = ("linear_x", "linear_y", "output", "query", "key", "value", "gate"
 
 
 def plain_muon(weight, gradient, momentum, lr, decay, beta=0.95, steps=5):
-    """One matrix, in fp64. Gives the new weight and momentum."""
+    """Update one matrix in fp64, and give its new weight and momentum."""
     momentum = beta * momentum + gradient.double()
     x = gradient + beta * momentum
     x = x / x.norm().clamp(min=1e-7)
-    x = x.T if (is_tall := x.shape[0] > x.shape[1]) else x
+    is_tall = x.shape[0] > x.shape[1]
+    x = x.T if is_tall else x
     for _ in range(steps):
         a = x @ x.T
         x = 3.4445 * x + (-4.7750 * a + 2.0315 * a @ a) @ x
@@ -66,8 +67,10 @@ def test_the_update_is_the_plain_one(monkeypatch, shape, through_onednn):
 def test_a_job_makes_the_plain_updates_by_role(tmp_path, text):
     keys = (*MUON, "moe={num_experts: 2, layer_freq: 3, load_balancing: none}", "train.max_steps=3")
     keys += ("optimizer.options={momentum: 0.8, steps: 4}", "optimizer.clip_grad=0.5")
-    records, (spec, corpus) = run_job(tmp_path, text, *keys), corpus_of(JobSpec.parse(document(text, *keys)))
-    initialize(model := whole_griffin(spec.model, spec.moe), spec.seed)
+    records = run_job(tmp_path, text, *keys)
+    spec, corpus = corpus_of(JobSpec.parse(document(text, *keys)))
+    model = whole_griffin(spec.model, spec.moe)
+    initialize(model, spec.seed)
     named = dict(model.named_parameters())
     matrices = [w for name, w in named.items() if name.endswith(tuple(f".{part}.weight" for part in PROJECTIONS))]
     decayed = [w for name, w in named.items() if name.endswith(("convolution.weight", "router.weight"))]
@@ -92,7 +95,8 @@ def test_a_job_makes_the_plain_updates_by_role(tmp_path, text):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, text):
-    run_job(run_dir := tmp_path_factory.mktemp("muon"), text, *MUON, EXPERTS)
+    run_dir = tmp_path_factory.mktemp("muon")
+    run_job(run_dir, text, *MUON, EXPERTS)
     return run_dir
 
 
@@ -151,21 +155,20 @@ def test_a_resume_is_bit_for_bit(tmp_path, text, alone, precision, workers):
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=30), st.integers(1, 6))
 def test_each_element_reaches_one_owner_and_the_work_is_even(shapes, ranks):
     """The ranks divide all elements, end to end, as Megatron's distributed optimizer does."""
-    units = {Unit(str(n), shape, (0, 0), shape, True, shape[0] * shape[1]) for n, shape in enumerate(shapes)}
-    share, holdings, start = (
-        -(-sum(unit.cost for unit in units) // ranks),
-        [Holding(0, [], units) for _ in range(ranks)],
-        0,
-    )
-    for unit in sorted(units):
-        for rank, holding in enumerate(holdings):
-            first, end = max(0, rank * share - start), min(unit.cost, (rank + 1) * share - start)
-            holding.boxes.extend(HeldBox(unit.name, *box, False) for box in boxes(unit.shape, first, end))
-        start += unit.cost
-    assignments = assign(holdings)
-    assert {each.unit: sum(leg.elements for leg in each.legs) for each in assignments} == {u: u.cost for u in units}
-    work = [sum(each.unit.cost for each in assignments if each.owner == rank) for rank in range(ranks)]
-    assert max(work) <= share + max(unit.cost for unit in units)
+    matrices = {Matrix(str(n), shape, (0, 0), shape, True, shape[0] * shape[1]) for n, shape in enumerate(shapes)}
+    share = -(-sum(matrix.cost for matrix in matrices) // ranks)
+    held = [RankChunks(0, [], matrices) for _ in range(ranks)]
+    start = 0
+    for matrix in sorted(matrices):
+        for rank, own in enumerate(held):
+            first, end = max(0, rank * share - start), min(matrix.cost, (rank + 1) * share - start)
+            own.chunks.extend(Chunk(matrix.name, *box, False) for box in boxes(matrix.shape, first, end))
+        start += matrix.cost
+    assignments = assign(held)
+    moved = {each.matrix: sum(transfer.elements for transfer in each.transfers) for each in assignments}
+    assert moved == {matrix: matrix.cost for matrix in matrices}
+    work = [sum(each.matrix.cost for each in assignments if each.owner == rank) for rank in range(ranks)]
+    assert max(work) <= share + max(matrix.cost for matrix in matrices)
 
 
 def _in_small_rounds(*arguments):

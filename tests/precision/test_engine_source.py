@@ -22,7 +22,7 @@ def source():
 
 
 def definition(source, module, name):
-    """Follows imports to the class or function."""
+    """Follow imports to the class or function."""
     file = source / module / "__init__.py" if (source / module).is_dir() else source / f"{module}.py"
     for node in ast.parse(file.read_text()).body:
         if getattr(node, "name", None) == name:

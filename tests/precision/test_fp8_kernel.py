@@ -16,7 +16,7 @@ def rounded(tensor, dtype, margin):
 @pytest.mark.parametrize("emulated", [True, False])
 @pytest.mark.parametrize(("gradient_type", "margin", "wgrad"), [(E4M3, 0, True), (E5M2, 2, True), (E5M2, 0, False)])
 @pytest.mark.parametrize("rows", [[21], [5, 0, 16], [7, 7, 7]])
-def test_products_and_gradients_are_those_of_the_rounded_operands(device, emulated, gradient_type, margin, wgrad, rows):
+def test_matmuls_and_gradients_are_those_of_the_rounded_operands(device, emulated, gradient_type, margin, wgrad, rows):
     torch.manual_seed(0)
     x, weight, grad = (torch.randn(shape).to(device) for shape in ((21, 40), (len(rows), 24, 40), (21, 24)))
     x8, w8, g8 = rounded(x, E4M3, margin), rounded(weight, E4M3, margin), rounded(grad, gradient_type, margin)

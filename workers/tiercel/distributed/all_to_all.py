@@ -1,4 +1,4 @@
-"""All-to-alls that run beside other work, in the backward pass too."""
+"""Asynchronous all-to-alls that overlap with compute, in the backward pass too."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +12,16 @@ from tiercel.distributed.groups import Group
 
 @dataclass
 class _Transfer:
+    """The state that an all-to-all's launch and wait share, in the forward and the backward pass."""
+
     group: Group
     sent: list[int]  # rows, to each rank
-    received: list[int]
+    received: list[int]  # rows, from each rank
     pending: list[Any] = field(default_factory=list)
-    returning: list[tuple[Tensor, ...]] = field(default_factory=list)  # the gradients, while they travel
+    returning: list[tuple[Tensor, ...]] = field(default_factory=list)  # the gradients, while they are in flight
 
     def launch(self, tensors: tuple[Tensor, ...], sent: list[int], received: list[int]) -> tuple[Tensor, ...]:
+        """Start an all-to-all for each tensor, and give the buffers that they will fill."""
         results = tuple(x.new_empty(sum(received), *x.shape[1:]) for x in tensors)
         self.pending = [
             dist.all_to_all_single(result, x.contiguous(), received, sent, self.group, async_op=True)
@@ -27,7 +30,7 @@ class _Transfer:
         return results
 
     def wait(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """On a GPU it is the stream that waits, and not the host."""
+        """Wait for the pending all-to-alls, and give `tensors` back. On a GPU the stream waits, and not the host."""
         while self.pending:
             self.pending.pop().wait()
         return tensors
@@ -52,19 +55,24 @@ class _Wait(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        """What it launches has the shapes of `_Launch`'s inputs, and so goes past autograd."""
+        """Launch the reverse all-to-all. Its results have the shapes of `_Launch`'s inputs, so they bypass autograd."""
         transfer = ctx.transfer
         transfer.returning.append(transfer.launch(grads, transfer.received, transfer.sent))
         return None, *grads
 
 
 class Exchange:
-    """Under way from here until `result`. Autograd undoes the two in reverse, and so overlaps the same work."""
+    """A differentiable all-to-all that is in flight from its construction until `result`.
+
+    The backward pass launches at `result` and waits at the construction, and so overlaps with the same work.
+    """
 
     def __init__(self, group: Group, sent: list[int], received: list[int], *tensors: Tensor) -> None:
         self._transfer = _Transfer(group, sent, received) if group.size() > 1 else None
         self._tensors = _Launch.apply(self._transfer, *tensors) if self._transfer else tensors
 
     def result(self) -> tuple[Tensor, ...]:
-        tensors, self._tensors = self._tensors, ()
+        """Wait for the received tensors, and give them. Call it once."""
+        tensors = self._tensors
+        self._tensors = ()
         return _Wait.apply(self._transfer, *tensors) if self._transfer else tensors

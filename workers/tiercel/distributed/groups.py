@@ -21,9 +21,11 @@ class Alone:
     """A group of one, for a model that lives outside any process group."""
 
     def size(self) -> int:
+        """Count the group's ranks, as a process group does."""
         return 1
 
     def rank(self) -> int:
+        """Give this process's rank in the group."""
         return 0
 
 
@@ -52,7 +54,7 @@ class Groups:
 def create_groups(
     device: torch.device, parallel: ParallelSpec, moe: MoESpec | None, timeout: timedelta = DEFAULT_TIMEOUT
 ) -> Groups:
-    """Divide the default process group, and make megatron-core ready to run on `device`."""
+    """Create the groups of every parallel dimension, and make megatron-core ready to run on `device`."""
     use_torch_adam()
     direct_megatron_to(device)
     expert_ranks, expert_slices = parallel.expert_sizes(moe)

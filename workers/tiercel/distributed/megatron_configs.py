@@ -1,4 +1,4 @@
-"""The one translation from the spec to Megatron's configs. The precision plugin then adds the types."""
+"""The one translation from the spec to Megatron's configs. The precision plugin then adds the dtypes."""
 
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -12,7 +12,7 @@ from tiercel.spec.optimizer import OptimizerSpec
 
 
 def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) -> TransformerConfig:
-    """What Megatron's layers and schedules read. Tiercel's own modules read the spec."""
+    """Build the config that Megatron's layers and pipeline schedules read. Tiercel's own modules read the spec."""
     expert_ranks, expert_slices = parallel.expert_sizes(moe)
     return TransformerConfig(
         num_layers=model.num_layers,
@@ -31,7 +31,7 @@ def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) 
         pipeline_model_parallel_size=parallel.pipeline,
         context_parallel_size=parallel.context,
         pipeline_dtype=torch.float32,
-        batch_p2p_sync=False,  # it would wait for the device after every exchange
+        batch_p2p_sync=False,  # it would add a host-device sync after every send and receive
         expert_model_parallel_size=expert_ranks,
         expert_tensor_parallel_size=expert_slices,
         # Allocate on the default device and leave the values to model/initialization.py.
@@ -44,10 +44,12 @@ def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) 
 
 
 def optimizer_config(optimizer: OptimizerSpec, *, distributed: bool) -> OptimizerConfig:
+    """Build Megatron's optimizer config. `distributed` shards the optimizer state, as ZeRO-1 does."""
     return OptimizerConfig(lr=optimizer.lr, clip_grad=optimizer.clip_grad or 0.0, use_distributed_optimizer=distributed)
 
 
 def ddp_config(parallel: ParallelSpec, *, overlap_reduce: bool, overlap_gather: bool) -> DistributedDataParallelConfig:
+    """Build Megatron's DDP config. The parameter all-gather overlaps only under ZeRO with an overlapped reduction."""
     return DistributedDataParallelConfig(
         use_distributed_optimizer=parallel.distributed_optimizer,
         overlap_grad_reduce=overlap_reduce,

@@ -1,6 +1,6 @@
 """NCCL's settings, and which network it has chosen.
 
-It falls back to TCP without a word, and names its choice only in its debug log.
+NCCL falls back to TCP silently, and names its choice only in its debug log.
 """
 
 import os
@@ -27,29 +27,35 @@ def fix_reduction_order() -> None:
 
 
 class NodeNetwork(NamedTuple):
+    """A worker's node, and the network that NCCL has chosen there."""
+
     host: str
     network: str | None  # None where the user keeps NCCL's log
 
 
 class DebugLog:
-    """Takes NCCL's log, unless the user has asked for it. Its warnings go on to stderr for as long as NCCL lives."""
+    """Captures NCCL's debug log to learn its network, unless the user has asked for that log.
+
+    NCCL's warnings are forwarded to stderr for as long as the process lives.
+    """
 
     def __init__(self) -> None:
         self.network: str | None = None
         self._unfinished = b""
-        self._is_taken = False
+        self._is_captured = False
 
     @contextmanager
     def during_setup(self) -> Iterator[None]:
-        """NCCL reads its settings and opens the file once, with its first communicator."""
+        """Redirect the log while the first communicator is created, which is when NCCL reads its settings."""
         is_the_users = os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ
-        if is_the_users or self._is_taken:
+        if is_the_users or self._is_captured:
             yield
             return
-        self._is_taken = True
+        self._is_captured = True
         with tempfile.NamedTemporaryFile(prefix="nccl-") as file:
             ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": file.name}
-            theirs, log = {name: os.environ[name] for name in ours if name in os.environ}, os.dup(file.fileno())
+            theirs = {name: os.environ[name] for name in ours if name in os.environ}
+            log = os.dup(file.fileno())  # stays readable after the file is deleted
             os.environ.update(ours)
             try:
                 yield
@@ -68,7 +74,8 @@ class DebugLog:
     def _read(self, log: int) -> None:
         while chunk := os.read(log, 2**16):
             *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
-            for line in (line.decode(errors="replace") for line in lines):
+            for raw in lines:
+                line = raw.decode(errors="replace")
                 if choice := _CHOICE.search(line):
                     self.network = choice[1].strip()
                 elif " NCCL WARN " in line:
@@ -76,8 +83,9 @@ class DebugLog:
 
 
 def describe_links(links: Sequence[NodeNetwork]) -> str:
-    """`links` has one entry for each worker."""
-    hosts, networks = {link.host for link in links}, sorted({link.network for link in links if link.network})
+    """Say which network joins the nodes, or warn of a fallback to TCP. `links` has one entry for each worker."""
+    hosts = {link.host for link in links}
+    networks = sorted({link.network for link in links if link.network})
     if len(hosts) == 1:
         return "NCCL uses no network: all workers are on one node"
     if not networks:

@@ -1,6 +1,7 @@
-"""Where a rank's tensors lie in the whole model. Initial weights, gradient norms and checkpoints all use this.
+"""Where a rank's tensors lie in the whole model. Initialization, gradient norms and checkpoints all use this.
 
-A checkpoint stores whole-model tensors as boxes, so it does not remember the layout that wrote it.
+A box is a rectangular chunk of a tensor, given by an offset and a shape. A checkpoint stores whole-model tensors as
+boxes, so it can be resharded onto any layout.
 """
 
 import math
@@ -31,10 +32,12 @@ Slices = tuple[slice, ...]
 def overlap(
     offset: Sequence[int], shape: Sequence[int], other_offset: Sequence[int], other_shape: Sequence[int]
 ) -> tuple[Slices, Slices] | None:
-    """What two boxes have in common, as it lies in each."""
+    """Give the intersection of two boxes as slices of each, or None if they are disjoint."""
     in_first, in_other = [], []
     for start, length, other, size in zip(offset, shape, other_offset, other_shape, strict=True):
-        if (first := max(start, other)) >= (end := min(start + length, other + size)):
+        first = max(start, other)
+        end = min(start + length, other + size)
+        if first >= end:
             return None
         in_first.append(slice(first - start, end - start))
         in_other.append(slice(first - other, end - other))
@@ -42,6 +45,7 @@ def overlap(
 
 
 def whole_shard(name: str, tensor: torch.Tensor) -> Shard:
+    """Describe an unsharded tensor as one box. A scalar gets one dimension."""
     data = torch.atleast_1d(tensor.detach())
     return Shard(name, data, tuple(data.shape), (0,) * data.ndim)
 
@@ -54,16 +58,17 @@ class Placement:
     whole_shape: Shape
     offset: Shape
     shape: Shape
-    is_copy: bool  # another rank of the same model replica holds this part too, and speaks for it
+    is_copy: bool  # another rank of the same model replica holds this part too, and is the one that saves it
     replica: int = 0  # among the data-parallel ranks that hold this part
 
     @property
     def rows(self) -> int:
-        """Leading rows that are not padding."""
+        """Count the leading rows that are not padding."""
         return max(0, min(self.shape[0], self.whole_shape[0] - self.offset[0]))
 
     @property
     def slices(self) -> tuple[slice, ...]:
+        """Give the slices that select this part from the whole tensor, padding included."""
         return tuple(slice(start, start + n) for start, n in zip(self.offset, self.shape, strict=True))
 
 
@@ -90,24 +95,26 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Shape, 
 def _views(
     flat: torch.Tensor, shape: Shape, offset: Shape, start: int, stop: int
 ) -> Iterator[tuple[Shape, torch.Tensor]]:
-    """`flat` begins at element `start` of a box with that shape and offset."""
+    """View elements [start, stop) of a box as smaller boxes, with their offsets. `flat` begins at element `start`."""
     position = 0
     for inner, size in boxes(shape, start, stop):
-        view = flat.detach()[position : (position := position + math.prod(size))].view(size)
+        end = position + math.prod(size)
+        view = flat.detach()[position:end].view(size)
+        position = end
         yield tuple(map(sum, zip(offset, inner, strict=True))), view
 
 
 def shards_of(
     prefix: str, placement: Placement, flat: torch.Tensor, start: int = 0, *, is_copy: bool
 ) -> Iterator[Shard]:
-    """`flat` holds a parameter's elements from `start` on."""
+    """Split `flat`, which holds a parameter's elements from `start` on, into boxes. Padding is left out."""
     stop = min(start + flat.numel(), placement.rows * math.prod(placement.shape[1:]))
     for offset, view in _views(flat, placement.shape, placement.offset, start, stop):
         yield Shard(f"{prefix}.{placement.name}", view, placement.whole_shape, offset, is_copy)
 
 
 def cut(shard: Shard, elements: int) -> Iterator[Shard]:
-    """Into boxes of at most so many elements."""
+    """Split a shard into boxes of at most that many elements."""
     flat = shard.data.view(-1)
     for start in range(0, len(flat), elements):
         stop = min(start + elements, len(flat))

@@ -1,1 +1,1 @@
-"""Optimizers over a sharded model."""
+"""The ZeRO-style sharded optimizer, and the updates that it applies: AdamW, Muon or an installed optimizer."""

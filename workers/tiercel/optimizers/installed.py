@@ -1,4 +1,4 @@
-"""An installed optimizer: it gets every parameter, whole."""
+"""Runs an optimizer that a plugin has installed. It is given every parameter unsharded."""
 
 from typing import cast
 
@@ -7,15 +7,16 @@ from torch import Tensor
 
 from tiercel.kinds.hosting import build_optimizer
 from tiercel.kinds.installed import InstalledOptimizerKind
-from tiercel.optimizers.pieces import OptimizerShard, Setting, Updater
-from tiercel.optimizers.whole import WholeTensors
+from tiercel.optimizers.pieces import OptimizerShard, Updater, UpdaterContext
+from tiercel.optimizers.whole import WholeTensorUpdater
 from tiercel.spec.optimizer import OptimizerSpec
 
 
-def updaters(spec: OptimizerSpec, pieces: list[OptimizerShard], setting: Setting) -> list[Updater]:
+def updaters(spec: OptimizerSpec, shards: list[OptimizerShard], context: UpdaterContext) -> list[Updater]:
+    """Update every parameter with the plugin's optimizer."""
     plugin = cast(InstalledOptimizerKind, spec.kind).plugin
 
     def build(weight: Tensor) -> torch.optim.Optimizer:
         return build_optimizer(plugin.entry.load(), weight, spec.lr, spec.options)
 
-    return [WholeTensors(spec, pieces, setting, build, blamed=plugin.blamed)]
+    return [WholeTensorUpdater(spec, shards, context, build, blamed=plugin.blamed)]

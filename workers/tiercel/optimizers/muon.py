@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024), scaled so that AdamW's rate serves it too (Liu et al., arXiv 2502.16982)."""
+"""Muon (Jordan et al., 2024), scaled so that AdamW's learning rate serves it too (Liu et al., arXiv 2502.16982)."""
 
 from typing import Any
 
@@ -8,21 +8,21 @@ from torch import Tensor
 from tiercel.kernels.matmul import linear_into, linear_onto
 from tiercel.kinds.muon import MuonOptions
 from tiercel.optimizers.adamw import AdamW
-from tiercel.optimizers.pieces import OptimizerShard, Setting, Updater
-from tiercel.optimizers.whole import WholeTensors
+from tiercel.optimizers.pieces import OptimizerShard, Updater, UpdaterContext
+from tiercel.optimizers.whole import WholeTensorUpdater
 from tiercel.spec.optimizer import OptimizerSpec
 
-ROLES = {"projection"}
-_A, _B, _C = 3.4445, -4.7750, 2.0315
-_LEAST_NORM = 1e-7
-_ADAMWS_RMS = 0.2
+ROLES = {"projection"}  # of the parameters that Muon updates; AdamW takes the rest
+_A, _B, _C = 3.4445, -4.7750, 2.0315  # the coefficients of the quintic Newton-Schulz iteration
+_MIN_NORM = 1e-7
+_ADAMW_RMS = 0.2  # the typical root mean square of AdamW's update
 
 
 def orthogonalize(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
-    """Newton and Schulz's iteration brings the singular values of a matrix close to 1."""
+    """Bring the singular values of a matrix close to 1, by Newton-Schulz iteration."""
     is_tall = x.shape[0] > x.shape[1]
     norm = x.square().sum().sqrt()  # on a CPU, torch's norm loses digits on long tensors
-    x = ((x.T if is_tall else x) / norm.clamp(min=_LEAST_NORM)).to(dtype).contiguous()
+    x = ((x.T if is_tall else x) / norm.clamp(min=_MIN_NORM)).to(dtype).contiguous()
     gram = x.new_empty(len(x), len(x))
     for _ in range(steps):
         linear_into(gram, x, x)
@@ -31,7 +31,7 @@ def orthogonalize(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """The last two dimensions of a tensor are a matrix. It leaves weight decay to its caller."""
+    """Applies orthogonalized Nesterov momentum to the last two dimensions of each weight, with no weight decay."""
 
     def __init__(self, params: Any, lr: float, momentum: float, steps: int, dtype: torch.dtype) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "steps": steps})
@@ -43,24 +43,28 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                momentum, sides = self.state[weight]["momentum"], weight.shape[-2:]
+                momentum = self.state[weight]["momentum"]
+                sides = weight.shape[-2:]
                 torch.add(weight.grad, momentum, alpha=group["momentum"], out=momentum)
-                ahead = weight.grad.add(momentum, alpha=group["momentum"]).view(-1, *sides)
-                rate = group["lr"] * _ADAMWS_RMS * max(sides) ** 0.5
-                for matrix, direction in zip(weight.view(-1, *sides), ahead, strict=True):
-                    matrix.sub_(orthogonalize(direction, group["steps"], self._dtype), alpha=rate)
+                nesterov = weight.grad.add(momentum, alpha=group["momentum"]).view(-1, *sides)
+                lr = group["lr"] * _ADAMW_RMS * max(sides) ** 0.5
+                for matrix, direction in zip(weight.view(-1, *sides), nesterov, strict=True):
+                    matrix.sub_(orthogonalize(direction, group["steps"], self._dtype), alpha=lr)
 
 
-def updaters(spec: OptimizerSpec, pieces: list[OptimizerShard], setting: Setting) -> list[Updater]:
-    """The iteration is in bf16 where the model's own products are in half precision on tensor cores."""
-    dtype = torch.bfloat16 if setting.is_mixed and setting.device.type != "cpu" else torch.float32
+def updaters(spec: OptimizerSpec, shards: list[OptimizerShard], context: UpdaterContext) -> list[Updater]:
+    """Update the projection matrices with Muon, and the other parameters with AdamW.
+
+    Newton-Schulz runs in bf16 where the model's own matmuls are in half precision on tensor cores.
+    """
+    dtype = torch.bfloat16 if context.is_mixed and context.device.type != "cpu" else torch.float32
     options = MuonOptions.parse(spec.options)
 
     def build(weight: Tensor) -> Muon:
         return Muon([weight], spec.lr, options.momentum, options.steps, dtype)
 
-    matrices = [piece for piece in pieces if piece.traits.role in ROLES]
+    matrices = [shard for shard in shards if shard.traits.role in ROLES]
     return [
-        WholeTensors(spec, matrices, setting, build, by_matrix=True),
-        AdamW(spec, [piece for piece in pieces if piece.traits.role not in ROLES]),
+        WholeTensorUpdater(spec, matrices, context, build, by_matrix=True),
+        AdamW(spec, [shard for shard in shards if shard.traits.role not in ROLES]),
     ]

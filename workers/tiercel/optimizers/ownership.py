@@ -1,4 +1,4 @@
-"""Which rank updates each whole tensor, and which boxes travel for that. Every rank works out the same answer."""
+"""Assigns each whole matrix to the rank that updates it, and plans the transfers. Every rank gets the same answer."""
 
 import math
 from collections import defaultdict
@@ -10,84 +10,103 @@ from tiercel.distributed.placement import Shape, Slices, overlap
 _ELEMENTS_PER_ROUND = 2**26  # that an owner gathers at a time, unless one tensor is larger
 
 
-class HeldBox(NamedTuple):
+class Chunk(NamedTuple):
+    """A rectangular part of the parameter `name`, whose master weights a rank holds."""
+
     name: str
     offset: Shape
     shape: Shape
     is_copy: bool
 
 
-class Unit(NamedTuple):
-    """A whole tensor, or one expert's matrix in it."""
+class Matrix(NamedTuple):
+    """What one rank updates as a whole: a parameter of any shape, or one expert's matrix in it."""
 
     name: str
     whole_shape: Shape
     offset: Shape
     shape: Shape
     decays: bool
-    cost: int  # of updating it, in any unit
+    cost: int  # of updating it, relative to the others
 
 
-class Holding(NamedTuple):
-    """What one rank tells the others."""
+class RankChunks(NamedTuple):
+    """The chunks that one rank holds, as it reports them to the others."""
 
-    stage: int
-    boxes: list[HeldBox]
-    units: set[Unit]  # of the tensors that its boxes belong to
+    stage: int  # of the pipeline
+    chunks: list[Chunk]
+    matrices: set[Matrix]  # of the parameters that its chunks belong to
 
 
-class Leg(NamedTuple):
-    """Where a unit and one rank's box meet."""
+class Transfer(NamedTuple):
+    """The overlap of a matrix and a chunk, which moves between the chunk's holder and the matrix's owner."""
 
     holder: int
-    box: int  # among the holder's
-    in_box: Slices
-    in_unit: Slices
+    chunk: int  # its index among the holder's
+    in_chunk: Slices
+    in_matrix: Slices
     is_copy: bool
 
     @property
     def elements(self) -> int:
-        return math.prod(span.stop - span.start for span in self.in_box)
+        """Count the elements that move."""
+        return math.prod(span.stop - span.start for span in self.in_chunk)
 
 
 class Assignment(NamedTuple):
-    unit: Unit
+    """A matrix, the rank that updates it, and the round of all-to-alls in which that rank gathers it."""
+
+    matrix: Matrix
     owner: int
     round: int
-    legs: list[Leg]
-    is_in_place: bool  # nothing travels: the owner has the only master, all of it
+    transfers: list[Transfer]
+    is_in_place: bool  # nothing is sent: the owner has the only master weights, all of them
 
 
-def _legs(holdings: Sequence[Holding]) -> Iterator[tuple[Unit, list[Leg]]]:
-    """The costliest unit first."""
-    boxes = defaultdict(list)
-    for rank, holding in enumerate(holdings):
-        for index, box in enumerate(holding.boxes):
-            boxes[box.name].append((rank, index, box))
-    for unit in sorted(set().union(*(holding.units for holding in holdings)), key=lambda unit: (-unit.cost, unit)):
-        meetings = ((at, overlap(at[2].offset, at[2].shape, unit.offset, unit.shape)) for at in boxes[unit.name])
-        yield unit, [Leg(rank, index, *found, box.is_copy) for (rank, index, box), found in meetings if found]
+def _transfers(ranks: Sequence[RankChunks]) -> Iterator[tuple[Matrix, list[Transfer]]]:
+    """Yield each matrix with the transfers that cover it, the costliest matrix first."""
+    chunks = defaultdict(list)
+    for rank, held in enumerate(ranks):
+        for index, chunk in enumerate(held.chunks):
+            chunks[chunk.name].append((rank, index, chunk))
+    matrices = {matrix for held in ranks for matrix in held.matrices}
+    for matrix in sorted(matrices, key=lambda matrix: (-matrix.cost, matrix)):
+        transfers = []
+        for rank, index, chunk in chunks[matrix.name]:
+            if slices := overlap(chunk.offset, chunk.shape, matrix.offset, matrix.shape):
+                transfers.append(Transfer(rank, index, *slices, chunk.is_copy))
+        yield matrix, transfers
 
 
-def assign(holdings: Sequence[Holding]) -> list[Assignment]:
-    """A unit stays in its pipeline stage. It goes to the rank that holds most of it, while that has less than an
-    even share of the stage's work, and otherwise to the rank with the least."""
-    units = [(unit, legs, [leg for leg in legs if not leg.is_copy]) for unit, legs in _legs(holdings)]
-    ranks: dict[int, list[int]] = defaultdict(list)
-    for rank, holding in enumerate(holdings):
-        ranks[holding.stage].append(rank)
+def _without_copies(transfers: list[Transfer]) -> list[Transfer]:
+    return [transfer for transfer in transfers if not transfer.is_copy]
+
+
+def assign(ranks: Sequence[RankChunks]) -> list[Assignment]:
+    """Give each matrix an owner in its own pipeline stage.
+
+    A matrix goes to the rank with its largest chunk, if that rank stays within an even share of the stage's work.
+    Otherwise it goes to the rank with the least work.
+    """
+    matrices = list(_transfers(ranks))
+    ranks_of_stage: dict[int, list[int]] = defaultdict(list)
+    for rank, held in enumerate(ranks):
+        ranks_of_stage[held.stage].append(rank)
     even_share: dict[int, float] = defaultdict(float)
-    for unit, _, spoken in units:
-        stage = holdings[spoken[0].holder].stage
-        even_share[stage] += unit.cost / len(ranks[stage])
+    for matrix, transfers in matrices:
+        stage = ranks[_without_copies(transfers)[0].holder].stage
+        even_share[stage] += matrix.cost / len(ranks_of_stage[stage])
 
-    work, gathered, assignments = [0] * len(holdings), [0] * len(holdings), []
-    for unit, legs, spoken in units:
-        owner = max(spoken, key=lambda leg: leg.elements).holder
-        if work[owner] + unit.cost > even_share[stage := holdings[owner].stage]:
-            owner = min([owner, *ranks[stage]], key=work.__getitem__)
-        is_in_place = [leg.holder for leg in legs] == [owner]
-        assignments.append(Assignment(unit, owner, gathered[owner] // _ELEMENTS_PER_ROUND, legs, is_in_place))
-        work[owner] += unit.cost
-        gathered[owner] += math.prod(unit.shape)
+    work = [0] * len(ranks)
+    gathered = [0] * len(ranks)  # elements
+    assignments = []
+    for matrix, transfers in matrices:
+        owner = max(_without_copies(transfers), key=lambda transfer: transfer.elements).holder
+        stage = ranks[owner].stage
+        if work[owner] + matrix.cost > even_share[stage]:
+            owner = min([owner, *ranks_of_stage[stage]], key=work.__getitem__)
+        is_in_place = [transfer.holder for transfer in transfers] == [owner]
+        assignments.append(Assignment(matrix, owner, gathered[owner] // _ELEMENTS_PER_ROUND, transfers, is_in_place))
+        work[owner] += matrix.cost
+        gathered[owner] += math.prod(matrix.shape)
     return assignments

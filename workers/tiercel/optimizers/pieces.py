@@ -1,4 +1,4 @@
-"""What an optimizer is given, and what it gives back."""
+"""The interface between the sharded optimizer and an update rule, such as AdamW or Muon."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
@@ -12,20 +12,22 @@ from tiercel.model.parameters import Traits
 
 
 class OptimizerShard(NamedTuple):
-    """The elements of a parameter, from `start` on, whose fp32 master this rank holds."""
+    """This rank's ZeRO shard of a parameter: the fp32 master weights of its elements from `start` on."""
 
     placement: Placement
     traits: Traits
     start: int
     master: Tensor
-    is_copy: bool  # exactly one rank in the world speaks for each element
+    is_copy: bool  # False on exactly one rank for each element, which saves it and counts it in the gradient norm
 
-    def shards(self, prefix: str, values: Tensor) -> Iterator[Shard]:
-        """Of a tensor that is shaped like the master."""
+    def checkpoint_shards(self, prefix: str, values: Tensor) -> Iterator[Shard]:
+        """Split a tensor that is shaped like the master, such as a moment, into chunks of the whole parameter."""
         return shards_of(prefix, self.placement, values.view(-1), self.start, is_copy=self.is_copy)
 
 
-class Setting(NamedTuple):
+class UpdaterContext(NamedTuple):
+    """What an updater needs to know of the job."""
+
     groups: Groups
     device: torch.device
     seed: int
@@ -33,26 +35,27 @@ class Setting(NamedTuple):
 
 
 class Updater(Protocol):
-    """Updates some of the masters from their `grad`, and owns the state for that. Every rank makes the same calls."""
+    """Updates some of the master weights from their `grad`, and owns that state. Every rank makes the same calls."""
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        """As torch's. Each has the `lr` of the next step."""
+        """Give the parameter groups, as a torch optimizer does. Each has the `lr` of the next step."""
 
     @property
-    def state(self) -> dict[Tensor, dict[str, Any]]: ...
+    def state(self) -> dict[Tensor, dict[str, Any]]:
+        """Give the optimizer state of each weight, as a torch optimizer does."""
 
     def step(self, updates: int) -> None:
-        """After so many earlier ones."""
+        """Apply one update. `updates` counts the earlier steps that were not skipped."""
 
     def describe(self) -> dict[str, Any]:
-        """What a checkpoint needs besides `shards`, for all ranks, under keys of its own."""
+        """Give what a checkpoint needs besides `shards`. It covers all ranks, under keys that no other updater uses."""
 
     def shards(self) -> list[Shard]:
-        """Views of its state."""
+        """List views of this rank's optimizer state, to save."""
 
     def begin_loading(self, stored: dict[str, Any]) -> list[Shard]:
-        """The tensors to fill. `stored` has the keys of `describe`, and `updates`."""
+        """List the tensors that a checkpoint must fill. `stored` has the keys of `describe`, and `updates`."""
 
     def finish_loading(self) -> None:
-        """Those tensors and the masters have been filled."""
+        """Complete a load, once those tensors and the master weights have been filled."""

@@ -7,7 +7,7 @@ layouts and checkpoints are those of every other back end.
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,7 @@ def forget_layers() -> None:
 
 
 def _recipe(spec: PrecisionSpec) -> Any:
+    """Build the Engine's scaling recipe. Raise SpecError if this GPU cannot run it."""
     fp8_format = recipes.Format.HYBRID if spec.fp8 == "hybrid" else recipes.Format.E4M3
     fp8_dpa, fp8_mha = spec.fp8_attention, spec.fp8_multi_head_attention
     match spec.fp8_recipe:
@@ -64,7 +65,9 @@ def _recipe(spec: PrecisionSpec) -> Any:
     return recipe
 
 
-class _EngineProduct(LinearMatmul):
+class _EngineMatmul(LinearMatmul):
+    """A matmul through the Engine's `Linear` or `GroupedLinear`, which is given the weight for each call."""
+
     def __init__(self, linear: Any, weight_names: list[str], alignment: int) -> None:
         super().__init__()
         self.linear, self.weight_names = linear, weight_names
@@ -77,21 +80,25 @@ class _EngineProduct(LinearMatmul):
     @torch.compiler.disable
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
         if not self.training:
-            return super().forward(
-                x, weight.dequantize() if isinstance(weight, te.QuantizedTensor) else weight, bias, rows
-            )
-        # Past nn.Module's own __setattr__, which would register the weight a second time.
+            if isinstance(weight, te.QuantizedTensor):
+                weight = weight.dequantize()
+            return super().forward(x, weight, bias, rows)
+        # This bypasses nn.Module's __setattr__, which would register the weight a second time.
         vars(self.linear).update(zip(self.weight_names, weight.unbind() if rows else [weight], strict=True))
-        is_first, self._is_first = self._is_first, self._is_first and False  # it keeps the weight that it cast then
-        output = self.linear(*self.pad(x, rows) if rows else [x], is_first_microbatch=is_first)
-        output = self.unpad(output, rows) if rows else output
+        is_first = self._is_first  # the Engine caches the FP8 weight that it casts for the first micro-batch
+        if is_first:
+            self._is_first = False
+        if rows:
+            output = self.unpad(self.linear(*self.pad(x, rows), is_first_microbatch=is_first), rows)
+        else:
+            output = self.linear(x, is_first_microbatch=is_first)
         return output if bias is None else output + bias
 
     def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
         return super().several(x, layers, rows, join=False)
 
-    def accumulate_into(self, sink: MainGrad) -> None:
-        """The Engine finds `main_grad` on the weight, which an expert's slice of one lacks."""
+    def accumulate_into(self, main_grad: MainGrad) -> None:
+        """Fuse gradient accumulation, except for experts: the Engine needs `main_grad`, which a slice lacks."""
         self.linear.fuse_wgrad_accumulation = self.weight_names == ["weight"]
 
     def begin_step(self, weight: Tensor) -> None:
@@ -102,11 +109,12 @@ class _EngineProduct(LinearMatmul):
 
 
 class _EngineAttention(Attend):
-    """Causal over the whole sample: the Engine's FP8 attention has neither windows nor documents."""
+    """The Engine's FP8 attention. It is causal over the whole sample, with no sliding window or document mask."""
 
     def __init__(self, blueprint: Blueprint, window: int | None, spec: PrecisionSpec) -> None:
         super().__init__(window)
-        model, ranks = blueprint.model, blueprint.groups.tensor.size()
+        model = blueprint.model
+        ranks = blueprint.groups.tensor.size()
         self._fp8_output = spec.fp8_multi_head_attention
         self.attention = te.DotProductAttention(
             model.num_attention_heads // ranks,
@@ -118,31 +126,46 @@ class _EngineAttention(Attend):
 
     @torch.compiler.disable
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, sight: AttentionContext, state: State | None
+        self, query: Tensor, key: Tensor, value: Tensor, context: AttentionContext, state: State | None
     ) -> Tensor:
         if not self.training:
-            return super().forward(query, key, value, sight, state)
+            return super().forward(query, key, value, context, state)
         if self.window is not None and len(query) > self.window + 1:
             raise ValueError(f"FP8 attention takes at most window_size + 1 tokens, not {len(query)}")
-        torch._assert_async(sight.positions[1:].all(), "FP8 attention takes one document in a sample")
+        torch._assert_async(context.positions[1:].all(), "FP8 attention takes one document in a sample")
         return self.attention(query, key, value, fp8_output=self._fp8_output)
 
 
+class _Slot(NamedTuple):
+    """A cell of the amax table, with views of the Engine's scales and history for it."""
+
+    row: int
+    role: int  # input, weight or gradient
+    scale: Tensor
+    history: Tensor
+    fit: float  # the amax at which the scale is 1
+
+
 class EngineFp8(TorchFp8):
-    """The Engine advances its own amax after every micro-batch. The table only carries them through checkpoints."""
+    """Replaces a Griffin's matmuls, and optionally its attention, with Transformer Engine's.
+
+    The Engine advances its own amax after every micro-batch. The table only carries them through checkpoints.
+    """
 
     def __init__(self, griffin: Griffin, spec: PrecisionSpec) -> None:
-        self._recipe, self._blueprint = _recipe(spec), griffin.blueprint
+        self._recipe = _recipe(spec)
+        self._blueprint = griffin.blueprint
         super().__init__(griffin, spec)
         self._blueprint.execution.context = self._context
         self._blueprint.execution.checkpoint = partial(te.checkpoint, use_reentrant=False)
         in_fp8 = spec.fp8_layers(self._blueprint.model.num_layers) if spec.fp8_attention else ()
         for index, layer in griffin.own_layers().items():
-            if index in in_fp8 and isinstance(attend := getattr(layer.mixer, "attend", None), Attend):
+            attend = getattr(layer.mixer, "attend", None)
+            if index in in_fp8 and isinstance(attend, Attend):
                 layer.mixer.attend = _EngineAttention(self._blueprint, attend.window, spec)
         with torch.no_grad(), self._context(True):  # the scales must exist before a checkpoint fills them
-            for product in self.products.values():
-                product.linear.init_fp8_metadata(num_gemms=len(product.weight_names))
+            for matmul in self.matmuls.values():
+                matmul.linear.init_fp8_metadata(num_gemms=len(matmul.weight_names))
 
     def _context(self, training: bool) -> AbstractContextManager[None]:
         if not training:
@@ -151,14 +174,15 @@ class EngineFp8(TorchFp8):
         group = stage if isinstance(stage, dist.ProcessGroup) else None
         return te.autocast(enabled=True, recipe=self._recipe, amax_reduction_group=group)
 
-    def product_for(self, linear: Any) -> LinearMatmul:
-        weight, alignment = linear.weight, engine_alignment(self.spec)
+    def matmul_for(self, linear: Any) -> LinearMatmul:
+        weight = linear.weight
+        alignment = engine_alignment(self.spec)
         outputs, inputs = getattr(linear, "outputs", weight.shape[-2]), weight.shape[-1]
         if weight.ndim == 3:
             grouped = te.GroupedLinear(len(weight), inputs, outputs, bias=False, params_dtype=weight.dtype)
-            return _EngineProduct(grouped, [f"weight{index}" for index in range(len(weight))], alignment)
+            return _EngineMatmul(grouped, [f"weight{index}" for index in range(len(weight))], alignment)
         if not (self.spec.fp8_param_gather and isinstance(linear, ColumnLinear | RowLinear)):
-            return _EngineProduct(
+            return _EngineMatmul(
                 te.Linear(inputs, outputs, bias=False, params_dtype=weight.dtype), ["weight"], alignment
             )
         with te.quantized_model_init(enabled=True, recipe=self._recipe, preserve_high_precision_init_val=True):
@@ -168,41 +192,48 @@ class EngineFp8(TorchFp8):
             )
         vars(stored.weight).update(vars(weight))
         linear.weight = stored.weight
-        return _EngineProduct(stored, ["weight"], alignment)
+        return _EngineMatmul(stored, ["weight"], alignment)
 
     def end_step(self) -> None:
-        """Nothing is left to do."""
+        """Do nothing: the Engine has already advanced its scales."""
 
-    def _slots(self) -> list[tuple[int, int, Tensor, Tensor, float]]:
-        """Each table cell with views of the Engine's scales and history for it, and the amax that a scale of 1 fits."""
+    def _slots(self) -> list[_Slot]:
+        """Pair each of this rank's cells in the amax table with the Engine's state for it."""
         forward_fit = torch.finfo(torch.float8_e4m3fn).max / 2**self.spec.fp8_margin
         backward_fit = torch.finfo(gradient_type(self.spec)).max / 2**self.spec.fp8_margin
-        # For each product the Engine keeps input, weight and output going forward, and two gradients going back.
+        # For each matmul the Engine keeps input, weight and output going forward, and two gradients going back.
         roles = (
             ("scaling_fwd", slice(0, None, 3), forward_fit),
             ("scaling_fwd", slice(1, None, 3), forward_fit),
             ("scaling_bwd", slice(0, None, 2), backward_fit),
         )
-        return [
-            (row, role, meta[key].scale[columns], meta[key].amax_history[:, columns], fit)
-            for row, name in enumerate(self.names)
-            if name in self.products and (meta := self.products[name].linear.fp8_meta)
-            for role, (key, columns, fit) in enumerate(roles)
-        ]
+        slots = []
+        for row, name in enumerate(self.names):
+            if name in self.matmuls and (meta := self.matmuls[name].linear.fp8_meta):
+                for role, (key, columns, fit) in enumerate(roles):
+                    slots.append(_Slot(row, role, meta[key].scale[columns], meta[key].amax_history[:, columns], fit))
+        return slots
 
     def discard_step(self) -> None:
-        """Do nothing: the Engine has already advanced its scales, and passes over an amax that is not finite."""
+        """Do nothing: the Engine has already advanced its scales, and ignores an amax that is not finite."""
 
     def hand_out(self) -> None:
-        for row, role, scale, history, fit in self._slots() if self.amax.any() else ():
+        """Copy the table's amax and history into the Engine's scaling state."""
+        if not self.amax.any():
+            return
+        for row, role, scale, history, fit in self._slots():
             if amax := self.amax[row, role].item():
                 scale.fill_(fit / amax)
                 history[1:] = self.history[row, 1:, role, None].to(history)  # its first row collects the next amax
 
     def state_dict(self) -> dict[str, Any]:
-        self.amax, self.history = (torch.zeros_like(table, device=self.device) for table in (self.amax, self.history))
+        """Fill the table from the Engine's state on all ranks, and give it. Every rank must call this."""
+        self.amax = torch.zeros_like(self.amax, device=self.device)
+        self.history = torch.zeros_like(self.history, device=self.device)
         for row, role, scale, history, fit in self._slots():
-            self.amax[row, role], self.history[row, :, role] = fit / scale.min(), history.amax(1)
-        for table in (self.amax, self.history) if self.names and dist.is_initialized() else ():
-            dist.all_reduce(table, dist.ReduceOp.MAX)
+            self.amax[row, role] = fit / scale.min()
+            self.history[row, :, role] = history.amax(1)
+        if self.names and dist.is_initialized():
+            dist.all_reduce(self.amax, dist.ReduceOp.MAX)
+            dist.all_reduce(self.history, dist.ReduceOp.MAX)
         return super().state_dict()

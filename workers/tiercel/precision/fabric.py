@@ -14,8 +14,11 @@ T = TypeVar("T")
 
 
 class FabricMegatronMixedPrecision(PrecisionPolicy, Precision):
-    """Takes `MegatronMixedPrecision`'s arguments. It gives one torch optimizer fp32 master weights, scales the loss,
-    and skips a step whose gradients are not finite. A Megatron optimizer does all that itself."""
+    """Fabric's plugin for half-precision and FP8 compute. It takes `MegatronMixedPrecision`'s arguments.
+
+    It gives one torch optimizer fp32 master weights, scales the loss, and skips a step whose gradients are not finite.
+    A Megatron optimizer does all that itself.
+    """
 
     def __init__(self, precision: str | int, **settings: Any) -> None:
         super().__init__(precision, **settings)
@@ -30,36 +33,44 @@ class FabricMegatronMixedPrecision(PrecisionPolicy, Precision):
         return converted
 
     def convert_optimizer(self, optimizer: T) -> T:
-        """Call it after `fabric.setup`, and before loading the optimizer's state."""
+        """Replace a torch optimizer's half-precision parameters with fp32 master weights.
+
+        Call it after `fabric.setup`, and before loading the optimizer's state.
+        """
         if hasattr(optimizer, "config") or not isinstance(optimizer, Optimizer):
             self._megatron_optimizer = super().convert_optimizer(optimizer)
             return optimizer
         for group in optimizer.param_groups:
             for index, parameter in enumerate(group["params"]):
-                if parameter.dtype == self._dtype() != torch.float32:
-                    group["params"][index] = self._masters[parameter] = parameter.detach().float().requires_grad_()
-                elif parameter.dtype != torch.float32:
+                if parameter.dtype == torch.float32:
+                    continue
+                if parameter.dtype != self._dtype():
                     raise ValueError(f"the optimizer holds {parameter.dtype} weights, which {self.precision} has not")
+                self._masters[parameter] = parameter.detach().float().requires_grad_()
+                group["params"][index] = self._masters[parameter]
         return optimizer
 
     def backward(self, tensor: Tensor, model: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        """Scale the loss, and run the backward pass."""
         megatron = self._megatron_optimizer
         scaled = megatron.scale_loss(tensor) if megatron else tensor * self.loss_scale.value
         super().backward(scaled, model, *args, **kwargs)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        """Move the gradients to the master weights. Fabric calls this before it clips."""
+        """Move the gradients to the master weights, and unscale them. Fabric calls this before it clips."""
         if self._is_unscaled or self._megatron_optimizer:
             return
         self.convert_optimizer(optimizer)
         for parameter, master in self._masters.items():
-            master.grad, parameter.grad = None if parameter.grad is None else parameter.grad.float(), None
+            master.grad = None if parameter.grad is None else parameter.grad.float()
+            parameter.grad = None
         if self.loss_scale.value != 1:
             torch._foreach_div_(self._gradients(optimizer), self.loss_scale.value)
         self._is_unscaled = True
 
     @torch.no_grad()
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        """Update the master weights and copy them into the model, unless a gradient has overflowed."""
         if kwargs.get("closure"):
             raise TypeError("FabricMegatronMixedPrecision takes no closure; call fabric.backward, then step")
         if self._megatron_optimizer:
@@ -82,10 +93,12 @@ class FabricMegatronMixedPrecision(PrecisionPolicy, Precision):
         return [weight.grad for weight in self.main_params(optimizer) if weight.grad is not None]
 
     def state_dict(self) -> dict[str, Any]:
+        """Give the loss scale, the FP8 state and the master weights."""
         return {**super().state_dict(), "masters": [master.detach() for master in self._masters.values()]}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict` gave. Call `convert_optimizer` first."""
         if len(state_dict["masters"]) != len(self._masters):
             raise ValueError("the master weights do not fit; call convert_optimizer before loading them")
         super().load_state_dict(state_dict)
@@ -94,7 +107,7 @@ class FabricMegatronMixedPrecision(PrecisionPolicy, Precision):
 
 
 def to_fabric(plugin: MegatronMixedPrecision) -> FabricMegatronMixedPrecision:
-    """Fabric's plugin with every setting of the Trainer's."""
+    """Build Fabric's plugin with every setting of the Trainer's."""
     if not isinstance(plugin, MegatronMixedPrecision):
         raise TypeError(f"to_fabric takes a MegatronMixedPrecision, not {type(plugin).__name__}")
     return FabricMegatronMixedPrecision(plugin.spec.mode, **plugin.spec.model_dump(exclude={"mode"}))

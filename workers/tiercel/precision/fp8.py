@@ -1,4 +1,4 @@
-"""FP8 through torch, and what it shares with any other back end: which products it replaces, and their amax."""
+"""FP8 through torch, and what both back ends share: the choice of matmuls to replace, and their amax history."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -18,17 +18,22 @@ FP8_CAPABILITY = (8, 9)
 
 
 def gradient_type(spec: PrecisionSpec) -> torch.dtype:
+    """Give the FP8 dtype of gradients: E5M2 in the hybrid format, and otherwise E4M3."""
     return torch.float8_e5m2 if spec.fp8 == "hybrid" else torch.float8_e4m3fn
 
 
 def require_fp8_hardware(device: torch.device) -> None:
+    """Raise SpecError if the device is a GPU without FP8."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
         name = torch.cuda.get_device_name(device)
         raise SpecError([problem("precision.fp8", f"{name} has no FP8, which came with sm_89; remove the key")])
 
 
 class Fp8Matmul(LinearMatmul):
-    """Evaluation is not quantised, so it neither touches an amax nor depends on its batches."""
+    """A linear layer's matmul in FP8.
+
+    Evaluation is not quantized, so it neither changes an amax nor depends on how its batches are cut.
+    """
 
     def __init__(self, spec: PrecisionSpec) -> None:
         super().__init__()
@@ -50,13 +55,13 @@ class Fp8Matmul(LinearMatmul):
         return output if bias is None else output + bias
 
     def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
-        """Never joined, as each weight has its own scale."""
-        others = [cast(Fp8Matmul, product).quantizer for product, _, _ in layers[1:]]
+        """Quantize the shared input once. The matmuls are never fused, as each weight has its own scale."""
+        others = [cast(Fp8Matmul, matmul).quantizer for matmul, _weight, _bias in layers[1:]]
         x8 = self.quantizer.rows(x, INPUT, rows, others) if self.training else None
-        return [product(x, weight, bias, rows, x8) for product, weight, bias in layers]
+        return [matmul(x, weight, bias, rows, x8) for matmul, weight, bias in layers]
 
-    def accumulate_into(self, sink: MainGrad) -> None:
-        """`torch._scaled_mm` cannot add to its output."""
+    def accumulate_into(self, main_grad: MainGrad) -> None:
+        """Do nothing: `torch._scaled_mm` cannot add to its output, so gradient accumulation is not fused."""
 
     def begin_step(self, weight: Tensor) -> None:
         self._weight = quantized_weight(weight, self.quantizer)
@@ -66,43 +71,49 @@ class Fp8Matmul(LinearMatmul):
 
 
 class TorchFp8:
-    """Under delayed scaling, every rank keeps one table of all products' amax, which advances once a step.
+    """Replaces a Griffin's matmuls with FP8 ones, and keeps their scaling state.
 
-    A step's amax is the largest on any rank, so the scales do not depend on how the batch was divided.
+    Under delayed scaling, every rank keeps one table of all matmuls' amax, which advances once a step. A step's amax
+    is the largest on any rank, so the scales do not depend on how the batch was divided.
     """
 
     def __init__(self, griffin: Griffin, spec: PrecisionSpec) -> None:
         self.spec, self.griffin = spec, griffin
         layers = spec.fp8_layers(griffin.blueprint.model.num_layers)
-        self.products: dict[str, Any] = {}
+        self.matmuls: dict[str, Any] = {}
         for name, linear in list(griffin.layers.named_modules(prefix="layers")):
-            if isinstance(getattr(linear, "matmul", None), LinearMatmul) and int(name.split(".")[1]) in layers:
-                self.products[name] = linear.matmul = self.product_for(linear).train(linear.training)
+            if not isinstance(getattr(linear, "matmul", None), LinearMatmul):
+                continue
+            layer_index = int(name.split(".")[1])  # the name is layers.INDEX.PATH
+            if layer_index in layers:
+                linear.matmul = self.matmul_for(linear).train(linear.training)
+                self.matmuls[name] = linear.matmul
 
-        self.names = sorted(self.products) if spec.fp8_recipe == "delayed" else []
-        if dist.is_initialized():  # other pipeline stages have other products
+        self.names = sorted(self.matmuls) if spec.fp8_recipe == "delayed" else []
+        if dist.is_initialized():  # other pipeline stages have other matmuls
             everyone: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(everyone, self.names)
             self.names = sorted(set().union(*everyone))
-        self.amax = torch.zeros(len(self.names), 3)  # what decides the scales
+        self.amax = torch.zeros(len(self.names), 3)  # decides the scales: [matmuls, input | weight | gradient]
         self.history = torch.zeros(len(self.names), spec.fp8_amax_history_len, 3)  # newest last
         self._is_warm = False
         self.hand_out()
 
     @property
     def device(self) -> torch.device:
+        """Give the device that the model is on."""
         return next(self.griffin.parameters()).device
 
-    def product_for(self, linear: nn.Module) -> LinearMatmul:
-        """The one place that chooses how a linear layer multiplies."""
+    def matmul_for(self, linear: nn.Module) -> LinearMatmul:
+        """Build this back end's FP8 matmul for a linear layer."""
         return Fp8Matmul(self.spec)
 
     def end_step(self) -> None:
-        """Called by every rank."""
+        """Add this step's amax, the largest on any rank, to the history. Every rank must call this."""
         if not self.names:
             return
         nothing = torch.zeros(3, device=self.device)
-        seen = torch.stack([self.products[n].quantizer.seen if n in self.products else nothing for n in self.names])
+        seen = torch.stack([self.matmuls[n].quantizer.seen if n in self.matmuls else nothing for n in self.names])
         if dist.is_initialized():
             dist.all_reduce(seen, dist.ReduceOp.MAX)
         self.history = torch.cat([self.history[:, 1:].to(seen), seen[:, None]], dim=1)
@@ -115,25 +126,31 @@ class TorchFp8:
         self.hand_out()
 
     def hand_out(self) -> None:
-        """Tensors of their own: torch.compile would copy a view that is not aligned, and `seen` would stay 0."""
-        self._is_warm = bool(self.names) and (self._is_warm or bool(self.amax.all()))  # so only the first steps wait
+        """Give each quantizer its amax from the table, and reset what it has seen.
+
+        Each gets tensors of its own: torch.compile would copy a view that is not aligned, and `seen` would stay 0.
+        """
+        if self.names and not self._is_warm:  # so only the first steps take a host-device sync
+            self._is_warm = bool(self.amax.all())
         for name, amax in zip(self.names, self.amax.to(self.device), strict=True):
-            if name in self.products:
-                quantizer = self.products[name].quantizer
-                quantizer.amax, quantizer.seen = amax.clone(), torch.zeros_like(amax)
+            if name in self.matmuls:
+                quantizer = self.matmuls[name].quantizer
+                quantizer.amax = amax.clone()
+                quantizer.seen = torch.zeros_like(amax)
                 quantizer.is_warm = self._is_warm
 
     def state_dict(self) -> dict[str, Any]:
-        """Called by every rank."""
+        """Give the amax table and its history. Every rank must call this."""
         return {"names": self.names, "amax": self.amax.cpu(), "history": self.history.cpu()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """From either back end and any layout. Products that the state lacks start afresh."""
+        """Load the state of either back end, from any layout. Matmuls that the state lacks start afresh."""
         stored = {name: row for row, name in enumerate(state["names"])}
         length = min(self.history.shape[1], state["history"].shape[1])
         for row, name in enumerate(self.names):
             if name in stored:
                 self.amax[row] = state["amax"][stored[name]]
                 self.history[row, -length:] = state["history"][stored[name], -length:]
-        self.amax, self._is_warm = self.amax.to(self.device), False
+        self.amax = self.amax.to(self.device)
+        self._is_warm = False
         self.hand_out()

@@ -16,5 +16,5 @@ class MegatronMixedPrecision(PrecisionPolicy, Precision):
 
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
-        """Empty, because a step includes the backward pass and the update. Each forward pass enters its own."""
+        """Do nothing, as a step includes the backward pass and the update. Forward passes enter `forward_context`."""
         yield

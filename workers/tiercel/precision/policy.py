@@ -54,7 +54,7 @@ class PrecisionPolicy:
         return getattr(torch, name or self.spec.compute_dtype)
 
     def convert_config(self, config: T) -> T:
-        """A copy of a Megatron model, optimizer or DDP config, set to this precision."""
+        """Give a copy of a Megatron model, optimizer or DDP config, set to this precision."""
         spec = self.spec
         types = {"bf16": spec.mode == "bf16-mixed", "fp16": spec.mode == "16-mixed"}
         shared = {"reuse_grad_buf_for_mxfp8_param_ag": spec.reuse_grad_buf_for_mxfp8_param_ag}
@@ -97,7 +97,7 @@ class PrecisionPolicy:
         if self.spec.params_dtype != "float32":
             biases = {router: router.bias for router in (griffin.routers().values() if griffin else ())}
             module = Float16Module(self.convert_config(config), module)
-            for router, bias in biases.items():  # half precision would round their steps away
+            for router, bias in biases.items():  # half precision would round their small updates away
                 router.bias = bias
             if griffin:  # else it looks for Megatron's global process groups
                 module.pg_collection = griffin.blueprint.groups.for_megatron()
@@ -108,6 +108,7 @@ class PrecisionPolicy:
         return module
 
     def _use_fp8(self, griffin: Griffin) -> TorchFp8:
+        """Choose the FP8 back end for the model's device, and have it replace the matmuls."""
         device = next(griffin.parameters()).device
         why_not = engine_load_error() if device.type == "cuda" else "the model is not on a GPU"
         if why_not and (problems := list(check_without_engine(self.spec, why_not))):
@@ -122,6 +123,7 @@ class PrecisionPolicy:
         return EngineFp8(griffin, spec)
 
     def convert_optimizer(self, optimizer: T) -> T:
+        """Check that a Megatron optimizer was built for this precision, and give it back unchanged."""
         config = getattr(optimizer, "config", None)
         if not isinstance(config, OptimizerConfig):
             raise TypeError(f"{type(optimizer).__name__} is not a Megatron optimizer")
@@ -132,18 +134,21 @@ class PrecisionPolicy:
         return optimizer
 
     def convert_input(self, data: Any) -> Any:
-        """Unchanged: tokens are integers, and the wrapped module casts floating-point inputs itself."""
+        """Give the input unchanged: tokens are integers, and the wrapped module casts floating-point inputs itself."""
         return data
 
     def convert_output(self, data: Any) -> Any:
+        """Cast floating-point outputs to fp32."""
         return apply_to_collection(data, Tensor, lambda x: x.float() if x.is_floating_point() else x)
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:
-        """Autocast only if it was asked for: otherwise the weights themselves are in half precision."""
+        """Enter autocast, if the spec enables it. Otherwise the weights themselves are in half precision."""
         with ExitStack() as stack:
-            for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()] if self.spec.autocast_enabled else ():
-                stack.enter_context(torch.autocast(device, self._dtype()))
+            if self.spec.autocast_enabled:
+                stack.enter_context(torch.autocast("cpu", self._dtype()))
+                if torch.cuda.is_available():
+                    stack.enter_context(torch.autocast("cuda", self._dtype()))
             yield
 
     def lower_loss_scale(self) -> None:
@@ -153,15 +158,17 @@ class PrecisionPolicy:
             self.fp8.discard_step()
 
     def end_step(self, *, overflowed: bool) -> None:
-        """Called by every rank after each optimizer step, taken or skipped."""
+        """Advance the loss scale and the FP8 scales. Every rank calls this after each step, taken or skipped."""
         self.loss_scale.update(overflowed=overflowed)
         if self.fp8:
             self.fp8.end_step()
 
     def state_dict(self) -> dict[str, Any]:
+        """Give the state of the loss scale and of FP8. Every rank must call this."""
         return {"loss_scale": self.loss_scale.state_dict(), "fp8": self.fp8.state_dict() if self.fp8 else None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict` gave."""
         self.loss_scale.load_state_dict(state_dict["loss_scale"])
         if self.fp8 and state_dict["fp8"]:
             self.fp8.load_state_dict(state_dict["fp8"])
