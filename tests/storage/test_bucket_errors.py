@@ -79,7 +79,7 @@ def test_an_error_is_sorted_by_status_and_code_whatever_the_key(s3, monkeypatch,
 @pytest.mark.parametrize(
     "reply", [error(400, "RequestTimeout"), error(409, "ConditionalRequestConflict"), error(500, "InternalError"), None]
 )
-def test_a_lone_writer_wins_its_claim_after_an_error_that_passes(s3, reply):
+def test_a_lone_writer_wins_its_claim_after_a_transient_error(s3, reply):
     s3.replies = [reply, (200, "")]
     assert (s3.bucket / "lease").create(b"mine")
 
@@ -92,7 +92,7 @@ def test_a_name_that_is_taken_loses_the_claim(s3, reply):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reply", [None, (200, CUT_SHORT)])
-def test_a_broken_connection_passes(s3, monkeypatch, reply):
+def test_a_broken_connection_is_transient(s3, monkeypatch, reply):
     monkeypatch.setattr(retry, "_retry_for_s", 0)
     s3.replies = [reply, None]
     with pytest.raises(OSError, match="key") as caught:

@@ -99,7 +99,7 @@ def test_a_lost_answer_does_not_lose_a_claim(minio, use_env):
     assert link.refusals.total() > 20
 
 
-def test_errors_say_whether_they_pass_and_quote_no_secret(minio, use_env, monkeypatch):
+def test_errors_say_whether_they_are_transient_and_quote_no_secret(minio, use_env, monkeypatch):
     monkeypatch.setattr(retry, "_retry_for_s", 0)
 
     def error_with(env, bucket):

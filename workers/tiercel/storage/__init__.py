@@ -14,7 +14,10 @@ Located = Place | str | os.PathLike[str]
 
 
 def locate(name: Located) -> Place:
-    """A relative path starts at the working folder."""
+    """Give the `Place` for a path or a bucket's URL. A relative path starts at the working folder."""
     if isinstance(name, Place):
         return name
-    return InBucket(checked_url(text)) if is_url(text := os.fspath(name)) else OnDisk(str(Path(text).absolute()))
+    text = os.fspath(name)
+    if is_url(text):
+        return InBucket(checked_url(text))
+    return OnDisk(str(Path(text).absolute()))

@@ -25,8 +25,9 @@ _FIXED_CREDENTIALS = {
     ),
 }
 _SLOWEST_BYTES_PER_S = 200_000  # at which a process's uploads still finish in time
-_RETRY_S, _LONGEST_RETRY_S = 3, 240  # obstore repeats a request with the same signature, so for less than five minutes
-_LAST_SAVE = timedelta(minutes=5)
+_RETRY_S = 3
+_LONGEST_RETRY_S = 240  # obstore retries with the same signature, so this must stay under five minutes
+_LAST_SAVE = timedelta(minutes=5)  # left for a last checkpoint before fixed keys expire
 
 
 @cache
@@ -81,10 +82,10 @@ def _build(bucket: str, silence_s: float, transfer_s: int) -> Any:
     # Plain HTTP is only ever used where the environment names such an endpoint.
     options: Any = {"allow_http": True, "timeout": timedelta(days=1)}
     if not variables["timeout"]:
-        # It starts again with each piece of a reply, but runs on while a request is sent.
+        # This timeout restarts with each chunk of a reply, but keeps running while a request is sent.
         options["read_timeout"] = timedelta(seconds=silence_s + transfer_s)
     options |= {name: value for name, value in variables.items() if value}
-    # `with_retries` does the long waiting. But only obstore can repeat one part of an upload.
+    # `with_retries` does the long retries. But only obstore can retry one part of an upload.
     backoff = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=1), "base": 2}
     retry_timeout = timedelta(seconds=min(_RETRY_S + transfer_s, _LONGEST_RETRY_S))
     retries: Any = {"max_retries": 10, "retry_timeout": retry_timeout, "backoff": backoff}
@@ -99,7 +100,7 @@ def client_for(bucket: str, bytes_in_flight: int = 0) -> Any:
 
 
 def why_keys_will_fail(bucket: str) -> str | None:
-    """Say so if the environment's keys, which nothing can renew, leave just enough time for a last checkpoint."""
+    """Give a reason to stop if the environment's keys, which nothing can renew, are about to expire."""
     expiration = os.environ.get("AWS_CREDENTIAL_EXPIRATION")
     if not (expiration and bucket.startswith("s3:") and os.environ.get("AWS_ACCESS_KEY_ID")):
         return None

@@ -6,19 +6,25 @@ _PART_BYTES = 2**20
 
 
 class GrowingFile:
-    """One part. Its owner begins the next once it `is_full`, and has flushed this one."""
+    """One part of such output. Once it `is_full`, its owner flushes it and begins the next."""
 
     def __init__(self, place: Place) -> None:
-        self._place, self._content, self._written = place, bytearray(), 0
+        self._place = place
+        self._content = bytearray()
+        self._written = 0  # bytes
 
     @property
     def is_full(self) -> bool:
+        """Tell whether the part has reached its size limit."""
         return len(self._content) >= _PART_BYTES
 
     def add(self, content: bytes) -> None:
+        """Append to the part in memory."""
         self._content += content
 
     def flush(self) -> None:
-        if len(content := bytes(self._content)) > self._written:
+        """Write what has been added since the last flush."""
+        content = bytes(self._content)
+        if len(content) > self._written:
             self._place.extend(content, self._written)
             self._written = len(content)

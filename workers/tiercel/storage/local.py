@@ -1,4 +1,4 @@
-"""A folder as a store. obstore's own neither flushes to the disk nor tells a full disk from any other error."""
+"""A folder as a store. obstore's local store neither calls fsync nor tells a full disk from any other error."""
 
 import errno
 import os
@@ -24,6 +24,7 @@ def _sync(path: Path) -> None:
 
 
 def _make_folder(folder: Path) -> None:
+    """Create a folder and any missing parents, and fsync each new entry."""
     try:
         with suppress(FileExistsError):
             folder.mkdir()
@@ -42,11 +43,14 @@ def _file(place: Place, status: os.stat_result) -> File:
 
 
 class OnDisk(Place):
+    """A file or a folder in a local or network file system."""
+
     is_remote = False
     READ_AHEAD = 2**16
 
     @cached_property
     def path(self) -> Path:
+        """Give the address as a `Path`."""
         return Path(self.address)
 
     @with_retries
@@ -63,13 +67,17 @@ class OnDisk(Place):
 
     @with_retries
     def stat(self) -> File:
-        if stat.S_ISDIR((status := self.path.stat()).st_mode):
+        status = self.path.stat()
+        if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.address)
         return _file(self, status)
 
     @with_retries
     def has_appeared(self) -> bool:
-        """NFS remembers for up to a minute that a name was not found, but reads a changed folder anew."""
+        """Look for the name in its folder's listing.
+
+        NFS remembers for up to a minute that a name was not found, but reads a changed folder anew.
+        """
         try:
             return self.name in os.listdir(self.parent.address)  # noqa: PTH208
         except (FileNotFoundError, NotADirectoryError):
@@ -82,7 +90,9 @@ class OnDisk(Place):
     def _files(self, after: str = "") -> list[File]:
         found: list[File] = []
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.address) as entries:
-            for entry in (entry for entry in entries if entry.name > after):
+            for entry in entries:
+                if entry.name <= after:
+                    continue
                 with suppress(FileNotFoundError):  # it has just been deleted
                     place = self / entry.name
                     found += place._files() if entry.is_dir() else [_file(place, entry.stat())]
@@ -90,6 +100,7 @@ class OnDisk(Place):
 
     @contextmanager
     def _draft(self, content: Content) -> Iterator[Path]:
+        """Write and fsync a temporary file beside this one, for the caller to rename or link into place."""
         draft = self.path.with_name(f".{self.name}.{secrets.token_hex(4)}.partial")
         try:
             file = draft.open("xb")
@@ -143,7 +154,7 @@ class OnDisk(Place):
 
     def copy_to(self, target: Place) -> None:
         if isinstance(target, OnDisk):
-            with suppress(OSError):  # another file system, or a second try
+            with suppress(OSError):  # another file system, or a retry
                 _make_folder(target.path.parent)
                 target.path.hardlink_to(self.path)
                 return

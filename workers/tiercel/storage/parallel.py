@@ -1,4 +1,4 @@
-"""Requests side by side."""
+"""Concurrent requests whose results come in order."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,7 @@ ResultT = TypeVar("ResultT")
 
 
 def in_order(work: Callable[[ItemT], ResultT], items: Iterable[ItemT], threads: int) -> Iterator[ResultT]:
-    """`map` on threads. Unlike an executor's, it never holds more results than it has threads."""
+    """Map `work` over `items` on threads. Unlike an executor's `map`, it holds at most `threads` results at a time."""
     pending: deque[Future[ResultT]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

@@ -1,4 +1,4 @@
-"""What Tiercel asks of a store. Every failure is an OSError."""
+"""The interface that every store implements. Every failure is an OSError."""
 
 import errno
 import io
@@ -20,29 +20,33 @@ ResultT = TypeVar("ResultT")
 
 
 class Version(NamedTuple):
-    """Differs whenever a file's content does, and sometimes when it does not."""
+    """Identifies a file's content. It changes whenever the content does, and sometimes when it does not."""
 
     size: int
-    written: str
-    touched: str = ""  # also changes with its permissions and links
+    written: str  # the modification time, or an object's ETag
+    touched: str = ""  # the ctime, which also changes with permissions and links
 
 
 class File(NamedTuple):
+    """A file as a listing or `stat` found it."""
+
     place: "Place"
     version: Version
     time: float = 0.0  # when it was written, for people; nothing depends on it
 
     @property
     def size(self) -> int:
+        """Give the size in bytes."""
         return self.version.size
 
     def open(self) -> io.BufferedReader:
+        """Open the file for buffered reading. A read raises InputError if the file has changed since it was found."""
         return io.BufferedReader(_Reader(self), self.place.READ_AHEAD)
 
 
 @dataclass(frozen=True)
 class Place(ABC):
-    """A file, or all that lies under a name. Writes are atomic and durable, and make the folders that they need."""
+    """A file or a folder in a store. Writes are atomic and durable, and make the folders that they need."""
 
     address: str  # an absolute path, or a URL
 
@@ -57,61 +61,72 @@ class Place(ABC):
 
     @property
     def name(self) -> str:
+        """Give the last component of the address."""
         return self.address.rpartition("/")[2]
 
     @property
     def parent(self) -> Self:
+        """Give the folder that holds this place."""
         return type(self)(self.address.rpartition("/")[0] or "/")
 
     @property
     def parts(self) -> list[str]:
-        """To sort by, so that a folder and its copy in a bucket have one order."""
+        """Split the address into components. Sorted by these, a folder and its copy in a bucket have one order."""
         return self.address.split("/")
 
     @property
     def suffix(self) -> str:
+        """Give the name's extension, with its dot."""
         return os.path.splitext(self.name)[1]  # noqa: PTH122 - pathlib takes ten times as long
 
     def with_suffix(self, suffix: str) -> Self:
+        """Give the place whose name has that extension instead."""
         return type(self)(self.address.removesuffix(self.suffix) + suffix)
 
     def each(self, work: Callable[[ItemT], ResultT], items: Iterable[ItemT]) -> Iterator[ResultT]:
-        """`map` for small requests to this store, side by side where each has to wait for a network."""
+        """Map `work`, which makes small requests to this store, over `items`. It runs on threads for a remote store."""
         return in_order(work, items, 32) if self.is_remote else map(work, items)
 
     @abstractmethod
-    def read_bytes(self) -> bytes: ...
+    def read_bytes(self) -> bytes:
+        """Read the whole file."""
 
     @abstractmethod
     def read_range(self, start: int, stop: int) -> tuple[bytes, Version]:
-        """Fewer bytes where the file ends sooner."""
+        """Read bytes [start, stop), or fewer where the file ends sooner, and give the file's version too."""
 
     @abstractmethod
-    def stat(self) -> File: ...
+    def stat(self) -> File:
+        """Look up the file's size and version. Raise an OSError if it is missing or a folder."""
 
     def exists(self) -> bool:
-        """As a file."""
+        """Tell whether this is a file. A folder does not count."""
         try:
             return bool(self.stat())
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
 
     def has_appeared(self) -> bool:
-        """`exists`, for a name that another machine may be about to write."""
+        """Tell whether a name exists that another machine may be about to write, bypassing any cached answer."""
         return self.exists()
 
     @abstractmethod
     def files(self, after: str = "") -> list[File]:
-        """All under this name, at any depth and in no order; with `after`, those whose names sort after it."""
+        """List the files under this name, at any depth and in no order; with `after`, those that sort after it."""
 
     @abstractmethod
-    def write(self, content: Content) -> None: ...
+    def write(self, content: Content) -> None:
+        """Create or replace the file."""
 
     @abstractmethod
-    def _put_if_absent(self, content: bytes) -> bool: ...
+    def _put_if_absent(self, content: bytes) -> bool:
+        """Create the file unless it exists, and tell whether this request did."""
 
     def create(self, content: bytes) -> bool:
-        """Write, unless the name is taken by other content. The same content is a first try whose answer was lost."""
+        """Write the file unless its name is taken, and tell whether it now has this content.
+
+        Finding the same content counts as success, because a retry may follow a first try whose reply was lost.
+        """
         if self._put_if_absent(content):
             return True
         try:
@@ -120,7 +135,7 @@ class Place(ABC):
             return False
 
     def require_put_if_absent(self) -> None:
-        """Of the store that holds this folder."""
+        """Probe this folder's store for put-if-absent, and raise InputError if it ignores or lacks it."""
         probe = self / f".probe-{secrets.token_hex(8)}"
         try:
             is_honoured = probe.create(b"first") and not probe.create(b"second")
@@ -137,32 +152,35 @@ class Place(ABC):
 
     @abstractmethod
     def extend(self, content: bytes, written: int) -> None:
-        """Let the file grow to `content`, of which it has the first `written` bytes. Only for what people read."""
+        """Grow the file to `content`, of which it has the first `written` bytes. This need not be atomic or durable."""
 
     @abstractmethod
     def delete(self) -> None:
-        """The file, if there is one."""
+        """Delete the file, if there is one."""
 
     @abstractmethod
-    def delete_all(self) -> None: ...
+    def delete_all(self) -> None:
+        """Delete the folder and everything under it."""
 
     @abstractmethod
-    def remove_if_empty(self) -> None: ...
+    def remove_if_empty(self) -> None:
+        """Remove the folder if it holds nothing."""
 
     def copy_to(self, target: "Place") -> None:
-        """Of a file that never changes."""
+        """Copy a file that never changes. A store may link to it instead."""
         with target.scratch() as scratch:
-            with self.stat().open() as source, (copy := scratch / "copy").open("wb") as content:
+            copy = scratch / "copy"
+            with self.stat().open() as source, copy.open("wb") as content:
                 content.writelines(iter(lambda: source.read(2**24), b""))
             target.take(copy)
 
     @abstractmethod
     def scratch(self) -> AbstractContextManager[Path]:
-        """A passing local folder, from which `take` is cheap."""
+        """Make a temporary local folder, from which `take` is cheap."""
 
     @abstractmethod
     def take(self, local: Path) -> None:
-        """Move a file here from `scratch`."""
+        """Move a local file here from a `scratch` folder."""
 
     def why_access_will_end(self) -> str | None:
         """Give the reason, if this process is about to lose its access to the store."""
@@ -170,8 +188,11 @@ class Place(ABC):
 
 
 class _Reader(io.RawIOBase):
+    """Reads a file by ranges, and checks each time that its version is still the same."""
+
     def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -180,14 +201,16 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._file.size:
             return 0
         content, version = self._file.place.read_range(self._position, self._position + len(buffer))
-        if version[:2] != self._file.version[:2]:
+        expected = self._file.version
+        if (version.size, version.written) != (expected.size, expected.written):
             raise InputError(f"{self._file.place} changed while it was read; wait until it is complete")
         buffer[: len(content)] = content
         self._position += len(content)

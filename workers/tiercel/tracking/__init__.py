@@ -1,1 +1,1 @@
-"""MLflow and W&B. Each follows a run's events by cursor, in a process of its own, and so holds nothing up."""
+"""MLflow and W&B. Each is fed from a run's events by a process of its own, the follower, so training never waits."""

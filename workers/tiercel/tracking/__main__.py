@@ -1,4 +1,7 @@
-"""A follower: it keeps one tracker up with a run until its standard input closes, and then closes the run there."""
+"""The follower process: it sends a run's metrics to one tracker until stdin closes, and then closes the run there.
+
+Its arguments are the run folder, the tracker's spec as JSON, and the seconds that it may take beyond `GRACE_S`.
+"""
 
 import hashlib
 import os
@@ -16,45 +19,59 @@ from tiercel.spec.trackers import TrackerSpec
 from tiercel.tracking.followers import CAUGHT_UP, GRACE_S
 from tiercel.tracking.relay import Relay
 
-_EVERY_S, _LONGEST_PAUSE_S = 5, 60
+_POLL_S = 5
+_MAX_BACKOFF_S = 60
 
 
-def _is_told_to_end(within_s: float | None) -> bool:
-    return bool(select.select([sys.stdin], [], [], within_s)[0])
+def _wait_for_stdin_to_close(timeout_s: float | None) -> bool:
+    readable, _, _ = select.select([sys.stdin], [], [], timeout_s)
+    return bool(readable)
 
 
-def _end_in_time() -> None:
-    """Also where the driver was killed, and cannot see to it."""
-    _is_told_to_end(None)
-    signal.alarm(int(sys.argv[3]) + GRACE_S)
+def _enforce_deadline(extra_s: int) -> None:
+    """End this process a fixed time after stdin closes. A driver that was killed could not do so."""
+    _wait_for_stdin_to_close(None)
+    signal.alarm(extra_s + GRACE_S)
 
 
-def follow(folder: RunFolder, wanted: TrackerSpec) -> str | None:
-    """Gives why the tracker is behind, if it is."""
-    relay, fault, pause = None, None, 0
+def _first_line(error: Exception) -> str:
+    """Give the start of an error's message, escaped to ASCII."""
+    line = str(error).strip().partition("\n")[0][:300]
+    return ascii(line)[1:-1]  # without the quotes
+
+
+def follow(folder: RunFolder, tracker: TrackerSpec) -> str | None:
+    """Keep a tracker up to date until stdin closes, retrying after errors. Give the reason if it is still behind."""
+    relay = None
+    fault = None
+    pause_s = 0
     while True:
-        is_last = _is_told_to_end(pause)
+        is_last = _wait_for_stdin_to_close(pause_s)
         try:
-            relay = relay or Relay(folder, wanted)
+            relay = relay or Relay(folder, tracker)
             relay.catch_up(closes=is_last)
-            fault, pause = None, _EVERY_S
+            fault = None
+            pause_s = _POLL_S
         except Exception as error:
-            said = ascii(str(error).strip().partition("\n")[0][:300])[1:-1]
+            message = _first_line(error)
             if not (fault or is_last):
-                print(f"warning: {wanted.kind} is behind ({said}); it will catch up", file=sys.stderr, flush=True)
-            relay, fault, pause = None, said or type(error).__name__, min(max(_EVERY_S, 2 * pause), _LONGEST_PAUSE_S)
+                print(f"warning: {tracker.kind} is behind ({message}); it will catch up", file=sys.stderr, flush=True)
+            relay = None
+            fault = message or type(error).__name__
+            pause_s = min(max(_POLL_S, 2 * pause_s), _MAX_BACKOFF_S)
         if is_last:
             return fault
 
 
 if __name__ == "__main__":
+    run_dir, tracker_json, extra_seconds = sys.argv[1:]
     # Ray stops a job by signalling every descendant of its driver. W&B's helper process would die with steps unsent.
     if os.fork():
         sys.exit()
     for number in (signal.SIGINT, signal.SIGTERM):  # it ends with its driver, once that has saved
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_in_time, daemon=True).start()
-    name = hashlib.sha256(f"{os.getuid()} {sys.argv[1]} {sys.argv[2]}".encode()).hexdigest()[:24]
-    with FileLock(Path(tempfile.gettempdir(), f"tiercel-{name}.lock")):  # a killed driver's may still be at work
-        why = follow(RunFolder(sys.argv[1]), TrackerSpec.model_validate_json(sys.argv[2]))
+    threading.Thread(target=_enforce_deadline, args=(int(extra_seconds),), daemon=True).start()
+    name = hashlib.sha256(f"{os.getuid()} {run_dir} {tracker_json}".encode()).hexdigest()[:24]
+    with FileLock(Path(tempfile.gettempdir(), f"tiercel-{name}.lock")):  # a killed driver's follower may still run
+        why = follow(RunFolder(run_dir), TrackerSpec.model_validate_json(tracker_json))
     print(why or CAUGHT_UP, end="")

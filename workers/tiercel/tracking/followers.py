@@ -1,4 +1,4 @@
-"""Starting and ending the processes that follow a run for its trackers."""
+"""Starts and ends the followers: the processes that send a run's metrics to its trackers."""
 
 import os
 import subprocess
@@ -17,14 +17,14 @@ CAUGHT_UP = "caught up"  # what a follower prints last, unless it is the reason 
 _CATCHING_UP_S = 600
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a follower tries again by itself, and first asks what has arrived
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a follower retries by itself, and first asks what has arrived
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "WANDB_ERROR_REPORTING": "false",
 }
 
 
-def _lack(kind: str) -> str | None:
+def _why_unusable(kind: str) -> str | None:
     if not find_spec(kind):
         return f"its library is not installed; install tiercel[{kind}]"
     if kind == "mlflow" and not os.environ.get("MLFLOW_TRACKING_URI"):
@@ -35,38 +35,41 @@ def _lack(kind: str) -> str | None:
 
 
 def require_usable(trackers: Sequence[TrackerSpec]) -> None:
-    """A tracker that is merely down is no reason to refuse a job."""
-    lacks = ((place, each.kind, _lack(each.kind)) for place, each in enumerate(trackers))
-    where = "where the job's driver runs"
-    if problems := [
-        Problem(("trackers", n), f"{where}, {kind} cannot be used: {why}") for n, kind, why in lacks if why
-    ]:
+    """Raise SpecError if a tracker's library or settings are missing. A server that is merely down is accepted."""
+    problems = []
+    for index, tracker in enumerate(trackers):
+        if why := _why_unusable(tracker.kind):
+            message = f"where the job's driver runs, {tracker.kind} cannot be used: {why}"
+            problems.append(Problem(("trackers", index), message))
+    if problems:
         raise SpecError(problems)
 
 
-def _start(folder: RunFolder, wanted: TrackerSpec, extra_s: int) -> "subprocess.Popen[str]":
-    command = [sys.executable, "-P", "-m", __package__, str(folder), wanted.model_dump_json(), str(extra_s)]
-    pipe, environment = subprocess.PIPE, _DEFAULTS | dict(os.environ)
+def _start(folder: RunFolder, tracker: TrackerSpec, extra_s: int) -> "subprocess.Popen[str]":
+    command = [sys.executable, "-P", "-m", __package__, str(folder), tracker.model_dump_json(), str(extra_s)]
+    pipe = subprocess.PIPE
+    environment = _DEFAULTS | dict(os.environ)
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment, start_new_session=True)
 
 
 def _end(followers: dict[TrackerSpec, "subprocess.Popen[str]"]) -> list[str]:
-    """Gives why each tracker that is still behind is so."""
+    """Have the followers finish, wait for them, and give a reason for each tracker that is still behind."""
     faults = []
     for follower in followers.values():
         if follower.stdin:
             follower.stdin.close()
             follower.stdin = None
-    for wanted, follower in followers.items():
-        said, _ = follower.communicate()
-        if not said.endswith(CAUGHT_UP):
-            faults.append(f"{wanted.kind} has not got all steps ({said or 'it did not answer in time'})")
+    for tracker, follower in followers.items():
+        output, _ = follower.communicate()
+        if not output.endswith(CAUGHT_UP):
+            faults.append(f"{tracker.kind} has not got all steps ({output or 'it did not answer in time'})")
     return faults
 
 
 @contextmanager
 def following(folder: RunFolder, trackers: Sequence[TrackerSpec], warn: Callable[[str], None]) -> Iterator[None]:
-    followers = {wanted: _start(folder, wanted, 0) for wanted in trackers}
+    """Run a follower for each tracker during the block, and then warn of any tracker that is still behind."""
+    followers = {tracker: _start(folder, tracker, 0) for tracker in trackers}
     try:
         yield
     finally:
@@ -75,8 +78,9 @@ def following(folder: RunFolder, trackers: Sequence[TrackerSpec], warn: Callable
 
 
 def catch_up(folder: RunFolder) -> list[str]:
-    """For a run that has no driver. Gives why each tracker that is still behind is so."""
-    trackers, summary = folder.read_manifest().spec.trackers, folder.events.summary()
-    if behind := [wanted for wanted in trackers if not Progress.read(folder, wanted).is_complete(summary)]:
+    """Send the unsent steps of a run that has no driver. Give a reason for each tracker that is still behind."""
+    trackers = folder.read_manifest().spec.trackers
+    summary = folder.events.summary()
+    if behind := [tracker for tracker in trackers if not Progress.read(folder, tracker).is_complete(summary)]:
         require_usable(trackers)
-    return _end({wanted: _start(folder, wanted, _CATCHING_UP_S) for wanted in behind})
+    return _end({tracker: _start(folder, tracker, _CATCHING_UP_S) for tracker in behind})

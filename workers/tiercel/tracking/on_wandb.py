@@ -9,6 +9,8 @@ from tiercel.tracking.tracker import Subject, Tracker
 
 
 class Wandb(Tracker):
+    """A run at Weights & Biases, resumed by its id."""
+
     def __init__(self, project: str, subject: Subject) -> None:
         # This process is not the one that trains, so its machine, output and code would mislead.
         quiet = wandb.Settings(

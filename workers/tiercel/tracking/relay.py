@@ -1,4 +1,4 @@
-"""From a run's log to one tracker. A step goes only once a checkpoint has settled it, so none is ever taken back."""
+"""Relays a run's events to a tracker. A step is sent only once a checkpoint has settled it, so none is taken back."""
 
 import json
 import secrets
@@ -17,25 +17,30 @@ _STEPS_PER_SEND = 500
 
 
 class Progress(NamedTuple):
+    """How far a tracker has got in a run's events. It is stored in the run folder."""
+
     cursor: int = 0
     step: int = 0  # the last that was sent
     closed_at: tuple[int, int] | None = None  # the attempt and step with which the tracker's run was last closed
 
     @classmethod
-    def read(cls, folder: RunFolder, wanted: TrackerSpec) -> "Progress":
+    def read(cls, folder: RunFolder, tracker_spec: TrackerSpec) -> "Progress":
+        """Read a tracker's progress, which starts at zero."""
         with suppress(FileNotFoundError):
-            cursor, step, closed_at = json.loads(folder.tracking_file(wanted.key).read_bytes())
+            cursor, step, closed_at = json.loads(folder.tracking_file(tracker_spec.key).read_bytes())
             return cls(cursor, step, closed_at and tuple(closed_at))
         return cls()
 
     def is_complete(self, summary: Summary) -> bool:
+        """Tell whether the tracker's run was closed at the run's current attempt and settled step."""
         return self.closed_at == (summary.attempt, summary.settled)
 
 
 def _subject(folder: RunFolder) -> Subject:
-    """Its id is its own, so a run that is moved keeps it, and a new run in its place has another."""
+    """Describe a run for the trackers. Its id is random and stored, so it survives a move and is never reused."""
     folder.tracking_file("id").create(secrets.token_hex(12).encode())
-    manifest, parent = folder.read_manifest(), None
+    manifest = folder.read_manifest()
+    parent = None
     if origin := manifest.origin:
         parent = Parent(origin.run_dir.rstrip("/").rpartition("/")[2], origin.step, None)
         with suppress(OSError, InputError):
@@ -44,29 +49,37 @@ def _subject(folder: RunFolder) -> Subject:
     return Subject(folder.tracking_file("id").read_bytes().decode(), folder.place.name, spec, parent)
 
 
-def _open(wanted: TrackerSpec, subject: Subject) -> Tracker:
-    if wanted.kind == "mlflow":
+def _open(tracker_spec: TrackerSpec, subject: Subject) -> Tracker:
+    """Connect to a tracker, importing only its own library."""
+    if tracker_spec.kind == "mlflow":
         from tiercel.tracking.on_mlflow import Mlflow
 
-        return Mlflow(wanted.project, subject)
+        return Mlflow(tracker_spec.project, subject)
     from tiercel.tracking.on_wandb import Wandb
 
-    return Wandb(wanted.project, subject)
+    return Wandb(tracker_spec.project, subject)
 
 
 class Relay:
-    def __init__(self, folder: RunFolder, wanted: TrackerSpec) -> None:
-        self._folder, self._wanted, self._progress = folder, wanted, Progress.read(folder, wanted)
-        self._tracker = _open(wanted, _subject(folder))
-        self._manifest: str | None = ""  # that the tracker has been told of
-        if (last := self._tracker.last_step) is not None:  # it may have got more than was noted, or have lost some
-            self._progress = Progress(self._progress.cursor * (last >= self._progress.step), last)
+    """Sends a run's metrics to one tracker, starting where that tracker left off."""
 
-    def _note(self, progress: Progress) -> None:
+    def __init__(self, folder: RunFolder, tracker_spec: TrackerSpec) -> None:
+        self._folder = folder
+        self._tracker_spec = tracker_spec
+        self._progress = Progress.read(folder, tracker_spec)
+        self._tracker = _open(tracker_spec, _subject(folder))
+        self._manifest: str | None = ""  # that the tracker has been told of
+        last_step = self._tracker.last_step
+        if last_step is not None:  # it may have more steps than the stored progress says, or have lost some
+            has_lost_steps = last_step < self._progress.step
+            self._progress = Progress(0 if has_lost_steps else self._progress.cursor, last_step)
+
+    def _save_progress(self, progress: Progress) -> None:
         self._progress = progress
-        self._folder.tracking_file(self._wanted.key).write(json.dumps(progress).encode())
+        self._folder.tracking_file(self._tracker_spec.key).write(json.dumps(progress).encode())
 
     def _unsent(self, summary: Summary) -> Iterator[Event]:
+        """Yield the metrics events that a checkpoint has settled and the tracker lacks."""
         for event in self._folder.events.read(self._progress.cursor):
             if event.cursor > summary.cursor:
                 return
@@ -77,6 +90,7 @@ class Relay:
                     yield event
 
     def catch_up(self, *, closes: bool) -> None:
+        """Send any changed spec and all unsent steps. With `closes`, then mark the tracker's run as ended."""
         summary = self._folder.events.summary()
         if summary.manifest != self._manifest:
             self._tracker.describe(_subject(self._folder))
@@ -84,12 +98,12 @@ class Relay:
         events = self._unsent(summary) if summary.settled > self._progress.step else iter(())
 
         def is_outdated() -> bool:
-            """Once the run has been resumed, the new driver's own follower goes on."""
+            """Tell whether the run has been resumed, in which case the new driver's follower takes over."""
             return closes and self._folder.events.summary().attempt != summary.attempt
 
         while (batch := list(islice(events, _STEPS_PER_SEND))) and not is_outdated():
             self._tracker.send([event.data for event in batch])
-            self._note(Progress(batch[-1].cursor, batch[-1].data["step"]))
+            self._save_progress(Progress(batch[-1].cursor, batch[-1].data["step"]))
         if closes and not is_outdated():
             self._tracker.close(summary.outcome)
-            self._note(self._progress._replace(closed_at=(summary.attempt, summary.settled)))
+            self._save_progress(self._progress._replace(closed_at=(summary.attempt, summary.settled)))
