@@ -20,6 +20,8 @@ from tiercel.storage import locate
 
 
 class Origin(NamedTuple):
+    """Where a consumed sample comes from."""
+
     source: int
     epoch: int
     sample: int  # in the order of the source's training part
@@ -27,7 +29,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Samples(Dataset):
-    """A map-style dataset whose item n is the n-th sample to be consumed. It holds from its phase's start on."""
+    """A map-style dataset whose item n is the n-th sample to be consumed. It is valid from its phase's start on."""
 
     parts: Sequence[Part]
     mix: Mix
@@ -40,16 +42,18 @@ class Samples(Dataset):
         return self.length
 
     def origin(self, consumed: int) -> Origin:
+        """Find the source, epoch and index of the sample that follows `consumed` earlier ones."""
         source, drawn = self.mix.locate(self.skips.position(consumed))
-        size = self.mix.lanes[source].size
-        index = shuffled(drawn, size, self.spec.seed, self.mix.lanes[source].key) if self.shuffle else drawn % size
-        return Origin(source, drawn // size, index)
+        cursor = self.mix.lanes[source]
+        index = shuffled(drawn, cursor.size, self.spec.seed, cursor.key) if self.shuffle else drawn % cursor.size
+        return Origin(source, drawn // cursor.size, index)
 
     def __getitem__(self, consumed: int) -> Sample:
         if not 0 <= consumed < self.length:
             raise IndexError(consumed)
-        source, _, index = self.origin(consumed)
-        return self.parts[source].sample(index, resets=self.spec.data.reset_at_documents, with_mask=self._has_records)
+        origin = self.origin(consumed)
+        part = self.parts[origin.source]
+        return part.sample(origin.sample, resets=self.spec.data.reset_at_documents, with_mask=self._has_records)
 
     @cached_property
     def _has_records(self) -> bool:
@@ -61,26 +65,34 @@ class Samples(Dataset):
 
 
 def _packing(source: PreparedSource, phase: Phase) -> Packing | None:
-    """None for text."""
-    if source.packings and (length := phase.spec.batch.seq_length) not in source.packings:
+    """Give a source's packing at the phase's sequence length, or None for text."""
+    if not source.packings:
+        return None
+    length = phase.spec.batch.seq_length
+    if length not in source.packings:
         raise InputError(f"the records have not been packed into samples of {length} yet; ask again once they are")
-    return source.packings[length] if source.packings else None
+    return source.packings[length]
 
 
 class DataSchedule:
-    """All phases' order, from the sources' sizes alone."""
+    """The sample order of all phases, worked out from the sources' sizes alone."""
 
     def __init__(self, spec: JobSpec, data: PreparedData) -> None:
-        self.phase_schedule, self._known = spec.phase_schedule, {role: by_source(spec, data, role) for role in ROLES}
+        self.phase_schedule = spec.phase_schedule
+        self._known = {role: by_source(spec, data, role) for role in ROLES}
 
     def sources(self, phase: Phase, role: Role) -> list[PreparedSource]:
+        """List a phase's prepared sources, for training or for validation."""
         data = phase.spec.data
         try:
             return [self._known[role][key_of(source, data)] for source in getattr(data, role) or ()]
         except KeyError as error:
-            raise InputError(f"{error.args[0][0]} has not been read yet; ask again once the job has started") from None
+            path, _reading = error.args[0]
+            raise InputError(f"{path} has not been read yet; ask again once the job has started") from None
 
     def mixes(self, phases: int | None = None) -> list[Mix]:
+        """Give the mix of each phase, or of only the first `phases`."""
+
         def sizes(phase: Phase) -> list[Sized]:
             sources = self.sources(phase, "sources")
             return [Sized.of(each.content, each.tokens, _packing(each, phase), each.document_count) for each in sources]
@@ -88,9 +100,9 @@ class DataSchedule:
         return mixes(self.phase_schedule.phases[:phases], sizes, self.phase_schedule.held_out_fraction)
 
     def check(self) -> None:
-        """Raises SpecError if the sources cannot feed every phase."""
+        """Raise SpecError if the sources cannot feed every phase."""
         pairs = list(zip(self.phase_schedule.phases, self.mixes(), strict=True))
-        for check in (self._too_short, self._nothing_held_out, self._wrapping):
+        for check in (self._too_short, self._nothing_held_out, self._second_epoch):
             if problems := list(dict.fromkeys(found for pair in pairs for found in check(*pair))):
                 raise SpecError(problems)
 
@@ -98,17 +110,18 @@ class DataSchedule:
         length = phase.spec.batch.seq_length
         for role in ROLES:
             for index, source in enumerate(self.sources(phase, role)):
-                key, path = phase.path("data", role, index), getattr(phase.spec.data, role)[index].path
+                key = phase.path("data", role, index)
+                path = getattr(phase.spec.data, role)[index].path
                 if packing := _packing(source, phase):
                     if not packing.samples:
+                        rest = ", and the rest are held out" if packing.held_out else ""
                         yield Problem(
                             key,
                             f"{path} leaves no sample: of its {packing.records} records, {packing.too_long} have more "
-                            f"than {length} + 1 tokens{', and the rest are held out' * bool(packing.held_out)}; "
-                            "raise batch.seq_length, or add records",
+                            f"than {length} + 1 tokens{rest}; raise batch.seq_length, or add records",
                         )
                 elif source.tokens <= length or (role == "sources" and not mix.lanes[index].size):
-                    after = " after validation takes its share" * (source.tokens > length)
+                    after = " after validation takes its share" if source.tokens > length else ""
                     yield Problem(
                         key,
                         f"{path} has {source.tokens} tokens, which leave no sample of {length} + 1{after}; add text, "
@@ -116,37 +129,38 @@ class DataSchedule:
                     )
 
     def _nothing_held_out(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
-        holds_out = any(lane.split.held_out for lane in mix.lanes)
+        holds_out = any(cursor.split.held_out for cursor in mix.lanes)
         if phase.spec.train.val_every and not (phase.spec.data.validation or holds_out):
-            cure = "raise batch.seq_length, or name data.validation"
-            yield Problem(phase.path("data", "sources"), f"every held-out record is too long for a sample; {cure}")
+            fix = "raise batch.seq_length, or name data.validation"
+            yield Problem(phase.path("data", "sources"), f"every held-out record is too long for a sample; {fix}")
 
-    def _wrapping(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
-        for index, lane in enumerate(mix.lanes if phase.spec.batch.dataloader_type == "single" else ()):
-            if (needed := mix.drawn_from(index, positions_of(phase).stop)) > lane.size:
+    def _second_epoch(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
+        if phase.spec.batch.dataloader_type != "single":
+            return
+        for index, cursor in enumerate(mix.lanes):
+            needed = mix.drawn_from(index, positions_of(phase).stop)
+            if needed > cursor.size:
                 yield Problem(
                     phase.path("batch", "dataloader_type"),
                     f"single allows one pass, but the job takes {needed} samples from "
-                    f"{phase.spec.data.sources[index].path}, which has {lane.size}; use cyclic, or train less",
+                    f"{phase.spec.data.sources[index].path}, which has {cursor.size}; use cyclic, or train less",
                 )
 
 
 class Corpus:
-    """Of the phase that has that step. It opens no other phase's files."""
+    """The samples of the phase that contains `step`. It opens no other phase's files."""
 
     def __init__(self, spec: JobSpec, data: PreparedData, step: int = 1) -> None:
         self._data_schedule = DataSchedule(spec, data)
         self.phase = phase = self._data_schedule.phase_schedule.at(step)
-        self.sources, mix = (
-            self._data_schedule.sources(phase, "sources"),
-            self._data_schedule.mixes(phase.place + 1)[-1],
-        )
+        self.sources = self._data_schedule.sources(phase, "sources")
+        mix = self._data_schedule.mixes(phase.place + 1)[-1]
         parts = [
-            Part(self._open(source), lane.split, phase.spec.batch.seq_length, is_held_out=False)
-            for source, lane in zip(self.sources, mix.lanes, strict=True)
+            Part(self._open(source), cursor.split, phase.spec.batch.seq_length, is_held_out=False)
+            for source, cursor in zip(self.sources, mix.lanes, strict=True)
         ]
-        skips, shuffle = Skips(spec.data.skip_samples), phase.spec.data.shuffle
-        self.train = Samples(parts, mix, skips, phase.end.samples, phase.spec, shuffle)
+        skips = Skips(spec.data.skip_samples)
+        self.train = Samples(parts, mix, skips, phase.end.samples, phase.spec, phase.spec.data.shuffle)
 
     def held_out(self) -> list[Part]:
         """Open what the phase validates on: its `data.validation`, or else the held-out part of each source."""

@@ -24,7 +24,9 @@ _DOCUMENTS_AT_ONCE, _TOKENS_AT_ONCE = 2**16, 2**20
 
 def _hash_documents(file: TokenFile, dtype: np.dtype[Any], advance: Callable[[int], None]) -> Iterator[bytes]:
     """Hash the tokens as `dtype`, so that a document has one hash whatever type its file has."""
-    width, block, block_start = file.dtype.itemsize, np.empty(0, dtype), 0
+    width = file.dtype.itemsize
+    block = np.empty(0, dtype)  # the tokens that were read last
+    block_start = 0
     for first in range(0, file.documents, _DOCUMENTS_AT_ONCE):
         edges = file.document_starts(first, min(file.documents, first + _DOCUMENTS_AT_ONCE) + 1)
         hashes = bytearray()
@@ -33,7 +35,8 @@ def _hash_documents(file: TokenFile, dtype: np.dtype[Any], advance: Callable[[in
             while start < stop:
                 if not 0 <= start - block_start < len(block):
                     content = file.read_bytes(file.bin, start * width, (start + _TOKENS_AT_ONCE) * width)
-                    block, block_start = np.frombuffer(content, file.dtype).astype(dtype, copy=False), start
+                    block = np.frombuffer(content, file.dtype).astype(dtype, copy=False)
+                    block_start = start
                     advance(len(content))
                 piece = block[start - block_start : stop - block_start]
                 digest.update(piece.data)
@@ -43,11 +46,13 @@ def _hash_documents(file: TokenFile, dtype: np.dtype[Any], advance: Callable[[in
 
 
 def _memo(file: TokenFile, dtype: np.dtype[Any]) -> Place:
+    """Give the cache entry that maps this version of a token file to the name of its file of hashes."""
     stamps = [(str(half.place), half.version) for half in (file.bin, file.index)]
     return cache_folder() / "digests" / digest_of("documents", dtype.str, stamps)
 
 
 def _find(file: TokenFile, dtype: np.dtype[Any]) -> Place | None:
+    """Find a token file's hashes in the cache."""
     try:
         found = cache_folder() / "documents" / _memo(file, dtype).read_bytes().decode()
     except FileNotFoundError:
@@ -55,17 +60,21 @@ def _find(file: TokenFile, dtype: np.dtype[Any]) -> Place | None:
     return found if found.exists() else None
 
 
-def _make(file: TokenFile, dtype: np.dtype[Any], advance: Callable[[int], None]) -> Place:
-    folder, digest = cache_folder() / "documents", hashlib.sha256()
+def _compute(file: TokenFile, dtype: np.dtype[Any], advance: Callable[[int], None]) -> Place:
+    """Hash a token file into the cache. One that may still be changing gets no memo, and so is hashed again later."""
+    folder = cache_folder() / "documents"
+    digest = hashlib.sha256()
     changed_at = max(int(half.version.touched or 0) for half in (file.bin, file.index)) / 1e9
     never_changes = file.bin.place.parent == cache_folder() / "tokens"
     is_settled = never_changes or time.time() - changed_at > SETTLED_AFTER_S
     with (folder / "hashes").scratch() as scratch:
-        with (draft := scratch / "hashes").open("wb") as content:
+        draft = scratch / "hashes"
+        with draft.open("wb") as content:
             for hashes in _hash_documents(file, dtype, advance):
                 content.write(hashes)
                 digest.update(hashes)
-        if not (made := folder / digest.hexdigest()[:40]).exists():
+        made = folder / digest.hexdigest()[:40]
+        if not made.exists():
             made.take(draft)
     if is_settled:
         _memo(file, dtype).write(made.name.encode())
@@ -82,23 +91,27 @@ class DocumentHashes(NamedTuple):
     def of(
         cls, source: str, files: Sequence[TokenFile], dtype: np.dtype[Any], progress: Progress = no_progress
     ) -> "DocumentHashes":
-        files, cache = [file for file in files if file.size], cache_folder()
+        """Find the hashes of a source's token files in the cache, and compute those that are missing."""
+        files = [file for file in files if file.size]
+        cache = cache_folder()
         with explaining_failure(source):
             found = dict(zip(files, cache.each(lambda file: _find(file, dtype), files), strict=True))
             missing = [file for file in files if not found[file]]
             if missing:
                 with progress(f"hashing {source}", sum(file.bin.size for file in missing)) as advance:
-                    made = missing[0].bin.place.each(lambda file: _make(file, dtype, advance), missing)
+                    made = missing[0].bin.place.each(lambda file: _compute(file, dtype, advance), missing)
                     found.update(zip(missing, made, strict=True))
         return cls([place for place in found.values() if place], [file.documents for file in files])
 
     @property
     def digest(self) -> str:
+        """Give one digest of all the hashes, and so of the source's documents."""
         return digest_of([file.name for file in self.files])
 
     def _blocks(self, wanted: NDArray[np.int64] | None = None) -> Iterator[tuple[int, Hashes]]:
         """Yield blocks of hashes with the number of their first document; with `wanted`, only the blocks of those."""
-        before, requests = 0, []
+        before = 0
+        requests = []
         for file, count in zip(self.files, self.counts, strict=True):
             for first in range(0, count, _DOCUMENTS_AT_ONCE):
                 stop = min(count, first + _DOCUMENTS_AT_ONCE)
@@ -123,7 +136,9 @@ class DocumentHashes(NamedTuple):
     def occurrences(self, wanted: Hashes) -> NDArray[np.int64]:
         """Count the documents that have each of these hashes, which must be distinct and ascend."""
         counts = np.zeros(len(wanted), np.int64)
-        for _, block in self._blocks() if len(wanted) else ():
+        if not len(wanted):
+            return counts
+        for _, block in self._blocks():
             nearest = np.minimum(np.searchsorted(wanted, block), len(wanted) - 1)
             np.add.at(counts, nearest[wanted[nearest] == block], 1)
         return counts

@@ -13,6 +13,8 @@ from tiercel.spec.phase_schedule import Phase
 
 
 class Sized(NamedTuple):
+    """What the data schedule needs to know of a source: its identity and its size."""
+
     content: Hashable  # equal for the same tokens
     tokens: int
     packed: tuple[int, int] | None = None  # of records: their samples to train on, and those held out
@@ -20,20 +22,21 @@ class Sized(NamedTuple):
 
     @classmethod
     def of(cls, content: Hashable, tokens: int, packing: Packing | None, documents: int = 1) -> "Sized":
+        """Describe a source of text, or with `packing` a source of records."""
         return cls(content, tokens, packing and (packing.samples, packing.held_out), documents)
 
 
 class SourceCursor(NamedTuple):
-    """A source cut into samples of one length, and its way through them."""
+    """A source cut into samples of one length, and how many of them had been drawn when a mix began."""
 
-    key: int  # of its shuffle
+    key: int  # seeds its shuffle
     size: int  # samples to train on
     split: Split  # of text in tokens, and of records in packed samples
     drawn: int = 0  # before its mix began
 
 
 class Mix(NamedTuple):
-    """Phases that leave the sources, their weights and the length alone share one."""
+    """A blend of sources from some position on. Consecutive phases with equal sources, weights and length share one."""
 
     lanes: list[SourceCursor]
     shares: list[Fraction]
@@ -42,23 +45,23 @@ class Mix(NamedTuple):
     first_step: int
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source that fills a position, and how many samples it has given before."""
+        """Give the source that fills a position, and how many samples it has given before."""
         source, drawn = self.blend.locate(position - self.first_position)
         return source, self.lanes[source].drawn + drawn
 
     def drawn_from(self, source: int, end: int) -> int:
-        """In all positions before `end`, skipped ones included."""
+        """Count the samples that a source has given in all positions before `end`, skipped ones included."""
         return self.lanes[source].drawn + self.blend.drawn_from(source, end - self.first_position)
 
 
 def positions_of(phase: Phase) -> range:
-    """In the unskipped order. What is skipped between two phases belongs to the later one."""
+    """Give a phase's positions in the sample order, counting skipped ones. A skip between phases is the later one's."""
     skips = Skips(phase.spec.data.skip_samples)
     return range(*(skips.position(count - 1) + 1 if count else 0 for count in (phase.start.samples, phase.end.samples)))
 
 
 def _split_text(source: Sized, length: int, fraction: float, first: Split | None, *, spread: bool) -> Split:
-    """`first` is the split that an earlier phase has made, perhaps at another length."""
+    """Split a text into training and held-out parts. `first` is an earlier phase's split, perhaps at another length."""
     total = max(0, source.tokens - 1) // length
     if first is None or not fraction:
         return Split.of(total, fraction, length, documents=source.documents if spread else 1)
@@ -71,30 +74,40 @@ def _split_text(source: Sized, length: int, fraction: float, first: Split | None
 
 
 def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[Sized]], held_out: float) -> list[Mix]:
-    """One for each phase. A phase's follows from it and from those before it alone."""
-    lanes: dict[Hashable, SourceCursor] = {}
+    """Give each phase's mix, which depends only on that phase and the earlier ones."""
+    cursors: dict[Hashable, SourceCursor] = {}
     first_splits: dict[Hashable, Split] = {}
     found: list[Mix] = []
-    names: list[Hashable] = []
+    names: list[Hashable] = []  # of the latest phase's cursors
     for phase in phases:
-        length, data, first = phase.spec.batch.seq_length, phase.spec.data, positions_of(phase).start
+        length, data = phase.spec.batch.seq_length, phase.spec.data
+        first = positions_of(phase).start
         for index, name in enumerate(names):
-            lanes[name] = lanes[name]._replace(drawn=found[-1].drawn_from(index, first))
-        earlier, names, copies = names, [], Counter[Hashable]()
+            cursors[name] = cursors[name]._replace(drawn=found[-1].drawn_from(index, first))
+
+        earlier_names = names
+        names = []
+        copies = Counter[Hashable]()  # a source that is listed twice has two cursors
         for source in sizes(phase):
-            content, packed = source.content, source.packed
-            names.append(name := (content, copies[content], length, data.shuffle))
+            content = source.content
+            name = (content, copies[content], length, data.shuffle)
+            names.append(name)
             copies[content] += 1
-            if name not in lanes and packed:
-                lanes[name] = SourceCursor(len(lanes), packed[0], Split(*packed))
-            elif name not in lanes:
+            if name in cursors:
+                continue
+            if source.packed:
+                trained, held_out_samples = source.packed
+                cursors[name] = SourceCursor(len(cursors), trained, Split(trained, held_out_samples))
+            else:
                 split = _split_text(source, length, held_out, first_splits.get(content), spread=data.spreads_held_out)
-                lanes[name] = SourceCursor(len(lanes), split.size(held_out=False) // length, split)
+                cursors[name] = SourceCursor(len(cursors), split.size(held_out=False) // length, split)
                 first_splits.setdefault(content, split)
-        own = [lanes[name] for name in names]
-        weights = [source.weight or max(1, lane.size) for source, lane in zip(data.sources, own, strict=True)]
-        total = sum(exact := [Fraction(str(weight)) for weight in weights])
+
+        own = [cursors[name] for name in names]
+        weights = [source.weight or max(1, cursor.size) for source, cursor in zip(data.sources, own, strict=True)]
+        exact = [Fraction(str(weight)) for weight in weights]
+        total = sum(exact)
         shares = [weight / total for weight in exact]
-        goes_on = names == earlier and shares == found[-1].shares
-        found.append(found[-1] if goes_on else Mix(own, shares, Blend(weights), first, phase.first_step))
+        is_unchanged = names == earlier_names and shares == found[-1].shares
+        found.append(found[-1] if is_unchanged else Mix(own, shares, Blend(weights), first, phase.first_step))
     return found

@@ -14,7 +14,7 @@ _MASK_64 = 2**64 - 1
 
 
 def _mix(value: int) -> int:
-    """The finaliser of SplitMix64."""
+    """Scramble 64 bits with the finalizer of SplitMix64."""
     value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & _MASK_64
     value = (value ^ (value >> 27)) * 0x94D049BB133111EB & _MASK_64
     return value ^ (value >> 31)
@@ -27,12 +27,12 @@ def _round_keys(seed: int, source: int, epoch: int) -> tuple[int, ...]:
 
 
 def shuffled(position: int, size: int, seed: int, source: int = 0) -> int:
-    """The sample at `position` of endless epochs over `size` samples, each epoch in its own order."""
+    """Give the sample at `position` of endless epochs over `size` samples. Each epoch has its own order."""
     epoch, index = divmod(position, size)
     keys = _round_keys(seed, source, epoch)
     half = max(1, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
-    # A Feistel network permutes the next power of four; walking on until the result fits permutes `size`.
+    # A Feistel network permutes the next power of four; cycle walking until the result fits permutes `size`.
     while True:
         left, right = index >> half, index & mask
         for key in keys:
@@ -61,7 +61,7 @@ class Blend:
         return count * (before[middle] - before[low]) // (before[high] - before[low])
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source that fills `position`, and how many samples that source has given before."""
+        """Give the source that fills `position`, and how many samples that source has given before."""
         low, high = 0, len(self._before) - 1
         while high - low > 1:
             middle = (low + high) // 2
@@ -73,10 +73,13 @@ class Blend:
         return low, position
 
     def drawn_from(self, source: int, count: int) -> int:
-        """How many of the first `count` positions `source` fills."""
+        """Count how many of the first `count` positions `source` fills."""
         low, high = 0, len(self._before) - 1
         while count and high - low > 1:  # sources of no weight get none
             middle = (low + high) // 2
             left = self._going_left(count, low, middle, high)
-            low, high, count = (low, middle, left) if source < middle else (middle, high, count - left)
+            if source < middle:
+                high, count = middle, left
+            else:
+                low, count = middle, count - left
         return count

@@ -1,4 +1,4 @@
-"""Held-out documents that a training source has too. A few are left out of the held-out set, and many are refused."""
+"""Finds contamination: held-out documents that a training source has too. A few are dropped, and many are refused."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,12 +22,21 @@ from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import SourceKey, listed_sources
 
 _FEW_DOCUMENTS, _FEW_SHARE = 3, 0.2  # duplicates are taken for chance up to the larger of these
-_SHORTEST_LINE, _FEWEST_LINES, _MOST_LINES = 30, 10, 100_000  # characters; and lines of a validation text
+_SHORTEST_LINE = 30  # characters
+_FEWEST_LINES, _MOST_LINES = 10, 100_000  # of a validation text, that are compared
 
 
 class TrainingSource(NamedTuple):
+    """A source that some phase trains on."""
+
     key: SourceKey
     prepared: PreparedSource
+
+    @property
+    def path(self) -> str:
+        """Give the source's path, as the spec has it."""
+        path, _reading = self.key
+        return path
 
 
 def training_sources(spec: JobSpec, data: PreparedData) -> list[TrainingSource]:
@@ -37,6 +46,7 @@ def training_sources(spec: JobSpec, data: PreparedData) -> list[TrainingSource]:
 
 
 def hashes_of(spec: JobSpec, path: str, source: PreparedSource, progress: Progress) -> DocumentHashes:
+    """Give the hashes of a source's documents, in a token type that makes them comparable between sources."""
     dtype: np.dtype[Any] = RECORD_TYPE if source.packings else type_for(spec.model.vocabulary)
     return DocumentHashes.of(path, source.opened, dtype, progress)
 
@@ -46,12 +56,14 @@ def count_in_training(
 ) -> NDArray[np.int64]:
     """Count each document's occurrences: [sources, documents]. The memory grows only with `hashes`."""
     distinct, places = np.unique(hashes, return_inverse=True)
-    counts = [hashes_of(spec, key[0], source, progress).occurrences(distinct)[places] for key, source in sources]
+    counts = [hashes_of(spec, each.path, each.prepared, progress).occurrences(distinct)[places] for each in sources]
     return np.array(counts, np.int64).reshape(len(sources), len(hashes))
 
 
 def are_too_many(duplicates: int, documents: int) -> bool:
-    return duplicates == documents > 0 or duplicates > max(_FEW_DOCUMENTS, _FEW_SHARE * documents)
+    """Tell whether that many duplicates among the held-out documents are more than chance explains."""
+    are_all_duplicates = documents > 0 and duplicates == documents
+    return are_all_duplicates or duplicates > max(_FEW_DOCUMENTS, _FEW_SHARE * documents)
 
 
 def _long_lines(source: SourceKey) -> Iterator[str]:
@@ -63,18 +75,23 @@ def _long_lines(source: SourceKey) -> Iterator[str]:
                 return
             unfinished = ""
             for chunk in read_chunks(file, reading, Tokenizer(), lambda _: None):
-                *lines, unfinished = (unfinished + chunk.texts[0] + ("" if chunk.is_open else "\n")).split("\n")
+                ending = "" if chunk.is_open else "\n"
+                *lines, unfinished = (unfinished + chunk.texts[0] + ending).split("\n")
                 unfinished = unfinished[-(2**16) :]
                 yield from (line for line in lines if len(line) >= _SHORTEST_LINE)
 
 
 def shared_lines(validated: SourceKey, sources: Sequence[TrainingSource]) -> str | None:
-    """Say so if most lines of a validation text are in a training text. Each is one document, so hashes cannot tell."""
+    """Describe the overlap if most lines of a validation text are in a training text.
+
+    A plain text is one document, so document hashes cannot show this.
+    """
     lines = set(islice(_long_lines(validated), _MOST_LINES))
-    for source in sources if len(lines) >= _FEWEST_LINES else ():
+    if len(lines) < _FEWEST_LINES:
+        return None
+    path, _reading = validated
+    for source in sources:
         shared = len(lines.intersection(_long_lines(source.key)))
         if 2 * shared > len(lines):
-            return (
-                f"{shared:,} of {len(lines):,} lines of {validated[0]} are also in the training source {source.key[0]}"
-            )
+            return f"{shared:,} of {len(lines):,} lines of {path} are also in the training source {source.path}"
     return None

@@ -1,6 +1,6 @@
-"""Whole records, packed into samples. Like `order`, this is a stored format.
+"""Sequence packing: whole records, packed into samples. Like `order`, this is a stored format.
 
-A packing is one more pair in the token cache, so a sample takes one read. Each of its documents is a sample: the
+A packing is a .bin/.idx pair in the token cache, so a sample takes one read. Each of its documents is a sample: the
 number of its records, their numbers in the source, their lengths, and their tokens.
 """
 
@@ -23,70 +23,81 @@ from tiercel.runs.manifest import Packing, PreparedSource
 from tiercel.storage import Place
 
 _PACKING_FORMAT = 1
-_WINDOW_TOKENS, _WINDOW_SAMPLES = 2**20, 64  # are packed together, whichever is more
+_WINDOW_TOKENS, _WINDOW_SAMPLES = 2**20, 64  # a window holds the larger of these
 
-Numbered = tuple[int, NDArray[Any]]  # a record's place in its source, and its tokens
+Numbered = tuple[int, NDArray[Any]]  # a record's number in its source, and its tokens
 
 
 def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
-    """Places in `lengths`, in groups that fit into `room`. The longest goes first, to where it leaves least."""
+    """Pack items into groups of at most `room` by best-fit decreasing, and give each group's indexes in `lengths`."""
     groups: list[list[int]] = []
     gaps: list[tuple[int, int]] = []  # the room that each group has left, and the group; ascending
-    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
-        if (fitting := bisect_left(gaps, (lengths[place], 0))) < len(gaps):
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        fitting = bisect_left(gaps, (lengths[index], 0))
+        if fitting < len(gaps):
             left, group = gaps.pop(fitting)
         else:
             left, group = room, len(groups)
             groups.append([])
-        groups[group].append(place)
-        if left > lengths[place]:
-            insort(gaps, (left - lengths[place], group))
+        groups[group].append(index)
+        if left > lengths[index]:
+            insort(gaps, (left - lengths[index], group))
     return sorted(map(sorted, groups))
 
 
 class PackedSample(NamedTuple):
+    """The records in one sample: their numbers in the source, their lengths, and their tokens end to end."""
+
     numbers: NDArray[Any]
     lengths: NDArray[Any]
     tokens: NDArray[Any]
 
     @classmethod
     def read(cls, file: TokenFile, index: int) -> "PackedSample":
+        """Read one sample of a packing."""
         stored = file.read(file.document_start(index), file.document_start(index + 1))
-        return cls(*np.split(stored[1:], [stored[0], 2 * stored[0]]))
+        records = stored[0]
+        return cls(*np.split(stored[1:], [records, 2 * records]))
 
     def stored(self) -> NDArray[Any]:
-        return np.concatenate([[len(self.numbers)], *self])
+        """Give the array that stores this sample in a packing."""
+        return np.concatenate([[len(self.numbers)], self.numbers, self.lengths, self.tokens])
 
 
 class RecordPacker:
-    """Takes a source's records in their order, and counts what it does with them."""
+    """Packs a source's records into samples, and counts the samples, the tokens and the records that are too long."""
 
     def __init__(self, seq_length: int) -> None:
         self._room = seq_length + 1
-        self.samples = self.too_long = self.tokens = self.counted = 0
+        self.samples = self.too_long = self.tokens = 0
+        self.counted = 0  # tokens that the loss mask keeps
 
     def pack(self, records: Iterator[Numbered]) -> Iterator[PackedSample]:
+        """Yield the samples of these records, packing one window of consecutive records at a time."""
         window, size = [], 0
         for number, tokens in records:
             if len(tokens) > self._room:
                 self.too_long += 1
                 continue
             window.append((number, tokens.copy()))  # a view would keep its neighbours in memory
-            if (size := size + len(tokens)) >= max(_WINDOW_TOKENS, _WINDOW_SAMPLES * self._room):
+            size += len(tokens)
+            if size >= max(_WINDOW_TOKENS, _WINDOW_SAMPLES * self._room):
                 yield from self._samples(window)
                 window, size = [], 0
         yield from self._samples(window)
 
     def _samples(self, window: list[Numbered]) -> Iterator[PackedSample]:
         for group in best_fit([len(tokens) for _, tokens in window], self._room):
-            numbers, records = zip(*(window[place] for place in group), strict=True)
+            numbers, records = zip(*(window[index] for index in group), strict=True)
             sample = PackedSample(np.array(numbers), np.array(list(map(len, records))), np.concatenate(records))
-            self.samples, self.tokens = self.samples + 1, self.tokens + len(sample.tokens)
+            self.samples += 1
+            self.tokens += len(sample.tokens)
             self.counted += int((sample.tokens >= 0).sum())
             yield sample
 
 
 def _records(files: Sequence[TokenFile], numbers: range) -> Iterator[Numbered]:
+    """Yield the records that have these numbers, reading many at a time."""
     before = 0
     for file in files:
         first, stop = max(0, numbers.start - before), min(file.documents, numbers.stop - before)
@@ -113,11 +124,13 @@ class HoldOut(NamedTuple):
 
 
 def _entry(fingerprint: str, seq_length: int, held_out: HoldOut) -> Place:
+    """Give the cache entry that names a packing's token files and holds its counts."""
     key = [held_out.fraction, "spread"] if held_out.spread and held_out.fraction else [held_out.fraction]
     return cache_folder() / "packings" / f"{digest_of(_PACKING_FORMAT, fingerprint, seq_length, *key)}.json"
 
 
 def find_packing(fingerprint: str, seq_length: int, held_out: HoldOut) -> Packing | None:
+    """Look up a packing in the token cache."""
     entry = _entry(fingerprint, seq_length, held_out)
     try:
         pair, *counts = json.loads(entry.read_bytes())
@@ -129,7 +142,7 @@ def find_packing(fingerprint: str, seq_length: int, held_out: HoldOut) -> Packin
 
 
 def packed(name: str, source: PreparedSource, seq_length: int, held_out: HoldOut) -> Packing:
-    """From the cache, or into it."""
+    """Give a source's packing from the token cache, and make it first if it is missing."""
     with explaining_failure(name):
         while not (found := find_packing(source.fingerprint, seq_length, held_out)):
             with new_pair(cache_folder()) as draft:
@@ -139,11 +152,16 @@ def packed(name: str, source: PreparedSource, seq_length: int, held_out: HoldOut
 
 
 def _write(index: Path, files: Sequence[TokenFile], seq_length: int, held_out: HoldOut) -> list[int]:
-    records, packer, ends = sum(file.documents for file in files), RecordPacker(seq_length), []
+    """Pack the training records and then the held-out ones. Give the counts, in the order of `Packing`'s fields."""
+    records = sum(file.documents for file in files)
+    packer = RecordPacker(seq_length)
+    ends = []  # the samples so far, after each part
     with TokenWriter(index, RECORD_TYPE) as writer:
         for part in held_out.parts(records):
             for sample in packer.pack(chain.from_iterable(_records(files, numbers) for numbers in part)):
-                writer.write(stored := sample.stored(), np.array([len(stored)]))
+                stored = sample.stored()
+                writer.write(stored, np.array([len(stored)]))
             ends.append(packer.samples)
         writer.finish()
-    return [ends[0], ends[1] - ends[0], records, packer.too_long, packer.tokens, packer.counted]
+    trained, total = ends
+    return [trained, total - trained, records, packer.too_long, packer.tokens, packer.counted]

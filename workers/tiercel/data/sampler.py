@@ -20,7 +20,7 @@ _EVALUATION_MODES = ("validation", "test", "predict")
 
 @dataclass
 class RankBatchSampler(Sampler[list[int]]):
-    """The dataset indices of one rank's micro-batches, step after step."""
+    """Yields the dataset indices of one rank's micro-batches, step after step."""
 
     steps: Callable[[], Iterator[Step]]
     index_at: Callable[[int], int]
@@ -74,9 +74,13 @@ class MegatronDataSampler:
         self._configure(BatchSpec.parse(batch, "batch"))
         if min(init_consumed_samples, init_global_step) < 0:
             raise ValueError("init_consumed_samples and init_global_step must not be negative")
-        self.rampup_batch_size, self.dataloader_type = rampup_batch_size, dataloader_type
-        self.init_consumed_samples, self.init_global_step = init_consumed_samples, init_global_step
-        self.output_log, self.decoder_seq_len, self.seed = output_log, decoder_seq_len, seed
+        self.rampup_batch_size = rampup_batch_size
+        self.dataloader_type = dataloader_type
+        self.init_consumed_samples = init_consumed_samples
+        self.init_global_step = init_global_step
+        self.output_log = output_log
+        self.decoder_seq_len = decoder_seq_len
+        self.seed = seed
         self.whole_shares = dataloader_type == "batch"
 
     @classmethod
@@ -90,15 +94,21 @@ class MegatronDataSampler:
         """Take the spec's section, and a job's values for the settings that only NeMo's constructor has."""
         self._schedule = batch.batch_schedule()
         self.seq_len = batch.seq_length
-        self.micro_batch_size, self.global_batch_size = batch.micro_batch_size, batch.global_batch_size
-        self.rampup_batch_size, self.dataloader_type = batch.rampup_batch_size, "single"
-        self.init_consumed_samples, self.init_global_step = 0, 0
-        self.output_log, self.decoder_seq_len, self.seed = True, None, 0
+        self.micro_batch_size = batch.micro_batch_size
+        self.global_batch_size = batch.global_batch_size
+        self.rampup_batch_size = batch.rampup_batch_size
+        self.dataloader_type = "single"
+        self.init_consumed_samples = 0
+        self.init_global_step = 0
+        self.output_log = True
+        self.decoder_seq_len = None
+        self.seed = 0
         self.whole_shares = True
         self._trainer: pl.Trainer | None = None
         self._rank, self._ranks = 0, 1
 
     def connect(self, trainer: "pl.Trainer") -> None:
+        """Attach the trainer, whose `global_step` says how many steps have finished."""
         self._trainer = trainer
 
     def setup(self, global_rank: int) -> None:
@@ -111,32 +121,36 @@ class MegatronDataSampler:
         self._rank, self._ranks = ranks.index(global_rank), len(ranks)
 
     def compute_consumed_samples(self, steps_since_resume: int = 0) -> int:
+        """Count the samples consumed after that many steps from `init_consumed_samples`, following the ramp."""
         rest = self._schedule.starting_at(self.init_consumed_samples)
         return self.init_consumed_samples + rest.samples_after(steps_since_resume)
 
     def samples_after(self, step: int) -> int:
-        """Counted from the run's start, also where this sampler began later."""
+        """Count the samples consumed from the run's start through a step, even if this sampler began later."""
         since = step - self.init_global_step
         return self.compute_consumed_samples(since) if since >= 0 else self._schedule.samples_after(step)
 
     @property
     def current_global_batch_size(self) -> int:
-        """The size of the step in progress, or of the next one between steps."""
+        """Give the global batch size of the step in progress, or between steps that of the next one."""
         return self._schedule.size_at(self.consumed_samples)
 
     @property
     def num_microbatches(self) -> int:
-        """How many micro-batches each rank runs in that step."""
+        """Count the micro-batches that each rank runs in the current step."""
         return Step(0, self.current_global_batch_size, self.micro_batch_size).rounds(self._ranks)
 
     @property
     def consumed_samples(self) -> int:
-        """The samples of all finished steps."""
+        """Count the samples of all finished steps."""
         steps = self._trainer.global_step - self.init_global_step if self._trainer else 0
         return self.compute_consumed_samples(max(steps, 0))
 
     def transform_dataloader(self, dataloader: DataLoader[Any], consumed_samples: int = 0) -> DataLoader[Any]:
-        """A loader of this rank's micro-batches. Training starts at `consumed_samples`, or where it stands."""
+        """Build a loader of this rank's micro-batches from a plain one.
+
+        Training starts at `consumed_samples`, or if that is 0 after the steps that have finished.
+        """
         if not isinstance(dataloader, DataLoader) or isinstance(dataloader.dataset, IterableDataset):
             raise TypeError("MegatronDataSampler needs a DataLoader over a dataset that takes indices")
         size = len(cast(Sized, dataloader.dataset))

@@ -9,9 +9,10 @@ _MOST_BLOCKS = 256
 
 
 class Split(NamedTuple):
-    """A source in units of `length` tokens, as `blocks` times a block to train on followed by a held-out one.
+    """Divides a source into a training part and a held-out part, in units of `length` tokens.
 
-    Each part is read as one stream, with its blocks end to end. So the same tokens are held out at any `seq_length`.
+    The source is `blocks` times a training block followed by a held-out one. Each part is read as one stream, with its
+    blocks end to end. So the same tokens are held out at any `seq_length`.
     """
 
     trained: int  # units
@@ -22,7 +23,10 @@ class Split(NamedTuple):
 
     @classmethod
     def of(cls, units: int, fraction: float, length: int = 1, *, documents: int) -> Self:
-        """Hold out a block for each document at most, because text right beside trained text is easier to predict."""
+        """Hold out a fraction of the units, in blocks that are spread over the source.
+
+        There is at most a block for each document, because text right beside trained text is easier to predict.
+        """
         held_out = math.ceil(units * Fraction(str(fraction)))
         return cls(units - held_out, held_out, length, max(1, min(held_out, documents, _MOST_BLOCKS)))
 
@@ -32,7 +36,8 @@ class Split(NamedTuple):
 
     def locate(self, start: int, stop: int, *, held_out: bool) -> list[range]:
         """Give the source's ranges that hold these tokens of a part."""
-        units, found = self.held_out if held_out else self.trained, []
+        units = self.held_out if held_out else self.trained
+        found = []
 
         def units_before(block: int) -> int:
             return units * block // self.blocks
@@ -49,4 +54,5 @@ class Split(NamedTuple):
         return found
 
     def ranges(self, *, held_out: bool) -> list[range]:
+        """Give the source's ranges that hold a whole part."""
         return self.locate(0, self.size(held_out=held_out), held_out=held_out)

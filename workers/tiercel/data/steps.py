@@ -7,7 +7,7 @@ from tiercel.spec.batch import BatchSchedule
 
 
 class Step(NamedTuple):
-    """Consecutive positions of the sample order, cut into the same micro-batches on any layout."""
+    """A global batch: consecutive positions of the sample order, cut into the same micro-batches on any layout."""
 
     first: int
     size: int
@@ -15,25 +15,29 @@ class Step(NamedTuple):
 
     @property
     def micro_batches(self) -> int:
+        """Count the micro-batches of all data-parallel ranks together."""
         return self.size // self.micro_batch_size
 
     def rounds(self, ranks: int) -> int:
-        """Micro-batches that every rank runs, fillers included."""
+        """Count the gradient accumulation steps: the micro-batches that every rank runs, fillers included."""
         return -(-self.micro_batches // ranks)
 
     def real_rounds(self, rank: int, ranks: int) -> int:
-        """Micro-batch j goes to rank j mod ranks. A rank that is one short ends with a weightless filler."""
+        """Count a rank's micro-batches that are not fillers.
+
+        Micro-batch j goes to rank j mod ranks. A rank that is one short ends with a filler, whose loss has no weight.
+        """
         return len(range(rank, self.micro_batches, ranks))
 
     def share(self, rank: int, ranks: int) -> Iterator[range]:
-        """The positions in each of a rank's micro-batches. A filler repeats the step's first."""
+        """Yield the positions in each of a rank's micro-batches. A filler repeats the step's first micro-batch."""
         for index in range(rank, self.rounds(ranks) * ranks, ranks):
             start = self.first + (index * self.micro_batch_size if index < self.micro_batches else 0)
             yield range(start, start + self.micro_batch_size)
 
 
 def training_steps(schedule: BatchSchedule, micro_batch_size: int, first: int, end: int | None) -> Iterator[Step]:
-    """Whole batches from position `first`, for as long as they fit before `end`."""
+    """Yield whole global batches from position `first`, for as long as they fit before `end`."""
     while True:
         size = schedule.size_at(first)
         if end is not None and first + size > end:
@@ -43,7 +47,7 @@ def training_steps(schedule: BatchSchedule, micro_batch_size: int, first: int, e
 
 
 def evaluation_steps(batch_size: int, micro_batch_size: int, samples: int) -> Iterator[Step]:
-    """Every sample once. An incomplete micro-batch is a step of its own, so a step has one tensor shape."""
+    """Yield steps that hold every sample once. A short micro-batch is a step of its own, so a step has one shape."""
     whole = samples - samples % micro_batch_size
     for first in range(0, whole, batch_size):
         yield Step(first, min(batch_size, whole - first), micro_batch_size)

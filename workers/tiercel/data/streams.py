@@ -27,10 +27,11 @@ def _readers() -> ThreadPoolExecutor:
 
 
 class Dataset:
-    """A job's own samples, which any thread may read."""
+    """The base of a job's own datasets, which any thread may read."""
 
     @property
     def is_remote(self) -> bool:
+        """Tell whether reading a sample waits for a bucket."""
         return False
 
     def __len__(self) -> int:
@@ -40,11 +41,16 @@ class Dataset:
         raise NotImplementedError
 
     def take(self, positions: Sequence[int]) -> list[Sample]:
-        return list((_readers().map if self.is_remote else map)(self.__getitem__, positions))
+        """Read several samples, concurrently if they are remote."""
+        if self.is_remote:
+            return list(_readers().map(self.__getitem__, positions))
+        return [self[position] for position in positions]
 
 
 @dataclass(frozen=True)
 class Subset(Dataset):
+    """A range of another dataset's samples."""
+
     whole: Dataset
     positions: range
 
@@ -60,16 +66,20 @@ class Subset(Dataset):
 
 
 def _positions(length: int, starts: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
-    """Count from the last of `starts`."""
+    """Make position ids that restart from 0 at each of `starts`."""
     opened_at = np.zeros(length, np.int64)
     opened_at[starts] = starts
     return np.arange(length) - np.maximum.accumulate(opened_at)
 
 
 def sample_of_records(marked: NDArray[Any], lengths: Sequence[int] | NDArray[Any], seq_length: int) -> Sample:
-    """The padding is token 0, and a text of its own."""
+    """Make a sample from records that lie end to end. In `marked`, a token outside the loss mask is stored as ~token.
+
+    The padding is token 0, and counts as a document of its own.
+    """
     padded = np.pad(marked.astype(np.int64), (0, seq_length + 1 - len(marked)), constant_values=~0)
-    tokens, ends = unmarked(padded), np.cumsum(lengths)
+    tokens = unmarked(padded)
+    ends = np.cumsum(lengths)
     return {
         "input_ids": tokens[:-1],
         "labels": tokens[1:],
@@ -80,23 +90,28 @@ def sample_of_records(marked: NDArray[Any], lengths: Sequence[int] | NDArray[Any
 
 
 class TokenStream:
+    """The token files of a text source, read as one sequence of tokens."""
+
     def __init__(self, files: Sequence[TokenFile], vocabulary: int) -> None:
-        self.files, self._vocabulary = [file for file in files if file.size], vocabulary
+        self.files = [file for file in files if file.size]
+        self._vocabulary = vocabulary
         self._tokens_before = [0, *accumulate(file.size for file in self.files)]
         self.documents_before = [0, *accumulate(file.documents for file in self.files)]
         self.size = self._tokens_before[-1]
 
     def count_samples(self, seq_length: int, *, with_rest: bool = False) -> int:
-        """The rest is a last sample that is too short."""
-        return (max(0, self.size - 1) + with_rest * (seq_length - 1)) // seq_length
+        """Count the whole samples; with `with_rest`, also a last one that is too short."""
+        inputs = max(0, self.size - 1)  # the last token is only a label
+        return -(-inputs // seq_length) if with_rest else inputs // seq_length
 
     def _parts(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Each file that holds some of these tokens, with their range in it."""
+        """Yield the index of each file that holds some of these tokens, with their range in it."""
         for part in range(bisect_right(self._tokens_before, start) - 1, bisect_right(self._tokens_before, stop - 1)):
             before = self._tokens_before[part]
             yield part, max(0, start - before), min(self.files[part].size, stop - before)
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Read tokens [start, stop), and check that they are in the vocabulary."""
         pieces = []
         for part, first, end in self._parts(start, stop):
             pieces.append(self.files[part].read(first, end))
@@ -104,24 +119,29 @@ class TokenStream:
         return np.concatenate(pieces)
 
     def documents(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Each document among these tokens: its number in the source, and where it begins, counted from `start`."""
+        """Yield each document among these tokens: its number in the source, and its start, counted from `start`."""
         for part, first, end in self._parts(start, stop):
             file = self.files[part]
             for document in range(file.document_at(first), file.documents):
-                if (begins := file.document_start(document)) >= end:
+                begins = file.document_start(document)
+                if begins >= end:
                     break
                 yield self.documents_before[part] + document, max(0, self._tokens_before[part] + begins - start)
 
     def sample(self, index: int, seq_length: int, *, resets: bool, with_mask: bool) -> Sample:
+        """Make the sample with that index. With `resets`, its position ids restart at each document."""
         inputs = range(index * seq_length, min(self.size - 1, (index + 1) * seq_length))
         return self.spliced([inputs], seq_length, resets=resets, with_mask=with_mask)
 
     def spliced(self, ranges: Sequence[range], seq_length: int, *, resets: bool, with_mask: bool) -> Sample:
         """Make a sample whose inputs are these ranges of tokens. Each label is the token that follows in the source."""
-        pieces, starts, filled = [], [], 0
+        pieces = []
+        starts: list[int] = []  # of documents, in the sample
+        filled = 0
         for each in ranges:
             pieces.append(self.read(each.start, each.stop + 1))
-            starts += [filled + begins for _, begins in self.documents(each.start, each.stop)] if resets else []
+            if resets:
+                starts += [filled + begins for _, begins in self.documents(each.start, each.stop)]
             filled += len(each)
         padding = np.zeros(seq_length - filled, np.int64)
         sample: Sample = {
@@ -129,25 +149,30 @@ class TokenStream:
             "labels": np.concatenate([*(piece[1:] for piece in pieces), padding]),
             "position_ids": _positions(seq_length, starts),
         }
-        is_filled = np.arange(seq_length) < filled
-        return sample | {"loss_mask": is_filled, "padding_mask": ~is_filled} if with_mask else sample
+        if with_mask:
+            is_filled = np.arange(seq_length) < filled
+            sample |= {"loss_mask": is_filled, "padding_mask": ~is_filled}
+        return sample
 
 
 class PackedStream:
-    """Of one length. Its samples always have resets and a mask."""
+    """A source's records, packed at one sequence length. Its samples always have position resets and a loss mask."""
 
     def __init__(self, packing: Packing) -> None:
         self.files = [TokenFile.open(locate(packing.pair))]
 
     def count_samples(self, seq_length: int, *, with_rest: bool = False) -> int:
+        """Count the packed samples. The arguments are only there to match `TokenStream`'s."""
         return self.files[0].documents
 
     def records(self, index: int) -> PackedSample:
+        """Read the records in one sample."""
         return PackedSample.read(self.files[0], index)
 
     def sample(self, index: int, seq_length: int, *, resets: bool, with_mask: bool) -> Sample:
-        _, lengths, tokens = self.records(index)
-        return sample_of_records(tokens, lengths, seq_length)
+        """Make the sample with that index."""
+        records = self.records(index)
+        return sample_of_records(records.tokens, records.lengths, seq_length)
 
 
 Stream = TokenStream | PackedStream
@@ -163,7 +188,7 @@ class Part(NamedTuple):
 
     @property
     def _unit(self) -> int:
-        """A sample's length, as the split counts."""
+        """Give a sample's length in the split's terms: tokens for text, and samples for records."""
         return 1 if isinstance(self.stream, PackedStream) else self.seq_length
 
     @property
@@ -186,6 +211,7 @@ class Part(NamedTuple):
         return self.ranges(index)[0].start // self._unit
 
     def sample(self, index: int, *, resets: bool, with_mask: bool) -> Sample:
+        """Make the sample with that index in this part."""
         if isinstance(self.stream, PackedStream):
             return self.stream.sample(self.source_index(index), self.seq_length, resets=resets, with_mask=with_mask)
         return self.stream.spliced(self.ranges(index), self.seq_length, resets=resets, with_mask=with_mask)
@@ -193,8 +219,8 @@ class Part(NamedTuple):
     def label_documents(self, index: int) -> NDArray[np.int64]:
         """Give the number of the document or record to which each of a sample's labels belongs, up to the padding."""
         if isinstance(self.stream, PackedStream):
-            numbers, lengths, _ = self.stream.records(self.source_index(index))
-            return np.repeat(numbers, lengths)[1:]
+            records = self.stream.records(self.source_index(index))
+            return np.repeat(records.numbers, records.lengths)[1:]
         found = []
         for each in self.ranges(index):
             numbers, starts = np.array(list(self.stream.documents(each.start + 1, each.stop + 1))).T

@@ -1,4 +1,4 @@
-"""Multiple-choice tasks. Each choice becomes a record in which the tokens after the context count."""
+"""Multiple-choice tasks. Each choice becomes a record whose loss mask keeps the tokens after the context."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,7 +29,10 @@ class _Question(NamedTuple):
 
 @dataclass(frozen=True)
 class Task(Dataset):
-    """Its samples' `buckets` number the choices of all questions in a row."""
+    """A multiple-choice task as packed samples.
+
+    The choices of all questions are numbered in a row. A sample's `buckets` give the choice of each label.
+    """
 
     name: str
     seq_length: int
@@ -41,6 +44,7 @@ class Task(Dataset):
 
     @property
     def choices(self) -> int:
+        """Count the choices of all questions."""
         return len(self.edges) - 1
 
     def __len__(self) -> int:
@@ -48,43 +52,59 @@ class Task(Dataset):
 
     def __getitem__(self, index: int) -> Sample:
         records = [self.tokens[self.edges[choice] : self.edges[choice + 1]] for choice in self.groups[index]]
-        tokens, lengths = np.concatenate(records), list(map(len, records))
+        tokens = np.concatenate(records)
+        lengths = list(map(len, records))
         buckets = np.repeat([*self.groups[index], 0], [*lengths, self.seq_length + 1 - len(tokens)])
         return sample_of_records(tokens, lengths, self.seq_length) | {"buckets": buckets[1:]}
 
     def accuracy(self, losses: NDArray[np.float64]) -> float:
-        """losses: [choices]. A tie goes to the first."""
+        """Give the share of questions whose answer has the lowest loss, or NaN if a loss is not finite.
+
+        `losses` is [choices]. A tie goes to the first choice.
+        """
         chosen = [own.argmin() for own in np.split(losses, self.first_choices[1:-1])]
         return float(np.mean(self.answers == chosen)) if np.isfinite(losses).all() else np.nan
 
 
 def _question(chunk: Chunk, line: int, record: dict[str, Any]) -> _Question:
-    context, choices, answer = chunk.text_in(record, "context", line), record.get("choices"), record.get("answer")
+    """Check one line of a task, and give its question."""
+    context = chunk.text_in(record, "context", line)
+    choices = record.get("choices")
+    answer = record.get("answer")
     if not (isinstance(choices, list) and len(choices) > 1):
-        raise chunk.fault(line, "'choices' must be a list of at least two texts; mend or remove the line")
+        raise chunk.fault(line, "'choices' must be a list of at least two texts; fix or remove the line")
     if not all(chunk.text_in({"choices": choice}, "choices", line) for choice in choices):
-        raise chunk.fault(line, "a choice is empty, and would always win; mend or remove the line")
+        raise chunk.fault(line, "a choice is empty, and would always win; fix or remove the line")
     if type(answer) is not int or not 0 <= answer < len(choices):
         raise chunk.fault(line, f"'answer' is {answer!r:.40}; write a number from 0 to {len(choices) - 1}, unquoted")
     return _Question(context, choices, answer)
 
 
 def _records(question: _Question, tokenizer: Tokenizer, rules: TextRules) -> Iterator[NDArray[np.int32]]:
-    """Tokens merge across the joint, so all choices are scored from where the first of them leaves the context's."""
-    context, choices, _ = question
-    ids = prompt_tokens([context, *(context + choice for choice in choices)], tokenizer, rules)
-    columns = zip(ids[0], *(each[:-1] for each in ids[1:]), strict=False)
+    """Yield a record for each choice: the context, outside the loss mask, and then the choice.
+
+    Tokens can merge across the boundary, so all choices are scored from the first token at which any of them differs
+    from the context alone.
+    """
+    texts = [question.context, *(question.context + choice for choice in question.choices)]
+    context_ids, *choice_ids = prompt_tokens(texts, tokenizer, rules)
+    columns = zip(context_ids, *(each[:-1] for each in choice_ids), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-    for each in ids[1:]:
-        given = each[:shared] or [rules.eod_token_id or 0]  # a text begins where another has ended
+    for each in choice_ids:
+        given = each[:shared] or [rules.eod_token_id or 0]  # with no context, a choice follows EOS
         yield np.concatenate([~np.array(given), each[shared:]]).astype(RECORD_TYPE)
 
 
 def read_task(path: str, tokenizer: Tokenizer, rules: TextRules, seq_length: int) -> Task:
-    """A context that is too long for a sample loses its beginning."""
-    if not (file := locate(path)).exists():
+    """Read, tokenize and pack a task's JSONL file. A context that is too long for a sample loses its beginning."""
+    file = locate(path)
+    if not file.exists():
         raise InputError(f"{path} is not a file; name a JSONL file of context, choices and answer")
-    tokenizer, records, firsts, answers, size = tokenizer_for_rules(rules, tokenizer), [], [0], [], 0
+    tokenizer = tokenizer_for_rules(rules, tokenizer)
+    records = []
+    first_choices = [0]
+    answers = []
+    size = 0  # characters
     for chunk in read_chunks(file.stat(), Reading(kind="completion"), tokenizer, lambda _: None):
         for line, record in chunk.objects("the keys 'context', 'choices' and 'answer'"):
             question = _question(chunk, line, record)
@@ -92,13 +112,21 @@ def read_task(path: str, tokenizer: Tokenizer, rules: TextRules, seq_length: int
             if size > _MOST_CHARACTERS:
                 raise chunk.fault(line, f"a task may have {_MOST_CHARACTERS:,} characters; end the file before this")
             for tokens in _records(question, tokenizer, rules):
-                if (scored := int((tokens >= 0).sum())) > seq_length:
+                scored = int((tokens >= 0).sum())
+                if scored > seq_length:
                     raise chunk.fault(line, f"a choice has {scored} tokens; shorten it, or use a seq_length that long")
                 records.append(tokens[-seq_length - 1 :])
-            firsts.append(len(records))
+            first_choices.append(len(records))
             answers.append(question.answer)
     if not records:
         raise InputError(f"there is no question in {path}; name a task that has some")
     lengths = list(map(len, records))
-    arrays = np.concatenate(records), np.cumsum([0, *lengths]), np.array(firsts), np.array(answers)
-    return Task(task_name(path), seq_length, *arrays, best_fit(lengths, seq_length + 1))
+    return Task(
+        task_name(path),
+        seq_length,
+        tokens=np.concatenate(records),
+        edges=np.cumsum([0, *lengths]),
+        first_choices=np.array(first_choices),
+        answers=np.array(answers),
+        groups=best_fit(lengths, seq_length + 1),
+    )

@@ -33,7 +33,9 @@ class ValidationInputs(NamedTuple):
 
 
 def read_tasks(phase: Phase, tokenizer: Tokenizer | None) -> list[Task]:
-    spec, tasks = phase.spec, []
+    """Read a phase's multiple-choice tasks. Raise SpecError if one cannot be used."""
+    spec = phase.spec
+    tasks = []
     for index, path in enumerate(spec.data.tasks):
         try:
             if tokenizer is None:
@@ -52,14 +54,16 @@ def held_out_sets(
     reopen: Callable[[Phase], PreparedData] | None = None,
     progress: Progress = no_progress,
 ) -> tuple[HeldOutSet, ...]:
-    """Add to the `known` sets those that the phases after that step need. Raises SpecError if one is trained on.
+    """Add to the `known` sets those that the phases after that step need. Raise SpecError if one is trained on.
 
     `reopen` gives the data with a past phase's sources open.
     """
-    phase_schedule, data_schedule = spec.phase_schedule, DataSchedule(spec, data)
+    phase_schedule = spec.phase_schedule
+    data_schedule = DataSchedule(spec, data)
     sets = {each.drawn_from: each for each in known}
     to_come = [phase for phase in phase_schedule.phases if phase.last_step > step] if spec.train.val_every else []
-    for phase in [held_out.val_loss_phase(phase_schedule, each) for each in to_come[:1]] + to_come:
+    needed = [held_out.val_loss_phase(phase_schedule, to_come[0]), *to_come] if to_come else []
+    for phase in needed:
         if held_out.drawn_from(data_schedule, phase) in sets:
             continue
         drawn = held_out.draw(spec, reopen(phase) if reopen else data, phase, progress)
@@ -72,6 +76,7 @@ def held_out_sets(
 
 
 def duplicates_notes(sets: Sequence[HeldOutSet]) -> Iterator[str]:
+    """Yield a note for each held-out set that has lost a few documents as duplicates of training documents."""
     for each in sets:
         if each.duplicates and not each.overlap:
             yield (
@@ -81,11 +86,12 @@ def duplicates_notes(sets: Sequence[HeldOutSet]) -> Iterator[str]:
 
 
 def check_new_sources(spec: JobSpec, data: PreparedData, stored: Manifest, folder: RunFolder) -> Iterator[str]:
-    """Refuse a training source that a begun run adds if it holds the run's held-out set. Yield a note of a few."""
-    phase_schedule = spec.phase_schedule
-    origin = held_out.drawn_from(
-        DataSchedule(spec, data), held_out.val_loss_phase(phase_schedule, phase_schedule.phases[-1])
-    )
+    """Check the training sources that a begun run adds against its held-out set.
+
+    Raise SpecError if one has many of the set's documents, and yield a note if it has a few.
+    """
+    val_loss_phase = held_out.val_loss_phase(spec.phase_schedule, spec.phase_schedule.phases[-1])
+    origin = held_out.drawn_from(DataSchedule(spec, data), val_loss_phase)
     run_set = next((each for each in stored.held_out if each.drawn_from == origin), None)
     if not (run_set and spec.data.spreads_held_out) or spec.data.allow_overlap:
         return
@@ -95,7 +101,7 @@ def check_new_sources(spec: JobSpec, data: PreparedData, stored: Manifest, folde
     hashes = held_out.document_hashes(folder.held_out_index(run_set.pair))
     for source, counts in zip(added, overlap.count_in_training(spec, hashes, added, no_progress), strict=True):
         duplicates = int(np.count_nonzero(counts))
-        found = f"{source.key[0]} has {duplicates:,} of the run's {len(hashes):,} held-out documents"
+        found = f"{source.path} has {duplicates:,} of the run's {len(hashes):,} held-out documents"
         if overlap.are_too_many(duplicates, len(hashes)):
             raise SpecError([problem("data.sources", f"{found}; narrow it with `include`, {_ALLOW_OVERLAP}")])
         if duplicates:
@@ -104,7 +110,8 @@ def check_new_sources(spec: JobSpec, data: PreparedData, stored: Manifest, folde
 
 def held_out_samples(manifest: Manifest, folder: RunFolder, phase: Phase, seq_length: int) -> HeldOutSamples:
     """Read a phase's held-out set from the run folder. One that an earlier release did not store is drawn again."""
-    spec, origin = manifest.spec, held_out.drawn_from(DataSchedule(manifest.spec, manifest.data), phase)
+    spec = manifest.spec
+    origin = held_out.drawn_from(DataSchedule(spec, manifest.data), phase)
     if stored := next((each for each in manifest.held_out if each.drawn_from == origin), None):
         return HeldOutSamples(stored, folder.held_out_index(stored.pair), seq_length)
     data = reopened(spec, manifest.data, stored_tokenizer(folder), manifest.settings or NO_SETTINGS, phase)
@@ -113,10 +120,13 @@ def held_out_samples(manifest: Manifest, folder: RunFolder, phase: Phase, seq_le
 
 
 def validation_inputs(manifest: Manifest, folder: RunFolder, phase: Phase) -> ValidationInputs:
-    spec, tokenizer = phase.spec, stored_tokenizer(folder)
+    """Load the held-out samples, the tokens' sizes in bytes and the tasks that a phase validates on."""
+    spec = phase.spec
+    tokenizer = stored_tokenizer(folder)
     if not spec.train.val_every:
         return ValidationInputs()
-    phases = held_out.val_loss_phase(manifest.spec.phase_schedule, phase), phase
-    run_set, phase_set = (held_out_samples(manifest, folder, each, spec.batch.seq_length) for each in phases)
+    val_loss_phase = held_out.val_loss_phase(manifest.spec.phase_schedule, phase)
+    run_set = held_out_samples(manifest, folder, val_loss_phase, spec.batch.seq_length)
+    phase_set = held_out_samples(manifest, folder, phase, spec.batch.seq_length)
     token_bytes = tokenizer.token_bytes(spec.model.vocabulary, spec.data) if tokenizer else None
     return ValidationInputs(run_set, phase_set, token_bytes, read_tasks(phase, tokenizer))
