@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 from torch.testing import assert_close
@@ -17,6 +19,7 @@ from tests.no_skips import NOT_IN_THE_REPOSITORY
 from tiercel import load
 from tiercel.data.corpus import Corpus, DataSchedule
 from tiercel.data.held_out import HeldOutSamples, cached_index
+from tiercel.data.inspection import show_step
 from tiercel.data.preparation import find_tokenizer, prepare_data, with_tokenizer
 from tiercel.data.validation import held_out_sets
 from tiercel.driver.driver import train
@@ -140,9 +143,21 @@ def assert_undisturbed(run_dir, undisturbed):
     assert_close(weights(run_dir), weights(undisturbed), atol=0, rtol=0)
 
 
+def curve_with_old_hashes(run_dir):
+    """The true curve, with each `data_hash` as releases up to 0.2.0 computed it for the same samples."""
+    folder, records = RunFolder(run_dir), curve(run_dir)
+    manifest = folder.read_manifest()
+    for each in records:
+        shown = show_step(manifest.spec, manifest.data, None, each["step"])
+        if each["data_hash"] == shown.data_hash:
+            tokens = np.array([sample.tokens for sample in shown.samples], "<u4")
+            each["data_hash"] = hashlib.sha256(tokens).hexdigest()[:16]
+    return records
+
+
 def assert_goes_on_alike(run_dir, earlier):
     """For a run of an earlier release, whose CPU jobs rounded differently."""
-    assert_same_run(curve(run_dir), curve(earlier), 1e-4)
+    assert_same_run(curve_with_old_hashes(run_dir), curve(earlier), 1e-4)
     assert_close(weights(run_dir), weights(earlier), atol=2e-4, rtol=0)
 
 

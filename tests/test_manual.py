@@ -1,6 +1,7 @@
 """The README's commands run, and the manual is in step with the code."""
 
 import os
+import pkgutil
 import re
 import runpy
 import shutil
@@ -106,3 +107,12 @@ def test_the_readmes_commands(tmp_path):
     assert "succeeded at step 12 of 12" in run.stdout
     assert re.search(r"has no data roots.*\n2$", run.stdout, re.DOTALL), run.stdout
     assert not re.search("warn|Traceback", run.stderr, re.IGNORECASE), run.stderr
+
+
+def test_the_architectures_files_and_functions_exist():
+    rows = re.findall(r"`([\w/]+\.py)`(?: \| `([\w.]+)`)?", (ROOT / "docs" / "architecture.md").read_text())
+    assert sum(bool(name) for _, name in rows) > 30
+    for file, name in rows:
+        package = "tiercel_service" if (ROOT / "service" / "tiercel_service" / file).exists() else "tiercel"
+        module = f"{package}.{file.removesuffix('.py').replace('/', '.')}"
+        assert pkgutil.resolve_name(f"{module}:{name}" if name else module)

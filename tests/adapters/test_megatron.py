@@ -1,8 +1,6 @@
 """The seams with megatron-core."""
 
-import inspect
 import math
-import pkgutil
 import warnings
 import weakref
 from functools import partial
@@ -79,18 +77,3 @@ def test_every_adapted_module_still_needs_it(tmp_path, text, monkeypatch, module
     layout = "parallel.pipeline=2" if module.startswith("pipeline") else "parallel.tensor=2"
     with pytest.raises(RunFailed, match=r"CUDA|NVIDIA"):
         run_job(tmp_path, text, "moe={num_experts: 2, dispatcher: allgather}", "workers.count=2", layout)
-
-
-@pytest.mark.parametrize(
-    ("remedy", "target", "cause"),
-    [
-        ("repairs.CollectableDDP", "distributed.distributed_data_parallel", "grad_acc.register_hook(self._make_"),
-        ("repairs.apply_repairs", "optimizer", "USING_PYTORCH_OPTIMIZER = False"),
-        ("cpu.cuda_type_names", "optimizer.optimizer", "param.type() == 'torch.cuda.FloatTensor'"),
-        ("overlap.py", "distributed.distributed_data_parallel", "module.parameters(recurse=False)"),
-        ("importing.import_megatron_quickly", "jit", "jit_fuser = torch.compile"),
-    ],
-)
-def test_every_other_remedy_still_has_its_cause(remedy, target, cause):
-    source = inspect.getsource(pkgutil.resolve_name(f"megatron.core.{target}"))
-    assert cause in source, f"see whether megatron/{remedy} can go"

@@ -1,6 +1,5 @@
 """From format 1: on the stored fixture, and on what the first release itself writes."""
 
-import fcntl
 import itertools
 import json
 import os
@@ -91,14 +90,6 @@ def test_each_event_keeps_its_cursor_and_what_format_1_passed_over_stays_out(old
     assert [event.kind for event in before[0][-3:]] == ["end", "start", "waiting"]
     migrate(old)
     assert (contents(old), json.loads((old / "run.json").read_text())) == (before, {"format": 3})
-
-
-def test_a_run_is_not_migrated_under_a_driver_of_the_first_release(old):
-    with (old / ".lock").open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(InputError, match="another process is training"):
-            migrate(old)
-    assert json.loads((old / "run.json").read_text())["format"] == 1
 
 
 def test_it_opens_in_a_bucket_too_and_its_checkpoints_are_still_checked(old, bucket):

@@ -3,6 +3,7 @@
 import gzip
 import json
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from torch.testing import assert_close
 from tests.support import assert_same_run, run_job, run_plain_job, weights
 from tiercel.checkpoints.manager import HostBuffer
 from tiercel.distributed.placement import whole_shard
+from tiercel.kernels import cross_entropy
+from tiercel.optimizers.sharded import ShardedOptimizer
+from tiercel.training.loss import CrossEntropyLoss
 
 pytestmark = pytest.mark.slow
 
@@ -76,3 +80,34 @@ def test_a_save_has_the_values_from_before_the_next_update(device):
     weight.zero_()
     wait()
     assert (copy.data.sum(), device == "cpu" or copy.data.is_pinned()) == (2**20, True)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_scaling_the_loss_scales_every_gradient(tmp_path, text, monkeypatch, is_fused):
+    compute, step, gradients = CrossEntropyLoss.__call__, ShardedOptimizer.step, {}
+
+    def run(factor):
+        def scaled(loss, *inputs):
+            assert bool(loss.main_grad) == is_fused
+            output = compute(loss, *inputs)
+            return output if factor == 1 else output._replace(sum=factor * output.sum)
+
+        def keep_gradients(optimizer, *closure, **options):
+            gradients[factor] = [parameter.main_grad.clone() for parameter in optimizer._parameters]
+            return step(optimizer, *closure, **options)
+
+        monkeypatch.setattr(CrossEntropyLoss, "__call__", scaled)
+        monkeypatch.setattr(ShardedOptimizer, "step", keep_gradients)
+        (run_job if is_fused else run_plain_job)(tmp_path / str(factor), text, "train={max_steps: 1, val_every: 0}")
+
+    run(1)
+    run(3)
+    assert all(gradient.any() for gradient in gradients[1])
+    assert_close(gradients[3], [3 * gradient for gradient in gradients[1]], rtol=1e-4, atol=1e-6)
+
+
+def test_the_fused_loss_computes_each_micro_batchs_logits_once(tmp_path, text):
+    with mock.patch.object(cross_entropy, "_chunked", wraps=cross_entropy._chunked) as chunked:
+        (record,) = run_job(tmp_path, text, "train={max_steps: 1, val_every: 0}", "moe.num_experts=2")
+    with_gradients = [call for call in chunked.call_args_list if call.args[4] is not None]
+    assert len(with_gradients) == record["global_batch_size"] // 2

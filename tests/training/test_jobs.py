@@ -77,7 +77,8 @@ def test_a_job_is_plain_adamw_on_the_plain_model(tmp_path, text, optimizer):
     for record, size, consumed in zip(records, RAMP_SIZES, RAMP_SAMPLES, strict=True):
         samples = [corpus.train[position] for position in range(consumed - size, consumed)]
         tokens = np.array([[*sample["input_ids"], sample["labels"][-1]] for sample in samples], "<u4")
-        assert record["data_hash"] == hashlib.sha256(tokens.tobytes()).hexdigest()[:16]
+        digests = [hashlib.sha256(np.array([index, *row], "<u4")).hexdigest() for index, row in enumerate(tokens)]
+        assert int(record["data_hash"], 16) == sum(int(digest[:16], 16) for digest in digests) % 2**64
         adamw.zero_grad()
         (loss := loss_on(samples)).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), keys.clip_grad or math.inf)

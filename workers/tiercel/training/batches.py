@@ -98,9 +98,8 @@ class StepLoader:
                 "a sample is a dict of input_ids, labels and optionally position_ids, loss_mask and padding_mask; "
                 f"got {found}"
             )
+        shortest = 1 if self._may_be_shorter else self._seq_len
         for key, tensor in batch.items():
-            if tensor.ndim != 2 or tensor.shape[1] not in range(
-                1 if self._may_be_shorter else self._seq_len, self._seq_len + 1
-            ):
+            if tensor.ndim != 2 or not shortest <= tensor.shape[1] <= self._seq_len:
                 raise ValueError(f"a sample's {key} has shape {list(tensor.shape[1:])}, not [{self._seq_len}]")
         return batch

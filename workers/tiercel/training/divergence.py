@@ -21,6 +21,8 @@ Replay = Callable[[int], float | None]
 
 
 class Divergence(NamedTuple):
+    """The evidence that a run has diverged."""
+
     from_step: int  # since which the loss has been too high
     loss: float  # of the newest step
     level: float  # that it had before
@@ -28,6 +30,7 @@ class Divergence(NamedTuple):
     replayed: tuple[int, float, float] | None  # a step, the loss that its batch had, and the loss that it has now
 
     def describe(self, step: int) -> str:
+        """Put the evidence into words, as of that step."""
         seen = []
         if self.from_step <= step:
             seen.append(f"the loss has been far above its level of {self.level:.3g} since step {self.from_step}")
@@ -50,6 +53,8 @@ class _State:
 
 
 class DivergenceDetector:
+    """Follows the training loss, and replays a good batch once the loss has been too high for long enough."""
+
     def __init__(self, vocabulary: int, *, is_shuffled: bool) -> None:
         self._uniform, self._is_shuffled, self._state = math.log(vocabulary), is_shuffled, _State()
 
@@ -97,6 +102,7 @@ class DivergenceDetector:
         )
 
     def _add(self, step: int, loss: float) -> None:
+        """Count a loss as raised, or else let it lower the level."""
         state = self._state
         if state.start is None:
             state.start, state.level = max(loss, self._uniform), loss
@@ -109,7 +115,9 @@ class DivergenceDetector:
         state.level = min(state.level, fmean(state.recent))
 
     def state_dict(self) -> dict[str, Any]:
+        """Give the state that a checkpoint carries."""
         return asdict(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint's state."""
         self._state = _State(**state)

@@ -14,6 +14,7 @@ from tiercel.spec.job import JobSpec
 
 _ALIGNMENT = 16  # Triton builds a kernel anew for a size that is 1, or a multiple of this, or neither
 _UNEVEN_ROWS = (131, 0, 1, 71)
+_WHOLE_SEQUENCE = 999  # a window that is longer than any sequence that is checked
 _OF_EVERY_JOB = (
     *("cross-entropy per token", "cross-entropy accumulated"),
     *("accumulated products", "shared input", "accumulated look-up"),
@@ -22,19 +23,19 @@ _OF_EXPERTS = ("grouped products", "shared input of experts")
 
 
 def _shortened(size: int, to: int) -> int:
-    """`to` is aligned, so both get the same build."""
+    """Cut a size down to about `to`, keeping its alignment, so that Triton makes the job's own build."""
     return min(size, to + size % _ALIGNMENT)
 
 
 def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple[str, Callable[[], float]]]:
-    """At that worker's own widths, and short enough for the references."""
+    """Yield the checks of a worker's kernels, at its own widths but short enough for the references."""
     model, moe, parallel, batch, precision = spec.model, spec.moe, spec.parallel, spec.batch, spec.precision
-    piece, context_rank = batch.seq_length // parallel.context, rank // parallel.tensor % parallel.context
+    shard_length, context_rank = batch.seq_length // parallel.context, rank // parallel.tensor % parallel.context
     rows = -(-model.vocabulary // parallel.tensor)
     sizes = Sizes(
-        time=_shortened(piece, 320),
+        time=_shortened(shard_length, 320),
         batch=_shortened(batch.micro_batch_size, _ALIGNMENT),
-        document=min(200, piece / 2),
+        document=min(200, shard_length / 2),
         width=64,
         lru_width=model.lru_width // parallel.tensor,
         heads=max(1, model.num_attention_heads // parallel.tensor),
@@ -53,16 +54,12 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
         if isinstance(kind, Recurrent):
             wanted += [
                 ("RG-LRU", sizes),
-                ("convolution", replace(sizes, time=sizes.time + tokens_before(piece, 3, context_rank))),
+                ("convolution", replace(sizes, time=sizes.time + tokens_before(shard_length, 3, context_rank))),
             ]
         elif isinstance(kind, Attention):
-            window, earlier = min(kind.window or 0, 256), min(tokens_before(piece, kind.window, context_rank), 200)
-            wanted += [
-                (
-                    "local attention",
-                    replace(sizes, window=window if kind.window is not None else 999, earlier_keys=earlier),
-                )
-            ]
+            window = _WHOLE_SEQUENCE if kind.window is None else min(kind.window, 256)
+            earlier_keys = min(tokens_before(shard_length, kind.window, context_rank), 200)
+            wanted.append(("local attention", replace(sizes, window=window, earlier_keys=earlier_keys)))
     if precision.fp8 and precision.fp8_backend == "torch":
         cast = "FP8 cast, delayed" if precision.fp8_recipe == "delayed" else "FP8 cast"
         wanted += [(cast, sizes), ("FP8 products", sizes)]
@@ -75,6 +72,7 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
 
 
 def require_sound_kernels(device: torch.device, spec: JobSpec) -> None:
+    """Fail the job if any of its kernels disagrees with its reference on this device."""
     dtype = getattr(torch, spec.precision.compute_dtype)
     for name, measure in checks_for(device, spec, torch.distributed.get_rank()):
         if (error := measure()) > TOLERANCES[dtype]:

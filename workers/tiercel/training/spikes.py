@@ -13,6 +13,8 @@ _CORE = 1 / 3  # of the peak's rise; steps below that are only the model recover
 
 
 class Spike(NamedTuple):
+    """Consecutive steps whose loss was far above the recent level."""
+
     from_step: int
     to_step: int  # included
     loss: float  # at its peak
@@ -20,7 +22,10 @@ class Spike(NamedTuple):
 
 
 class SpikeDetector:
-    """Noise is measured between neighbouring steps and the level on the last few, so a steep descent hides nothing."""
+    """Finds steps whose loss lies many standard deviations above the recent median.
+
+    Noise is measured between neighbouring steps and the level on the last few, so a steep descent hides nothing.
+    """
 
     def __init__(self) -> None:
         self._calm: list[float] = []
@@ -28,10 +33,11 @@ class SpikeDetector:
 
     @property
     def is_in_spike(self) -> bool:
+        """Tell whether a spike has begun, and is not over yet."""
         return bool(self._raised)
 
     def observe(self, step: int, loss: float, *, is_last: bool) -> Spike | None:
-        """A spike is reported once it is over."""
+        """Take a step's loss, and give the spike that it ends, if any."""
         is_raised = math.isfinite(loss) and loss > self._threshold()
         if is_raised:
             self._raised.append((step, loss))
@@ -44,8 +50,9 @@ class SpikeDetector:
         return spike
 
     def start_afresh(self) -> Spike | None:
-        """For other data, whose loss has another level. Gives a spike that was still open."""
-        spike, self._calm = self._close() if self._raised else None, []
+        """Forget the level, since other data has another. Give a spike that was still open."""
+        spike = self._close() if self._raised else None
+        self._calm = []
         return spike
 
     def _threshold(self) -> float:
@@ -56,13 +63,16 @@ class SpikeDetector:
         return level + max(_SIGMAS * sigma, _LEAST_RISE, _LEAST_RELATIVE_RISE * level)
 
     def _close(self) -> Spike:
-        raised, self._raised, level = self._raised, [], median(self._calm[-_RECENT:])
+        raised, level = self._raised, median(self._calm[-_RECENT:])
+        self._raised = []
         peak = max(loss for _, loss in raised)
         last = max(step for step, loss in raised if loss - level >= _CORE * (peak - level))
         return Spike(raised[0][0], last, peak, level)
 
     def state_dict(self) -> dict[str, Any]:
+        """Give the state that a checkpoint carries."""
         return {"calm": self._calm, "raised": self._raised}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint's state."""
         self._calm, self._raised = list(state["calm"]), list(state["raised"])

@@ -135,7 +135,7 @@ class GriffinTrainer:
         return StepResult(done.totals, lr, update, done.routing)
 
     def _compute_gradients(self, batch: StepBatch, optimizer: ShardedOptimizer, hooks: StepHooks) -> _Pass:
-        """Accumulate and reduce the gradients. Under fp16, a batch that overflows is run again at half the loss scale."""
+        """Accumulate and reduce the gradients. Under fp16, a batch that overflows is rerun at half the loss scale."""
         scale = self.precision.loss_scale
         first_scale = scale.value
         while True:

@@ -114,7 +114,7 @@ class _JoinedGroup(LightningEnvironment):
 
 
 def build_lightning_trainer(phase: Phase, accelerator: Any, devices: list[int] | int, timeout: timedelta) -> pl.Trainer:
-    """Build a job's Lightning Trainer. The strategy, sampler, plugin and callback each get their section of the spec."""
+    """Build a job's Lightning Trainer. Strategy, sampler, plugin and callback each get their section of the spec."""
     spec = phase.spec
     sampler = MegatronDataSampler.from_spec(spec.batch)
     trainer = pl.Trainer(
