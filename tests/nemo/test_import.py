@@ -82,7 +82,7 @@ def test_a_nemo_config_becomes_a_spec_and_the_rest_is_listed(tmp_path):
     ]
 
 
-def test_what_is_missing_is_still_to_mend(tmp_path):
+def test_what_is_missing_is_listed(tmp_path):
     (tmp_path / "nemo.yaml").write_text(CONFIG.replace('[0.25, /data/a, "0.75", /data/b]', "???"))
     assert "still to mend: data.sources" in tiercel("import-nemo", tmp_path / "nemo.yaml").stderr
 
@@ -105,7 +105,7 @@ def test_other_files_are_refused(model):
 
 
 def nemo_rate(sched, t):
-    """The rate of NeMo's update t, counted from 0."""
+    """Give the learning rate of NeMo's update t, counted from 0."""
     end, floor = sched.get("max_steps", STEPS), sched.get("min_lr", 0)
     warm, hold, rest = (
         sched.get(f"{phase}_steps", int(sched.get(f"{phase}_ratio", 0) * end))
@@ -141,7 +141,7 @@ def nemo_rate(sched, t):
     + [{"name": "CosineAnnealing", "constant_ratio": 0.2}, {"name": "CosineAnnealing", "constant_steps": 5000}],
     ids=str,
 )
-def test_each_step_has_nemos_rate_or_the_difference_is_listed(curve, lengths):
+def test_each_step_has_nemos_learning_rate_or_the_difference_is_listed(curve, lengths):
     sched = curve | lengths
     spec, said = imported({"optim.sched": sched, "megatron_amp_O2": True})
     warms_from_zero = "constant" in str(curve) and "warmup" in str(lengths)

@@ -1,11 +1,11 @@
-"""Why a key of NeMo's is not in the spec."""
+"""Explains why a key of NeMo's is not in the spec."""
 
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tiercel.nemo.hydra import is_unresolved
+from tiercel.nemo.conversion import is_unresolved
 
-# Patterns for each reason. The first that fits is given.
+# Patterns for each reason. The first that matches is given.
 _REASONS = {
     "Tiercel initialises as the Griffin paper does": "model.init_method_std model.use_scaled_init_method",
     "Tiercel's norm is always RMSNorm, with an epsilon of 1e-6": "model.normalization model.layernorm_epsilon",
@@ -74,6 +74,7 @@ _REASONS = {
 
 
 def reason_for(key: str, value: Any) -> str:
+    """Give the reason that a key with this value was not carried over."""
     if is_unresolved(value):
         return "it has no value that can be worked out"
     fitting = (why for why, keys in _REASONS.items() if any(fnmatchcase(key, pattern) for pattern in keys.split()))
