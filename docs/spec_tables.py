@@ -1,7 +1,6 @@
 """Rewrites the tables of spec.md from the spec's schema: `make docs`."""
 
 import re
-from functools import partial
 from pathlib import Path
 
 import yaml
@@ -29,7 +28,9 @@ def _keys(section: str) -> str:
             default = yaml.safe_dump([key.get("default")], default_flow_style=True).strip()[1:-1]
             default = "required" if name in schema.get("required", ()) else f"`{default}`"
             rows.append([f"`{name}`", default, meaning.rstrip("."), elsewhere.rstrip(".")])
-    return _table(rows if any(row[3] for row in rows[1:]) else [row[:3] for row in rows])
+    if not any(row[-1] for row in rows[1:]):  # no key has a name elsewhere
+        rows = [row[:-1] for row in rows]
+    return _table(rows)
 
 
 def _presets() -> str:
@@ -52,11 +53,19 @@ def _changes() -> str:
     return _table([["Keys", "Changed by", "In a phase", "Remark"], *rows])
 
 
+def _named_table(name: str) -> str:
+    if name == "presets":
+        return _presets()
+    if name == "changes":
+        return _changes()
+    return _keys(name)
+
+
 def current_page() -> str:
-    """Each table follows a comment that names it."""
+    """Give spec.md with each table rebuilt. A table follows a comment that names it."""
     return re.sub(
-        r"(<!-- make docs: (\w+) -->\n\n)(\|.*\n)+",
-        lambda found: found[1] + {"presets": _presets, "changes": _changes}.get(found[2], partial(_keys, found[2]))(),
+        r"(?P<comment><!-- make docs: (?P<name>\w+) -->\n\n)(\|.*\n)+",
+        lambda found: found["comment"] + _named_table(found["name"]),
         PAGE.read_text(encoding="utf-8"),
     )
 

@@ -32,7 +32,7 @@ def rates(spec):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("step", "length"), [(100, 300), (100, 101), (80, 300), (50, 60)])
-def test_the_rate_goes_on_from_where_it_was_down_to_its_floor(schedule, step, length):
+def test_the_learning_rate_continues_from_where_it_was_down_to_its_floor(schedule, step, length):
     if (schedule, length) == ("wsd", 60):
         length = 62  # so that the decay fits
     spec = spec_of(schedule)
@@ -54,7 +54,7 @@ def test_the_rate_goes_on_from_where_it_was_down_to_its_floor(schedule, step, le
         ({"optimizer.decay_from": [100, 0.3], "optimizer.min_lr": 0.3}, 0.3),
     ],
 )
-def test_a_change_that_sets_a_rate_or_a_warm_up_gets_it(overrides, rate):
+def test_a_change_that_sets_a_learning_rate_or_a_warm_up_gets_it(overrides, rate):
     longer = branch(spec_of("cosine"), 100, {"train.max_steps": 200})
     assert rates(branch(spec_of("cosine"), 100, {"train.max_steps": 200, **overrides}))[100] == pytest.approx(rate)
     assert rates(branch(longer, 150, {"optimizer.lr": 2.0, "optimizer.decay": "constant"}))[150] == 2
@@ -64,8 +64,8 @@ def test_a_run_before_its_decay_simply_stays_at_its_peak_for_longer():
     assert rates(branch(spec_of("wsd"), 40, {"train.max_steps": 300})) == rates(spec_of("wsd", "train.max_steps=300"))
 
 
-def test_more_steps_at_a_rate_of_zero_are_refused():
-    with pytest.raises(SpecError, match=r"optimizer\.lr: the rate has decayed to 0"):
+def test_more_steps_at_a_learning_rate_of_zero_are_refused():
+    with pytest.raises(SpecError, match=r"optimizer\.lr: the learning rate has decayed to 0"):
         branch(spec_of("cosine", "optimizer.min_lr=0"), 100, {"train.max_steps": 200})
 
 

@@ -78,7 +78,7 @@ def test_auto_is_settled_in_each_phase():
         ("[{until_tokens: 127}, {}]", r"phases\[0\].until_tokens: leaves no step"),
         ("[{until_step: 10}, {}]", "train.max_steps: leaves no step for the last phase"),
         ("[{model: {hidden_size: 64}}]", r"phases\[0\].model.hidden_size: a run keeps the model's shape"),
-        ("[{optimizer: {name: muon}}]", r"phases\[0\].optimizer.name: a run keeps its seed, its first weights and"),
+        ("[{optimizer: {name: muon}}]", r"phases\[0\].optimizer.name: a run keeps its seed, its initialization and"),
         ("[{data: {tokenizer: bytes}}]", r"phases\[0\].data.tokenizer: it holds for the whole run"),
         ("[{data: {skip_samples: [[1, 2]]}}]", r"phases\[0\].data.skip_samples: .* only at the top level"),
         ("[{train: {max_steps: 3}}]", r"phases\[0\].train: unknown key"),
@@ -89,7 +89,7 @@ def test_auto_is_settled_in_each_phase():
         ("[{moe: {router_topk: 1}}]", r"phases\[0\].moe: the model has no experts"),
         ("[{until_step: 2}, {batch: {global_batch_size: 2}}]", "rampup_batch_size: .* null in the phase removes it"),
         ("[{until_step: 2}, {data: {validation_fraction: 0.2}}]", "holds out what it held out at first, 0.05"),
-        ("[{until_step: 2}, {optimizer: {warmup_from_step: 3}}]", "leaves the steps from 3 without a rate"),
+        ("[{until_step: 2}, {optimizer: {warmup_from_step: 3}}]", "leaves the steps from 3 without a learning rate"),
     ],
 )
 def test_what_a_phase_cannot_do_is_refused_by_its_key(phases, message):
@@ -130,7 +130,7 @@ def test_what_leaves_the_result_alone_makes_no_phase():
     assert [phase.first_step for phase in changed(spec, 5, overrides).phase_schedule.phases] == [1]
 
 
-def test_a_rate_that_a_change_makes_jump_is_warned_of_and_both_cures_work():
+def test_a_learning_rate_that_a_change_makes_jump_is_warned_of_and_both_fixes_work():
     spec = parsed("[]", "optimizer.lr=1.0", "train.max_steps=100")
     longer = changed(spec, 100, {"train.max_steps": 10_000, "optimizer.lr": 2.0})
     assert rates(longer)[:100] == rates(spec)

@@ -107,7 +107,7 @@ def rates_of(*keys):
         ("decay=wsd wsd_decay_steps=2 warmup_tokens=0", lambda n: min(1, (88 - n) / 32)),
     ],
 )
-def test_rates_follow_the_tokens_through_a_ramp(keys, rate):
+def test_learning_rates_follow_the_tokens_through_a_ramp(keys, rate):
     """A sample has 32 tokens, and the job 88 samples."""
     assert rates_of(*(f"optimizer.{key}" for key in keys.split())) == pytest.approx(list(map(rate, RAMP_SAMPLES)))
 
@@ -121,7 +121,7 @@ def test_without_a_ramp_tokens_and_steps_agree():
     assert rates_of(*fixed, *(f"optimizer.{name}_tokens={512 * steps}" for name, steps in lengths.items())) == in_steps
 
 
-def test_the_rate_scales_with_the_root_of_the_batch():
+def test_the_learning_rate_scales_with_the_root_of_the_batch():
     expected = [rate * (size / 16) ** 0.5 for rate, size in zip(rates_of(), RAMP_SIZES, strict=True)]
     assert rates_of("optimizer.lr_batch_scaling=sqrt") == pytest.approx(expected)
 

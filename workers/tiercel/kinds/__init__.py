@@ -1,1 +1,4 @@
-"""Kinds of block and of optimizer. Each says what a spec, a plan and an export need to know, with no torch."""
+"""Describes each kind of block and optimizer to the spec, the plan and exports: its checks, sizes and costs.
+
+Only `hosting` and `trials` import torch.
+"""

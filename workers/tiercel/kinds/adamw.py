@@ -1,4 +1,4 @@
-"""`adamw`."""
+"""Describes the `adamw` optimizer."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class AdamW(OptimizerKind):
+    """AdamW, which keeps two fp32 moments for each weight."""
+
     updaters = "tiercel.optimizers.adamw:updaters"
 
     def check(self) -> Iterable[Problem]:

@@ -1,4 +1,4 @@
-"""`attention`: multi-query attention over a window of earlier tokens."""
+"""Describes the `attention` and `global_attention` blocks."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,23 +9,28 @@ from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_
 
 
 def band_blocks(window: int, time: int, earlier: int = 0, fold: int = 1) -> tuple[int, int]:
-    """Where there is no flash kernel: the queries in a block, and the earlier keys that it holds too.
+    """Choose the tiling of sliding-window attention where there is no flash kernel.
 
-    There are `earlier` keys before the first query."""
-    # Smaller ones waste fewer masked keys, but copy each more often.
+    The result is the queries in a block, and the earlier keys that the block holds too. There are `earlier` keys before
+    the first query.
+    """
+    # Smaller blocks waste fewer masked keys, but copy each more often.
     block = min(max(32 if fold == 1 else 64, 16 * (window // 64)), 256)
     lookback = -(-window // 16) * 16  # fused kernels want aligned rows
     return (time, earlier) if earlier + time <= lookback + block else (block, lookback)
 
 
 def triangle_block(time: int) -> int:
-    """The same with no window, where a block of queries takes all keys up to its end."""
+    """Choose the queries in a block where there is no window, so that a block takes all keys up to its end."""
     return max(256, -(-time // 128) * 16)
 
 
 class Attention(BlockKind):
+    """Multi-query or grouped-query attention over a sliding window of earlier tokens."""
+
     module = "tiercel.model.blocks.attention:AttentionBlock"
-    attends = divides_time = True
+    attends = True
+    divides_time = True
     exported_names: ClassVar[Mapping[str, str]] = {
         ".query.": ".q_proj.",
         ".key.": ".k_proj.",
@@ -35,7 +40,7 @@ class Attention(BlockKind):
 
     @property
     def window(self) -> int | None:
-        """Earlier keys that a query sees. None: all."""
+        """Give the number of earlier keys that a query sees, or None for all of them."""
         return self.model.window_size
 
     def check(self) -> Iterable[Problem]:
@@ -61,12 +66,14 @@ class Attention(BlockKind):
 
     def check_tensor_ranks(self, ranks: int) -> Iterable[Problem]:
         yield from check_divisor(ranks, "model.num_attention_heads", self.model.num_attention_heads)
-        if (groups := self.model.num_query_groups) % ranks and ranks % groups:
+        groups = self.model.num_query_groups
+        if groups % ranks and ranks % groups:
             yield problem("parallel.tensor", f"{ranks} must divide model.num_query_groups {groups}, or be its multiple")
 
     def fold(self, ranks: int) -> int:
-        """Where a CPU's paths are fused: the query heads that meet their key head in one product."""
-        heads, groups = self.model.num_attention_heads, self.model.num_query_groups
+        """Give the number of query heads that share one matmul with their key head, in the fused CPU path."""
+        heads = self.model.num_attention_heads
+        groups = self.model.num_query_groups
         return 1 if self.window is None else math.gcd(heads // max(groups, ranks), 4)
 
     def _key_width(self, ranks: int) -> int:
@@ -92,13 +99,14 @@ class Attention(BlockKind):
     def _has_flash(worker: Footprint) -> bool:
         return worker.bytes < FP32 and not worker.on_cpus
 
-    def _earlier(self, worker: Footprint) -> int:
-        """The keys that come from other context ranks."""
+    def _earlier_keys(self, worker: Footprint) -> int:
+        """Count the keys that come from other context ranks."""
         return min(worker.seq_length - worker.piece, worker.seq_length if self.window is None else self.window)
 
-    def _blocks(self, worker: Footprint) -> tuple[float, float]:
-        """Without the flash kernel: the keys in a query's mask, and the copies of each key."""
-        time, earlier = worker.piece, self._earlier(worker)
+    def _mask_and_copies(self, worker: Footprint) -> tuple[float, float]:
+        """Give the keys in a query's mask, and the copies of each key, where there is no flash kernel."""
+        time = worker.piece
+        earlier = self._earlier_keys(worker)
         if self.window is None:
             return earlier + min(time, (time + triangle_block(time)) / 2), 1 + earlier / time
         fold = self.fold(worker.tensor) if worker.on_cpus else 1
@@ -106,21 +114,26 @@ class Attention(BlockKind):
         return fold * (lookback + block), 1 + lookback / block
 
     def activations(self, worker: Footprint) -> float:
-        hidden, has_flash = self.model.hidden_size, self._has_flash(worker)
-        width, key_width = hidden / worker.tensor, self._key_width(worker.tensor)
-        copies = 1 + self._earlier(worker) / worker.piece if has_flash else self._blocks(worker)[1]
-        blocks = worker.tokens * (width * (2 - has_flash) + 2 * key_width * copies) * worker.operand_bytes
-        return (
-            blocks
-            + worker.inputs(hidden, 3, hidden * (width + 2 * key_width))
-            + worker.inputs(width, 1, hidden * width)
-        )
+        hidden = self.model.hidden_size
+        width = hidden / worker.tensor
+        key_width = self._key_width(worker.tensor)
+        if self._has_flash(worker):
+            query_copies = 1
+            key_copies = 1 + self._earlier_keys(worker) / worker.piece
+        else:
+            query_copies = 2
+            _, key_copies = self._mask_and_copies(worker)
+        operands = worker.tokens * (width * query_copies + 2 * key_width * key_copies) * worker.operand_bytes
+        qkv = worker.inputs(hidden, 3, hidden * (width + 2 * key_width))
+        output = worker.inputs(width, 1, hidden * width)
+        return operands + qkv + output
 
     def shared_activations(self, worker: Footprint) -> float:
-        """The mask."""
+        """Give the bytes of the attention mask, which the flash kernel does without."""
         if self._has_flash(worker):
             return 0
-        return worker.tokens * self._blocks(worker)[0] * worker.operand_bytes
+        mask_keys, _ = self._mask_and_copies(worker)
+        return worker.tokens * mask_keys * worker.operand_bytes
 
     def exported_mixer(self) -> dict[str, Any]:
         return {"type": "attention", "window": self.window}
@@ -128,3 +141,14 @@ class Attention(BlockKind):
     def export_obstacles(self) -> Iterable[str]:
         if 2 * self.model.rotary_size != self.model.head_size:
             yield "a rotary share other than half a head"
+
+
+class GlobalAttention(Attention):
+    """Attention without a window: a query sees every earlier token of its document."""
+
+    @property
+    def window(self) -> None:
+        return None
+
+    def export_obstacles(self) -> Iterable[str]:
+        yield "global attention"

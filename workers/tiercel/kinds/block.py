@@ -1,4 +1,4 @@
-"""What every kind of block answers."""
+"""The interface of a kind of block: its checks, its sizes and costs, and how it is exported."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -14,14 +14,16 @@ FP32 = 4  # bytes
 
 
 class BlockWeights(NamedTuple):
-    split: int  # that tensor ranks divide
-    whole: int  # that every tensor rank holds
-    projections: int  # those of both that are a dense projection's
+    """The parameter counts of one block."""
+
+    split: int  # sharded over the tensor ranks
+    whole: int  # replicated on every tensor rank
+    projections: int  # those of both that belong to a dense projection
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """How one worker runs one micro-batch."""
+    """How one worker runs one micro-batch, as far as that decides its activation memory."""
 
     tokens: int
     seq_length: int
@@ -33,23 +35,26 @@ class Footprint:
 
     @property
     def piece(self) -> int:
+        """Give the length of a context rank's sequence shard."""
         return self.seq_length // self.context
 
     @property
     def widens(self) -> bool:
-        """A CPU multiplies half precision as fp32, so each product keeps wide copies of its operands."""
+        """Tell whether matmuls keep fp32 copies of their operands, as a CPU does for half precision."""
         return self.on_cpus and self.bytes < FP32
 
     @property
     def operand_bytes(self) -> int:
+        """Give the bytes of an element of a matmul's saved operand."""
         return FP32 if self.widens else self.bytes
 
     def inputs(self, width: float, readers: int, weights: float) -> float:
-        """Give the bytes that the projections of one tensor keep for the backward pass."""
+        """Give the bytes that `readers` projections of one tensor keep for the backward pass."""
         if not self.accumulates:
             return self.unfused_inputs(width, readers, weights)
-        # The input is kept once, as it is. Only a pair of projections keeps no widened weights.
-        return self.tokens * width * self.bytes + (weights * FP32 if self.widens and readers != 2 else 0)
+        # The input is kept once, as it is. Only a pair of projections keeps no fp32 copy of its weights.
+        fp32_weights = weights * FP32 if self.widens and readers != 2 else 0
+        return self.tokens * width * self.bytes + fp32_weights
 
     def unfused_inputs(self, width: float, readers: int, weights: float) -> float:
         """Give the same for matmuls that autograd differentiates."""
@@ -57,12 +62,12 @@ class Footprint:
 
 
 class BlockKind(ABC):
-    """One kind of time-mixing block, in one model. Problems have their whole key, unless a method says otherwise."""
+    """One kind of time-mixing block, in one model. A problem has its full key, unless a method says otherwise."""
 
     module: ClassVar[str]  # a `tiercel.model.blocks.base.Block`, by name because it needs torch
-    is_recurrent: ClassVar[bool] = False  # to `activations_checkpoint_recurrent`
+    is_recurrent: ClassVar[bool] = False  # `activations_checkpoint_recurrent` recomputes it
     attends: ClassVar[bool] = False  # with `num_attention_heads` heads, which FP8 attention can take over
-    divides_time: ClassVar[bool] = False  # among context ranks
+    divides_time: ClassVar[bool] = False  # it supports context parallelism
     # Replacements that turn its parameters' names into those of transformers' RecurrentGemma.
     exported_names: ClassVar[Mapping[str, str]] = {}
 
@@ -70,60 +75,64 @@ class BlockKind(ABC):
         self.name, self.model = name, model
 
     def check(self) -> Iterable[Problem]:
-        """Of the `model` section, and with keys inside it."""
+        """Check the `model` section. The problems' keys are relative to it."""
         if self.model.block_options.get(self.name):
             yield problem(f"block_options.{self.name}", "this block has no options; its keys are those of `model`")
 
     def check_installed(self, *, by_trial: bool) -> Iterable[Problem]:
-        """What takes a look at this machine."""
+        """Check that the block is installed on this machine, and with `by_trial` that it can be built."""
         return ()
 
     def warnings(self) -> Iterable[str]:
-        """For the plan."""
+        """Give warnings for the plan."""
         return ()
 
     def check_tensor_ranks(self, ranks: int) -> Iterable[Problem]:
+        """Check that the block can be sharded over that many tensor ranks."""
         return ()
 
     def shape(self) -> dict[str, Any]:
-        """What decides its tensors' shapes besides the model's sizes, under the key that sets it."""
+        """Give what decides its tensors' shapes besides the model's sizes, under the key that sets it."""
         return {}
 
     def fp8_sides(self, ranks: int) -> Iterable[tuple[str, int]]:
-        """Of its FP8 matrices on one of so many tensor ranks, other than the hidden size."""
+        """Name and give the dimensions of its FP8 matrices on one tensor rank, other than the hidden size."""
         return ()
 
     def hides_keys(self, seq_length: int) -> bool:
-        """From a query, in a sample that is one document."""
+        """Tell whether a window hides earlier keys from a query, in a sample that is one document."""
         return False
 
     @abstractmethod
-    def weights(self) -> BlockWeights: ...
+    def weights(self) -> BlockWeights:
+        """Count the parameters of one block."""
 
     @abstractmethod
     def multiplications(self, seq_length: int) -> float:
-        """In the forward pass's matrix products, for each token."""
+        """Count the multiplications in the forward pass's matmuls, for one token."""
 
     @abstractmethod
     def activations(self, worker: Footprint) -> float:
-        """The bytes that one layer keeps for the backward pass."""
+        """Estimate the bytes that one layer keeps for the backward pass."""
 
     def shared_activations(self, worker: Footprint) -> float:
-        """The bytes that all its layers keep together."""
+        """Estimate the bytes that are kept once for all layers of this kind."""
         return 0
 
     def export_obstacles(self) -> Iterable[str]:
-        """What transformers' RecurrentGemma cannot express."""
+        """Name what transformers' RecurrentGemma cannot express."""
         yield f"{self.name} blocks"
 
     def exported_mixer(self) -> dict[str, Any] | None:
-        """Its entry in `mixers`, for the modelling file of exports. None: that file lacks it."""
+        """Give its entry in `mixers` for an export's modelling file, or None if that file lacks the block."""
         return None
 
     def exported_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Give the shape that a parameter has in an export."""
         return shape
 
 
 def check_divisor(ranks: int, key: str, size: int) -> Iterable[Problem]:
+    """Check that the number of tensor ranks divides a size."""
     if size % ranks:
         yield problem("parallel.tensor", f"{ranks} does not divide {key} {size}; use a divisor")

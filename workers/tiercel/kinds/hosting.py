@@ -1,4 +1,4 @@
-"""What the contract asks of an installed class, for the workers and the trials alike. This needs torch."""
+"""Builds installed blocks and optimizers and holds them to their contract, in workers and trials. This needs torch."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 @contextmanager
 def seeded(device: torch.device, *key: object) -> Iterator[None]:
-    """What torch draws inside follows from the key alone, and leaves its generators as they were."""
-    seed, gpus = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7]), [device] * (device.type == "cuda")
+    """Seed torch's generators from the key alone, and restore their state afterwards."""
+    seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
+    gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)
         if gpus:
@@ -22,12 +23,13 @@ def seeded(device: torch.device, *key: object) -> Iterator[None]:
 
 
 def require_subclass(found: Any, base: type) -> None:
+    """Raise TypeError unless an entry point's object is a subclass of `base`."""
     if not (isinstance(found, type) and issubclass(found, base)):
         raise TypeError(f"its entry point names {found!r}, which is no subclass of torch's {base.__name__}")
 
 
 def build_block(block_class: Any, hidden_size: int, options: Mapping[str, Any]) -> nn.Module:
-    """On the CPU, so that its first values are the same whatever the device."""
+    """Build an installed block on the CPU, so that its initialization is the same whatever the device."""
     require_subclass(block_class, nn.Module)
     with torch.device("cpu"):
         block = block_class(hidden_size, **deepcopy(options))
@@ -40,10 +42,12 @@ def build_block(block_class: Any, hidden_size: int, options: Mapping[str, Any]) 
 
 
 def projections_of(block: nn.Module) -> set[Tensor]:
+    """Give the weights of a block's `nn.Linear` modules."""
     return {part.weight for part in block.modules() if isinstance(part, nn.Linear)} & set(block.parameters())
 
 
 def checked_output(output: Any, x: Tensor) -> Tensor:
+    """Check that a block's output has the shape of its input, and cast it to the input's dtype."""
     if not isinstance(output, Tensor) or output.shape != x.shape:
         found = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise TypeError(f"it gave {found}; a block gives one tensor with the shape of x, {list(x.shape)}")
@@ -53,5 +57,6 @@ def checked_output(output: Any, x: Tensor) -> Tensor:
 def build_optimizer(
     optimizer_class: Any, weight: Tensor, lr: float, options: Mapping[str, Any]
 ) -> torch.optim.Optimizer:
+    """Build an installed optimizer for one tensor."""
     require_subclass(optimizer_class, torch.optim.Optimizer)
     return optimizer_class([weight], lr=lr, **deepcopy(options))

@@ -1,4 +1,4 @@
-"""The kinds of installed blocks and optimizers. What a built-in kind works out, these measure in a trial."""
+"""Describes installed blocks and optimizers. What a built-in kind computes, these measure in a trial process."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -6,30 +6,34 @@ from typing import TYPE_CHECKING, Any
 
 from tiercel.errors import InputError, Problem, problem
 from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint
-from tiercel.kinds.optimizer import OptimizerKind, StateSize
+from tiercel.kinds.optimizer import OptimizerKind, OptimizerSettings, StateSize
 from tiercel.kinds.plugins import Plugin, TrialFailed, find_plugin
 
 if TYPE_CHECKING:
     from tiercel.spec.model import ModelSpec
-    from tiercel.spec.optimizer import OptimizerSpec
 
-_ADAMS_KEYS = ("betas", "eps")
+_ADAM_KEYS = ("betas", "eps")
 
 
-def _problems(look: Callable[[], object], name_key: str, options_key: tuple[str, ...]) -> Iterable[Problem]:
+def _problems(load: Callable[[], object], name_key: str, options_key: tuple[str, ...]) -> Iterable[Problem]:
+    """Call `load`, and report its failure at the key that is to blame."""
     try:
-        look()
+        load()
     except InputError as error:
-        blames_options = isinstance(error, TrialFailed) and error.blames_options
-        yield Problem(options_key, str(error)) if blames_options else problem(name_key, str(error))
+        if isinstance(error, TrialFailed) and error.blames_options:
+            yield Problem(options_key, str(error))
+        else:
+            yield problem(name_key, str(error))
 
 
-def _guesses(plugin: Plugin, trial: dict[str, Any]) -> Iterable[str]:
+def _trial_warnings(plugin: Plugin, trial: dict[str, Any]) -> Iterable[str]:
     if "failure" in trial:
         yield f"On a CPU {plugin.title} fails ({trial['failure']}), so its share of this plan is a guess."
 
 
 class InstalledBlockKind(BlockKind):
+    """A block from the entry point group `tiercel.blocks`."""
+
     module = "tiercel.model.blocks.installed:InstalledBlock"
     is_recurrent = True
 
@@ -39,10 +43,12 @@ class InstalledBlockKind(BlockKind):
 
     @cached_property
     def plugin(self) -> Plugin:
+        """Find the block's entry point."""
         return find_plugin("block", self.name, self._built_in)
 
     @property
     def options(self) -> dict[str, Any]:
+        """Give the keywords that the block is built with."""
         return self.model.block_options.get(self.name, {})
 
     @cached_property
@@ -57,7 +63,7 @@ class InstalledBlockKind(BlockKind):
         return _problems(lambda: self._trial if by_trial else self.plugin, "model.block_pattern", options_key)
 
     def warnings(self) -> Iterable[str]:
-        return _guesses(self.plugin, self._trial)
+        return _trial_warnings(self.plugin, self._trial)
 
     def shape(self) -> dict[str, Any]:
         return {f"model.block_options.{self.name}": self._trial["shapes"]}
@@ -69,19 +75,23 @@ class InstalledBlockKind(BlockKind):
         return self._trial.get("multiplications", self._trial["projections"])
 
     def activations(self, worker: Footprint) -> float:
-        """Every tensor rank runs all of it."""
-        return worker.tokens * self._trial.get("kept_bytes", 8 * self.model.hidden_size * FP32) * worker.bytes / FP32
+        """Scale the trial's measurement. The block is not sharded, so each tensor rank keeps all of it."""
+        fp32_bytes_per_token = self._trial.get("kept_bytes", 8 * self.model.hidden_size * FP32)
+        return worker.tokens * fp32_bytes_per_token * worker.bytes / FP32
 
 
 class InstalledOptimizerKind(OptimizerKind):
+    """An optimizer from the entry point group `tiercel.optimizers`."""
+
     updaters = "tiercel.optimizers.installed:updaters"
 
-    def __init__(self, spec: "OptimizerSpec", built_in: Iterable[str]) -> None:
+    def __init__(self, spec: OptimizerSettings, built_in: Iterable[str]) -> None:
         super().__init__(spec)
         self._built_in = built_in
 
     @cached_property
     def plugin(self) -> Plugin:
+        """Find the optimizer's entry point."""
         return find_plugin("optimizer", self.spec.name, self._built_in)
 
     @cached_property
@@ -89,8 +99,8 @@ class InstalledOptimizerKind(OptimizerKind):
         return self.plugin.trial("try_optimizer", lr=self.spec.lr, options=self.spec.options)
 
     def check(self) -> Iterable[Problem]:
-        for key in _ADAMS_KEYS:
-            if getattr(self.spec, key) != type(self.spec).model_fields[key].default:
+        for key in _ADAM_KEYS:
+            if not self.spec.is_default(key):
                 yield problem(key, f"is AdamW's; {self.spec.name} takes its settings from optimizer.options")
         if "lr" in self.spec.options:
             yield problem("options.lr", "the schedule sets it; use optimizer.lr")
@@ -99,7 +109,7 @@ class InstalledOptimizerKind(OptimizerKind):
         return _problems(lambda: self._trial if by_trial else self.plugin, "optimizer.name", ("optimizer", "options"))
 
     def warnings(self) -> Iterable[str]:
-        return _guesses(self.plugin, self._trial)
+        return _trial_warnings(self.plugin, self._trial)
 
     def state_size(self, weights: float, projections: float) -> StateSize:
         return StateSize(owned=self._trial.get("state_bytes", 2 * FP32) * weights, owned_weights=weights)

@@ -1,4 +1,4 @@
-"""`muon`: orthogonalised momentum for the projections, and AdamW for the rest."""
+"""Describes the `muon` optimizer."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -13,11 +13,15 @@ from tiercel.spec.section import Count, Number, Section
 
 
 class MuonOptions(Section):
+    """Muon's `optimizer.options`: its momentum, and the number of Newton-Schulz steps."""
+
     momentum: Annotated[Number, Field(lt=1)] = 0.95
     steps: Annotated[Count, Field(lt=100)] = 5
 
 
 class Muon(AdamW):
+    """Muon: orthogonalised momentum for the projections, and AdamW for the other weights."""
+
     updaters = "tiercel.optimizers.muon:updaters"
 
     def check(self) -> Iterable[Problem]:

@@ -1,40 +1,53 @@
-"""What every kind of optimizer answers."""
+"""The interface of a kind of optimizer: its checks, and the size of its state."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from tiercel.errors import Problem
 
-if TYPE_CHECKING:
-    from tiercel.spec.optimizer import OptimizerSpec
+
+class OptimizerSettings(Protocol):
+    """What a kind reads of the spec's `optimizer` section."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def lr(self) -> float: ...
+    @property
+    def options(self) -> dict[str, Any]: ...
+    def is_default(self, key: str) -> bool: ...
 
 
 class StateSize(NamedTuple):
+    """The size of an optimizer's state, by how it is distributed."""
+
     elementwise: float = 0  # bytes that lie beside the master weights, and are sharded as they are
     owned: float = 0  # bytes of tensors that are updated whole, each by one rank
-    owned_weights: float = 0  # how many those are
+    owned_weights: float = 0  # the number of weights in those tensors
 
 
 class OptimizerKind(ABC):
-    # From the spec and a rank's pieces of the weights to its `tiercel.optimizers.pieces.Updater`s. It needs torch.
+    """One kind of optimizer, with its settings."""
+
+    # The function that builds a rank's updaters from the spec and its optimizer shards, by name as it needs torch.
     updaters: ClassVar[str]
 
-    def __init__(self, spec: "OptimizerSpec") -> None:
+    def __init__(self, spec: OptimizerSettings) -> None:
         self.spec = spec
 
     @abstractmethod
     def check(self) -> Iterable[Problem]:
-        """Of the `optimizer` section, and with keys inside it."""
+        """Check the `optimizer` section. The problems' keys are relative to it."""
 
     def check_installed(self, *, by_trial: bool) -> Iterable[Problem]:
-        """What takes a look at this machine."""
+        """Check that the optimizer is installed on this machine, and with `by_trial` that it can be built."""
         return ()
 
     def warnings(self) -> Iterable[str]:
-        """For the plan."""
+        """Give warnings for the plan."""
         return ()
 
     @abstractmethod
     def state_size(self, weights: float, projections: float) -> StateSize:
-        """For so many weights, of which so many are a dense projection's."""
+        """Size the state for that many weights, of which `projections` belong to dense projections."""

@@ -1,4 +1,4 @@
-"""`recurrent`: a convolution and the RG-LRU."""
+"""Describes the `recurrent` block."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -10,8 +10,11 @@ CONVOLUTION_TAPS = 4
 
 
 class Recurrent(BlockKind):
+    """Griffin's recurrent block: a causal convolution and the RG-LRU."""
+
     module = "tiercel.model.blocks.recurrent:RecurrentBlock"
-    is_recurrent = divides_time = True
+    is_recurrent = True
+    divides_time = True
     exported_names: ClassVar[Mapping[str, str]] = {
         ".output.": ".linear_out.",
         ".convolution.": ".conv_1d.",
@@ -22,7 +25,9 @@ class Recurrent(BlockKind):
 
     def check(self) -> Iterable[Problem]:
         yield from super().check()
-        if (width := self.model.lru_width) % (blocks := self.model.gate_blocks):
+        width = self.model.lru_width
+        blocks = self.model.gate_blocks
+        if width % blocks:
             yield problem(
                 "num_gate_blocks",
                 f"{blocks} (by default num_attention_heads) does not divide recurrent_width {width}; use a divisor",
@@ -39,7 +44,8 @@ class Recurrent(BlockKind):
         return 2 * self.model.lru_width**2 // self.model.gate_blocks
 
     def weights(self) -> BlockWeights:
-        hidden, width = self.model.hidden_size, self.model.lru_width
+        hidden = self.model.hidden_size
+        width = self.model.lru_width
         vectors = (6 + CONVOLUTION_TAPS) * width  # five biases (x, y, convolution, two gates), the decay and the taps
         return BlockWeights(3 * hidden * width + self._gate_weights + vectors, hidden, 3 * hidden * width)
 
@@ -47,11 +53,13 @@ class Recurrent(BlockKind):
         return 3 * self.model.hidden_size * self.model.lru_width + self._gate_weights
 
     def activations(self, worker: Footprint) -> float:
-        hidden, width = self.model.hidden_size, self.model.lru_width / worker.tensor
+        hidden = self.model.hidden_size
+        width = self.model.lru_width / worker.tensor
         gates = worker.unfused_inputs(width, 2, self._gate_weights / worker.tensor)
-        products = worker.inputs(hidden, 2, 2 * hidden * width) + worker.inputs(width, 1, hidden * width) + gates
-        states = FP32 if worker.on_cpus else FP32 / 32  # a GPU keeps one in 32
-        return products + worker.tokens * width * (worker.bytes * (4 + worker.widens) + states)
+        matmuls = worker.inputs(hidden, 2, 2 * hidden * width) + worker.inputs(width, 1, hidden * width) + gates
+        states = FP32 if worker.on_cpus else FP32 / 32  # a GPU keeps one recurrent state in 32
+        saved_tensors = 5 if worker.widens else 4  # each of [tokens, width]
+        return matmuls + worker.tokens * width * (worker.bytes * saved_tensors + states)
 
     def export_obstacles(self) -> Iterable[str]:
         if self.model.gate_blocks != self.model.num_attention_heads:
@@ -61,5 +69,5 @@ class Recurrent(BlockKind):
         return {"type": "recurrent"}
 
     def exported_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Its convolution has a dimension for the one input channel."""
+        """Give the convolution's weight the dimension that `Conv1d` has for its one input channel."""
         return (shape[0], 1, shape[1]) if name.endswith("convolution.weight") else shape

@@ -1,20 +1,19 @@
-"""From a name in a spec to its kind. Nothing is looked up until an installed kind is asked something."""
+"""Maps a name in a spec to its kind. No entry point is looked up until an installed kind is asked something."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from tiercel.kinds.block import BlockKind
 from tiercel.kinds.installed import InstalledBlockKind, InstalledOptimizerKind
-from tiercel.kinds.optimizer import OptimizerKind
+from tiercel.kinds.optimizer import OptimizerKind, OptimizerSettings
 
 if TYPE_CHECKING:
     from tiercel.spec.model import ModelSpec
-    from tiercel.spec.optimizer import OptimizerSpec
 
 BLOCKS = {
     "recurrent": "tiercel.kinds.recurrent:Recurrent",
     "attention": "tiercel.kinds.attention:Attention",
-    "global_attention": "tiercel.kinds.global_attention:GlobalAttention",
+    "global_attention": "tiercel.kinds.attention:GlobalAttention",
 }
 OPTIMIZERS = {
     "adamw": "tiercel.kinds.adamw:AdamW",
@@ -23,9 +22,11 @@ OPTIMIZERS = {
 
 
 def block_kind(name: str, model: "ModelSpec") -> BlockKind:
+    """Give the kind of block with that name, for a model. Any name that is not built in is taken as installed."""
     return resolve_name(BLOCKS[name])(name, model) if name in BLOCKS else InstalledBlockKind(name, model, BLOCKS)
 
 
-def optimizer_kind(spec: "OptimizerSpec") -> OptimizerKind:
+def optimizer_kind(spec: OptimizerSettings) -> OptimizerKind:
+    """Give the kind of the spec's optimizer. Any name that is not built in is taken as installed."""
     name = spec.name
     return resolve_name(OPTIMIZERS[name])(spec) if name in OPTIMIZERS else InstalledOptimizerKind(spec, OPTIMIZERS)

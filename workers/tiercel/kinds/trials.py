@@ -1,4 +1,4 @@
-"""The process in which plugins.py tries an installed class: a request on stdin, and its findings on stdout."""
+"""The subprocess in which plugins.py tries an installed class. It reads a request on stdin and answers on stdout."""
 
 import json
 import os
@@ -15,7 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tiercel.kinds.hosting import build_block, build_optimizer, checked_output, projections_of, require_subclass
 
-_TOKENS, _MATRIX_SIDE = 256, 256
+_TOKENS = 256
+_MATRIX_SIDE = 256
 Findings = dict[str, Any]
 
 
@@ -28,6 +29,7 @@ def _noting_failure(findings: Findings, key: str) -> Iterator[None]:
 
 
 def try_block(findings: Findings, block_class: Any, hidden_size: int, options: dict[str, Any]) -> None:
+    """Build a block and count its parameters, then measure a forward pass's matmuls and saved activations."""
     block = build_block(block_class, hidden_size, options)
     findings["shapes"] = {name: list(tensor.shape) for name, tensor in block.state_dict().items()}
     findings["weights"] = sum(parameter.numel() for parameter in block.parameters())
@@ -53,6 +55,7 @@ def _bytes_in(value: Any) -> int:
 
 
 def try_optimizer(findings: Findings, optimizer_class: Any, lr: float, options: dict[str, Any]) -> None:
+    """Take one step on a matrix, and measure the optimizer's state in bytes per weight."""
     weight = nn.Parameter(torch.randn(_MATRIX_SIDE, _MATRIX_SIDE))
     optimizer = build_optimizer(optimizer_class, weight, lr, options)
     with _noting_failure(findings, "failure"):
@@ -68,20 +71,22 @@ _TRIALS: dict[str, tuple[Callable[..., None], type]] = {
 
 
 def main() -> None:
+    """Run the requested trial, and write its findings as JSON."""
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the plug-in may print
-    with suppress(OSError):  # if its options ask for all memory, this process is the one to go
+    with suppress(OSError):  # if its options ask for all memory, this process is the one to be killed
         Path("/proc/self/oom_score_adj").write_text("1000")
     name, reference, arguments = json.load(sys.stdin)
     trial, base = _TRIALS[name]
     findings: Findings = {}
     with _noting_failure(findings, "unloadable"):
-        require_subclass(found := EntryPoint("", reference, "").load(), base)
+        found = EntryPoint("", reference, "").load()
+        require_subclass(found, base)
         with _noting_failure(findings, "unbuildable"):
             trial(findings, found, **arguments)
     with answer:
         json.dump(findings, answer)
-    os._exit(0)  # whatever threads it has started
+    os._exit(0)  # without waiting for threads that the plug-in has started
 
 
 if __name__ == "__main__":

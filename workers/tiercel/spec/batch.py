@@ -15,7 +15,7 @@ MAX_BATCH_SIZES = 10_000
 
 
 class Stage(NamedTuple):
-    """A run of steps with one batch size."""
+    """Consecutive steps with one batch size."""
 
     steps_before: int
     samples_before: int
@@ -23,7 +23,7 @@ class Stage(NamedTuple):
 
 
 class BatchSchedule:
-    """Which samples each step takes, given the size that holds from each sample count on."""
+    """Maps between steps and samples, given the batch size that holds from each sample count on."""
 
     def __init__(self, sizes: Sequence[tuple[int, int]]) -> None:
         self._sizes = sizes
@@ -34,24 +34,28 @@ class BatchSchedule:
             if samples < until:
                 self.stages.append(Stage(steps, samples, size))
                 taken = -(-(until - samples) // size)
-                steps, samples = steps + taken, samples + taken * size
-        self.stages.append(Stage(steps, samples, sizes[-1][1]))
+                steps += taken
+                samples += taken * size
+        _, last_size = sizes[-1]
+        self.stages.append(Stage(steps, samples, last_size))
 
     def size_at(self, consumed_samples: int) -> int:
-        """The size of the step that follows `consumed_samples`."""
-        return self._sizes[bisect_right(self._sizes, consumed_samples, key=lambda entry: entry[0]) - 1][1]
+        """Give the batch size of the step that follows `consumed_samples`."""
+        _, size = self._sizes[bisect_right(self._sizes, consumed_samples, key=lambda entry: entry[0]) - 1]
+        return size
 
     def samples_after(self, steps: int) -> int:
+        """Give the samples that so many steps consume."""
         stage = self.stages[bisect_right(self.stages, steps, key=lambda s: s.steps_before) - 1]
         return stage.samples_before + (steps - stage.steps_before) * stage.size
 
     def steps_within(self, samples: int) -> int:
-        """How many whole steps fit into a budget of samples."""
+        """Count the whole steps that fit into a budget of samples."""
         stage = self.stages[bisect_right(self.stages, samples, key=lambda s: s.samples_before) - 1]
         return stage.steps_before + (samples - stage.samples_before) // stage.size
 
     def starting_at(self, consumed_samples: int) -> "BatchSchedule":
-        """The rest of this schedule, with steps and samples counted from `consumed_samples`."""
+        """Give the rest of this schedule, with steps and samples counted from `consumed_samples`."""
         if not consumed_samples:
             return self
         later = [(start - consumed_samples, size) for start, size in self._sizes if start > consumed_samples]
@@ -59,49 +63,53 @@ class BatchSchedule:
 
 
 @lru_cache(maxsize=128)
-def _ramp(start: int, increment: int, rises: int, samples: int) -> BatchSchedule:
-    """Rise k holds from the first count c with floor(c * rises / samples) = k."""
-    return BatchSchedule([(-(-k * samples // rises), start + k * increment) for k in range(rises + 1)])
+def _ramp(start: int, increment: int, increments: int, samples: int) -> BatchSchedule:
+    """Build a linear ramp. Increment k holds from the first count c with floor(c * increments / samples) = k."""
+    return BatchSchedule([(-(-k * samples // increments), start + k * increment) for k in range(increments + 1)])
 
 
-_listed = lru_cache(maxsize=128)(BatchSchedule)
+_stepwise = lru_cache(maxsize=128)(BatchSchedule)
 
 
 class BatchSpec(Section):
+    """The sequence length, and the batch size through the run."""
+
     seq_length: Size
     """Tokens in a sample. Elsewhere: NeMo `encoder_seq_length`."""
     micro_batch_size: Size = 4
     """Samples in one forward pass."""
     global_batch_size: Size = 8
-    """Samples in a step, after any ramp."""
+    """Samples in a step, after any ramp. Gradient accumulation makes it up from micro-batches."""
     rampup_batch_size: tuple[Size, Size, NonNegative] | None = None
-    """`[start, increment, samples]`."""
+    """A linear ramp, as `[start, increment, samples]`."""
     schedule: (
         Annotated[tuple[tuple[NonNegative, Size], ...], Field(min_length=1, max_length=MAX_BATCH_SIZES)] | None
     ) = None
-    """Or `[[from_sample, size], ...]`, from sample 0 up to `global_batch_size`."""
+    """In place of a ramp: `[[from_sample, size], ...]`, from sample 0 up to `global_batch_size`."""
     dataloader_type: Literal["cyclic", "single", "batch"] = "cyclic"
     """`single` refuses a job in which any source would repeat. `batch` gives the samples of `cyclic`."""
 
     def batch_schedule(self) -> BatchSchedule:
+        """Give the schedule of batch sizes: the listed one, the ramp, or a constant size."""
         if self.schedule:
-            return _listed(self.schedule)
+            return _stepwise(self.schedule)
         start, increment, samples = self.rampup_batch_size or (self.global_batch_size, 1, 0)
-        rises = (self.global_batch_size - start) // increment
-        if not (0 < rises < MAX_BATCH_SIZES and samples):  # no ramp, or one that the rules below refuse
+        increments = (self.global_batch_size - start) // increment
+        if not (0 < increments < MAX_BATCH_SIZES and samples):  # no ramp, or one that the rules below refuse
             return BatchSchedule([(0, self.global_batch_size)])
-        return _ramp(start, increment, rises, samples)
+        return _ramp(start, increment, increments, samples)
 
     @rule
     def _ramp_reaches_the_global_size(self) -> Iterator[Problem]:
         if not self.rampup_batch_size:
             return
-        (start, increment, _), final = self.rampup_batch_size, self.global_batch_size
+        start, increment, _ = self.rampup_batch_size
+        final = self.global_batch_size
         if start > final:
             yield problem("rampup_batch_size", f"the start {start} must be at most global_batch_size {final}")
         elif (final - start) % increment:
-            micro = getattr(self, "micro_batch_size", 1)
-            whole = f" and is a multiple of micro_batch_size {micro}" * (micro > 1)
+            micro = getattr(self, "micro_batch_size", 1)  # absent if that key is broken
+            whole = f" and is a multiple of micro_batch_size {micro}" if micro > 1 else ""
             yield problem(
                 "rampup_batch_size",
                 f"increments of {increment} do not lead from {start} to global_batch_size {final}; "
@@ -124,13 +132,14 @@ class BatchSpec(Section):
 
     @rule
     def _sizes_are_whole_micro_batches(self) -> Iterator[Problem]:
-        micro, final = self.micro_batch_size, self.global_batch_size
-        cure = f"must be a multiple of micro_batch_size {micro}"
+        micro = self.micro_batch_size
+        final = self.global_batch_size
+        fix = f"must be a multiple of micro_batch_size {micro}"
         if final % micro:
-            yield problem("global_batch_size", f"{final} {cure}")
+            yield problem("global_batch_size", f"{final} {fix}")
         if self.rampup_batch_size:
             start, increment, samples = self.rampup_batch_size
             if samples and start < final and (start % micro or increment % micro):
-                yield problem("rampup_batch_size", f"the start {start} and increment {increment} each {cure}")
+                yield problem("rampup_batch_size", f"the start {start} and increment {increment} each {fix}")
         if uneven := [size for _, size in self.schedule or () if size % micro]:
-            yield problem("schedule", f"the size {uneven[0]} {cure}")
+            yield problem("schedule", f"the size {uneven[0]} {fix}")

@@ -1,4 +1,4 @@
-"""What may change during a run. The refusals and the manual's table are both made from `TABLE`."""
+"""Lists what may change during a run. The refusals and the manual's table are both made from `TABLE`."""
 
 from typing import Literal, NamedTuple
 
@@ -6,14 +6,16 @@ Needs = Literal["nothing", "amendment", "new run"]
 
 
 class Row(NamedTuple):
+    """A group of keys that may change in the same way."""
+
     keys: str  # a section stands for those of its keys that no row names
-    needs: Needs
-    in_phases: bool
+    needs: Needs  # to change them
+    in_phases: bool  # a phase may set them
     remark: str
 
     @property
     def reason(self) -> str:
-        """Why a phase cannot set them."""
+        """Say why a phase cannot set these keys."""
         return self.remark.lower() if self.needs == "new run" else "it holds for the whole run"
 
 
@@ -36,13 +38,13 @@ HARMLESS = Row(
     in_phases=True,
     remark="The micro-batch needs an amendment where it decides the experts' capacity, `aux_loss` or `sinkhorn`",
 )
-OF_THE_RUN = Row(
+RUN_WIDE = Row(
     "train.max_steps train.max_samples train.max_tokens train.on_spike train.max_rollbacks data.skip_samples",
     "amendment",
     in_phases=False,
     remark="Only what is skipped after the change may differ",
 )
-OF_A_PHASE = Row(
+PER_PHASE = Row(
     "batch data optimizer model moe precision phases",
     "amendment",
     in_phases=True,
@@ -56,17 +58,17 @@ SHAPE = Row(
     in_phases=False,
     remark="A run keeps the model's shape",
 )
-BEGINNING = Row(
+INITIALIZATION = Row(
     "seed model.init_from optimizer.name",
     "new run",
     in_phases=False,
-    remark="A run keeps its seed, its first weights and its optimizer",
+    remark="A run keeps its seed, its initialization and its optimizer",
 )
-TEXT = Row(
+TOKENIZATION = Row(
     "data.eod_token_id data.add_bos data.bos_token_id data.special_tokens data.edition",
     "new run",
     in_phases=False,
-    remark="A run keeps its way from text to tokens",
+    remark="A run keeps its tokenization",
 )
 HELD_OUT = Row(
     "data.validation_fraction",
@@ -74,14 +76,16 @@ HELD_OUT = Row(
     in_phases=True,
     remark="What is held out at first stays held out: this may only give way to `data.validation`, and come back",
 )
-TABLE = (FREE, MOVABLE, UNRECORDED, HARMLESS, HELD_OUT, OF_THE_RUN, OF_A_PHASE, SHAPE, BEGINNING, TEXT)
+TABLE = (FREE, MOVABLE, UNRECORDED, HARMLESS, HELD_OUT, RUN_WIDE, PER_PHASE, SHAPE, INITIALIZATION, TOKENIZATION)
 _BY_KEY = {key: row for row in TABLE for key in row.keys.split()}
 
 
 def row_of(key: str) -> Row:
+    """Give the row that names a dotted key, or else its section's."""
     return _BY_KEY.get(key) or _BY_KEY[key.partition(".")[0]]
 
 
 def needs_a_new_run(row: Row) -> str:
+    """Write the refusal of a change that only a new run can make."""
     weights = "" if row is SHAPE else ", whose model.init_from may be an export of this one"
     return f"{row.reason}; restore the value, or start a new run{weights}"

@@ -1,4 +1,4 @@
-"""Parameters and FLOPs, counted from the spec alone."""
+"""Counts parameters and FLOPs from the spec alone."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,80 +13,91 @@ LayerType = tuple[str, bool]  # its block, and whether it has experts
 
 
 class LayerWeights(NamedTuple):
-    split: int  # that tensor ranks divide
-    whole: int  # that every tensor rank holds, such as norms, output biases and the router
+    """The parameter counts of some layers, by how they are distributed."""
+
+    split: int  # sharded over the tensor ranks
+    whole: int  # replicated on every tensor rank, such as norms, output biases and the router
     experts: int
-    projections: int  # those of all three that are a dense projection's
+    projections: int  # those of all three that belong to a dense projection
 
 
 def _feed_forward(model: ModelSpec, moe: MoESpec | None) -> LayerWeights:
-    """With the layer's two norms."""
-    hidden, inputs = model.hidden_size, 2 if model.gated_linear_unit else 1
-    per_unit = (inputs + 1) * hidden  # of an MLP's inner width
+    """Count the parameters of a layer's MLP or experts, with the layer's two norms."""
+    hidden = model.hidden_size
+    up_projections = 2 if model.gated_linear_unit else 1
+    per_unit = (up_projections + 1) * hidden  # weights for each unit of an MLP's inner width
     if moe:
-        shared, experts = per_unit * (moe.shared_expert_size or 0), per_unit * moe.num_experts * moe.expert_width(model)
+        shared = per_unit * (moe.shared_expert_size or 0)
+        experts = per_unit * moe.num_experts * moe.expert_width(model)
         return LayerWeights(shared, (2 + moe.num_experts) * hidden, experts, shared + experts)
-    return LayerWeights((per_unit + inputs) * model.mlp_width, 3 * hidden, 0, per_unit * model.mlp_width)
+    return LayerWeights((per_unit + up_projections) * model.mlp_width, 3 * hidden, 0, per_unit * model.mlp_width)
 
 
 @lru_cache(maxsize=16)
 def layer_types(pattern: tuple[str, ...], layers: int, with_experts: range) -> list[LayerType]:
-    """Whatever is counted, is counted once for each type."""
+    """Give each layer's type. Layers of one type have the same costs, which are computed once."""
     return [(pattern[index % len(pattern)], index in with_experts) for index in range(layers)]
 
 
 @lru_cache(maxsize=4096)
 def _count_types(
-    pattern: tuple[str, ...], layers: int, with_experts: range, runs: tuple[range, ...]
+    pattern: tuple[str, ...], layers: int, with_experts: range, chunks: tuple[range, ...]
 ) -> Counter[LayerType]:
     types = layer_types(pattern, layers, with_experts)
-    return Counter(chain.from_iterable(types[run.start : run.stop] for run in runs))
+    return Counter(chain.from_iterable(types[chunk.start : chunk.stop] for chunk in chunks))
 
 
-def count_types(model: ModelSpec, moe: MoESpec | None, runs: Sequence[range] | None = None) -> Mapping[LayerType, int]:
-    """In those runs of layers, or in all."""
-    runs = [range(model.num_layers)] if runs is None else runs
-    return _count_types(model.block_pattern, model.num_layers, moe.layers(model) if moe else range(0), tuple(runs))
+def count_types(
+    model: ModelSpec, moe: MoESpec | None, chunks: Sequence[range] | None = None
+) -> Mapping[LayerType, int]:
+    """Count the layers of each type in those model chunks, or in the whole model."""
+    chunks = [range(model.num_layers)] if chunks is None else chunks
+    return _count_types(model.block_pattern, model.num_layers, moe.layers(model) if moe else range(0), tuple(chunks))
 
 
-def layer_weights(model: ModelSpec, moe: MoESpec | None, runs: Sequence[range] | None = None) -> LayerWeights:
-    """Summed over those runs of layers, or over all."""
-    blocks, parts = {kind.name: kind.weights() for kind in model.kinds}, [[0, 0, 0, 0]]
-    for (name, has_experts), count in count_types(model, moe, runs).items():
+def layer_weights(model: ModelSpec, moe: MoESpec | None, chunks: Sequence[range] | None = None) -> LayerWeights:
+    """Sum the layers' parameters over those model chunks, or over the whole model."""
+    blocks = {kind.name: kind.weights() for kind in model.kinds}
+    parts = [[0, 0, 0, 0]]  # a stage may have no layers
+    for (name, has_experts), count in count_types(model, moe, chunks).items():
         mixer = LayerWeights(blocks[name].split, blocks[name].whole, 0, blocks[name].projections)
-        parts += (
-            [count * size for size in part] for part in (mixer, _feed_forward(model, moe if has_experts else None))
-        )
+        mlp = _feed_forward(model, moe if has_experts else None)
+        parts.append([count * size for size in mixer])
+        parts.append([count * size for size in mlp])
     return LayerWeights(*map(sum, zip(*parts, strict=True)))
 
 
-def _idle(experts: int, moe: MoESpec | None) -> int:
-    """Of the experts' weights, those that a token does not meet."""
+def _inactive_weights(experts: int, moe: MoESpec | None) -> int:
+    """Count the experts' weights that one token is not routed through."""
     return experts - experts * moe.router_topk // moe.num_experts if moe else 0
 
 
 def count_parameters(model: ModelSpec, moe: MoESpec | None = None, *, active: bool = False) -> int:
-    """All of them, or with `active` those that one token meets."""
-    split, whole, experts, _ = layer_weights(model, moe)
-    return split + whole + experts - active * _idle(experts, moe) + (model.vocabulary + 1) * model.hidden_size
+    """Count all parameters, or with `active` those that one token uses."""
+    layers = layer_weights(model, moe)
+    embedding_and_final_norm = (model.vocabulary + 1) * model.hidden_size
+    total = layers.split + layers.whole + layers.experts + embedding_and_final_norm
+    return total - _inactive_weights(layers.experts, moe) if active else total
 
 
 def multiplications_by_type(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> dict[LayerType, float]:
-    """In a layer's forward pass, for a token."""
-    mixers, found = {kind.name: kind.multiplications(seq_length) for kind in model.kinds}, {}
+    """Count the matmul multiplications in a forward pass of each type of layer, for one token."""
+    mixers = {kind.name: kind.multiplications(seq_length) for kind in model.kinds}
+    found = {}
     for name, has_experts in count_types(model, moe):
-        mlp = _feed_forward(model, own := moe if has_experts else None)
-        router = own.num_experts * model.hidden_size if own else 0
-        found[name, has_experts] = mixers[name] + mlp.projections - _idle(mlp.experts, moe) + router
+        layer_moe = moe if has_experts else None
+        mlp = _feed_forward(model, layer_moe)
+        router = layer_moe.num_experts * model.hidden_size if layer_moe else 0
+        found[name, has_experts] = mixers[name] + mlp.projections - _inactive_weights(mlp.experts, moe) + router
     return found
 
 
 def multiplications(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> float:
-    """In all layers."""
+    """Count the matmul multiplications in a forward pass of all layers, for one token."""
     each = multiplications_by_type(model, moe, seq_length)
     return sum(count * each[layer] for layer, count in count_types(model, moe).items())
 
 
 def flops_per_token(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> float:
-    """Matrix-product FLOPs of a forward and backward pass. Recomputation, masked keys and padding do not count."""
+    """Count the matmul FLOPs of a forward and backward pass, without recomputation, masked keys or padding."""
     return 6 * (multiplications(model, moe, seq_length) + model.vocabulary * model.hidden_size)

@@ -1,27 +1,55 @@
-"""A spec as people write it: YAML or JSON text, and `--set` overrides."""
+"""Parses a spec as people write it: YAML or JSON text, and `--set` overrides."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import yaml
 
-from tiercel.errors import InputError
-from tiercel.spec.characters import explain_character
-from tiercel.spec.spelling import Spelt, read_by_key
-from tiercel.spec.syntax import Slip, comment_in_json, json_slip, stray_character, yaml_slip
+from tiercel.errors import InputError, KeyPath, Problem
+from tiercel.spec.hints import explain_character
+from tiercel.spec.syntax import SyntaxProblem, comment_in_json, explain_json_error, explain_yaml_error, stray_character
 
 MAX_VALUES = 100_000  # after YAML aliases are expanded
 MAX_DEPTH = 32
-_SURROGATE = re.compile("[\ud800-\udfff]")
 MAX_YAML_CHARACTERS = 2**18  # its parser is slow; JSON may be longer
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LONGEST_KEY = 64  # a longer prefix decides nothing, and would be copied for each value
+_TEXT_KEYS = re.compile(
+    r"((overrides|spec|grid)\.)?(phases\.)?"
+    r"(name|user|labels\..*|trackers\.project|data\.text_key|data\.(sources|validation)\.(name|text_key))",
+    re.DOTALL,
+)
+
+
+# ----- Parsing
+
+
+class _Scalar(NamedTuple):
+    """A number or a flag, with its text. A parser cannot tell `name: 3e-4` from `lr: 3e-4`, so it keeps both."""
+
+    value: int | float | bool
+    text: str
+
+
+def _read_by_key(value: Any, key: str = "") -> Any:
+    """Replace each `_Scalar` by its text or its value, as its key requires. A list's entries have the list's key."""
+    if isinstance(value, _Scalar):
+        return value.text if _TEXT_KEYS.fullmatch(key) else value.value
+    if isinstance(value, list):
+        return [_read_by_key(each, key) for each in value]
+    if not isinstance(value, dict):
+        return value
+    prefix = f"{key[:_LONGEST_KEY]}." if key else ""
+    names = (_read_by_key(name, prefix) for name in value)
+    return {name: _read_by_key(each, f"{prefix}{name}") for name, each in zip(names, value.values(), strict=True)}
 
 
 class _Loader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, token_class: Any) -> None:
-        """The scanner's time grows with the square of the depth."""
+        """Refuse deep nesting early, because the scanner's time grows with the square of the depth."""
         if self.flow_level >= MAX_DEPTH:
             raise RecursionError
         super().fetch_flow_collection_start(token_class)
@@ -32,7 +60,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)
-        return Spelt(value, node.value) if isinstance(value, int | float) else value
+        return _Scalar(value, node.value) if isinstance(value, int | float) else value
 
 
 # YAML 1.1 reads 1e-3 as text, and 2025-01-31 as a date, which no key takes.
@@ -43,10 +71,13 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def _check_tree(root: yaml.Node) -> None:
-    pending, seen = [root], 0
+    """Refuse duplicate keys, and aliases that expand to too many values."""
+    pending = [root]
+    seen = 0
     while pending:
         node = pending.pop()
-        if (seen := seen + 1) + len(pending) > MAX_VALUES:
+        seen += 1
+        if seen + len(pending) > MAX_VALUES:
             raise yaml.YAMLError(f"it expands to more than {MAX_VALUES} values")
         if isinstance(node, yaml.MappingNode):
             keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -64,8 +95,8 @@ def _refuse_duplicates(keys: Iterable[str], last_lines: Mapping[str, int] | None
 
 
 _JSON_NUMBERS: dict[str, Any] = {
-    "parse_int": lambda text: Spelt(int(text), text),
-    "parse_float": lambda text: Spelt(float(text), text),
+    "parse_int": lambda text: _Scalar(int(text), text),
+    "parse_float": lambda text: _Scalar(float(text), text),
 }
 
 
@@ -74,74 +105,82 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _refusal(name: str, slip: Slip) -> InputError:
-    return InputError(f"{name}, line {slip.line}: {slip.message}" if slip.line else f"{name}: {slip.message}")
+def _refusal(name: str, mistake: SyntaxProblem) -> InputError:
+    return InputError(
+        f"{name}, line {mistake.line}: {mistake.message}" if mistake.line else f"{name}: {mistake.message}"
+    )
 
 
 def _load_yaml(text: str) -> Any:
     return yaml.load(text, _Loader)
 
 
-def _load(text: str) -> Any | Slip:
+def _load(text: str) -> Any | SyntaxProblem:
     try:  # YAML refuses JSON that is indented with tabs
         return json.loads(text, object_pairs_hook=_json_object, **_JSON_NUMBERS)
     except json.JSONDecodeError as error:
-        as_json = json_slip(error)
+        as_json = explain_json_error(error)
     if len(text) > MAX_YAML_CHARACTERS:
         too_long = f"it is not valid JSON, and YAML may have at most {MAX_YAML_CHARACTERS:,} characters"
-        return as_json or Slip(None, too_long)
+        return as_json or SyntaxProblem(None, too_long)
     try:
         return comment_in_json(text) or _load_yaml(text)
     except yaml.MarkedYAMLError as error:
-        return as_json or yaml_slip(text, error, _load_yaml)
+        return as_json or explain_yaml_error(text, error, _load_yaml)
     except yaml.reader.ReaderError as error:
-        return Slip(text.count("\n", 0, error.position) + 1, explain_character(text[error.position]))
+        return SyntaxProblem(text.count("\n", 0, error.position) + 1, explain_character(text[error.position]))
 
 
 def _parse_value(text: str, name: str, key: str = "") -> Any:
     try:
-        value = read_by_key(_load(text), key)
+        value = _read_by_key(_load(text), key)
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"{name}: {error}") from None
     except RecursionError:
         raise InputError(f"{name}: nested more than {MAX_DEPTH} deep") from None
-    if isinstance(value, Slip):
+    if isinstance(value, SyntaxProblem):
         raise _refusal(name, value)
     return value
 
 
 def parse_document(text: str, name: str) -> dict[str, Any]:
+    """Parse YAML or JSON text into a mapping, or raise InputError. `name` names the text in messages."""
     document = _parse_value(text, name)
     _check_values(document, name)
-    if slip := stray_character(text, document):
-        raise _refusal(name, slip)
+    if mistake := stray_character(text, document):
+        raise _refusal(name, mistake)
     if not isinstance(document, dict):
         raise InputError(f"{name}: expected a mapping of keys, such as model, batch, data and train")
     return document
 
 
 def _check_values(document: Any, name: str) -> None:
+    """Refuse deep nesting and lone surrogates."""
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
-        inside = (
-            [*value, *value.values()] if isinstance(value, dict) else value
-            for value in level
-            if isinstance(value, dict | list)
-        )
-        level = [part for parts in inside for part in parts]
+        inside: list[Any] = []
+        for value in level:
+            if isinstance(value, dict):
+                inside += [*value, *value.values()]
+            elif isinstance(value, list):
+                inside += value
+        level = inside
         if any(isinstance(value, str) and _SURROGATE.search(value) for value in level):
             raise InputError(f"{name}: a text has half of a surrogate pair; write the character itself")
     if level:
         raise InputError(f"{name}: nested more than {MAX_DEPTH} deep")
 
 
+# ----- Overrides
+
+
 def apply_override(document: dict[str, Any], override: str) -> None:
-    """Apply one `a.b=value`; the value is YAML."""
+    """Apply one `a.b=value` in place. The value is YAML, and replaces all that the key had."""
     merge_overrides(document, parse_overrides([override]), replace=True)
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
-    """Each `a.b=value` by its dotted key."""
+    """Parse each `a.b=value`, and give the values by dotted key."""
     parsed = {}
     for override in overrides:
         key, equals, value = override.partition("=")
@@ -152,7 +191,7 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_choices(key: str, text: str) -> list[Any]:
-    """Values for one key, with commas between them."""
+    """Parse the comma-separated values of one `--grid` key."""
     return _parse_value(f"[{text}]", f"--grid {key}", key)
 
 
@@ -161,20 +200,23 @@ def _override_value(key: str, text: str) -> Any:
     if not text.strip(" ") and _needs_a_value(key):
         raise InputError(f"{name}: there is nothing after =; write a value, or null for the default")
     value = _parse_value(text, name, key)
-    if slip := stray_character(key + text, {key: value}):
-        raise InputError(f"{name}: {slip.message}")
+    if mistake := stray_character(key + text, {key: value}):
+        raise InputError(f"{name}: {mistake.message}")
     return value
 
 
 def _needs_a_value(key: str) -> bool:
-    """An unset shell variable must not bring back a default unnoticed."""
+    """Tell whether an empty value is refused, so that an unset shell variable cannot restore a default."""
     from tiercel.spec.job import JobSpec  # slow to import, and seldom needed
 
-    return JobSpec.null_is_absence(key) and not key.startswith("precision.")  # which has always taken it
+    return JobSpec.null_is_absence(key) and not key.startswith("precision.")  # there, empty means the default
 
 
 def merge_overrides(document: dict[str, Any], overrides: Mapping[str, Any], *, replace: bool = False) -> None:
-    """Keys may be dotted. A mapping changes only the keys that it has, unless it is to `replace` the whole."""
+    """Merge overrides, whose keys may be dotted, into a document in place.
+
+    A mapping changes only the keys that it has, unless `replace` is set. `labels` is always replaced.
+    """
     for key, value in overrides.items():
         *parents, last = str(key).split(".", MAX_DEPTH)
         section = document
@@ -187,6 +229,7 @@ def merge_overrides(document: dict[str, Any], overrides: Mapping[str, Any], *, r
 
 
 def _subsection(section: dict[str, Any], name: str, key: str) -> dict[str, Any]:
+    """Put a copy of a subsection in its place, or a new one, and give it."""
     child = section.get(name)
     if name == "precision" and not isinstance(child, dict | None):
         child = {"mode": child}
@@ -194,3 +237,35 @@ def _subsection(section: dict[str, Any], name: str, key: str) -> dict[str, Any]:
         raise InputError(f"cannot override {key}: {name} has no keys; set it as a whole")
     section[name] = dict(child or {})
     return section[name]
+
+
+# ----- Finding a problem's line
+
+
+def lines_of(problems: Sequence[Problem], text: str) -> list[int | None]:
+    """Give the line of a request's text that each problem is about. A syntax error names its line in its message."""
+    root = None
+    if any(problem.path for problem in problems) and len(text) <= MAX_YAML_CHARACTERS:
+        try:
+            root = yaml.compose(text.replace("\t", " "), yaml.SafeLoader)  # JSON may be indented with tabs
+        except yaml.YAMLError:
+            return [None] * len(problems)
+    lines = []
+    for problem in problems:
+        named = re.match(r"the request body(?:,|: the key .* at) line (\d+)", problem.message)
+        lines.append(int(named[1]) if named else _line(root, problem.path))
+    return lines
+
+
+def _line(node: yaml.Node | None, path: KeyPath) -> int | None:
+    """Give the line of the deepest part of the path that the text has."""
+    line = None
+    for part in path:
+        if isinstance(node, yaml.MappingNode):
+            written, node = next(((key, value) for key, value in node.value if key.value == str(part)), (None, None))
+        elif isinstance(node, yaml.SequenceNode) and isinstance(part, int) and part < len(node.value):
+            written = node = node.value[part]
+        else:
+            break
+        line = written.start_mark.line + 1 if written else line
+    return line

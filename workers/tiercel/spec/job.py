@@ -16,8 +16,7 @@ from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.optimizer import OptimizerSpec
-from tiercel.spec.phase_rules import check_phases
-from tiercel.spec.phase_schedule import PhaseSchedule
+from tiercel.spec.phase_schedule import PhaseSchedule, check_phases
 from tiercel.spec.phases import MAX_PHASES, PhaseSpec, difference, overlaid
 from tiercel.spec.precision import PrecisionSpec, engine_is_installed
 from tiercel.spec.section import Count, Flag, NonNegative, Positive, Section, Size, Text, rule
@@ -36,34 +35,36 @@ def _flag_or_auto(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 
 class TrainSpec(Section):
+    """The job's length, and how it validates, saves and recovers."""
+
     max_steps: Count | None = None
-    """One of these three is required. Elsewhere: `--train-iters`."""
+    """The job's length in steps. Exactly one of the three `max_` lengths is required. Elsewhere: `--train-iters`."""
     max_samples: Count | None = None
-    """The job ends at the last whole batch that fits. Elsewhere: `--train-samples`."""
+    """The length in samples: the job ends at the last whole batch that fits. Elsewhere: `--train-samples`."""
     max_tokens: Count | None = None
-    """The same, in tokens."""
+    """The length in tokens: the job ends at the last whole batch that fits."""
     val_every: NonNegative = 100
-    """In steps, and always after the last; 0: never. Elsewhere: `--eval-interval`."""
+    """Steps between validations, with one after the last step; 0: never. Elsewhere: `--eval-interval`."""
     val_samples: Count | None = 256
-    """At most this many; null: all. Elsewhere: `--eval-iters`, in samples."""
+    """The most samples in a validation; null: all. Elsewhere: `--eval-iters`, in samples."""
     checkpoint_every: Count = 500
-    """In steps, and always after the last. Elsewhere: `--save-interval`."""
+    """Steps between checkpoints, with one after the last step. Elsewhere: `--save-interval`."""
     keep_checkpoints: Count = 3
-    """Older ones are removed, but for [milestones](phases.md#milestones)."""
+    """How many checkpoints to keep. Older ones are removed, but for [milestones](phases.md#milestones)."""
     keep_every: Count | None = None
-    """In steps: a checkpoint that is kept for good."""
+    """Steps between checkpoints that are kept for good."""
     checkpoint_every_s: Positive | None = 900.0
-    """Also save after this long; null: never. Only the newest of these is kept, and it displaces no other."""
+    """Also save after so many seconds; null: never. Only the newest of these is kept, and it displaces no other."""
     max_restarts: NonNegative = 3
-    """Failures in a row with no new checkpoint."""
+    """Restarts after failures in a row with no new checkpoint."""
     max_skipped_steps: Count = 50
     """So many non-finite steps in a row fail the job."""
     stall_timeout_s: Annotated[Positive, Field(ge=1)] = 600.0
     """Seconds without progress before the workers are replaced."""
     on_spike: Literal["report", "rollback"] = "report"
-    """Or `rollback`, which returns to before a loss spike and skips its samples."""
+    """`report`, or `rollback`, which returns to before a loss spike and skips its samples."""
     max_rollbacks: Count = 5
-    """After so many, spikes are only reported."""
+    """After so many rollbacks, spikes are only reported."""
     on_divergence: Literal["stop", "continue"] = "stop"
     """`stop` fails a job that has [diverged](recovery.md#divergence); `continue` only warns."""
     compile: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
@@ -73,14 +74,14 @@ class TrainSpec(Section):
 
     @property
     def budgets(self) -> list[str]:
-        """The budget keys that are set; a valid spec has one."""
+        """List the budget keys that are set. A valid spec has exactly one."""
         return [key for key in BUDGET_KEYS if getattr(self, key)]
 
     @rule
     def _one_budget(self) -> Iterator[Problem]:
         if len(self.budgets) != 1:
             key = self.budgets[-1] if self.budgets else "max_steps"
-            others = "; remove the others, or set them to null" * bool(self.budgets)
+            others = "; remove the others, or set them to null" if self.budgets else ""
             yield problem(key, f"set exactly one of max_steps, max_samples and max_tokens{others}")
 
 
@@ -92,19 +93,23 @@ def _count_or_range(count: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 
 class WorkersSpec(Section):
+    """The worker processes that run the job."""
+
     count: Annotated[Size | tuple[Size, Size], WrapValidator(_count_or_range)] = 1
     """Processes, each with one GPU if any; or an elastic `[min, max]`. Elsewhere: NeMo `devices` times `num_nodes`."""
     accelerator: Literal["auto", "gpu", "cpu"] = "auto"
-    """Or `gpu` (NCCL), `cpu` (gloo)."""
+    """`auto`, `gpu` (NCCL) or `cpu` (gloo)."""
     cpus: Positive = 1.0
     """Threads per worker, and what Ray reserves. A fraction below 1 runs one thread."""
 
     @property
     def fewest(self) -> int:
+        """Give the smallest worker count that the job accepts."""
         return self.count if isinstance(self.count, int) else self.count[0]
 
     @property
     def most(self) -> int:
+        """Give the largest worker count that the job accepts."""
         return self.count if isinstance(self.count, int) else self.count[1]
 
     @rule
@@ -119,6 +124,8 @@ class WorkersSpec(Section):
 
 
 def _rule_of_each_phase(check: _Rule) -> _Rule:
+    """Make a rule that checks the spec in force in each phase, and reports at the phase's keys."""
+
     @rule
     @wraps(check)
     def check_each(spec: "JobSpec") -> Iterator[Problem]:
@@ -135,7 +142,7 @@ class JobSpec(Section):
     """Everything that decides a job's result. docs/spec.md describes the keys."""
 
     name: Text | None = None
-    """Your own text."""
+    """A name for the job, in free text."""
     seed: NonNegative = 1234
     """Decides the initial weights and the order of samples."""
     priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] = 0
@@ -158,26 +165,32 @@ class JobSpec(Section):
 
     @property
     def phase_schedule(self) -> PhaseSchedule:
+        """Lay out the job's phases. This is computed afresh on each access."""
         return PhaseSchedule(self)
 
     def at(self, step: int) -> "JobSpec":
-        """The spec in force at a step, counted from 1."""
+        """Give the spec in force at a step, counted from 1."""
         return self.phase_schedule.at(step).spec
 
     @property
     def total_steps(self) -> int:
+        """Give the number of steps in the job."""
         return self.train.max_steps or self.phase_schedule.end.step
 
     @property
     def total_samples(self) -> int:
+        """Give the number of samples that the job consumes."""
         return self.phase_schedule.end.samples
 
     @property
     def stages(self) -> list[Stage]:
-        """Of the batch size, as far as the job gets."""
+        """List the batch-size stages that the job reaches, through all its phases."""
         phase_schedule = self.phase_schedule
-        batch_stages = (stretch for phase in phase_schedule.phases for stretch in phase.batch_stages)
-        return [Stage(first - 1, phase_schedule.after(first - 1).samples, size) for first, _, size in batch_stages]
+        return [
+            Stage(stage.first_step - 1, phase_schedule.after(stage.first_step - 1).samples, stage.size)
+            for phase in phase_schedule.phases
+            for stage in phase.batch_stages
+        ]
 
     @property
     def worker_multiple(self) -> int:
@@ -187,24 +200,28 @@ class JobSpec(Section):
         return math.lcm(*(overlaid(self.parallel, each.parallel).smallest_group for each in self.phases))
 
     def pipeline_stages(self, workers: int) -> PipelineStages:
-        """Of a resolved spec without phases."""
-        batch, replicas = self.batch, max(1, workers // self.parallel.replica_size)
-        rounds, on_gpus = (
-            -(-batch.global_batch_size // batch.micro_batch_size // replicas),
-            self.uses_gpus(available=False),
-        )
-        return self.parallel.stages(self.model, self.moe, batch.seq_length, rounds, on_gpus=on_gpus)
+        """Divide the layers among pipeline stages for that many workers.
+
+        The spec must be resolved, and have no phases.
+        """
+        batch = self.batch
+        replicas = max(1, workers // self.parallel.replica_size)
+        micro_batches = -(-batch.global_batch_size // batch.micro_batch_size // replicas)
+        on_gpus = self.uses_gpus(available=False)
+        return self.parallel.stages(self.model, self.moe, batch.seq_length, micro_batches, on_gpus=on_gpus)
 
     def also_skipping(self, ranges: Iterable[tuple[int, int]]) -> Self:
+        """Give a copy with more ranges in `data.skip_samples`."""
         skips = tuple(dict.fromkeys((*self.data.skip_samples, *ranges)))
         return self.model_copy(update={"data": self.data.model_copy(update={"skip_samples": skips})})
 
     def uses_gpus(self, *, available: bool) -> bool:
+        """Tell whether the workers use GPUs, given whether any are available."""
         return self.workers.accelerator == "gpu" or (self.workers.accelerator == "auto" and available)
 
     @property
     def uses_engine(self) -> bool:
-        """Whether any phase of this resolved spec runs FP8 through Transformer Engine."""
+        """Tell whether any phase of this resolved spec runs FP8 through Transformer Engine."""
         precisions = (phase.spec.precision for phase in self.phase_schedule.phases)
         return any(precision.fp8 and precision.fp8_backend == "transformer_engine" for precision in precisions)
 
@@ -247,7 +264,8 @@ class JobSpec(Section):
 
     @rule
     def _profiled_steps_exist(self) -> Iterator[Problem]:
-        if (step := max(self.train.profile_steps, default=0)) > self.total_steps:
+        step = max(self.train.profile_steps, default=0)
+        if step > self.total_steps:
             yield problem("train.profile_steps", f"there is no step {step}; list steps up to {self.total_steps}")
 
     @rule
@@ -258,8 +276,10 @@ class JobSpec(Section):
     @rule
     def _workers_fill_the_layout(self) -> Iterator[Problem]:
         layouts = [overlaid(self.parallel, entry.parallel) for entry in getattr(self, "phases", ())]
+        layouts = layouts or [self.parallel]
         for count in sorted({self.workers.fewest, self.workers.most}):
-            yield from (found for each in layouts or [self.parallel] for found in check_workers(each, count))
+            for layout in layouts:
+                yield from check_workers(layout, count)
 
     @_rule_of_each_phase
     def _sequence_divides(self) -> Iterator[Problem]:

@@ -1,4 +1,4 @@
-"""The `parallel` section, and whether a model can be cut up that way."""
+"""The `parallel` section, and the checks that a model can be sharded that way."""
 
 import math
 from collections.abc import Iterator
@@ -12,40 +12,45 @@ from tiercel.spec.stages import PipelineStages, best_stages, divide_layers
 
 
 class ParallelSpec(Section):
+    """How the model is divided among workers. The workers beyond that are used for data parallelism."""
+
     tensor: Size = 1
-    """Workers that divide each layer's weights. Elsewhere: `--tensor-model-parallel-size`."""
+    """Tensor parallelism: workers that shard each layer's weights. Elsewhere: `--tensor-model-parallel-size`."""
     pipeline: Size = 1
-    """Stages that divide the layers. Elsewhere: `--pipeline-model-parallel-size`."""
+    """Pipeline parallelism: stages that divide the layers. Elsewhere: `--pipeline-model-parallel-size`."""
     expert: Size = 1
-    """Workers that divide the experts. Elsewhere: `--expert-model-parallel-size`."""
+    """Expert parallelism: workers that divide the experts. Elsewhere: `--expert-model-parallel-size`."""
     context: Size = 1
-    """Workers that divide each sample in time. A phase may set it. Elsewhere: `--context-parallel-size`."""
+    """Context parallelism: workers that divide each sample's sequence. A phase may set it.
+    Elsewhere: `--context-parallel-size`."""
     interleave: Size | None = None
-    """Runs of layers on each pipeline stage. Null: on GPUs, as many as shorten a step.
+    """Model chunks (virtual stages) on each pipeline stage. Null: on GPUs, as many as shorten a step.
     Elsewhere: `--num-virtual-stages-per-pipeline-rank`."""
     sequence: Flag | None = None
-    """Tensor ranks also divide time. Null: true where `tensor` is above 1. Elsewhere: `--sequence-parallel`."""
+    """Sequence parallelism: tensor ranks also divide the sequence. Null: true where `tensor` is above 1.
+    Elsewhere: `--sequence-parallel`."""
     distributed_optimizer: Flag = True
-    """Shard the master weights and AdamW's state. Elsewhere: `--use-distributed-optimizer`."""
+    """Shard the master weights and AdamW's state (ZeRO-1). Elsewhere: `--use-distributed-optimizer`."""
 
     @property
     def splits_sequence(self) -> bool:
+        """Tell whether sequence parallelism is on."""
         return self.tensor > 1 and self.sequence is not False
 
     @property
     def smallest_group(self) -> int:
-        """Every worker count is a multiple of this."""
+        """Give the fewest workers that fill this layout. Every worker count is a multiple of it."""
         return self.tensor * self.pipeline * math.lcm(self.context, self.expert)
 
     @property
     def replica_size(self) -> int:
-        """The workers that share a micro-batch."""
+        """Give the number of workers that share a micro-batch."""
         return self.tensor * self.pipeline * self.context
 
     def stages(
         self, model: ModelSpec, moe: MoESpec | None, seq_length: int, micro_batches: int, *, on_gpus: bool
     ) -> PipelineStages:
-        """For a replica that has so many micro-batches in a step."""
+        """Divide the layers among the pipeline stages, for a replica with that many micro-batches in a step."""
         if self.interleave or not on_gpus:
             return divide_layers(model, moe, seq_length, self.pipeline, self.interleave or 1)
         return best_stages(model, moe, seq_length, self.pipeline, micro_batches)
@@ -56,11 +61,12 @@ class ParallelSpec(Section):
             yield problem("interleave", "needs a pipeline; remove it, or raise parallel.pipeline")
 
     def expert_sizes(self, moe: MoESpec | None) -> tuple[int, int]:
-        """Over how many ranks the experts spread, and into how many slices each is cut."""
+        """Give the expert parallel size, and the number of slices that each expert is cut into."""
         return (self.tensor * self.expert, 1) if moe and moe.tp_extend_ep else (self.expert, self.tensor)
 
 
 def check_workers(parallel: ParallelSpec, count: int) -> Iterator[Problem]:
+    """Check that a worker count fills the layout."""
     if count % parallel.smallest_group:
         last = "parallel.expert" if parallel.context == 1 else "lcm(parallel.expert, parallel.context)"
         yield problem(
@@ -71,20 +77,26 @@ def check_workers(parallel: ParallelSpec, count: int) -> Iterator[Problem]:
 
 
 def check_sequence(parallel: ParallelSpec, seq_length: int) -> Iterator[Problem]:
+    """Check that sequence and context parallelism divide the sequence length."""
     if parallel.splits_sequence and seq_length % parallel.tensor:
         yield problem(
             "parallel.tensor",
             f"{parallel.tensor} does not divide batch.seq_length {seq_length}, which parallel.sequence splits; "
             "use a divisor",
         )
-    elif (piece := seq_length // (parallel.tensor if parallel.splits_sequence else 1)) % parallel.context:
-        whole = "batch.seq_length" + " / parallel.tensor" * parallel.splits_sequence
+        return
+    if parallel.splits_sequence:
+        name, length = "batch.seq_length / parallel.tensor", seq_length // parallel.tensor
+    else:
+        name, length = "batch.seq_length", seq_length
+    if length % parallel.context:
         yield problem(
-            "parallel.context", f"{parallel.context} does not divide {whole}, which is {piece}; use a divisor"
+            "parallel.context", f"{parallel.context} does not divide {name}, which is {length}; use a divisor"
         )
 
 
 def check_model(parallel: ParallelSpec, model: ModelSpec, moe: MoESpec | None) -> Iterator[Problem]:
+    """Check that the layout divides the model's widths, vocabulary, layers and experts."""
     tensor = parallel.tensor
     yield from dict.fromkeys(found for kind in model.kinds for found in kind.check_tensor_ranks(tensor))
     for key, size in _inner_widths(model, moe):
@@ -105,7 +117,7 @@ def check_model(parallel: ParallelSpec, model: ModelSpec, moe: MoESpec | None) -
 
 
 def _inner_widths(model: ModelSpec, moe: MoESpec | None) -> Iterator[tuple[str, int]]:
-    """Those that tensor ranks divide."""
+    """Name and give the MLP widths that tensor ranks divide."""
     if not moe or len(moe.layers(model)) < model.num_layers:
         yield "model.ffn_hidden_size", model.mlp_width
     if moe and not moe.tp_extend_ep:

@@ -1,4 +1,4 @@
-"""Each source that a job names in any of its phases."""
+"""Lists the data sources that a job names in any of its phases."""
 
 from typing import Literal, NamedTuple
 
@@ -13,6 +13,8 @@ SourceKey = tuple[str, Reading]
 
 
 class Listed(NamedTuple):
+    """A source, with where the spec names it and the phases that use it."""
+
     source: Source
     role: Role
     data: DataSpec  # of the first phase that has it
@@ -21,30 +23,35 @@ class Listed(NamedTuple):
 
     @property
     def key(self) -> SourceKey:
+        """Give the source's identity, as `key_of` does."""
         return key_of(self.source, self.data)
 
 
 def key_of(source: Source, data: DataSpec) -> SourceKey:
+    """Identify a source by its path and the way that it is read."""
     return source.path, data.reading(source)
 
 
 def data_by_phase(spec: JobSpec) -> list[DataSpec]:
-    """It reads no other section, so it serves a spec in which those are broken."""
+    """Give each phase's `data` section. No other section is read, so those may be broken."""
     return [overlaid(spec.data, entry.data) for entry in getattr(spec, "phases", ())] or [spec.data]
 
 
 def listed_sources(spec: JobSpec, role: Role) -> list[Listed]:
-    """The first phase's list as it is, and then what each later one adds. A manifest stores them in this order."""
+    """List the first phase's sources as they are, then what each later phase adds.
+
+    A manifest stores them in this order.
+    """
     found: list[Listed] = []
     places: dict[tuple[object, ...], list[int]] = {}
     for place, data in enumerate(data_by_phase(spec)):
         is_own = getattr(spec, "phases", ()) and role in spec.phases[place].data
         for index, source in enumerate(getattr(data, role) or ()):
-            key_by_kind = {"text": "text_key", "chat": "chat_template"}.get(source.kind, "")
-            read_by = source.text_key or getattr(data, key_by_kind, None)
+            default_key = {"text": "text_key", "chat": "chat_template"}.get(source.kind, "")
+            read_by = source.text_key or getattr(data, default_key, None)
             key = source.path, source.include, source.format, source.kind, read_by
-            if not place or key not in places:
-                path = (*(("phases", place) if is_own else ()), "data", role, index)
+            if place == 0 or key not in places:
+                path: KeyPath = ("phases", place, "data", role, index) if is_own else ("data", role, index)
                 found.append(Listed(source, role, data, path, places.setdefault(key, [])))
             places[key].append(place)
     return found

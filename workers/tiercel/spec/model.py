@@ -24,7 +24,7 @@ from tiercel.spec.section import (
     rule,
 )
 
-_MOST_KINDS = 16  # in one model; an installed one is tried in a process of its own
+_MAX_KINDS = 16  # in one model; an installed one is tried in a process of its own
 NORM_EPSILON = 1e-6
 
 
@@ -35,17 +35,19 @@ def _known_preset(name: str) -> str:
 
 
 class ModelSpec(Section):
+    """The model's architecture, and where its initial weights come from."""
+
     preset: Annotated[str, AfterValidator(_known_preset)] | None = None
-    """Gives the keys that are left out."""
+    """A published shape, which supplies the keys that are left out."""
     init_from: PathText | None = None
-    """The same, with weights: a RecurrentGemma folder or hub name, or an export.
+    """Supplies the shape and the initial weights: a RecurrentGemma folder or hub name, or an export.
     Elsewhere: `--pretrained-checkpoint`."""
     num_layers: Annotated[Count, Field(le=4096)]
-    """The depth."""
+    """The number of layers."""
     hidden_size: Size
-    """The width."""
+    """The width of the residual stream."""
     num_attention_heads: Size
-    """Query heads."""
+    """The number of query heads."""
     ffn_hidden_size: Size | None = None
     """The MLP's inner width. Null: 3 times `hidden_size`."""
     recurrent_width: Size | None = None
@@ -53,26 +55,26 @@ class ModelSpec(Section):
     num_gate_blocks: Size | None = None
     """Blocks of the RG-LRU's block-diagonal gates. Null: `num_attention_heads`."""
     num_query_groups: Size = 1
-    """Key-value heads."""
+    """The number of key-value heads; 1 is multi-query attention."""
     window_size: NonNegative = 1024
     """Earlier keys that a query sees, besides itself. Elsewhere: NeMo `window_size[0]`."""
     block_pattern: Annotated[tuple[KindName, ...], Field(min_length=1)] = ("recurrent", "recurrent", "attention")
-    """Repeats through the layers; `[recurrent]` is Hawk. Also `global_attention`, which has no window, and
-    [installed blocks](extending.md)."""
+    """The blocks, repeated through the layers; `[recurrent]` is Hawk. Also `global_attention`, which has no window,
+    and [installed blocks](extending.md)."""
     block_options: dict[KindName, Options] = Field(default={})
     """`{NAME: {keyword: value}}`, for installed blocks."""
     vocab_size: Size | None = None
-    """Null: the tokenizer's, or without one a preset's 256,000."""
+    """The vocabulary's size. Null: the tokenizer's, or without one a preset's 256,000."""
     position_embedding_type: Literal["rope", "none"] = "rope"
-    """Or `none`."""
+    """`rope` for rotary embeddings in attention, or `none`."""
     rotary_percentage: Annotated[Positive, Field(le=1)] = 0.5
     """The share of a head that rotates. Elsewhere: `--rotary-percent`."""
     rotary_base: Positive = 10000.0
-    """Of the rotation's wavelengths."""
+    """The base of the rotary wavelengths (RoPE's theta)."""
     logits_soft_cap: Number | None = 30.0
-    """Null or 0: no cap."""
+    """The tanh soft cap on the logits. Null or 0: no cap."""
     scale_embeddings: Flag = True
-    """Multiply by the root of `hidden_size`, rounded to bf16 as in RecurrentGemma."""
+    """Multiply the embeddings by the root of `hidden_size`, rounded to bf16 as in RecurrentGemma."""
     gated_linear_unit: Flag = True
     """GeGLU; false is a plain GeLU MLP."""
     layernorm_zero_centered_gamma: Flag = True
@@ -90,27 +92,32 @@ class ModelSpec(Section):
 
     @property
     def mlp_width(self) -> int:
+        """Give the MLP's inner width."""
         return self.ffn_hidden_size or 3 * self.hidden_size
 
     @property
     def lru_width(self) -> int:
+        """Give the RG-LRU's width."""
         return self.recurrent_width or self.hidden_size
 
     @property
     def gate_blocks(self) -> int:
+        """Give the number of blocks in the RG-LRU's block-diagonal gates."""
         return self.num_gate_blocks or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
+        """Give the width of one attention head."""
         return self.hidden_size // self.num_attention_heads
 
     @property
     def rotary_size(self) -> int:
-        """How many leading coordinates of a head rotate."""
+        """Give the number of a head's leading coordinates that RoPE rotates."""
         return int(self.head_size * self.rotary_percentage) if self.position_embedding_type == "rope" else 0
 
     @property
     def vocabulary(self) -> int:
+        """Give the vocabulary's size, or raise ValueError if neither the key nor a preset sets it."""
         if self.vocab_size is None and self.preset:
             return PRESET_VOCABULARY
         if self.vocab_size is None:
@@ -119,33 +126,39 @@ class ModelSpec(Section):
 
     @property
     def blocks(self) -> tuple[str, ...]:
-        """The name of each layer's kind."""
+        """Give the name of each layer's block."""
         return tuple(map(self.block_at, range(self.num_layers)))
 
     def block_at(self, layer: int) -> str:
+        """Give the name of one layer's block."""
         return self.block_pattern[layer % len(self.block_pattern)]
 
     @property
     def kinds(self) -> list[BlockKind]:
-        """Each that some layer has, once."""
+        """List each kind of block that some layer has, once."""
         return [block_kind(name, self) for name in dict.fromkeys(self.block_pattern[: self.num_layers])]
 
     def kind_at(self, layer: int) -> BlockKind:
+        """Give the kind of one layer's block."""
         return block_kind(self.block_at(layer), self)
 
     @property
     def attends(self) -> bool:
+        """Tell whether any layer has attention."""
         return any(kind.attends for kind in self.kinds)
 
     def check_installed(self, *, by_trial: bool) -> Iterator[Problem]:
-        """Looks at this machine, so it is no rule. A name beyond the last layer must exist too."""
+        """Check that every block in the pattern is installed, even one beyond the last layer.
+
+        The answer depends on this machine, so this is not a `@rule`.
+        """
         for name in dict.fromkeys(self.block_pattern):
             yield from block_kind(name, self).check_installed(by_trial=by_trial)
 
     @rule
     def _kinds_take_their_settings(self) -> Iterator[Problem]:
-        if len(set(self.block_pattern)) > _MOST_KINDS:
-            yield problem("block_pattern", f"may have at most {_MOST_KINDS} kinds of block")
+        if len(set(self.block_pattern)) > _MAX_KINDS:
+            yield problem("block_pattern", f"may have at most {_MAX_KINDS} kinds of block")
             return
         for kind in self.kinds:
             yield from kind.check()

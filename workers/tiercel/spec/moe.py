@@ -15,10 +15,12 @@ _BALANCED_BY_LOSS = ("aux_loss", "seq_aux_loss")
 
 
 class MoESpec(Section):
+    """The mixture of experts that takes the MLP's place in some or all layers."""
+
     num_experts: Annotated[Size, Field(le=4096)]
-    """In each layer that has any. Elsewhere: `--num-experts`."""
+    """The experts in each MoE layer. Elsewhere: `--num-experts`."""
     router_topk: Size = 2
-    """Experts for each token."""
+    """The experts that each token is routed to."""
     layer_freq: Size = 1
     """Layer i, from 0, has experts where i mod this is 0."""
     ffn_hidden_size: Size | None = None
@@ -26,47 +28,54 @@ class MoESpec(Section):
     shared_expert_size: Size | None = None
     """The inner width of an expert that every token passes. Elsewhere: `--moe-shared-expert-intermediate-size`."""
     load_balancing: Literal["aux_loss", "seq_aux_loss", "bias", "sinkhorn", "none"] = "aux_loss"
-    """Or `seq_aux_loss`, `bias`, `sinkhorn`, `none`. Elsewhere: `--moe-router-load-balancing-type`."""
+    """`aux_loss`, `seq_aux_loss`, `bias`, `sinkhorn` or `none`. Elsewhere: `--moe-router-load-balancing-type`."""
     aux_loss_coeff: Number | None = None
-    """Null: 0.01, but 0 under `bias`, `sinkhorn` and `none`."""
+    """The weight of the load-balancing loss. Null: 0.01, but 0 under `bias`, `sinkhorn` and `none`."""
     z_loss_coeff: Number = 0.0
-    """Weighs the router's z-loss."""
+    """The weight of the router's z-loss."""
     capacity_factor: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
-    """Null or negative: dropless. Not with `sinkhorn` or `allgather`. Elsewhere: `--moe-expert-capacity-factor`."""
+    """An expert's capacity, over an even share. Null or negative: dropless. Not with `sinkhorn` or `allgather`.
+    Elsewhere: `--moe-expert-capacity-factor`."""
     pad_to_capacity: Flag | None = None
-    """Null: true where there is a capacity. Elsewhere: `--moe-pad-expert-input-to-capacity`."""
+    """Pad each expert's input to its capacity. Null: true where there is one.
+    Elsewhere: `--moe-pad-expert-input-to-capacity`."""
     drop_policy: Literal["probs", "position"] = "probs"
-    """Or `position`. Elsewhere: `--moe-token-drop-policy`."""
+    """Which tokens a full expert keeps: by `probs`, or by `position`. Elsewhere: `--moe-token-drop-policy`."""
     pre_softmax: Flag | None = None
-    """Softmax before the choice. Null: only for top-1, which needs it. Elsewhere: `--moe-router-pre-softmax`."""
+    """Apply the softmax before the top-k. Null: only for top-1, which needs it.
+    Elsewhere: `--moe-router-pre-softmax`."""
     topk_scaling_factor: Positive | None = None
-    """Multiplies the weights. Elsewhere: `--moe-router-topk-scaling-factor`."""
+    """Multiplies the routing weights. Elsewhere: `--moe-router-topk-scaling-factor`."""
     dispatcher: Literal["alltoall", "allgather"] = "alltoall"
-    """Or `allgather`. Elsewhere: `--moe-token-dispatcher-type`."""
+    """The token dispatcher: `alltoall` or `allgather`. Elsewhere: `--moe-token-dispatcher-type`."""
     tp_extend_ep: Flag = False
     """Tensor ranks hold whole experts. Elsewhere: `--expert-tensor-parallel-size 1`, MindSpeed `--moe-tp-extend-ep`."""
 
     @property
     def aux_weight(self) -> float:
+        """Give the weight of the load-balancing loss."""
         if self.aux_loss_coeff is None:
             return 0.01 if self.load_balancing in _BALANCED_BY_LOSS else 0.0
         return self.aux_loss_coeff
 
     @property
     def has_bias(self) -> bool:
+        """Tell whether a routing bias balances the load."""
         return self.load_balancing == "bias"
 
     @property
     def softmax_first(self) -> bool:
+        """Tell whether the softmax comes before the top-k."""
         return self.router_topk == 1 if self.pre_softmax is None else self.pre_softmax
 
     @property
     def drop_factor(self) -> float | None:
-        """The capacity factor, or None when dropless."""
+        """Give the capacity factor, or None when dropless."""
         return self.capacity_factor if self.capacity_factor and self.capacity_factor > 0 else None
 
     @property
     def pads(self) -> bool:
+        """Tell whether each expert's input is padded to its capacity."""
         return self.drop_factor is not None and self.pad_to_capacity is not False
 
     @property
@@ -74,13 +83,15 @@ class MoESpec(Section):
         return self.load_balancing != "sinkhorn" and self.dispatcher == "alltoall"
 
     def capacity(self, tokens: int, factor: float) -> int:
-        """How many of a micro-batch's tokens one expert takes. No expert gets a token twice."""
+        """Give how many of a micro-batch's tokens one expert takes. No expert gets a token twice."""
         return min(tokens, math.ceil(Fraction(tokens * self.router_topk, self.num_experts) * Fraction(str(factor))))
 
     def expert_width(self, model: ModelSpec) -> int:
+        """Give an expert's inner width."""
         return self.ffn_hidden_size or model.mlp_width
 
     def layers(self, model: ModelSpec) -> range:
+        """Give the indices of the layers that have experts."""
         return range(0, model.num_layers, self.layer_freq)
 
     @rule
@@ -101,12 +112,14 @@ class MoESpec(Section):
     @rule
     def _the_capacity_holds_something(self) -> Iterator[Problem]:
         if self.capacity_factor == 0:
-            dropless = "null for dropless" + " and remove pad_to_capacity" * bool(self.pad_to_capacity)
-            cure = f"a positive factor, or {dropless}" if self._may_drop else dropless
-            yield problem("capacity_factor", f"0 would drop every token; use {cure}")
+            dropless = "null for dropless"
+            if self.pad_to_capacity:
+                dropless += " and remove pad_to_capacity"
+            fix = f"a positive factor, or {dropless}" if self._may_drop else dropless
+            yield problem("capacity_factor", f"0 would drop every token; use {fix}")
         elif self.pad_to_capacity and not self.drop_factor:
-            cure = "set one, or remove this key" if self._may_drop else "remove this key"
-            yield problem("pad_to_capacity", f"needs a positive capacity_factor; {cure}")
+            fix = "set one, or remove this key" if self._may_drop else "remove this key"
+            yield problem("pad_to_capacity", f"needs a positive capacity_factor; {fix}")
 
     @rule
     def _a_capacity_excludes_sinkhorn(self) -> Iterator[Problem]:
@@ -120,7 +133,7 @@ class MoESpec(Section):
 
 
 def shape_of(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any]:
-    """What decides the weights' shapes and meaning, under the key that sets it."""
+    """Give what decides the weights' shapes and meaning, under the key that sets it."""
     plain = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "vocab_size", "gated_linear_unit")
     return {
         **{f"model.{key}": getattr(model, key) for key in (*plain, "layernorm_zero_centered_gamma")},

@@ -1,25 +1,28 @@
-"""A stored spec as a document again, with the overrides of a branch or a resume."""
+"""Applies the overrides of a branch or a resume to a stored spec."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from tiercel.spec.changes import row_of
 from tiercel.spec.documents import merge_overrides
-from tiercel.spec.extension import RATE_KEYS
-from tiercel.spec.history import as_it_was, overlay, phase_keys
+from tiercel.spec.history import LR_KEYS, overlay, phase_keys, pinned_keys
 from tiercel.spec.job import JobSpec
 from tiercel.spec.phase_schedule import without_finished_ramp
 from tiercel.spec.phases import SECTIONS, Keys, displaced_by
 
 
-def _seen_from(spec: JobSpec, step: int) -> dict[str, Any]:
-    """The same job, with the values of the step after that one at the top level. Its past inherits nothing."""
+def _rebased_at(spec: JobSpec, step: int) -> dict[str, Any]:
+    """Give the same job as a document whose top level has the values in force just after that step.
+
+    Its past phases spell out all their keys, so an override of the top level does not reach them.
+    """
     phase_schedule = spec.phase_schedule
-    now, phases = phase_schedule.at(step + 1), list[Keys]()
+    now = phase_schedule.at(step + 1)
+    phases: list[Keys] = []
     for phase in phase_schedule.phases:
         if phase.start.step < step:
             last = min(step, phase.last_step)
-            phases.append({"name": phase.entry.name, "until_step": last, **as_it_was(phase_schedule, phase)})
+            phases.append({"name": phase.entry.name, "until_step": last, **pinned_keys(phase_schedule, phase)})
         if phase.place >= now.place:
             keys = overlay(now.spec, phase_keys(phase.spec))
             if phase is not now:  # what it has set itself stays its own
@@ -38,18 +41,25 @@ def _sets_a_phase_key(changes: Mapping[str, Any]) -> bool:
 
 
 def with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any], step: int = 0) -> dict[str, Any]:
-    """They change the phase that follows that step, and what later phases have in common with it."""
+    """Give a stored spec as a document, with overrides applied after that step.
+
+    They change the phase that follows the step, and what later phases have in common with it.
+    """
     changes: dict[str, Any] = {}
     merge_overrides(changes, overrides)
     document = dict(stored)
     if "phases" not in changes and _sets_a_phase_key(changes) and (step or stored.get("phases")):
-        document = _seen_from(spec := JobSpec.restore(stored), step)
-        if isinstance(batch := changes.get("batch"), dict) and batch.keys() & {"global_batch_size", "micro_batch_size"}:
+        spec = JobSpec.restore(stored)
+        document = _rebased_at(spec, step)
+        batch = changes.get("batch")
+        if isinstance(batch, dict) and batch.keys() & {"global_batch_size", "micro_batch_size"}:
             document["batch"] |= without_finished_ramp(spec.at(step + 1).batch, spec.phase_schedule.after(step).samples)
-    if isinstance(optimizer := changes.get("optimizer"), dict) and optimizer.keys() & set(RATE_KEYS):
+    optimizer = changes.get("optimizer")
+    if isinstance(optimizer, dict) and optimizer.keys() & set(LR_KEYS):
         optimizer.setdefault("decay_from", None)
     for section, keys in changes.items():
         if isinstance(keys, dict) and isinstance(document.get(section), dict) and section != "labels":
             document[section] = document[section] | displaced_by(keys)
-    merge_overrides(document, {"model": {}, "data": {}, **changes})  # copies the sections whose paths are anchored next
+    # The empty overrides copy `model` and `data`, in which a caller may then make paths absolute.
+    merge_overrides(document, {"model": {}, "data": {}, **changes})
     return document

@@ -12,7 +12,7 @@ from tiercel.spec.data import DataSpec, Source
 from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
-from tiercel.spec.optimizer import LENGTHS, OptimizerSpec
+from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.spec.precision import PrecisionSpec
 from tiercel.spec.section import Count, Section, Text, rule
 
@@ -23,8 +23,10 @@ Keys = dict[str, Any]  # of one section, as JSON
 SectionT = TypeVar("SectionT", bound=Section)
 
 # Keys that exclude each other, with the value that stands for absence.
-_RIVALS: list[Keys] = [
-    *({f"{length}_steps": 0 if length == "warmup" else None, f"{length}_tokens": None} for length in LENGTHS),
+_EXCLUSIVE_KEYS: list[Keys] = [
+    {"warmup_steps": 0, "warmup_tokens": None},
+    dict.fromkeys(("lr_decay_steps", "lr_decay_tokens")),
+    dict.fromkeys(("wsd_decay_steps", "wsd_decay_tokens")),
     dict.fromkeys(("rampup_batch_size", "schedule")),
     dict.fromkeys(("validation", "validation_fraction")),
     dict.fromkeys(("max_steps", "max_samples", "max_tokens")),
@@ -37,21 +39,25 @@ def _is_set(value: Any) -> bool:
 
 
 def displaced_by(keys: Mapping[str, Any]) -> Keys:
-    """A new length, ramp or budget replaces the old one, however that was written."""
-    groups = (group for group in _RIVALS if any(_is_set(keys.get(key)) for key in group))
+    """Give the keys that these ones exclude, each with its value for absence.
+
+    A new length, ramp or budget thus replaces the old one, however that was written.
+    """
+    groups = (group for group in _EXCLUSIVE_KEYS if any(_is_set(keys.get(key)) for key in group))
     return {key: absent for group in groups for key, absent in group.items() if key not in keys}
 
 
 def _merged(below: Any, above: Any) -> Any:
-    """Inside a mapping of options, null removes a key."""
+    """Merge one value over another. Inside a mapping of options, null removes a key."""
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
     both = below | {key: _merged(below.get(key), value) for key, value in above.items()}
-    return {key: value for key, value in both.items() if not (key in below and above.get(key, 0) is None)}
+    removed = {key for key, value in above.items() if value is None and key in below}
+    return {key: value for key, value in both.items() if key not in removed}
 
 
 def difference(below: Any, wanted: Any) -> Any:
-    """What to merge over `below`."""
+    """Give what must be merged over `below` to get `wanted`."""
     if not (isinstance(below, dict) and isinstance(wanted, dict)):
         return wanted
     changed = {key: value for key, value in wanted.items() if key not in below or below[key] != value}
@@ -59,6 +65,7 @@ def difference(below: Any, wanted: Any) -> Any:
 
 
 def overlaid(section: SectionT, keys: Keys) -> SectionT:
+    """Give a section with a phase's keys laid over it, without validating the result."""
     if not keys:
         return section
     values = section.restore(displaced_by(keys) | keys)
@@ -67,8 +74,9 @@ def overlaid(section: SectionT, keys: Keys) -> SectionT:
 
 
 def _model_keys(raw: Any) -> Keys:
-    """Null may stand for all of a block's options."""
-    if not (isinstance(raw, Mapping) and isinstance(options := raw.get("block_options"), Mapping)):
+    """Validate a phase's `model` keys, where null may stand for all of a block's options."""
+    options = raw.get("block_options") if isinstance(raw, Mapping) else None
+    if not isinstance(options, Mapping):
         return ModelSpec.parse_some(raw)
     keys = ModelSpec.parse_some({**raw, "block_options": {k: {} if v is None else v for k, v in options.items()}})
     return keys | {"block_options": keys["block_options"] | {k: v for k, v in options.items() if v is None}}
@@ -84,8 +92,10 @@ def _precision_keys(raw: Any) -> Keys:
 
 
 class PhaseSpec(Section):
+    """A part of a run: where it ends, and the keys in which it differs from the top level."""
+
     name: Text | None = None
-    """For metrics. Null: its place, from 0."""
+    """The phase's name in metrics. Null: its index, from 0."""
     until_step: Count | None = None
     """Its last step. The last phase has neither this nor the next key."""
     until_tokens: Count | None = None
@@ -109,10 +119,14 @@ class PhaseSpec(Section):
 
     @property
     def end_key(self) -> str | None:
-        return "until_step" if self.until_step else "until_tokens" if self.until_tokens else None
+        """Give the name of the key that ends this phase, or None if it runs to the job's end."""
+        if self.until_step:
+            return "until_step"
+        return "until_tokens" if self.until_tokens else None
 
     @property
     def has_own_warmup(self) -> bool:
+        """Tell whether the phase sets a warm-up that counts from its own start."""
         return "warmup_from_step" not in self.optimizer and any(key in self.optimizer for key in WARMUP_KEYS)
 
     @rule
@@ -123,5 +137,6 @@ class PhaseSpec(Section):
     @rule
     def _keys_may_change(self) -> Iterator[Problem]:
         for key in (f"{section}.{name}" for section in SECTIONS for name in getattr(self, section, ())):
-            if not (row := row_of(key)).in_phases:
+            row = row_of(key)
+            if not row.in_phases:
                 yield problem(key, f"{row.reason}; set it only at the top level")

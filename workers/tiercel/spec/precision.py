@@ -28,7 +28,7 @@ _ENGINE_RECIPES = ("blockwise", "mxfp8")
 _FP8_KEYS = ("fp8_backend", "fp8_recipe", "fp8_margin", "fp8_wgrad", "first_last_layers_bf16")
 
 
-def _spelt(names: Mapping[str, str]) -> BeforeValidator:
+def _aliases(names: Mapping[str, str]) -> BeforeValidator:
     def canonical(value: Any) -> str:
         name = str(value).removeprefix("torch.")
         return names.get(name, name)
@@ -36,69 +36,71 @@ def _spelt(names: Mapping[str, str]) -> BeforeValidator:
     return BeforeValidator(canonical)
 
 
-_Type = Annotated[Literal["float32", "bfloat16", "float16"], _spelt(_TYPES)]
+_Type = Annotated[Literal["float32", "bfloat16", "float16"], _aliases(_TYPES)]
 _Scale = Annotated[Positive, Field(ge=2**-64, le=2**64)]
 
 
 @cache
 def engine_is_installed() -> bool:
-    """Whether Transformer Engine and its torch extension are there. Neither is imported, so they may yet fail."""
+    """Tell whether Transformer Engine's torch extension is installed. It is not imported, so it may yet fail."""
     return any(distributions(name="transformer_engine_torch"))
 
 
 class PrecisionSpec(Section):
-    mode: Annotated[Literal["auto", "32", "bf16-mixed", "16-mixed"], _spelt(_MODES)] = "auto"
+    """Mixed precision, loss scaling and FP8."""
+
+    mode: Annotated[Literal["auto", "32", "bf16-mixed", "16-mixed"], _aliases(_MODES)] = "auto"
     """`32`, `bf16-mixed` or `16-mixed`. `auto` is bf16 on GPUs or with FP8, and otherwise 32."""
     params_dtype: _Type | None = None
-    """The mode's, or `float32` together with `autocast_enabled`."""
+    """The weights' type: the mode's, or `float32` together with `autocast_enabled`."""
     pipeline_dtype: _Type | None = None
-    """The parameters', or `float32`."""
+    """The type sent between pipeline stages: the weights', or `float32`."""
     autocast_dtype: _Type | None = None
-    """The mode's; no other type is accepted."""
+    """The type under autocast. Only the mode's is accepted."""
     autocast_enabled: Flag = False
     """Run forward passes under `torch.autocast`."""
     grad_reduce_in_fp32: Flag = True
     """Accumulate and reduce gradients in fp32."""
 
     fp16_loss_scale: _Scale | None = None
-    """A fixed scale; null is dynamic."""
+    """A fixed loss scale; null is dynamic."""
     fp16_initial_loss_scale: _Scale = 2.0**32
-    """Where the dynamic scale starts."""
+    """The dynamic loss scale's first value."""
     fp16_min_loss_scale: _Scale = 1.0
-    """Its floor."""
+    """The dynamic loss scale's minimum."""
     fp16_loss_scale_window: Count = 1000
-    """Good steps before it doubles."""
+    """Steps without an overflow before the loss scale doubles."""
     fp16_hysteresis: Count = 2
-    """Skipped steps before it starts to halve."""
+    """Skipped steps before the loss scale starts to halve."""
 
     fp8: Literal["e4m3", "hybrid"] | None = None
-    """`e4m3`, or `hybrid` with e5m2 gradients."""
+    """The FP8 format: `e4m3`, or `hybrid` with e5m2 gradients."""
     fp8_backend: Literal["auto", "transformer_engine", "torch"] = "auto"
     """`auto` is `transformer_engine` where that loads and there are GPUs, else `torch`."""
     fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
-    """Or `tensorwise`, `blockwise`, `mxfp8`."""
+    """The scaling recipe: `delayed`, `tensorwise`, `blockwise` or `mxfp8`."""
     fp8_margin: Annotated[NonNegative, Field(le=16)] = 0
-    """Powers of two of headroom."""
+    """Headroom in the FP8 scales, in powers of two."""
     fp8_amax_history_len: Annotated[Count, Field(le=65536)] = 1
-    """Under `delayed`."""
+    """The length of the amax history, under `delayed`."""
     fp8_amax_compute_algo: Literal["most_recent", "max"] = "most_recent"
-    """Or `max` over that history."""
+    """The amax that sets a scale: the `most_recent`, or the `max` of the history."""
     fp8_wgrad: Flag = True
     """False: weight gradients in half precision."""
     first_last_layers_bf16: Flag = False
     """Keep the next two keys' layers out of FP8; not under `delayed`."""
     num_layers_at_start_in_bf16: NonNegative = 0
-    """With `first_last_layers_bf16`."""
+    """The first layers that stay in bf16, with `first_last_layers_bf16`."""
     num_layers_at_end_in_bf16: NonNegative = 0
-    """With `first_last_layers_bf16`."""
+    """The last layers that stay in bf16, with `first_last_layers_bf16`."""
     fp8_dot_product_attention: Flag = False
-    """Attention in FP8."""
+    """Compute attention in FP8."""
     fp8_multi_head_attention: Flag = False
-    """The same, and its output stays in FP8."""
+    """Compute attention in FP8, and keep its output in FP8."""
     fp8_param_gather: Flag = False
     """Keep and gather dense weights in FP8."""
     reuse_grad_buf_for_mxfp8_param_ag: Flag = False
-    """Required for the key above under `mxfp8`."""
+    """Required for `fp8_param_gather` under `mxfp8`."""
     fp8_params: Annotated[Flag | None, Field(exclude=True)] = None  # kept only where it contradicts its new name
     """The old name of `fp8_param_gather`; it warns."""
 
@@ -117,21 +119,28 @@ class PrecisionSpec(Section):
 
     @property
     def compute_dtype(self) -> str:
+        """Give the name of the dtype that a resolved mode computes in."""
         return _TYPE_OF_MODE[self.mode]
 
     @property
     def fp8_attention(self) -> bool:
+        """Tell whether attention runs in FP8."""
         return self.fp8_dot_product_attention or self.fp8_multi_head_attention
 
     def fp8_layers(self, num_layers: int) -> range:
-        first, end = self.num_layers_at_start_in_bf16, num_layers - self.num_layers_at_end_in_bf16
+        """Give the indices of the layers that run in FP8."""
+        first = self.num_layers_at_start_in_bf16
+        end = num_layers - self.num_layers_at_end_in_bf16
         return range(first, end) if self.fp8 else range(0)
 
     def settled(self, *, on_gpus: bool, has_engine: Callable[[], bool], previous: Self | None = None) -> dict[str, Any]:
         """Give the keys with no `auto` left. A resume reuses what its `previous` start chose."""
         keys = self.model_dump()
         if self.mode == "auto":
-            keys["mode"] = previous.mode if previous else "bf16-mixed" if on_gpus or self.fp8 else "32"
+            if previous:
+                keys["mode"] = previous.mode
+            else:
+                keys["mode"] = "bf16-mixed" if on_gpus or self.fp8 else "32"
         if self.fp8 and self.fp8_backend == "auto":
             if previous and previous.fp8:
                 keys["fp8_backend"] = previous.fp8_backend
@@ -140,6 +149,7 @@ class PrecisionSpec(Section):
         return keys
 
     def describe(self, *, on_gpus: bool) -> str:
+        """Describe a resolved precision in a few words."""
         name = "fp32" if self.mode == "32" else self.mode
         if not self.fp8:
             return name
@@ -148,32 +158,36 @@ class PrecisionSpec(Section):
 
     @property
     def attention_keys(self) -> list[str]:
-        """Those that ask for FP8 attention."""
+        """List the keys that ask for FP8 attention."""
         return self._changed(*_ATTENTION_KEYS)
 
     @property
-    def torch_cure(self) -> str:
-        """All that it takes to do without Transformer Engine."""
-        recipe = " with fp8_recipe tensorwise" * (self.fp8_recipe in _ENGINE_RECIPES)
+    def torch_fallback_advice(self) -> str:
+        """Say what must change for FP8 to run without Transformer Engine."""
+        recipe = " with fp8_recipe tensorwise" if self.fp8_recipe in _ENGINE_RECIPES else ""
         keys = " and ".join(key for key in _ENGINE_KEYS if getattr(self, key, False))  # a refused key is absent
-        return f"use fp8_backend torch{recipe}" + f", without {keys}" * bool(keys)
+        without = f", without {keys}" if keys else ""
+        return f"use fp8_backend torch{recipe}{without}"
 
     @property
     def _mode_of_the_types(self) -> str:
+        """Give the mode that the dtype keys imply."""
         types = (self.autocast_dtype, self.params_dtype, self.pipeline_dtype)
         halves = (mode for mode, own in _TYPE_OF_MODE.items() if mode != "32" and own in types)
         return next(halves, "bf16-mixed" if self.autocast_enabled else "32")
 
     def _changed(self, *keys: str) -> list[str]:
-        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+        return [key for key in keys if not self.is_default(key)]
 
     def _refuse(self, keys: tuple[str, ...], message: str) -> Iterator[Problem]:
+        """Report each of those keys that does not have its default."""
         return (problem(key, message) for key in self._changed(*keys))
 
-    def torch_cannot_serve(self, why_torch: str) -> Iterator[Problem]:
+    def check_torch_backend(self, why_torch: str) -> Iterator[Problem]:
+        """Report the keys that torch's FP8 back end does not support. `why_torch` says why it is in use."""
         if self.fp8_recipe in _ENGINE_RECIPES:
-            cure = "use tensorwise" if self.first_last_layers_bf16 else "use delayed or tensorwise"
-            yield problem("fp8_recipe", f"{self.fp8_recipe} needs Transformer Engine, and {why_torch}; {cure}")
+            fix = "use tensorwise" if self.first_last_layers_bf16 else "use delayed or tensorwise"
+            yield problem("fp8_recipe", f"{self.fp8_recipe} needs Transformer Engine, and {why_torch}; {fix}")
         yield from self._refuse(_ENGINE_KEYS, f"needs Transformer Engine, and {why_torch}; remove the key")
 
     @rule
@@ -188,7 +202,7 @@ class PrecisionSpec(Section):
         if self.autocast_dtype not in (None, own):
             yield problem("autocast_dtype", f"this mode computes in {own}; use that, or remove the key")
         if self.params_dtype not in (None, own, "float32" if self.autocast_enabled else own):
-            other = ", or float32 together with autocast_enabled" * (self.mode != "32")
+            other = ", or float32 together with autocast_enabled" if self.mode != "32" else ""
             yield problem("params_dtype", f"this mode takes {own}{other}")
         if self.pipeline_dtype not in (None, self.params_dtype or own, "float32"):
             yield problem("pipeline_dtype", "would round between stages; use the parameters' type or float32")
@@ -207,18 +221,22 @@ class PrecisionSpec(Section):
     def _fp8_keys_have_an_effect(self) -> Iterator[Problem]:
         if not self.fp8:
             keys = (*_FP8_KEYS, *_HISTORY_KEYS, *_BF16_LAYER_COUNTS, *_ENGINE_KEYS)
-            cure = "remove the key, or set fp8 to e4m3 or hybrid" + " and mode to bf16-mixed" * (self.mode == "32")
-            yield from self._refuse(keys, f"has no effect without FP8; {cure}")
+            fix = "remove the key, or set fp8 to e4m3 or hybrid"
+            if self.mode == "32":
+                fix += " and mode to bf16-mixed"
+            yield from self._refuse(keys, f"has no effect without FP8; {fix}")
             return
         if self.mode == "32":
             yield problem("fp8", "needs a mixed mode, not 32; set mode to bf16-mixed")
         if self.fp8_recipe != "delayed":
             yield from self._refuse(_HISTORY_KEYS, "only fp8_recipe delayed keeps a history; remove the key")
         history = " and ".join(self._changed(*_HISTORY_KEYS))
-        recipe = "fp8_recipe to tensorwise" + f", without {history}" * bool(history)
+        recipe = "fp8_recipe to tensorwise"
+        if history:
+            recipe += f", without {history}"
         if not self.first_last_layers_bf16:
-            cure = "set it to true" + f" and {recipe}" * (self.fp8_recipe == "delayed")
-            yield from self._refuse(_BF16_LAYER_COUNTS, f"needs first_last_layers_bf16; {cure}")
+            fix = f"set it to true and {recipe}" if self.fp8_recipe == "delayed" else "set it to true"
+            yield from self._refuse(_BF16_LAYER_COUNTS, f"needs first_last_layers_bf16; {fix}")
             return
         if self.fp8_recipe == "delayed":
             yield problem("first_last_layers_bf16", f"does not go with fp8_recipe delayed; set {recipe}")
@@ -232,12 +250,12 @@ class PrecisionSpec(Section):
     @rule
     def _the_back_end_serves_the_keys(self) -> Iterator[Problem]:
         if self.fp8 and self.fp8_backend == "torch":
-            yield from self.torch_cannot_serve("the back end is torch")
+            yield from self.check_torch_backend("the back end is torch")
         if self.fp8 and self.fp8_backend == "transformer_engine":
-            cure = f"remove the key, or {self.torch_cure}"
-            yield from self._refuse(("fp8_wgrad",), f"Transformer Engine always has FP8 weight gradients; {cure}")
+            fix = f"remove the key, or {self.torch_fallback_advice}"
+            yield from self._refuse(("fp8_wgrad",), f"Transformer Engine always has FP8 weight gradients; {fix}")
             if self.fp8_recipe != "delayed":
-                yield from self._refuse(("fp8_margin",), f"Transformer Engine has it under delayed only; {cure}")
+                yield from self._refuse(("fp8_margin",), f"Transformer Engine has it under delayed only; {fix}")
 
     @rule
     def _engine_keys_fit_the_recipe(self) -> Iterator[Problem]:

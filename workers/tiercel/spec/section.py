@@ -27,13 +27,12 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError, to_jsonable_python
 
 from tiercel.errors import KeyPath, Problem, SpecError
-from tiercel.spec.characters import UNUSUAL, explain_character
-from tiercel.spec.guesses import unknown_key
+from tiercel.spec.hints import UNUSUAL, explain_character, unknown_key
 from tiercel.spec.urls import path_or_url
 
 Rule = Callable[[Any], Iterable[Problem]]
 RuleT = TypeVar("RuleT", bound=Rule)
-_MOST_GUESSED = 50  # a guess takes milliseconds, and a request may have any number of keys
+_MAX_GUESSED_KEYS = 50  # a guess takes milliseconds, and a request may have any number of keys
 _UNQUOTED = {
     "int_type": r"-?(0|[1-9]\d*)([eE]\+?\d+)?",
     "float_type": r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?",
@@ -41,8 +40,8 @@ _UNQUOTED = {
 }
 
 
-def _whole(value: Any) -> Any:
-    """People write token budgets as 2e9."""
+def _whole_number(value: Any) -> Any:
+    """Accept a float that is whole, because people write token budgets as 2e9."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -54,9 +53,9 @@ def _storable(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return options
 
 
-NonNegative = Annotated[int, Field(strict=True, ge=0, lt=2**63), BeforeValidator(_whole)]
-Count = Annotated[int, Field(strict=True, ge=1, lt=2**63), BeforeValidator(_whole)]
-Size = Annotated[int, Field(strict=True, ge=1, le=2**24), BeforeValidator(_whole)]
+NonNegative = Annotated[int, Field(strict=True, ge=0, lt=2**63), BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(strict=True, ge=1, lt=2**63), BeforeValidator(_whole_number)]
+Size = Annotated[int, Field(strict=True, ge=1, le=2**24), BeforeValidator(_whole_number)]
 Number = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 Flag = Annotated[bool, Field(strict=True)]
@@ -67,12 +66,13 @@ Options = Annotated[dict[KindName, JsonValue], AfterValidator(_storable)]
 
 
 def rule(method: RuleT) -> RuleT:
-    """Mark a method that yields the problems between a section's keys."""
+    """Mark a method as a cross-field check, which yields the problems between a section's keys."""
     method.__dict__["is_rule"] = True
     return method
 
 
 def apply_rules(rules: Iterable[Rule], section: "Section", *, salvaged: bool) -> list[Problem]:
+    """Collect the rules' problems. On a `salvaged` section, a rule stops where it reads a broken key."""
     problems: list[Problem] = []
     for check in rules:
         with suppress(AttributeError) if salvaged else nullcontext():
@@ -81,12 +81,14 @@ def apply_rules(rules: Iterable[Rule], section: "Section", *, salvaged: bool) ->
 
 
 def problems_in(error: ValidationError) -> list[Problem]:
-    return [Problem(line["loc"], line["msg"] + _cure(line), line["type"]) for line in error.errors()]
+    """Convert pydantic's errors into problems."""
+    return [Problem(line["loc"], line["msg"] + _wrong_type_advice(line), line["type"]) for line in error.errors()]
 
 
-def _cure(line: ErrorDetails) -> str:
-    """For a value that looks right to its writer, and was read as another type."""
-    value, kind = line["input"], line["type"]
+def _wrong_type_advice(line: ErrorDetails) -> str:
+    """Give a suffix with the fix for a value that looks right to its writer, but was read as another type."""
+    value = line["input"]
+    kind = line["type"]
     if kind == "string_type" and isinstance(value, bool | int | float):
         return "; put it in quotes"
     if not (isinstance(value, str) and kind.endswith(("_type", "literal_error"))):
@@ -107,11 +109,13 @@ def _takes_null(field: FieldInfo) -> bool:
 
 
 class Section(BaseModel):
+    """A part of a spec, which is frozen and refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, raw: Any, *key: str | int) -> Self:
-        """Validate one section alone; `key` is its place in a job spec."""
+        """Validate one section alone, or raise SpecError. `key` is its place in a job spec."""
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
@@ -119,13 +123,16 @@ class Section(BaseModel):
 
     @classmethod
     def parse_some(cls, raw: Any) -> dict[str, Any]:
-        """Some of its keys, each checked alone, as JSON. For a validator: it raises ValidationError."""
+        """Validate some keys, each alone, and give them as JSON. It raises ValidationError, as a validator must."""
         if not isinstance(raw, Mapping):
             raise PydanticCustomError("model_type", f"expected a mapping with keys from: {', '.join(cls.model_fields)}")
-        found, problems = {}, []
+        found = {}
+        problems = []
         for count, (key, value) in enumerate(raw.items()):
             if key not in cls.model_fields:
-                problems.append(cls._explain(Problem((str(key),), "", "extra_forbidden"), guess=count < _MOST_GUESSED))
+                problems.append(
+                    cls._explain(Problem((str(key),), "", "extra_forbidden"), guess=count < _MAX_GUESSED_KEYS)
+                )
             elif value is None and cls.null_is_absence(key) and not cls.model_fields[key].is_required():
                 found[key] = to_jsonable_python(cls.model_fields[key].default)
             else:
@@ -144,9 +151,13 @@ class Section(BaseModel):
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> Self:
-        """From its own JSON, with no check: a limit that came later must not make a stored run unreadable."""
+        """Rebuild a section from its own JSON without checks, so that a newer limit leaves stored runs readable."""
         values = {key: _restored(cls.model_fields[key].annotation, stored[key]) for key in stored}
         return cast(Self, cls.model_construct(**values))
+
+    def is_default(self, key: str) -> bool:
+        """Tell whether a key has its default value."""
+        return getattr(self, key) == type(self).model_fields[key].default
 
     @classmethod
     def expand(cls, raw: Any) -> Any:
@@ -155,7 +166,7 @@ class Section(BaseModel):
 
     @classmethod
     def _without_nulls(cls, raw: Any) -> Any:
-        """Null brings back the default, also over a preset, unless it means something there."""
+        """Drop each null that stands for the default. It then overrides a preset too."""
         if not isinstance(raw, Mapping):
             return raw
         return {key: value for key, value in raw.items() if value is not None or not cls.null_is_absence(key)}
@@ -163,7 +174,7 @@ class Section(BaseModel):
     @classmethod
     @lru_cache(maxsize=1024)
     def null_is_absence(cls, key: str) -> bool:
-        """Of a dotted key."""
+        """Tell whether null at a dotted key means its default, and is no value in its own right."""
         name, _, rest = str(key).partition(".")
         if name not in cls.model_fields:
             return False
@@ -174,7 +185,7 @@ class Section(BaseModel):
     @classmethod
     @cache
     def dotted_fields(cls) -> Mapping[str, FieldInfo]:
-        """Its own and its subsections'."""
+        """Give its own fields and its subsections', by dotted key."""
         fields = dict(cls.model_fields)
         for name in cls.model_fields:
             if subsection := cls._subsection(name):
@@ -183,8 +194,9 @@ class Section(BaseModel):
 
     @classmethod
     def salvage(cls, raw: Any, broken: Iterable[KeyPath]) -> Self:
-        """The section without its broken keys: reading one of those raises AttributeError."""
-        raw, broken = cls._normalise(raw), list(broken)
+        """Build the section without its broken keys. Reading one of those raises AttributeError."""
+        raw = cls._normalise(raw)
+        broken = list(broken)
         section: Any = cls.model_construct()
         if not isinstance(raw, Mapping):
             vars(section).clear()
@@ -207,7 +219,7 @@ class Section(BaseModel):
         try:
             section = handler(cls._normalise(raw))
         except ValidationError as error:
-            problems = [cls._explain(found, guess=n < _MOST_GUESSED) for n, found in enumerate(problems_in(error))]
+            problems = [cls._explain(found, guess=n < _MAX_GUESSED_KEYS) for n, found in enumerate(problems_in(error))]
             section = cls.salvage(raw, (found.path for found in problems))
         problems += apply_rules(cls._rules(), section, salvaged=bool(problems))
         if problems:
@@ -233,6 +245,7 @@ class Section(BaseModel):
 
     @classmethod
     def _explain(cls, found: Problem, *, guess: bool) -> Problem:
+        """Replace pydantic's message for a missing key, an unknown key or a section that is no mapping."""
         keys = ", ".join(cls.model_fields)
         match found.path, found.kind:
             case (), "model_type":
@@ -242,7 +255,9 @@ class Section(BaseModel):
             case (str(key),), "extra_forbidden":
                 return found._replace(message=unknown_key("", key, cls.dotted_fields()) if guess else "unknown key")
             case (str(name), str(key)), "extra_forbidden" if guess and cls._subsection(name):
-                return found._replace(message=unknown_key(name, key, cls.dotted_fields()))  # now with its neighbours
+                return found._replace(
+                    message=unknown_key(name, key, cls.dotted_fields())
+                )  # with the other sections' keys too
         return found
 
 

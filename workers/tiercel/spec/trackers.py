@@ -13,11 +13,14 @@ _NOT_IN_WANDB = "/\\#?%:"
 
 
 class TrackerSpec(Section):
+    """An experiment tracker's project, to which the job's metrics are sent."""
+
     kind: Literal["mlflow", "wandb"]
     project: Annotated[Text, Field(min_length=1, max_length=128)]
 
     @property
     def key(self) -> str:
+        """Give a short name for this tracker and project that is safe in a file name."""
         return f"{self.kind}-{hashlib.sha256(self.project.encode()).hexdigest()[:12]}"
 
     @rule

@@ -1,4 +1,4 @@
-"""The URLs that may stand where a path does."""
+"""Checks the object store URLs that may stand where a path does."""
 
 import re
 
@@ -9,11 +9,12 @@ _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?P<bucket>[^/]*)(?P<k
 
 
 def is_url(name: str) -> bool:
+    """Tell whether a name begins with a scheme, supported or not."""
     return bool(_URL.match(name))
 
 
 def checked_url(name: str) -> str:
-    """Without its last slash. No error quotes a URL that may hold a secret."""
+    """Check a bucket's URL, and give it without a trailing slash. No error quotes a URL that may hold a secret."""
     url = _URL.match(name)
     if not url or url["scheme"] not in _SCHEMES:
         raise InputError("a URL must begin with s3://, gs:// or az://; copy anything else to one of those, or a folder")
@@ -27,5 +28,5 @@ def checked_url(name: str) -> str:
 
 
 def path_or_url(name: str) -> str:
-    """For a key of the spec. A path stays as it is."""
+    """Check a spec's value if it is a URL. A path stays as it is."""
     return checked_url(name) if is_url(name) else name

@@ -1,4 +1,4 @@
-"""Slips of the editor and of the fingers are named, and null is the default."""
+"""Typos and stray characters are named, and null is the default."""
 
 import re
 
@@ -57,7 +57,7 @@ def refusal(call, *arguments):
         ("name: it\u2019s\nseed: 1: 2\n", 2, "not valid YAML or JSON: mapping values are not allowed here"),
     ],
 )
-def test_a_slip_in_the_text_is_named_with_its_line(text, line, message):
+def test_a_typo_in_the_text_is_named_with_its_line(text, line, message):
     assert refusal(parse_document, text, "job") == f"job, line {line}: {message}"
 
 
@@ -71,7 +71,7 @@ def test_a_slip_in_the_text_is_named_with_its_line(text, line, message):
         ("optimizer.lr=", "there is nothing after =; write a value, or null for the default"),
     ],
 )
-def test_a_slip_in_an_override_is_named(override, message):
+def test_a_typo_in_an_override_is_named(override, message):
     assert refusal(parse_overrides, [override]) == f"--set {override.partition('=')[0]}: {message}"
 
 
@@ -120,7 +120,7 @@ def test_a_dotted_key_in_a_file():
 
 
 @pytest.mark.parametrize(
-    ("override", "cure"),
+    ("override", "fix"),
     [
         ("seed='3'", "write it without quotes"),
         ("data.tokenizer=no", "put it in quotes"),
@@ -130,8 +130,8 @@ def test_a_dotted_key_in_a_file():
         ('seed="3\\u00a0"', NO_BREAK),
     ],
 )
-def test_a_value_of_the_wrong_type_has_a_cure(override, cure):
-    assert refusal(JobSpec.parse, document("x", override)).endswith(cure)
+def test_a_value_of_the_wrong_type_has_a_suggested_fix(override, fix):
+    assert refusal(JobSpec.parse, document("x", override)).endswith(fix)
 
 
 @pytest.mark.parametrize("key", [key for key in JobSpec.dotted_fields() if JobSpec.null_is_absence(key)])

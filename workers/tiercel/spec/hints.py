@@ -1,14 +1,52 @@
-"""What an unknown key may have meant. No guess is better than a wrong one."""
+"""Hints for mistakes in a spec: the key that was probably meant, and characters that only look like plain ones."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
+from typing import TYPE_CHECKING
 
-from pydantic.fields import FieldInfo
+if TYPE_CHECKING:  # pydantic is slow to import, and parsing a document does not need it
+    from pydantic.fields import FieldInfo
 
-_MOST_GUESSES = 3
+# ----- Lookalike characters
+
+# By the plain character: what word processors and web pages put in its place.
+_LOOKALIKES = {
+    " ": "\u00a0\u1680\u2000-\u200a\u202f\u205f\u2800\u3000",
+    '"': "\u00ab\u00bb\u201c-\u201f\u2033\uff02",
+    "'": "\u00b4\u2018-\u201b\u2032\uff07",
+    "-": "\u2010-\u2015\u2212",
+    ":": "\uff1a",
+    ",": "\uff0c",
+    "": "\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u00ad\u034f\u061c\u180e\u200b-\u200f\u2028-\u202e\u2060-\u206f\u3164"
+    "\ufe00-\ufe0f\ufeff\ufffe\uffff\U000e0000-\U000e007f",
+}
+UNUSUAL = re.compile(f"[{''.join(_LOOKALIKES.values())}]")
+
+
+def plain_character(character: str) -> str:
+    """Give the plain character that a lookalike stands for, or "" for an invisible one."""
+    if character == "\t":
+        return " "
+    return next((meant for meant, ranges in _LOOKALIKES.items() if re.match(f"[{ranges}]", character)), "")
+
+
+def explain_character(character: str) -> str:
+    """Name an unusual character, and say how to fix it."""
+    if character == "\t":
+        return "has a tab, which YAML does not take here; replace it with spaces"
+    name = unicodedata.name(character, "control character").lower()
+    meant = plain_character(character)
+    fix = f"replace it with a plain {'space' if meant == ' ' else meant}" if meant else "delete it"
+    return f"has U+{ord(character):04X} ({name}); {fix}"
+
+
+# ----- Unknown keys
+
+_MAX_GUESSES = 3
 _LONGEST_KEY = 64
-# Besides the names that follow "Elsewhere:" in a key's description.
+# Other tools' names for our keys, besides those that follow "Elsewhere:" in a key's description.
 _OTHER_NAMES = {
     "train": "training",
     "data": "dataset datasets",
@@ -36,13 +74,13 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
-def _other_names(key: str, field: FieldInfo) -> list[str]:
+def _other_names(key: str, field: "FieldInfo") -> list[str]:
     elsewhere = (field.description or "").partition("Elsewhere:")[2]
     return [*re.findall(r"`([-\w]+)`", elsewhere), *_OTHER_NAMES.get(key, "").split()]
 
 
 def _is_misspelt(written: list[str], meant: list[str]) -> bool:
-    """Word by word, because min_tokens is close to max_tokens only as a whole."""
+    """Compare word by word, because min_tokens is close to max_tokens only as a whole."""
     least = 0.8 if len(meant) == 1 else 0.75
     return len(written) == len(meant) and all(
         sorted(a) == sorted(b) or (len(a) > 2 and b.startswith(a)) or SequenceMatcher(None, a, b).ratio() >= least
@@ -54,10 +92,11 @@ def _is_part(written: list[str], meant: list[str]) -> bool:
     return set(written) <= set(meant) and 2 * len(written) >= len(meant)
 
 
-def _candidates(section: str, written: list[str], fields: Mapping[str, FieldInfo]) -> Iterator[list[str]]:
-    """From the surest to the least sure."""
+def _candidates(section: str, written: list[str], fields: Mapping[str, "FieldInfo"]) -> Iterator[list[str]]:
+    """Yield lists of keys that may have been meant, from the surest to the least sure."""
     words = {key: _words(key.rpartition(".")[2]) for key in fields}
-    here, letters = [key for key in fields if key.rpartition(".")[0] == section], "".join(written)
+    here = [key for key in fields if key.rpartition(".")[0] == section]
+    letters = "".join(written)
     same = [key for key in fields if letters in ("".join(words[key]), "".join(_words(key)))]
     renamed = [key for key in fields if written in map(_words, _other_names(key, fields[key]))]
     yield [key for key in same if key in here]
@@ -71,20 +110,25 @@ def _candidates(section: str, written: list[str], fields: Mapping[str, FieldInfo
         yield [key for key in fields if _is_misspelt(written, words[key])]
 
 
-def unknown_key(section: str, name: str, fields: Mapping[str, FieldInfo]) -> str:
-    """The message. `section` and the keys of `fields` are dotted."""
+def unknown_key(section: str, name: str, fields: Mapping[str, "FieldInfo"]) -> str:
+    """Write the message for an unknown key, with a guess only if there is a close one.
+
+    `section` and the keys of `fields` are dotted.
+    """
     fields = {key: field for key, field in fields.items() if not field.exclude}
     if not section and "." in name and name in fields:
         parent, _, last = name.rpartition(".")
         return f"unknown key; only an override is written with dots, so put {last} under {parent}"
     written = _words(name) if len(name) <= _LONGEST_KEY else []
     guesses = next(filter(None, _candidates(section, written, fields)), []) if written else []
-    if 0 < len(guesses) <= _MOST_GUESSES:
-        return f"unknown key; did you mean {' or '.join(_seen_from(section, key) for key in guesses)}?"
-    here = (_seen_from(section, key) for key in fields if key.rpartition(".")[0] == section)
+    if 0 < len(guesses) <= _MAX_GUESSES:
+        return f"unknown key; did you mean {' or '.join(_relative_name(section, key) for key in guesses)}?"
+    here = (_relative_name(section, key) for key in fields if key.rpartition(".")[0] == section)
     return f"unknown key; the keys here are: {', '.join(here)}"
 
 
-def _seen_from(section: str, key: str) -> str:
+def _relative_name(section: str, key: str) -> str:
     parent, _, last = key.rpartition(".")
-    return last if parent == section else key if parent else f"{key} at the top level"
+    if parent == section:
+        return last
+    return key if parent else f"{key} at the top level"

@@ -13,7 +13,7 @@ ENDS = "first_last_layers_bf16=true num_layers_at_end_in_bf16=1"
 TORCH = "fp8_backend=torch"
 
 # By section: a fault, the advice, and each way to follow it.
-CURES = {
+FIXES = {
     "model": [
         (
             "recompute_granularity=full activations_checkpoint_recurrent=true",
@@ -83,11 +83,12 @@ CURES = {
 
 def parse(section, settings):
     overrides = [each if "." in each.partition("=")[0] else f"{section}.{each}" for each in settings.split()]
-    return JobSpec.parse(document("x", *["moe.num_experts=4"] * (section == "moe"), *overrides))
+    experts = ["moe.num_experts=4"] if section == "moe" else []
+    return JobSpec.parse(document("x", *experts, *overrides))
 
 
-@pytest.mark.parametrize(("section", "fault", "advice", "ways"), [(s, *case) for s in CURES for case in CURES[s]])
-def test_the_cure_works(section, fault, advice, ways):
+@pytest.mark.parametrize(("section", "fault", "advice", "ways"), [(s, *case) for s in FIXES for case in FIXES[s]])
+def test_the_suggested_fix_works(section, fault, advice, ways):
     with pytest.raises(SpecError, match=advice):
         parse(section, fault)
     for way in ways.split("|"):
