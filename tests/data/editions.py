@@ -12,7 +12,8 @@ from tiercel.spec.job import JobSpec
 
 def stored_spec(edition, source, *overrides):
     """Build a spec as it is read back from a run folder or the database."""
-    return JobSpec.restore(with_init_from(document(source, *overrides, f"data.edition={edition}")))
+    spec = JobSpec.parse(with_init_from(document(source, *overrides, f"data.edition={edition}")))
+    return JobSpec.restore(spec.model_dump(mode="json"))
 
 
 def run_stored_job(edition, run_dir, source, *overrides):

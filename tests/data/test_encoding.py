@@ -97,7 +97,7 @@ def test_bytes_have_no_beginning_token_until_one_is_named(text):
 def test_a_broken_file_beside_the_tokenizer_does_not_change_the_end_token_unseen(tmp_path, letters, name, content):
     (tmp_path / "tokenizer.json").write_text(letters.read_text())
     (tmp_path / name).write_text(content)
-    with pytest.raises(InputError, match=f"{name} may name .* mend or remove it"):
+    with pytest.raises(InputError, match=f"{name} may name .* fix or remove it"):
         load_tokenizer(str(tmp_path))
     (tmp_path / name).unlink()
     assert load_tokenizer(str(tmp_path)).end_of_document == EOS

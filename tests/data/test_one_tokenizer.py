@@ -55,9 +55,9 @@ def test_a_model_takes_no_other_tokenizer_of_the_same_size(tmp_path, text, token
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("tokenizer.model", "is a SentencePiece"), ("t.json", "not valid UTF-8")]
+    ("name", "message"), [("tokenizer.model", "is a SentencePiece"), ("t.json", "if it is not text")]
 )
-def test_a_binary_tokenizer_is_not_told_to_be_saved_as_text(tmp_path, text, name, message):
+def test_a_binary_tokenizer_file_is_explained(tmp_path, text, name, message):
     (tmp_path / name).write_bytes(b"\n\x0e\n\x05<unk>\x15\0\0\x20\xc0")
     with pytest.raises(SpecError, match=message):
         run_job(tmp_path / "run", text, f"data.tokenizer={tmp_path / name}")

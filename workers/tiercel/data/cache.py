@@ -1,5 +1,6 @@
-"""The token cache. An entry holds the tokens of one text file, or of a few small ones, and its name follows from
-their content and encoding.
+"""The token cache, which keeps text from being tokenized twice.
+
+An entry holds the tokens of one text file, or of a few small ones. Its key is a hash of their content and encoding.
 
     digests/STAMP       the digest of files with these names, sizes and versions
     documents/DIGEST    the hashes of a token file's documents
@@ -36,19 +37,22 @@ from tiercel.storage.home import make_private
 from tiercel.storage.parallel import in_order
 
 CACHE_FORMAT = 2
-_QUICK_BYTES = 2**25
-_SMALLEST_ENTRY, _MOST_SMALL_ENTRIES = 2**20, 4096  # bytes of text; entries into which small files are gathered
+_QUICK_BYTES = 2**25  # of text that may be hashed only to count its tokens
+_SMALLEST_ENTRY = 2**20  # bytes of text
+_MAX_SMALL_ENTRIES = 4096  # into which a source's small files are gathered
 SETTLED_AFTER_S = 2  # a file that changes twice within a clock tick would keep its times
 
-# Given a title and a number of bytes, surrounds some work with a function that reports more bytes as done.
+# A progress bar: given a title and a total in bytes, it is a context that yields a function to advance it.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
 
 def no_progress(_title: str, _total: int) -> AbstractContextManager[Callable[[int], None]]:
+    """Show no progress bar."""
     return nullcontext(lambda _: None)
 
 
 def cache_folder() -> Place:
+    """Give the token cache's folder, under TIERCEL_STORE or else Tiercel's home."""
     name = os.environ.get("TIERCEL_STORE") or os.environ.get("TIERCEL_HOME") or "~/.tiercel"
     store = locate(os.path.expanduser(name))  # noqa: PTH111 - it may be a URL
     if isinstance(store, OnDisk) and not os.environ.get("TIERCEL_STORE"):
@@ -57,17 +61,21 @@ def cache_folder() -> Place:
 
 
 def digest_of(*parts: object) -> str:
+    """Hash JSON values into a cache key."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
 
 
 class Draft(NamedTuple):
-    """A pair that is being written."""
+    """A .bin/.idx pair that is being written to a scratch folder, and its place in the cache."""
 
     idx: Path
     target: Place
 
     def publish(self, entry: Place, facts: Sequence[object]) -> None:
-        """Unless another job was first. The entry is the pair's name, and then the facts."""
+        """Move the pair into the cache and write its entry, unless another job was first.
+
+        The entry is a JSON list: the pair's name, and then the facts.
+        """
         halves = {suffix: self.target.with_suffix(suffix) for suffix in (".bin", ".idx")}
         for suffix, half in halves.items():
             half.take(self.idx.with_suffix(suffix))
@@ -78,6 +86,7 @@ class Draft(NamedTuple):
 
 @contextmanager
 def new_pair(cache: Place) -> Iterator[Draft]:
+    """Yield a draft with a random name. Its scratch folder is removed afterwards."""
     target = cache / "tokens" / f"{secrets.token_hex(16)}.idx"
     with target.scratch() as folder:
         yield Draft(folder / "tokens.idx", target)
@@ -85,16 +94,19 @@ def new_pair(cache: Place) -> Iterator[Draft]:
 
 @contextmanager
 def explaining_failure(source: str) -> Iterator[None]:
+    """Turn a lasting OSError of the cache into an InputError that says what to do."""
     try:
         yield
     except OSError as error:
         if is_transient(error):
             raise
-        cure = "make room, or set TIERCEL_STORE"
-        raise InputError(f"cannot cache {source} in {cache_folder()} ({error}); {cure}") from None
+        fix = "make room, or set TIERCEL_STORE"
+        raise InputError(f"cannot cache {source} in {cache_folder()} ({error}); {fix}") from None
 
 
 class Entry(NamedTuple):
+    """The record of some text files' cached tokens."""
+
     pair: str  # its name under tokens/
     tokens: int
     probes: Probes
@@ -102,6 +114,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def read(cls, place: Place) -> Self | None:
+        """Read an entry, or give None if there is none."""
         try:
             pair, tokens, probes, files = json.loads(place.read_bytes())
             return cls(pair, tokens, Probes(*probes), [Tokenized(*file) for file in files])
@@ -112,7 +125,7 @@ class Entry(NamedTuple):
 
 
 class Task(NamedTuple):
-    """The making of one entry. Any machine that sees the files and the cache can do it."""
+    """The tokenizing of one entry's files. Any machine that sees the files and the cache can run it."""
 
     files: Sequence[File]
     encoding: Encoding
@@ -120,26 +133,29 @@ class Task(NamedTuple):
 
     @property
     def size(self) -> int:
+        """Give the bytes of its files."""
         return sum(file.size for file in self.files)
 
     @property
-    def _memo(self) -> Place:
-        marks = [
-            (str(place), size, *(int(mark) if mark.isdecimal() else mark for mark in (written, touched)))
-            for place, (size, written, touched), _ in self.files
-        ]
-        return self.cache / "digests" / digest_of(marks)
+    def _digest_file(self) -> Place:
+        """Give the file that remembers the content's digest for these names, sizes and versions."""
+        stamps = []
+        for file in self.files:
+            marks = [int(mark) if mark.isdecimal() else mark for mark in (file.version.written, file.version.touched)]
+            stamps.append((str(file.place), file.version.size, *marks))
+        return self.cache / "digests" / digest_of(stamps)
 
     def _known_digest(self) -> str | None:
         try:
-            return self._memo.read_bytes().decode()
+            return self._digest_file.read_bytes().decode()
         except FileNotFoundError:
             return None
 
     def _read_digest(self) -> str:
-        """Remembered for as long as the files keep their versions, so that a start does not read the corpus again."""
+        """Hash the files' content, and remember the digest so that the next start does not read the corpus again."""
         changed_at = max(int(file.version.touched or 0) for file in self.files) / 1e9
-        is_settled, digest = time.time() - changed_at > SETTLED_AFTER_S, hashlib.sha256()
+        is_settled = time.time() - changed_at > SETTLED_AFTER_S
+        digest = hashlib.sha256()
         for file in self.files:
             # Every edition shares this digest, and `_key` adds how the later ones read the names.
             digest.update(f"{data_edition_1.named_format(file.place) or 'text'} {file.size}\n".encode())
@@ -147,70 +163,84 @@ class Task(NamedTuple):
                 while block := content.read(2**22):
                     digest.update(block)
         if is_settled:
-            self._memo.write(digest.hexdigest().encode())
+            self._digest_file.write(digest.hexdigest().encode())
         return digest.hexdigest()
 
     def _key(self, content_digest: str, version: int = CACHE_FORMAT) -> str:
-        reading, places = self.encoding.reading, [file.place for file in self.files]
-        names = [(named_format(place, reading), compression_of(place, reading)) for place in places]
-        return digest_of((version, *self.encoding.identity), content_digest, *[names] * (not reading.is_first_edition))
+        reading = self.encoding.reading
+        identity = (version, *self.encoding.identity)
+        if reading.is_first_edition:
+            return digest_of(identity, content_digest)
+        formats = [(named_format(file.place, reading), compression_of(file.place, reading)) for file in self.files]
+        return digest_of(identity, content_digest, formats)
 
     def _entry_file(self, content_digest: str) -> Place:
         return self.cache / "entries" / f"{self._key(content_digest)}.json"
 
     def find(self, *, may_read: bool = False) -> Entry | None:
-        digest = self._known_digest() or (may_read and self._read_digest())
+        """Look up the entry. Without `may_read`, files whose digest is not remembered count as not cached."""
+        digest = self._known_digest()
+        if not digest and may_read:
+            digest = self._read_digest()
         return Entry.read(self._entry_file(digest)) if digest else None
 
     def find_in_format_1(self) -> Place | None:
-        """The .idx. That format had one pair for a whole source."""
+        """Give the .idx of an entry of format 1, which holds a whole source, if there is one."""
         digest = self._known_digest()
         return token_cache_1.find_index(self.cache, self._key(digest, token_cache_1.FORMAT)) if digest else None
 
     def make(self, encode: Encoder, advance: Callable[[int], None]) -> Entry:
+        """Tokenize the files unless they are cached, and give their entry."""
         place = self._entry_file(self._known_digest() or self._read_digest())
         if entry := Entry.read(place):
             advance(self.size)
             return entry
         with new_pair(self.cache) as draft:
             files = tokenize(self.files, draft.idx, self.encoding, encode, advance)
-            (made,) = _probed(locate(draft.idx))
+            made = _open_with_probes(locate(draft.idx))
             draft.publish(place, [made.size, made.probes or Probes(0, 0), files])
-        return self.make(encode, lambda _: None)
+        return self.make(encode, lambda _: None)  # reads back the entry, which may be another job's
 
     def open(self, entry: Entry) -> TokenFile:
+        """Open an entry's tokens. If that fails, say whether the cache is damaged or not shared."""
         try:
             return replace(TokenFile.open(self.cache / "tokens" / f"{entry.pair}.idx"), probes=entry.probes)
         except InputError as error:
             place = self._entry_file(self._known_digest() or self._read_digest())
             if not place.has_appeared():
-                cure = "set TIERCEL_STORE to a bucket, or to a volume that every node mounts there"
-                raise InputError(f"the nodes do not share the token cache {self.cache}; {cure}") from None
+                fix = "set TIERCEL_STORE to a bucket, or to a volume that every node mounts there"
+                raise InputError(f"the nodes do not share the token cache {self.cache}; {fix}") from None
             raise InputError(f"its cached tokens are damaged ({error}); delete {place}") from None
 
 
-def _probed(index: Place) -> list[TokenFile]:
-    return fingerprints.probe([TokenFile.open(index)], vocabulary=None)[1]
+def _open_with_probes(index: Place) -> TokenFile:
+    _, files = fingerprints.probe([TokenFile.open(index)], vocabulary=None)
+    return files[0]
 
 
-# Does tasks of one encoding, tells its second argument how many more bytes are done, and gives the entries in order.
+# Runs tasks of one encoding, reports finished bytes to its second argument, and gives the entries in order.
 Tokenizing = Callable[[Sequence[Task], Callable[[int], None]], list[Entry]]
 
 
 def on_this_machine(tasks: Sequence[Task], advance: Callable[[int], None], processes: int | None = None) -> list[Entry]:
+    """Run the tasks in a pool of local processes, or in this one if the text is small."""
     processes = processes or default_processes(sum(task.size for task in tasks))
-    with encoder(tasks[0].encoding, processes, threads := min(processes, len(tasks))) as encode:
+    threads = min(processes, len(tasks))
+    with encoder(tasks[0].encoding, processes, threads) as encode:
         if threads == 1:
             return [task.make(encode, advance) for task in tasks]
         return list(in_order(lambda task: task.make(encode, advance), tasks, threads))
 
 
 def _split(whole: Task) -> Iterator[Task]:
+    """Split a source into one task for each entry, gathering small files."""
     # A power of two, so that the same files are gathered when a few more are added.
-    least, files, size = max(_SMALLEST_ENTRY, 2 ** (whole.size // _MOST_SMALL_ENTRIES).bit_length()), [], 0
+    min_size = max(_SMALLEST_ENTRY, 2 ** (whole.size // _MAX_SMALL_ENTRIES).bit_length())
+    files, size = [], 0
     for file in whole.files:
         files.append(file)
-        if (size := size + file.size) >= least:
+        size += file.size
+        if size >= min_size:
             yield whole._replace(files=files)
             files, size = [], 0
     if files:
@@ -222,14 +252,16 @@ def _fingerprint(entries: Sequence[Entry]) -> str:
 
 
 def count_cached(files: Sequence[File], encoding: Encoding, *, may_read: bool = True) -> tuple[int, str] | None:
-    """The tokens and their fingerprint, where they are cached and that takes no time to learn."""
+    """Give a source's token count and fingerprint, if it is cached and that can be learnt quickly."""
     whole = Task(files, encoding, cache_folder())
     with suppress(OSError):
         if index := whole.find_in_format_1():
             return TokenFile.open(index).size, ""
-        tasks, is_quick = list(_split(whole)), may_read and whole.size <= _QUICK_BYTES
+        tasks = list(_split(whole))
+        is_quick = may_read and whole.size <= _QUICK_BYTES
         answers = whole.cache.each(lambda task: task.find(may_read=is_quick), tasks)
-        if len(found := list(filter(None, takewhile(bool, answers)))) == len(tasks):
+        found = [entry for entry in takewhile(bool, answers) if entry]  # up to the first that is missing
+        if len(found) == len(tasks):
             return sum(entry.tokens for entry in found), _fingerprint(found)
     return None
 
@@ -237,21 +269,25 @@ def count_cached(files: Sequence[File], encoding: Encoding, *, may_read: bool = 
 def cached_tokens(
     source: str, files: Sequence[File], encoding: Encoding, progress: Progress, tokenizing: Tokenizing = on_this_machine
 ) -> PreparedSource:
-    """Tokenize those of the files for which that has not been done."""
-    whole = Task(files, encoding, cache := cache_folder())
+    """Open a source's tokens in the cache, first tokenizing the files that it lacks."""
+    cache = cache_folder()
+    whole = Task(files, encoding, cache)
     with explaining_failure(source):
         if index := whole.find_in_format_1():
-            old, (pair,) = token_cache_1.read_entry(index), _probed(index)
+            old = token_cache_1.read_entry(index)
+            pair = _open_with_probes(index)
             return PreparedSource([str(index)], old.fingerprint, pair.size, True, old.documents, opened=[pair])
-        found = list(cache.each(Task.find, tasks := list(_split(whole))))
-        made = []
+        tasks = list(_split(whole))
+        found = list(cache.each(Task.find, tasks))
+        made: Iterator[Entry] = iter(())
         if missing := [task for task, entry in zip(tasks, found, strict=True) if not entry]:
             cache.require_put_if_absent()  # which also makes the folder, before NFS remembers that it is not there
             with progress(f"tokenizing {source}", sum(task.size for task in missing)) as advance:
-                made = tokenizing(missing, advance)[::-1]
-        entries = [entry or made.pop() for entry in found]
+                made = iter(tokenizing(missing, advance))
+        entries = [entry or next(made) for entry in found]
         opened = list(cache.each(lambda pair: Task.open(*pair), zip(tasks, entries, strict=True)))
-    require_text(texts := [file for entry in entries for file in entry.files], files)
+    texts = [file for entry in entries for file in entry.files]
+    require_text(texts, files)
     return PreparedSource(
         indexes=[str(file.index.place) for file in opened],
         fingerprint=_fingerprint(entries),

@@ -1,4 +1,4 @@
-"""What the token cache holds, which runs use it, and the removal of the rest."""
+"""Lists the token cache's entries with the runs that use them, and removes the unused ones."""
 
 import json
 import secrets
@@ -15,11 +15,13 @@ from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest
 from tiercel.storage import File, Place
 
-_LONGEST_START_S = 2 * 86_400  # after which a driver that has left no manifest is taken to have been killed
+_START_TIMEOUT_S = 2 * 86_400  # after which a driver that has left no manifest is taken to have been killed
 _KINDS = {"entries": "tokens", "packings": "packed records", "held-out": "held-out set"}
 
 
 class CacheEntry(NamedTuple):
+    """One item of the cache, as `tiercel cache` lists it."""
+
     name: str
     kind: str
     bytes: int
@@ -73,14 +75,18 @@ def _users(other_runs: Iterable[str]) -> dict[str, list[str]]:
 
 def cache_entries(other_runs: Iterable[str] = ()) -> list[CacheEntry]:
     """List the cache's entries, largest first. `other_runs` are folders that may not have registered themselves."""
-    cache, users = cache_folder(), _users(other_runs)
+    cache = cache_folder()
+    users = _users(other_runs)
     by_folder: dict[str, dict[str, File]] = defaultdict(dict)
     for file in cache.files():
-        by_folder[file.place.parts[len(cache.parts)]][file.place.address] = file
-    pairs, found = by_folder.pop("tokens", {}), []
+        top_folder = file.place.parts[len(cache.parts)]
+        by_folder[top_folder][file.place.address] = file
+    pairs = by_folder.pop("tokens", {})
+    found = []
 
     def add(name: str, kind: str, files: list[File], needed_as: str) -> None:
-        size, newest = sum(file.size for file in files), max(file.time for file in files)
+        size = sum(file.size for file in files)
+        newest = max(file.time for file in files)
         found.append(CacheEntry(name, kind, size, newest, users.get(needed_as, []), [file.place for file in files]))
 
     for folder, kind in _KINDS.items():
@@ -101,7 +107,7 @@ def cache_entries(other_runs: Iterable[str] = ()) -> list[CacheEntry]:
 def remove_unused(other_runs: Iterable[str] = ()) -> list[CacheEntry]:
     """Remove the entries that no run folder needs, and give them. A job makes again what it lacks."""
     for note in (cache_folder() / "starting").files():
-        if time.time() - note.time < _LONGEST_START_S:
+        if time.time() - note.time < _START_TIMEOUT_S:
             raise InputError(
                 f"the run in {note.place.read_bytes().decode()} is preparing its data; try again once it has started, "
                 f"or if it was killed delete {note.place}"

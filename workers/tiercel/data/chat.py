@@ -1,4 +1,4 @@
-"""A chat template: how messages become text, and which of that text is the assistant's."""
+"""Chat templates: how messages become text, and which parts of it are the assistant's."""
 
 import atexit
 import json
@@ -19,13 +19,15 @@ Chat = dict[str, Any]  # `messages`, and perhaps `tools`
 
 
 class TemplateFailed(InputError):
+    """A chat template raised an error on a chat, or went over a limit."""
+
     def __init__(self, reason: str, chat: int = 0) -> None:
-        super().__init__(f"the chat template fails ({reason}); mend the chat, or name another in data.chat_template")
-        self.chat = chat  # its place among those that were given
+        super().__init__(f"the chat template fails ({reason}); fix the chat, or name another in data.chat_template")
+        self.chat = chat  # the index of the chat that failed
 
 
 def named_tokens(tokenizer: Tokenizer, rules: TextRules, settings: Mapping[str, Any]) -> dict[str, str]:
-    """`eos_token` and the like, as a template and an export know them. Each is a special token."""
+    """Give the special tokens by their roles, such as `eos_token`, as a chat template and an export name them."""
     added = tokenizer.added_tokens()
     named = {key: value for key, value in settings.items() if key.endswith("_token") and value in added.values()}
     own = {"eos_token": rules.eod_token_id, "bos_token": rules.opening_token}
@@ -33,14 +35,17 @@ def named_tokens(tokenizer: Tokenizer, rules: TextRules, settings: Mapping[str, 
 
 
 class ChatTemplate(NamedTuple):
+    """A Jinja chat template with its variables. It is rendered in a separate process, by `data.rendering`."""
+
     source: str
     variables: dict[str, str]
     special: list[str]  # the spellings of the tokenizer's added tokens
 
     @classmethod
     def among(cls, settings: Mapping[str, Any], tokenizer: Tokenizer, rules: TextRules) -> Self | None:
-        """`settings` are the keys of a tokenizer_config.json."""
-        if isinstance(source := settings.get("chat_template"), list):
+        """Build the default template among the keys of a tokenizer_config.json, or give None if there is none."""
+        source = settings.get("chat_template")
+        if isinstance(source, list):
             source = next((each.get("template") for each in source if each.get("name") == "default"), None)
         if not isinstance(source, str):
             return None
@@ -48,18 +53,19 @@ class ChatTemplate(NamedTuple):
         return cls(source, named_tokens(tokenizer, rules, settings), sorted(special))
 
     def render(self, chats: Sequence[Chat]) -> list[tuple[str, list[tuple[int, int]]]]:
-        """Each one's text, and the characters of the assistant's turns with their endings."""
-        return self._ask("turns", chats)
+        """Render each chat. Give its text, and the character spans of the assistant's turns with their endings."""
+        return self._request("turns", chats)
 
     def prompt(self, chat: Chat) -> str:
-        """Which leaves the assistant's next turn open."""
-        return self._ask("prompt", [chat])[0]
+        """Render a chat with the generation prompt, which opens the assistant's next turn."""
+        return self._request("prompt", [chat])[0]
 
     def closing(self) -> str:
-        """What ends the assistant's turn."""
-        return self._ask("closing", [{}])[0]
+        """Give the text that ends the assistant's turn."""
+        return self._request("closing", [{}])[0]
 
-    def _ask(self, wanted: Literal["turns", "prompt", "closing"], chats: Sequence[Chat]) -> list[Any]:
+    def _request(self, wanted: Literal["turns", "prompt", "closing"], chats: Sequence[Chat]) -> list[Any]:
+        """Send one request to the rendering process, and read an answer for each chat."""
         answers: list[Any] = []
         with _one_request_at_a_time:
             process = _renderer()
@@ -67,17 +73,20 @@ class ChatTemplate(NamedTuple):
             assert process.stdout
             try:
                 print(json.dumps({**self._asdict(), "wanted": wanted, "chats": chats}), file=process.stdin, flush=True)
-                while len(answers) < len(chats) and "answer" in (reply := json.loads(process.stdout.readline())):
+                while len(answers) < len(chats):
+                    reply = json.loads(process.stdout.readline())
+                    if "answer" not in reply:
+                        break
                     answers.append(reply["answer"])
             except (ValueError, BrokenPipeError):
-                from tiercel.data.rendering import MOST_SECONDS
+                from tiercel.data.rendering import MAX_SECONDS
 
-                _retire(process)
+                _stop_renderer(process)
                 if process.returncode != -signal.SIGPROF:
                     raise InputError(f"the process that renders chats ended with status {process.returncode}") from None
-                raise TemplateFailed(f"it takes more than {MOST_SECONDS} s", len(answers)) from None
+                raise TemplateFailed(f"it takes more than {MAX_SECONDS} s", len(answers)) from None
             except BaseException:  # the rest of its replies would be taken for the next request's
-                _retire(process)
+                _stop_renderer(process)
                 raise
         if len(answers) < len(chats):
             raise TemplateFailed(reply["error"], len(answers))
@@ -89,13 +98,14 @@ _one_request_at_a_time = threading.Lock()
 
 @cache
 def _renderer() -> subprocess.Popen[str]:
+    """Start the rendering process, which all templates share."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("rendering.py"))]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    atexit.register(_retire, process)
+    atexit.register(_stop_renderer, process)
     return process
 
 
-def _retire(process: subprocess.Popen[str]) -> None:
+def _stop_renderer(process: subprocess.Popen[str]) -> None:
     _renderer.cache_clear()
     if process.returncode is None:
         process.kill()

@@ -22,24 +22,32 @@ _LONGEST_AT_ONCE = 16 * CHUNK_CHARACTERS  # a tokenizer takes about a hundred by
 
 
 def settled(rules: RulesT, tokenizer: Tokenizer, *, of_a_model: bool) -> RulesT:
-    """With what they leave to the tokenizer filled in. Only a trained model's own may ask for a beginning token."""
-    end, beginning, adds = rules.eod_token_id, rules.bos_token_id, rules.add_bos
-    if adds == "auto":
-        adds = beginning is not None or (of_a_model and tokenizer.adds_beginning())
-    if adds and beginning is None and (beginning := tokenizer.beginning()) is None:
-        raise SpecError([problem("data.add_bos", "the tokenizer names no beginning token; set data.bos_token_id")])
-    end = tokenizer.end_of_document if end is None else end
-    return rules.model_copy(update={"eod_token_id": end, "add_bos": adds, "bos_token_id": beginning})
+    """Fill in the BOS and EOS keys that the rules leave to the tokenizer.
+
+    `add_bos: auto` follows the tokenizer only if that is a pretrained model's, which `of_a_model` says.
+    """
+    bos, add_bos = rules.bos_token_id, rules.add_bos
+    if add_bos == "auto":
+        add_bos = bos is not None or (of_a_model and tokenizer.adds_beginning())
+    if add_bos and bos is None:
+        bos = tokenizer.beginning()
+        if bos is None:
+            raise SpecError([problem("data.add_bos", "the tokenizer names no BOS token; set data.bos_token_id")])
+    eos = tokenizer.end_of_document if rules.eod_token_id is None else rules.eod_token_id
+    return rules.model_copy(update={"eod_token_id": eos, "add_bos": add_bos, "bos_token_id": bos})
 
 
 def tokenizer_for_rules(rules: TextRules, tokenizer: Tokenizer) -> Tokenizer:
+    """Give the tokenizer, set to treat spelt-out special tokens as `special_tokens` says."""
     return tokenizer.with_special_tokens_as_text() if rules.special_tokens == "text" else tokenizer
 
 
 class Encoded(NamedTuple):
+    """A chunk's tokens. Those of text have no BOS and EOS yet."""
+
     file: Place
     tokens: NDArray[Any]
-    ends: NDArray[np.int64]  # of its texts, but for one that goes on
+    ends: NDArray[np.int64]  # the offset at which each text ends, except one that continues in the next chunk
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Encoding:
     def of(
         cls, tokenizer: Tokenizer | None, rules: TextRules, reading: Reading, template: ChatTemplate | None = None
     ) -> Self:
-        """`rules` are settled."""
+        """Build a source's encoding, from rules that `settled` has filled in."""
         if tokenizer is None or rules.eod_token_id is None:
             raise InputError("the tokenizer names no token that ends a document; set data.eod_token_id")
         if reading.kind == "chat" and not template:
@@ -65,21 +73,26 @@ class Encoding:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """Give the type in which the tokens are stored."""
         if self.reading.kind != "text":
             return records.RECORD_TYPE
         return type_for(max(self.tokenizer.vocabulary, self.end_of_document + 1, (self.beginning or 0) + 1))
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """Give this encoding's part of a cache key."""
         tokenizer, reading = self.tokenizer, self.reading
-        known = tokenizer.fingerprint, self.end_of_document, reading.text_key
-        ignores = bool(tokenizer.definition) and not tokenizer.reads_special_tokens
-        newer = self.beginning, ignores, reading.format, reading.is_first_edition
+        basic = tokenizer.fingerprint, self.end_of_document, reading.text_key
+        special_tokens_are_text = bool(tokenizer.definition) and not tokenizer.reads_special_tokens
+        options = self.beginning, special_tokens_are_text, reading.format, reading.is_first_edition
         if reading.kind != "text":
-            return *known, *newer, reading.kind, self.template
-        return known if newer == (None, False, None, True) else (*known, *newer)
+            return *basic, *options, reading.kind, self.template
+        if reading.is_first_edition and self.beginning is None and not (special_tokens_are_text or reading.format):
+            return basic  # the key under which 0.1.0, which had none of the options, cached these tokens
+        return *basic, *options
 
     def encode(self, chunk: Chunk) -> Encoded:
+        """Tokenize a chunk of text, or of SFT records."""
         if self.reading.kind == "text":
             return self._encode_text(chunk)
         if self.template:
@@ -91,16 +104,21 @@ class Encoding:
 
     def _encode_text(self, chunk: Chunk) -> Encoded:
         documents = [list(self._in_parts(text)) for text in chunk.documents(self.reading.text_key)]
-        parts, found, lengths = [part for document in documents for part in document], [], [0]
-        is_long = len(parts) > len(documents)
-        for batch in ([part] for part in parts) if is_long else [parts]:
+        parts = [part for document in documents for part in document]
+        has_long_document = len(parts) > len(documents)
+        batches = [[part] for part in parts] if has_long_document else [parts]  # to bound the tokenizer's memory
+        found = []
+        lengths = [0]
+        for batch in batches:
             tokens, counts = self.tokenizer.encode(batch)
             found.append(tokens.astype(self.dtype))
             lengths += counts
-        lasts = np.cumsum([] if chunk.is_open else list(map(len, documents)), dtype=np.int64)
-        return Encoded(chunk.file, np.concatenate(found), np.cumsum(lengths, dtype=np.int64)[lasts])
+        parts_per_document = [] if chunk.is_open else [len(document) for document in documents]
+        last_parts = np.cumsum(parts_per_document, dtype=np.int64)
+        return Encoded(chunk.file, np.concatenate(found), np.cumsum(lengths, dtype=np.int64)[last_parts])
 
     def _in_parts(self, text: str) -> Iterator[str]:
+        """Split a very long text at places where that leaves its tokens the same."""
         if len(text) <= _LONGEST_AT_ONCE or self.reading.is_first_edition:
             yield text
         else:
@@ -109,34 +127,42 @@ class Encoding:
 
 
 class Framer:
-    """Opens and closes the documents of a stream of chunks. An empty one is left out. Records are whole already."""
+    """Adds BOS and EOS to the documents in a stream of chunks, and drops empty ones. Records pass unchanged."""
 
     def __init__(self, encoding: Encoding) -> None:
-        self._end, self._beginning, self._is_at_start = encoding.end_of_document, encoding.beginning, True
-        tokenizer, is_first_edition = encoding.tokenizer, encoding.reading.is_first_edition
-        self._is_spelt = tokenizer.reads_special_tokens and self._end in tokenizer.added_tokens()
-        self._is_spelt &= not is_first_edition
+        self._eos = encoding.end_of_document
+        self._bos = encoding.beginning
+        self._is_at_start = True  # of a document
+        tokenizer = encoding.tokenizer
+        text_can_spell_eos = tokenizer.reads_special_tokens and self._eos in tokenizer.added_tokens()
+        self._splits_at_eos = text_can_spell_eos and not encoding.reading.is_first_edition
         self._is_text = encoding.reading.kind == "text"
 
     def frame(self, encoded: Encoded) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        """The tokens, and where documents end among them."""
+        """Give the next chunk's tokens with BOS and EOS, and the offsets at which documents end among them."""
         if not self._is_text:
             return encoded.tokens, encoded.ends
-        tokens = np.insert(encoded.tokens, encoded.ends, self._end)
-        closes = encoded.tokens == self._end if self._is_spelt else np.zeros(len(encoded.tokens), bool)
+        tokens = np.insert(encoded.tokens, encoded.ends, self._eos)
+        closes = encoded.tokens == self._eos if self._splits_at_eos else np.zeros(len(encoded.tokens), bool)
         closes = np.insert(closes, encoded.ends, True)
         opens = np.concatenate([[self._is_at_start], closes])
-        self._is_at_start, opens = opens[-1], opens[:-1]
-        if (is_empty := opens & closes).any():
+        self._is_at_start = opens[-1]
+        opens = opens[:-1]
+        is_empty = opens & closes
+        if is_empty.any():
             tokens, opens, closes = tokens[~is_empty], opens[~is_empty], closes[~is_empty]
-        if self._beginning is not None:  # a document that spells it out gets no second one
-            starts = np.flatnonzero(opens & (tokens != self._beginning))
-            tokens, closes = np.insert(tokens, starts, self._beginning), np.insert(closes, starts, False)
+        if self._bos is not None:  # a document that spells it out gets no second one
+            starts = np.flatnonzero(opens & (tokens != self._bos))
+            tokens = np.insert(tokens, starts, self._bos)
+            closes = np.insert(closes, starts, False)
         return tokens, np.flatnonzero(closes) + 1
 
 
 def prompt_tokens(prompts: Sequence[str], tokenizer: Tokenizer, rules: TextRules) -> list[list[int]]:
-    """As documents that begin so would have them."""
-    (tokens, lengths), opening = tokenizer_for_rules(rules, tokenizer).encode(prompts), rules.opening_token
-    each = (part.tolist() for part in np.split(tokens, np.cumsum(lengths[:-1], dtype=int)))
-    return [own if opening is None or own[:1] == [opening] else [opening, *own] for own in each]
+    """Tokenize prompts as the beginnings of documents: with BOS if the rules add one, and without EOS."""
+    tokens, lengths = tokenizer_for_rules(rules, tokenizer).encode(prompts)
+    encoded = [part.tolist() for part in np.split(tokens, np.cumsum(lengths[:-1], dtype=int))]
+    bos = rules.opening_token
+    if bos is None:
+        return encoded
+    return [ids if ids[:1] == [bos] else [bos, *ids] for ids in encoded]

@@ -1,4 +1,4 @@
-"""Whether a source still has the tokens that a run began with. Fingerprints are part of the run folder's format."""
+"""Fingerprints, which tell whether a source still has a run's tokens. They are part of the run folder's format."""
 
 import hashlib
 import json
@@ -14,8 +14,9 @@ from tiercel.storage import File, locate
 from tiercel.storage.scratch import scratch_folder
 
 _READ_WHOLE_UP_TO = 2**30  # bytes of a source
-_PROBES, _PROBE_BYTES = 4096, 2**14  # of a larger one
-_BY_FILE = "files:"
+_PROBES = 4096  # of a larger one
+_PROBE_BYTES = 2**14
+_BY_FILE = "files:"  # marks a fingerprint that is made from each text file's digest
 _TOKENS_AT_ONCE = 2**22
 
 
@@ -24,14 +25,20 @@ def _bytes(files: Sequence[TokenFile]) -> int:
 
 
 def is_read_whole(files: Sequence[TokenFile]) -> bool:
+    """Tell whether a source is small enough for its fingerprint to cover every byte."""
     return _bytes(files) <= _READ_WHOLE_UP_TO
 
 
 def probe(files: Sequence[TokenFile], vocabulary: int | None) -> tuple[str, list[TokenFile]]:
-    """A fingerprint of all of a small source, or of evenly spread probes of a large one; and the files with their
-    own. With a vocabulary, the ids that it reads are checked on the way."""
+    """Fingerprint all of a small source, or evenly spread probes of a large one.
+
+    Also give the files, each with the digest of its own probes. With a vocabulary, check the token ids that are read.
+    """
     filled = [file for file in files if file.size]
-    plan = Probes(2**22, 2**22) if is_read_whole(files) else Probes(_PROBE_BYTES, _bytes(files) // _PROBES // 8 * 8)
+    if is_read_whole(files):
+        plan = Probes(block=2**22, stride=2**22)
+    else:  # a multiple of 8 bytes, so that each probe starts at a token of any type
+        plan = Probes(block=_PROBE_BYTES, stride=_bytes(files) // _PROBES // 8 * 8)
 
     def read(request: tuple[TokenFile, File, tuple[int, int]]) -> tuple[TokenFile, bytes]:
         file, half, (start, stop) = request
@@ -40,7 +47,8 @@ def probe(files: Sequence[TokenFile], vocabulary: int | None) -> tuple[str, list
             file.check_ids(np.frombuffer(content, file.dtype), start // file.dtype.itemsize, vocabulary)
         return file, content
 
-    whole, own = hashlib.sha256(), {file: hashlib.sha256() for file in files}
+    whole = hashlib.sha256()
+    own = {file: hashlib.sha256() for file in files}
     requests = ((file, half, span) for file in filled for half in (file.bin, file.index) for span in plan.spans(half))
     for file, content in files[0].bin.place.each(read, requests):
         whole.update(content)
@@ -49,11 +57,12 @@ def probe(files: Sequence[TokenFile], vocabulary: int | None) -> tuple[str, list
 
 
 def of_text(digests: Iterable[str]) -> str:
-    """From the digest of each file's tokens, so that no one machine has to read them all."""
+    """Fingerprint a text source from the digest of each file's tokens, so that no one machine has to read them all."""
     return _BY_FILE + hashlib.sha256(json.dumps(list(digests)).encode()).hexdigest()
 
 
 def _as_one_pair(source: PreparedSource) -> str:
+    """Give the fingerprint that a source would have as a single .bin/.idx pair."""
     if not source.fingerprint.startswith(_BY_FILE):
         return source.fingerprint
     files = source.opened or [TokenFile.open(locate(index)) for index in source.indexes]
@@ -68,7 +77,7 @@ def _as_one_pair(source: PreparedSource) -> str:
 
 
 def has_same_tokens(before: PreparedSource, now: PreparedSource) -> bool:
-    """Also when the text has been cut into other files, or one of the two is a single pair."""
+    """Tell whether two sources have the same tokens, even if they are split into other files or one is a pair."""
     if before.fingerprint == now.fingerprint:
         return before.digest == now.digest or not (before.digest and now.digest)
     if before.tokens != now.tokens:

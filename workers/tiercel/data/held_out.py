@@ -1,7 +1,7 @@
 """Held-out sets: how one is drawn from a phase's sources, and how its samples are read.
 
 A set is a pair of token files. Each document of the pair is a sample without its padding: its inputs, its labels
-(as `~id` where they do not count) and its positions. The last document holds the hashes of the set's documents.
+(as `~id` where they are masked) and its positions. The last document holds the hashes of the set's documents.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,12 +38,13 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def val_loss_phase(phase_schedule: PhaseSchedule, phase: Phase) -> Phase:
-    """Give the phase whose held-out set `val_loss` is on: the first that has one. Earlier editions take each's own."""
+    """Give the phase whose held-out set `val_loss` is on: the first that has one, or before edition 3 `phase`."""
     if not phase.spec.data.spreads_held_out:
         return phase
-    return next(
-        (each for each in phase_schedule.phases if each.spec.data.validation or phase_schedule.held_out_fraction), phase
-    )
+    for each in phase_schedule.phases:
+        if each.spec.data.validation or phase_schedule.held_out_fraction:
+            return each
+    return phase
 
 
 def _role(phase: Phase) -> Role:
@@ -51,8 +52,9 @@ def _role(phase: Phase) -> Role:
 
 
 def drawn_from(data_schedule: DataSchedule, phase: Phase) -> str:
-    """Digest what decides a phase's held-out set. Phases with the same digest share one."""
-    spec, contents = phase.spec, [source.content for source in data_schedule.sources(phase, _role(phase))]
+    """Hash what decides a phase's held-out set. Phases with the same hash share one."""
+    spec = phase.spec
+    contents = [source.content for source in data_schedule.sources(phase, _role(phase))]
     splits = None if spec.data.validation else [lane.split for lane in data_schedule.mixes(phase.place + 1)[-1].lanes]
     settings = spec.batch.seq_length, spec.data.reset_at_documents, spec.train.val_samples, spec.data.spreads_held_out
     return digest_of(contents, splits, settings)
@@ -70,14 +72,15 @@ class _Choice(NamedTuple):
 
     part: Part
     candidates: list[int]  # samples, the most wanted first; the later ones stand in for those that are all duplicates
-    in_val_loss: int
-    wanted: int
+    in_val_loss: int  # how many samples count in `val_loss`
+    wanted: int  # how many in all; the others count only in the source's own loss
 
 
 def _choose(parts: Sequence[Part], spec: JobSpec) -> Iterator[_Choice]:
     """Draw from the sources in proportion to their size, and then add to each that has got few."""
     sizes = [part.size or int(part.has_rest) for part in parts]
-    limit, blend = spec.train.val_samples or sum(sizes), Blend(sizes)
+    limit = spec.train.val_samples or sum(sizes)
+    blend = Blend(sizes)
     for source, (part, size) in enumerate(zip(parts, sizes, strict=True)):
         in_val_loss = blend.drawn_from(source, min(limit, sum(sizes)))
         wanted = min(size, max(in_val_loss, min(_FEWEST_SAMPLES, limit)))
@@ -85,7 +88,8 @@ def _choose(parts: Sequence[Part], spec: JobSpec) -> Iterator[_Choice]:
         if spec.data.spreads_held_out and size:
             candidates = _spread_order(size, in_val_loss, min(size, max(2 * wanted, _FEWEST_SAMPLES)))
         if wanted == part.size > 0 and part.has_rest:  # a source that is taken whole
-            candidates, wanted = [*candidates, size], wanted + 1
+            candidates.append(size)
+            wanted += 1
         yield _Choice(part, candidates, in_val_loss, wanted)
 
 
@@ -98,6 +102,8 @@ class _Search(NamedTuple):
 
 
 class _Drawing:
+    """Chooses one phase's held-out samples, leaves out documents that are also trained on, and writes the set."""
+
     def __init__(self, spec: JobSpec, data: PreparedData, phase: Phase, progress: Progress) -> None:
         self._spec, self._phase, self._progress = spec, phase, progress
         self._keys = [key_of(source, phase.spec.data) for source in getattr(phase.spec.data, _role(phase))]
@@ -120,6 +126,7 @@ class _Drawing:
         return [_Search(*each) for each in zip(numbers, hashes, is_duplicate, strict=True)]
 
     def _why_overlapping(self, searches: Sequence[_Search]) -> str | None:
+        """Say why the held-out text overlaps the training text too much, or give None."""
         if not self._trained:
             return None
         if not self._phase.spec.data.validation:
@@ -128,40 +135,48 @@ class _Drawing:
                 return "every held-out document is repeated elsewhere in the training sources"
             return None
         for key, search in zip(self._keys, searches, strict=True):
-            duplicates, documents = int(search.is_duplicate.sum()), len(search.numbers)
+            path, _ = key
+            duplicates = int(search.is_duplicate.sum())
+            documents = len(search.numbers)
             if overlap.are_too_many(duplicates, documents):
-                return f"{duplicates:,} of the {documents:,} documents examined in {key[0]} are also in data.sources"
+                return f"{duplicates:,} of the {documents:,} documents examined in {path} are also in data.sources"
             if lines := overlap.shared_lines(key, self._trained):
                 return lines
         return None
 
     def _rows(self, choice: _Choice, left_out: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
-        """Yield each candidate that has a label which counts, as [3, time]."""
+        """Yield each candidate that has an unmasked label, as [3, time]. The documents in `left_out` are masked."""
 
         def read(index: int) -> NDArray[Any] | None:
             sample = choice.part.sample(index, resets=self._phase.spec.data.reset_at_documents, with_mask=True)
-            counts = sample["loss_mask"].copy()
+            loss_mask = sample["loss_mask"].copy()
             if len(left_out):
                 documents = choice.part.label_documents(index)
-                counts[: len(documents)] &= ~np.isin(documents, left_out)
-            labels = np.where(counts, sample["labels"], ~sample["labels"])
+                loss_mask[: len(documents)] &= ~np.isin(documents, left_out)
+            labels = np.where(loss_mask, sample["labels"], ~sample["labels"])
             rows = np.stack([sample["input_ids"], labels, sample["position_ids"]])
-            return rows[:, ~sample["padding_mask"]] if counts.any() else None
+            return rows[:, ~sample["padding_mask"]] if loss_mask.any() else None
 
         found = choice.part.stream.files[0].bin.place.each(read, choice.candidates)
         return (rows for rows in found if rows is not None)
 
     def write(self, index: Path) -> dict[str, Any]:
         """Write the pair, and give the fields of `HeldOutSet` that describe it."""
-        searches, digest, samples = self._search(), hashlib.sha256(), []
+        searches = self._search()
         why_overlapping = self._why_overlapping(searches)
+        digest = hashlib.sha256()
+        samples = []
         with TokenWriter(index, RECORD_TYPE) as writer:
             for choice, search in zip(self._choices, searches, strict=True):
-                left_out, taken = search.numbers[search.is_duplicate & (not why_overlapping)], 0
-                for taken, rows in zip(range(1, choice.wanted + 1), self._rows(choice, left_out), strict=False):
+                # A set that overlaps is refused, or under `allow_overlap` used with its duplicates.
+                left_out = np.empty(0, np.int64) if why_overlapping else search.numbers[search.is_duplicate]
+                taken = 0
+                for rows in islice(self._rows(choice, left_out), choice.wanted):
+                    taken += 1
                     writer.write(rows.flatten(), np.array([rows.size]))
                     if taken <= choice.in_val_loss:
-                        digest.update(rows[1][rows[1] >= 0].astype(RECORD_TYPE).tobytes())
+                        _, labels, _ = rows
+                        digest.update(labels[labels >= 0].astype(RECORD_TYPE).tobytes())
                 samples.append([min(taken, choice.in_val_loss), max(0, taken - choice.in_val_loss)])
             hashes = np.concatenate([search.hashes[~search.is_duplicate] for search in searches])
             closing = np.append(hashes.view(RECORD_TYPE), 0)  # a document cannot be empty
@@ -197,19 +212,21 @@ def draw(spec: JobSpec, data: PreparedData, phase: Phase, progress: Progress = n
 
 
 def cached_index(held_out: HeldOutSet) -> Place:
+    """Give the .idx of a held-out set in the token cache."""
     return cache_folder() / "tokens" / f"{held_out.pair}.idx"
 
 
 def document_hashes(index: Place) -> Hashes:
+    """Read the hashes of a held-out set's documents, which are stored after its samples."""
     file = TokenFile.open(index)
     return file.read(file.document_start(file.documents - 1), file.size - 1).astype(RECORD_TYPE).view(HASH_TYPE)
 
 
 @dataclass(frozen=True)
 class HeldOutSamples(Dataset):
-    """A set's samples at any `seq_length`. `buckets` gives each label's source.
+    """A held-out set as a dataset of any `seq_length`. A sample's `buckets` gives each label's source.
 
-    A longer sample holds several of the set's, each with its own positions, and a shorter one a piece of one.
+    A longer sample packs several of the set's, each with its own positions, and a shorter one is a piece of one.
     """
 
     held_out: HeldOutSet
@@ -228,11 +245,16 @@ class HeldOutSamples(Dataset):
     @cached_property
     def _pieces(self) -> list[tuple[int, int, int]]:
         """List each piece's source, its document in the pair, and its first position there."""
-        pieces, first, is_cut = [], 0, self.seq_length < self.held_out.seq_length
+        pieces = []
+        first = 0
+        is_cut = self.seq_length < self.held_out.seq_length
         edges = self._file.document_starts(0, self._file.documents)
         for source, (counted, further) in enumerate(self.held_out.samples):
-            middle, stop = first + counted, first + counted + further
-            for document in range(first, middle) if self.in_val_loss else range(middle, stop):
+            middle = first + counted
+            stop = middle + further
+            documents = range(first, middle) if self.in_val_loss else range(middle, stop)
+            for document in documents:
+                # A document has three rows: inputs, labels and positions.
                 length = (edges[document + 1] - edges[document]) // 3 if is_cut else 1
                 pieces += [(source, document, start) for start in range(0, length, self.seq_length)]
             first = stop
@@ -248,7 +270,8 @@ class HeldOutSamples(Dataset):
     def __getitem__(self, position: int) -> Sample:
         if not 0 <= position < len(self):
             raise IndexError(position)
-        found, first = [], position * self._pieces_per_sample
+        found = []
+        first = position * self._pieces_per_sample
         for source, document, start in self._pieces[first : first + self._pieces_per_sample]:
             stored = self._file.read(self._file.document_start(document), self._file.document_start(document + 1))
             inputs, labels, positions = stored.reshape(3, -1)[:, start : start + self.seq_length]

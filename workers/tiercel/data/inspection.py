@@ -1,4 +1,4 @@
-"""The samples of any step, as text, with where they came from."""
+"""Decodes the samples of any step, and says where each came from."""
 
 from bisect import bisect_right
 from contextlib import suppress
@@ -26,15 +26,17 @@ from tiercel.storage.parallel import in_order
 
 @dataclass(frozen=True)
 class Part:
-    """Consecutive tokens of a sample of records."""
+    """Consecutive tokens of a sample of records that the loss mask treats alike."""
 
     tokens: int
     text: str
-    counts: bool  # in the loss
+    counts: bool  # whether the loss mask keeps them
 
 
 @dataclass(frozen=True)
 class ShownSample:
+    """One sample of a step, with its place in its source."""
+
     position: int  # in the unskipped stream, as `skip_samples` counts
     source: str
     epoch: int  # of the source, from 0
@@ -50,12 +52,16 @@ class ShownSample:
 
 @dataclass(frozen=True)
 class ShownStep:
+    """The samples of one step, and their hash."""
+
     step: int
     data_hash: str
     samples: list[ShownSample]
 
 
 class _FileNames:
+    """Finds the file that each of a source's documents came from."""
+
     def __init__(self, path: str, reading: Reading, prepared: PreparedSource, stream: Stream) -> None:
         self._files = [file.bin for file in stream.files]
         self._before = [0, *accumulate(file.documents for file in stream.files)]
@@ -64,44 +70,66 @@ class _FileNames:
             self._files = []
             self._before = [0, *accumulate(counts)]
             with suppress(InputError):  # the text may be gone, and its tokens still there
-                self._files = files if len(files := source_files(path, reading)) == len(counts) else []
+                files = source_files(path, reading)
+                if len(files) == len(counts):
+                    self._files = files
 
     def holding(self, document: int) -> str | None:
+        """Name the file that holds a document, or give None if the source's text files are gone."""
         return str(self._files[bisect_right(self._before, document) - 1].place) if self._files else None
 
 
 def _parts(marked: NDArray[Any], tokenizer: Tokenizer) -> list[Part]:
-    runs = ((counts, unmarked(np.array(list(run)))) for counts, run in groupby(marked.tolist(), lambda t: t >= 0))
-    return [Part(len(tokens), tokenizer.decode(tokens.tolist()), counts) for counts, tokens in runs]
+    parts = []
+    for counts, run in groupby(marked.tolist(), lambda token: token >= 0):
+        tokens = unmarked(np.array(list(run))).tolist()
+        parts.append(Part(len(tokens), tokenizer.decode(tokens), counts))
+    return parts
 
 
 def show_step(spec: JobSpec, data: PreparedData, tokenizer: Tokenizer | None, step: int) -> ShownStep:
-    """Past or future: the order follows from the spec."""
+    """Read and decode the samples of a step. It may be a future one, since the order follows from the spec."""
     if not 1 <= step <= spec.total_steps:
         raise InputError(f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
-    corpus, positions = Corpus(spec, data, step), spec.phase_schedule.samples_of(step)
-    train, spec = corpus.train, corpus.phase.spec
+    corpus = Corpus(spec, data, step)
+    positions = spec.phase_schedule.samples_of(step)
+    train = corpus.train
+    spec = corpus.phase.spec
     length = spec.batch.seq_length
     names: dict[int, _FileNames] = {}
 
     def show(consumed: int) -> ShownSample:
         source, epoch, index = train.origin(consumed)
-        path, part = spec.data.sources[source].path, train.parts[source]
+        path = spec.data.sources[source].path
+        part = train.parts[source]
         stream = part.stream
         if source not in names:
             reading = spec.data.reading(spec.data.sources[source])
             names[source] = _FileNames(path, reading, corpus.sources[source], stream)
+        records = parts = None
         if isinstance(stream, PackedStream):
             numbers, _, marked = stream.records(part.source_index(index))
-            tokens, documents = unmarked(marked).tolist(), numbers.tolist()
-            of_records: dict[str, Any] = {"records": documents, "parts": _parts(marked, tokenizer or Tokenizer())}
+            tokens = unmarked(marked).tolist()
+            documents = records = numbers.tolist()
+            parts = _parts(marked, tokenizer or Tokenizer())
         else:
-            sample, ranges, of_records = train[consumed], part.ranges(index), {}
+            sample = train[consumed]
             tokens = [*sample["input_ids"].tolist(), int(sample["labels"][-1])]
+            ranges = part.ranges(index)
             documents = [number for each in ranges for number, _ in stream.documents(each.start, each.stop + 1)]
-        place = (epoch, part.source_index(index), documents[0], documents[-1], names[source].holding(documents[0]))
-        text, padding = tokenizer.decode(tokens) if tokenizer else None, [0] * (length + 1 - len(tokens))
-        return ShownSample(train.skips.position(consumed), path, *place, text, tokens + padding, **of_records)
+        return ShownSample(
+            position=train.skips.position(consumed),
+            source=path,
+            epoch=epoch,
+            sample=part.source_index(index),
+            document=documents[0],
+            last_document=documents[-1],
+            file=names[source].holding(documents[0]),
+            text=tokenizer.decode(tokens) if tokenizer else None,
+            tokens=tokens + [0] * (length + 1 - len(tokens)),
+            records=records,
+            parts=parts,
+        )
 
     samples = [show(positions[0]), *in_order(show, positions[1:], 32 if train.is_remote else 1)]
     return ShownStep(step, data_hash([hash_samples(np.array([sample.tokens for sample in samples]))]), samples)

@@ -1,4 +1,4 @@
-"""What a job does with its data before any worker starts: settle the tokenizer, and find or make the token files."""
+"""Prepares a job's data before any worker starts: loads the tokenizer, and finds or makes the token files."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -28,13 +28,18 @@ _TOKENS_TRIED = 2**20  # of a .bin source, for ids that the tokenizer lacks
 
 
 def stored_tokenizer(folder: RunFolder) -> Tokenizer | None:
-    """The one that the run began with. A run on .bin files may have none."""
+    """Load the tokenizer that a run began with. A run on .bin files may have none."""
     name = folder.read_manifest().spec.data.tokenizer
-    return None if name is None else Tokenizer() if name == "bytes" else JsonTokenizer(folder.tokenizer_file)
+    if name is None:
+        return None
+    return Tokenizer() if name == "bytes" else JsonTokenizer(folder.tokenizer_file)
 
 
 def _needs_the_copy(name: str) -> bool:
-    """A file may have gone with its model's folder, and the hub's may have moved on or be out of reach."""
+    """Tell whether a resume must use the run's copy of its tokenizer.
+
+    A file may have gone with its model's folder, and the hub's may have changed or be out of reach.
+    """
     try:
         return name != "bytes" and (is_hub_name(name) or not tokenizer_file(name))
     except InputError:
@@ -42,15 +47,18 @@ def _needs_the_copy(name: str) -> bool:
 
 
 def _has_text(spec: JobSpec) -> bool:
-    for each in (each for role in ROLES for each in listed_sources(spec, role)):
-        with suppress(InputError):  # a past phase's may be gone
-            if not is_tokenized(source_files(*each.key)):
-                return True
+    for role in ROLES:
+        for each in listed_sources(spec, role):
+            with suppress(InputError):  # a past phase's may be gone
+                if not is_tokenized(source_files(*each.key)):
+                    return True
     return False
 
 
 def find_tokenizer(spec: JobSpec, resumed: RunFolder | None = None) -> Tokenizer | None:
-    name, stored = spec.data.tokenizer, resumed.read_manifest().spec.data if resumed else None
+    """Load a spec's tokenizer. If it names none, that is bytes for text and None for .bin sources alone."""
+    name = spec.data.tokenizer
+    stored = resumed.read_manifest().spec.data if resumed else None
     if name is None:
         begun = spec.model_copy(update={"data": spec.data.as_in(stored)}) if stored else spec
         return Tokenizer() if (stored and stored.tokenizer == "bytes") or _has_text(begun) else None
@@ -89,8 +97,9 @@ def require_runs_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, stored: M
 
 
 def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, begun: JobSpec | None = None) -> JobSpec:
-    """The spec with the keys filled in that default to the tokenizer's, or to those of the run that it goes on with."""
-    raw, data = spec.model_dump(), spec.data.as_in(begun.data) if begun else spec.data
+    """Fill in the vocabulary size, BOS, EOS and the edition, from the tokenizer or from the run that has `begun`."""
+    raw = spec.model_dump()
+    data = spec.data.as_in(begun.data) if begun else spec.data
     size = spec.model.vocab_size
     if spec.model.preset and not size and (begun or not tokenizer):
         size = raw["model"]["vocab_size"] = (begun or spec).model.vocabulary
@@ -98,8 +107,8 @@ def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, begun: JobSpec | 
         data = settled(data, tokenizer, of_a_model=bool(spec.model.init_from))
         needed = max(tokenizer.vocabulary, (data.eod_token_id or 0) + 1, (data.bos_token_id or 0) + 1)
         if size and size < needed:
-            cure = "name its own tokenizer" if spec.model.init_from else "raise it, or leave it null"
-            raise SpecError([problem("model.vocab_size", f"the tokenizer's ids need at least {needed}; {cure}")])
+            fix = "name its own tokenizer" if spec.model.init_from else "raise it, or leave it null"
+            raise SpecError([problem("model.vocab_size", f"the tokenizer's ids need at least {needed}; {fix}")])
         raw["model"]["vocab_size"] = size or needed
         raw["data"]["tokenizer"] = data.tokenizer or "bytes"
     raw["data"] |= {**data.rules, "edition": data.edition or EDITION}
@@ -107,9 +116,10 @@ def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, begun: JobSpec | 
 
 
 def left_out_notes(source: str, listing: Listing) -> Iterator[str]:
+    """Yield a warning for each sort of side file that a source leaves out."""
     for what in dict.fromkeys(listing.left_out.values()):
         names = sorted(str(file).removeprefix(f"{source}/") for file, its in listing.left_out.items() if its == what)
-        more = f" and {len(names) - _NAMED_FILES:,} more" * (len(names) > _NAMED_FILES)
+        more = f" and {len(names) - _NAMED_FILES:,} more" if len(names) > _NAMED_FILES else ""
         yield f"{source} is read without {', '.join(names[:_NAMED_FILES])}{more} ({what})."
 
 
@@ -127,23 +137,26 @@ def source_warnings(spec: JobSpec, step: int = 0, lister: Lister = list_source) 
 
 
 def too_long_note(source: str, seq_length: int, packing: Packing, *, is_estimate: bool = False) -> str:
+    """Word the warning that some of a source's records do not fit in a sample."""
+    about = "About " if is_estimate else ""
     return (
-        f"{'About ' * is_estimate}{packing.too_long:,} of the {packing.records:,} records of {source} have more than "
+        f"{about}{packing.too_long:,} of the {packing.records:,} records of {source} have more than "
         f"{seq_length:,} + 1 tokens, and are left out."
     )
 
 
 def records_left_out(spec: JobSpec, data: PreparedData, step: int = 0) -> Iterator[str]:
-    """Warnings, for the phases after that step."""
+    """Yield warnings of records that are too long for the phases after that step."""
     lengths = {phase.spec.batch.seq_length for phase in spec.phase_schedule.phases if phase.last_step > step}
     for role in ROLES:
         for each, prepared in zip(listed_sources(spec, role), data[role], strict=True):
-            packings = (prepared.packings or {}).items()
-            yield from (too_long_note(each.source.path, n, own) for n, own in packings if own.too_long and n in lengths)
+            for seq_length, packing in (prepared.packings or {}).items():
+                if packing.too_long and seq_length in lengths:
+                    yield too_long_note(each.source.path, seq_length, packing)
 
 
 def packed_lengths(spec: JobSpec, source: Listed) -> tuple[list[int], HoldOut]:
-    """Those at which a source of records is needed, and which of its records are held out."""
+    """Give the sequence lengths at which a source of records is packed, and which of its records are held out."""
     phase_schedule = spec.phase_schedule
     lengths = dict.fromkeys(phase_schedule.phases[place].spec.batch.seq_length for place in source.places)
     fraction = phase_schedule.held_out_fraction if source.role == "sources" else 0.0
@@ -162,7 +175,8 @@ def prepare_source(
 ) -> PreparedSource:
     """Open a source's token files, or make them. Without `reads_all`, a large .bin source is only probed."""
     path, reading = source.key
-    if is_tokenized(files := source_files(path, reading)):
+    files = source_files(path, reading)
+    if is_tokenized(files):
         indexes = [file.place for file in files]
         fingerprint, opened = probe(list(indexes[0].each(TokenFile.open, indexes)), spec.model.vocabulary)
         tokens = sum(file.size for file in opened)
@@ -189,7 +203,10 @@ def prepare_data(
     past: Mapping[KeyPath, PreparedSource] = MappingProxyType({}),
     reads_all: bool = True,
 ) -> PreparedData:
-    """`spec` comes from `with_tokenizer`. The sources in `past` are not read."""
+    """Prepare all training and validation sources, and report their problems together.
+
+    `spec` comes from `with_tokenizer`. The sources in `past` are not read.
+    """
     prepared: PreparedData = {role: [] for role in ROLES}
     problems = []
     for role in ROLES:
@@ -202,21 +219,26 @@ def prepare_data(
                 problems.append(Problem(each.path, str(error)))
             else:
                 prepared[role].append(found)
-    if problems := problems or list(_foreign_tokens(spec, tokenizer, prepared)):
+    if not problems:
+        problems = list(_foreign_tokens(spec, tokenizer, prepared))
+    if problems:
         raise SpecError(problems)
-    first_phase = len(data_by_phase(spec)[0].sources)
-    return prepared | {"sources": _recognized(prepared["sources"], first_phase)}
+    in_first_phase = len(data_by_phase(spec)[0].sources)
+    return prepared | {"sources": _with_twins_marked(prepared["sources"], in_first_phase)}
 
 
 def _foreign_tokens(spec: JobSpec, tokenizer: Tokenizer | None, data: PreparedData) -> Iterator[Problem]:
-    """Find .bin sources that another tokenizer has written than the one that reads the run's text."""
+    """Report .bin sources with ids that the tokenizer of the run's text sources does not have."""
     sources = [pair for role in ROLES for pair in zip(listed_sources(spec, role), data[role], strict=True)]
     if not (tokenizer and spec.data.spreads_held_out and any(source.cached for _, source in sources)):
         return
     vocabulary = max(tokenizer.vocabulary, (spec.data.eod_token_id or 0) + 1, (spec.data.bos_token_id or 0) + 1)
     for listed, source in sources:
         file = next((file for file in source.opened if file.size and not source.cached), None)
-        if file and (largest := file.read(0, min(file.size, _TOKENS_TRIED)).max()) >= vocabulary:
+        if not file:
+            continue
+        largest = file.read(0, min(file.size, _TOKENS_TRIED)).max()
+        if largest >= vocabulary:
             yield Problem(
                 listed.path,
                 f"{listed.source.path} has the id {largest}, and the tokenizer of the other sources "
@@ -231,7 +253,8 @@ def reopened(
     data = {role: list(data[role]) for role in ROLES}
     for role in ROLES:
         for index, each in enumerate(listed_sources(spec, role)):
-            if phase.place in each.places and not (before := data[role][index]).opened:
+            before = data[role][index]
+            if phase.place in each.places and not before.opened:
                 now = prepare_source(spec, each, tokenizer, settings)
                 if not has_same_tokens(before, now):
                     raise SpecError([Problem(each.path, f"{each.source.path} {CHANGED}")])
@@ -239,10 +262,10 @@ def reopened(
     return data
 
 
-def _recognized(sources: list[PreparedSource], first_phase: int) -> list[PreparedSource]:
-    """A later phase's source may have an earlier one's tokens, cut into other files."""
-    found = sources[:first_phase]
-    for source in sources[first_phase:]:
+def _with_twins_marked(sources: list[PreparedSource], in_first_phase: int) -> list[PreparedSource]:
+    """Mark each source of a later phase that has an earlier source's tokens, even if split into other files."""
+    found = sources[:in_first_phase]
+    for source in sources[in_first_phase:]:
         twin = None if source.same_as else next((each for each in found if has_same_tokens(each, source)), None)
         found.append(source._replace(same_as=twin.content) if twin else source)
     return found

@@ -1,4 +1,4 @@
-"""Text, JSONL and Parquet files as a stream of bounded chunks. Parsing is left to whoever tokenizes a chunk."""
+"""Reads text, JSONL and Parquet files as a stream of bounded chunks. The process that tokenizes a chunk parses it."""
 
 import bz2
 import gzip
@@ -10,7 +10,7 @@ import sys
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from tiercel.data.tokenizer import Tokenizer
@@ -22,11 +22,12 @@ from tiercel.storage import File, Place
 
 CHUNK_CHARACTERS = 2**16
 LONGEST_RECORD = 2**26  # characters of a JSONL line, or of a value in Parquet
-_LONGEST_FOR_TUNING = 2**22  # such a record cannot be tokenized in pieces
+_LONGEST_SFT_RECORD = 2**22  # such a record cannot be tokenized in pieces
 _TOO_LONG = f"a record may have at most {LONGEST_RECORD:,} characters; split it, or save it as a text file"
 _SET_THE_KEY = "set data.text_key, or the source's"
 _CONTEXT = 128  # characters on each side of a cut that are tokenized to try it
 _CUTS_TO_TRY = 16
+_LONGEST_UNCUT = 64 * CHUNK_CHARACTERS  # a text with no safe cut is cut anyway at this length
 _JSON_OF_MANY_LINES = re.compile(r"\s*(\[|\{[ \t]*\n)")
 _NOT_SPACE = re.compile(r"\S")
 _LONGEST_JSON = 2**27  # characters of a file that has to be parsed at once
@@ -42,22 +43,26 @@ _SIGNATURES = {
 
 
 class Chunk(NamedTuple):
+    """Consecutive texts or JSON records of one file, which are tokenized together."""
+
     file: Place
     texts: list[str]
-    first_line: int | None = None  # if the texts are JSON lines still
+    first_line: int | None = None  # set if the texts are JSON lines that are still to be parsed
     is_open: bool = False  # its only text is a document that goes on in the next chunk
-    unit: str = "line"
+    unit: str = "line"  # what errors call a text: a line, a record or a row
 
     def documents(self, text_key: str) -> list[str]:
+        """Give the texts, taking each from its record's `text_key` if they are JSON."""
         if self.first_line is None:
             return self.texts
         records = self.objects(f"the key {text_key!r}")
         return [self.text_in(record, text_key, line, _SET_THE_KEY) for line, record in records]
 
     def objects(self, keys: str) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each with the number of its line. `keys` says what is expected of them."""
+        """Parse the JSON records, and yield each with its line number. `keys` tells an error what was expected."""
         for number, text in enumerate(self.texts, self.first_line or 1):
-            if not (line := text.strip().removeprefix("\ufeff")):
+            line = text.strip().removeprefix("\ufeff")  # concatenated files have a byte-order mark each
+            if not line:
                 continue
             try:
                 record = json.loads(line, strict=False)
@@ -65,29 +70,34 @@ class Chunk(NamedTuple):
                 fault = f"not valid JSON ({getattr(error, 'msg', error)}); write one whole object on each line"
                 raise self.fault(number, fault) from None
             if not isinstance(record, dict):
-                raise self.fault(number, f"expected an object with {keys}; mend or remove the {self.unit}")
+                raise self.fault(number, f"expected an object with {keys}; fix or remove the {self.unit}")
             yield number, record
 
     def text_in(self, record: dict[str, Any], key: str, line: int, if_missing: str = "add it") -> str:
+        """Give a record's value for a key, and refuse one that is missing or is not valid text."""
         if key not in record:
             raise self.fault(line, f"there is no key {key!r}, only {', '.join(map(repr, record))[:200]}; {if_missing}")
-        if not isinstance(text := record[key], str):
-            raise self.fault(line, f"{key!r} is {json.dumps(text)[:40]}, not text; mend or remove the {self.unit}")
+        text = record[key]
+        if not isinstance(text, str):
+            raise self.fault(line, f"{key!r} is {json.dumps(text)[:40]}, not text; fix or remove the {self.unit}")
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise self.fault(line, "the text has half of a surrogate pair; mend or remove the line") from None
+            raise self.fault(line, "the text has half of a surrogate pair; fix or remove the line") from None
         return text
 
     def fault(self, line: int, message: str) -> InputError:
+        """Build an error that names the file and the line."""
         return InputError(f"{self.file}, {self.unit} {line}: {message}")
 
 
 def read_chunks(
     stored: File, reading: Reading, tokenizer: Tokenizer, advance: Callable[[int], None]
 ) -> Generator[Chunk, None, None]:
-    """`advance` is told how many more bytes of the file are done."""
-    file, kind, done = stored.place, named_format(stored.place, reading), 0
+    """Yield a file's chunks, and report to `advance` how many more of its bytes are done."""
+    file = stored.place
+    kind = named_format(file, reading)
+    done = 0
     try:
         with stored.open() as raw:
             if kind == "parquet":
@@ -105,31 +115,34 @@ def read_chunks(
         if is_transient(error):
             raise
         raise InputError(
-            f"{file} cannot be read beyond byte {done} ({error}); copy it again, or mend its name"
+            f"{file} cannot be read beyond byte {done} ({error}); copy it again, or fix its name"
         ) from None
     advance(stored.size - done)
 
 
 def _short_enough(chunk: Chunk) -> Chunk:
+    """Give a chunk of SFT records back, unless one is too long to tokenize."""
     for line, text in enumerate(chunk.texts, chunk.first_line or 1):
-        if len(text) > _LONGEST_FOR_TUNING:
-            raise chunk.fault(line, f"such a record may have at most {_LONGEST_FOR_TUNING:,} characters; remove it")
+        if len(text) > _LONGEST_SFT_RECORD:
+            raise chunk.fault(line, f"such a record may have at most {_LONGEST_SFT_RECORD:,} characters; remove it")
     return chunk
 
 
 def _read_errors() -> tuple[type[Exception], ...]:
+    errors = (OSError, EOFError, UnicodeDecodeError, lzma.LZMAError, zlib.error)
     zstd = sys.modules.get("backports.zstd")  # it is imported only for a file that needs it
-    return OSError, EOFError, UnicodeDecodeError, lzma.LZMAError, zlib.error, *([zstd.ZstdError] if zstd else [])
+    return (*errors, zstd.ZstdError) if zstd else errors
 
 
 def _open_zstd(raw: IO[bytes]) -> Any:
-    """Large public dumps are made with `zstd --long=31`, whose window a decoder refuses unless it is told."""
+    """Open a zstd stream, allowing the window of `zstd --long=31`, with which large public dumps are made."""
     from backports import zstd
 
     return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 def _as_text(file: Place, raw: IO[bytes], reading: Reading) -> io.TextIOWrapper:
+    """Decompress and decode a file. Refuse one whose first bytes show that its name is wrong."""
     openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zstd": _open_zstd}
     compression = compression_of(file, reading)
     plain: Any = openers[compression](raw) if compression else raw
@@ -137,11 +150,12 @@ def _as_text(file: Place, raw: IO[bytes], reading: Reading) -> io.TextIOWrapper:
     for signature, fault in _SIGNATURES.items():
         if buffered.peek(8).startswith(signature):
             raise InputError(f"{file} {fault}")
-    # Bad bytes become lone surrogates, so that `_check` can tell their line.
+    # Bad bytes become lone surrogates, so that `_require_utf8` can tell their line.
     return io.TextIOWrapper(buffered, encoding_of(buffered.peek(4), str(file)), errors="surrogateescape")
 
 
-def _check(file: Place, text: str, first_line: int) -> None:
+def _require_utf8(file: Place, text: str, first_line: int) -> None:
+    """Refuse text in which decoding has escaped a bad byte, and name its line."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -152,7 +166,9 @@ def _check(file: Place, text: str, first_line: int) -> None:
 
 
 def _lines(file: Place, text: io.TextIOWrapper, reading: Reading) -> Iterator[Chunk]:
-    line, limit = 1, -1 if reading.is_first_edition else LONGEST_RECORD + 1
+    """Read a JSONL file in chunks of whole lines."""
+    line = 1
+    limit = -1 if reading.is_first_edition else LONGEST_RECORD + 1  # to `readline`, -1 is no limit
     while block := text.read(CHUNK_CHARACTERS):
         if line == 1 and _JSON_OF_MANY_LINES.match(block):
             yield from _whole_json(file, block + text.read(_LONGEST_JSON))
@@ -162,7 +178,7 @@ def _lines(file: Place, text: io.TextIOWrapper, reading: Reading) -> Iterator[Ch
             lines.append(last + text.readline(limit).removesuffix("\n"))
             if 0 < limit <= len(lines[-1]):
                 raise InputError(f"{file}, line {line + len(lines) - 1}: {_TOO_LONG}")
-        _check(file, "\n".join(lines), line)
+        _require_utf8(file, "\n".join(lines), line)
         yield Chunk(file, lines, line)
         line += len(lines)
 
@@ -174,13 +190,15 @@ def _whole_json(file: Place, text: str) -> Iterator[Chunk]:
             f"{file} is a JSON array or indented JSON, which may have at most {_LONGEST_JSON:,} characters; write a "
             "record on each line, as `jq -c '.[]'` does of an array"
         )
-    _check(file, text, 1)
-    decoder, records, at = json.JSONDecoder(strict=False), [], 0
+    _require_utf8(file, text, 1)
+    decoder = json.JSONDecoder(strict=False)
+    records = []
+    at = 0
     while value_start := _NOT_SPACE.search(text, at):
         try:
             value, at = decoder.raw_decode(text, value_start.start())
         except (json.JSONDecodeError, RecursionError) as error:
-            fault = f"not valid JSON ({getattr(error, 'msg', error)}); mend it there"
+            fault = f"not valid JSON ({getattr(error, 'msg', error)}); fix it there"
             raise InputError(f"{file}, line {getattr(error, 'lineno', 1)}: {fault}") from None
         records += value if isinstance(value, list) else [value]
     for first in range(0, len(records), _RECORDS_PER_CHUNK):
@@ -189,12 +207,16 @@ def _whole_json(file: Place, text: str) -> Iterator[Chunk]:
 
 
 def _refuse_records(file: Place, beginning: str, reading: Reading, *, is_named: bool) -> None:
-    """Records that are read as one text would train on their syntax. A name that says text needs more proof."""
-    first, as_text = beginning.lstrip().partition("\n")[0], "or `format: text` to train on it as it is"
+    """Refuse JSON that would be read as one text, which would train on its syntax.
+
+    A file whose name says that it is text is refused only if its first line also has the text key.
+    """
+    first, _, _ = beginning.lstrip().partition("\n")
+    as_text = "or `format: text` to train on it as it is"
     if not is_named and reading.edition > 2 and re.match(r'\s*\[\s*\{\s*"', beginning):
         raise InputError(f"{file} looks like a JSON array; give its source `format: jsonl`, {as_text}")
     is_json = bool(re.match(r'\{\s*"', first)) and (not is_named or f'"{reading.text_key}"' in first)
-    if is_json and "\n" in beginning.strip():  # or the line may go on
+    if is_json and "\n" in beginning.strip():  # only a whole line can be parsed
         is_json = False
         with suppress(ValueError, RecursionError):
             is_json = isinstance(json.loads(first, strict=False), dict)
@@ -205,7 +227,7 @@ def _refuse_records(file: Place, beginning: str, reading: Reading, *, is_named: 
 def _text(
     file: Place, text: io.TextIOWrapper, tokenizer: Tokenizer, reading: Reading, *, is_named: bool
 ) -> Iterator[Chunk]:
-    """A text file is one document, of any size."""
+    """Read a text file, which is one document of any size."""
     first = text.read(CHUNK_CHARACTERS)
     if not (reading.format or reading.is_first_edition):
         _refuse_records(file, first, reading, is_named=is_named)
@@ -213,7 +235,7 @@ def _text(
     def blocks() -> Iterator[str]:
         line = 1
         for block in chain([first], iter(lambda: text.read(CHUNK_CHARACTERS), "")):
-            _check(file, block, line)
+            _require_utf8(file, block, line)
             line += block.count("\n")
             yield block
 
@@ -221,33 +243,37 @@ def _text(
 
 
 def pieces_of(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
-    """One text in pieces that can be tokenized apart, each with whether another follows."""
+    """Split one text into pieces that can be tokenized apart. Yield each with whether another follows."""
     pending = ""
     for block in blocks:
         pending += block
         if len(block) == CHUNK_CHARACTERS and (cut := _safe_cut(pending, tokenizer)):
-            yield pending[: cut[0]], True
-            pending = pending[cut[1] :]
+            end, next_start = cut
+            yield pending[:end], True
+            pending = pending[next_start:]
     yield pending, False
 
 
 def _safe_cut(text: str, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """Where a piece can end and the next begin, so that their tokens are those of the uncut text."""
+    """Find where a piece can end and the next begin, so that their tokens are those of the uncut text."""
     last = len(text) - _CONTEXT
     gaps = (at for at in range(last, last - CHUNK_CHARACTERS // 2, -1) if text[at].isspace())
-    for _, end in zip(range(_CUTS_TO_TRY), gaps, strict=False):
+    for end in islice(gaps, _CUTS_TO_TRY):
         left, right = text[end - _CONTEXT : end], text[end : end + _CONTEXT]
-        whole = tokenizer.encode([left + right])[0].tolist()
+        whole, _ = tokenizer.encode([left + right])
         for skipped in (0, 1):  # some tokenizers put a space before every text
-            if tokenizer.encode([left, right[skipped:]])[0].tolist() == whole:
+            apart, _ = tokenizer.encode([left, right[skipped:]])
+            if apart.tolist() == whole.tolist():
                 return end, end + skipped
-    return (last, last) if len(text) >= 64 * CHUNK_CHARACTERS else None
+    return (last, last) if len(text) >= _LONGEST_UNCUT else None
 
 
 def _parquet(file: Place, raw: IO[bytes], reading: Reading) -> Iterator[Chunk]:
+    """Read a Parquet file's text column, or for SFT records its whole rows as JSON."""
     import pyarrow.parquet
 
-    row, key = 1, reading.text_key
+    row = 1
+    key = reading.text_key
     try:
         table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
         if reading.kind != "text":
@@ -256,7 +282,8 @@ def _parquet(file: Place, raw: IO[bytes], reading: Reading) -> Iterator[Chunk]:
                 yield Chunk(file, lines, row, unit="row")
                 row += len(lines)
             return
-        if key not in (names := table.schema_arrow.names):
+        names = table.schema_arrow.names
+        if key not in names:
             raise InputError(f"{file}: there is no column {key!r}, only {', '.join(map(repr, names))}; {_SET_THE_KEY}")
         for batch in table.iter_batches(_RECORDS_PER_CHUNK, columns=[key]):
             texts = batch.column(0).to_pylist()

@@ -1,6 +1,5 @@
-"""What came with a run's tokenizer and model, and its chat templates. The run keeps them, and exports carry them."""
+"""A run's tokenizer settings, generation settings and chat templates. The run stores them, and exports carry them."""
 
-from contextlib import suppress
 from typing import Any
 
 from tiercel.data.chat import ChatTemplate
@@ -16,39 +15,51 @@ from tiercel.storage import locate
 
 # `tokenizer` and `generation` have the keys of transformers' two files, and `templates` a text for each path.
 Settings = dict[str, Any]
-NO_SETTINGS: Settings = {"tokenizer": {}, "generation": {}}  # as the first release kept
+NO_SETTINGS: Settings = {"tokenizer": {}, "generation": {}}  # of a run of 0.1.0, which stored none
 
 
 def first_settings(spec: JobSpec, tokenizer: Tokenizer | None) -> Settings:
-    own, generation = tokenizer.settings() if tokenizer else {}, {}
+    """Collect a new run's settings from its tokenizer, its `init_from` model and its chat templates."""
+    own = tokenizer.settings() if tokenizer else {}
+    generation = {}
     if spec.model.init_from:
-        generation = generation_settings(folder := model_folder(spec.model.init_from, with_weights=False))
-        own = settings_beside(folder) if spec.data.tokenizer == "bytes" else own
+        folder = model_folder(spec.model.init_from, with_weights=False)
+        generation = generation_settings(folder)
+        if spec.data.tokenizer == "bytes":
+            own = settings_beside(folder)
     else:
         own.pop("model_max_length", None)  # it was another model's
     return with_templates(spec, {"tokenizer": own, "generation": generation})
 
 
 def with_templates(spec: JobSpec, kept: Settings | None) -> Settings:
-    """With those that the spec has newly named. A file that the run knows may be gone."""
-    known, templates = (kept := kept or NO_SETTINGS).get("templates", {}), {}
+    """Add the chat templates that the spec names to the settings. One that they have may be gone, but not changed."""
+    kept = kept or NO_SETTINGS
+    known = kept.get("templates", {})
+    templates = {}
     for path in filter(None, (data.chat_template for data in data_by_phase(spec))):
-        with suppress(*[InputError] * (path in known)):
+        try:
             templates[path] = read_text(locate(path))
-        if path in known and templates.get(path, known[path]) != known[path]:
-            cure = "restore it, and name the new one by another path, in a branch or with --amend"
-            raise SpecError([problem("data.chat_template", f"{path} has changed since the run began; {cure}")])
-    return kept | {"templates": known | templates} if templates else kept
+        except InputError:
+            if path in known:
+                continue
+            raise
+        if path in known and templates[path] != known[path]:
+            fix = "restore it, and name the new one by another path, in a branch or with --amend"
+            raise SpecError([problem("data.chat_template", f"{path} has changed since the run began; {fix}")])
+    if not templates:
+        return kept
+    return kept | {"templates": known | templates}
 
 
 def tokenizer_settings(settings: Settings, template: str | None) -> dict[str, Any]:
-    """`template` is `data.chat_template`."""
+    """Give the keys of tokenizer_config.json, with the chat template at the path `template` if there is one."""
     own = settings.get("templates", {}).get(template)
     return settings["tokenizer"] | ({} if own is None else {"chat_template": own})
 
 
 def encoding_of(spec: JobSpec, reading: Reading, tokenizer: Tokenizer | None, kept: Settings | None) -> Encoding:
-    """`kept` is None for a run that has not begun."""
+    """Build the encoding of one source. `kept` is the run's stored settings, or None for a new run."""
     template = None
     if tokenizer and reading.kind == "chat":
         settings = tokenizer_settings(kept or first_settings(spec, tokenizer), reading.template)

@@ -27,9 +27,11 @@ from tiercel.storage.place import Version
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document entries
 _MAGIC = b"MMIDIDX\0\0"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_FLOAT_TYPES = (6, 7)
 _LONGEST_SEQUENCE = 2**31 - 1
-_INDEX_BLOCK, _CACHED_BLOCKS = 2**15, 2**12  # bytes of an index, and so 128 MiB in a process
-_GUESSES = 12  # by the mean length of a document, before a search falls back to halving
+_INDEX_BLOCK = 2**15  # bytes
+_CACHED_BLOCKS = 2**12  # and so 128 MiB in a process
+_GUESSES = 12  # steps of interpolation search, before it falls back to bisection
 _verifying = threading.Lock()
 
 
@@ -41,13 +43,14 @@ class Probes(NamedTuple):
     digest: str = ""
 
     def spans(self, file: File) -> Iterator[tuple[int, int]]:
+        """Yield the byte range of each probe of a file."""
         last = [file.size - self.block] if self.block < min(self.stride, file.size) else []
         return ((offset, offset + self.block) for offset in (*range(0, file.size, self.stride), *last))
 
 
 @dataclass(frozen=True, eq=False)
 class TokenFile:
-    """A checked pair. It holds no file open, and gives only the tokens that it had when it was opened."""
+    """A checked .bin/.idx pair. It holds no file open, and gives only the tokens that it had when it was opened."""
 
     index: File
     bin: File
@@ -61,21 +64,28 @@ class TokenFile:
 
     @classmethod
     def open(cls, place: Place) -> "TokenFile":
+        """Read the header of the .idx at `place`, and check both files' sizes against it."""
         try:
             header, version = place.read_range(0, _HEADER.size)
-            index, tokens = File(place, version), place.with_suffix(".bin").stat()
-            magic, edition, code, sequences, entries = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
-            if (magic, edition) != (_MAGIC, 1) or code not in _TYPES:
+            index = File(place, version)
+            tokens = place.with_suffix(".bin").stat()
+            magic, format_version, code, sequences, entries = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
+            if (magic, format_version) != (_MAGIC, 1) or code not in _TYPES:
                 raise InputError(f"{place} {_why_foreign(header, code)}")
             _require_size(index, _HEADER.size + 12 * sequences + 8 * entries, "its header", exactly=False)
 
-            def number(end: int, width: int) -> int:
-                content = place.read_range(_HEADER.size + end - width, _HEADER.size + end)[0] if sequences else b""
+            def number_before(end: int, width: int) -> int:
+                """Read the last entry of the index's array that ends so many bytes after the header."""
+                if not sequences:
+                    return 0
+                content, _ = place.read_range(_HEADER.size + end - width, _HEADER.size + end)
                 return int.from_bytes(content, "little", signed=True)
 
             dtype = np.dtype(_TYPES[code])
-            end = number(12 * sequences, 8) + number(4 * sequences, 4) * dtype.itemsize
-            is_whole = entries > 1 and number(12 * sequences + 8 * entries, 8) == sequences
+            last_offset = number_before(12 * sequences, 8)
+            last_length = number_before(4 * sequences, 4)
+            end = last_offset + last_length * dtype.itemsize
+            is_whole = entries > 1 and number_before(12 * sequences + 8 * entries, 8) == sequences
         except OSError as error:
             if is_transient(error):
                 raise
@@ -85,10 +95,12 @@ class TokenFile:
         return cls(index, tokens, dtype, end // dtype.itemsize, sequences, documents, is_whole)
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Read the tokens [start, stop)."""
         width = self.dtype.itemsize
         return np.frombuffer(self.read_bytes(self.bin, start * width, stop * width), self.dtype).astype(np.int64)
 
     def read_bytes(self, file: File, start: int, stop: int) -> bytes:
+        """Read a byte range of the .bin or the .idx. Refuse a file that has changed since it was opened."""
         try:
             content, version = file.place.read_range(start, stop)
         except FileNotFoundError:
@@ -101,14 +113,15 @@ class TokenFile:
         return content
 
     def _is_unchanged(self, file: File, version: Version) -> bool:
-        """A file that was touched, or a node's own copy, has another version and yet the same content."""
-        trusted, probes = self._trusted.get(file.place.address), self.probes
+        """Tell whether a file still has its content. A touched file, or a node's own copy, has another version."""
+        trusted = self._trusted.get(file.place.address)
+        probes = self.probes
         if version in (file.version, trusted):
             return True
         if not probes or version.size != file.size:
             return False
         if trusted and trusted.written != version.written and probes.block < probes.stride:
-            return False  # it was written under our hands, perhaps between the probes
+            return False  # it was written during the run, perhaps between the probes
         digest = hashlib.sha256()
         requests = [(half.place, span) for half in (self.bin, self.index) for span in probes.spans(half)]
         for content, _ in file.place.each(lambda request: request[0].read_range(*request[1]), requests):
@@ -120,6 +133,7 @@ class TokenFile:
         return struct.unpack_from("<q", _index_block(self, first_byte + block * _INDEX_BLOCK), 8 * at)[0]
 
     def document_start(self, document: int) -> int:
+        """Give the offset of a document's first token. One past the last document, that is the file's size."""
         sequence = document
         if self.has_document_index:
             sequence = self._index_entry(_HEADER.size + 12 * self.sequences, document)
@@ -136,23 +150,32 @@ class TokenFile:
         sequences = np.arange(first, stop)
         if self.has_document_index:
             sequences = entries(_HEADER.size + 12 * self.sequences, first, stop)
-        low, high = int(sequences[0]), min(int(sequences[-1]) + 1, self.sequences)
+        low = int(sequences[0])
+        high = min(int(sequences[-1]) + 1, self.sequences)
         offsets = entries(_HEADER.size + 4 * self.sequences, low, high) if low < high else np.empty(0, np.int64)
         return np.append(offsets // self.dtype.itemsize, self.size)[sequences - low]
 
     def document_at(self, token: int) -> int:
-        """Halving alone would fetch a new block of a large index at almost every turn."""
-        low, high, begins, ends, turns = 0, self.documents, 0, self.size, 0
+        """Find the document that holds a token, by interpolation search.
+
+        Bisection alone would fetch a new block of a large index at almost every step.
+        """
+        low, high = 0, self.documents
+        begins, ends = 0, self.size  # the first tokens of `low` and `high`
+        steps = 0
         while high - low > 1:
-            share = (token - begins) / max(1, ends - begins) if (turns := turns + 1) <= _GUESSES else 0.5
+            steps += 1
+            share = (token - begins) / max(1, ends - begins) if steps <= _GUESSES else 0.5
             guess = min(max(low + int(share * (high - low)), low + 1), high - 1)
-            if (start := self.document_start(guess)) <= token:
+            start = self.document_start(guess)
+            if start <= token:
                 low, begins = guess, start
             else:
                 high, ends = guess, start
         return low
 
     def check_ids(self, tokens: NDArray[Any], start: int, vocabulary: int) -> None:
+        """Refuse ids outside the vocabulary. `start` is the offset of these tokens in the file."""
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() < vocabulary:
             at = int(np.flatnonzero((tokens < 0) | (tokens >= vocabulary))[0])
             raise InputError(
@@ -162,21 +185,22 @@ class TokenFile:
 
 
 def _why_foreign(header: bytes, code: int) -> str:
+    """Say why a header is not that of an index which Tiercel reads."""
     from_text = "name the text that it was made from, and Tiercel tokenizes it"
     if _MAGIC.startswith(header[: len(_MAGIC)]) and len(header) < _HEADER.size:
         return f"is truncated: it ends at byte {len(header)}; copy it again"
     if header.startswith(b"TNTIDX"):
         return f"is of Megatron's early lazy or cached kind; write it with --dataset-impl mmap, or {from_text}"
-    if header.startswith(_MAGIC) and code in (6, 7):
+    if header.startswith(_MAGIC) and code in _FLOAT_TYPES:
         return f"describes floats, and not token ids; {from_text}"
     return f"is not the index of a Megatron .bin file; {from_text}"
 
 
-def _require_size(file: File, expected: int, witness: str, *, exactly: bool) -> None:
+def _require_size(file: File, expected: int, according_to: str, *, exactly: bool) -> None:
     if file.size < expected or (exactly and file.size > expected):
         fault = "is truncated" if file.size < expected else "does not belong to its index"
         raise InputError(
-            f"{file.place} {fault}: it ends at byte {file.size}, and {witness} says {expected}; copy both files "
+            f"{file.place} {fault}: it ends at byte {file.size}, and {according_to} says {expected}; copy both files "
             "again, or write them again if the tool that made them was interrupted"
         )
 
@@ -187,6 +211,7 @@ def _index_block(file: TokenFile, start: int) -> bytes:
 
 
 def type_for(vocabulary: int) -> np.dtype[Any]:
+    """Give the type in which a vocabulary's ids are stored: uint16 where they fit, else int32."""
     return np.dtype("<u2" if vocabulary <= 2**16 else "<i4")
 
 
@@ -196,13 +221,17 @@ class TokenWriter(ExitStack):
     def __init__(self, index: Path, dtype: np.dtype[Any], *, keeps_tokens: bool = True) -> None:
         super().__init__()
         self._index, self._dtype = index, dtype
-        self._bin = self.enter_context((index.with_suffix(".bin") if keeps_tokens else Path(os.devnull)).open("wb"))
+        bin_path = index.with_suffix(".bin") if keeps_tokens else Path(os.devnull)
+        self._bin = self.enter_context(bin_path.open("wb"))
         self._arrays = [self.enter_context(tempfile.TemporaryFile(dir=index.parent)) for _ in range(3)]  # noqa: SIM115
         self._digest = hashlib.sha256()
-        self._size = self._indexed = self._sequences = self.documents = 0
+        self._size = 0  # tokens written
+        self._indexed = 0  # tokens in documents that have ended
+        self._sequences = 0
+        self.documents = 0
 
     def write(self, tokens: NDArray[Any], ends: NDArray[np.int64]) -> None:
-        """`ends` are the offsets in `tokens` at which documents end. A document may span several calls."""
+        """Append tokens. `ends` are the offsets in them at which documents end. A document may span several calls."""
         data = tokens.astype(self._dtype, copy=False).tobytes()
         self._bin.write(data)
         self._digest.update(data)
@@ -219,7 +248,8 @@ class TokenWriter(ExitStack):
         arrays = (np.diff(starts, append=ends[-1]).astype("<i4"), starts * self._dtype.itemsize, firsts)
         for file, array in zip(self._arrays, arrays, strict=True):
             file.write(array.tobytes())
-        self._indexed, self._sequences = int(ends[-1]), self._sequences + len(starts)
+        self._indexed = int(ends[-1])
+        self._sequences += len(starts)
         self.documents += len(ends)
 
     def finish(self) -> str:

@@ -20,10 +20,10 @@ from tiercel.spec.data import BYTE_END_OF_DOCUMENT, BYTE_VOCABULARY, TextRules, 
 from tiercel.spec.text import read_text
 from tiercel.storage import Place, locate
 
-_BYTE_END = "<eod>"
-_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<eod>", "[EOS]", "[SEP]")
-_USUAL_BEGINNING_TOKENS = ("<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[BOS]", "[CLS]")
-# Of the files beside a tokenizer. The others would change its ids, or name code.
+_BYTE_EOS = "<eod>"
+_USUAL_EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<eod>", "[EOS]", "[SEP]")
+_USUAL_BOS_TOKENS = ("<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[BOS]", "[CLS]")
+# The keys that are kept from the files beside a tokenizer. The others would change its ids, or name code.
 _KEPT_SETTINGS = re.compile(
     r"(bos|eos|unk|pad|sep|cls|mask)_token|(additional|extra)_special_tokens|chat_template|model_max_length|padding_side"
 )
@@ -38,7 +38,7 @@ class Located(NamedTuple):
 
 
 class Tokenizer:
-    """The byte tokenizer, and what any other has."""
+    """The byte tokenizer, which is also the base class and the interface of the others."""
 
     definition: str | None = None  # the text of its tokenizer.json
     vocabulary = BYTE_VOCABULARY
@@ -47,24 +47,31 @@ class Tokenizer:
     reads_special_tokens = False  # where a text spells them out
 
     def encode(self, texts: Sequence[str]) -> tuple[NDArray[Any], list[int]]:
-        """All the texts' tokens end to end, and how many each has."""
+        """Tokenize texts without adding special tokens. Give all the tokens end to end, and each text's count."""
         encoded = [text.encode() for text in texts]
         return np.frombuffer(b"".join(encoded), np.uint8), list(map(len, encoded))
 
     def locate(self, texts: Sequence[str], *, is_chat: bool = False) -> list[Located]:
-        """A chat's template has no other way to the end token than to spell it."""
+        """Tokenize texts, with each token's character offsets.
+
+        In a chat, a spelt-out `<eod>` becomes the EOS token, since a template has no other way to write it.
+        """
         found = []
         for encoded in map(str.encode, texts):
             ids = np.frombuffer(encoded, np.uint8).astype(np.int64)
-            stops, is_kept = np.cumsum(ids >> 6 != 0b10), np.ones(len(ids), bool)  # 10xxxxxx goes on with a character
-            for spelt in re.finditer(_BYTE_END.encode(), encoded) if is_chat else ():
-                ids[spelt.start()], is_kept[spelt.start() + 1 : spelt.end()] = BYTE_END_OF_DOCUMENT, False
+            stops = np.cumsum(ids >> 6 != 0b10)  # in UTF-8, a byte 10xxxxxx continues a character
+            is_kept = np.ones(len(ids), bool)
+            if is_chat:
+                for spelt in re.finditer(_BYTE_EOS.encode(), encoded):
+                    ids[spelt.start()] = BYTE_END_OF_DOCUMENT
+                    is_kept[spelt.start() + 1 : spelt.end()] = False
             found.append(Located(ids[is_kept], stops[is_kept] - 1, stops[is_kept]))
         return found
 
     def token_bytes(self, vocabulary: int, rules: TextRules) -> NDArray[np.int32]:
-        """How much UTF-8 each of a model's ids stands for. Special tokens stand for none."""
-        sizes, known = np.zeros(vocabulary, np.int32), self._bytes_by_token()
+        """Give the bytes of UTF-8 that each of a model's ids stands for. Special tokens stand for none."""
+        sizes = np.zeros(vocabulary, np.int32)
+        known = self._bytes_by_token()
         sizes[list(known)] = list(known.values())
         sizes[[token for token in (rules.eod_token_id, rules.opening_token) if token is not None]] = 0
         return sizes
@@ -73,18 +80,19 @@ class Tokenizer:
         return dict.fromkeys(range(256), 1)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        pieces = (bytes([token]) if token < 256 else b"<eod>" if token == 256 else b"<%d>" % token for token in tokens)
-        return b"".join(pieces).decode(errors="replace")
+        """Turn tokens into text, special tokens included."""
+        return b"".join(map(_byte_token_text, tokens)).decode(errors="replace")
 
     def token(self, number: int) -> str | None:
-        return _BYTE_END if number == BYTE_END_OF_DOCUMENT else None
+        """Give a token's spelling, or None. Of the byte tokenizer's, only EOS has one."""
+        return _BYTE_EOS if number == BYTE_END_OF_DOCUMENT else None
 
     def added_tokens(self) -> dict[int, str]:
-        """Those that stand outside its model, such as the special ones."""
-        return {BYTE_END_OF_DOCUMENT: _BYTE_END}
+        """Give the spellings, by id, of the tokens that were added to the vocabulary, such as the special ones."""
+        return {BYTE_END_OF_DOCUMENT: _BYTE_EOS}
 
     def first_difference(self, other: "Tokenizer") -> str | None:
-        """Say how `other` would read one of this tokenizer's ids otherwise. It may add tokens after them."""
+        """Describe the first id that is another token in `other`, or give None. `other` may have more tokens."""
         if other.fingerprint == self.fingerprint:
             return None
         own, theirs = ({n: token for token, n in each.build().get_vocab().items()} for each in (self, other))
@@ -95,31 +103,44 @@ class Tokenizer:
         return None
 
     def adds_beginning(self) -> bool:
-        """As transformers would use it."""
+        """Tell whether transformers would add a BOS token with this tokenizer."""
         return False
 
     def beginning(self) -> int | None:
+        """Give the BOS token's id, if there is one."""
         return None
 
     def settings(self) -> dict[str, Any]:
-        """Keys of tokenizer_config.json."""
+        """Give the keys of its tokenizer_config.json that a run keeps."""
         return {}
 
     def with_special_tokens_as_text(self) -> Self:
+        """Give this tokenizer, set to read a spelt-out special token as ordinary text."""
         return self
 
     def build(self) -> Any:
-        """A new one of the tokenizers library's. With no merges, every character falls back to its bytes."""
+        """Build a new `tokenizers.Tokenizer` with the same ids.
+
+        For bytes that is a BPE with no merges, in which every character falls back to its bytes.
+        """
         from tokenizers import Tokenizer as Built
         from tokenizers import decoders, models
 
         built = Built(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
         built.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-        built.add_special_tokens([_BYTE_END])
+        built.add_special_tokens([_BYTE_EOS])
         return built
 
 
+def _byte_token_text(token: int) -> bytes:
+    if token < BYTE_END_OF_DOCUMENT:
+        return bytes([token])
+    return _BYTE_EOS.encode() if token == BYTE_END_OF_DOCUMENT else b"<%d>" % token
+
+
 class JsonTokenizer(Tokenizer):
+    """A Hugging Face tokenizer, read from its tokenizer.json."""
+
     reads_special_tokens = True
 
     def __init__(self, file: Place, sibling: Callable[[str], Place | None] = lambda _: None) -> None:
@@ -128,7 +149,8 @@ class JsonTokenizer(Tokenizer):
                 f"{file} is a SentencePiece or tiktoken model, and Tiercel reads a tokenizer.json; name the one of the "
                 "same model, which transformers writes with AutoTokenizer.from_pretrained(...).save_pretrained(...)"
             )
-        self.definition, self._sibling = read_text(file), sibling
+        self.definition = read_text(file)
+        self._sibling = sibling  # finds a file beside the tokenizer.json by its name
         try:
             self.vocabulary = max(self._inner.get_vocab().values()) + 1
             canonical = json.dumps(json.loads(self.definition), sort_keys=True)
@@ -139,7 +161,7 @@ class JsonTokenizer(Tokenizer):
                 f"{file} is not a tokenizer.json ({error}); transformers writes one with save_pretrained"
             ) from None
         self.fingerprint = hashlib.sha256(canonical.encode()).hexdigest()
-        self.end_of_document = self._named("eos", _USUAL_END_TOKENS)
+        self.end_of_document = self._special_token_id("eos", _USUAL_EOS_TOKENS)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_inner", "_sibling")}
@@ -164,10 +186,13 @@ class JsonTokenizer(Tokenizer):
     def with_special_tokens_as_text(self) -> Self:
         if not self.reads_special_tokens:  # a copy would have to be built again
             return self
-        (changed := copy(self)).reads_special_tokens, changed._sibling = False, self._sibling
+        changed = copy(self)
+        changed.reads_special_tokens = False
+        changed._sibling = self._sibling  # which `__getstate__` leaves out
         return changed
 
-    def _named(self, role: str, usual: Sequence[str]) -> int | None:
+    def _special_token_id(self, role: str, usual: Sequence[str]) -> int | None:
+        """Find the id of "bos" or "eos": as the files beside the tokenizer name it, or else by a usual spelling."""
         keys = {
             "tokenizer_config.json": f"{role}_token",
             "special_tokens_map.json": f"{role}_token",
@@ -180,17 +205,18 @@ class JsonTokenizer(Tokenizer):
                 return found
         return None
 
-    def _opening_of_template(self) -> int | None:
+    def _post_processor_bos(self) -> int | None:
+        """Give the token that the tokenizer's post-processor puts before a text, if any."""
         encoded = self._inner.encode("a")
         return encoded.ids[0] if len(encoded) > 1 and encoded.sequence_ids[0] is None else None
 
     def adds_beginning(self) -> bool:
         asked = _settings_in(self._sibling("tokenizer_config.json")).get("add_bos_token")
-        return asked is True or self._opening_of_template() is not None
+        return asked is True or self._post_processor_bos() is not None
 
     def beginning(self) -> int | None:
-        opening = self._opening_of_template()
-        return self._named("bos", _USUAL_BEGINNING_TOKENS) if opening is None else opening
+        opening = self._post_processor_bos()
+        return self._special_token_id("bos", _USUAL_BOS_TOKENS) if opening is None else opening
 
     def settings(self) -> dict[str, Any]:
         return _settings_among(self._sibling)
@@ -213,8 +239,9 @@ class JsonTokenizer(Tokenizer):
         spelt = {number: token for token, number in self._inner.get_vocab(with_added_tokens=False).items()}
         if self._inner.decoder and self._inner.decoder.decode(["Ġ"]) == " ":  # a character for each byte
             sizes = {number: len(token) for number, token in spelt.items()}
-        else:  # behind another token, as decoders treat a text's first one apart
-            first = int(self.encode(["a"])[0][-1:].sum())
+        else:  # each is decoded after another token, since decoders treat a text's first one specially
+            ids, _ = self.encode(["a"])
+            first = int(ids[-1]) if len(ids) else 0
             alone, *texts = self._inner.decode_batch([[first], *([first, number] for number in spelt)], False)
             sizes = {
                 number: len(text.encode()) - len(alone.encode()) for number, text in zip(spelt, texts, strict=True)
@@ -231,12 +258,19 @@ class JsonTokenizer(Tokenizer):
 
 
 def _ignore_spellings(built: Any) -> None:
-    """A model such as T5's has its special tokens in its own vocabulary too, so their spelling is cut in two."""
+    """Make a tokenizer read spelt-out special tokens as ordinary text.
+
+    A model such as T5's has its special tokens in its own vocabulary too, so their spelling is cut in two.
+    """
     from tokenizers import Regex, pre_tokenizers
 
     built.encode_special_tokens = True
     special = {number: token.content for number, token in built.get_added_tokens_decoder().items() if token.special}
-    found = [s for n, s in special.items() if len(s) > 1 and n in built.encode(s, add_special_tokens=False).ids]
+    found = [
+        spelt
+        for number, spelt in special.items()
+        if len(spelt) > 1 and number in built.encode(spelt, add_special_tokens=False).ids
+    ]
     if found:
         firsts = Regex("|".join(f"{re.escape(spelt[0])}(?={re.escape(spelt[1:])})" for spelt in found))
         earlier = [built.pre_tokenizer] if built.pre_tokenizer else []
@@ -244,13 +278,14 @@ def _ignore_spellings(built: Any) -> None:
 
 
 def settings_beside(folder: Place) -> dict[str, Any]:
-    """Those of an export with the byte tokenizer."""
+    """Read the tokenizer settings in a folder. An export with the byte tokenizer has them too."""
     return _settings_among(lambda name: folder / name)
 
 
 def _settings_among(file: Callable[[str], Place | None]) -> dict[str, Any]:
     found = _settings_in(file("special_tokens_map.json")) | _settings_in(file("tokenizer_config.json"))
-    if (template := file("chat_template.jinja")) and template.exists():
+    template = file("chat_template.jinja")
+    if template and template.exists():
         found["chat_template"] = read_text(template)
     return {key: _spelling(value) for key, value in found.items() if value and _KEPT_SETTINGS.fullmatch(key)}
 
@@ -260,13 +295,14 @@ def _settings_in(file: Place | None) -> dict[str, Any]:
         return {}
     text = read_text(file)
     with suppress(ValueError, RecursionError):
-        if isinstance(settings := json.loads(text), dict):
+        settings = json.loads(text)
+        if isinstance(settings, dict):
             return settings
-    raise InputError(f"{file} may name the tokenizer's special tokens, but is not a JSON object; mend or remove it")
+    raise InputError(f"{file} may name the tokenizer's special tokens, but is not a JSON object; fix or remove it")
 
 
 def _spelling(value: Any) -> Any:
-    """A token may be written with its flags."""
+    """Reduce a token that is written as an object with flags, or a list of such, to its text."""
     if isinstance(value, list):
         return list(map(_spelling, value))
     return value.get("content", value) if isinstance(value, dict) else value
@@ -281,7 +317,8 @@ def _from_hub(name: str, file: str) -> Place | None:
 
     is_optional = file != "tokenizer.json"
     try:
-        if isinstance(cached := try_to_load_from_cache(name, file), str):
+        cached = try_to_load_from_cache(name, file)
+        if isinstance(cached, str):
             return locate(cached)
         # `hf download` leaves no note of the files that a model lacks. Its config shows that it has been run.
         is_downloaded = constants.HF_HUB_OFFLINE and try_to_load_from_cache(name, "tokenizer_config.json")
@@ -292,15 +329,15 @@ def _from_hub(name: str, file: str) -> Place | None:
         if is_optional and isinstance(error, errors.RemoteEntryNotFoundError):
             return None
         reason = str(error.__cause__ or error).strip().splitlines()[0]
-        cure = "try again later" if is_optional else "check the name and HF_TOKEN"
+        fix = "try again later" if is_optional else "check the name and HF_TOKEN"
         raise InputError(
-            f"cannot get the {file} of {name} from Hugging Face ({reason}); {cure}, or give the path of a folder with "
+            f"cannot get the {file} of {name} from Hugging Face ({reason}); {fix}, or give the path of a folder with "
             "the tokenizer's files"
         ) from None
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is the spec's `data.tokenizer`."""
+    """Load the tokenizer that `data.tokenizer` names: `bytes`, a model on the hub, or a path."""
     if name == "bytes":
         return Tokenizer()
     if is_hub_name(name) and (file := _from_hub(name, "tokenizer.json")):

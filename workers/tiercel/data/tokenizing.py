@@ -1,4 +1,4 @@
-"""From text files to a .bin/.idx pair: streamed, on all cores, and the same on any number of them."""
+"""Tokenizes text files into a .bin/.idx pair, streaming and on all cores. Any number of cores gives the same pair."""
 
 import hashlib
 import multiprocessing
@@ -21,12 +21,13 @@ from tiercel.errors import InputError
 from tiercel.storage import File, Place, locate
 
 _TASK_CHARACTERS = 8 * CHUNK_CHARACTERS
-_BYTES_PER_PROCESS = 2**22  # less is done before a process has started
+_CHUNK_OVERHEAD = 64  # characters, so that a task of empty files is bounded too
+_BYTES_PER_PROCESS = 2**22  # less text takes less time than starting a process
 _MEMORY_PER_PROCESS = 2**30  # one takes 433 MiB, and Ray's head or a server has the rest
 
 
 class Tokenized(NamedTuple):
-    """Of one file."""
+    """One text file's number of documents, and the digest of its tokens."""
 
     documents: int
     digest: str
@@ -36,27 +37,30 @@ Encoder = Callable[[Iterable[Chunk]], Iterator[Encoded]]
 
 
 def default_processes(text_bytes: int) -> int:
-    if (worth_starting := text_bytes // _BYTES_PER_PROCESS) < 2:
+    """Choose how many processes tokenize so much text, within the CPUs and the memory that may be used."""
+    worth_starting = text_bytes // _BYTES_PER_PROCESS
+    if worth_starting < 2:
         return 1
     return max(1, min(worth_starting, usable_cpus(), usable_memory() // _MEMORY_PER_PROCESS))
 
 
 @contextmanager
 def encoder(encoding: Encoding, processes: int, threads: int = 1) -> Iterator[Encoder]:
-    """So many threads may use it at once."""
+    """Yield a function that tokenizes chunks in order, on so many processes. `threads` may use it at once."""
     if processes == 1:
         yield partial(map, encoding.encode)
         return
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start, (encoding,)) as pool:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _init_worker, (encoding,)) as pool:
         yield partial(_in_parallel, pool, max(2, 2 * processes // threads))
 
 
 def tokenize(
     files: Sequence[File], index: Path, encoding: Encoding, encode: Encoder, advance: Callable[[int], None]
 ) -> list[Tokenized]:
-    """`advance` is told how many more bytes have been read."""
+    """Tokenize files into the pair at `index`, and report to `advance` how many more bytes have been read."""
     chunks = (chunk for file in files for chunk in read_chunks(file, encoding.reading, encoding.tokenizer, advance))
-    documents, digests = {file.place: 0 for file in files}, {file.place: hashlib.sha256() for file in files}
+    documents = {file.place: 0 for file in files}
+    digests = {file.place: hashlib.sha256() for file in files}
     with TokenWriter(index, encoding.dtype) as writer:
         framer = Framer(encoding)
         for part in encode(chunks):
@@ -69,15 +73,16 @@ def tokenize(
 
 
 def require_text(found: Sequence[Tokenized], files: Sequence[File]) -> None:
+    """Refuse a source that has no documents."""
     if not any(file.documents for file in found):
-        others = f", nor in the source's {len(files) - 1} other files" * (len(files) > 1)
+        others = f", nor in the source's {len(files) - 1} other files" if len(files) > 1 else ""
         raise InputError(f"there is no text in {files[0].place}{others}; name a source that has some")
 
 
 def tokenize_to(
     prefix: Place, files: Sequence[File], encoding: Encoding, advance: Callable[[int], None], processes: int | None
 ) -> Place:
-    """Write a new pair, whole or not at all, and give its .idx."""
+    """Tokenize files into a new pair at a prefix, whole or not at all, and give its .idx."""
     index = prefix.with_suffix(".idx") if prefix.suffix in (".bin", ".idx") else locate(f"{prefix}.idx")
     processes = processes or default_processes(sum(file.size for file in files))
     try:
@@ -93,16 +98,19 @@ def tokenize_to(
 
 
 def _tasks(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    """Group chunks into batches that are worth sending to another process."""
     task, size = [], 0
     for chunk in chunks:
         task.append(chunk)
-        if (size := size + sum(map(len, chunk.texts)) + 64) >= _TASK_CHARACTERS:
+        size += sum(map(len, chunk.texts)) + _CHUNK_OVERHEAD
+        if size >= _TASK_CHARACTERS:
             yield task
             task, size = [], 0
     yield task
 
 
 def _in_parallel(pool: ProcessPoolExecutor, ahead: int, chunks: Iterable[Chunk]) -> Iterator[Encoded]:
+    """Tokenize chunks in the pool and yield them in order, submitting `ahead` batches in advance."""
     pending: deque[Future[list[Encoded]]] = deque()
     for task in _tasks(chunks):
         pending.append(pool.submit(_encode, task))
@@ -115,7 +123,7 @@ def _in_parallel(pool: ProcessPoolExecutor, ahead: int, chunks: Iterable[Chunk])
 _encoding: Encoding  # of a process in the pool
 
 
-def _start(encoding: Encoding) -> None:
+def _init_worker(encoding: Encoding) -> None:
     global _encoding
     _encoding = encoding
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the other cores have processes of their own
@@ -128,6 +136,7 @@ def _encode(task: list[Chunk]) -> list[Encoded]:
 
 
 def die_with_parent() -> None:
+    """Wait until the parent process has ended, and then end this one. Run it in a daemon thread."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

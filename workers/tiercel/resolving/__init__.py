@@ -1,1 +1,1 @@
-"""A spec against the world: its files, its stores and the hub. Parsing, in `tiercel.spec`, touches none of them."""
+"""Checks a spec against its files, its stores and the hub. Parsing, in `tiercel.spec`, touches none of them."""

@@ -1,4 +1,4 @@
-"""Which of the files in a folder or a glob are its data, and the refusal of one that is incomplete or mixed."""
+"""Tells a folder's or a glob's data from its side files, and refuses one that is incomplete or mixes formats."""
 
 import re
 from collections import defaultdict
@@ -18,13 +18,17 @@ _SIDE_FILES = {
     "metadata": r"_(common_)?metadata|dataset_(infos?|dict)\.json|.*_indexmap_.*\.npy|.*\.idx\.(npy|info)",
 }
 _CARD = re.compile(r"(readme|license|licence|citation)(\.(md|txt|rst|cff))?")
-_POINTER, _POINTER_SIZES = b"version https://git-lfs.github.com/spec/", range(120, 161)
+_POINTER = b"version https://git-lfs.github.com/spec/"
+_POINTER_SIZES = range(120, 161)  # bytes
 _SHARD = re.compile(r"(?P<series>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)[^/]*")
 _FORMAT_NAMES = {"text": "text", "jsonl": "JSONL", "parquet": "Parquet", "tokens": ".bin/.idx files"}
 
 
 def _is_pointer(file: File) -> bool:
-    return file.size in _POINTER_SIZES and file.place.read_range(0, len(_POINTER))[0] == _POINTER
+    if file.size not in _POINTER_SIZES:
+        return False
+    beginning, _ = file.place.read_range(0, len(_POINTER))
+    return beginning == _POINTER
 
 
 def lfs_pointers(files: Sequence[File]) -> list[Place]:
@@ -36,6 +40,7 @@ def lfs_pointers(files: Sequence[File]) -> list[Place]:
 
 
 def is_unfinished(file: Place) -> bool:
+    """Tell whether a file's name marks a download or a write in progress."""
     return file.name.lower().endswith(UNFINISHED_SUFFIXES)
 
 
@@ -61,6 +66,7 @@ def side_files(found: Sequence[Place], reading: Reading) -> dict[Place, str]:
 
 
 def require_finished(source: str, files: Sequence[Place]) -> None:
+    """Refuse a source that has a download or a write in progress."""
     if unfinished := sorted(file.name for file in files if is_unfinished(file)):
         raise InputError(
             f"{source} is incomplete: {unfinished[0]} is still being downloaded or written; let that finish, or "
@@ -94,7 +100,8 @@ def require_one_format(source: str, files: Sequence[Place], reading: Reading) ->
         found = " and ".join(
             f"{_FORMAT_NAMES[name]} ({len(own):,}, such as {min(file.name for file in own)})" for name, own in groups
         )
-        example = f"*{groups[0][1][0].suffix}"
+        _, commonest = groups[0]
+        example = f"*{commonest[0].suffix}"
         raise InputError(
             f"{source} mixes {found}; say which files are meant with the source's `include`, as in "
             f"`include: '{example}'`, or with a glob. For several formats, list a source for each"

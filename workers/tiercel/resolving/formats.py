@@ -1,4 +1,4 @@
-"""What a file's name says of its content."""
+"""A file's format and compression, as its name tells them."""
 
 import re
 from typing import Literal
@@ -40,19 +40,25 @@ _TABLES = (".csv", ".tsv", ".psv")
 
 
 def _suffixes(file: Place) -> tuple[str, str | None]:
-    """The format's and the compression, past the marks that number a shard."""
-    name, compression = file.name.lower(), None
+    """Give a file's format suffix and its compression, skipping the marks that number a shard."""
+    name = file.name.lower()
+    compression = None
     while True:
         stem, dot, last = name.rpartition(".")
         if dot + last in _COMPRESSIONS and not compression:
             name, compression = stem, _COMPRESSIONS[dot + last]
         elif (bare := _SHARD_MARK.sub("", name)) != name:
             name = bare
+        elif not dot:
+            return "", compression
+        elif stem.endswith(".ds"):  # datatrove's files have two suffixes
+            return f".ds.{last}", compression
         else:
-            return (f".ds.{last}" if stem.endswith(".ds") else dot + last) if dot else "", compression
+            return f".{last}", compression
 
 
 def compression_of(file: Place, reading: Reading) -> str | None:
+    """Give the compression that a file's name states, if any."""
     if reading.is_first_edition:
         return data_edition_1.compression_of(file)
     _, compression = _suffixes(file)
@@ -60,7 +66,7 @@ def compression_of(file: Place, reading: Reading) -> str | None:
 
 
 def named_format(file: Place, reading: Reading) -> Format | None:
-    """None where neither the name nor the spec says."""
+    """Give the format that a file's name or its source states, or None. Refuse a file that cannot be read."""
     if file.suffix.lower() in (".bin", ".idx"):
         return "tokens"
     if reading.format:
@@ -75,16 +81,19 @@ def named_format(file: Place, reading: Reading) -> Format | None:
             f"{file} is a table; convert it to JSONL or Parquet, or give its source `format: text` to train on it as "
             "it is"
         )
-    if (found := _FORMATS.get(suffix)) == "tokens":
-        cure = "unpack it" if compression else "join or rename it, so that the pair ends in .bin and .idx"
-        raise InputError(f"{file} looks like half of a .bin/.idx pair; {cure}")
+    found = _FORMATS.get(suffix)
+    if found == "tokens":
+        fix = "unpack it" if compression else "join or rename it, so that the pair ends in .bin and .idx"
+        raise InputError(f"{file} looks like half of a .bin/.idx pair; {fix}")
     return found if reading.kind == "text" or found == "parquet" else "jsonl"
 
 
 def file_format(file: Place, reading: Reading) -> Format:
+    """Give the format in which a file is read, which is text unless its name or its source says otherwise."""
     return named_format(file, reading) or "text"
 
 
 def format_by_name(file: Place) -> Format:
     """Give the format that the name alone says, whatever the spec does."""
-    return _FORMATS.get(_suffixes(file)[0], "text")
+    suffix, _ = _suffixes(file)
+    return _FORMATS.get(suffix, "text")

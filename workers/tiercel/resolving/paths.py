@@ -1,4 +1,4 @@
-"""Relative paths in a spec."""
+"""Makes the relative paths in a spec absolute."""
 
 import os
 from collections.abc import Iterable
@@ -15,7 +15,10 @@ from tiercel.storage import Located, locate
 
 
 def anchor_name(name: str, folder: Located) -> str:
-    """A name that could be a path or a model on the hub is the path, if that exists."""
+    """Make a tokenizer's or a model's relative path start at `folder`, and leave a hub name or `bytes` as it is.
+
+    A name that could be either a path or a model on the hub is the path, if that exists.
+    """
     is_on_hub = is_hub_name(name) and not _is_taken(_anchored(name, folder))
     return name if name == "bytes" or is_on_hub else _anchored(name, folder)
 
@@ -28,7 +31,8 @@ def _anchored(path: str, folder: Located) -> str:
     if is_url(path):
         return path
     local = Path(os.path.expanduser(path))  # noqa: PTH111 - it raises for an unknown user
-    if is_url(start := str(folder)) and not local.is_absolute():
+    start = str(folder)
+    if is_url(start) and not local.is_absolute():
         return "/".join([start, *local.parts])
     return str(start / local)
 
@@ -50,13 +54,17 @@ def anchor_paths(document: dict[str, Any], folder: Located) -> None:
             section[key] = anchor_name(section[key], folder)
     phases = document["phases"] if isinstance(document.get("phases"), list) else []
     for keys in (data, *(phase.get("data") for phase in phases if isinstance(phase, dict))):
+        if not isinstance(keys, dict):
+            continue
         for key in ("sources", "validation", "tasks", "chat_template"):
-            if isinstance(keys, dict) and key in keys:
-                keys[key] = list(map(anchor, keys[key])) if isinstance(keys[key], list) else anchor(keys[key])
+            if isinstance(keys.get(key), list):
+                keys[key] = [anchor(entry) for entry in keys[key]]
+            elif key in keys:
+                keys[key] = anchor(keys[key])
 
 
 def anchored_value(key: str, value: Any, folder: Located) -> Any:
-    """Of a dotted key."""
+    """Give the value of a dotted key, with its relative paths starting at `folder`."""
     document: Any = {}
     merge_overrides(document, {key: value}, replace=True)
     anchor_paths(document, folder)
@@ -64,7 +72,7 @@ def anchored_value(key: str, value: Any, folder: Located) -> Any:
 
 
 def overrides_from_here(overrides: Iterable[str]) -> dict[str, Any]:
-    """With no spec file to start from, relative paths start in the working folder."""
+    """Turn `key=value` overrides into a document whose relative paths start in the working folder."""
     document: dict[str, Any] = {}
     for override in overrides:
         apply_override(document, override)
@@ -73,7 +81,7 @@ def overrides_from_here(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def read_document(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """A spec file with its overrides applied and its paths absolute, not yet validated."""
+    """Read a spec file, apply the overrides and make its paths absolute. The result is not validated."""
     document = parse_document(read_text(path), str(path))
     for override in overrides:
         apply_override(document, override)

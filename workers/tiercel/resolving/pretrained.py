@@ -1,4 +1,4 @@
-"""A folder of weights, as a spec sees it: a Hugging Face RecurrentGemma, an export, or a Trainer's checkpoint."""
+"""Reads the description of pretrained weights: a Hugging Face RecurrentGemma, an export or a Trainer's checkpoint."""
 
 import json
 from collections.abc import Mapping
@@ -47,16 +47,18 @@ _DEFAULTS = {
 
 
 class Pretrained(NamedTuple):
+    """What a folder of weights says of its model and its tokenizer."""
+
     model: ModelSpec
     moe: MoESpec | None
-    weights: Literal["recurrent_gemma", "own", "checkpoint"]  # whose names they have, in safetensors or not
+    weights: Literal["recurrent_gemma", "own", "checkpoint"]  # safetensors with its names or ours, or a checkpoint
     tokenizer: str | None  # as `data.tokenizer`
     rules: dict[str, Any]  # those of `TextRules` that it states
     seq_length: int | None = None
 
 
 def description(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any]:
-    """As EXPORT_FILE has it."""
+    """Describe a model's architecture as EXPORT_FILE stores it, without the keys that only training needs."""
     of_training = {"preset", "init_from", "activations_checkpoint_recurrent", "recompute_granularity", "tp_extend_ep"}
     sections = {"model": model, "moe": moe}
     dumped = {key: each and each.model_dump(mode="json", exclude=of_training) for key, each in sections.items()}
@@ -64,6 +66,7 @@ def description(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any]:
 
 
 def read_json(path: Place) -> dict[str, Any]:
+    """Read a JSON object from one of a model's files."""
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -74,6 +77,7 @@ def read_json(path: Place) -> dict[str, Any]:
 
 
 def _from_config(path: Place) -> ModelSpec:
+    """Translate a RecurrentGemma's config.json to a model spec."""
     stored = read_json(path)
     try:
         config = {**_DEFAULTS, **stored, **(stored.get("rope_parameters") or {})}
@@ -103,6 +107,7 @@ def _from_config(path: Place) -> ModelSpec:
 
 
 def read_pretrained(folder: Place) -> Pretrained:
+    """Read the architecture, the tokenizer's name and the text rules from a folder of weights."""
     config, export = folder / "config.json", folder / EXPORT_FILE
     if not (config.exists() or export.exists()):
         raise InputError(
@@ -110,31 +115,39 @@ def read_pretrained(folder: Place) -> Pretrained:
             "path, or if it is a checkpoint, export its run or have its Trainer save it again"
         )
     own = read_json(export) if export.exists() else {}
-    if not isinstance(version := own.get("format", 1), int) or version > EXPORT_FORMAT:
+    version = own.get("format", 1)
+    if not isinstance(version, int) or version > EXPORT_FORMAT:
         raise InputError(
             f"{folder} has format {version}, and this release reads up to {EXPORT_FORMAT}; upgrade Tiercel"
         )
-    file = folder / "tokenizer.json"
-    tokenizer = "bytes" if own.get("tokenizer") == "bytes" else str(file) if file.exists() else None
+    tokenizer = None
+    if own.get("tokenizer") == "bytes":
+        tokenizer = "bytes"
+    elif (file := folder / "tokenizer.json").exists():
+        tokenizer = str(file)
     is_own = "model" in own or not config.exists()
     model = ModelSpec.parse(own.get("model"), str(export), "model") if is_own else _from_config(config)
     moe = MoESpec.parse(own["moe"], str(export), "moe") if own.get("moe") else None
-    # The first release added no beginning token, whatever the tokenizer's template said.
+    # A model exported in format 1 was trained without BOS, whatever the tokenizer's template said.
     rules = {"add_bos": False} if own and version == 1 else {}
-    TextRules.parse(rules := rules | {key: own[key] for key in TextRules.model_fields if key in own}, str(export))
+    rules |= {key: own[key] for key in TextRules.model_fields if key in own}
+    TextRules.parse(rules, str(export))
     if own.get("weights") == "checkpoint":
         return Pretrained(model, moe, "checkpoint", tokenizer, rules, own.get("seq_length"))
     return Pretrained(model, moe, "own" if is_own else "recurrent_gemma", tokenizer, rules, own.get("seq_length"))
 
 
 def generation_settings(folder: Place) -> dict[str, Any]:
-    """Its generation_config.json, over the tokens that its config.json names."""
-    config, own = (read_json(f) if (f := folder / name).exists() else {} for name in ("config.json", GENERATION_FILE))
+    """Read a model's generation_config.json, taking special token ids that it lacks from config.json."""
+    config_file, generation_file = folder / "config.json", folder / GENERATION_FILE
+    config = read_json(config_file) if config_file.exists() else {}
+    own = read_json(generation_file) if generation_file.exists() else {}
     tokens = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
     return {k: v for k, v in (tokens | own).items() if v is not None and not k.startswith(("_", "transformers_"))}
 
 
 def weight_files(folder: Place) -> list[Place]:
+    """List a model's safetensors files."""
     index = folder / INDEX_FILE
     names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
     if any(not isinstance(name, str) or Path(name).name != name for name in names):
@@ -143,7 +156,10 @@ def weight_files(folder: Place) -> list[Place]:
 
 
 def model_folder(name: str, cache: Place | None = None, *, with_weights: bool = True) -> Place:
-    """`name` is a folder, a URL, or a model on the hub. Only JSON and safetensors files are ever fetched."""
+    """Give the folder that a path, a URL or a hub name stands for, downloading a model from the hub.
+
+    Only JSON and safetensors files are ever fetched. A `cache` in a bucket gets a copy, which all nodes can read.
+    """
     if not is_hub_name(name) or Path(name).is_dir():
         return locate(name)
     from huggingface_hub import errors, snapshot_download
@@ -159,12 +175,14 @@ def model_folder(name: str, cache: Place | None = None, *, with_weights: bool = 
         return snapshot
     shared = cache / name / snapshot.name  # the commit
     for file in snapshot.files():
-        if not (copy := shared / file.place.address.removeprefix(f"{snapshot}/")).exists():
+        copy = shared / file.place.address.removeprefix(f"{snapshot}/")
+        if not copy.exists():
             file.place.copy_to(copy)
     return shared
 
 
 def _as_begun(spec: JobSpec) -> Pretrained:
+    """Describe the pretrained model from the stored spec of a run that began with it."""
     recomputation = {"recompute_granularity": None, "activations_checkpoint_recurrent": False}
     return Pretrained(
         spec.model.model_copy(update=recomputation), spec.moe, "own", spec.data.tokenizer, spec.data.rules
@@ -172,31 +190,39 @@ def _as_begun(spec: JobSpec) -> Pretrained:
 
 
 def _with_text_rules(data: Mapping[str, Any], found: Pretrained, name: str) -> dict[str, Any]:
-    """Ids come only with the tokenizer that they belong to."""
+    """Fill in the `data` section from the model. Its token ids come only with the tokenizer that they belong to."""
     given = {key: value for key, value in data.items() if value is not None and (key, value) != ("add_bos", "auto")}
     rules = {key: value for key, value in found.rules.items() if not key.endswith("_id")}
     if "tokenizer" not in given and found.tokenizer:
-        rules = found.rules | {
-            "tokenizer": name if is_hub_name(name) and found.tokenizer != "bytes" else found.tokenizer
-        }
+        is_on_hub = is_hub_name(name) and found.tokenizer != "bytes"
+        rules = found.rules | {"tokenizer": name if is_on_hub else found.tokenizer}
     if given.get("add_bos") is False:
         rules.pop("bos_token_id", None)
     return {**data, **rules, **given}
 
 
-def with_init_from(document: Any, roots: Roots | None = None, begun: JobSpec | None = None) -> Any:
-    """The document with what it leaves out taken from `model.init_from`, as from a preset. Raises SpecError.
+def _require_folder_inside(folder: Place, roots: Roots | None) -> None:
+    """Refuse a model's folder that leads outside the data roots, or has a link that does."""
+    require_inside(folder, roots)
+    if isinstance(folder, OnDisk) and folder.path.is_dir():
+        for file in folder.path.iterdir():
+            require_inside(file, roots and roots._replace(refuses_hidden=False))  # such as `.gitattributes`
 
-    A run that has `begun` from that folder knows all this itself, so the folder may be gone.
+
+def with_init_from(document: Any, roots: Roots | None = None, begun: JobSpec | None = None) -> Any:
+    """Fill in what a document leaves out from `model.init_from`, as from a preset. Raises SpecError.
+
+    A run that has `begun` from that folder has all this in its stored spec, so the folder may be gone.
     """
     model = document.get("model") if isinstance(document, Mapping) else None
-    if not (isinstance(model, Mapping) and isinstance(name := model.get("init_from"), str) and "\0" not in name):
+    if not isinstance(model, Mapping):
+        return document
+    name = model.get("init_from")
+    if not isinstance(name, str) or "\0" in name:
         return document
     try:
         if not is_hub_name(name):
-            require_inside(folder := locate(name), roots)
-            for file in folder.path.iterdir() if isinstance(folder, OnDisk) and folder.path.is_dir() else ():
-                require_inside(file, roots and roots._replace(refuses_hidden=False))  # such as `.gitattributes`
+            _require_folder_inside(locate(name), roots)
         if model.keys() >= ModelSpec.model_fields.keys():
             return document
         if begun and begun.model.init_from == name.removesuffix("/"):
@@ -216,9 +242,11 @@ def with_init_from(document: Any, roots: Roots | None = None, begun: JobSpec | N
 
 
 def _require_same_shape(found: Pretrained, merged: Mapping[str, Any]) -> None:
+    """Refuse a key that gives the model another shape than the weights have."""
     try:
         moe = None if merged.get("moe") is None else MoESpec.parse(merged["moe"])
-        wanted, stored = shape_of(ModelSpec.parse(merged["model"]), moe), shape_of(found.model, found.moe)
+        wanted = shape_of(ModelSpec.parse(merged["model"]), moe)
+        stored = shape_of(found.model, found.moe)
     except InputError:  # reported with the spec's other problems
         return
     if key := next((key for key in stored if stored[key] != wanted.get(key)), None):

@@ -1,4 +1,4 @@
-"""`tiercel.JobSpec`."""
+"""The `JobSpec` that users import from `tiercel`."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The files behind a source (a file, a folder, a glob or a .bin/.idx prefix)."""
+"""Lists the files of a source, which is a file, a folder, a glob or a .bin/.idx prefix."""
 
 import glob
 import os
@@ -15,11 +15,11 @@ from tiercel.resolving.formats import file_format
 from tiercel.spec.data import Reading
 from tiercel.storage import File, OnDisk, Place, locate
 
-_CURE = "name a text, JSONL or Parquet file, a folder, a glob or a .bin/.idx prefix"
+_WHAT_TO_NAME = "name a text, JSONL or Parquet file, a folder, a glob or a .bin/.idx prefix"
 
 
 class Roots(NamedTuple):
-    """Where a posted spec's paths may lead. All are resolved."""
+    """The folders inside which a posted spec's paths must lie. Their symbolic links are resolved."""
 
     folders: Sequence[str]  # paths and URLs
     secrets: Sequence[str] = ()  # files that may lie inside them; their companions, such as `.db-wal`, count too
@@ -36,7 +36,9 @@ class Missing(InputError):
 
 
 class Listing(NamedTuple):
-    files: list[File]  # in stream order, a token pair by its .idx
+    """A source's data files, and the side files that it leaves out."""
+
+    files: list[File]  # in reading order; a .bin/.idx pair is listed by its .idx
     left_out: dict[Place, str]  # each with what it is
 
 
@@ -50,6 +52,7 @@ def _below_roots(address: str, roots: Roots) -> list[str]:
 
 
 def require_inside(place: Place | Path, roots: Roots | None) -> None:
+    """Refuse a path that leads outside the data roots, or to a secret or hidden file. Without roots, allow any."""
     if roots is None:
         return
     if not roots.folders:
@@ -59,7 +62,8 @@ def require_inside(place: Place | Path, roots: Roots | None) -> None:
         )
     is_remote = locate(place).is_remote
     real = str(place) if is_remote else os.path.realpath(str(place))
-    if not (real_paths := _below_roots(real, roots)):
+    real_paths = _below_roots(real, roots)
+    if not real_paths:
         raise InputError(
             f"{place} leads outside the data roots ({', '.join(roots.folders)}); "
             "move the data, or start the service with its folder in TIERCEL_DATA_ROOTS"
@@ -76,17 +80,23 @@ def require_inside(place: Place | Path, roots: Roots | None) -> None:
 
 
 def _visible_files(folder: Path, roots: Roots | None) -> list[Path]:
-    files, visited = [], set()
+    """List the files below a folder that are not hidden, following symbolic links."""
+    files = []
+    visited = set()
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         require_inside(Path(parent), roots)  # before a link leads the walk over the whole disk
-        is_new = os.path.realpath(parent) not in visited  # a link may lead back up
-        visited.add(os.path.realpath(parent))
-        subfolders[:] = sorted(name for name in subfolders if is_new and not name.startswith("."))
-        files += [Path(parent, name) for name in names if is_new and not name.startswith(".")]
+        real = os.path.realpath(parent)
+        if real in visited:  # a link has led back up
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
     return files
 
 
 def _on_disk(path: Path, roots: Roots | None) -> list[Path]:
+    """List the files that a local path, glob or .bin/.idx prefix names."""
     # Folders that exist are taken literally, whatever characters their names hold.
     fixed = list(takewhile(os.path.exists, [*reversed(path.parents), path]))[-1]
     require_inside(fixed, roots)
@@ -96,13 +106,13 @@ def _on_disk(path: Path, roots: Roots | None) -> list[Path]:
         return [Path(f"{path}.idx")]
     pattern = path.relative_to(fixed)
     if not glob.has_magic(str(pattern)):
-        raise Missing(f"{path} does not exist; {_CURE}")
+        raise Missing(f"{path} does not exist; {_WHAT_TO_NAME}")
     if ".." in pattern.parts:
         raise InputError(f"{path}: '..' cannot follow a wildcard; name the folder directly")
     # The wider pattern also finds the unfinished downloads of the files that are meant.
     wider = str(pattern) if pattern.name.endswith("*") else f"{pattern}*"
     names = glob.iglob(wider, root_dir=fixed, recursive=True)  # noqa: PTH207
-    found = (fixed / name for name in names if _is_meant(name.split("/"), list(pattern.parts)))
+    found = (fixed / name for name in names if _matches_once_finished(name.split("/"), list(pattern.parts)))
     return [file for file in found if not file.is_dir()]
 
 
@@ -112,47 +122,55 @@ def _once_finished(parts: list[str]) -> list[str]:
     return [*parts[:-1], parts[-1].rpartition(".")[0]] if is_unfinished else parts
 
 
-def _is_meant(parts: list[str], pattern: list[str]) -> bool:
-    return _fits(parts, pattern) or _fits(_once_finished(parts), pattern)
+def _matches_once_finished(parts: list[str], pattern: list[str]) -> bool:
+    """Tell whether a path matches a glob, or will when its download is complete."""
+    return _matches_glob(parts, pattern) or _matches_glob(_once_finished(parts), pattern)
 
 
-def _fits(parts: list[str], pattern: list[str]) -> bool:
-    """As `glob` has it, with hidden names too."""
+def _matches_glob(parts: list[str], pattern: list[str]) -> bool:
+    """Match a path's parts as `glob` does: `**` spans folders, and wildcards skip hidden names."""
     if not (parts and pattern):
         return not (parts or pattern)
     if pattern[0] == "**":
-        is_visible = not parts[0].startswith(".")
-        return _fits(parts, pattern[1:]) or (
-            is_visible and (parts[1:] == pattern[1:] == [] or _fits(parts[1:], pattern))
-        )
+        if _matches_glob(parts, pattern[1:]):
+            return True
+        if parts[0].startswith("."):
+            return False
+        return len(parts) == len(pattern) == 1 or _matches_glob(parts[1:], pattern)
     is_shown = pattern[0].startswith(".") or not parts[0].startswith(".")
-    return is_shown and fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
+    return is_shown and fnmatchcase(parts[0], pattern[0]) and _matches_glob(parts[1:], pattern[1:])
 
 
 def _in_bucket(url: Place, roots: Roots | None) -> list[File]:
+    """List the objects that a URL names as a file, a folder, a glob or a .bin/.idx prefix."""
     require_inside(url, roots)
     if not glob.has_magic(url.name) and url.exists():
         return [url.stat()]
-    if found := [file for file in url.files() if _fits(file.place.parts[len(url.parts) :], ["**"])]:
+    if found := [file for file in url.files() if _matches_glob(file.place.parts[len(url.parts) :], ["**"])]:
         return found
     if glob.has_magic(url.address):
         fixed = list(takewhile(lambda part: not glob.has_magic(part), url.parts))
         listed = locate("/".join(fixed)).files()
         pattern = url.parts[len(fixed) :]
-        return [file for file in listed if _is_meant(file.place.parts[len(fixed) :], pattern)]
-    halves = (locate(f"{url}{suffix}") for suffix in (".idx", ".bin") if len(url.parts) > 3)
-    if not (found := [half.stat() for half in halves if half.exists()]):
-        raise Missing(f"{url} does not exist; {_CURE}")
+        return [file for file in listed if _matches_once_finished(file.place.parts[len(fixed) :], pattern)]
+    has_key = len(url.parts) > 3  # "s3://bucket" has three parts
+    halves = [locate(f"{url}.idx"), locate(f"{url}.bin")] if has_key else []
+    found = [half.stat() for half in halves if half.exists()]
+    if not found:
+        raise Missing(f"{url} does not exist; {_WHAT_TO_NAME}")
     return found
 
 
 def list_source(source: str, reading: Reading, roots: Roots | None = None) -> Listing:
-    """With `roots`, all files must resolve inside one."""
+    """List and check a source's files. With `roots`, each must resolve inside one."""
     try:
-        if isinstance(named := locate(source), OnDisk):
-            found, known = [locate(path) for path in _on_disk(named.path, roots)], {}
+        named = locate(source)
+        known: dict[Place, File] = {}  # a bucket's listing comes with sizes and versions
+        if isinstance(named, OnDisk):
+            found = [locate(path) for path in _on_disk(named.path, roots)]
         else:
-            found = list(known := {file.place: file for file in _in_bucket(named, roots)})
+            known = {file.place: file for file in _in_bucket(named, roots)}
+            found = list(known)
         data, left_out = _data_among(named, found, reading)
         files = _checked(source, data, known, reading, roots)
         if not reading.is_first_edition and (pointers := folders.lfs_pointers(files)):
@@ -164,9 +182,11 @@ def list_source(source: str, reading: Reading, roots: Roots | None = None) -> Li
         if is_transient(error):
             raise
         raise InputError(f"cannot read {source}: {error.strerror}") from None
+    if not files and left_out:
+        example, what = left_out.popitem()
+        raise InputError(f"{source} holds no data; {example.name} is {what}; {_WHAT_TO_NAME}")
     if not files:
-        only = next((f"; {file.name} is {what}" for file, what in reversed(left_out.items())), "")
-        raise (InputError if only else Missing)(f"{source} holds no {'data' if only else 'files'}{only}; {_CURE}")
+        raise Missing(f"{source} holds no files; {_WHAT_TO_NAME}")
     return Listing([file for file in files if file.place.suffix.lower() != ".bin"], left_out)
 
 
@@ -177,12 +197,13 @@ def relative_parts(file: Place, source: Place) -> list[str]:
 
 
 def _is_included(parts: list[str], pattern: str) -> bool:
-    """A pattern may match the relative path, the file's name, or one of its folders."""
+    """Tell whether an `include` pattern matches the relative path, the file's name, or one of its folders."""
     names = (parts[-1], *("/".join(parts[:end]) for end in range(1, len(parts) + 1)))
-    return _fits(parts, pattern.split("/")) or any(fnmatchcase(name, pattern.rstrip("/")) for name in names)
+    return _matches_glob(parts, pattern.split("/")) or any(fnmatchcase(name, pattern.rstrip("/")) for name in names)
 
 
 def _included(named: Place, found: list[Place], patterns: Sequence[str]) -> list[Place]:
+    """Keep the files that match a source's `include`. Refuse a pattern that matches none."""
     chosen = set[Place]()
     for pattern in patterns:
         matches = [file for file in found if _is_included(_once_finished(relative_parts(file, named)), pattern)]
@@ -194,7 +215,7 @@ def _included(named: Place, found: list[Place], patterns: Sequence[str]) -> list
 
 
 def _data_among(named: Place, found: list[Place], reading: Reading) -> tuple[list[Place], dict[Place, str]]:
-    """Divide what a source's path has brought into its data and its side files."""
+    """Divide the files found at a source's path into its data and its side files."""
     if reading.include:
         found = _included(named, found, reading.include)
     if reading.is_first_edition or found == [named]:
@@ -212,13 +233,14 @@ def _data_among(named: Place, found: list[Place], reading: Reading) -> tuple[lis
 
 
 def source_files(source: str, reading: Reading = Reading()) -> list[File]:  # noqa: B008 - immutable
+    """List a source's data files, in reading order."""
     return list_source(source, reading).files
 
 
 def _checked(
     source: str, found: list[Place], known: dict[Place, File], reading: Reading, roots: Roots | None
 ) -> list[File]:
-    """With both halves of each pair."""
+    """Check that the files can be read and are of one kind. Give them sorted, with both halves of each pair."""
     for file in found:
         require_inside(file, roots)
     pairs = {file.with_suffix(".idx") for file in found if file_format(file, reading) == "tokens"}
@@ -231,9 +253,9 @@ def _checked(
     if pairs and reading.format:
         raise InputError(f"{source} is a .bin/.idx source, and not {reading.format}; remove its format")
 
-    def look_at(file: Place) -> File:
+    def stat(file: Place) -> File:
         require_inside(file, roots)
-        if os.access(file.path, os.R_OK) and file.path.is_file() if isinstance(file, OnDisk) else file.exists():
+        if _is_readable(file):
             return file.stat()
         if pairs and not file.exists():
             raise InputError(
@@ -243,17 +265,26 @@ def _checked(
         raise InputError(f"{file} is not a readable file; check its permissions, or leave it out")
 
     needed = [*pairs, *(index.with_suffix(".bin") for index in pairs)] or found
-    known = known | {file.place: file for file in locate(source).each(look_at, [f for f in needed if f not in known])}
+    unknown = [file for file in needed if file not in known]
+    known = known | {file.place: file for file in locate(source).each(stat, unknown)}
     return [known[file] for file in sorted(needed, key=lambda file: file.parts)]
 
 
+def _is_readable(file: Place) -> bool:
+    if isinstance(file, OnDisk):
+        return os.access(file.path, os.R_OK) and file.path.is_file()
+    return file.exists()
+
+
 def is_tokenized(files: Sequence[File]) -> bool:
+    """Tell whether a source's files are .bin/.idx pairs."""
     return files[0].place.suffix == ".idx"
 
 
 def tokenizer_file(name: str, roots: Roots | None = None) -> Place:
-    """`name` is a tokenizer.json, or its folder."""
-    require_inside(named := locate(name), roots)
+    """Find the tokenizer.json that a path names, directly or by its folder."""
+    named = locate(name)
+    require_inside(named, roots)
     try:
         found = next((file for file in (named, named / "tokenizer.json") if file.exists()), None)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""From a document to a spec that can run here, or to all the reasons why not."""
+"""Validates a document into a spec that can run here, or reports all the reasons why it cannot."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -21,40 +21,42 @@ from tiercel.spec.precision import engine_is_installed
 from tiercel.spec.section import apply_rules, problems_in
 from tiercel.storage import File, locate
 
-_LONGEST_TEMPLATE = 2**20  # bytes
+_MAX_TEMPLATE_BYTES = 2**20
 _ALLOW_OVERLAP = "or set data.allow_overlap to train on it all the same"
 
 
 class _FileRules:
-    """In this order: the first two find the files that the others look at."""
+    """The rules that look at a spec's files. They run in order, since the first two list the files for the others."""
 
     def __init__(self, roots: Roots | None, begun: JobSpec | None, *, needs_corpus: bool) -> None:
-        self._roots, self._begun, self._needs_corpus = roots, begun and begun.data, needs_corpus
-        self._kept_tokenizer = begun and begun.data.tokenizer
-        self._begun_with = {
-            (role, each.source.path, each.source.include)
-            for role in ROLES
-            for each in (listed_sources(begun, role) if begun else ())
-        }
-        self._templates = {data.chat_template for data in data_by_phase(begun)} if begun else ()
-        self._tasks = {task for data in data_by_phase(begun) for task in data.tasks} if begun else ()
+        self._roots = roots
+        self._needs_corpus = needs_corpus
+        self._stored_data = begun.data if begun else None
+        self._stored_tokenizer = begun.data.tokenizer if begun else None
+        stored_sources = [each for role in ROLES for each in listed_sources(begun, role)] if begun else []
+        self._stored_sources = {_source_identity(each) for each in stored_sources}
+        stored_phases = data_by_phase(begun) if begun else []
+        self._stored_templates = {data.chat_template for data in stored_phases}
+        self._stored_tasks = {task for data in stored_phases for task in data.tasks}
         self._files: dict[Role, list[tuple[Listed, list[File]]]] = {role: [] for role in ROLES}
 
     def sources_exist(self, spec: JobSpec) -> Iterator[Problem]:
+        """List the training sources, and report those that cannot be read."""
         return self._find(spec, "sources")
 
     def validation_exists(self, spec: JobSpec) -> Iterator[Problem]:
+        """List the validation sources, and report those that cannot be read."""
         return self._find(spec, "validation")
 
     def _find(self, spec: JobSpec, role: Role) -> Iterator[Problem]:
         for listed in listed_sources(spec, role):
-            source, _, _, path, places = listed
-            edition = spec.data.edition or (self._begun and self._begun.edition) or EDITION
+            source, path = listed.source, listed.path
+            edition = spec.data.edition or (self._stored_data and self._stored_data.edition) or EDITION
             reading = Reading(source.format, edition=edition, kind=source.kind, include=source.include)
             try:
                 files = list_source(source.path, reading, self._roots).files
             except InputError as error:
-                may_be_past = self._is_known(listed) and places[-1] < len(data_by_phase(spec)) - 1
+                may_be_past = self._is_known(listed) and listed.places[-1] < len(data_by_phase(spec)) - 1
                 may_come = isinstance(error, Missing) and not self._needs_corpus
                 if not (may_come or (may_be_past and _is_gone(source.path, reading))):
                     yield Problem(path, str(error), "source")
@@ -64,7 +66,10 @@ class _FileRules:
                     yield Problem((*path, "text_key"), "only JSONL and Parquet have keys; remove it")
 
     def validation_is_apart(self, spec: JobSpec) -> Iterator[Problem]:
-        """A run has one held-out set, so no phase may train on any phase's. What a run has begun with stands."""
+        """Report a validation file that is also a training file, unless the stored run had both sources.
+
+        A run has one held-out set, so no phase may train on any phase's validation files.
+        """
         if spec.data.allow_overlap:
             return
         for validated, own_files in self._files["validation"]:
@@ -81,68 +86,89 @@ class _FileRules:
                 yield Problem(validated.path, f"{twin} {where}; narrow the source with its `include`, {_ALLOW_OVERLAP}")
 
     def no_test_split_is_trained_on(self, spec: JobSpec) -> Iterator[Problem]:
+        """Report a new training source that has a test or validation split beside its training split."""
         for each, files in self._files["sources"]:
             if spec.data.allow_overlap or self._is_known(each):
                 continue
             if splits := held_out_split(each.source.path, files):
+                training, held_out = splits
                 yield Problem(
                     each.path,
-                    f"{each.source.path} has {splits[1]} beside {splits[0]}, and would train on both; say which files "
+                    f"{each.source.path} has {held_out} beside {training}, and would train on both; say which files "
                     f"are meant with the source's `include`, as in `include: '*train*'`, {_ALLOW_OVERLAP}",
                 )
 
     def _is_known(self, listed: Listed) -> bool:
-        return (listed.role, listed.source.path, listed.source.include) in self._begun_with
+        """Tell whether the stored run already has this source."""
+        return _source_identity(listed) in self._stored_sources
 
     def tokenizer_exists(self, spec: JobSpec) -> Iterator[Problem]:
-        if (name := spec.data.tokenizer) and name not in ("bytes", self._kept_tokenizer) and not is_hub_name(name):
+        """Report a tokenizer's path that is wrong. A stored run has a copy of its own tokenizer."""
+        name = spec.data.tokenizer
+        if name and name not in ("bytes", self._stored_tokenizer) and not is_hub_name(name):
             try:
                 tokenizer_file(name, self._roots)
             except InputError as error:
                 yield Problem(("data", "tokenizer"), str(error), "source")
 
     def templates_and_tasks_exist(self, spec: JobSpec) -> Iterator[Problem]:
-        """A run has a copy of its templates, and a past phase's tasks are not needed."""
+        """Report chat templates and task files that are missing.
+
+        Those of a stored run may be gone: it has a copy of its templates, and needs no past phase's tasks.
+        """
         for place, data in enumerate(data_by_phase(spec)):
             own = spec.phases[place].data if getattr(spec, "phases", ()) else {}
             named: list[tuple[KeyPath, str, bool]] = [
-                (("tasks", index), task, task in self._tasks or not self._needs_corpus)
+                (("tasks", index), task, task in self._stored_tasks or not self._needs_corpus)
                 for index, task in enumerate(data.tasks)
             ]
             if template := data.chat_template:
-                named.append((("chat_template",), template, template in self._templates))
+                named.append((("chat_template",), template, template in self._stored_templates))
             for key, name, may_be_gone in named:
                 try:
                     self._require_file(name, may_be_gone=may_be_gone, is_template=key == ("chat_template",))
                 except (InputError, OSError) as error:
-                    yield Problem((*("phases", place) * (key[0] in own), "data", *key), str(error), "source")
+                    section = ("phases", place, "data") if key[0] in own else ("data",)
+                    yield Problem((*section, *key), str(error), "source")
 
     def _require_file(self, name: str, *, may_be_gone: bool, is_template: bool) -> None:
-        require_inside(file := locate(name), self._roots)
+        file = locate(name)
+        require_inside(file, self._roots)
         if not (file.exists() or may_be_gone):
             raise InputError(f"{name} is not a file; name a {'Jinja' if is_template else 'JSONL'} file")
-        if is_template and file.exists() and file.stat().size > _LONGEST_TEMPLATE:
+        if is_template and file.exists() and file.stat().size > _MAX_TEMPLATE_BYTES:
             raise InputError(f"{name} has more than 1 MiB; name a Jinja file")
 
     def vocabulary_is_known(self, spec: JobSpec) -> Iterator[Problem]:
-        kinds = {is_tokenized(files): each.source.path for role in ROLES for each, files in self._files[role]}
+        """Report a spec that leaves its tokenizer or vocabulary open, or whose vocabulary is too small for bytes."""
+        tokenized = text = None  # the path of a source of each kind
+        for role in ROLES:
+            for each, files in self._files[role]:
+                if is_tokenized(files):
+                    tokenized = each.source.path
+                else:
+                    text = each.source.path
         tokenizer, size = spec.data.tokenizer, spec.model.vocab_size
-        if len(kinds) > 1 and not (tokenizer or self._begun):
+        if tokenized and text and not (tokenizer or self._stored_data):
             yield problem(
                 "data.tokenizer",
-                f"{kinds[True]} is tokenized already, and the text of {kinds[False]} would be read as bytes; name the "
+                f"{tokenized} is tokenized already, and the text of {text} would be read as bytes; name the "
                 "tokenizer that wrote the .bin files",
             )
-        elif True in kinds and not (tokenizer or size or spec.model.preset):
+        elif tokenized and not (tokenizer or size or spec.model.preset):
             yield problem("model.vocab_size", "a .bin source does not tell its vocabulary; set this or data.tokenizer")
-        if spec.model.init_from and not tokenizer and False in kinds:
+        if spec.model.init_from and not tokenizer and text:
             yield problem("data.tokenizer", "model.init_from has no tokenizer.json; name the one it was trained with")
-        elif size and size < BYTE_VOCABULARY and (tokenizer == "bytes" or (not tokenizer and False in kinds)):
+        elif size and size < BYTE_VOCABULARY and (tokenizer == "bytes" or (not tokenizer and text)):
             yield problem("model.vocab_size", f"bytes need at least {BYTE_VOCABULARY}; raise it, or leave it null")
 
 
+def _source_identity(listed: Listed) -> tuple[object, ...]:
+    return listed.role, listed.source.path, listed.source.include
+
+
 def _is_gone(path: str, reading: Reading) -> bool:
-    """And not merely outside the data roots."""
+    """Tell whether a source cannot be listed at all, as opposed to lying outside the data roots."""
     try:
         return not list_source(path, reading).files
     except InputError:
@@ -163,17 +189,18 @@ def _edition_is_the_runs_own(stored: JobSpec | None, roots: Roots | None, spec: 
 
 
 def _missing_engine(has_engine: bool | None, spec: JobSpec) -> Iterator[Problem]:
+    """Report the FP8 settings that need Transformer Engine, if the workers lack it."""
     by_phase = [overlaid(spec.precision, entry.precision) for entry in getattr(spec, "phases", ())]
     for precision in by_phase or [spec.precision]:
-        if (
-            precision.fp8
-            and spec.workers.accelerator != "cpu"
-            and not (engine_is_installed() if has_engine is None else has_engine)
-        ):
+        if not precision.fp8 or spec.workers.accelerator == "cpu":
+            continue
+        is_installed = engine_is_installed() if has_engine is None else has_engine
+        if not is_installed:
             yield from check_without_engine(precision, "it is not installed (it is Tiercel's `gpu` extra)")
 
 
 def _blocks_keep_their_shapes(spec: JobSpec) -> Iterator[Problem]:
+    """Report a phase's `block_options` that a block refuses, or that change the model's shape."""
     for place, entry in enumerate(spec.phases):
         if "block_options" in entry.model and not list(spec.model.check_installed(by_trial=True)):
             model = overlaid(spec.model, entry.model)
@@ -184,6 +211,7 @@ def _blocks_keep_their_shapes(spec: JobSpec) -> Iterator[Problem]:
 
 
 def _optimizer_takes_each_phase(spec: JobSpec) -> Iterator[Problem]:
+    """Report a phase's optimizer `options` that the optimizer refuses."""
     for place, entry in enumerate(spec.phases):
         if "options" in entry.optimizer:
             found = overlaid(spec.optimizer, entry.optimizer).kind.check_installed(by_trial=True)
@@ -201,20 +229,24 @@ def validate_spec(
 ) -> JobSpec:
     """Check the keys, the rules between them, and that the files and the plug-ins exist.
 
-    `has_engine` is of the workers' machines. `begun` is the stored spec of the run that this one resumes or branches.
-    `accepted` is the stored spec of the job that this one changes, where that job has no run folder yet.
+    `has_engine` says whether the workers have Transformer Engine; with None, this machine is asked. `begun` is the
+    stored spec of the run that this one resumes or branches. `accepted` is the stored spec of the job that this one
+    changes, where that job has no run folder yet. Without `needs_corpus`, sources and task files need not exist yet.
     """
     problems: list[Problem] = []
     try:
         document = with_init_from(document, data_roots, begun)
     except SpecError as error:
-        problems, document = error.problems, {**document, "model": None}
+        problems = error.problems
+        document = {**document, "model": None}
     try:
         spec = JobSpec.model_validate(document)
     except ValidationError as error:
         found = problems_in(error)
         spec = JobSpec.salvage(document, (each.path for each in found))
-        problems += [each for each in found if not (problems and each.path[:1] == ("model",))]
+        if problems:  # `model.init_from` is at fault, and the model's other problems follow from that
+            found = [each for each in found if each.path[:1] != ("model",)]
+        problems += found
     files = _FileRules(data_roots, begun, needs_corpus=needs_corpus)
     rules = (
         partial(_edition_is_the_runs_own, begun or accepted, data_roots),

@@ -1,4 +1,4 @@
-"""The `data` section, and the samples that it skips."""
+"""The `data` section of a spec: sources, tokenizer, special tokens, validation and skipped samples."""
 
 import re
 from bisect import bisect_right
@@ -16,29 +16,30 @@ BYTE_VOCABULARY = 257
 
 
 def is_hub_name(name: str) -> bool:
-    """A local path is absolute by the time that it is in a spec, unless it plainly is one."""
+    """Tell whether a name has the form of a Hugging Face model's. Local paths in a spec are absolute by then."""
     return name != "bytes" and not name.endswith(".json") and bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
 
 
 class Skips:
-    """Ranges [from, to) of the sample order that a job passes over."""
+    """The ranges [from, to) of the sample order that a job skips."""
 
     def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
-        self._consumed_before: list[int] = []  # each range
-        self._skipped = [0]  # in all, once that many ranges are passed
+        self._consumed_before: list[int] = []  # the samples consumed before each range
+        self._skipped = [0]  # the samples skipped in all, once that many ranges are passed
         end = 0
         for first, stop in sorted(ranges):
-            if stop > (start := max(first, end)):
+            start = max(first, end)
+            if stop > start:
                 self._consumed_before.append(start - self._skipped[-1])
                 self._skipped.append(self._skipped[-1] + stop - start)
                 end = stop
 
     def position(self, consumed: int) -> int:
-        """Where in the unskipped order the sample is that follows `consumed` others."""
+        """Give the position, in the order without skips, of the sample that follows `consumed` others."""
         return consumed + self._skipped[bisect_right(self._consumed_before, consumed)]
 
     def within(self, consumed: int) -> dict[int, int]:
-        """How many are skipped in all, at each of the first `consumed` samples where that number rises."""
+        """Map each of the first `consumed` samples that follows a skip to the number skipped so far."""
         return {
             before: total
             for before, total in zip(self._consumed_before, self._skipped[1:], strict=True)
@@ -49,7 +50,7 @@ class Skips:
 TextFormat = Literal["text", "jsonl", "parquet"]
 SourceKind = Literal["text", "chat", "completion"]
 TokenId = Annotated[NonNegative, Field(lt=2**24)]
-EDITION = 3
+EDITION = 3  # of the rules by which a new run reads its data; `tiercel.migrations` has the earlier ones
 
 
 class Reading(NamedTuple):
@@ -64,7 +65,7 @@ class Reading(NamedTuple):
 
     @property
     def is_first_edition(self) -> bool:
-        """The first release had no records, so a run of its edition reads those as the second does."""
+        """Tell whether edition 1's rules apply. It had no SFT records, so those are read as in edition 2."""
         return self.edition == 1 and self.kind == "text"
 
 
@@ -78,6 +79,8 @@ Globs = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_le
 
 
 class Source(Section):
+    """A file, a folder, a glob or a .bin/.idx prefix, with how it is read and weighted."""
+
     path: PathText
     weight: Positive | None = None
     name: Annotated[Text, Field(min_length=1)] | None = None
@@ -99,18 +102,26 @@ class Source(Section):
 
 
 def source_names(sources: Sequence[Source]) -> list[str]:
-    """As metrics have them."""
-    taken, names = {source.name for source in sources}, []
+    """Name the sources for metrics: by their `name`, or else by their path's last part, numbered if it is taken."""
+    taken = {source.name for source in sources}
+    names = []
     for source in sources:
-        name, copies = (last_part := PurePath(source.path).name or source.path), 1
-        while not source.name and name in taken:
-            name = f"{last_part}-{(copies := copies + 1)}"
-        names.append(source.name or name)
-        taken.add(names[-1])
+        if source.name:
+            names.append(source.name)
+            continue
+        last_part = PurePath(source.path).name or source.path
+        name = last_part
+        copies = 1
+        while name in taken:
+            copies += 1
+            name = f"{last_part}-{copies}"
+        names.append(name)
+        taken.add(name)
     return names
 
 
 def task_name(path: str) -> str:
+    """Name a task for metrics: its file's name, without the suffix and the compression."""
     return PurePath(re.sub(r"(?i)\.(gz|zst|bz2|xz)$", "", path)).stem
 
 
@@ -119,34 +130,39 @@ Tasks = Annotated[tuple[PathText, ...], Field(max_length=100), BeforeValidator(l
 
 
 class TextRules(Section):
-    """With a tokenizer, how text becomes a model's input. Exports carry these keys, and `init_from` reads them."""
+    """How a tokenizer's output becomes a model's input. Exports carry these keys, and `init_from` reads them."""
 
     eod_token_id: TokenId | None = None
-    """Ends each document of text. Null: the tokenizer's. Elsewhere: `--append-eod`."""
+    """The EOS token, which ends each document of text. Null: the tokenizer's. Elsewhere: `--append-eod`."""
     add_bos: Flag | Literal["auto"] = "auto"
-    """Open each document of text with a token. `auto`: where `init_from`'s tokenizer adds one."""
+    """Begin each document of text with a BOS token. `auto`: where `init_from`'s tokenizer adds one."""
     bos_token_id: TokenId | None = None
-    """That token. Null: the tokenizer's."""
+    """The BOS token. Null: the tokenizer's."""
     special_tokens: Literal["tokens", "text"] = "tokens"
-    """`tokens`: a spelt-out one is that token, and the end token ends the document. `text`: it is ordinary text."""
+    """`tokens`: a spelt-out one is that token, and EOS ends the document. `text`: it is ordinary text."""
     reset_at_documents: Flag = True
-    """Nothing crosses a document's start. Elsewhere: `--reset-position-ids` and `--reset-attention-mask`."""
+    """Reset positions, attention and the recurrent state at each document.
+    Elsewhere: `--reset-position-ids` and `--reset-attention-mask`."""
 
     @property
     def rules(self) -> dict[str, Any]:
+        """Give the keys of `TextRules` with their values."""
         return {key: getattr(self, key) for key in TextRules.model_fields}
 
     @property
     def opening_token(self) -> int | None:
+        """Give the BOS token that is added to each document, or None."""
         return self.bos_token_id if self.add_bos is True else None
 
     @rule
-    def _a_beginning_token_is_used(self) -> Iterator[Problem]:
+    def _bos_token_is_used(self) -> Iterator[Problem]:
         if self.bos_token_id is not None and self.add_bos is False:
             yield problem("bos_token_id", "has no effect under add_bos: false; remove it")
 
 
 class DataSpec(TextRules):
+    """The training and validation data, and how it is tokenized and ordered."""
+
     sources: Sources
     """Each a path, or `{path, include, weight, name, format, text_key, kind}`.
     Elsewhere: `--data-path`, NeMo `data_prefix`."""
@@ -160,7 +176,7 @@ class DataSpec(TextRules):
     shuffle: Flag = True
     """False: file order, or for records the order of their packed samples."""
     validation_fraction: Annotated[Number, Field(lt=1)] | None = None
-    """Held out, spread over each source. Null: 0.01, unless there is `validation`. Elsewhere: `--split`."""
+    """The share of each source that is held out. Null: 0.01, unless there is `validation`. Elsewhere: `--split`."""
     validation: Sources | None = None
     """Separate sources to validate on. Elsewhere: `--valid-data-path`."""
     allow_overlap: Flag = False
@@ -168,39 +184,46 @@ class DataSpec(TextRules):
     tasks: Tasks = ()
     """Files of [multiple-choice questions](evaluation.md#tasks), scored at each validation."""
     skip_samples: Annotated[tuple[tuple[NonNegative, NonNegative], ...], Field(max_length=10_000)] = ()
-    """Ranges `[from, to)` of the order to pass over. Elsewhere: `--iterations-to-skip`, in samples."""
+    """Ranges `[from, to)` of the sample order to skip. Elsewhere: `--iterations-to-skip`, in samples."""
     edition: Literal[1, 2, 3] | None = None
     """Leave this out. Tiercel records in it [how the run reads its data](data.md#editions)."""
 
     def reading(self, source: Source) -> Reading:
+        """Give the settings with which one of the sources is listed and read."""
         return Reading(
-            source.format,
-            source.text_key or self.text_key if source.kind == "text" else "text",
-            self.edition or EDITION,
-            source.kind,
-            self.chat_template if source.kind == "chat" else None,
-            source.include,
+            format=source.format,
+            text_key=(source.text_key or self.text_key) if source.kind == "text" else "text",
+            edition=self.edition or EDITION,
+            kind=source.kind,
+            template=self.chat_template if source.kind == "chat" else None,
+            include=source.include,
         )
 
     @property
     def spreads_held_out(self) -> bool:
-        """Runs of the first two editions hold out each source's end, and validate on the first samples of it."""
+        """Tell whether held-out text is spread over each source.
+
+        Runs of editions 1 and 2 hold out each source's end, and validate on the first samples of it.
+        """
         return (self.edition or EDITION) > 2
 
     @property
     def resets(self) -> bool:
-        """Whether any sample may hold several texts that are kept apart. Records always are."""
+        """Tell whether any sample may pack several sequences that are kept apart, as records and tasks always are."""
         has_records = any(source.kind != "text" for source in (*self.sources, *(self.validation or ())))
         return self.reset_at_documents or has_records or bool(self.tasks)
 
     def as_in(self, begun: "DataSpec") -> Self:
-        """What this leaves open is as the run that it resumes or branches settled it."""
-        left_open = {"edition": None, "eod_token_id": None, "add_bos": "auto"}
-        left_open |= {} if self.add_bos is False else {"bos_token_id": None}
-        return self.model_copy(update={k: getattr(begun, k) for k, v in left_open.items() if getattr(self, k) == v})
+        """Fill in the edition, BOS and EOS keys that this leaves open, from the run that it resumes or branches."""
+        defaults = {"edition": None, "eod_token_id": None, "add_bos": "auto"}
+        if self.add_bos is not False:
+            defaults["bos_token_id"] = None
+        left_open = [key for key, default in defaults.items() if getattr(self, key) == default]
+        return self.model_copy(update={key: getattr(begun, key) for key in left_open})
 
     @property
     def held_out_fraction(self) -> float:
+        """Give `validation_fraction`, or its default."""
         if self.validation_fraction is None:
             return 0.0 if self.validation else 0.01
         return self.validation_fraction
@@ -230,8 +253,8 @@ class DataSpec(TextRules):
     @rule
     def _chats_have_special_tokens(self) -> Iterator[Problem]:
         if self.special_tokens == "text" and any(s.kind == "chat" for s in (*self.sources, *(self.validation or ()))):
-            cure = "set it to tokens, in a new run whose model.init_from may be an export of this one"
-            yield problem("special_tokens", f"a chat template spells its special tokens out; {cure}")
+            fix = "set it to tokens, in a new run whose model.init_from may be an export of this one"
+            yield problem("special_tokens", f"a chat template spells its special tokens out; {fix}")
 
     @rule
     def _validation_is_named_once(self) -> Iterator[Problem]:

@@ -1,4 +1,4 @@
-"""Users' text files, however their editor saved them."""
+"""Decodes users' text files: UTF-8, or UTF-16 or UTF-32 with a byte-order mark."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from tiercel.errors import InputError
 
 
 def encoding_of(beginning: bytes, name: str) -> str:
-    """UTF-8, or what a byte-order mark announces. The codec drops the mark."""
+    """Give the codec for a file that begins so: UTF-8, or what its byte-order mark says. The codec drops the mark."""
     encoding = json.detect_encoding(beginning)
     if encoding.endswith(("-le", "-be")):  # a guess from NULs, which binary files have too
         raise InputError(f"{name}: looks like UTF-16 without a byte-order mark; save it as UTF-8")
@@ -28,10 +28,13 @@ def decode_text(content: bytes, name: str) -> str:
 
 
 class Readable(Protocol):
+    """A local path, or a file in a store."""
+
     def read_bytes(self) -> bytes: ...
 
 
 def read_text(path: Readable) -> str:
+    """Read and decode a text file. Any failure is an InputError."""
     try:
         return decode_text(path.read_bytes(), str(path))
     except OSError as error:
