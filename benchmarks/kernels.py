@@ -25,14 +25,14 @@ def _normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE, dtype=DTYPE)
 
 
-def _both_passes(kernel: Callable[..., torch.Tensor], inputs: list[torch.Tensor], repeats: int) -> float:
+def _forward_backward(kernel: Callable[..., torch.Tensor], inputs: list[torch.Tensor], repeats: int) -> float:
     inputs = [tensor.requires_grad_() for tensor in inputs]
     upstream = torch.ones_like(kernel(*inputs))
     return seconds(lambda: torch.autograd.grad(kernel(*inputs), inputs, upstream), repeats)
 
 
 def _cases() -> dict[str, tuple]:
-    """The kernel, its reference, the inputs, and how many tensors of the first one's size must be read or written."""
+    """Give each kernel, its reference, its inputs, and how many tensors of the first input's size it must move."""
     positions = torch.arange(TIME, device=DEVICE)[:, None].repeat(1, BATCH)
     labels = torch.randint(VOCABULARY, (TIME * BATCH,), device=DEVICE)
     rows = [TIME * BATCH // 8 + extra for extra in range(-28, 29, 8)]
@@ -69,14 +69,14 @@ def _cases() -> dict[str, tuple]:
 
 
 def _peak() -> int:
-    """getrusage would give the parent's peak, where that is higher."""
+    """Give this process's peak memory in bytes. getrusage would give the parent's, where that is higher."""
     if ON_GPU:
         return torch.cuda.max_memory_allocated()
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def _loss_memory(tokens: int, vocabulary: int) -> float:
-    """As a share of the fp32 logits, without the embedding's gradient."""
+    """Measure the loss's peak memory as a share of the fp32 logits', without the embedding's gradient."""
     hidden, weight = _normal(tokens, 256).requires_grad_(), _normal(vocabulary, 256).div_(16).requires_grad_()
     labels = torch.randint(vocabulary, (tokens,), device=DEVICE)
     summed_loss(hidden[:2].detach(), weight[:9], labels[:2] % 9, Head(30.0, 9))  # loads the kernels
@@ -87,11 +87,12 @@ def _loss_memory(tokens: int, vocabulary: int) -> float:
 
 
 def main() -> None:
+    """Print the table of kernels, and the loss's memory."""
     keep_freed_memory()
     heading(f"{BATCH} x {TIME:,} tokens, width {WIDTH:,}", "Both passes", "Reference", "Of the copy rate")
     limit = copy_rate()
     for name, (kernel, reference, inputs, moved) in _cases().items():
-        ours, plain = _both_passes(kernel, inputs, 15), _both_passes(reference, inputs, 3)
+        ours, plain = _forward_backward(kernel, inputs, 15), _forward_backward(reference, inputs, 3)
         share = f"{moved * inputs[0].nbytes / ours / limit:.0%}" if moved else ""
         row(name, f"{ours * 1e3:.1f} ms", f"{plain * 1e3:.1f} ms", share)
     share = in_fresh_process(_loss_memory, 4096, 256_000)

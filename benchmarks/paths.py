@@ -1,4 +1,4 @@
-"""Each of a GPU's fast paths beside the path that it replaced, at griffin-1.3b's sizes. A CPU rehearses it small."""
+"""Times each of a GPU's fast paths beside its baseline, at griffin-1.3b's sizes. A CPU runs it at toy sizes."""
 
 import os
 import tempfile
@@ -19,7 +19,7 @@ from tiercel.distributed.groups import DEFAULT_TIMEOUT, Groups
 from tiercel.distributed.placement import whole_shard
 from tiercel.doctor.checkup import fp8_choices
 from tiercel.kernels import cross_entropy
-from tiercel.kernels.accumulation import MainGrad, accumulated_look_up
+from tiercel.kernels.accumulation import MainGrad, accumulated_embedding
 from tiercel.kernels.attention import local_window
 from tiercel.kernels.fp8 import INPUT, Quantizer, quantize_reference
 from tiercel.kernels.geglu import geglu_reference
@@ -32,20 +32,20 @@ from tiercel.training.worker import join_process_group
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TIME, BATCH, WIDTH, VOCABULARY = (4096, 2, 2048, 50_257) if ON_GPU else (32, 2, 32, 257)
 TOKENS, EXPERTS = TIME * BATCH, 16
-Pair = tuple[float, float]  # seconds of the path, and of the one that it replaced
+Pair = tuple[float, float]  # seconds of the fast path, and of its baseline
 
 
 def _normal(*shape: int) -> Tensor:
     return (torch.randn(shape, device=DEVICE.type) / shape[-1] ** 0.5).to(DTYPE).requires_grad_()
 
 
-def _both_passes(forward: Callable[[], Tensor], within: AbstractContextManager | None = None) -> float:
+def _forward_backward(forward: Callable[[], Tensor], within: AbstractContextManager | None = None) -> float:
     with within or nullcontext():
         upstream = torch.ones_like(forward())
         return seconds(lambda: forward().backward(upstream))
 
 
-def _summed_as_megatron_does(weight: Tensor) -> MainGrad:
+def _main_grad_as_in_megatron(weight: Tensor) -> MainGrad:
     total = torch.zeros_like(weight, dtype=torch.float32)
 
     def add(_: Tensor) -> None:
@@ -57,51 +57,55 @@ def _summed_as_megatron_does(weight: Tensor) -> MainGrad:
     return MainGrad(total, total.new_zeros(()).requires_grad_())
 
 
-def accumulated_product() -> Pair:
-    x, weight, fused = _normal(TOKENS, WIDTH), _normal(3 * WIDTH, WIDTH), LinearMatmul()
-    fused.accumulate_into(_summed_as_megatron_does(weight))
-    return _both_passes(partial(fused, x, weight)), _both_passes(partial(LinearMatmul(), x, weight))
+def accumulated_matmul() -> Pair:
+    """Time a matmul with gradient accumulation fusion, and without."""
+    x, weight = _normal(TOKENS, WIDTH), _normal(3 * WIDTH, WIDTH)
+    fused = LinearMatmul()
+    fused.accumulate_into(_main_grad_as_in_megatron(weight))
+    return _forward_backward(partial(fused, x, weight)), _forward_backward(partial(LinearMatmul(), x, weight))
 
 
-def joined_projections() -> Pair:
-    x, layers = (
-        _normal(TOKENS, WIDTH),
-        [(LinearMatmul(), _normal(WIDTH // share, WIDTH), None) for share in (1, 16, 16)],
-    )
+def fused_qkv() -> Pair:
+    """Time the query, key and value projections as one matmul, and as three."""
+    x = _normal(TOKENS, WIDTH)
+    layers = [(LinearMatmul(), _normal(WIDTH // share, WIDTH), None) for share in (1, 16, 16)]
 
     def project(join: bool) -> Tensor:
         return sum(each[0].sum() for each in LinearMatmul().several(x, layers, None, join=join))
 
-    return _both_passes(partial(project, True)), _both_passes(partial(project, False))
+    return _forward_backward(partial(project, True)), _forward_backward(partial(project, False))
 
 
 def _gate_and_up(*, join: bool = False, shares_input: bool = False) -> float:
     x, weights = _normal(TOKENS, WIDTH), [_normal(3 * WIDTH, WIDTH) for _ in range(2)]
     layers = [(LinearMatmul(), weight, None) for weight in weights]
-    for product, weight, _ in layers:
-        product.accumulate_into(_summed_as_megatron_does(weight))
+    for matmul, weight, _ in layers:
+        matmul.accumulate_into(_main_grad_as_in_megatron(weight))
 
     def project() -> list[Tensor]:
         if join or shares_input:
             return layers[0][0].several(x, layers, None, join=join)
-        return [product(x, weight) for product, weight, _ in layers]
+        return [matmul(x, weight) for matmul, weight, _ in layers]
 
     upstream = [torch.ones_like(output) for output in project()]
     return seconds(lambda: torch.autograd.backward(project(), upstream))
 
 
 def shared_input() -> Pair:
+    """Time the gate and up projections with their input's gradient summed in the matmuls, and by autograd."""
     return _gate_and_up(shares_input=True), _gate_and_up()
 
 
 def shared_input_or_joined() -> Pair:
+    """Time the gate and up projections with their input's gradient summed in the matmuls, and as one matmul."""
     return _gate_and_up(shares_input=True), _gate_and_up(join=True)
 
 
-def accumulated_embedding() -> Pair:
+def embedding_gradient() -> Pair:
+    """Time the embedding with gradient accumulation fusion, and without."""
     ids, weight = torch.randint(VOCABULARY, (TIME, BATCH), device=DEVICE), _normal(VOCABULARY, WIDTH)
-    fused = _both_passes(partial(accumulated_look_up, ids, weight, _summed_as_megatron_does(weight)))
-    return fused, _both_passes(partial(torch.nn.functional.embedding, ids, weight))
+    fused = _forward_backward(partial(accumulated_embedding, ids, weight, _main_grad_as_in_megatron(weight)))
+    return fused, _forward_backward(partial(torch.nn.functional.embedding, ids, weight))
 
 
 def _head() -> tuple:
@@ -110,18 +114,25 @@ def _head() -> tuple:
 
 
 def accumulated_head() -> Pair:
-    sink = _summed_as_megatron_does((inputs := _head())[1])
+    """Time the LM head and loss with gradient accumulation fusion, and without."""
+    hidden, weight, labels, head = _head()
+    inputs = hidden, weight, labels, head
+    main_grad = _main_grad_as_in_megatron(weight)
     one = torch.ones((), device=DEVICE)
-    fused = _both_passes(lambda: cross_entropy.seed_backward(cross_entropy.accumulated_loss(*inputs, sink, one), one))
-    return fused, _both_passes(partial(cross_entropy.summed_loss, *inputs))
+    fused = _forward_backward(
+        lambda: cross_entropy.seed_backward(cross_entropy.accumulated_loss(*inputs, main_grad, one), one)
+    )
+    return fused, _forward_backward(partial(cross_entropy.summed_loss, *inputs))
 
 
 def padded_vocabulary() -> Pair:
+    """Time the LM head and loss with the vocabulary padded for alignment, and without."""
     loss = partial(cross_entropy.summed_loss, *_head())
-    return _both_passes(loss), _both_passes(loss, mock.patch.object(cross_entropy, "_ALIGNED_VOCABULARY", 1))
+    return _forward_backward(loss), _forward_backward(loss, mock.patch.object(cross_entropy, "_ALIGNED_VOCABULARY", 1))
 
 
 def fp8_cast() -> Pair:
+    """Time an FP8 cast and transpose in one kernel, and with eager operators."""
     x, ones = _normal(1, TOKENS, 3 * WIDTH).detach(), torch.ones(3, device=DEVICE)
 
     def eagerly() -> None:
@@ -131,27 +142,32 @@ def fp8_cast() -> Pair:
 
 
 def compiled_amax() -> Pair:
+    """Time a tensorwise FP8 cast with its amax fused into the kernel before it, and in a pass of its own."""
     gate, up = (_normal(1, TOKENS, 3 * WIDTH).detach() for _ in range(2))
     quantize, activation = Quantizer(torch.float8_e5m2), torch.compile(geglu_reference)
-    fused_linear = torch.compile(lambda: quantize(geglu_reference(gate, up), INPUT))
-    return seconds(fused_linear), seconds(lambda: quantize(activation(gate, up), INPUT))
+    fused = torch.compile(lambda: quantize(geglu_reference(gate, up), INPUT))
+    return seconds(fused), seconds(lambda: quantize(activation(gate, up), INPUT))
 
 
 def attention_tiles() -> Pair:
+    """Time attention at a head size of 256 with Hopper's tiles, and with the default ones."""
     from tiercel.kernels.on_gpu import attention
 
     window = local_window(torch.arange(TIME, device=DEVICE)[:, None].repeat(1, BATCH), TIME // 2, DTYPE, 256)
     attend = partial(window.attend, *(_normal(TIME, BATCH, heads, 256) for heads in (10, 1, 1)))
-    return _both_passes(attend), _both_passes(attend, mock.patch.object(attention, "_HOPPER_TILES", attention._TILES))
+    return _forward_backward(attend), _forward_backward(
+        attend, mock.patch.object(attention, "_HOPPER_TILES", attention._TILES)
+    )
 
 
 def rglru_segments() -> Pair:
+    """Time the RG-LRU with a scan over segments, and with a scan over every step."""
     from tiercel.kernels.on_gpu import rglru as kernels
 
     opens, rate = torch.zeros(TIME, BATCH, dtype=torch.bool, device=DEVICE), -torch.rand(WIDTH, device=DEVICE)
     scan = partial(rglru, *(_normal(TIME, BATCH, WIDTH) for _ in range(4)), rate, opens)
     every_step = mock.patch.dict(kernels._TILE, SEGMENTS=kernels._TILE_TIME, STEPS=1, num_warps=8)
-    return _both_passes(scan), _both_passes(scan, every_step)
+    return _forward_backward(scan), _forward_backward(scan, every_step)
 
 
 def _routed() -> tuple[Tensor, Tensor, Tensor]:
@@ -160,6 +176,7 @@ def _routed() -> tuple[Tensor, Tensor, Tensor]:
 
 
 def dispatch() -> Pair:
+    """Time Tiercel's permute and unpermute, and megatron-core's."""
     x, weights, taken = _routed()
 
     def by_megatron() -> Tensor:
@@ -167,43 +184,43 @@ def dispatch() -> Pair:
         return unpermute(rows * own[:, None].to(DTYPE), order, x.shape)
 
     ours = Dispatch(lambda rows, _, own: rows * own[:, None].to(DTYPE), Groups(), 2, 1)
-    return _both_passes(partial(ours.all_to_all, x, weights, taken, None)), _both_passes(by_megatron)
+    return _forward_backward(partial(ours.all_to_all, x, weights, taken, None)), _forward_backward(by_megatron)
 
 
 def _exchange_on_a_rank(rank: int, folder: str) -> None:
     join_process_group(dist.FileStore(f"{folder}/store", 2), rank, 2, torch.device(DEVICE.type, rank), DEFAULT_TIMEOUT)
-    weight, groups = (
-        _normal(EXPERTS // 2, WIDTH, WIDTH),
-        Groups(expert=dist.group.WORLD, expert_and_tensor=dist.group.WORLD),
-    )
+    weight = _normal(EXPERTS // 2, WIDTH, WIDTH)
+    groups = Groups(expert=dist.group.WORLD, expert_and_tensor=dist.group.WORLD)
 
     def experts(x: Tensor, rows: list[int], own: Tensor) -> Tensor:
         return grouped_linear(grouped_linear(x, weight, rows) * own[:, None].to(DTYPE), weight, rows)
 
-    ways = (partial(Dispatch(experts, groups, 2, portions).all_to_all, *_routed(), TOKENS // 8) for portions in (2, 1))
-    Path(folder, str(rank)).write_text(" ".join(str(_both_passes(way)) for way in ways))
+    ways = (partial(Dispatch(experts, groups, 2, chunks).all_to_all, *_routed(), TOKENS // 8) for chunks in (2, 1))
+    Path(folder, str(rank)).write_text(" ".join(str(_forward_backward(way)) for way in ways))
 
 
 def overlapped_experts() -> Pair:
+    """Time expert parallelism on two ranks with the all-to-all overlapped, and without."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         torch.multiprocessing.spawn(_exchange_on_a_rank, (folder,), 2)
         return tuple(map(float, Path(folder, "0").read_text().split()))
 
 
 def pinned_save() -> Pair:
+    """Time a checkpoint's copy to the host into a reused pinned buffer, and into fresh memory."""
     shards = [whole_shard("weight", _normal(8 * WIDTH, WIDTH).float()) for _ in range(8)]
     buffer = HostBuffer()
     return seconds(lambda: buffer.copy(shards)[1]()), seconds(lambda: [s.data.to("cpu", copy=True) for s in shards])
 
 
 def paths() -> dict[str, Callable[[], Pair]]:
-    """Those that this machine can run."""
+    """Give the measurements that this machine can run, by title."""
     found = {
-        "A product adds its weight's gradient": (accumulated_product, True),
-        "Queries, keys and values in one product": (joined_projections, True),
+        "A matmul adds its weight's gradient": (accumulated_matmul, True),
+        "Fused QKV": (fused_qkv, True),
         "Gate and up sum their input's gradient": (shared_input, True),
-        "The same, beside one product of their joined weights": (shared_input_or_joined, True),
-        "The embedding adds its gradient": (accumulated_embedding, True),
+        "The same, beside one matmul of their joined weights": (shared_input_or_joined, True),
+        "The embedding adds its gradient": (embedding_gradient, True),
         "The head adds its gradient": (accumulated_head, True),
         "A padded vocabulary": (padded_vocabulary, True),
         "An FP8 cast in one pass": (fp8_cast, bool(fp8_choices())),
@@ -212,12 +229,13 @@ def paths() -> dict[str, Callable[[], Pair]]:
         "The RG-LRU in segments": (rglru_segments, ON_GPU),
         "Dispatch to experts": (dispatch, True),
         "A save's copy to pinned memory": (pinned_save, True),
-        "The experts' exchange beside their products": (overlapped_experts, torch.cuda.device_count() != 1),
+        "The experts' all-to-all overlapped with their matmuls": (overlapped_experts, torch.cuda.device_count() != 1),
     }
     return {name: measure for name, (measure, applies) in found.items() if applies}
 
 
 def main() -> None:
-    heading("Path", "Time", "Of the path that it replaced")
+    """Print the table of paths."""
+    heading("Path", "Time", "Baseline")
     for name, measure in paths().items():
         row(name, *(f"{1e3 * taken:,.2f} ms" for taken in measure()))

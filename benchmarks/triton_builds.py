@@ -24,36 +24,44 @@ MODULES = (rglru, convolution, cross_entropy, attention, fp8)
 
 
 class Build(NamedTuple):
+    """What the compiler made of one Triton kernel."""
+
     name: str
     registers: int  # of a thread
     spilled_bytes: int
     shared_bytes: int
-    products: str  # the tensor cores' instruction
+    mma: str  # the tensor cores' instruction
     loop_instructions: int  # of a thread, in the longest loop
 
 
 def run_rglru(x: torch.Tensor) -> None:
+    """Launch the RG-LRU's forward and backward kernels."""
     inputs = (x, *(x.clone() for _ in range(3)), -x[0, 0].float(), x[..., 0] == 0)
-    rglru.backward(*inputs, *rglru.forward(*inputs)[::-1])
+    out, saved = rglru.forward(*inputs)
+    rglru.backward(*inputs, saved, out)
 
 
 def run_convolution(x: torch.Tensor) -> None:
+    """Launch the convolution's forward and backward kernels."""
     taps, positions = x.new_ones(4, x.shape[2]).float(), x.new_full(x.shape[:2], 9).long()
     convolution.backward(x, taps, positions, convolution.forward(x, taps, taps[0], positions))
 
 
 def run_cross_entropy(logits: torch.Tensor) -> None:
+    """Launch the cross-entropy's two kernels, on a padded vocabulary."""
     labels = logits.new_zeros(len(logits)).long()
     settings = 30.0, max(1, logits.shape[1] - 47)
     cross_entropy.differentiate(logits, labels, *cross_entropy.measure(logits, labels, *settings), *settings)
 
 
 def run_fp8(x: torch.Tensor) -> None:
+    """Launch the FP8 kernels, with tensorwise and with delayed scaling."""
     amax = fp8.quantize(x, None, torch.float8_e4m3fn, 1 / 448)[3]
-    fp8.note([x.new_zeros(3).float()], 0, amax, fp8.quantize(x, amax, torch.float8_e5m2, 1 / 57344)[2])
+    fp8.record_amax([x.new_zeros(3).float()], 0, amax, fp8.quantize(x, amax, torch.float8_e5m2, 1 / 57344)[2])
 
 
 def run_attention(query: torch.Tensor) -> None:
+    """Launch attention's forward and backward kernels, with one KV head."""
     key, bounds = query[:, :, :1].contiguous(), query.new_zeros(query.shape[1], len(query)).int()
     out, log_totals = attention.forward(query, key, key, bounds)
     attention.backward(query, key, key, bounds, bounds[:, None].repeat(1, 2, 1), out, log_totals, out)
@@ -67,15 +75,16 @@ def _intercepted(run: Callable[[], None], launch: Callable[..., None]) -> None:
 
 
 def _longest_loop(code: str) -> int:
-    """From a label to a branch back to it. An instruction has 16 bytes."""
+    """Count the instructions from a label to the farthest branch back to it. An instruction has 16 bytes."""
     labels = {name: int(at, 16) for name, at in re.findall(r"(\.L_x_\d+):\s+/\*(\w+)\*/", code)}
     branches = re.findall(r"/\*(\w+)\*/[^\n]*BRA[^\n]*(\.L_x_\d+)", code)
     return max(int(at, 16) - labels[name] for at, name in branches) // 16
 
 
 def _build(kernel: Any, arguments: tuple, options: dict, capability: int) -> Build:
-    """Specialised on its arguments as a launch would be."""
-    backend = make_backend(target := GPUTarget("cuda", capability, 32))
+    """Compile a kernel, specialised on its arguments as a launch would be."""
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **options)
     settings, *source = kernel._pack_args(backend, options, *bound)
     compiled = triton.compile(ASTSource(kernel, *source), target=target, options=vars(settings))
@@ -87,12 +96,19 @@ def _build(kernel: Any, arguments: tuple, options: dict, capability: int) -> Bui
             [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True, stderr=subprocess.DEVNULL
         )
     registers, spilled = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
-    name = kernel.__name__.removesuffix("_kernel") + ", summary" * options.get("SUMMARY", False)
-    products = "wgmma" if "HGMMA" in code else "mma" if "HMMA" in code else ""
-    return Build(name, registers, spilled, compiled.metadata.shared, products, _longest_loop(code))
+    name = kernel.__name__.removesuffix("_kernel")
+    if options.get("SUMMARY"):
+        name += ", summary"
+    mma = ""
+    if "HGMMA" in code:
+        mma = "wgmma"
+    elif "HMMA" in code:
+        mma = "mma"
+    return Build(name, registers, spilled, compiled.metadata.shared, mma, _longest_loop(code))
 
 
 def builds(run: Callable[[torch.Tensor], None], shape: tuple, dtype: torch.dtype, capability: int) -> list[Build]:
+    """Compile each kernel that `run` launches for this compute capability, without running any."""
     found = []
 
     def build(kernel: Any, _grid: tuple, *arguments: Any, **options: Any) -> None:
@@ -104,7 +120,10 @@ def builds(run: Callable[[torch.Tensor], None], shape: tuple, dtype: torch.dtype
 
 
 def bytes_per_element(run: Callable[[torch.Tensor], None], shape: tuple) -> float:
-    """In the interpreter. What one launch reads twice counts once, as the cache serves it."""
+    """Measure in Triton's interpreter the bytes that `run` moves for each element of its input.
+
+    What one launch reads twice counts once, as the cache serves it.
+    """
     touched: dict[tuple[str, int], list[np.ndarray]] = {}
     total = 0
 
@@ -149,16 +168,17 @@ CASES = {
 
 
 def main() -> None:
+    """Print the table of builds, and then, from a process with the interpreter, that of memory traffic."""
     if os.environ.get("TRITON_INTERPRET"):
         print("\n| Forward and backward | Bytes for each bf16 element | Floor |\n|---|---|---|")
         for name, moved, floor in _traffic():
             print(f"| {name} | {moved:.1f} | {floor} |")
         return
-    print("| bf16 on sm_90 | Kernels | Registers | Spilled bytes | Shared KiB | Products | Instructions in the loop |")
+    print("| bf16 on sm_90 | Kernels | Registers | Spilled bytes | Shared KiB | MMA | Instructions in the loop |")
     print("|---" * 7 + "|")
     for name, case in CASES.items():
-        names, registers, spilled, shared, products, loops = zip(*builds(*case, torch.bfloat16, 90), strict=True)
-        columns = (names, registers, spilled, [round(size / 1024) for size in shared], set(products), loops)
+        names, registers, spilled, shared, mma, loops = zip(*builds(*case, torch.bfloat16, 90), strict=True)
+        columns = (names, registers, spilled, [round(size / 1024) for size in shared], set(mma), loops)
         print(f"| {name} |", *(f"{' / '.join(map(str, column))} |" for column in columns), flush=True)
     # Triton chooses its interpreter at import.
     subprocess.run([sys.executable, "-m", __spec__.name], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)

@@ -25,7 +25,7 @@ PARTS = {
     "MoE.": "Dispatch to experts",
     "Experts.": "Experts",
     "Quantizer.": _FP8,
-    "multiply_scaled.<locals>.aligned": _FP8,
+    "scaled_matmul.<locals>.aligned": _FP8,
     "CrossEntropyLoss.": "Head and loss",
     "DistributedDataParallel._make_backward_post_hook": _ACCUMULATION,
     "_ParamAndGradBucketGroup.": "Exchange of gradients and weights",
@@ -36,8 +36,10 @@ REST = "The rest"
 
 
 class Entry(NamedTuple):
+    """One kernel launch, collective or host-device sync."""
+
     kind: Kind
-    name: str  # the operator or the Triton kernel; for a wait, the function that waits
+    name: str  # the operator or the Triton kernel; for a host-device sync, the function that causes it
     part: str
     bytes: int
 
@@ -48,7 +50,7 @@ def _part_of(function: str) -> str | None:
 
 
 def _callers() -> Iterator[FrameType]:
-    """Innermost first, as far as the start of a backward pass."""
+    """Yield the calling frames, innermost first, as far as the start of a backward pass."""
     frame = sys._getframe(1)
     while frame and frame.f_code.co_name != "_engine_run_backward":
         yield frame
@@ -56,7 +58,7 @@ def _callers() -> Iterator[FrameType]:
 
 
 def calling_function() -> str:
-    """The innermost one outside torch and this package, or else the backward pass's node."""
+    """Name the innermost caller outside torch and this package, or else the backward pass's node."""
     for frame in _callers():
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(("torch.", "contextlib", "null_driver", __package__)):
@@ -66,6 +68,8 @@ def calling_function() -> str:
 
 
 class Ledger:
+    """The entries of one rank, in order."""
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.groups: set[str] = set()  # that have had a collective, and so need a communicator
@@ -73,23 +77,27 @@ class Ledger:
         self._parts_of_nodes: dict[int, str] = {}  # by autograd's sequence number
 
     def current_part(self) -> str:
-        """Call it for every operator, views too: a backward pass belongs to the part whose forward pass it undoes."""
+        """Name the part of the model that is running. A backward pass belongs to the part of its forward pass.
+
+        Call it for every operator, views too, so that every autograd node gets its part.
+        """
         names = (frame.f_code.co_qualname for frame in _callers())
-        parts = [part for name in names if (part := _part_of(name))]
+        parts = [part for part in map(_part_of, names) if part]
         if node := torch._C._current_autograd_node():
             is_leaf = isinstance(node, torch._C._functions.AccumulateGrad)
             parts.append(_ACCUMULATION if is_leaf else self._parts_of_nodes.get(node._sequence_nr(), REST))
         else:
             parts.append(REST)
-            # An FP8 product begins with a cast, but its backward pass is more than casts.
+            # An FP8 matmul begins with a cast, but its backward pass is more than casts.
             owner = next(part for part in parts if part != _FP8)
             self._parts_of_nodes.setdefault(torch.autograd._get_sequence_nr() - 1, owner)
         return parts[0]
 
-    def add_wait(self) -> None:
+    def add_sync(self) -> None:
+        """Record a host-device sync."""
         self.entries.append(Entry("wait", calling_function(), self.current_part(), 0))
 
     def take(self) -> list[Entry]:
-        """The entries since the last call."""
+        """Remove and give the entries since the last call."""
         entries, self.entries = self.entries, []
         return entries

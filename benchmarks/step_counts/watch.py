@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from benchmarks.step_counts.ledger import Entry, Ledger, calling_function
 from null_driver.calls import on_sync
 
-_PRODUCTS = {"addmm", "addmm_", "baddbmm", "baddbmm_", "mm", "bmm", "mv", "dot", "_scaled_mm", "_grouped_mm"}
+_MATMULS = {"addmm", "addmm_", "baddbmm", "baddbmm_", "mm", "bmm", "mv", "dot", "_scaled_mm", "_grouped_mm"}
 _LAUNCH_NOTHING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 _IGNORE_THEIR_FIRST = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _OVERWRITE_THEIR_FIRST = {"copy_", "fill_", "zero_"}
@@ -32,16 +32,19 @@ class WrongOnGpu(RuntimeError):
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """List the tensors in a value, which may be a nested list or tuple."""
     if isinstance(value, Tensor):
         return [value]
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
 def _bytes(*values: Any) -> int:
-    """A broadcast dimension counts once."""
+    """Count the bytes of the CUDA tensors among the values. A broadcast dimension counts once."""
     total = 0
     for tensor in tensors_in(values):
-        size = tensor.element_size() * tensor.is_cuda * bool(tensor.numel())
+        if not (tensor.is_cuda and tensor.numel()):
+            continue
+        size = tensor.element_size()
         for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
             size *= length if stride else 1
         total += size
@@ -55,6 +58,7 @@ def _written(operator: Any, args: tuple, kwargs: dict) -> Iterator[Tensor]:
 
 
 def _traffic(name: str, args: tuple, kwargs: dict, outputs: list[Tensor]) -> int:
+    """Estimate the bytes that an operator reads and writes."""
     read = [*args, *(value for key, value in kwargs.items() if key != "out")]
     if name in _IGNORE_THEIR_FIRST or name in _OVERWRITE_THEIR_FIRST or kwargs.get("beta") == 0:
         read = read[1:]
@@ -81,29 +85,31 @@ class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.ledger = Ledger()
-        self._has_waited = False  # in the current operator; one that waits several times counts once
+        self._has_synced = False  # in the current operator; one that syncs several times counts once
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs, name, part = kwargs or {}, operator._opname, self.ledger.current_part()
-        self._has_waited = False
+        kwargs = kwargs or {}
+        name = operator._opname
+        part = self.ledger.current_part()
+        self._has_synced = False
         if operator.namespace == "tiercel":
             return self._enter(operator, args, kwargs)
         result = operator(*args, **kwargs)
-        self._has_waited = False
+        self._has_synced = False
         if operator.namespace == "c10d":
             self._note_collective(operator, args, part)
         elif not (operator.is_view or name in _LAUNCH_NOTHING or torch.Tag.inplace_view in operator.tags):
             outputs = list(_written(operator, args, kwargs)) or tensors_in(result)
             if any(tensor.is_cuda and tensor.numel() for tensor in outputs):
-                kind = "product" if name in _PRODUCTS else "other"
+                kind = "product" if name in _MATMULS else "other"
                 label = str(operator).removeprefix("aten.").removesuffix(".default")
                 self.ledger.entries.append(Entry(kind, label, part, _traffic(name, args, kwargs, outputs)))
         return result
 
     def note_sync(self) -> None:
-        if not self._has_waited:
-            self.ledger.add_wait()
-        self._has_waited = True
+        if not self._has_synced:
+            self.ledger.add_sync()
+        self._has_synced = True
 
     def note_triton(self, kernel: Any, build: Any, args: tuple, options: dict) -> None:
         name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
@@ -126,7 +132,7 @@ class _Watch(TorchDispatchMode):
         return result
 
     def _note_collective(self, operator: Any, args: tuple, part: str) -> None:
-        """A collective's first argument is its output, and its second, if that holds tensors, its input."""
+        """Record a collective. Its first argument is its output, and its second, if that holds tensors, its input."""
         group = torch.distributed.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
         self.ledger.groups.add(group.group_name)
         if group.size() > 1:

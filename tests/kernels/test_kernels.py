@@ -65,7 +65,7 @@ def test_rglru(time, batch, width, recurrent_param, opens_first):
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=4), batches, st.sampled_from([-18, -7, 3]))
-def test_rglru_goes_on_from_its_state(lengths, batch, recurrent_param):
+def test_rglru_continues_from_its_state(lengths, batch, recurrent_param):
     opens, rate = positions_for(sum(lengths), batch) == 0, decay_rate(torch.randn(5) + recurrent_param)
     inputs, state, outputs = [2 * torch.randn(len(opens), batch, 5) for _ in range(4)], None, []
     for *parts, own in zip(*(tensor.split(lengths) for tensor in (*inputs, opens)), strict=True):
@@ -144,7 +144,7 @@ def test_cross_entropy(tokens, vocabulary, soft_cap):
         (partial(summed_loss, labels=labels, head=head), lambda *x: reference(*x).sum()),
     ]
     for kernel, plain in cases:
-        rounding = worst_error(plain, plain, inputs)  # what fp32 itself loses in a product over the vocabulary
+        rounding = worst_error(plain, plain, inputs)  # what fp32 itself loses in a matmul over the vocabulary
         assert worst_error(kernel, plain, inputs) < TOLERANCE + rounding
 
 
@@ -152,7 +152,7 @@ def test_cross_entropy(tokens, vocabulary, soft_cap):
     st.lists(st.integers(0, 20), min_size=1, max_size=5).filter(any),
     st.sampled_from([grouped_linear, grouped_in_one_kernel]),
 )
-def test_grouped_products(rows, kernel):
+def test_grouped_matmuls(rows, kernel):
     inputs = [torch.randn(sum(rows), 8), torch.randn(len(rows), 16, 8)]
     assert worst_error(partial(kernel, rows=rows), partial(grouped_linear_reference, rows=rows), inputs) < TOLERANCE
 

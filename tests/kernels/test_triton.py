@@ -31,7 +31,7 @@ def test_the_kernels_build_for_an_h100_without_spills(name):
     found = builds(*CASES[name], torch.bfloat16, 90)
     assert len(found) >= 2
     assert not [build for build in found if build.spilled_bytes]
-    assert {build.products for build in found} == {"wgmma" if "Attention" in name else ""}
+    assert {build.mma for build in found} == {"wgmma" if "Attention" in name else ""}
 
 
 @pytest.mark.thorough

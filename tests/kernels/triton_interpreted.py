@@ -71,23 +71,24 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
     for x in (normal(2, 131, 40), normal(1, 3, 5) * torch.inf):  # compiled, the amax comes from outside the kernel
         cast = partial(Quantizer(torch.float8_e5m2), role=GRADIENT)
         compiled = torch.compile(cast, backend="aot_eager", fullgraph=True, dynamic=False)
-        for ours, theirs in zip(compiled(x), cast(x), strict=True) if x.isfinite().all() else ():
-            torch.testing.assert_close(ours.float(), theirs.float(), atol=0, rtol=0)
+        if x.isfinite().all():
+            for ours, theirs in zip(compiled(x), cast(x), strict=True):
+                torch.testing.assert_close(ours.float(), theirs.float(), atol=0, rtol=0)
         with mock.patch.object(casting, "amax_kernel", None):
             assert compiled(x).factor.isnan() != x.isfinite().all()
 
-    # Three context ranks, which each cut their piece in two.
+    # Three context ranks, which each cut their sequence shard in two.
     scan._PROGRAMS_WHEN_CUT, opens = 2, positions_for(120, 1, 70) == 0
     *inputs, grad = normal(5, 120, 1, 3).unbind()
     inputs, rate = [each.requires_grad_() for each in inputs], decay_rate(torch.tensor([-9.0, -5, -3]))
     expected = rglru_reference(*inputs, rate, opens)
-    pieces = [(*own[:4], rate, own[4]) for own in zip(*(x.detach().chunk(3) for x in (*inputs, opens)), strict=True)]
-    known = torch.cat([scan.summaries(*piece) for piece in pieces])
-    outputs = [scan.forward(*piece, known[: 2 * rank + 2]) for rank, piece in enumerate(pieces)]
-    known = torch.cat([scan.gradient_summaries(*piece, own) for piece, own in zip(pieces, grad.chunk(3), strict=True)])
-    d_pieces = [scan.backward(*pieces[r], outputs[r][1], own, known[2 * r :]) for r, own in enumerate(grad.chunk(3))]
+    shards = [(*own[:4], rate, own[4]) for own in zip(*(x.detach().chunk(3) for x in (*inputs, opens)), strict=True)]
+    known = torch.cat([scan.summaries(*shard) for shard in shards])
+    outputs = [scan.forward(*shard, known[: 2 * rank + 2]) for rank, shard in enumerate(shards)]
+    known = torch.cat([scan.gradient_summaries(*shard, own) for shard, own in zip(shards, grad.chunk(3), strict=True)])
+    d_shards = [scan.backward(*shards[r], outputs[r][1], own, known[2 * r :]) for r, own in enumerate(grad.chunk(3))]
     found = [
-        torch.cat(own) for own in zip(*((o[0], *d[:4]) for o, d in zip(outputs, d_pieces, strict=True)), strict=True)
+        torch.cat(own) for own in zip(*((o[0], *d[:4]) for o, d in zip(outputs, d_shards, strict=True)), strict=True)
     ]
     for ours, theirs in zip(found, (expected, *torch.autograd.grad(expected, inputs, grad)), strict=True):
         errors[f"RG-LRU in {dtype}"].append(((ours - theirs).abs().max() / theirs.abs().max()).item())
@@ -98,7 +99,8 @@ reach, checked = FlashWindow(positions, 4), partial(torch.library.opcheck, test_
 inputs = [*[x[:, :, 0, :2]] * 4, -torch.ones(2), positions == 0]
 checked(torch.ops.tiercel.rglru, (inputs,))
 checked(torch.ops.tiercel.rglru_backward, ([*inputs, *torch.ops.tiercel.rglru(inputs)[::-1]],))
-checked(torch.ops.tiercel.attention, inputs := (x, x, x, reach.first_keys))
+inputs = (x, x, x, reach.first_keys)
+checked(torch.ops.tiercel.attention, inputs)
 checked(torch.ops.tiercel.attention_backward, ([*inputs, reach.query_ends, *torch.ops.tiercel.attention(*inputs), x],))
 checked(torch.ops.tiercel.quantize, (x[0], None, 0, torch.float8_e4m3fn, 0))
 checked(torch.ops.tiercel.rglru_summaries, ([*[x[:, :, 0, :2]] * 4, -torch.ones(2), positions == 0], False))

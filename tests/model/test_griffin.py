@@ -43,7 +43,8 @@ def test_logits_loss_and_every_gradient_match_deepminds(device, path):
     expected = load_file(FIXTURES / "griffin-tiny" / "expected.safetensors", device)
     tokens, positions, labels = expected["tokens"], expected["positions"], expected["labels"]
     assert_close(model(tokens), expected["logits_unpacked"], **WITHIN)
-    assert_close(logits := model(tokens, positions), expected["logits"], **WITHIN)
+    logits = model(tokens, positions)
+    assert_close(logits, expected["logits"], **WITHIN)
 
     if path == "logits":
         loss = cross_entropy(logits.flatten(0, 1), labels.flatten())

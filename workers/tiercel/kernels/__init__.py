@@ -1,4 +1,4 @@
 """Griffin's operations: a plain reference beside each fast version. Tensors are [time, batch, ...].
 
-The compiled kernels are torch operators with shapes of their own, so torch.compile calls them without a graph break.
+The compiled kernels are custom ops with fake implementations, so torch.compile calls them without a graph break.
 """

@@ -1,7 +1,7 @@
-"""Gradients that are added to their sum by the kernel that computes them.
+"""Gradient accumulation fusion: the kernel that computes a gradient also adds it to its sum.
 
-Autograd would write each one out, and it or Megatron would then read it and add it. A weight's sum is the step's,
-in fp32. An input's is over the products that read it.
+Autograd would write each gradient out, and it or Megatron would then read it and add it. A weight's gradient (wgrad) is
+summed over the step, in the fp32 `main_grad`. An input's (dgrad) is summed over the matmuls that read it.
 """
 
 from collections.abc import Sequence
@@ -14,14 +14,19 @@ from tiercel.kernels.matmul import add_matmul, matmul_into, operand
 
 
 class MainGrad(NamedTuple):
+    """A weight's fp32 gradient buffer, with the flag that says when a backward pass has added to it."""
+
     total: Tensor  # fp32, shaped like the weight
-    receipt: Tensor  # a scalar leaf, which gets a gradient in the weight's place once all has been added
+    ready_flag: Tensor  # a scalar leaf; it gets a gradient in the weight's place, which fires the gradient-ready hook
 
 
 @torch.library.custom_op("tiercel::accumulate", mutates_args=())
 def _accumulate(total: Tensor, grad: Tensor, x: Tensor, rows: list[int]) -> Tensor:
-    """torch.compile allows no declared write in a backward pass. This one is safe to hide: no graph reads `total`,
-    and the result, which means nothing, keeps the call alive."""
+    """Add `grad.T @ x` to `total`, one matrix for each group of `rows`, and return a dummy scalar.
+
+    torch.compile allows no declared mutation in a backward pass. This one is safe to hide: no graph reads `total`, and
+    the result keeps the call from being eliminated.
+    """
     matrices = total.data.view(len(rows), *total.shape[-2:])
     for matrix, own_grad, own_x in zip(matrices, operand(grad).split(rows), operand(x).split(rows), strict=True):
         if len(own_x):
@@ -32,7 +37,7 @@ def _accumulate(total: Tensor, grad: Tensor, x: Tensor, rows: list[int]) -> Tens
 _accumulate.register_fake(lambda total, *_: total.new_empty(()))
 
 
-def _multiplied_in(x: Tensor) -> torch.dtype:
+def _matmul_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     is_autocast = not x.is_cpu and torch.is_autocast_enabled(device)  # a CPU multiplies in fp32 all the same
     return torch.get_autocast_dtype(device) if is_autocast else x.dtype
@@ -40,26 +45,33 @@ def _multiplied_in(x: Tensor) -> torch.dtype:
 
 class _AccumulateWeightGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: Tensor, x: Tensor, total: Tensor, receipt: Tensor, rows: list[int] | None) -> Tensor:
+    def forward(
+        ctx: Any, output: Tensor, x: Tensor, total: Tensor, ready_flag: Tensor, rows: list[int] | None
+    ) -> Tensor:
         ctx.save_for_backward(x, total)
-        ctx.rows, ctx.dtype = rows, _multiplied_in(output)
+        ctx.rows, ctx.dtype = rows, _matmul_dtype(output)
         return output.view_as(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, total = ctx.saved_tensors
-        x, flat = x.flatten(0, -2).to(ctx.dtype), grad.flatten(0, -2).to(ctx.dtype)
-        return grad, None, None, _accumulate(total, flat, x, ctx.rows or [x.shape[0]]), None
+        flat_x = x.flatten(0, -2).to(ctx.dtype)
+        flat_grad = grad.flatten(0, -2).to(ctx.dtype)
+        d_ready_flag = _accumulate(total, flat_grad, flat_x, ctx.rows or [flat_x.shape[0]])
+        return grad, None, None, d_ready_flag, None
 
 
-def accumulating(output: Tensor, x: Tensor, sink: MainGrad, rows: list[int] | None = None) -> Tensor:
-    """`output` is the product of `x` and the detached weight."""
-    return _AccumulateWeightGradient.apply(output, x.detach(), *sink, rows)
+def with_wgrad_accumulation(output: Tensor, x: Tensor, main_grad: MainGrad, rows: list[int] | None = None) -> Tensor:
+    """Make the backward pass of `output` add the weight's gradient to `main_grad`.
+
+    `output` must be the matmul of `x` and the detached weight.
+    """
+    return _AccumulateWeightGradient.apply(output, x.detach(), *main_grad, rows)
 
 
 @torch.library.custom_op("tiercel::input_gradient", mutates_args=())
 def _input_gradient(grads: list[Tensor], weights: list[Tensor], rows: list[int] | None) -> Tensor:
-    """An operator, because torch.compile would take the sum out of the products again."""
+    """Sum `grad @ weight` over the pairs. It is a custom op, or torch.compile would unfuse the additions."""
     operands = [(operand(grad), operand(weight)) for grad, weight in zip(grads, weights, strict=True)]
     total = operands[0][0].new_empty(len(grads[0]), weights[0].shape[-1])
     for index, (grad, weight) in enumerate(operands):
@@ -75,7 +87,7 @@ class _SumInputGradients(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, rows: list[int] | None, *weights_and_outputs: Tensor) -> tuple[Tensor, ...]:
         count = len(weights_and_outputs) // 2
         ctx.save_for_backward(*weights_and_outputs[:count])
-        ctx.rows, ctx.dtype = rows, _multiplied_in(x)
+        ctx.rows, ctx.dtype = rows, _matmul_dtype(x)
         return tuple(output.view_as(output) for output in weights_and_outputs[count:])
 
     @staticmethod
@@ -85,24 +97,29 @@ class _SumInputGradients(torch.autograd.Function):
         return d_x.unflatten(0, grads[0].shape[:-1]).to(grads[0].dtype), None, *[None] * len(grads), *grads
 
 
-def sharing_input(
+def with_dgrad_accumulation(
     outputs: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor], rows: list[int] | None = None
 ) -> list[Tensor]:
-    """`outputs` are the products of the detached `x` with each of `weights`."""
+    """Make the backward pass of `outputs` accumulate the gradient of `x` inside its matmuls.
+
+    `outputs` must be the matmuls of the detached `x` with each of `weights`.
+    """
     return list(_SumInputGradients.apply(x, rows, *[weight.detach() for weight in weights], *outputs))
 
 
-class _AccumulatedLookUp(torch.autograd.Function):
+class _AccumulatedEmbedding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, total: Tensor, receipt: Tensor) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, total: Tensor, ready_flag: Tensor) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.total = total  # not among the saved tensors, which nothing may change: the head adds to it meanwhile
         return torch.nn.functional.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ids, rows = ctx.saved_tensors[0].flatten(), grad.flatten(0, -2).float()
-        # Each of the two sums a repeated token's rows in a fixed order on its own device only.
+        (ids,) = ctx.saved_tensors
+        ids = ids.flatten()
+        rows = grad.flatten(0, -2).float()
+        # For repeated tokens, `index_add_` is deterministic only on a CPU, and `index_put_` only on a GPU.
         if rows.is_cpu:
             ctx.total.index_add_(0, ids, rows)
         else:
@@ -110,6 +127,9 @@ class _AccumulatedLookUp(torch.autograd.Function):
         return None, None, None, rows.new_empty(())
 
 
-def accumulated_look_up(ids: Tensor, weight: Tensor, sink: MainGrad) -> Tensor:
-    """The rows of an embedding. Its backward pass touches those alone, where autograd would write all the others."""
-    return _AccumulatedLookUp.apply(ids, weight.detach(), *sink)
+def accumulated_embedding(ids: Tensor, weight: Tensor, main_grad: MainGrad) -> Tensor:
+    """Look up rows of an embedding, and in the backward pass add their gradients to `main_grad`.
+
+    That touches only the rows that were looked up, where autograd would write a dense gradient.
+    """
+    return _AccumulatedEmbedding.apply(ids, weight.detach(), *main_grad)

@@ -18,6 +18,7 @@ _LARGEST_FLASH_HEAD = 256
 
 
 def attention_reference(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, window: int) -> Tensor:
+    """Compute attention plainly, from the whole matrix of scores, in fp32 or wider."""
     time, _, heads, size = query.shape
     key, value = (at_least_fp32(x).repeat_interleave(heads // x.shape[2], dim=2) for x in (key, value))
     steps = torch.arange(len(key), device=query.device)
@@ -29,14 +30,15 @@ def attention_reference(query: Tensor, key: Tensor, value: Tensor, positions: Te
 
 
 class BandedWindow:
-    """Cuts time into blocks of queries, each with the stretch of keys that it can reach.
+    """Sliding-window attention through SDPA, on blocks of queries with the band of keys that each can reach.
 
     Work and memory are time x (window + block). The queries of `fold` heads that share their keys are taken as one
-    head's, which makes larger products and a larger mask.
+    head's, which makes larger matmuls and a larger mask.
     """
 
     def __init__(self, positions: Tensor, window: int, dtype: torch.dtype, earlier: int = 0, fold: int = 1) -> None:
-        (self.time, self.batch), self.fold = positions.shape, fold
+        self.time, self.batch = positions.shape
+        self.fold = fold
         self.block, self.lookback = band_blocks(window, self.time, earlier, fold)
         self.padding = -self.time % self.block
 
@@ -46,12 +48,13 @@ class BandedWindow:
         reach = reach.view(-1, self.block, self.batch).transpose(1, 2).reshape(-1, 1, self.block, 1)
         keys = torch.arange(-self.lookback, self.block, device=positions.device)
         distance = keys[self.lookback :, None] - keys
-        hidden = (distance < 0) | (distance > reach)  # [blocks * batch, 1, block, lookback + block]
-        hidden = hidden.repeat(1, 1, fold, 1) if fold > 1 else hidden
-        self.bias = operand(torch.zeros_like(hidden, dtype=dtype)).masked_fill_(hidden, -torch.inf)
+        masked = (distance < 0) | (distance > reach)  # [blocks * batch, 1, block, lookback + block]
+        if fold > 1:
+            masked = masked.repeat(1, 1, fold, 1)
+        self.bias = operand(torch.zeros_like(masked, dtype=dtype)).masked_fill_(masked, -torch.inf)
 
     def blocks(self, x: Tensor, lookback: int) -> Tensor:
-        """[time, batch, heads, size] to [blocks * batch, heads, lookback + block, size]."""
+        """Cut [time, batch, heads, size] into [blocks * batch, heads, lookback + block, size]."""
         if lookback or self.padding:
             x = pad(x, (0, 0, 0, 0, 0, 0, lookback + self.time - len(x), self.padding))
         if lookback:
@@ -59,10 +62,12 @@ class BandedWindow:
         return x.unflatten(0, (-1, self.block)).permute(0, 2, 3, 1, 4).flatten(0, 1)
 
     def join(self, blocks: Tensor) -> Tensor:
+        """Undo `blocks` for a lookback of 0, and drop the padding."""
         joined = blocks.unflatten(0, (-1, self.batch)).permute(0, 3, 1, 2, 4).flatten(0, 1)
         return joined[: self.time] if self.padding else joined
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute the attention output, shaped like `query`."""
         heads, groups = query.shape[2] // self.fold, key.shape[2]
 
         def for_every_head(x: Tensor) -> Tensor:
@@ -76,16 +81,20 @@ class BandedWindow:
 
 
 class LastQueries:
-    """The last queries of a sequence with so many keys. `positions` are the queries'."""
+    """Attention of a sequence's last queries to its `keys` keys, as in decoding from a KV cache.
+
+    `positions` are those of the queries.
+    """
 
     def __init__(self, positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> None:
         steps = torch.arange(keys, device=positions.device)
         distance = steps[-len(positions) :, None] - steps
         reach = positions.T.clamp(max=keys if window is None else window)[:, None, :, None]
-        hidden = (distance < 0) | (distance > reach)  # [batch, 1, queries, keys]
-        self.bias = operand(torch.zeros_like(hidden, dtype=dtype)).masked_fill_(hidden, -torch.inf)
+        masked = (distance < 0) | (distance > reach)  # [batch, 1, queries, keys]
+        self.bias = operand(torch.zeros_like(masked, dtype=dtype)).masked_fill_(masked, -torch.inf)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute the attention output, shaped like `query`."""
         heads, groups = query.shape[2], key.shape[2]
         queries, keys, values = (operand(x).permute(1, 2, 0, 3) for x in (query, key, value))
         keys, values = (x[:, :, None].expand(-1, -1, heads // groups, -1, -1).flatten(1, 2) for x in (keys, values))
@@ -94,15 +103,20 @@ class LastQueries:
 
 
 class Triangle:
-    """With no window: blocks of queries, each with the keys up to its end. That is about half the square."""
+    """Global attention through SDPA, on blocks of queries with the keys up to each block's end.
+
+    That computes about half of the matrix of scores.
+    """
 
     def __init__(self, positions: Tensor, dtype: torch.dtype, earlier: int = 0) -> None:
-        self.block = triangle_block(time := len(positions))
+        time = len(positions)
+        self.block = triangle_block(time)
         self.ends = [earlier + min(start + self.block, time) for start in range(0, time, self.block)]
         blocks = zip(positions.split(self.block), self.ends, strict=True)
         self.blocks = [LastQueries(own, end, None, dtype) for own, end in blocks]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute the attention output, shaped like `query`."""
         key, value = operand(key), operand(value)
         parts = zip(self.blocks, query.split(self.block), self.ends, strict=True)
         return torch.cat([block.attend(queries, key[:end], value[:end]) for block, queries, end in parts])
@@ -135,7 +149,10 @@ class _FlashAttention(torch.autograd.Function):
 
 
 class FlashWindow:
-    """The bounds within which the flash kernel works. It holds no mask, and skips what a document's start hides."""
+    """Attention through the Triton flash kernel, which takes each query's and key's bounds instead of a mask.
+
+    The kernel skips the blocks that the window or a document boundary hides.
+    """
 
     def __init__(self, positions: Tensor, window: int, earlier: int = 0) -> None:
         steps = torch.arange(earlier + len(positions), device=positions.device).repeat(positions.shape[1], 1)
@@ -145,6 +162,7 @@ class FlashWindow:
         self.query_ends = torch.searchsorted(bounds, steps[:, None].repeat(1, 2, 1), right=True).int()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute the attention output, shaped like `query`."""
         return _FlashAttention.apply(query, key, value, self.first_keys, self.query_ends)
 
 
@@ -154,9 +172,12 @@ Window = BandedWindow | Triangle | FlashWindow
 def local_window(
     positions: Tensor, window: int | None, dtype: torch.dtype, head_size: int, earlier: int = 0, fold: int = 1
 ) -> Window:
-    """One serves every such layer of a forward pass. With a window of None, a query sees its whole document."""
+    """Choose the attention implementation for these positions, and build its mask or bounds.
+
+    All layers of a kind share the result within a forward pass. With a window of None, a query sees its whole document.
+    """
     if uses_triton(positions.device) and dtype.itemsize == 2 and head_size <= _LARGEST_FLASH_HEAD:
         return FlashWindow(positions, earlier + len(positions) if window is None else window, earlier)
-    return (
-        Triangle(positions, dtype, earlier) if window is None else BandedWindow(positions, window, dtype, earlier, fold)
-    )
+    if window is None:
+        return Triangle(positions, dtype, earlier)
+    return BandedWindow(positions, window, dtype, earlier, fold)

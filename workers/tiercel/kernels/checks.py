@@ -1,4 +1,4 @@
-"""Each kernel beside its reference, outputs and gradients."""
+"""Checks that compare each kernel's output and gradients with those of its reference."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tiercel.kernels.accumulation import MainGrad, accumulated_look_up, accumulating, sharing_input
+from tiercel.kernels.accumulation import (
+    MainGrad,
+    accumulated_embedding,
+    with_dgrad_accumulation,
+    with_wgrad_accumulation,
+)
 from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import (
@@ -27,21 +32,21 @@ from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 _MOST_DRAWN_ON_THE_HOST = 2**22  # elements
-_LOOKED_UP_ROWS = 50
+_EMBEDDING_ROWS = 50
 
 Kernel = Callable[..., Tensor]
 Case = tuple[Kernel, Kernel, list[Tensor]]  # a kernel, its reference and their inputs
 
 
 def _standard_normal(shape: Sequence[int], device: torch.device, generator: torch.Generator) -> Tensor:
-    """Small tensors are the same on every device. A large one would take the host seconds, so its device draws it."""
+    """Draw a tensor: a small one on the host, to be the same on every device, and a large one on the device."""
     if math.prod(shape) > _MOST_DRAWN_ON_THE_HOST:
         generator = torch.Generator(device).manual_seed(int(torch.randint(2**31, (), generator=generator)))
     return torch.randn(shape, generator=generator, device=generator.device).to(device)
 
 
 def _size(reference: Tensor) -> Tensor | float:
-    """An error has no relative size where the answer is all zeros, as for a query that sees only itself."""
+    """Give the magnitude that errors are relative to. It is 1 for all zeros, as for a query that sees only itself."""
     return reference.abs().max().clamp(min=1e-2) if reference.any() else 1.0
 
 
@@ -61,7 +66,7 @@ def worst_error(kernel: Kernel, reference: Kernel, inputs: Sequence[Tensor], *, 
 
 
 def packed_positions(time: int, batch: int, generator: torch.Generator, document: float = 60) -> Tensor:
-    """[time, batch] positions in documents of random length, `document` on average."""
+    """Draw position ids [time, batch] for packed documents of random length, `document` on average."""
     steps = torch.arange(time)[:, None]
     opens = torch.rand(time, batch, generator=generator) < 1 / document
     return steps - (steps * opens).cummax(0).values
@@ -69,7 +74,7 @@ def packed_positions(time: int, batch: int, generator: torch.Generator, document
 
 @dataclass(frozen=True)
 class Sizes:
-    """These fit no tile or block, so that every edge is met."""
+    """The sizes of the checks' inputs. The defaults are multiples of no tile or block, so that every edge is met."""
 
     time: int = 203
     batch: int = 3
@@ -89,11 +94,12 @@ class Sizes:
     head_tokens: int = 609
 
 
-def _through_a_sink(kernel: Kernel) -> Kernel:
-    """Gives the weight what its sink has gained, once the receipt has come."""
+def _with_main_grad(kernel: Kernel) -> Kernel:
+    """Adapt a kernel that accumulates into `main_grad`, so that autograd gives the weight what was added there."""
 
     def run(x: Tensor, weight: Tensor) -> Tensor:
-        total, stand_in = torch.ones_like(weight, dtype=torch.float32), weight.clone()
+        total = torch.ones_like(weight, dtype=torch.float32)  # not zeros, so that a kernel which overwrites it fails
+        stand_in = weight.clone()
         stand_in.register_hook(lambda grad: (total - 1).to(grad.dtype))
         return kernel(x, weight.detach(), MainGrad(total, stand_in.flatten()[0].float()))
 
@@ -118,7 +124,8 @@ class _Cases:
         return packed_positions(sizes.time, sizes.batch, self._generator, sizes.document).to(self._device)
 
     def rglru(self) -> Case:
-        opens, width = self._positions() == 0, self._sizes.lru_width
+        opens = self._positions() == 0
+        width = self._sizes.lru_width
         inputs = [*(self._sequences(width) for _ in range(4)), decay_rate(2 * self._normal(width) - 4)]
         return partial(rglru, opens=opens), partial(rglru_reference, opens=opens), inputs
 
@@ -126,67 +133,79 @@ class _Cases:
         rows, width = self._sizes.time, self._sizes.mlp_width
         return geglu, geglu_reference, [self._normal(rows, width), self._normal(rows, width), self._normal(rows)]
 
-    def grouped_products(self) -> Case:
-        rows, width = list(self._sizes.expert_rows), self._sizes.width
-        inputs = [self._normal(sum(rows), width), self._normal(len(rows), self._sizes.expert_width, width)]
+    def _grouped_inputs(self) -> list[Tensor]:
+        rows, width = self._sizes.expert_rows, self._sizes.width
+        return [self._normal(sum(rows), width), self._normal(len(rows), self._sizes.expert_width, width)]
+
+    def grouped_matmul(self) -> Case:
+        rows = list(self._sizes.expert_rows)
+        inputs = self._grouped_inputs()
         return partial(grouped_linear, rows=rows), partial(grouped_linear_reference, rows=rows), inputs
 
-    def fp8_products(self) -> Case:
-        """Both sides round their operands to FP8 in the same way, so only the products differ."""
-        product = partial(fp8_linear, quantize=Quantizer(torch.float8_e5m2), rows=list(self._sizes.expert_rows))
-        inputs = self.grouped_products()[2]
-        return partial(product, is_emulated=False), partial(product, is_emulated=True), inputs
+    def fp8_matmul(self) -> Case:
+        """Both sides round their operands to FP8 in the same way, so only the matmuls differ."""
+        matmul = partial(fp8_linear, quantize=Quantizer(torch.float8_e5m2), rows=list(self._sizes.expert_rows))
+        inputs = self._grouped_inputs()
+        return partial(matmul, is_emulated=False), partial(matmul, is_emulated=True), inputs
 
     def fp8_cast(self, *, is_delayed: bool) -> Case:
-        """Of values that FP8 holds exactly, so that a tie which rounds the other way cannot fail it."""
+        """Cast values that FP8 holds exactly, so that a tie which rounds the other way cannot fail the check."""
         kinds = {INPUT: torch.float8_e4m3fn, WEIGHT: torch.float8_e4m3fn, GRADIENT: torch.float8_e5m2}
         rows = {INPUT: self._sizes.time, WEIGHT: self._sizes.width, GRADIENT: self._sizes.time}
         inputs = [self._normal(2, rows[role], self._sizes.width).to(kinds[role]).to(self._dtype) for role in kinds]
         for x in inputs:
             x[0, 0, 0] = 7
         seen = torch.zeros(3, device=self._device)
-        history = {"amax": seen + 3.5, "seen": seen, "is_warm": True}
-        quantize = Quantizer(torch.float8_e5m2, **history if is_delayed else {})  # type: ignore[arg-type]
+        if is_delayed:
+            quantize = Quantizer(torch.float8_e5m2, amax=seen + 3.5, seen=seen, is_warm=True)
+        else:
+            quantize = Quantizer(torch.float8_e5m2)
 
         def restored(x: Tensor, role: int) -> Tensor:
             values, transposed, factor = quantize(x, role)
             return x * (values.float() + transposed.mT.float()) * factor
 
-        def plainly(x: Tensor, role: int) -> Tensor:
+        def reference(x: Tensor, role: int) -> Tensor:
             values, factor = quantize_reference(x.detach(), x.new_tensor(3.5 if is_delayed else 7), kinds[role], 0)
             return x * 2 * values.float() * factor
 
         def in_each_role(cast: Kernel, *inputs: Tensor) -> Tensor:
             return torch.cat([cast(x, role) for x, role in zip(inputs, kinds, strict=True)], dim=1)
 
-        return partial(in_each_role, restored), partial(in_each_role, plainly), inputs
+        return partial(in_each_role, restored), partial(in_each_role, reference), inputs
 
-    def accumulated_products(self) -> Case:
-        (x, weight), rows = self.grouped_products()[2], list(self._sizes.expert_rows)
+    def accumulated_matmul(self) -> Case:
+        x, weight = self._grouped_inputs()
+        rows = list(self._sizes.expert_rows)
 
-        def product(x: Tensor, weight: Tensor, sink: MainGrad) -> Tensor:
-            return accumulating(grouped_linear_reference(x, weight, rows), x, sink, rows)
+        def matmul(x: Tensor, weight: Tensor, main_grad: MainGrad) -> Tensor:
+            return with_wgrad_accumulation(grouped_linear_reference(x, weight, rows), x, main_grad, rows)
 
-        return _through_a_sink(product), partial(grouped_linear_reference, rows=rows), [x, weight]
+        return _with_main_grad(matmul), partial(grouped_linear_reference, rows=rows), [x, weight]
 
     def shared_input(self, *, is_grouped: bool) -> Case:
-        x, weight = self.grouped_products()[2]
-        weights, rows = [weight, self._normal(*weight.shape)], list(self._sizes.expert_rows) if is_grouped else None
+        x, weight = self._grouped_inputs()
+        weights = [weight, self._normal(*weight.shape)]
+        rows = list(self._sizes.expert_rows) if is_grouped else None
 
-        def apart(x: Tensor, *weights: Tensor) -> list[Tensor]:
+        def separately(x: Tensor, *weights: Tensor) -> list[Tensor]:
             return [grouped_linear_reference(x, each, rows) if rows else linear(x, each) for each in weights]
 
         return (
-            lambda x, *weights: torch.cat(sharing_input(apart(x.detach(), *weights), x, weights, rows)),
-            lambda *inputs: torch.cat(apart(*inputs)),
+            lambda x, *weights: torch.cat(with_dgrad_accumulation(separately(x.detach(), *weights), x, weights, rows)),
+            lambda *inputs: torch.cat(separately(*inputs)),
             [x, *(each if is_grouped else each[0] for each in weights)],
         )
 
-    def accumulated_look_up(self) -> Case:
-        """Few rows, so that most tokens repeat."""
-        ids = torch.randint(_LOOKED_UP_ROWS, (self._sizes.time, self._sizes.batch), generator=self._generator)
-        ids, weight = ids.to(self._device), self._normal(_LOOKED_UP_ROWS + 1, self._sizes.width)
-        return partial(_through_a_sink(accumulated_look_up), ids), partial(torch.nn.functional.embedding, ids), [weight]
+    def accumulated_embedding(self) -> Case:
+        """Look up few rows, so that most tokens repeat."""
+        ids = torch.randint(_EMBEDDING_ROWS, (self._sizes.time, self._sizes.batch), generator=self._generator)
+        ids, weight = ids.to(self._device), self._normal(_EMBEDDING_ROWS + 1, self._sizes.width)
+        return (
+            partial(_with_main_grad(accumulated_embedding), ids),
+            partial(torch.nn.functional.embedding, ids),
+            [weight],
+        )
 
     def convolution(self) -> Case:
         positions, width = self._positions(), self._sizes.lru_width
@@ -217,7 +236,7 @@ class _Cases:
         return kernel, lambda hidden, weight: per_token(hidden, weight).sum(), inputs
 
     def accumulated_loss(self) -> Case:
-        """Its gradient is 1/8, whatever comes from upstream; the reference's is made so too."""
+        """Seed both sides' backward passes with 1/8, whatever comes from upstream."""
         grad = torch.full((), 0.125, device=self._device)
 
         def seeded(x: Tensor, weight: Tensor, main_grad: MainGrad, labels: Tensor, head: Head) -> Tensor:
@@ -226,26 +245,27 @@ class _Cases:
         kernel, summed, inputs = self.token_losses(seeded)
 
         def reference(hidden: Tensor, weight: Tensor) -> Tensor:
-            (loss := summed(hidden, weight).sum()).register_hook(lambda grad: torch.full_like(grad, 0.125))
+            loss = summed(hidden, weight).sum()
+            loss.register_hook(lambda grad: torch.full_like(grad, 0.125))
             return loss.clone()
 
-        return _through_a_sink(kernel), reference, inputs
+        return _with_main_grad(kernel), reference, inputs
 
 
 _CASES: dict[str, Callable[[_Cases], Case]] = {
     "RG-LRU": _Cases.rglru,
     "GeGLU": _Cases.geglu,
-    "grouped products": _Cases.grouped_products,
-    "accumulated products": _Cases.accumulated_products,
+    "grouped products": _Cases.grouped_matmul,
+    "accumulated products": _Cases.accumulated_matmul,
     "shared input": partial(_Cases.shared_input, is_grouped=False),
     "shared input of experts": partial(_Cases.shared_input, is_grouped=True),
-    "accumulated look-up": _Cases.accumulated_look_up,
+    "accumulated look-up": _Cases.accumulated_embedding,
     "convolution": _Cases.convolution,
     "local attention": _Cases.attention,
     "cross-entropy per token": _Cases.token_losses,
     "cross-entropy summed": _Cases.summed_loss,
     "cross-entropy accumulated": _Cases.accumulated_loss,
-    "FP8 products": _Cases.fp8_products,
+    "FP8 products": _Cases.fp8_matmul,
     "FP8 cast": partial(_Cases.fp8_cast, is_delayed=False),
     "FP8 cast, delayed": partial(_Cases.fp8_cast, is_delayed=True),
 }
@@ -254,7 +274,7 @@ _CASES: dict[str, Callable[[_Cases], Case]] = {
 def kernel_checks(
     device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False, backward: bool = True
 ) -> dict[str, Callable[[], float]]:
-    """Each gives its kernel's worst error."""
+    """Make the checks, by name. Calling one gives its kernel's worst error."""
 
     def measure(case: Callable[[_Cases], Case]) -> float:
         return worst_error(*case(_Cases(device, dtype, sizes or Sizes())), backward=backward)

@@ -13,6 +13,7 @@ from tiercel.kernels.matmul import at_least_fp32
 
 
 def convolution_reference(x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
+    """Compute the convolution plainly, one tap at a time."""
     out = at_least_fp32(bias)
     for lag in range(weight.shape[1]):
         earlier = torch.nn.functional.pad(at_least_fp32(x), (0, 0, 0, 0, lag, 0))[: len(x)]
@@ -22,13 +23,13 @@ def convolution_reference(x: Tensor, weight: Tensor, bias: Tensor, positions: Te
 
 @torch.library.custom_op("tiercel::convolution", mutates_args=())
 def _forward(x: Tensor, taps: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
-    """taps: [lag, width] in fp32."""
+    """Run the device's forward kernel. `taps` is [lag, width], in fp32."""
     return backend("convolution", x.device).forward(*(tensor.contiguous() for tensor in (x, taps, bias, positions)))
 
 
 @torch.library.custom_op("tiercel::convolution_backward", mutates_args=())
 def _backward(x: Tensor, taps: Tensor, positions: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient of x, and that of the taps with the bias's as one more row."""
+    """Give the gradient of `x`, and that of the taps with the bias's as one more row."""
     return backend("convolution", x.device).backward(*(tensor.contiguous() for tensor in (x, taps, positions, grad)))
 
 
@@ -49,4 +50,5 @@ class _Convolution(torch.autograd.Function):
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
+    """Apply the causal depthwise convolution with the device's fused kernel."""
     return _Convolution.apply(x, weight.float().flip(1).T, bias.float(), positions)

@@ -1,4 +1,4 @@
-"""The tied head, its soft cap and the cross-entropy, a few tokens at a time so the logits are never all held.
+"""The tied LM head, its soft cap and the cross-entropy, fused and chunked so that the logits are never all held.
 
 hidden: [tokens, width]. weight: [vocabulary, width]. labels: [tokens]; a negative label has no loss.
 """
@@ -15,13 +15,16 @@ from tiercel.kernels.backends import backend, uses_triton
 from tiercel.kernels.matmul import add_matmul, at_least_fp32, linear, linear_into, operand
 
 # Logits per chunk. A CPU wants them in its cache; a GPU wants few passes over the weight's gradient.
-_CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 2**21, 2**28
+_CPU_CHUNK_LOGITS = 2**21
+_GPU_CHUNK_LOGITS = 2**28
 _MIN_CHUNK_TOKENS = 128
-_ALIGNED_VOCABULARY = 64  # a GPU's products and loads are much slower on rows of logits that are not a multiple
+_ALIGNED_VOCABULARY = 64  # a GPU's matmuls and loads are much slower on rows of logits that are not a multiple
 
 
 @dataclass(frozen=True)
 class Head:
+    """The settings of the LM head, and this rank's place in a vocabulary-parallel one."""
+
     soft_cap: float | None
     vocabulary: int
     first_token: int = 0  # the id of the weight's first row
@@ -29,11 +32,13 @@ class Head:
 
 
 def capped_logits(hidden: Tensor, weight: Tensor, soft_cap: float | None) -> Tensor:
+    """Compute the logits, soft-capped, in fp32 or wider."""
     logits = at_least_fp32(linear(hidden, weight))
     return soft_cap * torch.tanh(logits / soft_cap) if soft_cap else logits
 
 
 def cross_entropy_reference(hidden: Tensor, weight: Tensor, labels: Tensor, soft_cap: float | None) -> Tensor:
+    """Compute each token's loss plainly, from all the logits at once."""
     logits = capped_logits(hidden, weight, soft_cap)
     return torch.nn.functional.cross_entropy(logits, labels.clamp(min=-1), reduction="none", ignore_index=-1)
 
@@ -46,17 +51,25 @@ def _chunked(
     d_losses: Tensor | None,
     into: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The losses and, given their gradient, those of `hidden` and `weight` (else empty tensors).
+    """Compute the losses and, given their gradient, the gradients of `hidden` and `weight` (else empty tensors).
 
-    The weight's is added to `into`, if there is one.
+    The weight's gradient is added to `into`, if there is one.
     """
-    dtype, kernels, cap = hidden.dtype, backend("cross_entropy", hidden.device), float(head.soft_cap or 0)
-    hidden, weight, own_labels = operand(hidden), operand(weight), (labels - head.first_token).contiguous()
-    losses, real = hidden.new_empty(len(hidden), dtype=torch.float32), len(weight)
+    kernels = backend("cross_entropy", hidden.device)
+    dtype = hidden.dtype
+    cap = float(head.soft_cap or 0)
+    hidden, weight = operand(hidden), operand(weight)
+    real_rows = len(weight)
+    own_labels = (labels - head.first_token).contiguous()
+
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     d_hidden = hidden.new_empty(0 if d_losses is None else hidden.shape)
-    d_weight = weight.new_zeros(0 if d_losses is None else weight.shape, dtype=torch.float32) if into is None else into
+    d_weight = into
+    if d_weight is None:
+        d_weight = weight.new_zeros(0 if d_losses is None else weight.shape, dtype=torch.float32)
     scales = None if d_losses is None else (d_losses * (labels >= 0)).float().contiguous()
-    if uses_triton(hidden.device) and (padding := -real % _ALIGNED_VOCABULARY):
+    padding = -real_rows % _ALIGNED_VOCABULARY
+    if padding and uses_triton(hidden.device):
         weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
 
     ranks = head.group.size() if head.group else 1
@@ -65,23 +78,26 @@ def _chunked(
     for start in range(0, len(hidden), chunk_tokens):
         chunk = slice(start, start + chunk_tokens)
         logits = operand(linear(hidden[chunk], weight).to(dtype))
-        peak, total, target = _over_all_ranks(kernels.measure(logits, own_labels[chunk], cap, real), head.group)
+        peak, total, target = _over_all_ranks(kernels.measure(logits, own_labels[chunk], cap, real_rows), head.group)
         losses[chunk] = total.log() + (peak - target)
         if scales is not None:
-            kernels.differentiate(logits, own_labels[chunk], peak, total, scales[chunk], cap, real)
+            kernels.differentiate(logits, own_labels[chunk], peak, total, scales[chunk], cap, real_rows)
             d_logits = operand(logits.to(dtype))
             linear_into(d_hidden[chunk], d_logits, weight.T)
-            add_matmul(d_weight[:real], d_logits[:, :real].T, hidden[chunk])
+            add_matmul(d_weight[:real_rows], d_logits[:, :real_rows].T, hidden[chunk])
     return losses * (labels >= 0), d_hidden, d_weight
 
 
-def _over_all_ranks(found: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, ...]:
-    """found: [3, tokens]: the highest logit, the sum of exp(logit - highest), and the label's logit or else 0."""
+def _over_all_ranks(stats: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, ...]:
+    """Combine the softmax statistics of the vocabulary-parallel ranks.
+
+    stats: [3, tokens]: the highest logit, the sum of exp(logit - highest), and the label's logit or else 0.
+    """
     if group is None:
-        return found.unbind()
-    everyones = found.new_empty(group.size() * 3, found.shape[1])
-    dist.all_gather_into_tensor(everyones, found, group)
-    peaks, totals, targets = everyones.unflatten(0, (-1, 3)).unbind(1)
+        return stats.unbind()
+    gathered = stats.new_empty(group.size() * 3, stats.shape[1])
+    dist.all_gather_into_tensor(gathered, stats, group)
+    peaks, totals, targets = gathered.unflatten(0, (-1, 3)).unbind(1)
     peak = peaks.amax(0)
     return peak, (totals * (peaks - peak).exp()).sum(0), targets.sum(0)
 
@@ -91,13 +107,15 @@ class _TokenLosses(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> Tensor:
         ctx.head = head
         ctx.save_for_backward(hidden, weight, labels)
-        return _chunked(hidden, weight, labels, head, None)[0]
+        losses, _, _ = _chunked(hidden, weight, labels, head, None)
+        return losses
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
-        return *_chunked(hidden, weight, labels, ctx.head, grad)[1:], None, None
+        _, d_hidden, d_weight = _chunked(hidden, weight, labels, ctx.head, grad)
+        return d_hidden, d_weight, None, None
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -135,8 +153,8 @@ class _AccumulatedLoss(torch.autograd.Function):
         return d_hidden, None, None, None, None, None, torch.empty_like(grad)
 
 
-def _as_multiplied(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Autocast would leave the gradients' products in fp32. A CPU multiplies in that anyway."""
+def _autocast_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Cast both to autocast's dtype, or the gradients' matmuls would stay in fp32. A CPU multiplies in fp32 anyway."""
     dtype = None if hidden.is_cpu else _autocast_type(hidden)
     return (hidden.to(dtype), weight.to(dtype)) if dtype else (hidden, weight)
 
@@ -147,15 +165,15 @@ def _autocast_type(tensor: Tensor) -> torch.dtype | None:
 
 
 def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> Tensor:
-    """The loss of each token. The backward pass computes the logits a second time."""
-    return _TokenLosses.apply(*_as_multiplied(hidden, weight), labels, head)
+    """Compute the loss of each token. The backward pass recomputes the logits."""
+    return _TokenLosses.apply(*_autocast_operands(hidden, weight), labels, head)
 
 
 def summed_loss(hidden: Tensor, weight: Tensor, labels: Tensor, head: Head) -> Tensor:
-    """`token_losses(...).sum()`, with the gradients taken while each chunk's logits are at hand."""
+    """Compute `token_losses(...).sum()`, taking the gradients while each chunk's logits are at hand."""
     needs_loss_scale = torch.float16 in (hidden.dtype, _autocast_type(hidden))  # which only the backward pass knows
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad) and not needs_loss_scale:
-        return _SummedLoss.apply(*_as_multiplied(hidden, weight), labels, head)
+        return _SummedLoss.apply(*_autocast_operands(hidden, weight), labels, head)
     return token_losses(hidden, weight, labels, head).sum()
 
 
@@ -167,7 +185,7 @@ def accumulated_loss(
     That needs the sum's gradient in advance. If the backward pass brings `expected_grad` itself, as after
     `seed_backward`, nothing is left to do. Any other gradient is honoured too, by computing the logits again.
     """
-    return _AccumulatedLoss.apply(*_as_multiplied(hidden, weight.detach()), labels, head, expected_grad, *main_grad)
+    return _AccumulatedLoss.apply(*_autocast_operands(hidden, weight.detach()), labels, head, expected_grad, *main_grad)
 
 
 def seed_backward(loss: Tensor, grad: Tensor) -> Tensor:

@@ -9,14 +9,17 @@ from tiercel.kernels.backends import backend, uses_triton
 
 
 def gelu(x: Tensor) -> Tensor:
+    """Apply GeLU in its tanh approximation."""
     return torch.nn.functional.gelu(x, approximate="tanh")
 
 
 def weighted(inner: Tensor, weights: Tensor | None) -> Tensor:
+    """Scale each row by its routing weight, if there are any."""
     return inner if weights is None else (inner * weights[:, None]).to(inner.dtype)
 
 
 def geglu_reference(gate: Tensor, up: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Compute GeGLU with plain torch operators."""
     return weighted(gelu(gate) * up, weights)
 
 
@@ -46,7 +49,10 @@ class _FusedGeGLU(torch.autograd.Function):
 
 
 def geglu(gate: Tensor, up: Tensor, weights: Tensor | None = None) -> Tensor:
-    """On a GPU torch.compile fuses the reference. On a CPU torch's tanh is slow, compiled or not."""
+    """Compute GeGLU, on a CPU with a fused kernel.
+
+    On a GPU torch.compile fuses the reference. On a CPU torch's tanh is slow, compiled or not.
+    """
     if uses_triton(up.device):
         return geglu_reference(gate, up, weights)
     weights = up.new_ones(up.shape[:-1]).flatten() if weights is None else weights

@@ -1,4 +1,4 @@
-"""Large fp32 products on AMD's processors. torch's go through MKL, which keeps its AVX-512 code for Intel's."""
+"""Large fp32 matmuls through oneDNN on AMD's processors. torch uses MKL, which keeps its AVX-512 code for Intel's."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,10 @@ _LONGEST_SIDE = 2**13  # of a weight; beyond it oneDNN's sums lose precision, an
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    """By the processor and the shapes, never by timing, so that a resumed job rounds alike."""
+    """Tell whether a matmul should go through oneDNN.
+
+    The processor and the shapes decide, never a timing, so that a resumed job rounds alike.
+    """
     is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_worth_it = x.numel() * len(weight) >= _FEWEST_MULTIPLICATIONS and max(weight.shape) <= _LONGEST_SIDE
     return _IS_FASTER and is_plain and is_worth_it
@@ -24,6 +27,7 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 @torch.library.custom_op("tiercel::onednn_linear", mutates_args=())
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `x @ weight.T + bias` with oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 

@@ -4,13 +4,14 @@
     h_t = a_t h_(t-1) + sqrt(1 - a_t^2) sigmoid(input_gate_t) x_t
     out_t = h_t gelu(output_gate_t)
 
-Where a document opens, h_t = sigmoid(input_gate_t) x_t. The decay and the state are fp32 in every mode:
+At the start of a document, h_t = sigmoid(input_gate_t) x_t. The decay and the state are fp32 in every mode:
 bf16 would round any a_t above 0.998 to 1.
 
-x and the three gates: [time, batch, width]. rate: [width]. opens: [time, batch], bool.
+x and the three gates: [time, batch, width]. rate: [width]. opens: [time, batch], true where a document starts.
 
-A stretch of time maps the state that enters it to `gain * state + offset`, and likewise the gradient that enters it
-from its end. These two are its summary, and summaries are [stretches, 2, batch, width]. Context ranks exchange theirs.
+A chunk of the sequence maps the state that enters it to `gain * state + offset`, and likewise the gradient that enters
+it from its end. These two are its summary, and summaries are [chunks, 2, batch, width]. Context-parallel ranks
+all-gather theirs.
 """
 
 from typing import Any
@@ -29,6 +30,7 @@ _SATURATED = 32.0  # in fp32 its sigmoid is 1, and its GeLU is itself
 
 
 def decay_rate(recurrent_param: Tensor) -> Tensor:
+    """Compute `rate` from the parameter Lambda, in fp32 or wider."""
     return -8 * torch.nn.functional.softplus(at_least_fp32(recurrent_param))
 
 
@@ -47,6 +49,7 @@ class _BoundedSqrt(torch.autograd.Function):
 def rglru_reference(
     x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor, opens: Tensor
 ) -> Tensor:
+    """Compute the RG-LRU plainly, one time step after another."""
     log_decay = rate * at_least_fp32(recurrence_gate).sigmoid()
     decay = torch.where(opens[..., None], 0, log_decay.exp())
     scale = torch.where(opens[..., None], 1, _BoundedSqrt.apply(-torch.expm1(2 * log_decay)))
@@ -59,7 +62,7 @@ def rglru_reference(
 
 @torch.library.custom_op("tiercel::rglru", mutates_args=())
 def _forward(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The output, and the states that the backward pass starts from."""
+    """Give the output, and the states that the backward pass starts from."""
     return backend("rglru", inputs[0].device).forward(*(tensor.contiguous() for tensor in inputs))
 
 
@@ -83,26 +86,30 @@ def _backward_shapes(tensors: list[Tensor]) -> list[Tensor]:
 
 @torch.library.custom_op("tiercel::rglru_summaries", mutates_args=())
 def _summaries(tensors: list[Tensor], of_gradient: bool) -> Tensor:
-    """Of the inputs, or of the inputs with the output's gradient."""
-    kernels, tensors = backend("rglru", tensors[0].device), [tensor.contiguous() for tensor in tensors]
-    return (kernels.gradient_summaries if of_gradient else kernels.summaries)(*tensors)
+    """Summarise this rank's chunks. With `of_gradient`, the last of `tensors` is the output's gradient."""
+    kernels = backend("rglru", tensors[0].device)
+    summarise = kernels.gradient_summaries if of_gradient else kernels.summaries
+    return summarise(*(tensor.contiguous() for tensor in tensors))
 
 
 @_summaries.register_fake
 def _summaries_shape(tensors: list[Tensor], of_gradient: bool) -> Tensor:
     x = tensors[0]
-    return x.new_empty(backend("rglru", x.device).stretches(x), 2, *x.shape[1:], dtype=torch.float32)
+    return x.new_empty(backend("rglru", x.device).chunk_count(x), 2, *x.shape[1:], dtype=torch.float32)
 
 
 def _known_summaries(tensors: list[Tensor], context: Any, *, of_gradient: bool) -> list[Tensor]:
-    """This rank's, with those of the ranks before it, or for the gradient after it. A lone rank leaves them out."""
+    """Gather the summaries of this rank and the ranks before it, or for the gradient the ranks after it.
+
+    The list holds one tensor, or none without context parallelism.
+    """
     if context is None:
         return []
     own = _summaries(tensors, of_gradient)
-    everyones = own.new_empty(context.size() * len(own), *own.shape[1:])
-    dist.all_gather_into_tensor(everyones, own, context)
+    gathered = own.new_empty(context.size() * len(own), *own.shape[1:])
+    dist.all_gather_into_tensor(gathered, own, context)
     start = context.rank() * len(own)
-    return [everyones[start:] if of_gradient else everyones[: start + len(own)]]
+    return [gathered[start:] if of_gradient else gathered[: start + len(own)]]
 
 
 class _FusedRGLRU(torch.autograd.Function):
@@ -124,7 +131,10 @@ def rglru(
     x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor, opens: Tensor,
     context: Any = None,
 ) -> Tensor:  # fmt: skip
-    """`context` is the group whose ranks hold the pieces of time, in their order."""
+    """Apply the RG-LRU and its output gate with the device's fused scan.
+
+    `context` is the context-parallel group, whose ranks hold the sequence shards in order.
+    """
     others = context if context is not None and context.size() > 1 else None
     return _FusedRGLRU.apply(others, x, recurrence_gate, input_gate, output_gate, rate, opens)
 
@@ -133,15 +143,25 @@ def rglru_from(
     h: Tensor | None, x: Tensor, recurrence_gate: Tensor, input_gate: Tensor, output_gate: Tensor, rate: Tensor,
     opens: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """From the state `h` [batch, width], and with the last state, which are both fp32.
+    """Continue the RG-LRU from the recurrent state `h` [batch, width]. Give the output and the last state.
 
-    The kernel runs two more tokens, with saturated gates. The first opens a document with `h` as its input. The last
-    has no input and no decay, so its output is the state.
+    Both states are fp32. The kernel runs two more tokens, with saturated gates. The first starts a document with `h` as
+    its input. The last has no input and no decay, so its output is the state.
     """
     zero = torch.zeros_like(x[:1], dtype=torch.float32)
     high = zero + _SATURATED
-    ends = ((zero if h is None else h[None], zero), (zero, -high), (high, zero), (zero, high))
-    tensors = (x, recurrence_gate, input_gate, output_gate)
-    x32, recurrence, inputs, outputs = (torch.cat([a, t.float(), z]) for t, (a, z) in zip(tensors, ends, strict=True))
-    out = rglru(x32, recurrence, inputs, outputs, rate, torch.cat([high[..., 0] > 0, opens, high[..., 0] < 0]))
+    initial = zero if h is None else h[None]
+
+    def extended(first: Tensor, middle: Tensor, last: Tensor) -> Tensor:
+        return torch.cat([first, middle.float(), last])
+
+    always = torch.ones_like(opens[:1])
+    out = rglru(
+        extended(initial, x, zero),
+        extended(zero, recurrence_gate, -high),
+        extended(high, input_gate, zero),
+        extended(zero, output_gate, high),
+        rate,
+        torch.cat([always, opens, ~always]),
+    )
     return out[1:-1].to(x.dtype), out[-1] / _SATURATED

@@ -1,1 +1,1 @@
-"""Griffin. Activations are [time, batch, width]; under sequence parallelism a rank holds part of time."""
+"""Griffin. Activations are [time, batch, width]; under sequence parallelism a rank holds a sequence shard."""

@@ -1,4 +1,4 @@
-"""Context parallelism: each rank has one piece of every sample's time, and the pieces lie in the ranks' order."""
+"""Context parallelism: each rank has one contiguous shard of every sequence, in the ranks' order."""
 
 import torch
 from megatron.core.tensor_parallel import all_to_all
@@ -7,20 +7,27 @@ from torch import Tensor
 from tiercel.distributed.groups import Group
 
 
-def tokens_before(piece: int, count: int | None, rank: int) -> int:
-    """How many `with_earlier` adds on that rank."""
-    return rank * piece if count is None else min(count, rank * piece)
+def tokens_before(shard_length: int, count: int | None, rank: int) -> int:
+    """Count the tokens that `with_earlier` prepends on that rank."""
+    return rank * shard_length if count is None else min(count, rank * shard_length)
 
 
 def with_earlier(x: Tensor, count: int | None, group: Group) -> Tensor:
-    """x: [time, ...], behind as many as `count` of the tokens before it, from however many ranks. None: all."""
+    """Prepend to x [time, ...] up to `count` of the tokens before it, or all for None: a halo exchange.
+
+    The tokens may come from several earlier ranks.
+    """
     if group.size() == 1 or count == 0:
         return x
-    piece, rank, ranks = len(x), group.rank(), range(group.size())
+    shard_length, rank = len(x), group.rank()
 
-    def taken(giver: int, taker: int) -> int:
-        between = (taker - giver - 1) * piece
-        return max(0, min(piece, tokens_before(piece, count, taker) - between)) if giver < taker else 0
+    def count_sent(sender: int, receiver: int) -> int:
+        if sender >= receiver:
+            return 0
+        between = (receiver - sender - 1) * shard_length
+        return max(0, min(shard_length, tokens_before(shard_length, count, receiver) - between))
 
-    sent, received = [taken(rank, other) for other in ranks], [taken(other, rank) for other in ranks]
-    return torch.cat([all_to_all(group, torch.cat([x[piece - size :] for size in sent]), received, sent), x])
+    sent = [count_sent(rank, other) for other in range(group.size())]
+    received = [count_sent(other, rank) for other in range(group.size())]
+    tails = torch.cat([x[shard_length - size :] for size in sent])
+    return torch.cat([all_to_all(group, tails, received, sent), x])

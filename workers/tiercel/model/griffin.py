@@ -1,4 +1,4 @@
-"""Griffin (De et al., arXiv 2402.19427): residual layers that mix time with one kind of block each."""
+"""Griffin (De et al., arXiv 2402.19427): residual layers, each with a temporal mixing block and an MLP."""
 
 from collections import defaultdict
 from pkgutil import resolve_name
@@ -19,15 +19,18 @@ from tiercel.spec.model import ModelSpec
 
 
 def embedding_scale(model: ModelSpec) -> float:
-    """RecurrentGemma rounds it to bfloat16 even when it computes in fp32."""
+    """Give the factor on the embeddings. RecurrentGemma rounds it to bfloat16 even when it computes in fp32."""
     root = torch.tensor(model.hidden_size**0.5, dtype=torch.bfloat16, device="cpu").item()
     return root if model.scale_embeddings else 1.0
 
 
 class Layer(nn.Module):
+    """One pre-norm residual layer: a temporal mixing block, and then an MLP or a mixture of experts."""
+
     def __init__(self, blueprint: Blueprint, index: int) -> None:
         super().__init__()
-        model, moe, kind = blueprint.model, blueprint.moe, blueprint.model.kind_at(index)
+        model, moe = blueprint.model, blueprint.moe
+        kind = model.kind_at(index)
         self.kind = kind.name
         self.recompute_mixer = kind.is_recurrent and model.activations_checkpoint_recurrent
         self.execution = blueprint.execution
@@ -39,19 +42,24 @@ class Layer(nn.Module):
     def forward(
         self, x: Tensor, context: Any, state: State | None, is_token: Tensor | None = None
     ) -> tuple[Tensor, RouterReport | None]:
+        """Give the layer's output, and its router's report if it has experts."""
         return self.feed_forward(self.mix(x, context, state), is_token)
 
     def mix(self, x: Tensor, context: Any, state: State | None) -> Tensor:
+        """Add the temporal mixing block's output to the residual stream."""
         return x + self.execution.run(self.mixer, self.mixer_norm(x), context, state, recompute=self.recompute_mixer)
 
     def feed_forward(self, x: Tensor, is_token: Tensor | None = None) -> tuple[Tensor, RouterReport | None]:
-        z = self.mlp_norm(x)
-        update, report = self.mlp(z, is_token) if isinstance(self.mlp, MoE) else (self.mlp(z), None)
+        """Add the output of the MLP or the experts to the residual stream. Give the router's report too, if any."""
+        normed = self.mlp_norm(x)
+        if not isinstance(self.mlp, MoE):
+            return x + self.mlp(normed), None
+        update, report = self.mlp(normed, is_token)
         return x + update, report
 
 
 class Griffin(nn.Module):
-    """One rank's part of the model, with its weights not yet initialised."""
+    """One rank's shard of the model. Its weights are not initialised on construction."""
 
     # Megatron's schedules read these, `config`, `pre_process` and the two methods that follow `__init__`.
     model_type = ModelType.encoder_or_decoder
@@ -60,8 +68,10 @@ class Griffin(nn.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.blueprint, self.config = blueprint, blueprint.config
-        model, stage, stages = blueprint.model, blueprint.groups.pipeline.rank(), blueprint.groups.pipeline.size()
-        self.pre_process, self.post_process = stage == 0, stage == stages - 1
+        model, pipeline = blueprint.model, blueprint.groups.pipeline
+        stage = pipeline.rank()
+        self.pre_process = stage == 0
+        self.post_process = stage == pipeline.size() - 1
         if self.pre_process or self.post_process:
             self.embedding = Embedding(blueprint)
         self._chunks = blueprint.stages.of(stage) if blueprint.stages else [range(model.num_layers)]
@@ -72,23 +82,27 @@ class Griffin(nn.Module):
         self.embedding_scale = embedding_scale(model)
 
     def set_input_tensor(self, received: list[Tensor]) -> None:
-        """The previous stage's output."""
+        """Take the previous pipeline stage's output, as the input of the next forward pass."""
         self._received = list(received)
 
     def shared_embedding_or_output_weight(self) -> Tensor:
+        """Give the tied embedding, whose gradient Megatron sums over the first and last pipeline stages."""
         return self.embedding.weight
 
     def has_the_head(self, chunk: int) -> bool:
+        """Tell whether this model chunk is the model's last, and so ends in the LM head."""
         return self.post_process and chunk == len(self._chunks) - 1
 
     def own_layers(self) -> dict[int, Layer]:
+        """Give this pipeline stage's layers, by their index in the whole model."""
         return {int(index): cast(Layer, layer) for index, layer in self.layers.items()}
 
     def blocks(self) -> list[Block]:
+        """List the temporal mixing blocks of this pipeline stage."""
         return [layer.mixer for layer in self.own_layers().values()]
 
     def routers(self) -> dict[int, Router]:
-        """By layer."""
+        """Give the routers of this pipeline stage, by layer."""
         return {index: layer.mlp.router for index, layer in self.own_layers().items() if isinstance(layer.mlp, MoE)}
 
     def forward(
@@ -106,8 +120,8 @@ class Griffin(nn.Module):
         """Compute the logits [batch, time, vocabulary], or with `labels` each token's loss [batch, time].
 
         With `return_hidden` it gives the head's input [time, batch, hidden], and an earlier pipeline stage always gives
-        its activations. `reports` is filled with the routers', by layer. A block that draws random numbers follows
-        `seed`. `chunk` is one of an interleaved stage's model chunks. Routers skip what `padding_mask` marks.
+        its activations. `reports` is filled with the routers' reports, by layer. A block that draws random numbers
+        follows `seed`. `chunk` is one of an interleaved stage's model chunks. Routers skip what `padding_mask` marks.
         """
         if input_ids.ndim != 2 or not input_ids.numel():
             raise ValueError(f"input_ids must be [batch, time] and not empty; got {list(input_ids.shape)}")
@@ -126,9 +140,12 @@ class Griffin(nn.Module):
         return token_losses(*self.head_inputs(x, labels)).view(x.shape[:2]).T
 
     @torch.no_grad()
-    def next_logits(self, input_ids: Tensor, position_ids: Tensor, states: defaultdict[int, State]) -> Tensor:
-        """[batch, vocabulary], after these tokens. `states` holds what each layer remembers of the earlier ones."""
-        x = self._run_layers(input_ids, position_ids, states=states)
+    def next_logits(self, input_ids: Tensor, position_ids: Tensor, cache: defaultdict[int, State]) -> Tensor:
+        """Compute the logits [batch, vocabulary] of the token after these, for generation.
+
+        `cache` holds each layer's KV cache or recurrent state, and is updated in place.
+        """
+        x = self._run_layers(input_ids, position_ids, cache=cache)
         return self.logits(self.final_norm(x[-1:]))[:, 0]
 
     def _run_layers(
@@ -137,12 +154,13 @@ class Griffin(nn.Module):
         position_ids: Tensor,
         reports: dict[int, RouterReport] | None = None,
         seed: tuple[int, ...] = (),
-        states: defaultdict[int, State] | None = None,
+        cache: defaultdict[int, State] | None = None,
         chunk: int = 0,
         padding: Tensor | None = None,
     ) -> Tensor:
-        """[time, batch, hidden]."""
-        execution, own = self.blueprint.execution, self.own_layers()
+        """Run one model chunk, from the embedding or the previous stage's output. Give [time, batch, hidden]."""
+        execution = self.blueprint.execution
+        own = self.own_layers()
         layers = {index: own[index] for index in self._chunks[chunk]}
         if self.pre_process and not chunk:
             x = self.embedding(input_ids) * self.embedding_scale
@@ -158,7 +176,7 @@ class Griffin(nn.Module):
             is_token = shards[self.blueprint.groups.tensor.rank() % len(shards)]
         with execution.context(self.training):
             for index, layer in layers.items():
-                state = None if states is None else states[index]
+                state = None if cache is None else cache[index]
                 routed = is_token if isinstance(layer.mlp, MoE) else None
                 x, report = execution.run(layer, x, contexts[layer.kind], state, routed, recompute=recompute)
                 if report and reports is not None:
@@ -166,6 +184,7 @@ class Griffin(nn.Module):
         return x
 
     def logits(self, x: Tensor) -> Tensor:
+        """Apply the LM head to x [time, batch, hidden], giving every tensor rank [batch, time, vocabulary]."""
         model, group = self.blueprint.model, self.blueprint.groups.tensor
         logits = capped_logits(x.transpose(0, 1), self.embedding.weight, model.logits_soft_cap)
         if group.size() == 1:

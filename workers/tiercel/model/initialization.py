@@ -1,4 +1,4 @@
-"""Initial weights that follow from the seed alone, whatever the layout."""
+"""Weight initialization that depends on the seed alone, whatever the parallel layout."""
 
 import math
 import zlib
@@ -14,9 +14,13 @@ from tiercel.model.parameters import placements, traits_of
 _ELEMENTS_PER_DRAW = 2**20
 
 
-def _draw(parameter: Tensor, placement: Placement, seed: int) -> None:
-    """Each band of a whole tensor's rows has its own generator, and a rank draws only the bands it touches."""
-    if not (draw := traits_of(parameter).draw):
+def _init_parameter(parameter: Tensor, placement: Placement, seed: int) -> None:
+    """Initialise this rank's shard of a parameter.
+
+    Each band of the whole tensor's rows has its own generator, and a rank draws only the bands that it touches.
+    """
+    draw = traits_of(parameter).draw
+    if not draw:
         return
     parameter[placement.rows :] = 0
     whole_rows, *row_shape = placement.whole_shape
@@ -32,11 +36,11 @@ def _draw(parameter: Tensor, placement: Placement, seed: int) -> None:
 
 @torch.no_grad()
 def initialize(model: Griffin, seed: int) -> None:
-    """Draw this rank's part of the model's initial weights."""
+    """Initialise this rank's shard of the model."""
     for block in model.blocks():
-        block.draw_weights(seed)
+        block.init_weights(seed)
     for parameter, placement in placements(model, model.blueprint.groups):
-        _draw(parameter, placement, seed)
+        _init_parameter(parameter, placement, seed)
 
 
 @torch.no_grad()
@@ -46,19 +50,19 @@ def initialize_for_loading(model: Griffin, seed: int) -> None:
     A checkpoint lacks the padding rows, and may lack what is not trained, which blocks set themselves.
     """
     for block in model.blocks():
-        block.draw_weights(seed)
+        block.init_weights(seed)
     for parameter, placement in placements(model, model.blueprint.groups):
         if parameter.requires_grad:
             parameter.zero_()
         else:
-            _draw(parameter, placement, seed)
+            _init_parameter(parameter, placement, seed)
 
 
 @torch.no_grad()
-def copy_weights(earlier: Griffin, part: Griffin) -> None:
-    """Give a rank's part of a model the weights of an unsharded one, or of the same part."""
-    sources = {at.name: (weight, at) for weight, at in placements(earlier, earlier.blueprint.groups)}
-    for parameter, placement in placements(part, part.blueprint.groups):
+def copy_weights(source: Griffin, target: Griffin) -> None:
+    """Copy weights into a rank's shard of a model, from an unsharded model or from the same shard."""
+    sources = {at.name: (weight, at) for weight, at in placements(source, source.blueprint.groups)}
+    for parameter, placement in placements(target, target.blueprint.groups):
         weight, at = sources.get(placement.name, (parameter, None))
         if at and (at.offset, at.shape) == (placement.offset, placement.shape):
             parameter.copy_(weight)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tiercel.distributed.groups import Groups
-from tiercel.kernels.accumulation import MainGrad, accumulated_look_up
+from tiercel.kernels.accumulation import MainGrad, accumulated_embedding
 from tiercel.kernels.matmul import at_least_fp32
 from tiercel.model.matmul import LinearMatmul
 from tiercel.model.parameters import ZEROS, Constant, Normal, Traits, declare, new_parameter
@@ -27,31 +27,32 @@ from tiercel.spec.stages import PipelineStages
 
 
 class Execution:
-    """How the layers are run. An FP8 back end may bring its own context and recomputation."""
+    """How the layers are run. An FP8 back end may bring its own context and activation checkpointing."""
 
     def __init__(self) -> None:
-        self.context: Callable[[bool], AbstractContextManager[Any]] = nullcontext  # given `training`
+        self.context: Callable[[bool], AbstractContextManager[Any]] = nullcontext  # is given `training`
         self.checkpoint: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-        self.is_fused = False  # takes the fast paths that round differently
-        self.drops_tokens = True  # in training, where the experts have a capacity
+        self.is_fused = False  # whether to take the fast paths that round differently
+        self.drops_tokens = True  # whether training drops the tokens over an expert's capacity
 
     def run(self, module: nn.Module, *inputs: Any, recompute: bool) -> Any:
+        """Call a module, with activation checkpointing if `recompute` is set and gradients are on."""
         return self.checkpoint(module, *inputs) if recompute and torch.is_grad_enabled() else module(*inputs)
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What every module is built from."""
+    """What every module is built from: the spec's sections, Megatron's config and the process groups."""
 
     model: ModelSpec
     moe: MoESpec | None
     config: TransformerConfig
     groups: Groups
-    stages: PipelineStages | None = None  # None: one has all layers
+    stages: PipelineStages | None = None  # None: one stage has all layers
     execution: Execution = field(default_factory=Execution)
 
     def output_variance(self, fan_in: int) -> float:
-        """Of a projection back into the residual stream, which shrinks with depth."""
+        """Give the initial variance of a projection back into the residual stream. It shrinks with depth."""
         return 2 / (self.model.num_layers * fan_in)
 
     def sum_over_sequence_ranks(self, parameter: nn.Parameter) -> None:
@@ -59,7 +60,7 @@ class Blueprint:
         vars(parameter)["sequence_parallel"] = self.config.sequence_parallel
 
     def enter_tensor_region(self, x: Tensor) -> Tensor:
-        """The whole sequence on every tensor rank; the backward pass sums the ranks' gradients."""
+        """Give every tensor rank the whole sequence. The backward pass sums the ranks' gradients."""
         group = self.groups.tensor
         if group.size() == 1:
             return x
@@ -69,7 +70,7 @@ class Blueprint:
 
 
 class Linear:
-    """What all linear layers have."""
+    """The interface of all linear layers: a weight, a bias, and a matmul that can be swapped."""
 
     matmul: LinearMatmul
     weight: Any
@@ -77,16 +78,21 @@ class Linear:
     is_whole = True  # this rank multiplies by all of its `weight`
 
     def operand(self) -> Tensor:
+        """Give the weight that this rank multiplies by."""
         return self.weight
 
 
 def fused_linear(x: Tensor, *layers: Linear, rows: list[int] | None = None, join: bool = False) -> list[Tensor]:
-    """Each layer's output for one input, which is inside the tensor region. FP8 then quantises it once."""
-    return layers[0].matmul.several(x, [(each.matmul, each.operand(), each.bias) for each in layers], rows, join=join)
+    """Apply several linear layers to one input, which is inside the tensor-parallel region.
+
+    FP8 then quantises the input once. `join` makes them a single matmul, as for a fused QKV projection.
+    """
+    operands = [(layer.matmul, layer.operand(), layer.bias) for layer in layers]
+    return layers[0].matmul.several(x, operands, rows, join=join)
 
 
 class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
-    """Each tensor rank computes some of the outputs."""
+    """A column-parallel linear layer: each tensor rank computes some of the outputs."""
 
     def __init__(self, blueprint: Blueprint, outputs: int, *, bias: bool = True) -> None:
         inputs, group = blueprint.model.hidden_size, blueprint.groups.tensor
@@ -108,11 +114,12 @@ class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
             declare(self.bias, Traits((outputs,), ZEROS, splits=splits))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute this rank's outputs, from an input that is already inside the tensor-parallel region."""
         return self.matmul(x, self.weight, self.bias)
 
 
 class RowLinear(Linear, tensor_parallel.RowParallelLinear):
-    """Each tensor rank holds some of the inputs; the sum over ranks leaves the tensor region."""
+    """A row-parallel linear layer: each tensor rank holds some of the inputs."""
 
     def __init__(self, blueprint: Blueprint, inputs: int, *, bias: bool = True) -> None:
         outputs, group = blueprint.model.hidden_size, blueprint.groups.tensor
@@ -133,18 +140,22 @@ class RowLinear(Linear, tensor_parallel.RowParallelLinear):
             declare(self.bias, Traits((outputs,), ZEROS))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Multiply, and sum over the tensor ranks, which leaves the tensor-parallel region."""
         if self.input_size_per_partition == self.input_size:
             return self.matmul(x, self.weight, self.bias)
         return super().forward(x)[0]
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:  # noqa: A002
-        """Megatron may sum this over the ranks in place, which the compiler forbids on a product's view."""
+        """Compute this rank's partial sum.
+
+        Megatron may all-reduce it in place, which torch.compile forbids on a view of a matmul's output.
+        """
         part = self.matmul(input, weight, bias)
         return part.clone() if torch.compiler.is_compiling() and not self.sequence_parallel else part
 
 
 class Embedding(tensor_parallel.VocabParallelEmbedding):
-    """Each tensor rank holds some rows. Padding rows make the split even, and never meet a token or a loss."""
+    """A vocabulary-parallel embedding. Padding rows make the split even, and never meet a token or a loss."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         model, group = blueprint.model, blueprint.groups.tensor
@@ -159,35 +170,39 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         whole_shape = (model.vocabulary, model.hidden_size)
         declare(self.weight, Traits(whole_shape, Normal(1 / model.hidden_size), splits={0: group}))
         if blueprint.groups.pipeline.size() > 1:  # the first and last stages each hold it, and sum their gradients
-            self.weight.shared_embedding, self.weight.shared = True, blueprint.groups.pipeline.rank() > 0
+            self.weight.shared_embedding = True
+            self.weight.shared = blueprint.groups.pipeline.rank() > 0
         self.padding_rows = max(0, self.vocab_end_index - model.vocabulary)
-        self.sink: MainGrad | None = None
+        self.sink: MainGrad | None = None  # set where gradient accumulation is fused
 
     @property
     def real_rows(self) -> Tensor:
+        """Give this rank's weight without its padding rows."""
         return self.weight[: -self.padding_rows] if self.padding_rows else self.weight
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        """[batch, time] to [time, batch, width]."""
+        """Look up ids [batch, time], giving [time, batch, width]."""
         if self.sink:
-            return self._accumulating(input_ids.T, self.sink)
+            return self._look_up_accumulating(input_ids.T, self.sink)
         if self.num_embeddings_per_partition == self.num_embeddings:
             return nn.functional.embedding(input_ids.T, self.weight)
         return super().forward(input_ids if self.reduce_scatter_embeddings else input_ids.T)
 
-    def _accumulating(self, ids: Tensor, sink: MainGrad) -> Tensor:
+    def _look_up_accumulating(self, ids: Tensor, main_grad: MainGrad) -> Tensor:
         if self.num_embeddings_per_partition == self.num_embeddings:
-            return accumulated_look_up(ids, self.weight, sink)
+            return accumulated_embedding(ids, self.weight, main_grad)
         # Other ranks' tokens add zeros to rows all over the table: a GPU would add them to one row one by one.
         own = ids % self.num_embeddings_per_partition
         is_elsewhere = own + self.vocab_start_index != ids
-        rows = accumulated_look_up(own, self.weight, sink).masked_fill(is_elsewhere[..., None], 0)
+        rows = accumulated_embedding(own, self.weight, main_grad).masked_fill(is_elsewhere[..., None], 0)
         if self.reduce_scatter_embeddings:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows, group=self.tp_group)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(rows, group=self.tp_group)
 
 
 class RMSNorm(nn.Module):
+    """Root-mean-square normalisation, computed in fp32. With a zero-centred gamma, the gain is 1 + weight."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.offset = 1.0 if blueprint.model.layernorm_zero_centered_gamma else 0.0
@@ -195,5 +210,6 @@ class RMSNorm(nn.Module):
         blueprint.sum_over_sequence_ranks(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise the last dimension."""
         gain = at_least_fp32(self.weight) + self.offset
         return torch.rms_norm(at_least_fp32(x), gain.shape, gain, NORM_EPSILON).to(x.dtype)

@@ -1,4 +1,4 @@
-"""`tiercel.load`."""
+"""`tiercel.load`: a whole model in one process, from a run folder or an export."""
 
 import os
 
@@ -21,15 +21,17 @@ from tiercel.storage import Place, locate
 
 
 def whole_griffin(model: ModelSpec, moe: MoESpec | None = None) -> Griffin:
-    """An unsharded fp32 model that needs no process group."""
+    """Build an unsharded fp32 model that needs no process group. Its weights are not initialised."""
     return Griffin(Blueprint(model, moe, model_config(model, moe, ParallelSpec()), Groups()))
 
 
 def load_griffin(folder: Place, step: int | None = None) -> Griffin:
+    """Load an unsharded model in evaluation mode. From a run folder, take the checkpoint of `step` or the newest."""
     run = RunFolder(folder)
     if run.exists():
         with run.reading_checkpoint(step) as checkpoint:
-            stored, spec = open_checkpoint(checkpoint), run.read_manifest().spec.at(checkpoint.step)
+            stored = open_checkpoint(checkpoint)
+            spec = run.read_manifest().spec.at(checkpoint.step)
             griffin = whole_griffin(spec.model, spec.moe)
             stored.fill_weights(stored_tensors(griffin))
     else:
@@ -42,10 +44,12 @@ def load_griffin(folder: Place, step: int | None = None) -> Griffin:
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
-    """The model in a run folder (its newest checkpoint), an export, a Trainer's checkpoint or a Hugging Face
-    RecurrentGemma folder, by its path or URL.
+    """Load a model by its path or URL.
 
-    It is in fp32, on the CPU and in evaluation mode. `model(input_ids, position_ids=None)` gives logits
-    [batch, time, vocab_size]; position 0 opens a document.
+    It may be a run folder (its newest checkpoint), an export, a Trainer's checkpoint or a Hugging Face RecurrentGemma
+    folder.
+
+    The model is in fp32, on the CPU and in evaluation mode. `model(input_ids, position_ids=None)` gives logits [batch,
+    time, vocab_size]; position 0 starts a document.
     """
     return load_griffin(locate(path))

@@ -5,43 +5,47 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tiercel.kernels.accumulation import MainGrad, accumulating, sharing_input
+from tiercel.kernels.accumulation import MainGrad, with_dgrad_accumulation, with_wgrad_accumulation
 from tiercel.kernels.matmul import grouped_linear, linear
 
-Operands = tuple["LinearMatmul", Tensor, Tensor | None]  # with a weight and a bias
+Operands = tuple["LinearMatmul", Tensor, Tensor | None]  # a layer's matmul, weight and bias
 
 
 class LinearMatmul(nn.Module):
-    sink: MainGrad | None = None
+    """The matmul of a linear layer, which can add the weight's gradient straight to its `main_grad`."""
+
+    sink: MainGrad | None = None  # set where gradient accumulation is fused
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
-        """With `rows`, the weight has a matrix for each run of so many rows."""
+        """Compute `x @ weight.T + bias`. With `rows`, the weight has a matrix for each group of so many rows."""
         weight = weight.detach() if self.sink else weight
-        return self._tapped(grouped_linear(x, weight, rows) if rows else linear(x, weight, bias), x, rows)
+        output = grouped_linear(x, weight, rows) if rows else linear(x, weight, bias)
+        return self._with_main_grad(output, x, rows)
 
-    def _tapped(self, output: Tensor, x: Tensor, rows: list[int] | None = None) -> Tensor:
-        return accumulating(output, x, self.sink, rows) if self.sink and self.training else output
+    def _with_main_grad(self, output: Tensor, x: Tensor, rows: list[int] | None = None) -> Tensor:
+        return with_wgrad_accumulation(output, x, self.sink, rows) if self.sink and self.training else output
 
     def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
-        """Of layers that read one input; this is the first one's product.
+        """Compute the outputs of layers that read one input. It is called on the first layer's matmul.
 
-        `join` makes them one, and needs no bias. It copies the weights and the outputs' gradients, so it pays only
-        for thin layers.
+        `join` fuses them into one matmul, and is only for layers without a bias. It copies the weights and the outputs'
+        gradients, so it pays only for thin layers.
         """
         if join:
-            joined = torch.cat([weight.detach() if product.sink else weight for product, weight, _ in layers])
+            joined = torch.cat([weight.detach() if matmul.sink else weight for matmul, weight, _ in layers])
             outputs = linear(x, joined).split([len(weight) for _, weight, _ in layers], dim=-1)
-            return [product._tapped(output, x) for (product, _, _), output in zip(layers, outputs, strict=True)]
-        if self.training and all(product.sink for product, _, _ in layers):
-            apart = [product(x.detach(), weight, bias, rows) for product, weight, bias in layers]
-            return sharing_input(apart, x, [weight for _, weight, _ in layers], rows)
-        return [product(x, weight, bias, rows) for product, weight, bias in layers]
+            return [matmul._with_main_grad(output, x) for (matmul, _, _), output in zip(layers, outputs, strict=True)]
+        if self.training and all(matmul.sink for matmul, _, _ in layers):
+            outputs = [matmul(x.detach(), weight, bias, rows) for matmul, weight, bias in layers]
+            return with_dgrad_accumulation(outputs, x, [weight for _, weight, _ in layers], rows)
+        return [matmul(x, weight, bias, rows) for matmul, weight, bias in layers]
 
-    def accumulate_into(self, sink: MainGrad) -> None:
-        self.sink = sink
+    def accumulate_into(self, main_grad: MainGrad) -> None:
+        """Turn on gradient accumulation fusion: backward passes add the weight's gradient to `main_grad`."""
+        self.sink = main_grad
 
     def begin_step(self, weight: Tensor) -> None:
-        """The weight stays as it is until `end_step`."""
+        """Let a subclass cache a cast of the weight, which does not change until `end_step`."""
 
     def end_step(self) -> None:
-        pass
+        """Drop what `begin_step` has cached."""

@@ -7,13 +7,16 @@ from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, fused_linea
 
 
 class Activation(nn.Module):
-    """GeGLU, or with no gate a plain GeLU. `weights` are the router's, one for each row."""
+    """GeGLU, or with no gate a plain GeLU."""
 
     def forward(self, gate: Tensor | None, up: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Apply the activation. In an expert, `weights` are the routing weights, one for each row."""
         return weighted(gelu(up), weights) if gate is None else geglu(gate, up, weights)
 
 
 class MLP(nn.Module):
+    """A feed-forward block: column-parallel gate and up projections, and a row-parallel down projection."""
+
     def __init__(self, blueprint: Blueprint, width: int, *, bias: bool = True) -> None:
         super().__init__()
         self.blueprint = blueprint
@@ -23,6 +26,9 @@ class MLP(nn.Module):
         self.down = RowLinear(blueprint, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the block to x [time, batch, hidden]."""
         x = self.blueprint.enter_tensor_region(x)
-        gate, up = fused_linear(x, self.gate, self.up) if self.gate else (None, self.up(x))
+        if not self.gate:
+            return self.down(self.activation(None, self.up(x)))
+        gate, up = fused_linear(x, self.gate, self.up)
         return self.down(self.activation(gate, up))

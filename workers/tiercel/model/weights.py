@@ -1,4 +1,4 @@
-"""Safetensors folders: Hugging Face's tensor names, and reading each rank's part of the weights."""
+"""Safetensors folders: Hugging Face's tensor names, and reading each rank's shard of the weights."""
 
 import json
 import math
@@ -20,10 +20,11 @@ from tiercel.storage import Place
 from tiercel.storage.parallel import in_order
 
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-# Of an installed block's buffers.
+# An installed block's buffers may have these too.
 _BUFFER_TYPES = {"BOOL": "bool", "U8": "uint8", "C64": "complex64", **{f"I{n}": f"int{n}" for n in (8, 16, 32, 64)}}
 _LONGEST_HEADER = 10**8  # bytes, as the format has it
 _BYTES_AT_ONCE = 2**26
+_PARALLEL_READS = 4
 
 # Applied in order to a Tiercel parameter's name.
 _RENAMES = {
@@ -38,12 +39,14 @@ _RENAMES = {
 
 
 def kind_of_tensor(name: str, model: ModelSpec) -> BlockKind | None:
+    """Give the kind of the temporal mixing block that holds a tensor, or None if no block does."""
     return model.kind_at(int(name.split(".")[1])) if ".mixer." in name else None
 
 
 def tensor_name(name: str, model: ModelSpec) -> str:
-    """What Hugging Face calls one of Tiercel's parameters."""
-    own = kind.exported_names if (kind := kind_of_tensor(name, model)) else {}
+    """Translate a Tiercel parameter's name to Hugging Face's."""
+    kind = kind_of_tensor(name, model)
+    own = kind.exported_names if kind else {}
     for ours, theirs in {**own, **_RENAMES}.items():
         name = name.replace(ours, theirs)
     return f"model.{name}"
@@ -53,10 +56,10 @@ class _Stored(NamedTuple):
     file: Place
     dtype: str
     shape: list[int]
-    start: int  # byte
+    start: int  # the offset in the file, in bytes
 
     def rows(self, first: int, count: int, shape: Shape) -> torch.Tensor:
-        """Only these are read. The library needs a local file for that."""
+        """Read only these rows, by byte ranges. The safetensors library needs a local file for that."""
         size = math.prod(shape[1:]) * getattr(torch, self.dtype).itemsize
         start, stop = self.start + first * size, self.start + (first + count) * size
         spans = ((at, min(at + _BYTES_AT_ONCE, stop)) for at in range(start, stop, _BYTES_AT_ONCE))
@@ -64,9 +67,12 @@ class _Stored(NamedTuple):
 
 
 def _contents(file: Place) -> dict[str, _Stored]:
+    """Parse a safetensors file's header, and check it against the file's size."""
     try:
-        with (whole := file.stat()).open() as content:
-            if (length := int.from_bytes(content.read(8), "little")) > min(whole.size, _LONGEST_HEADER):
+        whole = file.stat()
+        with whole.open() as content:
+            length = int.from_bytes(content.read(8), "little")
+            if length > min(whole.size, _LONGEST_HEADER):
                 raise ValueError("it has no header")
             header = json.loads(content.read(length))
         header.pop("__metadata__", None)
@@ -93,8 +99,9 @@ def _read_checkpoint(folder: Place, griffin: Griffin) -> None:
 
 @torch.no_grad()
 def read_weights(folder: Place, griffin: Griffin) -> None:
-    """On any layout."""
-    model, weights = griffin.blueprint.model, read_pretrained(folder).weights
+    """Fill this rank's shard of a model from a folder of pretrained weights, on any parallel layout."""
+    model = griffin.blueprint.model
+    weights = read_pretrained(folder).weights
     if weights == "checkpoint":
         _read_checkpoint(folder, griffin)
         return
@@ -103,7 +110,8 @@ def read_weights(folder: Place, griffin: Griffin) -> None:
     def own_part(wanted: tuple[torch.Tensor, Placement]) -> torch.Tensor:
         target, placement = wanted
         name = tensor_name(placement.name, model) if weights == "recurrent_gemma" else placement.name
-        if not (tensor := stored.pop(name, None)):
+        tensor = stored.pop(name, None)
+        if not tensor:
             raise InputError(f"{folder} lacks tensors that its model needs, such as {name}")
         if [n for n in tensor.shape if n != 1] != [n for n in placement.whole_shape if n != 1]:
             raise InputError(f"{tensor.file}: {name} of shape {tensor.shape} does not fit the model's description")
@@ -113,7 +121,8 @@ def read_weights(folder: Place, griffin: Griffin) -> None:
         return rows[(slice(None), *placement.slices[1:])]
 
     wanted = dict(placements(griffin, griffin.blueprint.groups))
-    for parameter, part in zip(map(torch.atleast_1d, wanted), in_order(own_part, wanted.items(), 4), strict=True):
+    parts = in_order(own_part, wanted.items(), _PARALLEL_READS)
+    for parameter, part in zip(map(torch.atleast_1d, wanted), parts, strict=True):
         parameter[len(part) :] = 0
         parameter[: len(part)] = part
     stored.pop("lm_head.weight", None)  # a copy of the tied embedding

@@ -16,7 +16,7 @@ Array = NDArray[Any]
 f32 = np.float32  # a bare literal would widen the arithmetic to fp64
 
 # No fast math. With it the rounding is the optimiser's choice, and a process that compiles a kernel runs other code
-# than one that loads it from the cache, so a resumed job would drift from an undisturbed one.
+# than one that loads it from the cache, so a resumed job would drift from an uninterrupted one.
 _OPTIONS = {"error_model": "numpy"}
 inline = numba.njit(inline="always", **_OPTIONS)
 serial = numba.njit(**_OPTIONS)
@@ -24,11 +24,12 @@ parallel = numba.njit(cache=True, nogil=True, parallel=True, **_OPTIONS)
 
 
 def threads() -> int:
+    """Give the number of threads for a kernel: torch's, as far as Numba has them."""
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
 def launch(kernel: Callable[..., None], *arguments: Tensor | int | float) -> None:
-    """Tensors are contiguous, and those that the kernel writes are fp32."""
+    """Call a kernel with tensors as NumPy arrays. They must be contiguous, and those that it writes fp32."""
     wanted = torch.get_num_threads()
     numba.set_num_threads(threads())
     if torch.get_num_threads() != wanted:  # the two share OpenMP, whose count Numba sets as it starts
@@ -42,7 +43,10 @@ def _as_array(tensor: Tensor) -> Array:
 
 @inline
 def share(part: Any, parts: Any, width: Any) -> tuple[Any, Any]:
-    """One thread's channels, in whole cache lines. Unsigned, so that indexing needs no test for negative values."""
+    """Give the range of one thread's channels, in whole cache lines.
+
+    The bounds are unsigned, so that indexing needs no test for negative values.
+    """
     size = -(-width // (16 * parts)) * 16
     return np.uint64(min(np.int64(part) * size, width)), np.uint64(min((np.int64(part) + 1) * size, width))
 
@@ -57,7 +61,7 @@ def _float_from_bits(_context: Any, _bits: Any) -> Any:
 
 @intrinsic
 def _fma(_context: Any, _a: Any, _b: Any, _c: Any) -> Any:
-    """a b + c, rounded once."""
+    """Compute a * b + c, rounded once."""
 
     def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return builder.fma(*args)
@@ -67,8 +71,8 @@ def _fma(_context: Any, _a: Any, _b: Any, _c: Any) -> Any:
 
 @numba.njit(forceinline=True, **_OPTIONS)
 def exp_and_expm1(x: Any) -> tuple[Any, Any]:
-    """Both to a few ulp. A call into libm would keep the loops from vectorising."""
-    x = f32(-60) if x < f32(-60) else x  # far above the denormal numbers, on which products crawl
+    """Compute exp(x) and exp(x) - 1, to a few ulp. A call into libm would keep the loops from vectorising."""
+    x = f32(-60) if x < f32(-60) else x  # far above the denormal numbers, which are slow to multiply
     x = f32(60) if x > f32(60) else x
     k = np.floor(_fma(x, f32(1 / math.log(2)), f32(0.5)))
     r = _fma(k, f32(0.693359375 - math.log(2)), _fma(k, f32(-0.693359375), x))  # ln 2 in two parts; |r| <= 0.35
@@ -80,12 +84,13 @@ def exp_and_expm1(x: Any) -> tuple[Any, Any]:
 
 @inline
 def sigmoid(x: Any) -> Any:
+    """Compute the logistic function."""
     return f32(1) / (f32(1) + exp_and_expm1(-x)[0])
 
 
 @inline
 def gelu_and_slope(x: Any) -> tuple[Any, Any]:
-    """The tanh form, which is x sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3))."""
+    """Compute GeLU and its derivative, in the tanh form: x sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3))."""
     linear, cubic = f32(math.sqrt(8 / math.pi)), f32(0.044715 * math.sqrt(8 / math.pi))
     opened = sigmoid(x * (linear + cubic * x * x))
     return x * opened, opened + x * opened * (f32(1) - opened) * (linear + f32(3) * cubic * x * x)
@@ -93,7 +98,7 @@ def gelu_and_slope(x: Any) -> tuple[Any, Any]:
 
 @serial
 def vector_sum(values: Array) -> Any:
-    """Folds `values` in half until one is left. From left to right it would not vectorise."""
+    """Sum `values` pairwise, overwriting them. A sum from left to right would not vectorise."""
     count = len(values)
     while count > 1:
         half = count // 2

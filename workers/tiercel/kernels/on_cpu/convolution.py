@@ -49,11 +49,15 @@ def _backward(parts: int, x: Array, taps: Array, positions: Array, grad: Array, 
 
 
 def forward(x: Tensor, taps: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
-    launch(_forward, threads(), x, taps, bias, positions, out := torch.empty_like(x, dtype=torch.float32))
+    """Convolve `x` with `taps` [lag, width], and add the bias."""
+    out = torch.empty_like(x, dtype=torch.float32)
+    launch(_forward, threads(), x, taps, bias, positions, out)
     return out.to(x.dtype)
 
 
 def backward(x: Tensor, taps: Tensor, positions: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    d_x, d_taps = torch.empty_like(x, dtype=torch.float32), taps.new_zeros(threads(), len(taps) + 1, x.shape[2])
+    """Give the gradient of `x`, and that of the taps with the bias's as one more row."""
+    d_x = torch.empty_like(x, dtype=torch.float32)
+    d_taps = taps.new_zeros(threads(), len(taps) + 1, x.shape[2])
     launch(_backward, threads(), x, taps, positions, grad, d_x, d_taps)
     return d_x.to(x.dtype), d_taps.sum(0)

@@ -52,12 +52,17 @@ def _differentiate(capped: Array, labels: Array, peaks: Array, totals: Array, sc
 
 
 def measure(logits: Tensor, labels: Tensor, cap: float, _real: int) -> Tensor:
-    """It leaves the logits capped, which is how `differentiate` takes them."""
-    launch(_measure, logits, labels, logits.amax(1), cap, found := logits.new_empty(3, len(logits)))
-    return found
+    """Give [3, tokens]: the highest capped logit, the sum of exp(logit - highest), and the label's logit or else 0.
+
+    It caps the logits in place, which is how `differentiate` takes them.
+    """
+    stats = logits.new_empty(3, len(logits))
+    launch(_measure, logits, labels, logits.amax(1), cap, stats)
+    return stats
 
 
 def differentiate(
     logits: Tensor, labels: Tensor, peaks: Tensor, totals: Tensor, scales: Tensor, cap: float, _real: int
 ) -> None:
+    """Overwrite the logits with their gradient. `scales` is the gradient of each token's loss."""
     launch(_differentiate, logits, labels, peaks, totals, scales, cap)

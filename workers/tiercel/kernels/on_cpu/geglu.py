@@ -40,10 +40,15 @@ def _backward(
 
 
 def forward(gate: Tensor, up: Tensor, weights: Tensor) -> Tensor:
-    launch(_forward, gate, up, weights, out := torch.empty_like(up, dtype=torch.float32))
+    """Compute gelu(gate) * up, times each row's weight."""
+    out = torch.empty_like(up, dtype=torch.float32)
+    launch(_forward, gate, up, weights, out)
     return out.to(up.dtype)
 
 
-def backward(*tensors: Tensor) -> list[Tensor]:
-    launch(_backward, *tensors, *(gradients := [torch.empty_like(x, dtype=torch.float32) for x in tensors[:3]]))
-    return [gradient.to(x.dtype) for gradient, x in zip(gradients, tensors, strict=False)]
+def backward(gate: Tensor, up: Tensor, weights: Tensor, grad: Tensor) -> list[Tensor]:
+    """Give the gradients of `gate`, `up` and `weights`."""
+    inputs = gate, up, weights
+    gradients = [torch.empty_like(x, dtype=torch.float32) for x in inputs]
+    launch(_backward, *inputs, grad, *gradients)
+    return [gradient.to(x.dtype) for gradient, x in zip(gradients, inputs, strict=True)]

@@ -1,6 +1,6 @@
 """The RG-LRU with its gates: one pass each way. Threads divide the width."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -25,24 +25,25 @@ from tiercel.kernels.rglru import ROOT_FLOOR
 
 
 def saved_states(time: int) -> int:
-    """All, and the one that enters."""
+    """Count the states kept for the backward pass: one for each step, and the initial one."""
     return time + 1
 
 
-def stretches(_: Tensor) -> int:
+def chunk_count(_: Tensor) -> int:
+    """Count the chunks that the sequence is scanned in. A CPU does not cut it."""
     return 1
 
 
 @inline
 def _decay_and_root(log_decay: Any) -> tuple[Any, Any]:
-    """a and sqrt(1 - a^2), the latter without cancellation as a nears 1."""
+    """Compute a and sqrt(1 - a^2), the latter without cancellation as a nears 1."""
     decay, less_one = exp_and_expm1(log_decay)
     return decay, np.sqrt(-less_one * (less_one + f32(2)))
 
 
 @inline
 def _times(gain: Any, decay: Any) -> Any:
-    """It stops short of the denormal numbers, on which products crawl."""
+    """Multiply, flushing to zero short of the denormal numbers, which are slow to multiply."""
     return f32(0) if gain < f32(1e-12) else gain * decay
 
 
@@ -147,36 +148,49 @@ def _summarise_gradient(
 
 def _summary(kernel: Any, *tensors: Tensor) -> Tensor:
     summary = tensors[0].new_zeros(1, 2, *tensors[0].shape[1:], dtype=torch.float32)
-    launch(kernel, threads(), *tensors, summary[0, 0].fill_(1), summary[0, 1])
+    gain, offset = summary[0]
+    launch(kernel, threads(), *tensors, gain.fill_(1), offset)
     return summary
 
 
 def summaries(x: Tensor, r: Tensor, i: Tensor, _y: Tensor, rate: Tensor, opens: Tensor) -> Tensor:
+    """Summarise what the sequence does to a state that enters it. `r`, `i` and `y` are the three gates."""
     return _summary(_summarise, x, r, i, rate, opens)
 
 
-def gradient_summaries(_x: Tensor, r: Tensor, _i: Tensor, y: Tensor, *others: Tensor) -> Tensor:
-    return _summary(_summarise_gradient, r, y, *others)
+def gradient_summaries(
+    _x: Tensor, r: Tensor, _i: Tensor, y: Tensor, rate: Tensor, opens: Tensor, d_out: Tensor
+) -> Tensor:
+    """Summarise what the sequence does to a gradient that enters it from its end."""
+    return _summary(_summarise_gradient, r, y, rate, opens, d_out)
 
 
-def _entering(x: Tensor, others: Sequence[Tensor]) -> Tensor:
+def _entering(x: Tensor, chunks: Iterable[Tensor]) -> Tensor:
+    """Pass a state of zero through the summaries of these chunks."""
     state = x.new_zeros(x.shape[1:], dtype=torch.float32)
-    for gain, offset in others:
+    for gain, offset in chunks:
         state = gain * state + offset
     return state
 
 
-def forward(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-    others, known = others[:5], [each for summaries in others[5:] for each in summaries[:-1]]
-    h, out = (x.new_empty(time, *x.shape[1:], dtype=torch.float32) for time in (saved_states(len(x)), len(x)))
-    h[0] = _entering(x, known)
-    launch(_forward, threads(), x, *others, h, out)
+def forward(
+    x: Tensor, r: Tensor, i: Tensor, y: Tensor, rate: Tensor, opens: Tensor, known: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Give the output and the saved states. `known` holds the earlier ranks' summaries, and then this rank's."""
+    h = x.new_empty(saved_states(len(x)), *x.shape[1:], dtype=torch.float32)
+    out = x.new_empty(x.shape, dtype=torch.float32)
+    h[0] = _entering(x, [] if known is None else known[:-1])
+    launch(_forward, threads(), x, r, i, y, rate, opens, h, out)
     return out.to(x.dtype), h
 
 
-def backward(x: Tensor, *others: Tensor) -> list[Tensor]:
-    others, known = others[:7], [each for summaries in others[7:] for each in summaries[1:].flip(0)]
+def backward(
+    x: Tensor, r: Tensor, i: Tensor, y: Tensor, rate: Tensor, opens: Tensor, h: Tensor, d_out: Tensor,
+    known: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """Give the gradients of `x`, the gates and `rate`. `known` holds this rank's summary, and then the later ranks'."""
     d_inputs = [torch.empty_like(x, dtype=torch.float32) for _ in range(4)]
     d_rate = x.new_zeros(x.shape[2], dtype=torch.float32)
-    launch(_backward, threads(), x, *others, _entering(x, known), *d_inputs, d_rate)
+    d_last = _entering(x, [] if known is None else known[1:].flip(0))
+    launch(_backward, threads(), x, r, i, y, rate, opens, h, d_out, d_last, *d_inputs, d_rate)
     return [*(gradient.to(x.dtype) for gradient in d_inputs), d_rate]

@@ -3,7 +3,7 @@
 
 The keys begin `earlier` tokens before the queries. first_keys: [batch, time], the earliest key of each query.
 query_ends: [batch, 2, keys], one past the last query that may see each key, and the first for which it is too early.
-log_totals and deltas: [batch, heads, time].
+log_totals (the log-sum-exp of the scores) and deltas: [batch, heads, time].
 Exponents are in base 2, which the hardware has. Only blocks on an edge of what is seen are masked.
 """
 
@@ -19,8 +19,8 @@ from tiercel.kernels.on_gpu.common import launch
 
 
 class _Tile(NamedTuple):
-    own: int  # rows
-    visited: int  # rows at a time
+    own: int  # the rows that a program writes
+    visited: int  # the rows that it reads in each iteration
     warps: int
     stages: int
 
@@ -31,7 +31,7 @@ _TILES = {
     128: (_Tile(128, 64, 8, 2), _Tile(64, 32, 4, 3), _Tile(64, 32, 4, 3)),
     256: (_Tile(64, 32, 8, 2), _Tile(64, 16, 4, 2), _Tile(32, 16, 8, 2)),
 }
-# Hopper's fast product, wgmma, takes 64 rows for every four warps. Both of the keys' gradients would then not fit into
+# Hopper's fast matmul, wgmma, takes 64 rows for every four warps. Both of the keys' gradients would then not fit into
 # the registers at heads of 256, so each has its own launch.
 _HOPPER_TILES = _TILES | {256: (_Tile(128, 32, 8, 3), _Tile(128, 32, 8, 2), _Tile(128, 32, 8, 2))}
 _MOST_SUMS_PER_THREAD = 128
@@ -40,7 +40,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 @triton.jit
 def _rows(steps, head, heads, time, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    """Offsets into [time, batch, heads, size] for this program's sequence, and their mask."""
+    """Give the offsets into [time, batch, heads, size] for this program's sequence, and their mask."""
     columns = tl.arange(0, PADDED)[None, :]
     tokens = steps.to(tl.int64)[:, None] * tl.num_programs(2) + tl.program_id(2)
     return (tokens * heads + head) * SIZE + columns, (steps < time)[:, None] & (columns < SIZE)
@@ -60,7 +60,7 @@ def _store(pointer, block, steps, head, heads, time, SIZE: tl.constexpr, PADDED:
 
 @triton.jit
 def _place(time, groups, OWN: tl.constexpr):
-    """This program's steps, head, heads and group, and where its sequence and its head begin in the small tensors."""
+    """Give this program's steps, head, heads and group, and the offsets of its sequence and its head."""
     head, heads, sequence = tl.program_id(1), tl.num_programs(1), tl.program_id(2).to(tl.int64)
     steps = tl.program_id(0) * OWN + tl.arange(0, OWN)
     return steps, head, heads, head * groups // heads, sequence * time, (sequence * heads + head) * time
@@ -78,6 +78,7 @@ def forward_kernel(
     query, key, value, first_keys, out, log_totals, time, earlier, groups,
     SCALE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
 ):  # fmt: skip
+    """Compute a block of queries' output and log-sum-exp, with an online softmax."""
     steps, head, heads, group, at_sequence, at_head = _place(time, groups, OWN)
     q = _load(query, steps, head, heads, time, SIZE, PADDED)
     first = tl.load(first_keys + at_sequence + tl.minimum(steps, time - 1))
@@ -103,6 +104,7 @@ def query_kernel(
     query, key, value, first_keys, out, log_totals, d_out, deltas, d_query, time, earlier, groups,
     SCALE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
 ):  # fmt: skip
+    """Compute a block of queries' gradient, and the deltas that `key_kernel` reads."""
     steps, head, heads, group, at_sequence, at_head = _place(time, groups, OWN)
     q = _load(query, steps, head, heads, time, SIZE, PADDED)
     grad = _load(d_out, steps, head, heads, time, SIZE, PADDED)
@@ -128,9 +130,10 @@ def key_kernel(
     SCALE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
     OF_KEYS: tl.constexpr, OF_VALUES: tl.constexpr,
 ):  # fmt: skip
-    """Each query head gets gradients of its own: one shared head alone would give too few programs.
+    """Compute the gradients of a block of keys, of values, or of both.
 
-    Queries past the end are zeros, and so add nothing.
+    Each query head gets gradients of its own: one shared head alone would give too few programs. Queries past the end
+    are zeros, and so add nothing.
     """
     keys, head, heads, group, at_sequence, at_head = _place(time, groups, OWN)
     k = _load(key, keys, group, groups, time + earlier, SIZE, PADDED)
@@ -172,13 +175,16 @@ def _tiles(query: Tensor) -> tuple[_Tile, _Tile, _Tile]:
 def _run(kernel: triton.JITFunction, tile: _Tile, query: Tensor, key: Tensor, *others: Tensor, **wanted: bool) -> None:
     time, batch, heads, size = query.shape
     sizes = {"SCALE": size**-0.5, "SIZE": size, "PADDED": _padded(query), "OWN": tile.own, "VISITED": tile.visited}
-    grid = (triton.cdiv(len(key) if wanted else time, tile.own), heads, batch)
+    rows = len(key) if wanted else time  # only `key_kernel` is told which gradients are wanted
+    grid = (triton.cdiv(rows, tile.own), heads, batch)
     arguments = (key, *others, time, len(key) - time, key.shape[2])
     launch(kernel, grid, query, *arguments, **sizes, **wanted, num_warps=tile.warps, num_stages=tile.stages)
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor) -> tuple[Tensor, Tensor]:
-    out, log_totals = torch.empty_like(query), query.new_empty(*query.shape[1:3], len(query), dtype=torch.float32)
+    """Give the attention output, and the log-sum-exp that the backward pass needs."""
+    out = torch.empty_like(query)
+    log_totals = query.new_empty(*query.shape[1:3], len(query), dtype=torch.float32)
     _run(forward_kernel, _tiles(query)[0], query, key, value, first_keys, out, log_totals)
     return out, log_totals
 
@@ -187,11 +193,14 @@ def backward(
     query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, query_ends: Tensor, out: Tensor, log_totals: Tensor,
     d_out: Tensor,
 ) -> list[Tensor]:  # fmt: skip
+    """Give the gradients of the queries, keys and values."""
     deltas, d_query = torch.empty_like(log_totals), torch.empty_like(query)
-    by_head, (_, for_queries, for_keys) = [query.new_empty(len(key), *query.shape[1:]) for _ in range(2)], _tiles(query)
+    by_head = [query.new_empty(len(key), *query.shape[1:]) for _ in range(2)]  # the keys' and the values' gradients
+    _, for_queries, for_keys = _tiles(query)
     _run(query_kernel, for_queries, query, key, value, first_keys, out, log_totals, d_out, deltas, d_query)
     both_fit = 2 * for_keys.own * _padded(query) <= _MOST_SUMS_PER_THREAD * 32 * for_keys.warps
-    for of_keys, of_values in [(True, True)] if both_fit else [(True, False), (False, True)]:
+    launches = [(True, True)] if both_fit else [(True, False), (False, True)]
+    for of_keys, of_values in launches:
         tensors = (query, key, value, first_keys, query_ends, log_totals, d_out, deltas, *by_head)
         _run(key_kernel, for_keys, *tensors, OF_KEYS=of_keys, OF_VALUES=of_values)
     return [d_query, *(gradient.unflatten(2, (key.shape[2], -1)).sum(3) for gradient in by_head)]

@@ -12,12 +12,14 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], first: Tensor, *others: Any, **options: Any) -> None:
+    """Launch a kernel on the device of its first argument."""
     with torch.cuda.device_of(first):
         kernel[grid](first, *others, **options)
 
 
 @triton.jit
 def load_wide(pointer, offsets, mask):
+    """Load values as fp32, with zeros where the mask is false."""
     return tl.load(pointer + offsets, mask=mask, other=0.0).to(tl.float32)
 
 
@@ -25,6 +27,7 @@ def load_wide(pointer, offsets, mask):
 # one instruction each, and exact to two units in the last place. The interpreter has no assembly.
 @triton.jit
 def exp(x):
+    """Compute e^x, flushing denormal numbers to zero."""
     if _IS_INTERPRETED:
         return tl.exp(x)
     return tl.inline_asm_elementwise(
@@ -34,6 +37,7 @@ def exp(x):
 
 @triton.jit
 def reciprocal(x):
+    """Compute 1 / x, flushing denormal numbers to zero."""
     if _IS_INTERPRETED:
         return 1.0 / x
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -41,6 +45,7 @@ def reciprocal(x):
 
 @triton.jit
 def sqrt(x):
+    """Compute the square root, flushing denormal numbers to zero."""
     if _IS_INTERPRETED:
         return tl.sqrt(x)
     return tl.inline_asm_elementwise("sqrt.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -48,10 +53,11 @@ def sqrt(x):
 
 @triton.jit
 def sigmoid(x):
+    """Compute the logistic function."""
     return reciprocal(1.0 + exp(-x))
 
 
 @triton.jit
 def block_of(axis: tl.constexpr, SIZE: tl.constexpr):
-    """The indices that this program owns along an axis of its grid."""
+    """Give the indices that this program owns along an axis of its grid."""
     return tl.program_id(axis).to(tl.int64) * SIZE + tl.arange(0, SIZE)

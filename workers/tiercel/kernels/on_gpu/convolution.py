@@ -16,6 +16,7 @@ def forward_kernel(
     x, taps, bias, positions, out, tokens, batch, width,
     TAPS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """Convolve one tile of tokens and channels."""
     rows, channels = block_of(0, TILE_ROWS)[:, None], block_of(1, TILE_WIDTH)[None, :]
     inside, position = (rows < tokens) & (channels < width), tl.load(positions + rows, mask=rows < tokens, other=0)
     total = tl.zeros([TILE_ROWS, TILE_WIDTH], tl.float32) + load_wide(bias, channels, channels < width)
@@ -31,6 +32,7 @@ def backward_kernel(
     x, taps, positions, grad, d_x, d_taps, tokens, batch, width,
     TAPS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """Compute one tile of the input's gradient, and its part of the taps' and the bias's."""
     rows, channels = block_of(0, TILE_ROWS)[:, None], block_of(1, TILE_WIDTH)[None, :]
     inside = (rows < tokens) & (channels < width)
     own, total = load_wide(x, rows * width + channels, inside), tl.zeros([TILE_ROWS, TILE_WIDTH], tl.float32)
@@ -51,13 +53,17 @@ def _grid(x: Tensor) -> tuple[int, int]:
 
 
 def forward(x: Tensor, taps: Tensor, bias: Tensor, positions: Tensor) -> Tensor:
-    out, sizes = torch.empty_like(x), (positions.numel(), *x.shape[1:])
+    """Convolve `x` with `taps` [lag, width], and add the bias."""
+    out = torch.empty_like(x)
+    sizes = (positions.numel(), *x.shape[1:])
     launch(forward_kernel, _grid(x), x, taps, bias, positions, out, *sizes, TAPS=len(taps), **_TILE)
     return out
 
 
 def backward(x: Tensor, taps: Tensor, positions: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    d_x, d_taps = torch.empty_like(x), taps.new_empty(_grid(x)[0], len(taps) + 1, x.shape[2])
+    """Give the gradient of `x`, and that of the taps with the bias's as one more row."""
+    d_x = torch.empty_like(x)
+    d_taps = taps.new_empty(_grid(x)[0], len(taps) + 1, x.shape[2])  # a partial sum for each tile of rows
     sizes = (positions.numel(), *x.shape[1:])
     launch(backward_kernel, _grid(x), x, taps, positions, grad, d_x, d_taps, *sizes, TAPS=len(taps), **_TILE)
     return d_x, d_taps.sum(0)

@@ -25,6 +25,7 @@ def _capped_and_slope(logits, CAP: tl.constexpr):
 
 @triton.jit
 def measure_kernel(logits, labels, found, width, vocabulary, CAP: tl.constexpr, BLOCK: tl.constexpr):
+    """Compute one token's softmax statistics in a single pass."""
     token, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     logits += token * width
     peak, total = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
@@ -47,22 +48,27 @@ def measure_kernel(logits, labels, found, width, vocabulary, CAP: tl.constexpr, 
 def differentiate_kernel(
     logits, labels, peaks, totals, scales, width, vocabulary, CAP: tl.constexpr, BLOCK: tl.constexpr
 ):
+    """Overwrite one block of a token's logits with their gradient."""
     token, ids = tl.program_id(0).to(tl.int64), block_of(1, BLOCK)
     logits += token * width
     capped, slope = _capped_and_slope(load_wide(logits, ids, ids < width), CAP)
-    chances = exp(capped - tl.load(peaks + token)) * (1.0 / tl.load(totals + token))
-    errors = tl.where(ids == tl.load(labels + token), chances - 1.0, chances)
+    probabilities = exp(capped - tl.load(peaks + token)) * (1.0 / tl.load(totals + token))
+    errors = tl.where(ids == tl.load(labels + token), probabilities - 1.0, probabilities)
     tl.store(logits + ids, tl.where(ids < vocabulary, errors * slope * tl.load(scales + token), 0.0), mask=ids < width)
 
 
-def measure(logits: Tensor, labels: Tensor, cap: float, real: int) -> Tensor:
+def measure(logits: Tensor, labels: Tensor, cap: float, real_rows: int) -> Tensor:
+    """Give [3, tokens]: the highest capped logit, the sum of exp(logit - highest), and the label's logit or else 0."""
     found = logits.new_empty(3, len(logits), dtype=torch.float32)
-    launch(measure_kernel, (len(logits),), logits, labels, found, logits.shape[1], real, CAP=cap, **_BLOCK)
+    launch(measure_kernel, (len(logits),), logits, labels, found, logits.shape[1], real_rows, CAP=cap, **_BLOCK)
     return found
 
 
 def differentiate(
-    logits: Tensor, labels: Tensor, peaks: Tensor, totals: Tensor, scales: Tensor, cap: float, real: int
+    logits: Tensor, labels: Tensor, peaks: Tensor, totals: Tensor, scales: Tensor, cap: float, real_rows: int
 ) -> None:
+    """Overwrite the logits with their gradient. `scales` is the gradient of each token's loss."""
     grid = (len(logits), triton.cdiv(logits.shape[1], _BLOCK["BLOCK"]))
-    launch(differentiate_kernel, grid, logits, labels, peaks, totals, scales, logits.shape[1], real, CAP=cap, **_BLOCK)
+    launch(
+        differentiate_kernel, grid, logits, labels, peaks, totals, scales, logits.shape[1], real_rows, CAP=cap, **_BLOCK
+    )

@@ -30,6 +30,7 @@ def _is_finite(amax):
 
 @triton.jit
 def amax_kernel(x, amax, size, BLOCK: tl.constexpr):
+    """Raise `amax` to the largest magnitude in one block of `x`."""
     offsets = block_of(0, BLOCK)
     _raise_to(amax, load_wide(x, offsets, offsets < size))
 
@@ -39,6 +40,7 @@ def cast_kernel(
     x, amax, values, transposed, factor, own, rows, columns,
     TO_FACTOR: tl.constexpr, LARGEST: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    """Scale and cast one tile, and store it in both layouts. With MEASURE, also raise `own` to its amax."""
     row, column = block_of(0, TILE)[:, None], block_of(1, TILE)[None, :]
     group, inside = tl.program_id(2).to(tl.int64) * rows * columns, (row < rows) & (column < columns)
     tile, known = load_wide(x, group + row * columns + column, inside), tl.load(amax)
@@ -54,13 +56,16 @@ def cast_kernel(
 
 @triton.jit
 def note_kernel(amax, factor, checked, seen, ROLE: tl.constexpr):
+    """Record a finite amax in `seen`, and copy the factor to `checked`, or NaN if the amax is not finite."""
     own = tl.load(amax)
     tl.store(seen + ROLE, tl.maximum(tl.load(seen + ROLE), tl.where(_is_finite(own), own, 0.0)))
     tl.store(checked, tl.where(_is_finite(own), tl.load(factor), float("nan")))
 
 
 def quantize(x: Tensor, amax: Tensor | None, dtype: torch.dtype, to_factor: float) -> list[Tensor]:
-    (groups, rows, columns), own = x.shape, x.new_zeros((), dtype=torch.float32)
+    """Give the FP8 values, their transposes, the factor and the amax of `x`. The factor is `amax * to_factor`."""
+    groups, rows, columns = x.shape
+    own = x.new_zeros((), dtype=torch.float32)  # the amax of `x`
     results = [x.new_empty(x.shape, dtype=dtype), x.new_empty(x.mT.shape, dtype=dtype), torch.empty_like(own), own]
     if amax is None:
         launch(amax_kernel, (triton.cdiv(x.numel(), _BLOCK["BLOCK"]),), x, own, x.numel(), **_BLOCK)
@@ -70,7 +75,8 @@ def quantize(x: Tensor, amax: Tensor | None, dtype: torch.dtype, to_factor: floa
     return results
 
 
-def note(seen: list[Tensor], role: int, amax: Tensor, factor: Tensor) -> Tensor:
+def record_amax(seen: list[Tensor], role: int, amax: Tensor, factor: Tensor) -> Tensor:
+    """Record `amax` in each of `seen`, and give the factor, or NaN if the amax is not finite."""
     checked = torch.empty_like(factor)
     for table in seen:
         launch(note_kernel, (1,), amax, factor, checked, table, ROLE=role, num_warps=1)

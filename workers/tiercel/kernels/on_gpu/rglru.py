@@ -36,13 +36,13 @@ def _compose(first_decay, first_input, second_decay, second_input):
 
 @triton.jit
 def _row(tile, ROW: tl.constexpr):
-    """In every row."""
+    """Broadcast one row of a tile to all its rows."""
     return tl.gather(tile, tl.full(tile.shape, ROW, tl.int32), 0)
 
 
 @triton.jit
 def _through_segments(gain, offset, state, REVERSE: tl.constexpr):
-    """What enters each segment, what leaves the tile, and the tile's gain."""
+    """Scan a tile's segments. Give the state that enters each, the state that leaves the tile, and the tile's gain."""
     gains, offsets = tl.associative_scan((gain, offset), 0, _compose, reverse=REVERSE)
     leaving, last = gains * state + offsets, gain.shape[0] - 1
     before = tl.broadcast_to(tl.arange(0, gain.shape[0])[:, None], gain.shape) + (1 if REVERSE else -1)
@@ -53,7 +53,7 @@ def _through_segments(gain, offset, state, REVERSE: tl.constexpr):
 
 @triton.jit
 def _root(log_decay, decay):
-    """sqrt(1 - a^2). Near a = 1 the subtraction would cancel, so a series stands in for it."""
+    """Compute sqrt(1 - a^2). Near a = 1 the subtraction would cancel, so a series stands in for it."""
     z = 2.0 * log_decay
     series = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * (1 / 720))))))
     return sqrt(-tl.where(z > -0.25, series, decay * decay - 1.0))
@@ -67,13 +67,16 @@ def _gelu_and_slope(y):
 
 @triton.jit
 def _slot(index, batch, width, channels):
-    """Into [index, batch, width], for this program's sequence."""
+    """Give the offsets into [index, batch, width] for this program's sequence."""
     return (tl.cast(index, tl.int64) * batch + tl.program_id(2)) * width + channels
 
 
 @triton.jit
 def _step(t, recurrence_gate, rates, opens, time, batch, width, channels):
-    """Offsets and their mask; the recurrence gate, the decay and the input's scale. Past the end a state stays."""
+    """Give a step's offsets, their mask, its recurrence gate, its decay and its input's scale.
+
+    Past the end of the sequence, these leave a state unchanged.
+    """
     offsets, inside = _slot(t, batch, width, channels), (t < time) & (channels < width)
     opening = tl.load(opens + _slot(t, batch, 1, 0), mask=t < time, other=0) != 0
     r = tl.where(t < time, sigmoid(load_wide(recurrence_gate, offsets, inside)), 0.0)
@@ -83,7 +86,7 @@ def _step(t, recurrence_gate, rates, opens, time, batch, width, channels):
 
 @triton.jit
 def _entering(summaries, first, count, STEP: tl.constexpr, batch, width, channels):
-    """What `count` chunks make of a state of zero. summaries: [chunks, 2, batch, width], the gain and the offset."""
+    """Pass a state of zero through `count` chunks. summaries: [chunks, 2, batch, width], the gain and the offset."""
     state = tl.zeros(channels.shape, tl.float32)
     for done in range(count):
         chunk = first + STEP * done
@@ -94,7 +97,7 @@ def _entering(summaries, first, count, STEP: tl.constexpr, batch, width, channel
 
 @triton.jit
 def _store_row(pointer, tile, index, batch, width, channels):
-    """All its rows are alike."""
+    """Store the first row of a tile whose rows are all equal."""
     rows = tl.arange(0, tile.shape[0])[:, None]
     tl.store(pointer + _slot(index, batch, width, channels) + 0 * rows, tile, mask=(channels < width) & (rows == 0))
 
@@ -104,7 +107,10 @@ def forward_kernel(
     x, recurrence_gate, input_gate, output_gate, rate, opens, saved, out, summaries, known, time, batch, width,
     chunk_tiles, SUMMARY: tl.constexpr, SEGMENTS: tl.constexpr, STEPS: tl.constexpr, TILE_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """The last of the `known` summaries are those of this tensor's chunks."""
+    """Scan one chunk forward, or with SUMMARY only summarise it.
+
+    The last of the `known` summaries are those of this tensor's chunks.
+    """
     channels, chunk = block_of(0, TILE_WIDTH)[None, :], tl.program_id(1)
     rates, ones = load_wide(rate, channels, channels < width), tl.full([SEGMENTS, TILE_WIDTH], 1, tl.float32)
     earlier = 0 if SUMMARY else known - tl.num_programs(1) + chunk
@@ -140,7 +146,10 @@ def backward_kernel(
     d_x, d_recurrence_gate, d_input_gate, d_output_gate, d_rate, summaries, known, time, batch, width, chunk_tiles,
     SUMMARY: tl.constexpr, SEGMENTS: tl.constexpr, STEPS: tl.constexpr, TILE_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """The first of the `known` summaries are those of this tensor's chunks."""
+    """Scan one chunk backward, or with SUMMARY only summarise it.
+
+    The first of the `known` summaries are those of this tensor's chunks.
+    """
     channels, chunk = block_of(0, TILE_WIDTH)[None, :], tl.program_id(1)
     rates, ones = load_wide(rate, channels, channels < width), tl.full([SEGMENTS, TILE_WIDTH], 1, tl.float32)
     later = 0 if SUMMARY else known - 1 - chunk
@@ -195,49 +204,68 @@ def backward_kernel(
 
 
 def saved_states(time: int) -> int:
+    """Count the states kept for the backward pass: one for each tile."""
     return triton.cdiv(time, _TILE_TIME)
 
 
 def _chunk_tiles(x: Tensor) -> int:
-    tiles, programs = saved_states(len(x)), x.shape[1] * triton.cdiv(x.shape[2], _TILE_WIDTH)
+    tiles = saved_states(len(x))
+    programs = x.shape[1] * triton.cdiv(x.shape[2], _TILE_WIDTH)
     return tiles if programs >= _ENOUGH_PROGRAMS else triton.cdiv(tiles, triton.cdiv(_PROGRAMS_WHEN_CUT, programs))
 
 
-def stretches(x: Tensor) -> int:
-    """Its chunks."""
+def chunk_count(x: Tensor) -> int:
+    """Count the chunks that the sequence is scanned in."""
     return triton.cdiv(saved_states(len(x)), _chunk_tiles(x))
 
 
 def _scan(kernel: triton.JITFunction, tensors: Sequence[Tensor], known: Tensor | None, *, is_summary: bool) -> Tensor:
-    x, tensors = tensors[0], [each.view(torch.uint8) if each.dtype == torch.bool else each for each in tensors]
-    known = x.new_empty(stretches(x), 2, *x.shape[1:], dtype=torch.float32) if known is None else known
-    grid = (triton.cdiv(x.shape[2], _TILE_WIDTH), stretches(x), x.shape[1])
+    x = tensors[0]
+    tensors = [each.view(torch.uint8) if each.dtype == torch.bool else each for each in tensors]
+    if known is None:
+        known = x.new_empty(chunk_count(x), 2, *x.shape[1:], dtype=torch.float32)
+    grid = (triton.cdiv(x.shape[2], _TILE_WIDTH), chunk_count(x), x.shape[1])
     launch(kernel, grid, *tensors, known, len(known), *x.shape, _chunk_tiles(x), SUMMARY=is_summary, **_TILE)
     return known
 
 
-def summaries(x: Tensor, *others: Tensor) -> Tensor:
-    unused = x.new_empty(1, dtype=torch.float32), x.new_empty(1)
-    return _scan(forward_kernel, (x, *others, *unused), None, is_summary=True)
+def summaries(x: Tensor, r: Tensor, i: Tensor, y: Tensor, rate: Tensor, opens: Tensor) -> Tensor:
+    """Summarise what each chunk does to a state that enters it. `r`, `i` and `y` are the three gates."""
+    unused_saved, unused_out = x.new_empty(1, dtype=torch.float32), x.new_empty(1)
+    return _scan(forward_kernel, (x, r, i, y, rate, opens, unused_saved, unused_out), None, is_summary=True)
 
 
-def gradient_summaries(x: Tensor, *others: Tensor) -> Tensor:
-    unused, wide = x.new_empty(1), x.new_empty(1, dtype=torch.float32)
-    return _scan(backward_kernel, (x, *others[:5], wide, others[5], *[unused] * 4, wide), None, is_summary=True)
+def gradient_summaries(
+    x: Tensor, r: Tensor, i: Tensor, y: Tensor, rate: Tensor, opens: Tensor, d_out: Tensor
+) -> Tensor:
+    """Summarise what each chunk does to a gradient that enters it from its end."""
+    unused, unused_fp32 = x.new_empty(1), x.new_empty(1, dtype=torch.float32)
+    tensors = (x, r, i, y, rate, opens, unused_fp32, d_out, unused, unused, unused, unused, unused_fp32)
+    return _scan(backward_kernel, tensors, None, is_summary=True)
 
 
-def forward(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-    inputs, known = (x, *others[:5]), others[5] if others[5:] else summaries(x, *others) if stretches(x) > 1 else None
-    saved, out = x.new_empty(saved_states(len(x)), *x.shape[1:], dtype=torch.float32), torch.empty_like(x)
+def forward(
+    x: Tensor, r: Tensor, i: Tensor, y: Tensor, rate: Tensor, opens: Tensor, known: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Give the output and the saved states. `known` holds the earlier ranks' summaries, and then this rank's."""
+    inputs = x, r, i, y, rate, opens
+    if known is None and chunk_count(x) > 1:
+        known = summaries(*inputs)
+    saved = x.new_empty(saved_states(len(x)), *x.shape[1:], dtype=torch.float32)
+    out = torch.empty_like(x)
     _scan(forward_kernel, (*inputs, saved, out), known, is_summary=False)
     return out, saved
 
 
-def backward(x: Tensor, *others: Tensor) -> list[Tensor]:
-    inputs, known = (x, *others[:7]), others[7] if others[7:] else None
-    if known is None and stretches(x) > 1:
-        known = gradient_summaries(*inputs[:6], inputs[7])
+def backward(
+    x: Tensor, r: Tensor, i: Tensor, y: Tensor, rate: Tensor, opens: Tensor, saved: Tensor, d_out: Tensor,
+    known: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """Give the gradients of `x`, the gates and `rate`. `known` holds this rank's summaries, then the later ranks'."""
+    inputs = x, r, i, y, rate, opens
+    if known is None and chunk_count(x) > 1:
+        known = gradient_summaries(*inputs, d_out)
     d_inputs = [torch.empty_like(x) for _ in range(4)]
-    d_rate = x.new_empty(stretches(x), *x.shape[1:], dtype=torch.float32)
-    _scan(backward_kernel, (*inputs, *d_inputs, d_rate), known, is_summary=False)
+    d_rate = x.new_empty(chunk_count(x), *x.shape[1:], dtype=torch.float32)
+    _scan(backward_kernel, (*inputs, saved, d_out, *d_inputs, d_rate), known, is_summary=False)
     return [*d_inputs, d_rate.sum((0, 1))]

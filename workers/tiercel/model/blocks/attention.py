@@ -15,10 +15,11 @@ from tiercel.model.parameters import Normal, Traits, new_parameter
 
 
 class AttentionContext:
-    """Which keys each query of a forward pass sees, and how both are turned."""
+    """The attention mask and the rotary angles of one forward pass, which all layers of a kind share."""
 
     def __init__(self, positions: Positions, kind: Attention, blueprint: Blueprint) -> None:
-        self.positions, model = positions.ids, kind.model
+        self.positions = positions.ids
+        model = kind.model
         earlier = tokens_before(len(positions.ids), kind.window, blueprint.groups.context.rank())
         fold = kind.fold(blueprint.groups.tensor.size()) if blueprint.execution.is_fused and positions.ids.is_cpu else 1
         self.window = local_window(positions.ids, kind.window, positions.dtype, model.head_size, earlier, fold)
@@ -28,8 +29,9 @@ class AttentionContext:
         self._rotation = angles.cos(), angles.sin()
 
     def rotate(self, x: Tensor) -> Tensor:
-        """Rotary embedding of the leading coordinates of [time, batch, heads, size]."""
-        if not (pairs := self._pairs):
+        """Apply the rotary position embedding (RoPE) to the leading coordinates of [time, batch, heads, size]."""
+        pairs = self._pairs
+        if not pairs:
             return x
         cos, sin = self._rotation
         first, second, rest = at_least_fp32(x).split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
@@ -37,18 +39,21 @@ class AttentionContext:
 
 
 class _SharedHeads(Linear, nn.Module):
-    """Keys or values when there are fewer such heads than tensor ranks: each rank holds all, and uses one."""
+    """The key or value projection where KV heads are fewer than tensor ranks: each rank holds all, and uses one."""
 
     is_whole = False
 
     def __init__(self, blueprint: Blueprint, outputs: int) -> None:
         super().__init__()
-        model, self.group = blueprint.model, blueprint.groups.tensor
+        model = blueprint.model
+        self.group = blueprint.groups.tensor
         draw = Normal(1 / model.hidden_size)
         self.weight = new_parameter(Traits((outputs, model.hidden_size), draw, decays=True, role="projection"))
         head = self.group.rank() * model.num_query_groups // self.group.size()
         self.rows = slice(head * model.head_size, (head + 1) * model.head_size)
-        self.outputs, self.matmul, self.bias = model.head_size, LinearMatmul(), None
+        self.outputs = model.head_size
+        self.matmul = LinearMatmul()
+        self.bias = None
 
     def operand(self) -> Tensor:
         return copy_to_tensor_model_parallel_region(self.weight, self.group)[self.rows]  # sums the ranks' gradients
@@ -63,24 +68,28 @@ def _key_or_value(blueprint: Blueprint) -> _SharedHeads | ColumnLinear:
 
 
 class Attend(nn.Module):
-    """The precision plugin may swap it for an FP8 one."""
+    """Core attention, without the projections. The precision plugin may swap it for an FP8 one."""
 
     def __init__(self, window: int | None) -> None:
         super().__init__()
         self.window = window
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, sight: AttentionContext, state: State | None
+        self, query: Tensor, key: Tensor, value: Tensor, context: AttentionContext, state: State | None
     ) -> Tensor:
+        """Give [time, batch, heads * size]. In generation, `state` is the KV cache, trimmed to the window."""
         if state is None:
-            return sight.window.attend(query, key, value).flatten(2)
-        key, value = (torch.cat([state.get(name, new[:0]), new]) for name, new in (("keys", key), ("values", value)))
+            return context.window.attend(query, key, value).flatten(2)
+        key = torch.cat([state.get("keys", key[:0]), key])
+        value = torch.cat([state.get("values", value[:0]), value])
         kept = slice(0 if self.window is None else max(0, len(key) - self.window), None)
         state.update(keys=key[kept], values=value[kept])
-        return LastQueries(sight.positions, len(key), self.window, query.dtype).attend(query, key, value).flatten(2)
+        return LastQueries(context.positions, len(key), self.window, query.dtype).attend(query, key, value).flatten(2)
 
 
 class AttentionBlock(Block):
+    """Grouped-query attention with rotary embeddings, over a sliding window or the whole document."""
+
     def __init__(self, blueprint: Blueprint, kind: Attention, layer: int) -> None:
         super().__init__()
         self.blueprint, self._kind = blueprint, kind
@@ -95,7 +104,7 @@ class AttentionBlock(Block):
 
     def forward(self, x: Tensor, context: AttentionContext, state: State | None = None) -> Tensor:
         blueprint = self.blueprint
-        # Alone, the products of a few key heads would be too thin to fill a GPU.
+        # Fused QKV: by themselves, the matmuls of a few KV heads would be too thin to fill a GPU.
         join = blueprint.execution.is_fused
         projected = fused_linear(blueprint.enter_tensor_region(x), self.query, self.key, self.value, join=join)
         query, key, value = (each.unflatten(-1, (-1, blueprint.model.head_size)) for each in projected)

@@ -14,12 +14,16 @@ from tiercel.model.parameters import Role, Traits, declare
 
 
 class InstalledBlock(Block):
+    """Wraps a plugin's batch-first module as a `Block`. It is replicated over the tensor ranks, and never compiled."""
+
     is_traceable = False
 
     def __init__(self, blueprint: Blueprint, kind: InstalledBlockKind, layer: int) -> None:
         super().__init__()
-        self._kind, self._plugin, self._layer, self.blueprint = kind, kind.plugin, layer, blueprint
-        # What its state_dict leaves out is drawn here, and so is alike wherever the model is loaded.
+        self.blueprint = blueprint
+        self._kind, self._plugin = kind, kind.plugin
+        self._layer = layer
+        # What its state_dict leaves out is initialised here, and so is the same wherever the model is loaded.
         self.block: Any = self._build().to(torch.get_default_device())
         projections = projections_of(self.block)
         for parameter in self.block.parameters():
@@ -31,23 +35,24 @@ class InstalledBlock(Block):
         with self._plugin.blamed(), seeded(torch.device("cpu"), *seed, self._layer):
             return build_block(self._plugin.entry.load(), self.blueprint.model.hidden_size, self._kind.options)
 
-    def draw_weights(self, seed: int) -> None:
+    def init_weights(self, seed: int) -> None:
         self.block.load_state_dict(self._build(seed).state_dict())
 
     def forward(self, x: Tensor, context: Positions, state: State | None = None) -> Tensor:
-        group, splits_sequence = self.blueprint.groups.tensor, self.blueprint.config.sequence_parallel
+        group = self.blueprint.groups.tensor
+        splits_sequence = self.blueprint.config.sequence_parallel
         if splits_sequence:
             x = gather_from_sequence_parallel_region(x, group=group)
         x, ids = x.transpose(0, 1).contiguous(), context.ids.T.contiguous()
         with self._plugin.blamed(), seeded(x.device, *context.seed, self._layer):
-            output = checked_output(self.block(x, ids), x) if state is None else self._go_on(x, ids, state)
+            output = checked_output(self.block(x, ids), x) if state is None else self._decode(x, ids, state)
         if torch.is_grad_enabled():  # Megatron waits for every parameter's gradient, also one that was not used
             output = output + sum(parameter.view(-1)[:0].sum() for parameter in self.block.parameters())
         output = output.transpose(0, 1)
         return (output.chunk(group.size())[group.rank()] if splits_sequence else output).contiguous()
 
-    def _go_on(self, x: Tensor, ids: Tensor, state: State) -> Tensor:
-        """A block without a `generate` of its own reads the whole text again."""
+    def _decode(self, x: Tensor, ids: Tensor, state: State) -> Tensor:
+        """Continue from `state`. A block without a `generate` of its own is run on the whole sequence again."""
         if hasattr(self.block, "generate"):
             return checked_output(self.block.generate(x, ids, state), x)
         for key, new in (("x", x), ("ids", ids)):

@@ -20,16 +20,18 @@ from tiercel.model.parameters import ZEROS, Normal, Traits, new_parameter
 
 class _Context(NamedTuple):
     positions: Tensor  # [time, batch]
-    opens: Tensor  # whether each is 0
+    opens: Tensor  # whether each starts a document
 
 
 def _draw_recurrent_param(generator: np.random.Generator, shape: Shape) -> NDArray[np.floating]:
-    """Lambda, such that exp(-softplus(Lambda)) is uniform on the ring between radii 0.9 and 0.999."""
+    """Draw Lambda, such that exp(-softplus(Lambda)) is uniform on the ring between radii 0.9 and 0.999."""
     radius = np.sqrt(generator.uniform(0.9**2, 0.999**2, shape))
     return np.log(1 / radius - 1)
 
 
 class Convolution(nn.Module):
+    """The causal depthwise convolution before the RG-LRU."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         width, splits = blueprint.model.lru_width, {0: blueprint.groups.tensor}
@@ -39,12 +41,14 @@ class Convolution(nn.Module):
         self.bias = new_parameter(Traits((width,), ZEROS, splits=splits))
 
     def forward(self, x: Tensor, positions: Tensor, state: State | None) -> Tensor:
+        """Convolve `x`. The inputs before it come from `state` in generation, or else from earlier context ranks."""
         if state is None:
             inputs = with_earlier(x, CONVOLUTION_TAPS - 1, self.context)
         else:
             inputs = torch.cat([state.get("recent", x[:0]), x])
             state["recent"] = inputs[1 - CONVOLUTION_TAPS :]
-        if not (earlier := len(inputs) - len(x)):
+        earlier = len(inputs) - len(x)
+        if not earlier:
             return convolution(inputs, self.weight, self.bias, positions)
         return convolution(inputs, self.weight, self.bias, nn.functional.pad(positions, (0, 0, earlier, 0)))[earlier:]
 
@@ -60,10 +64,13 @@ class Gate(nn.Module):
         self.bias = new_parameter(Traits((blocks, side), ZEROS, splits=splits))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute the gate's logits."""
         return block_diagonal_linear(x, self.weight, self.bias)
 
 
 class RecurrentBlock(Block):
+    """Griffin's recurrent block: a convolution and an RG-LRU, gated by a GeLU branch."""
+
     def __init__(self, blueprint: Blueprint, kind: Recurrent, layer: int) -> None:
         super().__init__()
         self.blueprint = blueprint

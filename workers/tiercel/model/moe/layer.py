@@ -10,7 +10,7 @@ from tiercel.model.moe.router import Router, RouterReport
 from tiercel.model.parameters import Normal, Traits, new_parameter
 from tiercel.spec.moe import MoESpec
 
-_OVERLAPPED_PORTIONS = 2  # each more would read and write the experts' gradients again
+_OVERLAPPED_CHUNKS = 2  # each more would read and write the experts' gradients again
 
 
 class ExpertLinear(Linear, nn.Module):
@@ -18,18 +18,23 @@ class ExpertLinear(Linear, nn.Module):
 
     def __init__(self, blueprint: Blueprint, moe: MoESpec, *, is_output: bool) -> None:
         super().__init__()
-        groups, hidden, inner = blueprint.groups, blueprint.model.hidden_size, moe.expert_width(blueprint.model)
+        groups = blueprint.groups
+        hidden, inner = blueprint.model.hidden_size, moe.expert_width(blueprint.model)
         shape = (moe.num_experts, hidden, inner) if is_output else (moe.num_experts, inner, hidden)
         draw = Normal(blueprint.output_variance(inner) if is_output else 1 / hidden)
         splits = {0: groups.expert, 2 if is_output else 1: groups.expert_tensor}
         self.weight = new_parameter(Traits(shape, draw, decays=True, splits=splits, is_expert=True, role="projection"))
-        self.matmul, self.bias = LinearMatmul(), None
+        self.matmul = LinearMatmul()
+        self.bias = None
 
     def forward(self, x: Tensor, rows: list[int]) -> Tensor:
+        """Compute the grouped matmul. `rows` says how many rows of `x` each expert has."""
         return self.matmul(x, self.weight, rows=rows)
 
 
 class Experts(nn.Module):
+    """This rank's expert MLPs, computed with grouped matmuls."""
+
     def __init__(self, blueprint: Blueprint, moe: MoESpec) -> None:
         super().__init__()
         self.gate = ExpertLinear(blueprint, moe, is_output=False) if blueprint.model.gated_linear_unit else None
@@ -38,12 +43,16 @@ class Experts(nn.Module):
         self.down = ExpertLinear(blueprint, moe, is_output=True)
 
     def forward(self, x: Tensor, rows: list[int], weights: Tensor) -> Tensor:
-        """x: [assignments, width], expert after expert."""
-        gate, up = fused_linear(x, self.gate, self.up, rows=rows) if self.gate else (None, self.up(x, rows))
+        """Apply the experts to x [assignments, width], sorted by expert, and scale each row by its routing weight."""
+        if not self.gate:
+            return self.down(self.activation(None, self.up(x, rows), weights), rows)
+        gate, up = fused_linear(x, self.gate, self.up, rows=rows)
         return self.down(self.activation(gate, up, weights), rows)
 
 
 class MoE(nn.Module):
+    """A mixture-of-experts layer: the router, the routed experts and an optional shared expert."""
+
     def __init__(self, blueprint: Blueprint, moe: MoESpec) -> None:
         super().__init__()
         self.blueprint, self.moe = blueprint, moe
@@ -52,10 +61,12 @@ class MoE(nn.Module):
         self.shared_expert = MLP(blueprint, moe.shared_expert_size, bias=False) if moe.shared_expert_size else None
 
     def forward(self, x: Tensor, is_token: Tensor | None = None) -> tuple[Tensor, RouterReport]:
+        """Give the output for x [time, batch, hidden], and the router's report. `is_token` is false at padding."""
         weights, taken, report = self.router(x, is_token)
-        groups, routed = self.blueprint.groups, (x.flatten(0, 1), weights, taken)
+        groups = self.blueprint.groups
+        routed = x.flatten(0, 1), weights, taken
         overlaps = self.blueprint.execution.is_fused and groups.expert.size() > 1
-        dispatch = Dispatch(self.experts, groups, self.moe.router_topk, _OVERLAPPED_PORTIONS if overlaps else 1)
+        dispatch = Dispatch(self.experts, groups, self.moe.router_topk, _OVERLAPPED_CHUNKS if overlaps else 1)
         capacity = self.router.capacity(len(taken)) if self.moe.pads else None
         if self.moe.dispatcher == "allgather":
             output = dispatch.all_gather(*routed)
@@ -64,4 +75,6 @@ class MoE(nn.Module):
         else:
             output = dispatch.all_to_all(*routed, capacity)
         output = output.view_as(x)
-        return output + self.shared_expert(x) if self.shared_expert else output, report
+        if self.shared_expert:
+            output = output + self.shared_expert(x)
+        return output, report

@@ -1,7 +1,7 @@
 """The router: which experts take each token, and with what weight.
 
-Tokens are rows in (time, sample) order. A tensor or context rank holds one stretch of time. Top-k needs no other
-tokens; Sinkhorn and a capacity decide on the whole micro-batch, gathered, so routing equals one rank's.
+Tokens are rows in (time, sample) order. A tensor or context rank holds one sequence shard. Top-k needs no other tokens;
+Sinkhorn and a capacity decide on the whole micro-batch, gathered, so routing equals one rank's.
 """
 
 from collections.abc import Callable
@@ -16,13 +16,13 @@ from tiercel.model.layers import Blueprint
 from tiercel.model.parameters import Normal, Traits, new_parameter
 from tiercel.spec.moe import MoESpec
 
-# Fixed, because a test for convergence would wait for the device, and could end differently on another layout.
+# Fixed, because a test for convergence would be a host-device sync, and could end differently on another layout.
 _SINKHORN_ROUNDS = 50
 _BIAS_STEP = 0.001  # Wang et al., arXiv 2408.15664
 
 
 class RouterReport(NamedTuple):
-    """One layer on one micro-batch. The first three are this rank's share of a sum over the stretches."""
+    """A router's losses and load on one micro-batch. The first three are this sequence shard's terms of a sum."""
 
     aux_loss: Tensor
     z_loss: Tensor
@@ -31,12 +31,14 @@ class RouterReport(NamedTuple):
 
 
 class Routing(NamedTuple):
+    """The router's decision for each token, and its report."""
+
     weights: Tensor  # [tokens, experts] in fp32, 0 where not taken
     taken: Tensor  # [tokens, experts], bool
     report: RouterReport
 
 
-def _top(scores: Tensor, count: int) -> Tensor:
+def _top_k_mask(scores: Tensor, count: int) -> Tensor:
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(count).indices, True)
 
 
@@ -44,13 +46,16 @@ def _sinkhorn(probabilities: Tensor) -> Tensor:
     """Rescale the columns, as Sinkhorn's iteration does to give all experts the same mass. Rows of 0 are padding."""
     is_token = probabilities.any(1)
     cost = probabilities.clamp(min=1e-20)
-    columns, mass = cost.new_ones(cost.shape[1]), is_token.sum().clamp(min=1) / cost.shape[1]
+    columns = cost.new_ones(cost.shape[1])
+    mass = is_token.sum().clamp(min=1) / cost.shape[1]
     for _ in range(_SINKHORN_ROUNDS):
         columns = mass / ((is_token / (cost @ columns)) @ cost)
     return cost * columns
 
 
 class Router(nn.Module):
+    """A top-k router, with load balancing and an optional expert capacity."""
+
     def __init__(self, blueprint: Blueprint, moe: MoESpec) -> None:
         super().__init__()
         self.moe, self.group = moe, blueprint.groups.tp_cp
@@ -62,18 +67,25 @@ class Router(nn.Module):
         self.register_buffer("bias", torch.zeros(moe.num_experts) if moe.has_bias else None)
 
     def balance(self, demand: Tensor) -> None:
-        """Move each expert's bias towards the mean load. `demand` is of a whole step, in whole numbers."""
+        """Update each expert's bias towards the mean load, for auxiliary-loss-free balancing.
+
+        `demand` is the count of each expert's assignments over a whole step.
+        """
         if self.bias is not None:
             self.bias += _BIAS_STEP * (demand.sum() - len(demand) * demand).sign().float()
 
     def capacity(self, own_tokens: int) -> int | None:
-        """Of an expert for the whole micro-batch. Evaluation is dropless."""
+        """Give an expert's capacity for the whole micro-batch, or None if routing is dropless, as in evaluation."""
         factor = self.moe.drop_factor if self.execution.drops_tokens else None
         return self.moe.capacity(own_tokens * self.group.size(), factor) if factor and self.training else None
 
     def forward(self, x: Tensor, is_token: Tensor | None = None) -> Routing:
-        """x: [time, batch, width]. Where `is_token` [time, batch] is false, no expert is chosen and nothing counts."""
-        moe, rows = self.moe, None if is_token is None else is_token.reshape(-1, 1)
+        """Route x [time, batch, width].
+
+        Where `is_token` [time, batch] is false, no expert is chosen, and the token adds to no loss or load.
+        """
+        moe = self.moe
+        rows = None if is_token is None else is_token.reshape(-1, 1)
         with torch.autocast(x.device.type, enabled=False):
             logits = at_least_fp32(x.flatten(0, 1)) @ at_least_fp32(self.weight).T
             if self.bias is None:
@@ -94,25 +106,31 @@ class Router(nn.Module):
         return Routing(weights * taken * (moe.topk_scaling_factor or 1), taken, report)
 
     def _by_softmax(self, logits: Tensor, is_token: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """[tokens, experts] each: shares that sum to 1, which experts are chosen, and their weights."""
-        moe, probabilities = self.moe, logits.softmax(1)
+        """Give the probabilities, which experts are chosen, and their weights. Each is [tokens, experts]."""
+        moe = self.moe
+        probabilities = logits.softmax(1)
         if moe.load_balancing == "sinkhorn" and self.training:
             balanced = self._on_all_tokens(_sinkhorn, probabilities if is_token is None else probabilities * is_token)
-            chosen = _top(balanced, moe.router_topk)
+            chosen = _top_k_mask(balanced, moe.router_topk)
         else:
-            chosen = _top(logits.detach(), moe.router_topk)
+            chosen = _top_k_mask(logits.detach(), moe.router_topk)
         weights = probabilities if moe.softmax_first else logits.masked_fill(~chosen, -torch.inf).softmax(1)
         return probabilities, chosen, weights
 
     def _by_biased_sigmoid(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The bias only chooses. A softmax of the scores' logarithms normalises them, even if all underflow."""
-        scores, logarithms = logits.sigmoid(), nn.functional.logsigmoid(logits)
-        chosen = _top(scores.detach() + self.bias, self.moe.router_topk)  # type: ignore[operator]
-        weights = scores if self.moe.softmax_first else logarithms.masked_fill(~chosen, -torch.inf).softmax(1)
-        return logarithms.softmax(1), chosen, weights
+        """Give what `_by_softmax` does, from sigmoid scores. The bias affects only which experts are chosen.
+
+        A softmax of the scores' logarithms normalises them, even if all underflow.
+        """
+        scores, log_scores = logits.sigmoid(), nn.functional.logsigmoid(logits)
+        chosen = _top_k_mask(scores.detach() + self.bias, self.moe.router_topk)  # type: ignore[operator]
+        weights = scores if self.moe.softmax_first else log_scores.masked_fill(~chosen, -torch.inf).softmax(1)
+        return log_scores.softmax(1), chosen, weights
 
     def _within_capacity(self, chosen: Tensor, weights: Tensor) -> Tensor:
-        if (capacity := self.capacity(len(chosen))) is None:
+        """Drop the assignments over each expert's capacity, by the drop policy."""
+        capacity = self.capacity(len(chosen))
+        if capacity is None:
             return chosen
 
         def best(priority: Tensor) -> Tensor:
@@ -125,7 +143,7 @@ class Router(nn.Module):
     def _balance_loss(
         self, probabilities: Tensor, chosen: Tensor, samples: int, *, is_padded: bool
     ) -> tuple[Tensor, Tensor]:
-        """Switch Transformer's loss, which is 1 when balanced, and each expert's demand."""
+        """Compute Switch Transformer's auxiliary loss, which is 1 when balanced, and each expert's demand."""
         experts = self.moe.num_experts
         pools = samples if self.moe.load_balancing == "seq_aux_loss" else 1
         counts = chosen.view(-1, pools, experts).sum(0)
@@ -140,7 +158,7 @@ class Router(nn.Module):
 
     @torch.no_grad()
     def _on_all_tokens(self, decide: Callable[[Tensor], Tensor], own: Tensor) -> Tensor:
-        """This rank's rows of a decision on all stretches. Decisions have no gradient."""
+        """Gather all sequence shards, apply `decide`, and give this rank's rows. The result has no gradient."""
         if self.group.size() == 1:
             return decide(own)
         whole = own.new_empty(self.group.size() * len(own), own.shape[1])
