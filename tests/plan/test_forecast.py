@@ -21,8 +21,8 @@ from tiercel.ray_cluster.capacity import Capacity
 LARGE = ("model={preset: griffin-7b, vocab_size: null}", "batch={seq_length: 4096, global_batch_size: 512}")
 
 
-def plan(source, *overrides, capacity=None, **question):
-    return make_plan(JobSpec.parse(document(source, *overrides)), capacity, None, PlanOptions(**question))
+def plan(source, *overrides, capacity=None, **options):
+    return make_plan(JobSpec.parse(document(source, *overrides)), capacity, None, PlanOptions(**options))
 
 
 def random_keys(chance):
@@ -52,7 +52,7 @@ def random_keys(chance):
 
 @pytest.mark.slow
 def test_every_suggestion_is_accepted_and_fits_as_typed(text):
-    checked = cured = 0
+    checked = fixed = 0
     for chance in map(random.Random, range(60)):
         keys, gpu = random_keys(chance), chance.choice(list(GPUS))
         nodes = [{"CPU": 64, "GPU": 8, "gpu_memory": 40 * 2**30}] * chance.choice([1, 2, 8])
@@ -65,11 +65,11 @@ def test_every_suggestion_is_accepted_and_fits_as_typed(text):
             assert (again.cluster.fits, again.memory.total, again.forecast) == (True, layout.memory, layout.forecast)
             assert layout.forecast.worker_hours[0] == pytest.approx(gpus * layout.forecast.seconds[0] / 3600)
             checked += 1
-        if cure := plan(text, *keys, capacity=Capacity(nodes, nodes)).cluster.overrides:
-            typed = shlex.split(as_arguments(cure))[1::2]
+        if fix := plan(text, *keys, capacity=Capacity(nodes, nodes)).cluster.overrides:
+            typed = shlex.split(as_arguments(fix))[1::2]
             assert plan(text, *keys, *typed, capacity=Capacity(nodes, nodes)).cluster.fits
-            cured += 1
-    assert (checked > 100, cured > 10) == (True, True)
+            fixed += 1
+    assert (checked > 100, fixed > 10) == (True, True)
 
 
 def test_time_and_cost_follow_the_hardware_and_stay_below_its_peak(text):
@@ -79,9 +79,9 @@ def test_time_and_cost_follow_the_hardware_and_stay_below_its_peak(text):
     assert 2 < slow.layouts[0].forecast.estimate / best.estimate < 3.2
     assert best.cost == pytest.approx([2 * 64 * seconds / 3600 for seconds in best.seconds])
     assert "Nothing has been measured" in " ".join(fast.assumptions)
-    for question in ({"gpus": 8}, {"price": 1}):
-        with pytest.raises(InputError, match=f"^{next(iter(question))}: "):
-            plan(text, **question)
+    for options in ({"gpus": 8}, {"price": 1}):
+        with pytest.raises(InputError, match=f"^{next(iter(options))}: "):
+            plan(text, **options)
 
 
 @pytest.mark.parametrize(

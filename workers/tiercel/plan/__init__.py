@@ -1,1 +1,1 @@
-"""What a job will do and need, worked out before it runs. Nothing here imports torch."""
+"""Plans a job before it runs: its steps, data, memory, time and cost. Nothing here imports torch."""

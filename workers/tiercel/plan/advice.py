@@ -1,59 +1,83 @@
-"""What a plan says about a job that would waste its workers."""
+"""Warns of jobs that would waste their workers: filler micro-batches, pipeline bubbles and cross-node groups."""
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from typing import NamedTuple
 
 from tiercel.ray_cluster.capacity import Capacity, Demand
 from tiercel.spec.costs import flops_per_token
 from tiercel.spec.job import JobSpec
 from tiercel.spec.phase_schedule import Phase
 
-_IDLE_PIPELINE = 0.3  # of its time
-_ROOMY_VOCABULARY = 1.25  # times the tokenizer's
+_MAX_PIPELINE_BUBBLE = 0.3  # the share of its time that a pipeline may idle without a warning
+_MAX_VOCABULARY_RATIO = 1.25  # the model's vocabulary over the tokenizer's
 
 
-def _micro_batches(spec: JobSpec) -> Iterator[tuple[int, int, int]]:
-    """A number of steps, how many each of them has, and the workers that share one."""
+class _StageLoad(NamedTuple):
+    """The work of one batch-size stage."""
+
+    steps: int
+    micro_batches: int  # in each step
+    replica_size: int  # the workers that share a micro-batch
+
+
+def _stage_loads(spec: JobSpec) -> Iterator[_StageLoad]:
     for phase in spec.phase_schedule.phases:
         for first, last, size in phase.batch_stages:
-            yield last - first + 1, size // phase.spec.batch.micro_batch_size, phase.spec.parallel.replica_size
+            micro_batches = size // phase.spec.batch.micro_batch_size
+            yield _StageLoad(last - first + 1, micro_batches, phase.spec.parallel.replica_size)
 
 
 def efficient_worker_counts(spec: JobSpec) -> list[int]:
-    """Those with which no step needs a filler."""
-    common, group = math.gcd(*(count * size for _, count, size in _micro_batches(spec))), Demand.of(spec).group
-    divisors = {d for low in range(1, math.isqrt(common) + 1) if common % low == 0 for d in (low, common // low)}
+    """List the worker counts with which no step needs a filler micro-batch."""
+    common = math.gcd(*(load.micro_batches * load.replica_size for load in _stage_loads(spec)))
+    divisors: set[int] = set()
+    for low in range(1, math.isqrt(common) + 1):
+        if common % low == 0:
+            divisors.update((low, common // low))
+    group = Demand.of(spec).group
     return [count for count in sorted(divisors) if count % group == 0]
 
 
 def idle_share(spec: JobSpec, workers: int) -> float:
-    """Of the whole job's micro-batches, those that are fillers."""
-    found = [(steps * size, count, max(1, workers // size)) for steps, count, size in _micro_batches(spec)]
-    run = sum(weight * -(-count // replicas) * replicas for weight, count, replicas in found)
-    return 1 - sum(weight * count for weight, count, _ in found) / run
+    """Give the share of the whole job's micro-batches that are fillers."""
+    real = total = 0
+    for load in _stage_loads(spec):
+        replicas = max(1, workers // load.replica_size)
+        with_fillers = -(-load.micro_batches // replicas) * replicas
+        real += load.steps * load.replica_size * load.micro_batches
+        total += load.steps * load.replica_size * with_fillers
+    return 1 - real / total
 
 
-def _idle_pipeline(phase: Phase, workers: int) -> Iterator[str]:
-    batch, parallel, stages = phase.spec.batch, phase.spec.parallel, phase.spec.pipeline_stages(workers)
-    replicas = max(1, workers // parallel.replica_size)
-    steps = [
-        (last - first + 1, -(-size // batch.micro_batch_size // replicas)) for first, last, size in phase.batch_stages
-    ]
-    turns, used = sum(n * stages.turns(rounds) for n, rounds in steps), sum(n * rounds for n, rounds in steps)
-    if (idle := 1 - used * sum(stages.work) / (turns * max(stages.work) * stages.stages)) > _IDLE_PIPELINE:
-        is_starved = used * stages.interleave < (1 - idle / 2) * turns
-        cause = f"a replica has at most {steps[-1][1]} micro-batches in a step" if is_starved else "they differ in work"
-        cure = "Lower parallel.pipeline" + " or batch.micro_batch_size" * (is_starved and batch.micro_batch_size > 1)
-        yield f"The pipeline's {stages.stages} stages idle {idle:.0%} of the time: {cause}. {cure}."
+def _pipeline_bubble_warning(phase: Phase, workers: int) -> str | None:
+    batch = phase.spec.batch
+    stages = phase.spec.pipeline_stages(workers)
+    replicas = max(1, workers // phase.spec.parallel.replica_size)
+    slots = micro_batches = per_step = 0  # of one replica; a slot is one micro-batch's time in one model chunk
+    for first, last, size in phase.batch_stages:
+        steps = last - first + 1
+        per_step = -(-size // batch.micro_batch_size // replicas)
+        slots += steps * stages.turns(per_step)
+        micro_batches += steps * per_step
+    idle = 1 - micro_batches * sum(stages.work) / (slots * max(stages.work) * stages.stages)
+    if idle <= _MAX_PIPELINE_BUBBLE:
+        return None
+
+    is_starved = micro_batches * stages.interleave < (1 - idle / 2) * slots
+    cause = f"a replica has at most {per_step} micro-batches in a step" if is_starved else "they differ in work"
+    fix = "Lower parallel.pipeline"
+    if is_starved and batch.micro_batch_size > 1:
+        fix += " or batch.micro_batch_size"
+    return f"The pipeline's {stages.stages} stages idle {idle:.0%} of the time: {cause}. {fix}."
 
 
-def _across_nodes(phase: Phase, workers: int, per_node: int) -> Iterator[str]:
+def _cross_node_warnings(phase: Phase, workers: int, per_node: int) -> Iterator[str]:
     parallel = phase.spec.parallel
     for key, size in (("tensor", parallel.tensor), ("expert", parallel.expert), ("context", parallel.context)):
-        span = size * (1 if key == "tensor" else parallel.tensor)
+        span = size if key == "tensor" else size * parallel.tensor
         if size > 1 and workers > per_node and per_node % span:
-            keys = "parallel.tensor" if span == size and key == "tensor" else f"parallel.tensor x parallel.{key}"
+            keys = "parallel.tensor" if key == "tensor" else f"parallel.tensor x parallel.{key}"
             yield (
                 f"The {key} groups reach across nodes of {per_node} GPUs, so every layer waits for the network. "
                 f"Make {keys}, which is {span}, a divisor of {per_node}."
@@ -61,23 +85,26 @@ def _across_nodes(phase: Phase, workers: int, per_node: int) -> Iterator[str]:
 
 
 def layout_warnings(spec: JobSpec, per_node: int) -> list[str]:
-    """Of each kind, the first phase's."""
-    workers, phases, on_gpus = spec.workers.most, spec.phase_schedule.phases, spec.workers.accelerator == "gpu"
-    idle = (found for phase in phases if spec.parallel.pipeline > 1 for found in _idle_pipeline(phase, workers))
-    across = (found for phase in phases if on_gpus for found in _across_nodes(phase, workers, per_node))
-    return [*islice(idle, 1), *dict.fromkeys(across)]
+    """Warn of the first phase with a large pipeline bubble, and of process groups that span nodes."""
+    workers = spec.workers.most
+    warnings = []
+    if spec.parallel.pipeline > 1:
+        for phase in spec.phase_schedule.phases:
+            if bubble := _pipeline_bubble_warning(phase, workers):
+                warnings.append(bubble)
+                break
+    if spec.workers.accelerator == "gpu":
+        for phase in spec.phase_schedule.phases:
+            warnings.extend(_cross_node_warnings(phase, workers, per_node))
+    return list(dict.fromkeys(warnings))
 
 
 def vocabulary_warning(spec: JobSpec, tokens: int) -> Iterator[str]:
-    """`tokens` is the number of the tokenizer's."""
+    """Warn if the model's vocabulary is much larger than the tokenizer's, which has `tokens` entries."""
     model = spec.model
-    if model.vocabulary > _ROOMY_VOCABULARY * tokens + 1024 and not model.init_from:
-        share = (
-            6
-            * (model.vocabulary - tokens)
-            * model.hidden_size
-            / flops_per_token(model, spec.moe, spec.batch.seq_length)
-        )
+    if model.vocabulary > _MAX_VOCABULARY_RATIO * tokens + 1024 and not model.init_from:
+        wasted_flops = 6 * (model.vocabulary - tokens) * model.hidden_size
+        share = wasted_flops / flops_per_token(model, spec.moe, spec.batch.seq_length)
         yield (
             f"model.vocab_size is {model.vocabulary:,}, and the tokenizer has {tokens:,} tokens: {share:.0%} of the "
             "work is for tokens that never occur. Use --set model.vocab_size=null."

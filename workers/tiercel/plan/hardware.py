@@ -6,20 +6,24 @@ from tiercel.ray_cluster.capacity import Capacity
 
 GpuName = Literal["a100", "a100-40g", "b200", "h100", "h200", "l40s"]
 
-PRODUCTS_REACH, COPIES_REACH, FP8_GAIN = 0.65, 0.75, 1.3  # shares of the peaks; times in the layers' products
+MATMUL_EFFICIENCY = 0.65  # the share of the peak FLOPS that matmuls reach
+BANDWIDTH_EFFICIENCY = 0.75  # the share of their peaks that memory and links reach
+FP8_SPEEDUP = 1.3  # of the layers' matmuls
 
 
 class Hardware(NamedTuple):
+    """One worker's memory, peak speeds and host overheads."""
+
     name: str
     memory_gib: float  # that CUDA can use
-    half_flops: float  # per second
+    half_flops: float  # per second, in bf16 or fp16
     fp32_flops: float
     bandwidth: float  # of its memory, in bytes per second
-    link: float  # to another worker of its node, one way
-    network: float  # to another node
+    link: float  # bytes per second to another worker of its node, one way
+    network: float  # bytes per second to another node
     has_fp8: bool = True
-    layer_s: float = 3e-4  # that the host needs for a layer's two passes
-    step_s: float = 5e-3  # and once in a step
+    layer_s: float = 3e-4  # host time to launch a layer's forward and backward passes
+    step_s: float = 5e-3  # host time once in each step
 
 
 GPUS: dict[str, Hardware] = {
@@ -44,19 +48,35 @@ _RAY_NAMES = {
 
 
 def cpu(threads: float) -> Hardware:
-    """Only its proportions count, as a measured job gives the scale. `benchmarks.plans` checks them."""
+    """Describe a CPU worker. A measured job sets the scale, and `benchmarks.plans` checks the ratios."""
     cores = max(1.0, threads)
-    return Hardware("cpu", 0, 70e9 * cores, 70e9 * cores, 5e9 * cores, 1e9, 1e9, False, 2e-3, 4e-3)
+    return Hardware(
+        "cpu",
+        memory_gib=0,
+        half_flops=70e9 * cores,
+        fp32_flops=70e9 * cores,
+        bandwidth=5e9 * cores,
+        link=1e9,
+        network=1e9,
+        has_fp8=False,
+        layer_s=2e-3,
+        step_s=4e-3,
+    )
 
 
 def gpu_named(device: str) -> Hardware | None:
-    """From a name such as "NVIDIA H100 80GB HBM3"."""
+    """Look a GPU up by a device name such as "NVIDIA H100 80GB HBM3"."""
     name = next((name for name in GPUS if name in device.lower()), "")
     return GPUS.get("a100-40g" if name == "a100" and "40G" in device else name)
 
 
-def gpu_of(capacity: Capacity | None) -> Hardware | None:
-    """Where all of a cluster's GPUs are of one kind that is known here."""
-    nodes = [node for node in (*capacity.nodes, *capacity.at_most) if node.get("GPU")] if capacity else []
-    kinds = {next((own for ray, own in _RAY_NAMES.items() if f"accelerator_type:{ray}" in node), "") for node in nodes}
+def cluster_gpu(capacity: Capacity | None) -> Hardware | None:
+    """Give a cluster's kind of GPU, if all its GPUs are of one known kind."""
+    if not capacity:
+        return None
+    kinds = set()
+    for node in (*capacity.nodes, *capacity.at_most):
+        if node.get("GPU"):
+            names = (name for ray_name, name in _RAY_NAMES.items() if f"accelerator_type:{ray_name}" in node)
+            kinds.add(next(names, ""))
     return GPUS.get(kinds.pop()) if len(kinds) == 1 else None

@@ -1,8 +1,9 @@
-"""The plan. It calls the same schedules as the workers, so its counts are the run's."""
+"""Makes a job's plan. It calls the same schedules as the workers, so its counts are the run's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from tiercel.data.mixing import Mix, positions_of
 from tiercel.data.preparation import too_long_note, with_tokenizer
@@ -17,9 +18,9 @@ from tiercel.plan.advice import (
 )
 from tiercel.plan.forecast import Forecast, Forecaster, PlanOptions, gpus_per_node
 from tiercel.plan.hardware import GPUS
-from tiercel.plan.layouts import Layout, LayoutSearch, Overrides, as_arguments, changed
+from tiercel.plan.layouts import Layout, LayoutSearch, Overrides, as_arguments, try_overrides
 from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
-from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
+from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps, warmup_end
 from tiercel.plan.sizes import PlanData, SourceSize, look_up_data
 from tiercel.ray_cluster.capacity import Capacity, Demand
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
@@ -29,12 +30,15 @@ from tiercel.spec.phase_schedule import Phase, PhaseSchedule
 from tiercel.spec.precision import engine_is_installed
 
 _CURVE_POINTS = 100
+_MAX_IDLE_SHARE = 0.005  # of the micro-batches, that may be fillers without a warning
 _MANY_EPOCHS = 4  # beyond this, repeated text is worth little (Muennighoff et al., arXiv 2305.16264)
 _GPUS_UNKNOWN = "This plan is for CPUs, but the job will use GPUs if the autoscaler has any; set workers.accelerator."
 
 
 @dataclass(frozen=True)
 class BatchStage:
+    """A range of steps that have the same global batch size."""
+
     from_step: int
     to_step: int
     global_batch_size: int
@@ -42,12 +46,16 @@ class BatchStage:
 
 @dataclass(frozen=True)
 class Rate:
+    """A point on the learning-rate curve."""
+
     step: int
     lr: float
 
 
 @dataclass(frozen=True)
 class SourcePlan:
+    """A source's size, and how much of it the whole job reads."""
+
     path: str
     tokens: int
     samples: int  # for training, in the first phase that has it
@@ -60,12 +68,16 @@ class SourcePlan:
 
 @dataclass(frozen=True)
 class Milestone:
+    """A step whose checkpoint is kept for good."""
+
     step: int
     reason: str
 
 
 @dataclass(frozen=True)
 class Fit:
+    """Whether the job fits the cluster and its workers' memory."""
+
     fits: bool | None  # None where the cluster is not known, or only its autoscaler could tell
     reason: str | None
     memory_per_worker: int | None
@@ -74,6 +86,8 @@ class Fit:
 
 @dataclass(frozen=True)
 class Plan:
+    """What a job will do and need: its size, schedules, data, memory, storage, time and cost."""
+
     parameters: int
     active_parameters: int
     total_steps: int
@@ -85,7 +99,7 @@ class Plan:
     batch_stages: list[BatchStage]
     learning_rate: list[Rate]
     sources: list[SourcePlan]
-    counted: float  # the share of all tokens that count in the loss
+    counted: float  # the share of all tokens that the loss mask keeps
     memory: Memory  # of the fullest worker, at the job's fewest workers
     phases: list[PhasePlan]
     checkpoint_bytes: int
@@ -93,7 +107,7 @@ class Plan:
     most_checkpoints: int  # at one time, without pins and those before spikes
     storage_bytes: int  # that they take
     efficient_worker_counts: list[int]
-    idle_share: float
+    idle_share: float  # of the micro-batches, those that are fillers
     cluster: Fit
     forecast: Forecast | None  # None where neither the GPU nor a measured speed is known
     assumptions: list[str]
@@ -101,17 +115,17 @@ class Plan:
     warnings: list[str]
 
 
-def _as_asked(spec: JobSpec, options: PlanOptions) -> tuple[JobSpec, Overrides, list[str]]:
-    """On the GPUs that the options names, with the overrides that put it there and a warning where none do."""
+def _apply_options(spec: JobSpec, options: PlanOptions) -> tuple[JobSpec, Overrides, list[str]]:
+    """Move a spec to the GPUs that the options name. Also give the overrides that do so, and a warning if none can."""
     if options.gpus and not options.gpu:
         raise InputError("gpus: name their kind too, as with --gpu h100; or set workers.count")
-    given: Overrides = {"workers.accelerator": "gpu"} if options.gpu and spec.workers.accelerator == "cpu" else {}
-    spec = (
-        spec.model_copy(update={"workers": spec.workers.model_copy(update={"accelerator": "gpu"})}) if given else spec
-    )
+    given: Overrides = {}
+    if options.gpu and spec.workers.accelerator == "cpu":
+        given["workers.accelerator"] = "gpu"
+        spec = spec.model_copy(update={"workers": spec.workers.model_copy(update={"accelerator": "gpu"})})
     if options.gpus in (None, spec.workers.count):
         return spec, given, []
-    if resized := changed(spec, {"workers.count": options.gpus}):
+    if resized := try_overrides(spec, {"workers.count": options.gpus}):
         return resized, given | {"workers.count": options.gpus}, []
     return spec, given, [f"The spec's layout cannot use {options.gpus} GPUs, so only the other layouts are for those."]
 
@@ -125,33 +139,55 @@ def make_plan(
     data: PlanData | None = None,
     step: int = 0,
 ) -> Plan:
-    """`memory_per_worker`, or else the options's GPU, overrides what `capacity` says, and makes `auto` mean a GPU.
+    """Plan a job for a cluster, or for named hardware.
 
+    `memory_per_worker`, or else `options.gpu`, overrides what `capacity` says, and makes `auto` mean a GPU.
     `data` spares looking the sources up. The warnings leave out what lies before `step`.
     """
-    spec, given, unasked = _as_asked(spec, options)
-    memory_per_worker = memory_per_worker or (int(GPUS[options.gpu].memory_gib * 2**30) if options.gpu else None)
+    spec, given, warnings = _apply_options(spec, options)
+    if not memory_per_worker and options.gpu:
+        memory_per_worker = int(GPUS[options.gpu].memory_gib * 2**30)
     has_engine = (lambda: True) if memory_per_worker else engine_is_installed  # named GPUs are another machine's
     tokenizer, by_key, notes = data or look_up_data(spec, step=step)
     has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
-    is_a_guess = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
+    may_get_gpus = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus, has_engine=has_engine)
-    phase_schedule, listed = spec.phase_schedule, listed_sources(spec, "sources")
-    sizes, mixes = [by_key[each.key] for each in listed], planned_mixes(phase_schedule, by_key)
+
+    phase_schedule = spec.phase_schedule
+    listed = listed_sources(spec, "sources")
+    sizes = [by_key[each.key] for each in listed]
+    mixes = planned_mixes(phase_schedule, by_key)
     phases = [
         plan_steps(phase_schedule, mixes[each.place], by_key, each.first_step, each.last_step)
         for each in phase_schedule.phases
     ]
     sources = _sources(listed, sizes, phase_schedule, mixes)
-    memory, parameters = worker_memory(spec, spec.workers.fewest), count_parameters(spec.model, spec.moe)
-    search = LayoutSearch(spec, partial(_room, capacity, memory_per_worker))
-    fit, forecaster = (
-        _fit(spec, memory, capacity, memory_per_worker, search, given),
-        Forecaster.of(spec, options, capacity),
-    )
+
+    memory = worker_memory(spec, spec.workers.fewest)
+    search = LayoutSearch(spec, partial(_available_memory, capacity, memory_per_worker))
+    fit = _fit(spec, memory, capacity, memory_per_worker, search, given)
+    forecaster = Forecaster.of(spec, options, capacity)
     if options.price is not None and not forecaster:
         raise InputError("price: there is no time to put it on; name a GPU, or an earlier job as measured")
-    lacks_fp8 = bool(spec.precision.fp8 and options.gpu and not GPUS[options.gpu].has_fp8)
+    layouts = []
+    if forecaster and options.gpu:
+        layouts = search.fastest(options.gpus or spec.workers.most, forecaster, given)
+
+    if spec.precision.fp8 and options.gpu and not GPUS[options.gpu].has_fp8:
+        warnings.append(f"The {options.gpu} has no FP8, so the job would be refused; set precision.fp8=null.")
+    warnings += _warnings(spec, sources, phases, fit, step)
+    warnings += save_buffer_warning(spec, memory.save_buffer, capacity)
+    warnings += notes
+    warnings += layout_warnings(spec, gpus_per_node(options, capacity))
+    if tokenizer:
+        warnings += vocabulary_warning(spec, tokenizer.vocabulary)
+    warnings += _too_long(listed, sizes)
+    if may_get_gpus:
+        warnings.append(_GPUS_UNKNOWN)
+
+    parameters = count_parameters(spec.model, spec.moe)
+    checkpoint_bytes = _checkpoint_bytes(spec, parameters)
+    most_checkpoints = _most_checkpoints(spec)
     return Plan(
         parameters=parameters,
         active_parameters=count_parameters(spec.model, spec.moe, active=True),
@@ -161,35 +197,23 @@ def make_plan(
         flops=sum(map(_flops, phase_schedule.phases)),
         accelerator=spec.workers.accelerator,
         precision=spec.precision.describe(on_gpus=spec.workers.accelerator == "gpu"),
-        batch_stages=[BatchStage(*stretch) for phase in phase_schedule.phases for stretch in phase.batch_stages],
-        learning_rate=_rates(phase_schedule),
+        batch_stages=[BatchStage(*stage) for phase in phase_schedule.phases for stage in phase.batch_stages],
+        learning_rate=_lr_curve(phase_schedule),
         sources=sources,
         counted=1 - sum((1 - phase.counted) * phase.tokens for phase in phases) / phase_schedule.end.tokens,
         memory=memory,
         phases=phases,
-        checkpoint_bytes=(checkpoint_bytes := _checkpoint_bytes(spec, parameters)),
+        checkpoint_bytes=checkpoint_bytes,
         milestones=[Milestone(*milestone) for milestone in phase_schedule.milestones()],
-        most_checkpoints=(most_checkpoints := _most_checkpoints(spec)),
+        most_checkpoints=most_checkpoints,
         storage_bytes=most_checkpoints * checkpoint_bytes,
         efficient_worker_counts=efficient_worker_counts(spec),
         idle_share=idle_share(spec, spec.workers.most),
         cluster=fit,
         forecast=forecaster.forecast(spec) if forecaster else None,
         assumptions=list(forecaster.assumptions(spec)) if forecaster else [],
-        layouts=search.fastest(options.gpus or spec.workers.most, forecaster, given)
-        if forecaster and options.gpu
-        else [],
-        warnings=[
-            *unasked,
-            *[f"The {options.gpu} has no FP8, so the job would be refused; set precision.fp8=null."] * lacks_fp8,
-            *_warnings(spec, sources, phases, fit, step),
-            *save_buffer_warning(spec, memory.save_buffer, capacity),
-            *notes,
-            *layout_warnings(spec, gpus_per_node(options, capacity)),
-            *(vocabulary_warning(spec, tokenizer.vocabulary) if tokenizer else ()),
-            *_too_long(listed, sizes),
-            *[_GPUS_UNKNOWN] * bool(is_a_guess),
-        ],
+        layouts=layouts,
+        warnings=warnings,
     )
 
 
@@ -205,8 +229,11 @@ def _most_checkpoints(spec: JobSpec) -> int:
         step for step, _ in spec.phase_schedule.milestones() if not train.keep_every or step % train.keep_every
     }
     for_good = len(milestones) + (total // train.keep_every if train.keep_every else 0)
-    being_written, last_healthy, best = 1, 1, bool(train.val_every)
-    rotating = train.keep_checkpoints + bool(train.checkpoint_every_s) + being_written + last_healthy + best
+    rotating = train.keep_checkpoints + 2  # with the one being written, and the last healthy one
+    if train.checkpoint_every_s:
+        rotating += 1
+    if train.val_every:  # the best one
+        rotating += 1
     return min(total, for_good + rotating)
 
 
@@ -215,68 +242,95 @@ def _flops(phase: Phase) -> float:
     return flops_per_token(spec.model, spec.moe, spec.batch.seq_length) * (phase.end.tokens - phase.start.tokens)
 
 
-def _rates(phase_schedule: PhaseSchedule) -> list[Rate]:
+def _lr_curve(phase_schedule: PhaseSchedule) -> list[Rate]:
+    """Sample the learning rate at even intervals, and wherever it bends or jumps."""
     last = phase_schedule.end.step
     steps = {last * n // _CURVE_POINTS for n in range(_CURVE_POINTS + 1)}
     for phase in phase_schedule.phases:
         steps.update((phase.first_step, phase.last_step, *phase_schedule.breakpoint_steps(phase)))
-        if phase.spec.optimizer.lr_batch_scaling != "none":  # it jumps with the size
+        if phase.spec.optimizer.lr_batch_scaling != "none":  # it jumps with the batch size
             steps.update(step + after for step in phase.ramp_steps[:_CURVE_POINTS] for after in (0, 1))
     return [Rate(step, phase_schedule.learning_rate(step)) for step in sorted(steps) if 1 <= step <= last]
+
+
+class _SourceUse(NamedTuple):
+    """One phase's use of one source."""
+
+    drawn: int
+    samples: int  # that the source has
 
 
 def _sources(
     listed: list[Listed], sizes: list[SourceSize], phase_schedule: PhaseSchedule, mixes: list[Mix]
 ) -> list[SourcePlan]:
-    """Over all phases. A source that the first phase lists twice has two entries."""
-    places = {each.key: place for place, each in reversed(list(enumerate(listed)))}
-    taken: list[list[tuple[int, int]]] = [[] for _ in listed]  # in each phase: samples drawn, and samples that it has
+    """Plan each source over all phases. A source that the first phase lists twice has two entries."""
+    first_entry = {each.key: index for index, each in reversed(list(enumerate(listed)))}
+    uses: list[list[_SourceUse]] = [[] for _ in listed]
     for phase, mix in zip(phase_schedule.phases, mixes, strict=True):
-        positions, data = positions_of(phase), phase.spec.data
-        for index, (source, lane) in enumerate(zip(data.sources, mix.lanes, strict=True)):
+        positions = positions_of(phase)
+        data = phase.spec.data
+        for index, (source, cursor) in enumerate(zip(data.sources, mix.lanes, strict=True)):
             drawn = mix.drawn_from(index, positions.stop) - mix.drawn_from(index, positions.start)
-            taken[places[key_of(source, data)] if phase.place else index].append((drawn, lane.size))
-    return [
-        SourcePlan(
-            each.source.path,
-            0 if size.is_missing else size.tokens,
-            0 if size.is_missing else own[0][1],
-            sum(drawn for drawn, _ in own) / positions.stop,
-            sum(drawn / samples for drawn, samples in own)
-            if all(samples for _, samples in own) and not size.is_missing
-            else None,
-            size.is_estimate,
-            size.left_out or {},
-            size.is_missing,
+            entry = first_entry[key_of(source, data)] if phase.place else index
+            uses[entry].append(_SourceUse(drawn, cursor.size))
+
+    end_position = positions_of(phase_schedule.phases[-1]).stop
+    plans = []
+    for each, size, by_phase in zip(listed, sizes, uses, strict=True):
+        has_samples = not size.is_missing and all(use.samples for use in by_phase)
+        plan = SourcePlan(
+            path=each.source.path,
+            tokens=0 if size.is_missing else size.tokens,
+            samples=0 if size.is_missing else by_phase[0].samples,
+            share=sum(use.drawn for use in by_phase) / end_position,
+            epochs=sum(use.drawn / use.samples for use in by_phase) if has_samples else None,
+            estimated=size.is_estimate,
+            left_out=size.left_out or {},
+            missing=size.is_missing,
         )
-        for each, size, own in zip(listed, sizes, taken, strict=True)
-    ]
+        plans.append(plan)
+    return plans
 
 
-def _room(capacity: Capacity | None, given: int | None, spec: JobSpec) -> float:
-    """More workers may find no place, or share a machine's memory."""
-    if given or not capacity:
-        return given or 0
-    has_place = capacity.growth == "autoscaler" or not capacity.why_too_small(Demand.of(spec))
-    return has_place * (capacity.memory_per_worker(Demand.of(spec)) or 0)
+def _available_memory(capacity: Capacity | None, memory_per_worker: int | None, spec: JobSpec) -> float:
+    """Give each worker's bytes of memory, or 0 if that is unknown or the workers cannot be placed."""
+    if memory_per_worker or not capacity:
+        return memory_per_worker or 0
+    demand = Demand.of(spec)
+    if capacity.growth != "autoscaler" and capacity.why_too_small(demand):
+        return 0
+    return capacity.memory_per_worker(demand) or 0
 
 
 def _fit(
-    spec: JobSpec, memory: Memory, capacity: Capacity | None, given: int | None, search: LayoutSearch, asked: Overrides
+    spec: JobSpec,
+    memory: Memory,
+    capacity: Capacity | None,
+    memory_per_worker: int | None,
+    search: LayoutSearch,
+    given: Overrides,
 ) -> Fit:
-    available = given or (capacity.memory_per_worker(Demand.of(spec)) if capacity else None)
+    """Check the job against its workers' memory, and then against the cluster's size."""
+    available = memory_per_worker or (capacity.memory_per_worker(Demand.of(spec)) if capacity else None)
     if available and memory.total > USABLE_SHARE * available:
-        overrides = (found := search.mildest()) and asked | found
-        cure = as_arguments(overrides or {})
+        overrides = search.smallest_fix()
+        fix = "no usual layout would fit"
+        if overrides:
+            overrides = given | overrides
+            fix = f"it would fit with {as_arguments(overrides)}"
         reason = (
             f"a worker needs {memory.total / 2**30:.1f} GiB for tensors, and can use {USABLE_SHARE:.0%} of its "
-            f"{available / 2**30:.1f}; " + (f"it would fit with {cure}" if cure else "no usual layout would fit")
+            f"{available / 2**30:.1f}; {fix}"
         )
         return Fit(False, reason, available, overrides)
-    too_small = capacity.why_too_small(Demand.of(spec)) if capacity and not given else None
-    if too_small and capacity and capacity.growth == "autoscaler":
+    if memory_per_worker:
+        return Fit(True, None, available, None)
+    if not capacity:
         return Fit(None, None, available, None)
-    return Fit(not too_small if capacity or given else None, too_small, available, None)
+    too_small = capacity.why_too_small(Demand.of(spec))
+    if too_small and capacity.growth == "autoscaler":
+        return Fit(None, None, available, None)
+    return Fit(not too_small, too_small, available, None)
 
 
 def _too_long(listed: list[Listed], sizes: list[SourceSize]) -> Iterator[str]:
@@ -289,19 +343,20 @@ def _too_long(listed: list[Listed], sizes: list[SourceSize]) -> Iterator[str]:
 def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan], fit: Fit, step: int) -> Iterator[str]:
     if fit.reason:
         yield f"The job does not fit: {fit.reason}."
-    if (idle := idle_share(spec, spec.workers.most)) > 0.005:
+    idle = idle_share(spec, spec.workers.most)
+    if idle > _MAX_IDLE_SHARE:
         counts = ", ".join(map(str, efficient_worker_counts(spec)[-6:])) or "no count"
         yield f"{spec.workers.most} workers idle in {idle:.0%} of their micro-batches; {counts} would waste nothing."
     phase_schedule = spec.phase_schedule
     yield from rate_jumps(phase_schedule, step)
-    once = (
+    single_pass = (
         plan
         for plan, phase in zip(phases, phase_schedule.phases, strict=True)
         if phase.spec.batch.dataloader_type == "single"
     )
-    wrapped = {share.path for plan in once for share in plan.sources if (share.epochs or 0) > 1}
+    wrapped = {share.path for plan in single_pass for share in plan.sources if (share.epochs or 0) > 1}
     for source in sources:
-        about = "about " * source.estimated
+        about = "about " if source.estimated else ""
         if source.missing:
             yield f"{source.path} does not exist yet. The plan takes it to be large enough; a job needs it."
         elif source.epochs is None:
@@ -311,10 +366,13 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan],
         elif source.epochs > _MANY_EPOCHS:
             yield f"{source.path} is read {about}{source.epochs:.1f} times."
     last = phase_schedule.phases[-1]
-    if (reached := last.batch_stages[-1].size) < (full := last.spec.batch.global_batch_size):
+    reached = last.batch_stages[-1].size
+    full = last.spec.batch.global_batch_size
+    if reached < full:
         yield f"The job ends at batch size {reached}, before the ramp reaches {full}."
-    if (warm := phase_schedule.breakpoint_steps(last)[0]) >= spec.total_steps:
-        yield f"The job ends at step {spec.total_steps}, within its {warm} warm-up steps."
+    warmup_steps = warmup_end(phase_schedule, last)
+    if warmup_steps >= spec.total_steps:
+        yield f"The job ends at step {spec.total_steps}, within its {warmup_steps} warm-up steps."
     for kind in spec.model.kinds:
         yield from kind.warnings()
     yield from spec.optimizer.kind.warnings()

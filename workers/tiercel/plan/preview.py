@@ -1,4 +1,4 @@
-"""What a branch or an amendment would do, before it takes effect."""
+"""Previews what a branch or an amendment would do, before it takes effect."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,8 @@ from tiercel.spec.job import JobSpec
 
 @dataclass(frozen=True)
 class ChangedKey:
+    """A key of the spec whose value changes from a step on."""
+
     key: str
     before: Any
     after: Any
@@ -21,6 +23,8 @@ class ChangedKey:
 
 @dataclass(frozen=True)
 class Preview:
+    """What a branch or an amendment would change, and the phases before and after it."""
+
     step: int  # after which the change holds
     keys: list[ChangedKey]
     before: PhasePlan | None  # the phase so far
@@ -30,20 +34,24 @@ class Preview:
 
 
 def preview(earlier: JobSpec, spec: JobSpec, step: int, known: Manifest | None, tokenizer: Tokenizer | None) -> Preview:
-    """`spec` has been joined to `earlier`. What `known` has of the sources is not looked up."""
+    """Preview a change from `earlier` to `spec` after `step`.
+
+    `spec` has been joined to `earlier`. Sources that the manifest `known` describes are not looked up again.
+    """
     data = look_up_data(spec, known, tokenizer, step)
     sizes = data.sizes
     phase_schedule = spec.phase_schedule
-    mixes, so_far = planned_mixes(phase_schedule, sizes), phase_schedule.at(step)
+    mixes = planned_mixes(phase_schedule, sizes)
+    current = phase_schedule.at(step)
     return Preview(
-        step,
-        [ChangedKey(*change) for change in differences(earlier, spec, step)],
-        plan_steps(phase_schedule, mixes[so_far.place], sizes, so_far.first_step, step) if step else None,
-        [
+        step=step,
+        keys=[ChangedKey(*change) for change in differences(earlier, spec, step)],
+        before=plan_steps(phase_schedule, mixes[current.place], sizes, current.first_step, step) if step else None,
+        after=[
             plan_steps(phase_schedule, mix, sizes, max(phase.first_step, step + 1), phase.last_step)
             for phase, mix in zip(phase_schedule.phases, mixes, strict=True)
             if phase.last_step > step
         ],
-        any(size.is_estimate for size in sizes.values()),
-        [*rate_jumps(phase_schedule, step), *data.notes],
+        estimated=any(size.is_estimate for size in sizes.values()),
+        warnings=[*rate_jumps(phase_schedule, step), *data.notes],
     )

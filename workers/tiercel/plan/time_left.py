@@ -1,4 +1,4 @@
-"""A running job's time left: the plan's shape for its ramps and phases, at the pace of its recent steps."""
+"""Estimates a running job's time left, from the modelled cost of its remaining steps and its recent speed."""
 
 from bisect import bisect_left
 from itertools import accumulate
@@ -11,61 +11,72 @@ from tiercel.runs.events import Record
 from tiercel.spec.job import JobSpec
 from tiercel.spec.phase_schedule import Phase
 
-_MEMORY_STEPS = 300  # enough to hold several validations
+_AVERAGED_STEPS = 300  # of the moving average; enough to hold several validations
 
 
 def _step_costs(phase: Phase, workers: int) -> list[float]:
-    """For each of its stretches. Without the vocabulary, or an installed block's package, they go by tokens."""
+    """Give a step's cost in each batch-size stage. Without the vocabulary or a block's package, count tokens."""
     spec = phase.spec
     hardware = GPUS["h100"] if spec.workers.accelerator == "gpu" else cpu(spec.workers.cpus)
     try:
-        step = StepTime(spec, workers, hardware, 8)
+        step = StepTime(spec, workers, hardware, per_node=8)
     except (InputError, ValueError):
-        return [stretch.size * spec.batch.seq_length for stretch in phase.batch_stages]
-    return [step(stretch.size) for stretch in phase.batch_stages]
+        return [stage.size * spec.batch.seq_length for stage in phase.batch_stages]
+    return [step(stage.size) for stage in phase.batch_stages]
 
 
 class Timetable:
-    """The steps' costs, in no particular unit."""
+    """The modelled cost of each step of a job. Only the ratios between costs matter."""
 
     def __init__(self, spec: JobSpec, workers: int) -> None:
-        self._phase_schedule = phase_schedule = spec.phase_schedule
-        batch_stages = [stretch for phase in phase_schedule.phases for stretch in phase.batch_stages]
-        self._ends = [stretch.last_step for stretch in batch_stages]
-        self._costs = [cost for phase in phase_schedule.phases for cost in _step_costs(phase, workers)]
-        sums = [(last - first + 1) * cost for (first, last, _), cost in zip(batch_stages, self._costs, strict=True)]
-        self._until = list(accumulate(sums))
+        self._phase_schedule = spec.phase_schedule
+        phases = self._phase_schedule.phases
+        stages = [stage for phase in phases for stage in phase.batch_stages]
+        # Each list has an entry for each batch-size stage.
+        self._last_steps = [stage.last_step for stage in stages]
+        self._costs = [cost for phase in phases for cost in _step_costs(phase, workers)]
+        steps = [stage.last_step - stage.first_step + 1 for stage in stages]
+        self._cumulative = list(accumulate(count * cost for count, cost in zip(steps, self._costs, strict=True)))
 
-    def _place(self, step: int) -> int:
-        return bisect_left(self._ends, step, hi=len(self._ends) - 1)
+    def _stage_index(self, step: int) -> int:
+        return bisect_left(self._last_steps, step, hi=len(self._last_steps) - 1)
 
     def tokens(self, step: int) -> int:
+        """Give the tokens in a step's global batch."""
         return self._phase_schedule.after(step).tokens - self._phase_schedule.after(step - 1).tokens
 
     def cost(self, step: int) -> float:
-        return self._costs[self._place(step)]
+        """Give the cost of one step."""
+        return self._costs[self._stage_index(step)]
 
     def cost_after(self, step: int) -> float:
-        place = self._place(step)
-        return self._until[-1] - self._until[place] + max(0, self._ends[place] - step) * self._costs[place]
+        """Give the cost of all steps after this one."""
+        index = self._stage_index(step)
+        later_stages = self._cumulative[-1] - self._cumulative[index]
+        return later_stages + max(0, self._last_steps[index] - step) * self._costs[index]
 
 
 class Clock(NamedTuple):
-    """An attempt's pace. Its first step, which loads and compiles, is left out; validations and saves are not."""
+    """A moving average of an attempt's speed.
+
+    The first step, which loads and compiles, is left out. Validations and saves are included.
+    """
 
     attempt: int = 0
     time: float = 0.0  # of the last event
     step: int = 0
-    seconds: float = 0.0  # fading sums, over its steps
+    seconds: float = 0.0  # this and `cost` are exponentially decaying sums over the steps
     cost: float = 0.0
 
     def after(self, record: Record, timetable: Timetable) -> "Clock":
+        """Give the clock after a step's metrics. A new attempt starts it afresh."""
         now = Clock(record["attempt"], record["time"], record["step"])
         if not self.step or self.attempt != now.attempt:
             return now
-        kept = 1 - 1 / _MEMORY_STEPS
-        seconds, cost = max(0.0, now.time - self.time), timetable.cost(now.step)
-        return now._replace(seconds=kept * self.seconds + seconds, cost=kept * self.cost + cost)
+        decay = 1 - 1 / _AVERAGED_STEPS
+        seconds = max(0.0, now.time - self.time)
+        return now._replace(seconds=decay * self.seconds + seconds, cost=decay * self.cost + timetable.cost(now.step))
 
     def seconds_left(self, timetable: Timetable) -> float | None:
+        """Estimate the job's remaining seconds, or give None until a step has been timed."""
         return timetable.cost_after(self.step) * self.seconds / self.cost if self.cost else None

@@ -1,21 +1,25 @@
-"""The time of a step, as a sum of products, memory traffic, the host's work and what the exchanges leave exposed."""
+"""Models the time of a step, from its matmuls, memory traffic, host overhead and exposed communication."""
 
 from tiercel.kinds.block import FP32
-from tiercel.plan.hardware import COPIES_REACH, FP8_GAIN, PRODUCTS_REACH, Hardware
+from tiercel.plan.hardware import BANDWIDTH_EFFICIENCY, FP8_SPEEDUP, MATMUL_EFFICIENCY, Hardware
 from tiercel.spec.costs import count_parameters, layer_weights, multiplications
 from tiercel.spec.job import JobSpec
 
-# Elements that both passes read or write outside the products: for each unit of a layer's width, of an MLP's inner
-# width, of a row that goes to an expert, and for each logit.
-_PER_WIDTH, _PER_INNER, _PER_DISPATCHED, _PER_LOGIT = 45, 10, 12, 3
-_ATTENTION_EXTRA = 1.5  # times its counted products, for masked keys and small tiles
-_UPDATE_BYTES, _GRADIENT_BYTES = 32, 12  # for a weight's update, and for its gradient in each micro-batch
-_EXPERT_LAYER_HOST = 2  # times a dense layer's, on top of it
-_CONTEXT_EXTRA = 1.1  # for the second pass over the recurrence, and the joints
+# Elements that the forward and backward passes read or write outside the matmuls, for each token.
+_PER_WIDTH = 45  # for each unit of a layer's width
+_PER_INNER = 10  # for each unit of an MLP's inner width
+_PER_DISPATCHED = 12  # for each unit of a row that goes to an expert
+_PER_LOGIT = 3
+
+_ATTENTION_EXTRA = 1.5  # times attention's counted FLOPs, for masked keys and small tiles
+_UPDATE_BYTES = 32  # moved for each weight by the optimizer
+_GRADIENT_BYTES = 12  # moved for each weight by gradient accumulation, in each micro-batch
+_EXPERT_LAYER_HOST = 2  # an MoE layer's extra host time, in dense layers
+_CONTEXT_EXTRA = 1.1  # for context parallelism's second pass over the recurrence, and its exchanges between shards
 
 
 class StepTime:
-    """Of a resolved spec without phases."""
+    """The modelled seconds of a step, as a function of its global batch size. The spec is resolved, without phases."""
 
     def __init__(self, spec: JobSpec, workers: int, hardware: Hardware, per_node: int) -> None:
         self._spec, self._hardware, self._per_node, self._workers = spec, hardware, per_node, workers
@@ -26,88 +30,95 @@ class StepTime:
         self._weights = layer_weights(spec.model, spec.moe)
         self._parameters = count_parameters(spec.model, spec.moe)
         self._tokens = spec.batch.micro_batch_size * spec.batch.seq_length / spec.parallel.context
-        self.stages = stages = spec.pipeline_stages(workers)
-        whole = max(self._device_s(), self._host_s()) if hardware.name != "cpu" else self._device_s() + self._host_s()
-        self._turn_s = (whole + self._exchanges_s()) * max(stages.work) / sum(stages.work)
-        exposed = max(0.0, self._gradient_exchange_s() - whole / stages.stages)  # it runs beside a micro-batch
-        self._once_s = hardware.step_s + self._update_s() + exposed
+        self._stages = stages = spec.pipeline_stages(workers)
 
-    def rounds(self, size: int) -> int:
-        """Micro-batches of each replica, in a step of that global batch size."""
-        return -(-size // self._spec.batch.micro_batch_size // self._replicas)
+        device_s, host_s = self._device_s(), self._host_s()
+        compute_s = device_s + host_s if hardware.name == "cpu" else max(device_s, host_s)  # a GPU runs beside its host
+        self._slowest_chunk_s = (compute_s + self._model_parallel_s()) * max(stages.work) / sum(stages.work)
+        exposed_s = max(0.0, self._data_parallel_s() - compute_s / stages.stages)  # it overlaps with one micro-batch
+        self._per_step_s = hardware.step_s + self._update_s() + exposed_s
 
     def __call__(self, size: int) -> float:
-        return self.stages.turns(self.rounds(size)) * self._turn_s + self._once_s
+        """Give the seconds of a step with that global batch size."""
+        micro_batches = -(-size // self._spec.batch.micro_batch_size // self._replicas)  # of each replica
+        return self._stages.turns(micro_batches) * self._slowest_chunk_s + self._per_step_s
 
     @property
     def _held(self) -> float:
-        """The weights of a tensor rank, over all stages."""
-        experts, parallel = self._weights.experts, self._spec.parallel
+        """Count the weights of one tensor-parallel rank, over all pipeline stages."""
+        experts = self._weights.experts
+        parallel = self._spec.parallel
         return (self._parameters - experts + experts / parallel.expert) / parallel.tensor
 
     def _device_s(self) -> float:
-        """A micro-batch through all stages."""
+        """Give the device's time for one micro-batch through all stages."""
         spec, hardware, model, moe = self._spec, self._hardware, self._spec.model, self._spec.moe
-        products = multiplications(model, moe, spec.batch.seq_length)
-        attention = products - multiplications(model, moe, 1)
+        matmuls = multiplications(model, moe, spec.batch.seq_length)
+        attention = matmuls - multiplications(model, moe, 1)
         moved = model.num_layers * _PER_WIDTH * model.hidden_size
         moved += (model.num_layers - self._expert_layers) * _PER_INNER * model.mlp_width
         if moe:
             rows = moe.router_topk * (_PER_INNER * moe.expert_width(model) + _PER_DISPATCHED * model.hidden_size)
             moved += self._expert_layers * (rows + _PER_INNER * (moe.shared_expert_size or 0))
-        flops = PRODUCTS_REACH * (hardware.half_flops if self._is_half else hardware.fp32_flops)
-        gain, copies = FP8_GAIN if spec.precision.fp8 and hardware.has_fp8 else 1, COPIES_REACH * hardware.bandwidth
-        layers = 6 * (products / gain + _ATTENTION_EXTRA * attention) / flops + moved * self._bytes / copies
-        head = model.vocabulary * (6 * model.hidden_size / flops + _PER_LOGIT * self._bytes / copies)
+        flops = MATMUL_EFFICIENCY * (hardware.half_flops if self._is_half else hardware.fp32_flops)
+        bandwidth = BANDWIDTH_EFFICIENCY * hardware.bandwidth
+        speedup = FP8_SPEEDUP if spec.precision.fp8 and hardware.has_fp8 else 1
+        layers = 6 * (matmuls / speedup + _ATTENTION_EXTRA * attention) / flops + moved * self._bytes / bandwidth
+        head = model.vocabulary * (6 * model.hidden_size / flops + _PER_LOGIT * self._bytes / bandwidth)
         extra = _CONTEXT_EXTRA if spec.parallel.context > 1 else 1
-        each_token = (layers * self._passes * extra + head) / spec.parallel.tensor
-        return self._tokens * each_token + self._held * _GRADIENT_BYTES / copies
+        each_token = (layers * self._recompute_factor * extra + head) / spec.parallel.tensor
+        return self._tokens * each_token + self._held * _GRADIENT_BYTES / bandwidth
 
     @property
-    def _passes(self) -> float:
-        """As a multiple of one forward and one backward pass."""
+    def _recompute_factor(self) -> float:
+        """Give the work with activation recomputation, as a multiple of one forward and one backward pass."""
         model = self._spec.model
-        return 4 / 3 if model.recompute_granularity else 1.1 if model.activations_checkpoint_recurrent else 1
+        if model.recompute_granularity:
+            return 4 / 3
+        return 1.1 if model.activations_checkpoint_recurrent else 1
 
     def _host_s(self) -> float:
+        """Give the host's time to launch one micro-batch through all stages."""
         layers = self._spec.model.num_layers + 1 + _EXPERT_LAYER_HOST * self._expert_layers
-        return layers * self._passes * self._hardware.layer_s
+        return layers * self._recompute_factor * self._hardware.layer_s
 
-    def _ring_s(self, count: float, ranks: int, span: int) -> float:
-        """To scatter or gather so many bytes among ranks, whose first and last are `span` workers apart."""
+    def _ring_s(self, size: float, ranks: int, span: int) -> float:
+        """Give the time to reduce-scatter or all-gather `size` bytes among ranks that span `span` workers."""
         is_within_a_node = self._workers <= self._per_node or self._per_node % span == 0
         speed = self._hardware.link if is_within_a_node else self._hardware.network
-        return count * (ranks - 1) / ranks / (COPIES_REACH * speed)
+        return size * (ranks - 1) / ranks / (BANDWIDTH_EFFICIENCY * speed)
 
-    def _exchanges_s(self) -> float:
-        """Of a micro-batch. Half of the experts' all-to-all is taken to hide behind their products."""
+    def _model_parallel_s(self) -> float:
+        """Give a micro-batch's tensor- and expert-parallel communication. Matmuls hide half of the all-to-all."""
         model, moe, parallel = self._spec.model, self._spec.moe, self._spec.parallel
-        rows = self._tokens * model.hidden_size * self._bytes * self._passes
+        rows = self._tokens * model.hidden_size * self._bytes * self._recompute_factor
         seconds = self._ring_s(8 * model.num_layers * rows, parallel.tensor, parallel.tensor)
         if moe:
+            expert_ranks, _ = parallel.expert_sizes(moe)
             sent = 2 * self._expert_layers * moe.router_topk * rows / parallel.tensor
-            seconds += self._ring_s(sent, parallel.expert_sizes(moe)[0], parallel.tensor * parallel.expert)
+            seconds += self._ring_s(sent, expert_ranks, parallel.tensor * parallel.expert)
         return seconds
 
-    def _gradient_exchange_s(self) -> float:
-        """A node's workers share the traffic of a ring that leaves it."""
-        parallel, experts = self._spec.parallel, self._weights.experts
+    def _data_parallel_s(self) -> float:
+        """Give a step's time to reduce the gradients and gather the weights."""
+        parallel = self._spec.parallel
+        experts = self._weights.experts
         span = max(1, self._workers // parallel.pipeline)
-        ranks, side_by_side = span // parallel.tensor, max(1, self._per_node // parallel.tensor)
-        share = (
-            (FP32 + self._bytes) / parallel.tensor / parallel.pipeline / (side_by_side if span > self._per_node else 1)
-        )
-        dense = self._ring_s(share * (self._parameters - experts), max(1, ranks), span)
-        return dense + self._ring_s(share * experts / parallel.expert, max(1, ranks // parallel.expert), span)
+        ranks = span // parallel.tensor
+        # A node's workers share the traffic of a ring that leaves it.
+        sharing = max(1, self._per_node // parallel.tensor) if span > self._per_node else 1
+        per_weight = (FP32 + self._bytes) / parallel.tensor / parallel.pipeline / sharing
+        dense = self._ring_s(per_weight * (self._parameters - experts), max(1, ranks), span)
+        return dense + self._ring_s(per_weight * experts / parallel.expert, max(1, ranks // parallel.expert), span)
 
     def _update_s(self) -> float:
         parallel = self._spec.parallel
         owned = self._parameters / self._workers if parallel.distributed_optimizer else self._held / parallel.pipeline
-        return owned * _UPDATE_BYTES / (COPIES_REACH * self._hardware.bandwidth)
+        return owned * _UPDATE_BYTES / (BANDWIDTH_EFFICIENCY * self._hardware.bandwidth)
 
 
 def training_seconds(spec: JobSpec, workers: int, hardware: Hardware, per_node: int) -> float:
-    """Of all steps."""
+    """Give the modelled seconds of all of a job's steps."""
     total = 0.0
     for phase in spec.phase_schedule.phases:
         step = StepTime(phase.spec, workers, hardware, per_node)
