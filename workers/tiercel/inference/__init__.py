@@ -1,1 +1,1 @@
-"""What to do with a trained model: export it, evaluate it, and sample from it."""
+"""Exports a trained model, evaluates it, and samples from it."""

@@ -1,4 +1,4 @@
-"""What a run, an export or a Trainer's checkpoint says of its model, apart from the weights."""
+"""Reads all that a run, an export or a Trainer's checkpoint says of its model, apart from the weights."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -16,26 +16,31 @@ from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
 from tiercel.storage import Place
 
-_USUAL_SEQ_LENGTH = 2048
+_DEFAULT_SEQ_LENGTH = 2048
 
 
 class Described(NamedTuple):
+    """A trained model's architecture, tokenizer and generation settings."""
+
     model: ModelSpec
     moe: MoESpec | None
     tokenizer: Tokenizer | None
-    rules: TextRules  # settled, if there is a tokenizer
+    rules: TextRules  # with BOS and EOS filled in, if there is a tokenizer
     seq_length: int
-    tokenizer_settings: dict[str, Any]
-    generation: dict[str, Any]
+    tokenizer_settings: dict[str, Any]  # as in tokenizer_config.json
+    generation: dict[str, Any]  # as in generation_config.json
     data: DataSpec | None = None  # of a run
 
     def require_tokenizer(self) -> Tokenizer:
+        """Give the tokenizer, or raise an InputError if the model has none."""
         if self.tokenizer is None:
             raise InputError("this model came without a tokenizer; name one with --tokenizer")
         return self.tokenizer
 
     def chat_template(self) -> ChatTemplate:
-        if not (found := ChatTemplate.among(self.tokenizer_settings, self.require_tokenizer(), self.rules)):
+        """Give the chat template, or raise an InputError if the model cannot chat."""
+        found = ChatTemplate.among(self.tokenizer_settings, self.require_tokenizer(), self.rules)
+        if not found:
             raise InputError("this model has no chat template; tune it on chats, with a template in data.chat_template")
         if self.rules.special_tokens == "text":
             raise InputError(
@@ -44,55 +49,79 @@ class Described(NamedTuple):
         return found
 
     def end_of_turn(self) -> int | None:
-        """The special token that closes the assistant's turns, where the model has a template that works."""
+        """Find the special token that closes the assistant's turns, if the model has a usable chat template."""
         with suppress(InputError):
-            closing, added = self.chat_template().closing(), self.require_tokenizer().added_tokens()
-            return next((token for token, spelt in added.items() if spelt.strip() and closing.endswith(spelt)), None)
+            closing = self.chat_template().closing()
+            for token, text in self.require_tokenizer().added_tokens().items():
+                if text.strip() and closing.endswith(text):
+                    return token
         return None
 
     def end_tokens_in_chats(self) -> list[int]:
+        """List the tokens that stop a chat reply: the EOS tokens and the end-of-turn token."""
         return [token for token in dict.fromkeys([*self.end_tokens, self.end_of_turn()]) if token is not None]
 
     @property
     def end_tokens(self) -> list[int]:
-        """At which generation stops."""
+        """List the EOS tokens, at which generation stops."""
         named = self.generation.get("eos_token_id")
         found = [self.rules.eod_token_id, *(named if isinstance(named, list) else [named])]
         return [token for token in dict.fromkeys(found) if isinstance(token, int)]
 
 
 def _of_run(run: RunFolder, step: int | None) -> Described:
-    spec = (manifest := run.read_manifest()).spec
-    spec = spec.at(step or run.checkpoint().step) if spec.phases else spec
-    settings, rules = manifest.settings or NO_SETTINGS, TextRules.restore(spec.data.rules)
-    kept = tokenizer_settings(settings, spec.data.chat_template), settings["generation"], spec.data
-    return Described(spec.model, spec.moe, stored_tokenizer(run), rules, spec.batch.seq_length, *kept)
+    manifest = run.read_manifest()
+    spec = manifest.spec
+    if spec.phases:
+        spec = spec.at(step or run.checkpoint().step)
+    settings = manifest.settings or NO_SETTINGS
+    return Described(
+        model=spec.model,
+        moe=spec.moe,
+        tokenizer=stored_tokenizer(run),
+        rules=TextRules.restore(spec.data.rules),
+        seq_length=spec.batch.seq_length,
+        tokenizer_settings=tokenizer_settings(settings, spec.data.chat_template),
+        generation=settings["generation"],
+        data=spec.data,
+    )
 
 
 def _of_pretrained(folder: Place) -> Described:
     found = read_pretrained(folder)
-    tokenizer, length = load_tokenizer(found.tokenizer) if found.tokenizer else None, found.seq_length
-    kept = settings_beside(folder) if tokenizer else {}, generation_settings(folder)
+    tokenizer = load_tokenizer(found.tokenizer) if found.tokenizer else None
     return Described(
-        found.model, found.moe, tokenizer, TextRules.parse(found.rules), length or _USUAL_SEQ_LENGTH, *kept
+        model=found.model,
+        moe=found.moe,
+        tokenizer=tokenizer,
+        rules=TextRules.parse(found.rules),
+        seq_length=found.seq_length or _DEFAULT_SEQ_LENGTH,
+        tokenizer_settings=settings_beside(folder) if tokenizer else {},
+        generation=generation_settings(folder),
     )
 
 
+def _with_tokenizer(found: Described, name: str) -> Described:
+    """Use the named tokenizer, with its BOS, EOS and settings. A run's own chat template is kept."""
+    tokenizer = load_tokenizer(name)
+    if found.tokenizer and (difference := found.tokenizer.first_difference(tokenizer)):
+        raise InputError(f"--tokenizer is not the tokenizer of this model: {difference}; leave it out")
+    rules = found.rules.model_copy(update={"eod_token_id": None, "bos_token_id": None})
+    settings = tokenizer.settings()
+    if found.data and found.data.chat_template:
+        settings = settings | {"chat_template": found.tokenizer_settings["chat_template"]}
+    return found._replace(tokenizer=tokenizer, rules=rules, tokenizer_settings=settings)
+
+
 def describe(folder: Place, tokenizer_name: str | None = None, step: int | None = None) -> Described:
-    found = _of_run(run, step) if (run := RunFolder(folder)).exists() else _of_pretrained(folder)
+    """Describe the model in a run, an export or a Trainer's checkpoint. In a run, `step` chooses the phase."""
+    run = RunFolder(folder)
+    found = _of_run(run, step) if run.exists() else _of_pretrained(folder)
     if tokenizer_name:
-        rules = found.rules.model_copy(update={"eod_token_id": None, "bos_token_id": None})
-        tokenizer = load_tokenizer(tokenizer_name)
-        if found.tokenizer and (difference := found.tokenizer.first_difference(tokenizer)):
-            raise InputError(f"--tokenizer is not the tokenizer of this model: {difference}; leave it out")
-        own = (
-            {"chat_template": found.tokenizer_settings["chat_template"]}
-            if found.data and found.data.chat_template
-            else {}
-        )
-        found = found._replace(tokenizer=tokenizer, rules=rules, tokenizer_settings=tokenizer.settings() | own)
+        found = _with_tokenizer(found, tokenizer_name)
     if not found.tokenizer:
         return found
-    if found.tokenizer.vocabulary > (size := found.model.vocabulary):
+    size = found.model.vocabulary
+    if found.tokenizer.vocabulary > size:
         raise InputError(f"the tokenizer has {found.tokenizer.vocabulary} ids, and the model {size}; name its own")
     return found._replace(rules=settled(found.rules, found.tokenizer, of_a_model=True))

@@ -1,4 +1,4 @@
-"""Loss, perplexity and bits per byte on any source, and accuracy on a task, as a job's validation finds them."""
+"""Evaluates a model as a job's validation does: loss, perplexity and bits per byte on a source, accuracy on a task."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -29,11 +29,15 @@ from tiercel.training.batches import masked_labels
 from tiercel.training.validation import Scores, bits_per_byte
 
 _TOKENS_PER_BATCH = 8192
+_MAX_EXPONENT = 700  # math.exp overflows a little above this
+_LOSS, _TOKENS = 0, 1  # columns of `Scores.sums`
 
 
 class Evaluation(NamedTuple):
+    """A model's scores on one source."""
+
     source: str
-    tokens: int  # that count
+    tokens: int  # that the loss mask keeps
     loss: float
     perplexity: float
     bits_per_byte: float | None
@@ -41,6 +45,8 @@ class Evaluation(NamedTuple):
 
 
 class Accuracy(NamedTuple):
+    """A model's score on one multiple-choice task."""
+
     task: str
     questions: int
     accuracy: float
@@ -50,12 +56,13 @@ class Accuracy(NamedTuple):
 def _sums(
     griffin: Griffin, described: Described, samples: Iterator[Sample], buckets: int, advance: Callable[[int], None]
 ) -> Tensor:
-    """As `Scores` has them."""
-    tokenizer, device = described.tokenizer, griffin.embedding.weight.device
+    """Run the samples through the model, and give the sums of `Scores`, [buckets, 4]."""
+    tokenizer = described.tokenizer
+    device = griffin.embedding.weight.device
     token_bytes = tokenizer.token_bytes(described.model.vocabulary, described.rules) if tokenizer else None
     scores = Scores(buckets, token_bytes, device)
     while some := list(islice(samples, max(1, _TOKENS_PER_BATCH // described.seq_length))):
-        time = 1 + max(np.flatnonzero(sample["loss_mask"])[-1] for sample in some)
+        time = 1 + max(np.flatnonzero(sample["loss_mask"])[-1] for sample in some)  # the rest has no loss
         batch = {key: tensor[:, :time].to(device) for key, tensor in default_collate(some).items()}
         scores.add(batch, griffin(batch["input_ids"], batch["position_ids"], labels=masked_labels(batch)))
         advance(len(some) * described.seq_length)
@@ -63,8 +70,9 @@ def _sums(
 
 
 def _open(described: Described, source: str, reading: Reading, progress: Progress) -> tuple[Stream, int]:
-    """With the number of records that are too long."""
-    if is_tokenized(files := source_files(source, reading)):
+    """Open a source, tokenizing it if need be. Also give the number of records that are too long for a sample."""
+    files = source_files(source, reading)
+    if is_tokenized(files):
         opened = list(files[0].place.each(lambda file: TokenFile.open(file.place), files))
         return TokenStream(opened, described.model.vocabulary), 0
     template = described.chat_template() if reading.kind == "chat" else None
@@ -83,9 +91,15 @@ def _open(described: Described, source: str, reading: Reading, progress: Progres
 def evaluate(
     griffin: Griffin, described: Described, source: str, reading: Reading, max_tokens: int | None, progress: Progress
 ) -> Evaluation:
-    """Cut into samples as training would, but with the last, short one: every token but the first is predicted."""
-    (stream, too_long), length = _open(described, source, reading, progress), described.seq_length
-    if not (count := stream.count_samples(length, with_rest=True)):
+    """Evaluate a model on a source, or on its first `max_tokens` predicted tokens.
+
+    The source is cut into samples as for training, but the last, short one is kept: every token but the first is
+    predicted.
+    """
+    stream, too_long = _open(described, source, reading, progress)
+    length = described.seq_length
+    count = stream.count_samples(length, with_rest=True)
+    if not count:
         raise InputError(f"{source} has no token to predict; name a source with text")
 
     def samples() -> Iterator[Sample]:
@@ -94,7 +108,8 @@ def evaluate(
             sample = stream.sample(index, length, resets=described.rules.reset_at_documents, with_mask=True)
             mask = sample["loss_mask"] & (sample["loss_mask"].cumsum() <= left)
             yield sample | {"loss_mask": mask, "buckets": np.zeros(length, np.int64)}
-            if not (left := left - mask.sum()):
+            left -= mask.sum()
+            if not left:
                 return
 
     with progress(f"evaluating {source}", min(count * length, max_tokens or count * length)) as advance:
@@ -103,9 +118,10 @@ def evaluate(
 
 
 def _evaluation(source: str, sums: Tensor, too_long: int = 0) -> Evaluation:
-    summed_loss, tokens, *_ = sums.sum(0).tolist()
-    loss = summed_loss / tokens
-    return Evaluation(source, int(tokens), loss, math.exp(min(loss, 700)), bits_per_byte(sums), too_long)
+    totals = sums.sum(0).tolist()
+    loss = totals[_LOSS] / totals[_TOKENS]
+    perplexity = math.exp(min(loss, _MAX_EXPONENT))
+    return Evaluation(source, int(totals[_TOKENS]), loss, perplexity, bits_per_byte(sums), too_long)
 
 
 def evaluate_held_out(
@@ -114,27 +130,32 @@ def evaluate_held_out(
     """Repeat a run's validation of that step. The first result is its `val_loss`, and any others are by source."""
     manifest = run.read_manifest()
     phase = manifest.spec.phase_schedule.at(run.checkpoint(step).step)
-    data, length = phase.spec.data, described.seq_length
+    data = phase.spec.data
+    length = described.seq_length
     if not (data.validation or manifest.spec.phase_schedule.held_out_fraction):
         return []
-    phases = val_loss_phase(manifest.spec.phase_schedule, phase), phase
-    run_set, phase_set = (held_out_samples(manifest, run, each, length) for each in phases)
+    run_set = held_out_samples(manifest, run, val_loss_phase(manifest.spec.phase_schedule, phase), length)
+    phase_set = held_out_samples(manifest, run, phase, length)
 
     def score(samples: HeldOutSamples) -> Tensor:
         with progress("evaluating the held-out set", len(samples) * length) as advance:
             each = (samples[index] for index in range(len(samples)))
             return _sums(griffin, described, each, len(samples.held_out.samples), advance)
 
-    found = [_evaluation("val_loss", sums := score(run_set))]
+    sums = score(run_set)
+    found = [_evaluation("val_loss", sums)]
     if data.validation:
-        sums = (sums if phase_set == run_set else score(phase_set)) + score(replace(phase_set, in_val_loss=False))
+        if phase_set != run_set:
+            sums = score(phase_set)
+        sums = sums + score(replace(phase_set, in_val_loss=False))
         by_source = zip(data.validation, sums, strict=True)
-        found += [_evaluation(source.path, own[None]) for source, own in by_source if own[1]]
+        found += [_evaluation(source.path, own[None]) for source, own in by_source if own[_TOKENS]]
     return found
 
 
 def score_task(griffin: Griffin, described: Described, path: str, progress: Progress) -> Accuracy:
+    """Score a model on the multiple-choice task in a file."""
     task = read_task(path, described.require_tokenizer(), described.rules, described.seq_length)
     with progress(f"scoring {path}", len(task) * task.seq_length) as advance:
         sums = _sums(griffin, described, (task[index] for index in range(len(task))), task.choices, advance)
-    return Accuracy(task.name, len(task.answers), task.accuracy(sums[:, 0].numpy()))
+    return Accuracy(task.name, len(task.answers), task.accuracy(sums[:, _LOSS].numpy()))

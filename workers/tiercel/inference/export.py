@@ -1,7 +1,5 @@
-"""A checkpoint as safetensors. One file's weights are in memory at a time, and never the optimizer's state."""
+"""Exports a checkpoint as safetensors, with one file's weights in memory at a time and never the optimizer's state."""
 
-import json
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -17,19 +15,11 @@ from tiercel.checkpoints.format import Checkpoint
 from tiercel.checkpoints.manager import open_checkpoint
 from tiercel.checkpoints.tensors import CheckpointReader
 from tiercel.errors import InputError, RunFailed
-from tiercel.inference import configs, tokenizer_files
-from tiercel.inference.card import model_card
+from tiercel.inference import export_metadata as metadata
 from tiercel.inference.described import Described, describe
 from tiercel.model.loading import load_griffin
 from tiercel.model.weights import kind_of_tensor, tensor_name
-from tiercel.resolving.pretrained import (
-    EXPORT_FILE,
-    EXPORT_FORMAT,
-    GENERATION_FILE,
-    INDEX_FILE,
-    description,
-    read_pretrained,
-)
+from tiercel.resolving.pretrained import EXPORT_FILE, INDEX_FILE, read_pretrained
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.model import ModelSpec
 from tiercel.storage import OnDisk, Place, locate
@@ -38,21 +28,21 @@ from tiercel.storage.retry import use_long_retries
 DType = Literal["float32", "bfloat16"]
 
 _FILE_BYTES = 2**32
-_CHECKED_TOKENS, _CHECK_TOLERANCE = 64, 1e-3  # of the largest logit
+_CHECKED_TOKENS = 64
+_CHECK_TOLERANCE = 1e-3  # of the largest logit
 
 
 class Exported(NamedTuple):
+    """What an export has written, and how it compares with transformers."""
+
     step: int
-    obstacles: list[str]  # to transformers' own RecurrentGemma
+    obstacles: list[str]  # features that transformers' own RecurrentGemma lacks
     loads_in_transformers: bool
     difference: float | None  # from transformers' logits, where that was checked
 
 
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def _in_files(outlines: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def _split_into_files(outlines: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Group meta tensors into files of at most `_FILE_BYTES`. A larger tensor has a file of its own."""
     file: dict[str, Tensor] = {}
     for name, outline in outlines.items():
         if file and sum(each.nbytes for each in (*file.values(), outline)) > _FILE_BYTES:
@@ -63,23 +53,26 @@ def _in_files(outlines: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
 
 
 def _for_transformers(name: str, tensor: Tensor, model: ModelSpec) -> tuple[str, Tensor]:
+    """Give a tensor the name and shape that RecurrentGemma expects."""
     if kind := kind_of_tensor(name, model):
         tensor = tensor.view(kind.exported_shape(name, tuple(tensor.shape)))
     return tensor_name(name, model), tensor
 
 
 def _write_weights(
-    stored: CheckpointReader, model: ModelSpec, folder: Path, dtype: DType, *, is_huggingface: bool
+    stored: CheckpointReader, model: ModelSpec, folder: Path, dtype: DType, *, is_recurrent_gemma: bool
 ) -> Iterator[Path]:
     """Write the safetensors files, and yield each. A router's bias stays in fp32, as bf16 would round its steps."""
     outlines = {
         name: each.to(getattr(torch, dtype)) if each.is_floating_point() and not name.endswith("router.bias") else each
         for name, each in stored.weight_outlines().items()
     }
-    files, weight_map = list(_in_files(outlines)), {}
+    files = list(_split_into_files(outlines))
+    weight_map = {}
     for number, file in enumerate(files, 1):
-        stored.fill_weights(tensors := {name: torch.empty_like(each, device="cpu") for name, each in file.items()})
-        if is_huggingface:
+        tensors = {name: torch.empty_like(each, device="cpu") for name, each in file.items()}
+        stored.fill_weights(tensors)
+        if is_recurrent_gemma:
             tensors = dict(_for_transformers(name, tensor, model) for name, tensor in tensors.items())
         name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         save_file(tensors, folder / name, {"format": "pt"})
@@ -88,45 +81,27 @@ def _write_weights(
         yield folder / name
     if len(files) > 1:
         total = sum(outline.nbytes for outline in outlines.values())
-        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-def _write_descriptions(described: Described, folder: Path, step: int, config: dict[str, Any] | None) -> None:
-    tokenizer, special = described.tokenizer, tokenizer_files.special_ids(described)
-    own: dict[str, Any] = {"format": EXPORT_FORMAT, "step": step, "seq_length": described.seq_length}
-    own |= {"tokenizer": "bytes" if tokenizer and not tokenizer.definition else None, **described.rules.rules}
-    is_own = not config or "auto_map" in config
-    _write_json(folder / EXPORT_FILE, own | (description(described.model, described.moe) if is_own else {}))
-    if tokenizer:
-        (folder / "tokenizer.json").write_text(tokenizer_files.definition(described), encoding="utf-8")
-        _write_json(folder / "tokenizer_config.json", tokenizer_files.tokenizer_config(described))
-    if config:
-        _write_json(folder / "config.json", config | special)
-        _write_json(folder / GENERATION_FILE, described.generation | special)
-    if config and is_own:
-        shutil.copyfile(Path(__file__).with_name(name := f"{configs.MODELLING_MODULE}.py"), folder / name)
+        metadata.write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
 @torch.no_grad()
-def _difference_from_transformers(folder: Path, vocabulary: int, *, is_own: bool) -> float:
+def _difference_from_transformers(folder: Path, vocabulary: int, *, is_recurrent_gemma: bool) -> float:
+    """Load an export in Tiercel and in transformers, and give the largest difference in the logits. Raise if large."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     tokens = torch.randint(vocabulary, (1, _CHECKED_TOKENS), generator=torch.Generator().manual_seed(0))
-    ours, reader = load_griffin(locate(folder))(tokens), transformers.RecurrentGemmaForCausalLM
-    if is_own:  # the installed file, and not the folder's copy
-        reader = import_module(f"tiercel.inference.{configs.MODELLING_MODULE}").GriffinForCausalLM
-    theirs = reader.from_pretrained(folder, dtype=torch.float32)(tokens, use_cache=False).logits
+    ours = load_griffin(locate(folder))(tokens)
+    model_class = transformers.RecurrentGemmaForCausalLM
+    if not is_recurrent_gemma:  # the installed file, and not the folder's copy
+        model_class = import_module(f"tiercel.inference.{metadata.MODELLING_MODULE}").GriffinForCausalLM
+    theirs = model_class.from_pretrained(folder, dtype=torch.float32)(tokens, use_cache=False).logits
     difference = (ours - theirs).abs().max().item()
-    if not difference <= _CHECK_TOLERANCE * ours.abs().max():
+    if not difference <= _CHECK_TOLERANCE * ours.abs().max():  # NaN fails too
         raise RunFailed(
             f"transformers {transformers.__version__} differs by {difference:.1e} in the logits; --no-check skips this"
         )
     return difference
-
-
-def _is_taken(out: Place) -> bool:
-    return out.exists() or bool(out.files())
 
 
 @contextmanager
@@ -148,7 +123,7 @@ def _uploader(out: Place) -> Iterator[Callable[[Path], None]]:
 
 
 def _publish(draft: Path, out: Place, upload: Callable[[Path], None]) -> None:
-    """In a bucket, the files that make it a model come last."""
+    """Move the draft to `out`. In a bucket, the files that mark a folder as a model are uploaded last."""
     if isinstance(out, OnDisk):
         draft.rename(out.path)
         return
@@ -158,6 +133,7 @@ def _publish(draft: Path, out: Place, upload: Callable[[Path], None]) -> None:
 
 @contextmanager
 def _opened_checkpoint(run: RunFolder, step: int | None) -> Iterator[tuple[CheckpointReader, int]]:
+    """Open a run's checkpoint or a Trainer's, and give it with its step."""
     if run.exists():
         with run.reading_checkpoint(step) as checkpoint:
             yield open_checkpoint(checkpoint), checkpoint.step
@@ -166,7 +142,8 @@ def _opened_checkpoint(run: RunFolder, step: int | None) -> Iterator[tuple[Check
         raise InputError(f"{run} is exported already; name a run folder, or a Trainer's checkpoint")
     if step:
         raise InputError(f"{run} is one checkpoint, so it has no steps to choose from")
-    yield (stored := open_checkpoint(Checkpoint.at(run.place))), stored.step
+    stored = open_checkpoint(Checkpoint.at(run.place))
+    yield stored, stored.step
 
 
 def export(
@@ -179,10 +156,14 @@ def export(
     tokenizer: str | None = None,
     modelling_file: bool = False,
 ) -> Exported:
-    """`run` may also be a Trainer's checkpoint. `out` is a model only once it is whole."""
+    """Export a run's checkpoint, or a Trainer's, to a new folder. `out` loads as a model only once it is complete.
+
+    The format is transformers' RecurrentGemma where that can express the model, unless `modelling_file` is set.
+    With `check`, the logits are compared with transformers', if it is installed and can load the export.
+    """
     with _opened_checkpoint(run, step) as (stored, step):
         described = describe(run.place, tokenizer, step)
-        if _is_taken(out):
+        if out.exists() or out.files():
             raise InputError(f"{out} already exists; name a new or empty folder")
         return _export(stored, step, described, run, out, check=check, dtype=dtype, modelling_file=modelling_file)
 
@@ -198,24 +179,33 @@ def _export(
     dtype: DType,
     modelling_file: bool,
 ) -> Exported:
-    model, difference = described.model, None
-    obstacles = configs.obstacles(model, described.moe)
-    is_own = modelling_file or bool(obstacles)
-    config = configs.own_config(model, described.moe) if is_own else configs.recurrent_gemma_config(model)
+    model = described.model
+    obstacles = metadata.obstacles(model, described.moe)
+    is_recurrent_gemma = not (modelling_file or obstacles)
+    config: dict[str, Any] | None
+    if is_recurrent_gemma:
+        config = metadata.recurrent_gemma_config(model)
+    else:
+        config = metadata.modelling_file_config(model, described.moe)
     if modelling_file and not config:
         raise InputError("the modelling file has no installed blocks; leave out --modelling-file")
+    if config:
+        config["dtype"] = dtype
     use_long_retries()  # both stores have answered
     is_checked = check and bool(config) and bool(find_spec("transformers"))
+    difference = None
     try:
         with out.scratch() as scratch, _uploader(out) as upload:
-            (draft := Path(scratch, "draft")).mkdir()
-            _write_descriptions(described, draft, step, config and config | {"dtype": dtype})
-            (draft / "README.md").write_text(model_card(described, run, step, config), encoding="utf-8")
-            for file in _write_weights(stored, model, draft, dtype, is_huggingface=not is_own):
+            draft = Path(scratch, "draft")
+            draft.mkdir()
+            metadata.write_metadata(described, run, step, config, draft)
+            for file in _write_weights(stored, model, draft, dtype, is_recurrent_gemma=is_recurrent_gemma):
                 if out.is_remote and not is_checked:  # so that the local disk holds one file at a time
                     upload(file)
             if is_checked:
-                difference = _difference_from_transformers(draft, model.vocabulary, is_own=is_own)
+                difference = _difference_from_transformers(
+                    draft, model.vocabulary, is_recurrent_gemma=is_recurrent_gemma
+                )
             _publish(draft, out, upload)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; choose another folder") from None

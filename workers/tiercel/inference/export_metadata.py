@@ -1,0 +1,242 @@
+"""Writes an export's files other than its weights: the configs, the tokenizer, the modelling file and the card."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from tokenizers import processors
+
+from tiercel.data.chat import named_tokens
+from tiercel.data.encoding import tokenizer_for_rules
+from tiercel.inference.described import Described
+from tiercel.model.griffin import embedding_scale
+from tiercel.resolving.pretrained import EXPORT_FILE, EXPORT_FORMAT, FIXED_CONFIG, GENERATION_FILE, description
+from tiercel.runs.folder import RunFolder
+from tiercel.spec.costs import count_parameters
+from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
+
+MODELLING_MODULE = "modeling_griffin"
+
+# What the card may show of a spec, as it is meant to be published. Names, labels, paths and plug-ins' options stay out.
+_PUBLIC_SECTIONS = {"seed", "model", "moe", "precision", "batch", "optimizer", "train"}
+_PRIVATE_KEYS = {"model": {"init_from", "block_options"}, "optimizer": {"options"}}
+
+
+def write_json(path: Path, content: object) -> None:
+    """Write indented JSON, with a final newline."""
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_metadata(
+    described: Described, run: RunFolder, step: int, config: dict[str, Any] | None, folder: Path
+) -> None:
+    """Write all of an export but its weights. `config` is for config.json, or None if transformers cannot load it."""
+    tokenizer = described.tokenizer
+    special_ids = _special_ids(described)
+    is_recurrent_gemma = bool(config and "auto_map" not in config)
+    own = {
+        "format": EXPORT_FORMAT,
+        "step": step,
+        "seq_length": described.seq_length,
+        "tokenizer": "bytes" if tokenizer and not tokenizer.definition else None,
+        **described.rules.rules,
+    }
+    if not is_recurrent_gemma:
+        own |= description(described.model, described.moe)
+    write_json(folder / EXPORT_FILE, own)
+    if tokenizer:
+        (folder / "tokenizer.json").write_text(_tokenizer_json(described), encoding="utf-8")
+        write_json(folder / "tokenizer_config.json", _tokenizer_config(described))
+    if config:
+        write_json(folder / "config.json", config | special_ids)
+        write_json(folder / GENERATION_FILE, described.generation | special_ids)
+    if config and not is_recurrent_gemma:
+        name = f"{MODELLING_MODULE}.py"
+        shutil.copyfile(Path(__file__).with_name(name), folder / name)
+    (folder / "README.md").write_text(_model_card(described, run, step, config), encoding="utf-8")
+
+
+# ----- config.json
+
+
+def obstacles(model: ModelSpec, moe: MoESpec | None) -> list[str]:
+    """List the model's features that transformers' own RecurrentGemma cannot express."""
+    lacks = {
+        "experts": moe,
+        **{what: True for kind in model.kinds for what in kind.export_obstacles()},
+        "logits without a soft cap": not model.logits_soft_cap,
+        "unscaled embeddings": not model.scale_embeddings,
+        "an MLP without a gate": not model.gated_linear_unit,
+        "norms that are not zero-centred": not model.layernorm_zero_centered_gamma,
+        "a model without attention": not model.attends,
+    }
+    return [what for what, is_needed in lacks.items() if is_needed]
+
+
+def _sizes(model: ModelSpec) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": model.num_layers,
+        "hidden_size": model.hidden_size,
+        "num_attention_heads": model.num_attention_heads,
+        "num_key_value_heads": model.num_query_groups,
+        "vocab_size": model.vocabulary,
+        "logits_soft_cap": model.logits_soft_cap,
+    }
+
+
+def recurrent_gemma_config(model: ModelSpec) -> dict[str, Any]:
+    """Build the config for transformers' own RecurrentGemma."""
+    return {
+        **FIXED_CONFIG,
+        "architectures": ["RecurrentGemmaForCausalLM"],
+        **_sizes(model),
+        "intermediate_size": 2 * model.mlp_width,
+        "lru_width": model.lru_width,
+        "attention_window_size": model.window_size + 1,
+        "block_types": model.blocks if model.num_layers > 100 else model.block_pattern,  # it repeats them 100 times
+        "partial_rotary_factor": 0.5,
+        "rope_theta": model.rotary_base,
+        "pad_token_id": None,  # its default would freeze token 0's row
+    }
+
+
+def modelling_file_config(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any] | None:
+    """Build the config for the modelling file that comes with an export. Give None if it lacks one of the blocks."""
+    mixers = [model.kind_at(index).exported_mixer() for index in range(model.num_layers)]
+    if None in mixers:
+        return None
+    classes = {"AutoConfig": "GriffinConfig", "AutoModelForCausalLM": "GriffinForCausalLM"}
+    return {
+        "model_type": "tiercel_griffin",
+        "architectures": ["GriffinForCausalLM"],
+        "auto_map": {auto: f"{MODELLING_MODULE}.{name}" for auto, name in classes.items()},
+        **_sizes(model),
+        "mixers": mixers,
+        "intermediate_size": model.mlp_width,
+        "recurrent_width": model.lru_width,
+        "num_gate_blocks": model.gate_blocks,
+        "rotary_size": model.rotary_size,
+        "rotary_base": model.rotary_base,
+        "embedding_scale": embedding_scale(model),
+        "gated_linear_unit": model.gated_linear_unit,
+        "zero_centered_norms": model.layernorm_zero_centered_gamma,
+        "moe": _moe_config(model, moe) if moe else None,
+    }
+
+
+def _moe_config(model: ModelSpec, moe: MoESpec) -> dict[str, Any]:
+    return {
+        "layers": list(moe.layers(model)),
+        "num_experts": moe.num_experts,
+        "width": moe.expert_width(model),
+        "shared_width": moe.shared_expert_size,
+        "top_k": moe.router_topk,
+        "has_bias": moe.has_bias,
+        "normalizes": not moe.softmax_first,
+        "scale": moe.topk_scaling_factor or 1.0,
+    }
+
+
+# ----- The tokenizer, with which transformers must make the ids that the model was trained on
+
+
+def _tokenizer_json(described: Described) -> str:
+    """Give the text of tokenizer.json. Its post-processor adds only BOS, and only if training did."""
+    tokenizer = described.require_tokenizer()
+    built = tokenizer_for_rules(described.rules, tokenizer).build()
+    bos = described.rules.opening_token
+    prefix: list[str] = []
+    special_tokens: list[dict[str, Any]] = []
+    if bos is not None:
+        prefix = ["opening"]
+        special_tokens = [{"id": "opening", "ids": [bos], "tokens": [tokenizer.token(bos) or f"<{bos}>"]}]
+    single = [*prefix, "$A"]
+    pair = [*single, *prefix, "$B"]
+    built.post_processor = processors.TemplateProcessing(single, pair, special_tokens)
+    return built.to_str()
+
+
+def _tokenizer_config(described: Described) -> dict[str, Any]:
+    """Build tokenizer_config.json. transformers makes a special token of whatever it names, so it names no others."""
+    tokenizer, rules = described.require_tokenizer(), described.rules
+    added = tokenizer.added_tokens()
+    config: dict[str, Any] = {}
+    for key, value in described.tokenizer_settings.items():
+        if key.endswith("_special_tokens"):
+            config[key] = [token for token in value if token in added.values()] if isinstance(value, list) else []
+        elif not key.endswith("_token"):
+            config[key] = value
+    config |= named_tokens(tokenizer, rules, described.tokenizer_settings)
+    defaults = {"tokenizer_class": "PreTrainedTokenizerFast", "padding_side": "left"}
+    if "eos_token" in config:
+        defaults["pad_token"] = config["eos_token"]
+    reads_special = tokenizer_for_rules(rules, tokenizer).reads_special_tokens or described.end_of_turn() is not None
+    return {**defaults, **config, "split_special_tokens": not reads_special}
+
+
+def _special_ids(described: Described) -> dict[str, Any]:
+    """Give the ids of BOS, EOS and padding. Without a BOS of its own, a text begins with the EOS of the one before."""
+    rules, generation = described.rules, described.generation
+    stop_tokens = described.end_tokens_in_chats()
+    bos = rules.opening_token
+    if bos is None:
+        bos = generation.get("bos_token_id", rules.eod_token_id)
+    ids = {"bos_token_id": bos, "eos_token_id": stop_tokens if len(stop_tokens) > 1 else rules.eod_token_id}
+    if "pad_token_id" in generation:
+        ids["pad_token_id"] = generation["pad_token_id"]
+    return ids
+
+
+# ----- The model card
+
+
+def _facts(described: Described, run: RunFolder, step: int) -> Iterator[tuple[str, str]]:
+    yield "Parameters", f"{count_parameters(described.model, described.moe):,}"
+    if described.moe:
+        yield "Active for a token", f"{count_parameters(described.model, described.moe, active=True):,}"
+    yield "Steps", f"{step:,}"
+    if not run.exists():
+        return
+    yield "Tokens seen", f"{run.read_manifest().spec.phase_schedule.after(step).tokens:,}"
+    for key, title in (("loss", "Training loss"), ("val_loss", "Validation loss")):
+        if record := run.events.last_metrics(key, step):
+            yield title, f"{record[key]:.4f}, at step {record['step']:,}"
+
+
+def _public_spec(described: Described, run: RunFolder) -> str:
+    """Write the settings that are safe to publish as YAML. Phases are left out, as they may name data."""
+    if run.exists():
+        spec = run.read_manifest().spec.model_dump(mode="json", include=_PUBLIC_SECTIONS)
+    else:
+        sections = {"model": described.model, "moe": described.moe}
+        spec = {key: each.model_dump(mode="json") if each else None for key, each in sections.items()}
+    for section, private in _PRIVATE_KEYS.items():
+        if section in spec:
+            spec[section] = {key: value for key, value in spec[section].items() if key not in private}
+    return yaml.safe_dump(spec, sort_keys=False, default_flow_style=None, width=120)
+
+
+def _model_card(described: Described, run: RunFolder, step: int, config: dict[str, Any] | None) -> str:
+    """Give the text of README.md."""
+    if config:
+        trust = ", trust_remote_code=True" if "auto_map" in config else ""
+        usage = (
+            "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+            f"model = AutoModelForCausalLM.from_pretrained(FOLDER{trust})\n"
+            f"tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})"
+        )
+    else:
+        usage = "import tiercel  # with the packages of its blocks\n\nmodel = tiercel.load(FOLDER)"
+    parts = [
+        f"---\nlibrary_name: {'transformers' if config else 'tiercel'}\npipeline_tag: text-generation\n---",
+        "# A language model trained with Tiercel",
+        "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(described, run, step))]),
+        f"```python\n{usage}\n```",
+        "## Settings at the start of training",
+        f"```yaml\n{_public_spec(described, run)}```",
+    ]
+    return "\n\n".join(parts) + "\n"
