@@ -1,1 +1,1 @@
-"""`tiercel doctor`: does this machine compute what the references compute? Needs no Ray."""
+"""`tiercel doctor`: checks that the local hardware computes what the references do. It needs no Ray."""

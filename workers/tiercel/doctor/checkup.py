@@ -1,4 +1,4 @@
-"""What the doctor finds, and the checks that it runs on it."""
+"""Lists the installed packages and devices, and runs the checks that suit them."""
 
 import platform
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def _describe(device: torch.device) -> str:
 
 
 def fp8_choices() -> list[tuple[str, str]]:
-    """The back ends and recipes that this machine should be able to run."""
+    """List the FP8 back ends and recipes that this machine should be able to run."""
     on_gpu = bool(_gpus())
     if on_gpu and torch.cuda.get_device_capability() < FP8_CAPABILITY:
         return []
@@ -56,6 +56,7 @@ def fp8_choices() -> list[tuple[str, str]]:
 
 
 def inventory() -> dict[str, str]:
+    """Describe the versions, collective back ends, FP8 recipes and devices that are available."""
     collectives = {"gloo": dist.is_gloo_available(), "nccl": dist.is_nccl_available()}
     return {
         "python": platform.python_version(),
@@ -69,12 +70,13 @@ def inventory() -> dict[str, str]:
 def checks_of_kernels(
     device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False
 ) -> Iterator[Check]:
+    """Yield a check of each kernel against its reference, on one device and in one dtype."""
     for name, measure in kernel_checks(device, dtype, sizes, fp8=fp8).items():
         yield Check(name, str(device), MODES[dtype], measure, TOLERANCES[dtype])
 
 
 def run_checks() -> Iterator[Finding]:
-    """On the GPUs if there are any, and otherwise on the CPU."""
+    """Run the kernel and training checks on the GPUs if there are any, and otherwise on the CPU."""
     gpus = _gpus()
     if gpus and engine_is_installed():
         error = engine_load_error()
@@ -86,7 +88,7 @@ def run_checks() -> Iterator[Finding]:
     checks = [training.resume(mode) for mode in MODES.values()]
     if gpus:  # where jobs compile unless they say otherwise
         checks += training.compiled()
-    if len(gpus) > 2:  # two numbers have the same sum in either order
+    if len(gpus) > 2:  # the order of a reduction matters only with more than two ranks
         checks.append(TrainingChecks("gpu", workers=len(gpus)).resume("bf16-mixed"))
     for backend, recipe in fp8_choices():
         checks += training.fp8(backend, recipe)

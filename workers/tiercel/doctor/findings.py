@@ -1,4 +1,4 @@
-"""A check, and what came of it."""
+"""A check, and its result."""
 
 import traceback
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from tiercel.errors import as_failure, is_unexplained
 
 
 class Finding(NamedTuple):
+    """The result of one check."""
+
     check: str
     device: str
     precision: str
@@ -16,16 +18,19 @@ class Finding(NamedTuple):
 
 
 class Check(NamedTuple):
+    """A measurement of a numerical error, and the largest error that passes."""
+
     name: str
     device: str
     precision: str
-    measure: Callable[[], float]  # gives an error
+    measure: Callable[[], float]  # gives the error
     limit: float
 
     def examine(self) -> Finding:
+        """Run the check. An exception becomes a failed finding."""
         try:
             error = self.measure()
-        except Exception as failure:  # a check that crashes is a finding, and the others still run
+        except Exception as failure:  # so that the other checks still run
             if is_unexplained(failure):
                 traceback.print_exc()
             return Finding(self.name, self.device, self.precision, False, str(as_failure(failure)))
