@@ -1,4 +1,4 @@
-"""Takes this machine's Ray node out of use. Jobs on it notice, save and go elsewhere."""
+"""Drains the local Ray node. Jobs on it notice, save a checkpoint and move elsewhere."""
 
 import os
 import time
@@ -7,31 +7,32 @@ import psutil
 
 from tiercel.errors import InputError
 
-_HEAD_ANSWERS_WITHIN_S = 20
+_GCS_TIMEOUT_S = 20
 
 
 def drain_this_node(seconds: int) -> bool:
-    """Gives whether the node was empty in time. Ray ends a draining node as soon as nothing runs on it."""
+    """Drain the local Ray node, and tell whether it emptied in time. Ray ends it once nothing runs on it."""
     from ray._raylet import GcsClient
     from ray.core.generated.autoscaler_pb2 import DrainNodeReason
     from ray.core.generated.gcs_pb2 import GcsNodeInfo
     from ray.exceptions import RpcError
 
-    if not (address := os.environ.get("RAY_ADDRESS")):
+    address = os.environ.get("RAY_ADDRESS")
+    if not address:
         raise InputError("RAY_ADDRESS: set it to the head's HOST:6379, as KubeRay does")
     gcs = GcsClient(address=address)
     own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
 
-    def living() -> list[bytes]:
+    def alive_nodes() -> list[bytes]:
         try:
-            nodes = gcs.get_all_node_info(timeout=_HEAD_ANSWERS_WITHIN_S).values()
+            nodes = gcs.get_all_node_info(timeout=_GCS_TIMEOUT_S).values()
         except RpcError:  # the head has gone, and its jobs with it
             return []
         return [node.node_id for node in nodes if node.node_manager_address in own and node.state == GcsNodeInfo.ALIVE]
 
     deadline = time.time() + seconds
-    for node in living():
+    for node in alive_nodes():
         gcs.drain_node(node.hex(), DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "tiercel drain", int(deadline * 1000))
-    while living() and time.time() < deadline:
+    while alive_nodes() and time.time() < deadline:
         time.sleep(1)
-    return not living()
+    return not alive_nodes()

@@ -1,4 +1,4 @@
-"""A Ray for this machine alone, which connects to nothing but loopback."""
+"""Runs a private, single-node Ray cluster, which connects to nothing but loopback."""
 
 import logging
 import os
@@ -22,7 +22,9 @@ _MAX_TEMP_PATH = 20  # characters; Ray adds about 85 to reach its Unix sockets, 
 
 
 class PrivateRay(NamedTuple):
-    address: str
+    """How to reach a private Ray cluster."""
+
+    address: str  # of its GCS
     jobs_url: str
     token: str
     logs: str  # the folder
@@ -38,8 +40,11 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
     # Unless this file exists, Ray asks the cloud metadata services who it is, even with statistics off.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     command = [sys.executable, "-P", "-m", janitor.__name__, str(scratch)]
-    sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
-    home, token = str(Path.home()), secrets.token_hex(32)
+    janitor_process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    )
+    home = str(Path.home())
+    token = secrets.token_hex(32)
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
         {**LOOPBACK_INTERFACES, janitor.MARK: str(scratch)},
@@ -70,13 +75,14 @@ def private_ray(*, log_to_driver: bool) -> Iterator[PrivateRay]:
         yield PrivateRay(address, f"http://{context.dashboard_url}", token, str(scratch / "session_latest" / "logs"))
     finally:
         ray.shutdown()
-        sweeper.communicate()
+        janitor_process.communicate()  # closes its standard input, and waits for the cleanup
 
 
 def remove_closed_logs(logs: Path, older_than_s: float) -> None:
     """Remove the logs of this process's Ray that nothing writes any more. Ray would keep those of every job."""
     in_use: set[str] = set()
-    for process in (own := psutil.Process(), *own.children(recursive=True)):
+    own = psutil.Process()
+    for process in (own, *own.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             in_use.update(file.path for file in process.open_files() if file.mode != "r")
     for file in logs.resolve().rglob("*"):

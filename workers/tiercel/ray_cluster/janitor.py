@@ -15,14 +15,15 @@ MARK = "TIERCEL_PRIVATE_RAY"  # in the environment of everything that descends f
 
 def _belongs(process: psutil.Process, scratch: str) -> bool:
     with suppress(psutil.Error, OSError):
-        # A worker overwrites its environment with its title, but its output still goes to that Ray's logs.
-        return process.environ().get(MARK) == scratch or Path(f"/proc/{process.pid}/fd/2").readlink().is_relative_to(
-            scratch
-        )
+        if process.environ().get(MARK) == scratch:
+            return True
+        # A worker overwrites its environment with its title, but its stderr still goes to that Ray's logs.
+        return Path(f"/proc/{process.pid}/fd/2").readlink().is_relative_to(scratch)
     return False
 
 
 def sweep(scratch: str) -> None:
+    """Kill every process of the private Ray whose temporary folder is `scratch`, and remove the folder."""
     while left := [process for process in psutil.process_iter() if _belongs(process, scratch)]:
         for process in left:
             with suppress(psutil.Error):

@@ -1,6 +1,7 @@
-"""A service's eyes on a Ray cluster, and its way to ask for nodes, neither of which Ray offers over HTTP.
+"""The cluster monitor: it reports a Ray cluster's state to a service, and requests nodes for it.
 
-It runs as a Ray job whose argument is the gangs to ask for, and prints a report whenever that has changed.
+Ray offers neither over HTTP, so this runs as a Ray job. Its argument is the gangs to request, and it prints a report
+whenever the state has changed.
 """
 
 import json
@@ -20,26 +21,32 @@ OWNER = "tiercel_service"  # the key in a Ray job's metadata that names its serv
 LIFETIME_S = 900  # so that the requests of a service that was killed do not stand for ever
 _MARKER = "tiercel-report "
 _POLL_S = 0.4
-_STEADY_LOOKS = 3  # room that changes hands looks for a moment as if a stranger had it
+# Resources that pass between our jobs seem for a moment to be someone else's, so `taken` is a minimum over polls.
+_DEBOUNCE_POLLS = 3
 _COUNTED = ("CPU", "GPU")
 
 
 class Report(NamedTuple):
+    """The cluster's state, as the monitor prints it. `nodes`, `free` and `taken` have an entry for each node."""
+
     nodes: list[dict[str, float]]  # without those that are being drained
     free: list[dict[str, float]]
     taken: list[dict[str, float]]  # by other people's jobs
     replies: dict[Gang, Reply]
     has_autoscaler: bool
-    has_engine: bool
+    has_engine: bool  # Transformer Engine is installed
     head_is_draining: bool
 
     def as_line(self) -> str:
+        """Serialize the report as one marked line of JSON."""
         return _MARKER + json.dumps({**self._asdict(), "replies": list(self.replies.items())}, sort_keys=True)
 
     @classmethod
     def newest_in(cls, output: str) -> Self | None:
-        whole_lines = reversed(output.split("\n")[:-1])
-        if not (line := next((line for line in whole_lines if line.startswith(_MARKER)), None)):
+        """Parse the last complete report in a monitor's output, if there is one."""
+        whole_lines = output.split("\n")[:-1]
+        line = next((line for line in reversed(whole_lines) if line.startswith(_MARKER)), None)
+        if not line:
             return None
         found = json.loads(line.removeprefix(_MARKER))
         replies = {Gang(*gang): Reply(Answer(*answer), room) for gang, (answer, room) in found["replies"]}
@@ -47,31 +54,37 @@ class Report(NamedTuple):
 
 
 def as_argument(gangs: Mapping[Gang, int]) -> str:
+    """Serialize the copies wanted of each gang as the monitor's command-line argument."""
     return json.dumps(sorted(gangs.items()))
 
 
 def _taken_by_others(node: Node, owner: str) -> dict[str, float]:
+    """Give the CPUs and GPUs in use on a node that no placement group of this service holds."""
     ours = [held for group, held in node.held.items() if submitted_with(group).get(OWNER) == owner]
     in_use = {name: node.total.get(name, 0) - node.free.get(name, 0) for name in _COUNTED}
     return {name: max(0, round(used - sum(held.get(name, 0) for held in ours), 4)) for name, used in in_use.items()}
 
 
-def _report_for(gangs: Mapping[Gang, int]) -> None:
+def _monitor(gangs: Mapping[Gang, int]) -> None:
+    """Request the gangs and print reports, until the monitor's lifetime is over or the head drains."""
     import ray
 
     ray.init(logging_level=logging.WARNING, log_to_driver=False)
-    owner, has_engine = job_metadata(ray.get_runtime_context().get_job_id())[OWNER], engine_is_installed()
-    observer, requests, printed = Observer(), NodeRequests(), None
-    looks: deque[dict[str, dict[str, float]]] = deque(maxlen=_STEADY_LOOKS)
+    owner = job_metadata(ray.get_runtime_context().get_job_id())[OWNER]
+    has_engine = engine_is_installed()
+    observer = Observer()
+    requests = NodeRequests()
+    printed = None
+    polls: deque[dict[str, dict[str, float]]] = deque(maxlen=_DEBOUNCE_POLLS)  # what others have taken, by node
     ends_at = time.monotonic() + LIFETIME_S
     while time.monotonic() < ends_at:
         view = observer.look()
-        looks.append({node.id: _taken_by_others(node, owner) for node in view.staying})
+        polls.append({node.id: _taken_by_others(node, owner) for node in view.staying})
         report = Report(
             nodes=[node.total for node in view.staying],
             free=[{name: node.free.get(name, 0) for name in _COUNTED} for node in view.staying],
             taken=[
-                {name: min(look[node.id][name] for look in looks if node.id in look) for name in _COUNTED}
+                {name: min(poll[node.id][name] for poll in polls if node.id in poll) for name in _COUNTED}
                 for node in view.staying
             ],
             replies=requests.update(gangs, view),
@@ -79,12 +92,13 @@ def _report_for(gangs: Mapping[Gang, int]) -> None:
             has_engine=has_engine,
             head_is_draining=any(node.is_head and node.is_draining for node in view.nodes),
         )
-        if report != printed and (len(looks) == _STEADY_LOOKS or report.head_is_draining):
-            print((printed := report).as_line(), flush=True)
-        if report.head_is_draining:  # which ends only once nothing runs on it
+        if report != printed and (len(polls) == _DEBOUNCE_POLLS or report.head_is_draining):
+            print(report.as_line(), flush=True)
+            printed = report
+        if report.head_is_draining:  # a draining node ends only once nothing runs on it
             return
         time.sleep(_POLL_S)
 
 
 if __name__ == "__main__":
-    _report_for({Gang(*gang): copies for gang, copies in json.loads(sys.argv[1])})
+    _monitor({Gang(*gang): copies for gang, copies in json.loads(sys.argv[1])})
