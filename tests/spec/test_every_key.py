@@ -38,7 +38,7 @@ ELSEWHERE = {
     "service/test_placement.py": "priority workers.cpus workers.accelerator",
     "service/test_trackers.py": "trackers",
     "spec/test_validation.py": "model.preset",
-    "phases/test_course.py": "phases optimizer.warmup_from_step",
+    "phases/test_schedule.py": "phases optimizer.warmup_from_step",
     "phases/test_extension.py": "optimizer.decay_from",
     "data/test_overlap.py": "data.allow_overlap",
     "training/test_divergence.py": "train.on_divergence",
