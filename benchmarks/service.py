@@ -29,7 +29,11 @@ from tiercel_service.jobs.ingest import ingest
 from tiercel_service.jobs.records import enqueue, new_job
 from tiercel_service.settings import Settings
 
-JOBS, QUEUED, STEPS, STREAMS, REQUESTS, STEP_S = 10_000, 1000, 1_000_000, 200, 300, 0.2
+JOBS, QUEUED = 10_000, 1000
+STEPS = 1_000_000
+STREAMS = 200
+REQUESTS = 300  # of each kind
+STEP_S = 0.2  # of the live job
 SPIKES = random.Random(0).sample(range(1000, STEPS - 1000, 5000), 20)
 TOKEN = "benchmark"
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
@@ -49,7 +53,8 @@ UNTIL_DRAWN = """async () => {
 
 
 def record(step: int) -> dict:
-    loss = 2 + 8 / step**0.3 + random.gauss(0, 0.02) + 3 * (step in SPIKES)
+    """Make up a step's metrics."""
+    loss = 2 + 8 / step**0.3 + random.gauss(0, 0.02) + (3 if step in SPIKES else 0)
     counts = {"workers": 8, "global_batch_size": 8, "consumed_samples": 8 * step, "consumed_tokens": 8192 * step}
     rates = {"lr": 3e-4, "grad_norm": random.uniform(0.2, 0.3), "tokens_per_second": random.gauss(4e5, 1e3), "mfu": 0.4}
     rest = {"skipped": False, "data_hash": f"{step:016x}", "peak_memory_bytes": 2**35}
@@ -58,7 +63,7 @@ def record(step: int) -> dict:
 
 
 def fill(settings: Settings) -> tuple[str, str]:
-    """Gives the long job and the live one."""
+    """Fill the database, and return the ids of the long job and the live one."""
     database, spec = Database(settings.resolve_database_url()), JobSpec.parse(SPEC)
     with database.writing() as session:
         jobs = [enqueue(session, new_job("admin", None, None), spec) for _ in range(JOBS)]
@@ -77,6 +82,7 @@ def fill(settings: Settings) -> tuple[str, str]:
 
 
 def step_for_ever(folder: RunFolder) -> None:
+    """Append a step every `STEP_S`, as a driver would."""
     with folder.writing() as events:
         for step in range(1, STEPS):
             events.append("metrics", **record(step))
@@ -84,7 +90,7 @@ def step_for_ever(folder: RunFolder) -> None:
 
 
 def subscribe(port: int, job: str, stop: "multiprocessing.Event", results: "multiprocessing.Queue") -> None:
-    """Raw sockets, so that the readers' own cost stays out of the figure. One more reads nothing until the end."""
+    """Follow a job on raw sockets, which keep the readers' cost out of the figure. One reads only at the end."""
 
     async def stream(*, is_slow: bool) -> tuple[list[int], list[float]]:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -96,9 +102,9 @@ def subscribe(port: int, job: str, stop: "multiprocessing.Event", results: "mult
         steps, delays, opened = [], [], time.time()
         while True:
             if (line := await reader.readline()).startswith(b'data: {"step"'):
-                data = json.loads(line[6:])
+                data = json.loads(line.removeprefix(b"data: "))
                 steps.append(data["step"])
-                if data["time"] > opened + 2 * (not is_slow):
+                if data["time"] > opened + (0 if is_slow else 2):
                     delays.append(time.time() - data["time"])
                     if stop.is_set():
                         return steps, delays
@@ -110,14 +116,17 @@ def subscribe(port: int, job: str, stop: "multiprocessing.Event", results: "mult
 
 
 def report(name: str, seconds: list[float]) -> None:
+    """Print a row with the median and the 99th percentile."""
     print(f"| {name} | {np.median(seconds) * 1e3:.0f} ms | {np.percentile(seconds, 99) * 1e3:.0f} ms |")
 
 
 def timed(name: str, request: Callable[[], httpx.Response], count: int = REQUESTS) -> None:
+    """Repeat a request, and report its latency."""
     report(name, [request().raise_for_status().elapsed.total_seconds() for _ in range(count)])
 
 
 def measure(url: str, long: str, live: RunFolder) -> None:
+    """Time the requests while the streams are open, and check that no spike or step is lost."""
     stop, results = multiprocessing.Event(), multiprocessing.Queue()
     stepper = multiprocessing.Process(target=step_for_ever, args=(live,), daemon=True)
     stepper.start()
@@ -140,7 +149,7 @@ def measure(url: str, long: str, live: RunFolder) -> None:
 
 
 def open_in_dashboard(url: str, job: str) -> float:
-    """Seconds until the charts are drawn, in a browser with an empty cache."""
+    """Time the seconds until the charts are drawn, in a browser with an empty cache."""
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.add_init_script(f"sessionStorage.setItem('token', '{TOKEN}')")
@@ -151,6 +160,7 @@ def open_in_dashboard(url: str, job: str) -> float:
 
 
 def main() -> None:
+    """Fill a temporary home, serve it, and print the table."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "text.txt").write_text("text")
         settings = Settings(home=Path(scratch, "home"), database_url=None)

@@ -31,8 +31,9 @@ from tiercel_service.shapes import (
     Token,
 )
 
-_RECONNECT_FOR_S, _RECONNECT_EVERY_S = 300, 0.5
-_MAY_PASS = (429, 502, 503, 504)  # the service is at a limit, or is restarting behind a proxy
+_RECONNECT_FOR_S = 300
+_RECONNECT_EVERY_S = 0.5
+_TRANSIENT_STATUSES = (429, 502, 503, 504)  # the service is at a limit, or is restarting behind a proxy
 _Result = TypeVar("_Result")
 _SLOW = httpx.Timeout(60, read=3600)
 
@@ -46,16 +47,18 @@ class ServiceError(RuntimeError):
 
 
 class Client:
-    """`url` and `token` default to TIERCEL_URL and TIERCEL_TOKEN, or the token file under TIERCEL_HOME.
+    """A connection to a Tiercel service.
 
-    A bad spec raises a ValueError that lists its problems; any other refusal raises `Client.Error`.
+    `url` and `token` default to TIERCEL_URL and TIERCEL_TOKEN, or the token file under TIERCEL_HOME. A bad spec raises
+    a ValueError that lists its problems; any other refusal raises `Client.Error`.
     """
 
     Error = ServiceError
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         settings = Settings()
-        self._url, self._was_reached = url or settings.url, False
+        self._url = url or settings.url
+        self._was_reached = False
         token = token or settings.find_token()
         try:
             base = httpx.URL(self._url if "://" in self._url else f"http://{self._url}")
@@ -76,17 +79,19 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Close the connections."""
         self._http.close()
 
     def plan(self, spec: Any, **query: str | float) -> Record:
-        """`query` is that of the route, such as `gpu="h100"`."""
+        """Show what a spec would do, need and cost. `query` is that of `POST /plans`, such as `gpu="h100"`."""
         return self._post("/plans", _document(spec), params=query)
 
     def submit(self, spec: Any, *, idempotency_key: str | None = None) -> Job:
-        """`spec` is a `JobSpec` or a mapping. Relative paths start at the service's first data root."""
+        """Queue a job from a `JobSpec` or a mapping. Relative paths start at the service's first data root."""
         return self._post("/jobs", _document(spec), idempotency_key)
 
     def job(self, job_id: str) -> Job:
+        """Fetch a job."""
         return self._json("GET", _job_path(job_id))
 
     def jobs(
@@ -98,15 +103,16 @@ class Client:
         parent: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> Iterator[Job]:
-        """Newest first."""
+        """Iterate over the jobs that match all the filters, newest first."""
         label = [f"{key}={value}" for key, value in (labels or {}).items()]
         return self._pages("/jobs", "jobs", state=state, name=name, owner=owner, parent=parent, label=label)
 
     def pause(self, job_id: str) -> Job:
+        """Pause a job. A running one is `stopping` until it has saved."""
         return self._json("POST", _job_path(job_id, "/pause"))
 
     def resume(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Job:
-        """`overrides` is part of a spec, nested or with dotted keys."""
+        """Queue a paused or failed job again. `overrides` is part of a spec, nested or with dotted keys."""
         return self._post(_job_path(job_id, "/resume"), {"overrides": dict(overrides or {})})
 
     def branch(
@@ -117,16 +123,17 @@ class Client:
         *,
         idempotency_key: str | None = None,
     ) -> Job:
-        """A new job from that step's checkpoint, by default the newest."""
+        """Queue a new job from that step's checkpoint, by default the newest."""
         return self._post(
             _job_path(job_id, "/branch"), {"step": step, "overrides": dict(overrides or {})}, idempotency_key
         )
 
     def preview(self, job_id: str, step: int | None = None, overrides: Mapping[str, Any] | None = None) -> Record:
-        """What a branch or a resume with those overrides would do."""
+        """Show what a branch or a resume with those overrides would do."""
         return self._post(_job_path(job_id, "/preview"), {"step": step, "overrides": dict(overrides or {})})
 
     def cancel(self, job_id: str) -> Job:
+        """Cancel a job. A running one is `stopping` until it has saved."""
         return self._json("POST", _job_path(job_id, "/cancel"))
 
     def delete(self, job_id: str, *, force: bool = False) -> Job:
@@ -147,16 +154,19 @@ class Client:
         return self._json("GET", _job_path(job_id, "/history"))
 
     def checkpoints(self, job_id: str) -> list[Checkpoint]:
+        """List a job's checkpoints, oldest first."""
         return self._json("GET", _job_path(job_id, "/checkpoints"))["checkpoints"]
 
     def pin(self, job_id: str, step: int) -> list[Checkpoint]:
+        """Keep that step's checkpoint from being pruned, and list the checkpoints."""
         return self._json("PUT", _job_path(job_id, f"/checkpoints/{step:d}/pin"))["checkpoints"]
 
     def unpin(self, job_id: str, step: int) -> list[Checkpoint]:
+        """Unpin that step's checkpoint, and list the checkpoints."""
         return self._json("DELETE", _job_path(job_id, f"/checkpoints/{step:d}/pin"))["checkpoints"]
 
     def changes(self, job_id: str) -> list[Record]:
-        """Who has done what to it."""
+        """List who has done what to a job, oldest first."""
         return self._json("GET", _job_path(job_id, "/changes"))["changes"]
 
     def metrics(
@@ -172,8 +182,8 @@ class Client:
         return self._pages(path, "metrics", attempt=attempt, from_step=from_step, to_step=to_step)
 
     def trends(self, job_id: str, *, points: int = 1000, from_step: int = 1, to_step: int | None = None) -> Record:
-        """Each metric's mean and extremes, in stretches of steps."""
-        query = {"points": points, "from_step": from_step} | ({"to_step": to_step} if to_step else {})
+        """Fetch each metric's mean and extremes, in at most about `points` buckets of steps."""
+        query = {"points": points, **_step_range(from_step, to_step)}
         return self._json("GET", _job_path(job_id, "/trends"), params=query)
 
     def submit_sweep(
@@ -186,47 +196,62 @@ class Client:
         overrides: Mapping[str, Any] | None = None,
         idempotency_key: str | None = None,
     ) -> Sweep:
-        """From a `spec`, or from the checkpoint of `job` at `step`. `grid` has the values of each dotted key."""
+        """Queue a job for each point of `grid`, which has the values of each dotted key.
+
+        The jobs start from a `spec`, or from the checkpoint of `job` at `step`.
+        """
         origin = {"spec": None if spec is None else _document(spec), "job": job, "step": step}
         return self._post(
             "/sweeps", {**origin, "overrides": dict(overrides or {}), "grid": dict(grid)}, idempotency_key
         )
 
     def sweep(self, sweep_id: str) -> Sweep:
+        """Fetch a sweep, with its jobs in the order of their ranking."""
         return self._json("GET", f"/sweeps/{_segment(sweep_id)}")
 
     def sweeps(self) -> Iterator[Sweep]:
+        """Iterate over the sweeps, newest first."""
         return self._pages("/sweeps", "sweeps")
 
     def pause_sweep(self, sweep_id: str) -> Sweep:
+        """Pause each job of a sweep whose state allows it."""
         return self._json("POST", f"/sweeps/{_segment(sweep_id)}/pause")
 
     def resume_sweep(self, sweep_id: str) -> Sweep:
+        """Queue a sweep's paused jobs, and those that failed before their first step."""
         return self._json("POST", f"/sweeps/{_segment(sweep_id)}/resume")
 
     def cancel_sweep(self, sweep_id: str) -> Sweep:
+        """Cancel each job of a sweep that has not ended."""
         return self._json("POST", f"/sweeps/{_segment(sweep_id)}/cancel")
 
     def delete_sweep(self, sweep_id: str, *, force: bool = False) -> Sweep:
+        """Delete all of a sweep's jobs, or none. A pin needs `force`."""
         return self._json("DELETE", f"/sweeps/{_segment(sweep_id)}", params={"force": force}, timeout=_SLOW)
 
     def me(self) -> Record:
+        """Fetch the token's user, role and limits."""
         return self._json("GET", "/me")
 
     def limits(self) -> list[Record]:
+        """List all the limits that have been set."""
         return self._json("GET", "/limits")["limits"]
 
     def limit(self, user: str) -> Record:
+        """Fetch the limits that hold for a user: their own, or else everyone's."""
         return self._json("GET", f"/limits/{_segment(user)}")
 
     def set_limit(self, user: str, *, max_workers: int | None = None, max_priority: int | None = None) -> Record:
+        """Replace both of a user's limits. None is no limit, and the user `*` is everyone without their own."""
         limit = {"max_workers": max_workers, "max_priority": max_priority}
         return self._json("PUT", f"/limits/{_segment(user)}", json=limit)
 
     def remove_limit(self, user: str) -> Record:
+        """Remove a user's own limits, and return those that hold from now on."""
         return self._json("DELETE", f"/limits/{_segment(user)}")
 
     def usage(self, *, days: int | None = None) -> list[Record]:
+        """List each user's usage over the last `days` in UTC, or over all time."""
         return self._json("GET", "/usage", params={"days": days} if days else {})["usage"]
 
     def export(self, job_id: str, file: str | os.PathLike[str], *, step: int | None = None) -> None:
@@ -238,48 +263,54 @@ class Client:
             _require_whole_tar(Path(file))
 
     def cluster(self) -> Record:
+        """Fetch the cluster's resources and the queue."""
         return self._json("GET", "/cluster")
 
     def create_token(self, user: str, role: RoleName = "user") -> IssuedToken:
+        """Make a token for a user. Only this answer has its secret."""
         return self._post("/tokens", {"user": user, "role": role})
 
     def tokens(self) -> list[Token]:
+        """List all tokens, without their secrets."""
         return self._json("GET", "/tokens")["tokens"]
 
     def revoke_token(self, token_id: str, *, jobs: Literal["pause", "cancel"] | None = None) -> RevokedToken:
-        """The answer lists its user's jobs that have not ended; `jobs` stops them."""
+        """Revoke a token, and list its user's jobs that have not ended. `jobs` pauses or cancels them."""
         return self._json("DELETE", f"/tokens/{_segment(token_id)}", params={"jobs": jobs} if jobs else {})
 
     def capacity(self, job_id: str, *, from_step: int = 1, to_step: int | None = None) -> Record:
-        """What other capacity factors would have dropped and wasted in those steps."""
-        steps = {"from_step": from_step} | ({"to_step": to_step} if to_step else {})
-        return self._json("GET", _job_path(job_id, "/capacity"), params=steps)
+        """Show what other MoE capacity factors would have dropped and wasted in those steps."""
+        return self._json("GET", _job_path(job_id, "/capacity"), params=_step_range(from_step, to_step))
 
     def samples(self, job_id: str, step: int) -> Record:
-        """The text, source and document of each sample of a step."""
+        """Fetch the text, source and document of each sample of a step."""
         return self._json("GET", _job_path(job_id, f"/steps/{step:d}/samples"))
 
     def logs(self, job_id: str) -> str:
+        """Fetch what the job's driver and workers have printed."""
         with self._request("GET", _job_path(job_id, "/logs")) as response:
             return response.read().decode(errors="replace")
 
     def events(self, job_id: str, *, after: str | None = None) -> Iterator[Event]:
-        """Every event from the start, or after the one with that id, until the job ends. Outlasts a restart."""
+        """Yield a job's events from the start, or after that id, until it ends. It reconnects after a restart."""
         had_finished = has_begun = False
         try:
             while True:
-                began_after, stream = after, despite_restarts(self, self._open_events, job_id, after)
+                began_after = after
+                stream = despite_restarts(self, self._open_events, job_id, after)
                 has_begun = True
                 with closing(stream), suppress(httpx.TransportError):
                     for event in EventSource(stream).iter_sse():
                         if event.retry:
                             raise httpx.ReadError("the service is shutting down")
                         if event.data:  # a keep-alive has none
-                            yield Event(after := event.id, event.event, event.json())
+                            after = event.id
+                            yield Event(event.id, event.event, event.json())
                     # Through a proxy, a stream whose server was killed can end as cleanly as a finished one.
                     if had_finished and after == began_after:
                         return
-                if not (had_finished := despite_restarts(self, self.job, job_id)["state"] in FINISHED):
+                had_finished = despite_restarts(self, self.job, job_id)["state"] in FINISHED
+                if not had_finished:
                     time.sleep(_RECONNECT_EVERY_S)
         except ServiceError as error:
             if not (has_begun and error.status == httpx.codes.NOT_FOUND):  # else the job has been deleted
@@ -298,9 +329,9 @@ class Client:
             query["after"] = page["next"]
 
     def _post(self, path: str, body: Record, idempotency_key: str | None = None, **options: Any) -> Any:
-        headers = {"Content-Type": "application/json"} | (
-            {"Idempotency-Key": idempotency_key} if idempotency_key else {}
-        )
+        headers = {"Content-Type": "application/json"}
+        if idempotency_key:
+            headers["Idempotency-Key"] = idempotency_key
         # A branch of a long run is answered only once its curve has been copied.
         return self._json(
             "POST", path, content=json.dumps(body, default=str), headers=headers, timeout=_SLOW, **options
@@ -334,19 +365,23 @@ class Client:
 
 
 def despite_restarts(client: Client, call: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Repeats a call that changes nothing. A service that has never answered is more likely misnamed."""
+    """Retry an idempotent call for up to five minutes, while the service is busy or restarting.
+
+    A service that this client has never reached is not waited for, because its URL is more likely wrong.
+    """
     from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
     def is_transient(error: BaseException) -> bool:
-        statuses = (*_MAY_PASS, *[None] * client._was_reached)
-        return isinstance(error, ServiceError) and error.status in statuses
+        if not isinstance(error, ServiceError):
+            return False
+        return client._was_reached if error.status is None else error.status in _TRANSIENT_STATUSES
 
     limits: Record = {"stop": stop_after_delay(_RECONNECT_FOR_S), "wait": wait_fixed(_RECONNECT_EVERY_S)}
     return Retrying(retry=retry_if_exception(is_transient), reraise=True, **limits)(call, *arguments)
 
 
 def _require_whole_tar(file: Path) -> None:
-    """The reply has no length, so a proxy can pass one on that was cut short as if it were whole."""
+    """Delete a truncated download, and raise why. The reply has no length, so a proxy can pass one on as whole."""
     with suppress(tarfile.TarError), tarfile.open(file, "r:") as tar:
         if tar.getmembers() and file.stat().st_size >= tar.offset + 2 * tarfile.BLOCKSIZE:
             return
@@ -362,7 +397,12 @@ def _document(spec: Any) -> Record:
     return dict(spec) if isinstance(spec, Mapping) else spec.model_dump(mode="json")
 
 
+def _step_range(from_step: int, to_step: int | None) -> dict[str, int]:
+    return {"from_step": from_step, "to_step": to_step} if to_step else {"from_step": from_step}
+
+
 def _segment(text: str) -> str:
+    """Quote text as one segment of a path. Dots are quoted too, or `..` would lead to another route."""
     return quote(text, safe="").replace(".", "%2E")
 
 

@@ -25,7 +25,7 @@ def scratch(tmp_path):
 
 
 def test_a_late_export_keeps_the_connection_alive_and_arrives_whole(scratch, monkeypatch):
-    monkeypatch.setattr(export, "_QUIET_S", 0)
+    monkeypatch.setattr(export, "_KEEPALIVE_S", 0)
     exporting = Future()
     chunks = export._tar_when_ready(exporting, "job")
     early = [next(chunks) for _ in range(4)]

@@ -13,7 +13,7 @@ from tiercel.ray_cluster.capacity import Answer, Capacity, Demand, Gang
 from tiercel_service.cluster.state import ClusterState
 from tiercel_service.db.database import Database
 from tiercel_service.db.limits import Limit, Limits
-from tiercel_service.jobs.fairness import MOST_OVERTAKINGS, Claim
+from tiercel_service.jobs.fairness import MAX_OVERTAKINGS, Claim
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
 from tiercel_service.jobs.placement import place
 from tiercel_service.jobs.queue import advance_queue
@@ -45,7 +45,7 @@ def test_whoever_uses_less_goes_first_once_any_limit_is_set():
     assert placed(*jobs, cpus=3, z=[1]).start == ["b1", "c1"]
     assert placed(*jobs, cpus=2, hours={"b": 5.0}, z=[1]).start == ["c1"]
     assert placed(*jobs, cpus=2, z=[1]).overtaken == ["a2"]
-    assert placed(jobs[0], claim("a2", overtaken=MOST_OVERTAKINGS), *jobs[2:], cpus=2, z=[1]).start == ["a2"]
+    assert placed(jobs[0], claim("a2", overtaken=MAX_OVERTAKINGS), *jobs[2:], cpus=2, z=[1]).start == ["a2"]
 
 
 def test_a_lowered_limit_stops_the_youngest_jobs_and_caps_priorities():
@@ -120,9 +120,9 @@ def test_replicas_that_both_schedule_stay_within_a_limit(api, service):
     for _ in range(8):
         submit(api)
     databases = [Database(service.settings.resolve_database_url()) for _ in range(4)]
-    surveys = [ClusterState(Capacity([{"CPU": cpus}], [{"CPU": cpus}]), False) for cpus in (1, 8, 2, 8)]
+    cluster_states = [ClusterState(Capacity([{"CPU": cpus}], [{"CPU": cpus}]), False) for cpus in (1, 8, 2, 8)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(advance_queue, databases * 3, surveys * 3))
+        list(pool.map(advance_queue, databases * 3, cluster_states * 3))
     assert sum(job["state"] in ON_CLUSTER for job in api.get("/jobs").json()["jobs"]) == 2
     for database in databases:
         database.close()

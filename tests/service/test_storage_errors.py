@@ -57,7 +57,7 @@ class Team:
 def team(api, service, monkeypatch):
     monkeypatch.setattr(retry, "_retry_for_s", 0)
     yield (made := Team(api, service))
-    wait_for(lambda: not made.scheduler.background_tasks._running, "the errands")
+    wait_for(lambda: not made.scheduler.background_tasks._running, "the background tasks")
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from tests.service.helpers import record_steps, submit
 from tests.support import column, record
 from tiercel.runs.trends import Spread, Trend
+from tiercel_service.db.metric_buckets import forget_buckets, summarize_old_curves
 from tiercel_service.db.queries import get_job
-from tiercel_service.db.stretches import forget_stretches, summarize_old_curves
 
 
 def test_every_bucket_has_its_true_mean_and_extremes_through_a_rewind_and_an_upgrade(api, service):
@@ -35,7 +35,7 @@ def test_every_bucket_has_its_true_mean_and_extremes_through_a_rewind_and_an_upg
 
     check()
     with service.database.writing() as session:
-        forget_stretches(session, get_job(session, job), 0)
+        forget_buckets(session, get_job(session, job), 0)
     check()
     summarize_old_curves(service.database)
     with service.database.reading() as session:

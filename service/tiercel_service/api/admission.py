@@ -11,10 +11,12 @@ from fastapi import Depends, HTTPException, Request, status
 from tiercel_service.api.context import Reader
 
 # A refused client may keep its connection, and so a file descriptor, unless it is told to close it.
-_COME_BACK = {"Retry-After": "5", "Connection": "close"}
+_RETRY_HEADERS = {"Retry-After": "5", "Connection": "close"}
 
 
 class Limit(NamedTuple):
+    """How many requests of one kind may be open at once."""
+
     total: int
     per_user: int
     wait_s: float = 0  # for a slot, before the request is refused
@@ -27,7 +29,7 @@ LIMITS = {
     "requests that need the store": Limit(total=24, per_user=16, wait_s=10),
 }
 # Further ones wait to be accepted. It leaves a quarter of the usual 1,024 descriptors to the database and the store.
-MOST_CONNECTIONS = 768
+MAX_CONNECTIONS = 768
 
 
 class Slots:
@@ -44,12 +46,13 @@ class Slots:
     def _refusal(self, user: str) -> HTTPException:
         if self._held[user] >= self._limit.per_user:
             reason = f"a user may have {self._limit.per_user} {self._kind} open; try again when one has ended"
-            return HTTPException(status.HTTP_429_TOO_MANY_REQUESTS, reason, _COME_BACK)
+            return HTTPException(status.HTTP_429_TOO_MANY_REQUESTS, reason, _RETRY_HEADERS)
         reason = f"the service has {self._limit.total} {self._kind} open, which is its limit; try again"
-        return HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE, reason, _COME_BACK)
+        return HTTPException(status.HTTP_503_SERVICE_UNAVAILABLE, reason, _RETRY_HEADERS)
 
     @asynccontextmanager
     async def held_by(self, user: str) -> AsyncIterator[None]:
+        """Hold a slot for a user's request, or raise a 429 or a 503 if none is freed in time."""
         try:
             async with asyncio.timeout(self._limit.wait_s), self._freed:
                 await self._freed.wait_for(lambda: self._has_room_for(user))
@@ -65,6 +68,7 @@ class Slots:
 
 
 def new_slots() -> dict[str, Slots]:
+    """Make the slots of each kind of request, for one application."""
     return {kind: Slots(kind, limit) for kind, limit in LIMITS.items()}
 
 

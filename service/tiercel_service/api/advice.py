@@ -14,29 +14,24 @@ from tiercel_service.jobs.queue import published
 
 
 class Adviser:
-    """Plans the jobs of one request. Those that have the same data share one look at it."""
+    """Plans the jobs of one request. Jobs with the same data share one lookup of its sizes."""
 
     def __init__(
         self, service: Service, known: Manifest | None = None, tokenizer: Tokenizer | None = None, step: int = 0
     ) -> None:
         with service.database.reading() as session:
             cluster_state, _ = published(session)
-        self._capacity, self._known, self._tokenizer, self._step = (
-            cluster_state and cluster_state.capacity,
-            known,
-            tokenizer,
-            step,
-        )
+        self._capacity = cluster_state.capacity if cluster_state else None
+        self._known, self._tokenizer, self._step = known, tokenizer, step
         self._data: dict[str, PlanData | None] = {}
 
     def warnings(self, spec: JobSpec) -> list[str]:
-        """Raises SpecError for a tokenizer that is not the model's. The driver reports data that cannot be read."""
-        key = repr(
-            [
-                spec.model.init_from,
-                [(each.spec.data, each.spec.batch.seq_length) for each in spec.phase_schedule.phases],
-            ]
-        )
+        """Return the warnings of a spec's plan, or none if it cannot be planned.
+
+        Raises SpecError for a tokenizer that is not the model's. The driver reports data that cannot be read.
+        """
+        data_by_phase = [(phase.spec.data, phase.spec.batch.seq_length) for phase in spec.phase_schedule.phases]
+        key = repr([spec.model.init_from, data_by_phase])
         if key not in self._data:
             if not self._known:
                 require_models_tokenizer(spec)

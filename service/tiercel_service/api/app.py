@@ -1,12 +1,15 @@
-"""The FastAPI application."""
+"""The FastAPI application: its routes, its error handlers, the probes and the dashboard's files."""
 
 import json
 import time
-from importlib.metadata import version
+from importlib.metadata import distribution, version
+from pathlib import Path
 from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 from sqlalchemy.exc import InternalError, OperationalError
 
 from tiercel.errors import InputError, Problem, SpecError, is_full
@@ -15,7 +18,6 @@ from tiercel.spec.lines import lines_of
 from tiercel_service.api import branches, checkpoints, cluster, export, jobs, plans, progress, sweeps, tokens, users
 from tiercel_service.api.admission import new_slots
 from tiercel_service.api.context import Service, authenticate
-from tiercel_service.api.dashboard import add_dashboard
 from tiercel_service.api.grids import NewSweep
 from tiercel_service.api.schemas import REFUSALS, Branch, NewLimit, NewToken, Resume
 from tiercel_service.db.queries import NotFound
@@ -24,10 +26,16 @@ from tiercel_service.jobs.lifecycle import Conflict
 from tiercel_service.jobs.queue import published
 from tiercel_service.jobs.requests import Forbidden
 
+_DASHBOARD_FILES = Path(__file__).with_name("static")
+# No script but these files runs, and nothing is fetched from anywhere else. Plotly writes styles inline.
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+)
+
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """With the bodies that routes read by hand."""
+        """Describe the API, adding the schemas of the bodies that routes parse themselves."""
         description = super().openapi()
         for body in (JobSpec, Resume, Branch, NewSweep, NewToken, NewLimit):
             schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
@@ -36,7 +44,7 @@ class _Api(FastAPI):
 
 
 def _refusal(status: int, detail: object) -> Response:
-    """In ASCII, because it may quote what no encoding can write."""
+    """Make an error response. It is ASCII, because it may quote text that no encoding can write."""
     headers = {"Retry-After": "5"} if status == 503 else {}
     return Response(json.dumps({"detail": detail}), status, headers, media_type="application/json")
 
@@ -58,9 +66,29 @@ def _store_failed(_: Request, error: Exception) -> Response:
     return _refusal(503, f"the store cannot be used ({error}); try again")
 
 
+def _add_dashboard(app: FastAPI) -> None:
+    """Serve the dashboard's files. They need no token; everything that they show does."""
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> FileResponse:
+        return FileResponse(
+            _DASHBOARD_FILES / "index.html",
+            headers={"Content-Security-Policy": _CONTENT_SECURITY_POLICY, "Cache-Control": "no-cache"},
+        )
+
+    @app.get("/static/plotly.min.js", include_in_schema=False)
+    def charts() -> FileResponse:
+        bundle = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
+        return FileResponse(str(bundle), headers={"Cache-Control": "max-age=86400"})
+
+    app.mount("/static", StaticFiles(directory=_DASHBOARD_FILES))
+
+
 def create_app(service: Service) -> FastAPI:
+    """Build the application around an open service."""
     app = _Api(title="Tiercel", version=version("tiercel"), summary="Pre-train Griffin language models.")
-    app.state.service, app.state.slots = service, new_slots()
+    app.state.service = service
+    app.state.slots = new_slots()
     for routes in (jobs, branches, progress, checkpoints, export, sweeps, plans, cluster, tokens, users):
         app.include_router(routes.router, dependencies=[Depends(authenticate)], responses=REFUSALS)
     app.add_exception_handler(InputError, _bad_input)
@@ -74,20 +102,21 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/healthz", tags=["probes"])
     async def is_alive() -> dict[str, str]:
+        """Report that the process is up."""
         return {"status": "ok"}
 
     @app.get("/readyz", tags=["probes"])
     def is_ready() -> dict[str, str]:
-        """503 while the database cannot be written, and until an embedded Ray is up.
+        """Report readiness: 503 while the database cannot be written, and until an embedded Ray is up.
 
-        Jobs are queued before that. While any other Ray cannot be used, the answer is 200, and `cluster` says why.
+        Jobs can be queued before that. While any other Ray cannot be used, the answer is 200, and `cluster` says why.
         """
         with service.database.writing() as session:
             session.merge(FactRow(name="probed_at", value=time.time()))
             _, fault = published(session)
         if reason := service.scheduler.why_not_ready:
             raise HTTPException(503, reason)
-        return {"status": "ok"} | ({"cluster": fault} if fault else {})
+        return {"status": "ok", "cluster": fault} if fault else {"status": "ok"}
 
-    add_dashboard(app)
+    _add_dashboard(app)
     return app

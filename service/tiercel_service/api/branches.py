@@ -1,4 +1,4 @@
-"""Routes that go on from a job's checkpoint with other settings: resumes, branches, and previews of both."""
+"""Routes that continue from a job's checkpoint with other settings: resumes, branches, and previews of both."""
 
 from contextlib import suppress
 
@@ -31,27 +31,37 @@ def _newest_step(folder: RunFolder) -> int:
 
 @router.post("/preview", openapi_extra=_BRANCH_BODY)
 def preview_change(service: ServiceDep, caller: Reader, job_id: str, document: Document) -> Preview:
-    """What a branch or a resume with these overrides would do to the rate, the batch, the mix and the epochs."""
-    request, folder = Branch.parse(document), service.folder(job := stored_job(service, job_id))
+    """Show what a branch or a resume with these overrides would do to the learning rate, batch, mix and epochs."""
+    request = Branch.parse(document)
+    job = stored_job(service, job_id)
+    folder = service.folder(job)
     step = checkpoint_step(folder, request.step) if request.step else _newest_step(folder)
     earlier, spec, step, manifest = continuation(service, caller, job, request.overrides, step)
-    tokenizer = stored_tokenizer(folder) if manifest else find_tokenizer(spec)
-    earlier, spec = (earlier, spec) if manifest else (with_tokenizer(each, tokenizer) for each in (earlier, spec))
+    if manifest:
+        tokenizer = stored_tokenizer(folder)
+    else:
+        tokenizer = find_tokenizer(spec)
+        earlier = with_tokenizer(earlier, tokenizer)
+        spec = with_tokenizer(spec, tokenizer)
     return preview(earlier, spec, step, manifest, tokenizer)
 
 
 @router.post("/resume", openapi_extra=described_body("Resume", {"overrides": {"workers.count": 16}}, required=False))
 def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document) -> Job:
     """Queue a paused or failed job again. Overrides that change its result begin a phase at its newest checkpoint."""
-    caller.require_may_resume(job := stored_job(service, job_id))
-    after_resume(status_of(job))
-    if not (folder := service.folder(job)).exists() and job.step:
+    job = stored_job(service, job_id)
+    caller.require_may_resume(job)
+    after_resume(status_of(job))  # raises Conflict before the slow checks
+    folder = service.folder(job)
+    if not folder.exists() and job.step:
         raise Conflict(f"the run folder {folder} has been deleted; restore it, or submit a new job")
     step = min(_newest_step(folder), job.total_steps - 1)  # it may have failed after its last save
-    spec = continuation(service, caller, job, overrides := Resume.parse(document).overrides, step).spec
+    overrides = Resume.parse(document).overrides
+    spec = continuation(service, caller, job, overrides, step).spec
     warnings = adviser_for(service, job, step).warnings(spec)
     with service.database.writing() as session:
-        checked, job = job, get_job(session, job_id)
+        checked = job
+        job = get_job(session, job_id)
         if (job.spec, job.submission) != (checked.spec, checked.submission):
             raise Conflict("another request has resumed the job meanwhile; look at its spec, and try again")
         requests.resume(session, caller, job, spec, overrides=overrides)
@@ -69,7 +79,8 @@ def branch_job(
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Queue a job of your own that starts from a checkpoint of this one, with its curve so far."""
-    request, parent = Branch.parse(document), stored_job(service, job_id)
+    request = Branch.parse(document)
+    parent = stored_job(service, job_id)
     job = new_job(caller.user, idempotency_key, [parent.id, request.step, repr(request.overrides)])
     with service.database.reading() as session:
         if earlier := made_before(session, job):

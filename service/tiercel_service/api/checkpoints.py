@@ -23,7 +23,7 @@ router = APIRouter(prefix="/jobs/{job_id}/checkpoints", dependencies=USES_STORE,
 
 @router.get("")
 def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
-    """Those in the store, oldest first, each with the reasons for which it is kept."""
+    """List the checkpoints in the store, oldest first, each with the reasons for which it is kept."""
     job = stored_job(service, job_id)
     found = retention.listing(service.folder(job), JobSpec.restore(job.spec))
     return Checkpoints.model_validate({"checkpoints": [each._asdict() for each in found]})
@@ -32,9 +32,12 @@ def list_checkpoints(service: ServiceDep, job_id: str) -> Checkpoints:
 def _change(
     service: Service, caller: Caller, job_id: str, step: int, change: Callable[[RunFolder, int], None]
 ) -> Checkpoints:
-    caller.require_owner_of(job := stored_job(service, job_id))
+    """Pin or unpin a checkpoint, and record that under the name of the `change` function."""
+    job = stored_job(service, job_id)
+    caller.require_owner_of(job)
+    folder = service.folder(job)
     try:
-        change(folder := service.folder(job), step)
+        change(folder, step)
     except InputError as error:
         raise HTTPException(404, str(error).replace(str(folder), "the job")) from None
     with service.database.writing() as session:
@@ -44,22 +47,24 @@ def _change(
 
 @router.put("/{step}/pin")
 def pin_checkpoint(service: ServiceDep, caller: Writer, job_id: str, step: int) -> Checkpoints:
-    """It is then never pruned."""
+    """Pin a checkpoint, so that it is never pruned."""
     return _change(service, caller, job_id, step, retention.pin)
 
 
 @router.delete("/{step}/pin")
 def unpin_checkpoint(service: ServiceDep, caller: Writer, job_id: str, step: int) -> Checkpoints:
-    """Without another reason to keep it, it goes at the job's next save."""
+    """Unpin a checkpoint. Without another reason to keep it, it is pruned at the job's next save."""
     return _change(service, caller, job_id, step, retention.unpin)
 
 
 def _prune(service: Service, caller: Caller, job_id: str, step: int | None) -> Checkpoints:
-    caller.require_owner_of(job := stored_job(service, job_id))
-    standing = (folder := service.folder(job)).checkpoint_steps()
-    if step is not None and step not in standing:
+    job = stored_job(service, job_id)
+    caller.require_owner_of(job)
+    folder = service.folder(job)
+    saved_steps = folder.checkpoint_steps()
+    if step is not None and step not in saved_steps:
         raise HTTPException(404, f"the job has no checkpoint of step {step}; `tiercel checkpoints` lists them")
-    if step and step == standing[-1] and job.state in (State.QUEUED, *ON_CLUSTER):
+    if step and step == saved_steps[-1] and job.state in (State.QUEUED, *ON_CLUSTER):
         raise Conflict(f"the job is {job.state}, and goes on from step {step} if it restarts; pause it first")
     try:
         removed = retention.remove_on_request(folder, step)

@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from tiercel_service.api.context import Service, ServiceDep
 from tiercel_service.api.schemas import Cluster, QueuedJob, Resource
-from tiercel_service.db.queries import count_by_state, jobs_in_turn
+from tiercel_service.db.queries import count_by_state, jobs_by_priority
 from tiercel_service.jobs.lifecycle import ON_CLUSTER, State
 from tiercel_service.jobs.queue import demand_of, published
 
@@ -30,10 +30,12 @@ router = APIRouter(tags=["cluster"])
 
 @router.get("/cluster")
 def read_cluster(service: ServiceDep) -> Cluster:
-    """Its resources, and the first 100 jobs of the queue in their turn."""
+    """Show the cluster's resources, and the first 100 queued jobs by priority and age."""
     with service.database.reading() as session:
-        (cluster_state, fault), counts = published(session), count_by_state(session)
-        queue, running = jobs_in_turn(session, [State.QUEUED], _QUEUE_SHOWN), jobs_in_turn(session, ON_CLUSTER)
+        cluster_state, fault = published(session)
+        counts = count_by_state(session)
+        queue = jobs_by_priority(session, [State.QUEUED], _QUEUE_SHOWN)
+        running = jobs_by_priority(session, ON_CLUSTER)
     resources = {}
     if cluster_state:
         held = [(job.workers, cluster_state.capacity.settle(demand_of(job.demand))) for job in running]
@@ -42,7 +44,8 @@ def read_cluster(service: ServiceDep) -> Cluster:
             "GPU": sum(count for count, demand in held if demand.accelerator == "gpu"),
         }
         for name, amount in used.items():
-            now, at_most = (cluster_state.capacity.total(name, at_most=flag) for flag in (False, True))
+            now = cluster_state.capacity.total(name, at_most=False)
+            at_most = cluster_state.capacity.total(name, at_most=True)
             others = sum(node[name] for node in cluster_state.capacity.taken)
             resources[name] = Resource(total=now, at_most=at_most, used=amount, used_by_others=others)
     return Cluster(
@@ -56,6 +59,8 @@ def read_cluster(service: ServiceDep) -> Cluster:
 
 
 class _Gauges:
+    """A Prometheus collector that reads the database at each scrape."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 
@@ -71,18 +76,20 @@ class _Gauges:
                 resources.add_metric([name, kind], amount)
         yield from (jobs, resources)
         with self._service.database.reading() as session:
-            running = jobs_in_turn(session, ON_CLUSTER)
+            running = jobs_by_priority(session, ON_CLUSTER)
         for key in _JOB_GAUGES:
             gauge = GaugeMetricFamily(
                 f"tiercel_job_{key}", f"The {key} of each job on the cluster", labels=["job_id", "owner"]
             )
-            for job in (job for job in running if getattr(job, key) is not None):
-                gauge.add_metric([job.id, job.owner], getattr(job, key))
+            for job in running:
+                if (value := getattr(job, key)) is not None:
+                    gauge.add_metric([job.id, job.owner], value)
             yield gauge
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def read_prometheus_metrics(service: ServiceDep) -> PlainTextResponse:
+    """Report the cluster and its jobs in Prometheus's text format."""
     registry = CollectorRegistry()
     registry.register(_Gauges(service))
     return PlainTextResponse(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

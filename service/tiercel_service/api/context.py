@@ -44,6 +44,8 @@ def _require_usable(store: Place) -> None:
 
 @dataclass(frozen=True)
 class Service:
+    """The parts of a running service that routes use."""
+
     settings: Settings
     database: Database
     scheduler: Scheduler
@@ -54,13 +56,16 @@ class Service:
 
     @classmethod
     def open(cls, settings: Settings) -> "Service":
+        """Check the store, open the database and assemble the service. The scheduler is not started."""
         _require_usable(settings.resolve_store())
-        roots, database = settings.resolve_data_roots(), Database(settings.resolve_database_url())
+        roots = settings.resolve_data_roots()
+        database = Database(settings.resolve_database_url())
         return cls(
             settings, database, Scheduler(settings, database), Feed(database), roots, settings.find_or_create_token()
         )
 
     def folder(self, job: JobRow) -> RunFolder:
+        """Return a job's run folder, which need not exist yet."""
         return RunFolder(self.settings.run_dir(job.id))
 
     def roots_for(self, caller: Caller) -> Roots:
@@ -77,9 +82,13 @@ class Service:
         for_a_plan: bool = False,
         elsewhere: bool = False,
     ) -> JobSpec:
-        """A plan needs no corpus yet, and may be for hardware `elsewhere`."""
+        """Validate a spec, with its relative paths starting at the first data root.
+
+        `begun` is the spec of the run that it continues. A plan needs no corpus yet, and may be for hardware
+        `elsewhere`.
+        """
         anchor_paths(document, self.data_roots.folders[0])
-        has_engine: bool | None = elsewhere or None
+        has_engine = True if elsewhere else None  # Transformer Engine; None: look on this machine
         if self.settings.ray_address and not elsewhere:  # until the cluster has been seen, its driver is left to judge
             with self.database.reading() as session:
                 cluster_state, _ = published(session)
@@ -102,6 +111,7 @@ def _look_up(service: Service, secret: str) -> Caller | None:
 
 
 async def authenticate(service: ServiceDep, credentials: _Credentials) -> Caller:
+    """Identify the caller by their bearer token, or raise a 401."""
     if credentials and secrets.compare_digest(credentials.credentials.encode(), service.token.encode()):
         return Caller(ADMINISTRATOR, "admin", has_service_token=True)
     if credentials and (caller := await run_in_threadpool(_look_up, service, credentials.credentials)):
@@ -124,6 +134,7 @@ async def _writer(caller: Reader) -> Caller:
 
 
 async def require_admin(caller: Reader) -> None:
+    """Raise a 403 unless the caller is an admin."""
     if caller.role != "admin":
         raise HTTPException(status.HTTP_403_FORBIDDEN, "only an admin manages tokens and limits")
 
@@ -132,7 +143,7 @@ Writer = Annotated[Caller, Depends(_writer)]
 
 
 async def _document(request: Request) -> dict[str, Any]:
-    """Read by hand, because it may be YAML, and must be refused before all of it has come."""
+    """Parse the body as JSON or YAML. It is read by hand, to refuse an oversized one before it has all come."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
@@ -146,7 +157,7 @@ Document = Annotated[dict[str, Any], Depends(_document)]
 
 
 def described_body(schema: str, example: dict[str, Any], *, required: bool = True) -> dict[str, Any]:
-    """For a route's `openapi_extra`."""
+    """Describe a JSON or YAML request body, for a route's `openapi_extra`."""
     content = {"schema": {"$ref": f"#/components/schemas/{schema}"}, "example": example}
     return {
         "requestBody": {

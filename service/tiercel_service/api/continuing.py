@@ -1,4 +1,4 @@
-"""Going on from a job's checkpoint with other settings, as resumes, branches and sweeps do."""
+"""Continuing from a job's checkpoint with other settings, as resumes, branches and sweeps do."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -23,6 +23,8 @@ from tiercel_service.jobs.requests import Caller, require_within_limits
 
 
 class Continuation(NamedTuple):
+    """A job's spec before and after a change that takes effect after `step`."""
+
     earlier: JobSpec
     spec: JobSpec
     step: int
@@ -30,6 +32,7 @@ class Continuation(NamedTuple):
 
 
 def checkpoint_step(folder: RunFolder, step: int | None) -> int:
+    """Return the step of that checkpoint, or of the newest. Raises Conflict if there is none."""
     try:
         return folder.checkpoint(step).step
     except InputError as error:
@@ -55,7 +58,8 @@ def branching_from(service: Service, parent: JobRow, step: int | None) -> Iterat
 
 def _require_postable(earlier: JobSpec, spec: JobSpec) -> None:
     """Refuse to let a job's history grow beyond what `POST /jobs` takes, since its spec must reproduce it."""
-    before, after = (len(json.dumps(each.model_dump(mode="json"))) for each in (earlier, spec))
+    before = len(json.dumps(earlier.model_dump(mode="json")))
+    after = len(json.dumps(spec.model_dump(mode="json")))
     if after > MAX_BODY_BYTES >= before:
         raise InputError(
             f"with its past phases the spec would have {after:,} bytes, and at most {MAX_BODY_BYTES:,} can be posted; "
@@ -66,30 +70,34 @@ def _require_postable(earlier: JobSpec, spec: JobSpec) -> None:
 def continuation(service: Service, caller: Caller, job: JobRow, overrides: dict[str, Any], step: int) -> Continuation:
     """Check a job's spec with overrides from a step on. With none, it keeps the files that it was accepted with."""
     roots = service.roots_for(caller) if overrides else service.data_roots
-    folder, document = service.folder(job), with_overrides(job.spec, overrides, step)
+    folder = service.folder(job)
+    document = with_overrides(job.spec, overrides, step)
     if not folder.exists():
         earlier = JobSpec.restore(job.spec)
         return Continuation(earlier, join(earlier, service.validate(document, roots), 0), 0, None)
-    earlier = (manifest := folder.read_manifest()).spec
+    manifest = folder.read_manifest()
+    earlier = manifest.spec
     spec = service.validate(document, roots, earlier)
     if spec.data.tokenizer != earlier.data.tokenizer:
         require_runs_tokenizer(spec, find_tokenizer(spec, folder), manifest)
     spec = with_tokenizer(spec, stored_tokenizer(folder), earlier)
     spec = spec.also_skipping(manifest.rollbacks).resolve(gpus_available=False, previous=earlier)
-    _require_postable(earlier, joined := join(earlier, spec, step))
+    joined = join(earlier, spec, step)
+    _require_postable(earlier, joined)
     return Continuation(earlier, joined, step, manifest)
 
 
 def adviser_for(service: Service, job: JobRow, step: int) -> Adviser:
     """Make the adviser of the jobs that go on from a step of this one."""
-    if not (folder := service.folder(job)).exists():
+    folder = service.folder(job)
+    if not folder.exists():
         return Adviser(service)
     return Adviser(service, folder.read_manifest(), stored_tokenizer(folder), step)
 
 
 @contextmanager
 def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[JobRow, JobSpec]]) -> Iterator[None]:
-    """Gives each job its run folder. That goes again unless the job has been stored by the end."""
+    """Create each job's run folder from a parent's checkpoint, and remove it unless the block stores the job."""
     with service.database.writing() as session:  # before any checkpoint is copied
         for job, spec in jobs:
             require_within_limits(session, job.owner, spec)
@@ -98,7 +106,8 @@ def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[J
         for job, spec in jobs:
             job.attempt = create_branch(service.folder(parent), step, service.folder(job), spec)
             job.parent, job.parent_step = parent.id, step
-            job.step, job.consumed_samples = step, spec.phase_schedule.after(step).samples
+            job.step = step
+            job.consumed_samples = spec.phase_schedule.after(step).samples
         with service.database.reading() as session:
             get_job(session, parent.id)  # a delete removes the row first, so what was copied was whole
         yield

@@ -27,35 +27,46 @@ from tiercel_service.shapes import EXPORT_FAILED
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 
 _one_at_a_time = ThreadPoolExecutor(1, "export")  # each takes gigabytes of memory
-_QUIET_S = 15  # proxies cut a reply that sends nothing for a minute, and some for half of one
-_COMMENT_BYTES, _REASON_BYTES = 8192, 1024  # a byte for each quiet spell lasts more than a day
+_KEEPALIVE_S = 15  # proxies cut a reply that sends nothing for a minute, and some for half of one
+_COMMENT_BYTES = 8192  # at a byte for each keep-alive, it lasts more than a day
+_REASON_BYTES = 1024  # of the comment, which are kept for a failure's reason
 _CHUNK_BYTES = 2**20
 
 
 class _Scratch(NamedTuple):
+    """An exported model in a scratch folder, which closing `cleanup` removes."""
+
     model: Path
     cleanup: ExitStack
 
 
 def _export(run: Place, step: int, name: str, home: Path) -> _Scratch:
+    """Run `tiercel export` into a scratch folder under `home`."""
     with ExitStack() as cleanup:
         model = cleanup.enter_context(scratch_folder(home)) / name
         arguments = map(str, (run, model, "--step", step, "--no-check"))
         command = [sys.executable, "-P", "-m", "tiercel_service", "export", *arguments]
-        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise InputError(done.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or "the export was killed")
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            last_line = done.stderr.strip().split("\n")[-1]
+            raise InputError(last_line.removeprefix("error: ") or "the export was killed")
         return _Scratch(model, cleanup.pop_all())
 
 
 def _tar_when_ready(exporting: Future[_Scratch], name: str) -> Iterator[bytes]:
-    """Meanwhile it sends a comment byte by byte, which tar skips. A failure ends the archive inside that comment."""
+    """Stream the tar of an export that is still being made, keeping the connection alive meanwhile.
+
+    The keep-alive is a PAX comment, which tar skips, sent a byte at a time. A failure ends the archive inside that
+    comment, with the reason.
+    """
     comment = tarfile.TarInfo.create_pax_global_header({"comment": " " * _COMMENT_BYTES})
     sent = comment.index(b"comment=") + len(b"comment=")
     try:
         yield comment[:sent]
-        while not wait([exporting], _QUIET_S).done:
+        while not wait([exporting], _KEEPALIVE_S).done:
             if sent < _COMMENT_BYTES - _REASON_BYTES:
-                yield comment[sent : (sent := sent + 1)]
+                yield comment[sent : sent + 1]
+                sent += 1
         if error := exporting.exception():
             logging.getLogger("tiercel").warning("the export %s has failed: %a", name, str(error))
             yield EXPORT_FAILED + str(error).encode()[:_REASON_BYTES]
@@ -111,14 +122,15 @@ def _tar(scratch: _Scratch, name: str) -> Iterator[bytes]:
     responses={200: {"content": {"application/x-tar": {}}}},
 )
 def download_export(service: ServiceDep, job_id: str, query: Annotated[ExportQuery, Query()]) -> StreamingResponse:
-    """A tar of the folder that `tiercel export` writes, for `step` or the newest checkpoint."""
+    """Download a tar of the folder that `tiercel export` writes, for `step` or the newest checkpoint."""
     with started_run(service, job_id) as folder:
-        step = (in_use := ExitStack()).enter_context(folder.reading_checkpoint(query.step)).step
+        in_use = ExitStack()
+        step = in_use.enter_context(folder.reading_checkpoint(query.step)).step
         name = f"{job_id}-step-{step}"
         exporting = _one_at_a_time.submit(_export, folder.place, step, name, service.settings.home)
         # On the exports' thread, since a download that is given up ends on the event loop.
         _one_at_a_time.submit(in_use.close)
-        is_ready = wait([exporting], _QUIET_S).done
+        is_ready = wait([exporting], _KEEPALIVE_S).done
         tar = _tar(exporting.result(), name) if is_ready else _tar_when_ready(exporting, name)
     headers = {"Content-Disposition": f'attachment; filename="{name}.tar"', "X-Accel-Buffering": "no"}
     return StreamingResponse(tar, media_type="application/x-tar", headers=headers)

@@ -9,7 +9,7 @@ import json
 import logging
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -29,18 +29,16 @@ _EVENTS_IN_MEMORY = 64  # for each job that is being followed
 
 
 class _Frame(NamedTuple):
+    """An event, formatted once for all streams."""
+
     id: int
     is_state: bool
     text: bytes
 
 
-def _frames(rows: Sequence[EventRow]) -> list[_Frame]:
-    return [
-        _Frame(
-            row.id, row.kind == "state", format_sse_event(data_str=json.dumps(row.data), event=row.kind, id=str(row.id))
-        )
-        for row in rows
-    ]
+def _frame(row: EventRow) -> _Frame:
+    text = format_sse_event(data_str=json.dumps(row.data), event=row.kind, id=str(row.id))
+    return _Frame(row.id, row.kind == "state", text)
 
 
 class _Tail:
@@ -63,12 +61,15 @@ class _Tail:
 
 
 class Feed:
+    """Serves the event streams of one replica."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._tails: WeakValueDictionary[str, _Tail] = WeakValueDictionary()
         self._poller: asyncio.Task[None] | None = None
 
     async def follow(self, job_id: str, after: int, closing: threading.Event) -> AsyncIterator[bytes]:
+        """Yield a job's server-sent events after that id, until the job ends or the service is `closing`."""
         tail = self._tails.setdefault(job_id, _Tail())
         if not self._poller or self._poller.done():
             self._poller = asyncio.create_task(self._poll(closing))
@@ -79,37 +80,44 @@ class Feed:
                 frames, seen_until, has_ended = await run_in_threadpool(self._read, job_id, after)
                 must_check = len(frames) == _EVENTS_PER_READ
             else:
-                frames, seen_until, has_ended = [frame for frame in tail.frames if frame.id > after], after, False
+                frames = [frame for frame in tail.frames if frame.id > after]
+                seen_until = after
+                has_ended = False
                 must_check = any(frame.is_state for frame in frames)
             if frames:
                 yield b"".join(frame.text for frame in frames)
-            after = frames[-1].id if must_check else max(after, seen_until, *(frame.id for frame in frames[-1:]))
-            if has_ended and not must_check:
+                after = frames[-1].id
+            if must_check:
+                continue
+            if has_ended:
                 return
-            if not must_check:
-                try:
-                    await asyncio.wait_for(changed.wait(), _KEEPALIVE_S)
-                except TimeoutError:
-                    must_check = True
-                    yield KEEPALIVE_COMMENT
+            after = max(after, seen_until)
+            try:
+                await asyncio.wait_for(changed.wait(), _KEEPALIVE_S)
+            except TimeoutError:
+                must_check = True
+                yield KEEPALIVE_COMMENT
         yield format_sse_event(retry=1000)  # the job has not ended: come back
 
     def _read(self, job_id: str, after: int) -> tuple[list[_Frame], int, bool]:
+        """Read a job's next frames, the id of the newest event of any job, and whether the job has ended or gone."""
         with self._database.reading() as session, suppress(NotFound):
             has_ended = get_job(session, job_id).state in FINISHED
-            return _frames(events_after(session, job_id, after, _EVENTS_PER_READ)), newest_event(session), has_ended
+            rows = events_after(session, job_id, after, _EVENTS_PER_READ)
+            return [_frame(row) for row in rows], newest_event(session), has_ended
         return [], after, True
 
     def _read_all(self, cursor: int | None, followed: set[str]) -> tuple[int, list[tuple[str, _Frame]]]:
+        """Read all jobs' events after the cursor, and return the new cursor with the frames of the followed jobs."""
         with self._database.reading() as session:
             if cursor is None:
                 return newest_event(session), []
             rows = events_after(session, None, cursor, _EVENTS_PER_READ)
-            wanted = [row for row in rows if row.job_id in followed]
-            return rows[-1].id if rows else cursor, [*zip((row.job_id for row in wanted), _frames(wanted), strict=True)]
+            frames = [(row.job_id, _frame(row)) for row in rows if row.job_id in followed]
+            return rows[-1].id if rows else cursor, frames
 
     async def _poll(self, closing: threading.Event) -> None:
-        """Runs for as long as any stream is open."""
+        """Copy new events into the tails for as long as any stream is open."""
         cursor = None
         while self._tails and not closing.is_set():
             try:
@@ -123,9 +131,10 @@ class Feed:
 
     async def _poll_once(self, cursor: int | None) -> int:
         tails = dict(self._tails)
-        for tail in (tail for tail in tails.values() if tail.floor is None and cursor is not None):
-            tail.floor = cursor
-            tail.wake()
+        for tail in tails.values():
+            if tail.floor is None and cursor is not None:
+                tail.floor = cursor
+                tail.wake()
         cursor, frames = await run_in_threadpool(self._read_all, cursor, set(tails))
         for job_id, frame in frames:
             tails[job_id].add(frame)

@@ -12,8 +12,8 @@ from tiercel.spec.job import JobSpec
 from tiercel.spec.resuming import shown
 from tiercel.spec.section import Count, Section, Text, rule
 
-MOST_JOBS = 100
-_MOST_BAD_POINTS = 4  # checking the rest of a sweep that is refused anyway would cost seconds
+MAX_JOBS = 100
+_MAX_BAD_POINTS = 4  # checking the rest of a sweep that is refused anyway would cost seconds
 _DECIDE_BATCHES = (
     *("seed", "batch.seq_length", "batch.global_batch_size", "batch.rampup_batch_size", "batch.schedule"),
     *("data.sources", "data.shuffle", "data.skip_samples", "data.tokenizer", "data.validation_fraction"),
@@ -25,6 +25,8 @@ Point = dict[str, Any]  # a value for each key of the grid
 
 
 class NewSweep(Section):
+    """A request for a sweep: a grid of values over a spec, or over a job's checkpoint."""
+
     spec: dict[str, Any] | None = None
     job: Text | None = None
     step: Count | None = None  # None: the newest checkpoint
@@ -33,6 +35,7 @@ class NewSweep(Section):
 
     @property
     def points(self) -> list[Point]:
+        """List every combination of the grid's values."""
         return [dict(zip(self.grid, values, strict=True)) for values in product(*self.grid.values())]
 
     @rule
@@ -44,8 +47,8 @@ class NewSweep(Section):
 
     @rule
     def _a_grid_of_bounded_size(self) -> Iterator[Problem]:
-        if (size := math.prod(map(len, self.grid.values()))) > MOST_JOBS:
-            yield problem("grid", f"it has {size:,} points, and a sweep at most {MOST_JOBS}; divide it")
+        if (size := math.prod(map(len, self.grid.values()))) > MAX_JOBS:
+            yield problem("grid", f"it has {size:,} points, and a sweep at most {MAX_JOBS}; divide it")
             return
         for key, values in self.grid.items():
             if any(other.startswith(f"{key}.") for other in self.grid):
@@ -54,27 +57,35 @@ class NewSweep(Section):
                 yield Problem(("grid", key), f"{shown(twice[0])} is listed twice; keep one")
 
 
-def in_words(point: Point) -> str:
+def describe_point(point: Point) -> str:
+    """Format a point as `key=value, ...`."""
     return ", ".join(f"{key}={shown(value)}" for key, value in point.items())
 
 
 def specs_of(request: NewSweep, make: Callable[[Point], JobSpec]) -> list[JobSpec]:
-    """Make each point's spec, or raise the problems of the first few points that have any. Each is told once."""
-    specs, found, tried = list[JobSpec](), dict[Problem, list[Point]](), 0
+    """Make each point's spec, or raise the problems of the first few bad points. Each problem is reported once."""
+    specs: list[JobSpec] = []
+    found: dict[Problem, list[Point]] = {}
+    tried = 0
     for point in request.points:
-        if tried - len(specs) == _MOST_BAD_POINTS:
+        if tried - len(specs) == _MAX_BAD_POINTS:
             break
         tried += 1
         try:
             specs.append(make(point))
         except InputError as error:
-            for each in error.problems if isinstance(error, SpecError) else [Problem(("grid",), str(error))]:
+            own = error.problems if isinstance(error, SpecError) else [Problem(("grid",), str(error))]
+            for each in own:
                 found.setdefault(each, []).append(point)
     problems = []
     for each, where in found.items():
         key = ".".join(map(str, each.path))
-        path = ("grid", key) if key in request.grid else (*["spec"] * (key != "grid" and not request.job), *each.path)
-        context = f"with {in_words(where[0])}: " * (len(where) < tried)
+        path = each.path
+        if key in request.grid:
+            path = ("grid", key)
+        elif key != "grid" and not request.job:
+            path = ("spec", *path)
+        context = f"with {describe_point(where[0])}: " if len(where) < tried else ""
         problems.append(Problem(path, context + each.message, each.kind))
     if problems:
         raise SpecError(problems)
@@ -82,7 +93,7 @@ def specs_of(request: NewSweep, make: Callable[[Point], JobSpec]) -> list[JobSpe
 
 
 def differing_batches(specs: Sequence[JobSpec], after_step: int) -> list[str]:
-    """A warning, where the grid itself keeps the jobs from seeing the same samples."""
+    """Return a warning if the grid itself keeps the jobs from seeing the same samples."""
 
     def values(spec: JobSpec, key: str) -> tuple[str, ...]:
         section, _, name = key.rpartition(".")
@@ -91,4 +102,4 @@ def differing_batches(specs: Sequence[JobSpec], after_step: int) -> list[str]:
         return tuple(value for value, _ in groupby(map(repr, found)))
 
     keys = [key for key in _DECIDE_BATCHES if len({values(spec, key) for spec in specs}) > 1]
-    return [f"The jobs differ in {' and '.join(keys)}, and so in their batches."] * bool(keys)
+    return [f"The jobs differ in {' and '.join(keys)}, and so in their batches."] if keys else []

@@ -37,11 +37,13 @@ IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=256, patt
 
 
 def created(job: JobRow, response: Response) -> Job:
+    """Answer with a new job, and its address in `Location`."""
     response.headers["Location"] = f"/jobs/{job.id}"
     return job_answer(job)
 
 
 def stored_job(service: Service, job_id: str) -> JobRow:
+    """Read a job's row in a transaction of its own. Raises NotFound."""
     with service.database.reading() as session:
         return get_job(session, job_id)
 
@@ -65,14 +67,14 @@ def submit_job(
 
 
 def _listed(job: Row[Any]) -> str:
-    """Parsing the specs only to write them again would be most of a page's cost."""
+    """Format a job as JSON around its stored spec. Parsing and rewriting the specs would be most of a page's cost."""
     others = json.dumps({key: getattr(job, key) for key in Job.__annotations__ if key != "spec"})
     return f'{others[:-1]}, "spec": {job.spec}}}'
 
 
 @router.get("", response_model=JobPage)
 def list_jobs(service: ServiceDep, query: Annotated[JobsQuery, Query()]) -> Response:
-    """Newest first. Pass `next` as `after` for the following page. A `label` is key=value, and may be repeated."""
+    """List jobs, newest first. Pass `next` as `after` for the next page. `label` is key=value, and may be repeated."""
     columns = query.model_dump(include={"state", "name", "owner", "parent", "sweep"}, exclude_none=True)
     labels = [(key, value) for key, _, value in (label.partition("=") for label in query.label)]
     with service.database.reading() as session:
@@ -84,28 +86,31 @@ def list_jobs(service: ServiceDep, query: Annotated[JobsQuery, Query()]) -> Resp
 
 @router.get("/{job_id}")
 def read_job(service: ServiceDep, job_id: str) -> Job:
+    """Show a job."""
     return job_answer(stored_job(service, job_id))
 
 
 def _change(service: Service, caller: Caller, job_id: str, act: Callable[[Session, Caller, JobRow], None]) -> Job:
     with service.database.writing() as session:
-        act(session, caller, job := get_job(session, job_id))
+        job = get_job(session, job_id)
+        act(session, caller, job)
     return job_answer(job)
 
 
 @router.post("/{job_id}/cancel")
 def cancel_job(service: ServiceDep, caller: Writer, job_id: str) -> Job:
-    """A running job saves at its next step boundary, and is `stopping` until then."""
+    """Cancel a job. A running one saves at its next step boundary, and is `stopping` until then."""
     return _change(service, caller, job_id, requests.cancel)
 
 
 @router.post("/{job_id}/pause")
 def pause_job(service: ServiceDep, caller: Writer, job_id: str) -> Job:
-    """A running job saves at its next step boundary, and is `stopping` until then."""
+    """Pause a job. A running one saves at its next step boundary, and is `stopping` until then."""
     return _change(service, caller, job_id, requests.pause)
 
 
 def require_no_pins(service: Service, job: JobRow) -> None:
+    """Raise Conflict if a job has a pinned checkpoint."""
     if steps := pinned_steps(service.folder(job)):
         raise Conflict(
             f"{job.id} has a pinned checkpoint of step {', '.join(map(str, steps))}; take the pin out, or delete it "
@@ -116,7 +121,8 @@ def require_no_pins(service: Service, job: JobRow) -> None:
 @router.delete("/{job_id}", dependencies=USES_STORE)
 def delete_job(service: ServiceDep, caller: Writer, job_id: str, query: Annotated[DeleteQuery, Query()]) -> Job:
     """Remove a job that holds no workers and no pin, with its curve and its run folder. Its branches stay whole."""
-    caller.require_owner_of(stored := stored_job(service, job_id))
+    stored = stored_job(service, job_id)
+    caller.require_owner_of(stored)
     if not query.force:
         require_no_pins(service, stored)
     job = _change(service, caller, job_id, requests.remove)
@@ -126,9 +132,10 @@ def delete_job(service: ServiceDep, caller: Writer, job_id: str, query: Annotate
 
 @router.get("/{job_id}/changes")
 def list_changes(service: ServiceDep, job_id: str) -> Changes:
-    """Who has done what to it, oldest first. The list outlives the job."""
+    """List who has done what to a job, oldest first. The list outlives the job."""
     with service.database.reading() as session:
         query = select(ChangeRow).filter_by(job_id=job_id).order_by(ChangeRow.id)
-        if not (rows := session.scalars(query).all() if job_id.isprintable() else ()):
-            get_job(session, job_id)
+        rows = session.scalars(query).all() if job_id.isprintable() else ()
+        if not rows:
+            get_job(session, job_id)  # a 404, unless the job is older than the record of changes
         return Changes(changes=[Change.model_validate(row) for row in rows])

@@ -30,18 +30,19 @@ def _measurement(session: Session, job: JobRow) -> Measurement | None:
 
 
 def _measurements(session: Session, named: str | None) -> list[Measurement]:
-    """The named job's, or those of the jobs that stepped last."""
+    """Measure the speed of the named job, or else of the jobs that stepped last."""
     if named:
         if not (found := _measurement(session, get_job(session, named))):
             raise Conflict(f"measured: {named} has too few steps to tell its speed; name another job")
         return [found]
     stepped = select(JobRow).where(JobRow.stepped_at.is_not(None)).order_by(JobRow.stepped_at.desc())
-    return [found for job in session.scalars(stepped.limit(_JOBS_TRIED)) if (found := _measurement(session, job))]
+    measurements = [_measurement(session, job) for job in session.scalars(stepped.limit(_JOBS_TRIED))]
+    return [measurement for measurement in measurements if measurement]
 
 
 @router.post("/plans", dependencies=USES_STORE, openapi_extra=described_body("JobSpec", SPEC_EXAMPLE))
 def plan_job(service: ServiceDep, caller: Reader, document: Document, query: Annotated[PlanQuery, Query()]) -> Plan:
-    """What a spec would do, need and cost. Nothing is queued. `gpu` or `gpu_memory_gib` plans for other hardware."""
+    """Show what a spec would do, need and cost, and queue nothing. `gpu` or `gpu_memory_gib` names other hardware."""
     with service.database.reading() as session:
         cluster_state, _ = published(session)
         measured = _measurements(session, query.measured)

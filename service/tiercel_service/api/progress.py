@@ -32,12 +32,12 @@ from tiercel_service.api.schemas import (
     page_of,
 )
 from tiercel_service.db.curves import marks, metrics_after, validations
+from tiercel_service.db.metric_buckets import trends
 from tiercel_service.db.queries import get_job
-from tiercel_service.db.stretches import trends
 from tiercel_service.jobs.lifecycle import Conflict
 
-_HISTORY = 500
-_MOST_SAMPLES_SHOWN, _MOST_TOKENS_SHOWN = 2**13, 2**24
+_HISTORY = 500  # validations, and marks of each kind
+_MAX_SAMPLES_SHOWN, _MAX_TOKENS_SHOWN = 2**13, 2**24
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])
 
@@ -66,20 +66,21 @@ def read_metrics(service: ServiceDep, job_id: str, query: Annotated[MetricsQuery
 
 @router.get("/trends", response_model=Trends)
 def read_trends(service: ServiceDep, job_id: str, query: Annotated[TrendsQuery, Query()]) -> Response:
-    """Every metric's mean and extremes, in about `points` stretches of equal width that cover those steps."""
+    """Show every metric's mean and extremes, in at most about `points` buckets of equal width over those steps."""
     with service.database.reading() as session:
         get_job(session, job_id)
         last = _last_step(query.from_step, query.to_step)
-        width, stretches = trends(session, job_id, query.from_step, last, query.points)
-    return Response(to_json({"width": width, "stretches": stretches}), media_type="application/json")
+        width, buckets = trends(session, job_id, query.from_step, last, query.points)
+    return Response(to_json({"width": width, "stretches": buckets}), media_type="application/json")
 
 
 @router.get("/history", response_model=History)
 def read_history(service: ServiceDep, job_id: str) -> Response:
-    """Up to 500 validated steps; the newest checkpoints, restarts and spikes; and the phases."""
+    """Show up to 500 validated steps; the newest checkpoints, restarts and spikes; and the phases."""
     with service.database.reading() as session:
         phase_schedule = JobSpec.restore(get_job(session, job_id).spec).phase_schedule
-        records, found = ",".join(validations(session, job_id, _HISTORY)), marks(session, job_id, _HISTORY)
+        records = ",".join(validations(session, job_id, _HISTORY))
+        found = marks(session, job_id, _HISTORY)
     phases = [
         {"phase": each.label, "from_step": each.first_step, "to_step": each.last_step} for each in phase_schedule.phases
     ]
@@ -89,44 +90,45 @@ def read_history(service: ServiceDep, job_id: str) -> Response:
 
 @router.get("/capacity", dependencies=USES_STORE)
 def read_capacity(service: ServiceDep, job_id: str, query: Annotated[StepsQuery, Query()]) -> CapacityAdvice:
-    """What other capacity factors would have dropped and wasted in each MoE layer. 409 without such steps."""
+    """Show what other capacity factors would have dropped and wasted in each MoE layer. 409 without such steps."""
     with started_run(service, job_id) as folder:
         return advise(folder, query.from_step, query.to_step)
 
 
 @router.get("/steps/{step}/samples", dependencies=USES_STORE)
 def read_samples(service: ServiceDep, job_id: str, step: int) -> ShownStep:
-    """The text, source and document of each sample of any step, past or future, once the job has started."""
+    """Show the text, source and document of each sample of any step, past or future, once the job has started."""
     with started_run(service, job_id) as folder:
-        spec, data, *_ = folder.read_manifest()
+        manifest = folder.read_manifest()
+        spec = manifest.spec
         if not 1 <= step <= spec.total_steps:
             raise HTTPException(404, f"there is no step {step}; this job has steps 1 to {spec.total_steps}")
         before, after = spec.phase_schedule.after(step - 1), spec.phase_schedule.after(step)
-        if after.samples - before.samples > _MOST_SAMPLES_SHOWN or after.tokens - before.tokens > _MOST_TOKENS_SHOWN:
+        if after.samples - before.samples > _MAX_SAMPLES_SHOWN or after.tokens - before.tokens > _MAX_TOKENS_SHOWN:
             raise Conflict(
-                f"a step of more than {_MOST_SAMPLES_SHOWN:,} samples or {_MOST_TOKENS_SHOWN:,} tokens is too large to "
+                f"a step of more than {_MAX_SAMPLES_SHOWN:,} samples or {_MAX_TOKENS_SHOWN:,} tokens is too large to "
                 "send; use `tiercel data show`"
             )
-        return show_step(spec, data, stored_tokenizer(folder), step)
+        return show_step(spec, manifest.data, stored_tokenizer(folder), step)
 
 
 @router.get("/sources", dependencies=USES_STORE)
 def read_sources(service: ServiceDep, job_id: str) -> Sources:
-    """The training sources of all phases, each with its tokens and their fingerprint, once the job has started."""
+    """List the training sources of all phases, each with its tokens and their fingerprint, once the job has started."""
     with started_run(service, job_id) as folder:
         return Sources.model_validate({"sources": source_fingerprints(folder.read_manifest())})
 
 
 @contextmanager
 def started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
+    """Give a job's run folder. A missing folder, or an InputError inside the block, becomes a Conflict."""
     with service.database.reading() as session:
         job = get_job(session, job_id)
-    if not (folder := service.folder(job)).exists():
-        raise Conflict(
-            f"the run folder {folder} has been deleted"
-            if job.step
-            else "the job has not started; ask again once it has"
-        )
+    folder = service.folder(job)
+    if not folder.exists():
+        if job.step:
+            raise Conflict(f"the run folder {folder} has been deleted")
+        raise Conflict("the job has not started; ask again once it has")
     try:
         yield folder
     except InputError as error:
@@ -135,7 +137,7 @@ def started_run(service: Service, job_id: str) -> Iterator[RunFolder]:
 
 @router.get("/logs", dependencies=USES_STORE, response_class=PlainTextResponse)
 def read_job_logs(service: ServiceDep, job_id: str, query: Annotated[LogsQuery, Query()]) -> StreamingResponse:
-    """What the job's driver and workers have printed, attempt after attempt; with `tail`, its last bytes."""
+    """Show what the job's driver and workers have printed, attempt after attempt; with `tail`, its last bytes."""
     with service.database.reading() as session:
         job = get_job(session, job_id)
     logs = read_output(service.settings.run_dir(job.id), query.tail)
@@ -151,7 +153,7 @@ def read_job_logs(service: ServiceDep, job_id: str, query: Annotated[LogsQuery, 
 def stream_events(
     service: ServiceDep, job_id: str, last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0
 ) -> EventSourceResponse:
-    """Server-sent events from the start or from `Last-Event-ID`, then live until the job ends."""
+    """Stream server-sent events from the start or from `Last-Event-ID`, then live until the job ends."""
     with service.database.reading() as session:
         get_job(session, job_id)
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

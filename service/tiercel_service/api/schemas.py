@@ -1,4 +1,7 @@
-"""The shapes of queries and answers. A query parameter that no route knows is refused."""
+"""The models of queries, requests and answers. An unknown query parameter is refused.
+
+The answers that the client has types for are in shapes.py.
+"""
 
 import json
 from collections.abc import Iterable
@@ -24,12 +27,16 @@ _Word = Annotated[str, Field(max_length=256, pattern=r"^[^\x00]*$")]
 
 
 class Role(StrEnum):
+    """What a token allows: everything, changes to one's own jobs, or reading only."""
+
     ADMIN = "admin"
     USER = "user"
     VIEWER = "viewer"
 
 
 class Refusal(BaseModel):
+    """Why a request was refused."""
+
     detail: str
 
 
@@ -39,11 +46,15 @@ def job_answer(row: JobRow) -> Job:
 
 
 class JobPage(BaseModel):
+    """A page of jobs. Pass `next` as `after` for the following one."""
+
     jobs: list[Job]
     next: str | None
 
 
 class Change(BaseModel):
+    """One thing that a user has done to a job."""
+
     model_config = ConfigDict(from_attributes=True)
 
     time: float
@@ -53,30 +64,40 @@ class Change(BaseModel):
 
 
 class Changes(BaseModel):
+    """A job's changes, oldest first."""
+
     changes: list[Change]
 
 
 class SweepPage(BaseModel):
+    """A page of sweeps. Pass `next` as `after` for the following one."""
+
     sweeps: list[Sweep]
     next: str | None
 
 
 class SweepsQuery(BaseModel, extra="forbid"):
+    """Selects a page of sweeps."""
+
     limit: Annotated[int, Field(ge=1, le=100)] = 20
     after: Cursor | None = None
 
 
 class MetricsPage(BaseModel):
+    """A page of steps' records. Pass `next` as `after` for the following one."""
+
     metrics: list[dict[str, Any]]
     next: str | None
 
 
 def page_of(name: str, items: Iterable[str], cursor: str | None = None) -> Response:
-    """Either of those pages, from items that are JSON already."""
+    """Answer with a page whose items are JSON already."""
     return Response(f'{{"{name}":[{",".join(items)}],"next":{json.dumps(cursor)}}}', media_type="application/json")
 
 
 class JobsQuery(BaseModel, extra="forbid"):
+    """Selects a page of the jobs that match all the given filters."""
+
     limit: Annotated[int, Field(ge=1, le=1000)] = 100
     after: Cursor | None = None
     state: State | None = None
@@ -89,6 +110,8 @@ class JobsQuery(BaseModel, extra="forbid"):
 
 
 class MetricsQuery(BaseModel, extra="forbid"):
+    """Selects a page of steps' records."""
+
     limit: Annotated[int, Field(ge=1, le=100_000)] = 1000
     after: Cursor = 0
     attempt: Annotated[int, Field(ge=1, lt=2**31)] | None = None
@@ -97,62 +120,86 @@ class MetricsQuery(BaseModel, extra="forbid"):
 
 
 class StepsQuery(BaseModel, extra="forbid"):
+    """Selects a range of steps, both ends included."""
+
     from_step: Annotated[int, Field(ge=1)] = 1
     to_step: Annotated[int, Field(ge=1)] | None = None
 
 
 class TrendsQuery(BaseModel, extra="forbid"):
+    """Selects a range of steps, and about how many buckets may cover it."""
+
     from_step: Step = 1
     to_step: Step | None = None
     points: Annotated[int, Field(ge=1, le=4000)] = 1000
 
 
 class Trends(BaseModel):
+    """A curve in buckets of `width` steps."""
+
     width: int  # steps
     stretches: list[Trend]
 
 
 class LogsQuery(BaseModel, extra="forbid"):
+    """Selects the last `tail` bytes of a job's output, or all of it."""
+
     tail: Annotated[int, Field(ge=1)] | None = None
 
 
 class DeleteQuery(BaseModel, extra="forbid"):
+    """The options of a deletion."""
+
     force: bool = False  # also with pinned checkpoints
 
 
 class SourceFingerprint(BaseModel):
+    """A training source, with its number of tokens and their fingerprint."""
+
     path: str
     tokens: int
     fingerprint: str
 
 
 class Sources(BaseModel):
+    """The training sources of all of a job's phases."""
+
     sources: list[SourceFingerprint]
 
 
 class ExportQuery(BaseModel, extra="forbid"):
+    """Selects the checkpoint to export, by default the newest."""
+
     step: Annotated[int, Field(ge=1)] | None = None
 
 
 class Mark(BaseModel):
+    """A checkpoint, a restart or a loss spike on a job's curve."""
+
     kind: Literal["checkpoint", "restart", "spike"]
     step: int
     reason: str | None = None  # of a restart
 
 
 class PhaseSteps(BaseModel):
+    """The first and the last step of a phase."""
+
     phase: str | int
     from_step: int
     to_step: int
 
 
 class History(BaseModel):
+    """A job's validations, marks and phases."""
+
     validations: list[dict[str, Any]]
     marks: list[Mark]
     phases: list[PhaseSteps]
 
 
 class PlanQuery(BaseModel, extra="forbid"):
+    """The hardware, the price and the measured job that a plan assumes."""
+
     gpu_memory_gib: Annotated[float, Field(ge=0.001, le=10**6)] | None = None
     gpu: GpuName | None = None
     gpus: Annotated[int, Field(ge=1, le=2**20)] | None = None
@@ -162,56 +209,80 @@ class PlanQuery(BaseModel, extra="forbid"):
 
 
 class Resume(Section):
+    """A request to resume a job. `overrides` is part of a spec, nested or with dotted keys."""
+
     overrides: dict[str, Any] = Field(default_factory=dict)
 
 
 class Branch(Resume):
+    """A request to branch from the checkpoint of `step`, by default the newest."""
+
     step: Count | None = None  # None: the newest checkpoint
 
 
 class Checkpoints(BaseModel):
+    """A job's checkpoints, oldest first."""
+
     checkpoints: list[Checkpoint]
 
 
 class NewToken(Section):
+    """A request for a user's token."""
+
     user: Annotated[str, Field(pattern=rf"^{USER_NAME}$")]
     role: Role = Role.USER
 
 
 class Tokens(BaseModel):
+    """All tokens, revoked ones included, oldest first."""
+
     tokens: list[Token]
 
 
 class RevokeQuery(BaseModel, extra="forbid"):
+    """Says whether a revocation also pauses or cancels its user's jobs."""
+
     jobs: Literal["pause", "cancel"] | None = None
 
 
 class NewLimit(Section):
+    """The most workers and the highest priority that a user may have. Null is no limit."""
+
     max_workers: Annotated[int, Field(strict=True, ge=0, lt=2**31)] | None = None
     max_priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] | None = None
 
 
 class UserLimit(BaseModel):
+    """A user's limits. The user `*` is everyone without limits of their own."""
+
     user: str
     max_workers: int | None
     max_priority: int | None
 
 
 class AllLimits(BaseModel):
+    """All the limits that have been set."""
+
     limits: list[UserLimit]
 
 
 class Me(BaseModel):
+    """The caller's name, role and limits."""
+
     user: str
     role: RoleName
     limits: NewLimit
 
 
 class UsageQuery(BaseModel, extra="forbid"):
+    """Selects the last `days` in UTC, or all time."""
+
     days: Annotated[int, Field(ge=1, le=100_000)] | None = None
 
 
 class UserUsage(BaseModel):
+    """What a user holds now, and has used in the period."""
+
     user: str
     workers: int  # now
     worker_hours: float
@@ -220,10 +291,14 @@ class UserUsage(BaseModel):
 
 
 class Usage(BaseModel):
+    """Each user's usage."""
+
     usage: list[UserUsage]
 
 
 class Resource(BaseModel):
+    """The cluster's CPUs or GPUs, and how many are in use."""
+
     total: float  # on the nodes that are up
     at_most: float  # under an autoscaler, the most that the scheduling replica has seen; else the same
     used: float  # by this service's jobs
@@ -231,6 +306,8 @@ class Resource(BaseModel):
 
 
 class QueuedJob(BaseModel):
+    """A job in the queue, with the reason why it waits."""
+
     model_config = ConfigDict(from_attributes=True)
 
     id: str
@@ -241,6 +318,8 @@ class QueuedJob(BaseModel):
 
 
 class Cluster(BaseModel):
+    """The cluster's resources, the number of jobs in each state, and the head of the queue."""
+
     reason: str | None  # why it cannot be used
     nodes: int
     autoscaled: bool

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from tiercel.errors import InputError
 from tiercel.storage.home import make_private
-from tiercel_service.api.admission import MOST_CONNECTIONS
+from tiercel_service.api.admission import MAX_CONNECTIONS
 from tiercel_service.api.app import create_app
 from tiercel_service.api.context import Service
 from tiercel_service.jobs.leftovers import make_leftovers_due
@@ -42,15 +42,19 @@ class _Server(uvicorn.Server):
 
     async def _accept(self) -> None:
         """Accept connections up to the limit. asyncio's own server would go on until no file descriptor is left."""
-        loop, state = asyncio.get_running_loop(), self.server_state
+        loop = asyncio.get_running_loop()
+        state = self.server_state
         protocol: Any = self.config.http_protocol_class
         new_protocol = partial(protocol, config=self.config, server_state=state, app_state=self.lifespan.state)
         self._listener.setblocking(False)
         while True:
             accepted: list[socket.socket] = []
             with suppress(OSError):  # no other client waits, or the process is short of something
-                while len(state.connections) + len(accepted) < MOST_CONNECTIONS:
-                    connection, _ = self._listener.accept() if accepted else await loop.sock_accept(self._listener)
+                while len(state.connections) + len(accepted) < MAX_CONNECTIONS:
+                    if accepted:  # take the others that are waiting, without blocking
+                        connection, _ = self._listener.accept()
+                    else:
+                        connection, _ = await loop.sock_accept(self._listener)
                     accepted.append(connection)
             handshakes = [loop.connect_accepted_socket(new_protocol, connection) for connection in accepted]
             await asyncio.gather(*handshakes, return_exceptions=True)
@@ -58,7 +62,7 @@ class _Server(uvicorn.Server):
                 await asyncio.sleep(_ACCEPT_PAUSE_S)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, it does not raise the signal again afterwards: the jobs have yet to save."""
+        """Begin the shutdown. Unlike uvicorn's, it does not raise the signal again later: the jobs have yet to save."""
         self._service.closing.set()
         self.should_exit = True
 
@@ -75,7 +79,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _alone_in(home: Path) -> AbstractContextManager[object]:
-    """SQLite needs a local disk with locks anyway. The kernel lets go when the holder dies."""
+    """Lock a home for this service. SQLite needs a disk with locks anyway, and the lock ends with its holder."""
     try:
         return FileLock(home / ".lock").acquire(blocking=False)
     except Timeout:
@@ -85,14 +89,17 @@ def _alone_in(home: Path) -> AbstractContextManager[object]:
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
+    """Run the API and the scheduler until a signal ends them."""
     log.setLevel(logging.INFO)
     make_private(settings.home)
     is_alone = settings.resolve_database_url().startswith("sqlite")  # replicas share a PostgreSQL
-    with _alone_in(settings.home) if is_alone else nullcontext(), _listen(host, port) as listener:
+    home_lock = _alone_in(settings.home) if is_alone else nullcontext()
+    with home_lock, _listen(host, port) as listener:
         service = Service.open(settings)
         if is_alone:
             make_leftovers_due(service.database)
-        log.info("serving at http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
+        bound_port = listener.getsockname()[1]  # the kernel's choice, for port 0
+        log.info("serving at http://%s:%d", f"[{host}]" if ":" in host else host, bound_port)
         log.info("token: %s", "TIERCEL_TOKEN" if settings.token else f"in {settings.token_file}")
         log.info("store: %s", settings.resolve_store())
         whose = "" if settings.data_roots else ", for the service's own token alone; set TIERCEL_DATA_ROOTS for a team"

@@ -41,7 +41,7 @@ def _jobs_of(session: Session, sweep: SweepRow) -> list[JobRow]:
 
 
 def _validations(session: Session, job: JobRow) -> list[Validation]:
-    """Give those of the job's own steps, without the ones that a branch inherits."""
+    """List the validations of a job's own steps, without those that a branch inherits."""
     spec = JobSpec.restore(job.spec)
     return [
         Validation(int(tokens), val_loss, val_set or described_set(spec, step))
@@ -50,6 +50,7 @@ def _validations(session: Session, job: JobRow) -> list[Validation]:
 
 
 def _shown(session: Session, sweep: SweepRow) -> Sweep:
+    """Make the answer for a sweep, with its jobs in the order of their ranking."""
     rows = _jobs_of(session, sweep)
     given_up = {job.id for job in rows if job.state in (State.FAILED, State.CANCELLED)}
     result = rank({job.id: _validations(session, job) for job in rows}, given_up)
@@ -76,6 +77,8 @@ def _shown(session: Session, sweep: SweepRow) -> Sweep:
 def _make(
     service: Service, caller: Caller, request: NewSweep, sweep: SweepRow, parent: JobRow | None, step: int
 ) -> SweepRow:
+    """Queue a sweep's jobs, and return the sweep, or the one that the same request made before."""
+
     def spec_at(point: Point) -> JobSpec:
         document = deepcopy(request.spec or {})
         merge_overrides(document, deepcopy(request.overrides))
@@ -89,9 +92,11 @@ def _make(
     adviser = adviser_for(service, parent, step) if parent else Adviser(service)
     warnings = dict.fromkeys(warning for job, spec in jobs for warning in add_warnings(job, adviser.warnings(spec)))
     sweep.points = {job.id: point for (job, _), point in zip(jobs, request.points, strict=True)}
-    sweep.grid, sweep.warnings = request.grid, [*differing_batches(specs, step), *warnings]
+    sweep.grid = request.grid
+    sweep.warnings = [*differing_batches(specs, step), *warnings]
     sweep.parent, sweep.parent_step = (parent.id, step) if parent else (None, None)
-    with branched(service, parent, step, jobs) if parent else nullcontext(), service.database.writing() as session:
+    run_folders = branched(service, parent, step, jobs) if parent else nullcontext()
+    with run_folders, service.database.writing() as session:
         if earlier := made_before(session, sweep):
             return earlier
         session.add(sweep)
@@ -108,7 +113,8 @@ def submit_sweep(
     """Queue a job for each point of the grid, from a spec or from a job's checkpoint: all of them, or none."""
     request = NewSweep.parse(document)
     sweep = SweepRow(id=f"sweep-{secrets.token_hex(6)}", owner=caller.user, created_at=time.time())
-    sweep.idempotency_key, sweep.submitted_digest = idempotency_key, digest_of(repr(request))
+    sweep.idempotency_key = idempotency_key
+    sweep.submitted_digest = digest_of(repr(request))
     with service.database.reading() as session:
         earlier = made_before(session, sweep)
     if earlier:
@@ -116,7 +122,8 @@ def submit_sweep(
     elif request.job is None:
         sweep = _make(service, caller, request, sweep, None, 0)
     else:
-        with branching_from(service, parent := stored_job(service, request.job), request.step) as step:
+        parent = stored_job(service, request.job)
+        with branching_from(service, parent, request.step) as step:
             sweep = _make(service, caller, request, sweep, parent, step)
     response.headers["Location"] = f"/sweeps/{sweep.id}"
     return read_sweep(service, sweep.id)
@@ -124,31 +131,36 @@ def submit_sweep(
 
 @router.get("")
 def list_sweeps(service: ServiceDep, query: Annotated[SweepsQuery, Query()]) -> SweepPage:
-    """Newest first. Pass `next` as `after` for the following page."""
+    """List sweeps, newest first. Pass `next` as `after` for the following page."""
     older = select(SweepRow).where(SweepRow.number < (2**63 - 1 if query.after is None else query.after))
     with service.database.reading() as session:
         rows = session.scalars(older.order_by(SweepRow.number.desc()).limit(query.limit + 1)).all()
-        cursor = str(rows[-2].number) if len(rows) > query.limit else None
-        return SweepPage(sweeps=[_shown(session, row) for row in rows[: query.limit]], next=cursor)
+        page = rows[: query.limit]
+        cursor = str(page[-1].number) if len(rows) > query.limit else None
+        return SweepPage(sweeps=[_shown(session, row) for row in page], next=cursor)
 
 
 @router.get("/{sweep_id}")
 def read_sweep(service: ServiceDep, sweep_id: str) -> Sweep:
-    """Its jobs come in the order of its `ranking`, and those without a rank last."""
+    """Show a sweep. Its jobs come in the order of its `ranking`, and those without a rank last."""
     with service.database.reading() as session:
         return _shown(session, get_sweep(session, sweep_id))
 
 
 @router.delete("/{sweep_id}", dependencies=USES_STORE)
 def delete_sweep(service: ServiceDep, caller: Writer, sweep_id: str, query: Annotated[DeleteQuery, Query()]) -> Sweep:
-    """Remove all its jobs, or none if one holds workers or a pin."""
+    """Remove all of a sweep's jobs, or none if one holds workers or a pin."""
     with service.database.reading() as session:
-        caller.require_owner_of(sweep := get_sweep(session, sweep_id))
-        shown, jobs = _shown(session, sweep), _jobs_of(session, sweep)
-    for job in () if query.force else jobs:
-        require_no_pins(service, job)
+        sweep = get_sweep(session, sweep_id)
+        caller.require_owner_of(sweep)
+        shown = _shown(session, sweep)
+        jobs = _jobs_of(session, sweep)
+    if not query.force:
+        for job in jobs:
+            require_no_pins(service, job)
     with service.database.writing() as session:
-        for job in (jobs := _jobs_of(session, sweep)):
+        jobs = _jobs_of(session, sweep)
+        for job in jobs:
             requests.remove(session, caller, job)
     for job in jobs:
         remove_leftover(service.database, service.settings, job.id)
@@ -156,10 +168,12 @@ def delete_sweep(service: ServiceDep, caller: Writer, sweep_id: str, query: Anno
 
 
 def _change(service: Service, caller: Caller, sweep_id: str, act: Callable[[Session, Caller, JobRow], None]) -> Sweep:
-    """Each of its jobs whose state, limits and admin allow it. A refusal is raised only if no job has changed."""
+    """Apply a request to each job of a sweep that allows it. Forbidden is raised only if no job has changed."""
     with service.database.writing() as session:
-        caller.require_owner_of(sweep := get_sweep(session, sweep_id))
-        refusals, has_changed = [], False
+        sweep = get_sweep(session, sweep_id)
+        caller.require_owner_of(sweep)
+        refusals = []
+        has_changed = False
         for job in _jobs_of(session, sweep):
             try:
                 act(session, caller, job)
@@ -183,15 +197,17 @@ def _resume_with_sweep(session: Session, caller: Caller, job: JobRow) -> None:
 
 @router.post("/{sweep_id}/pause")
 def pause_sweep(service: ServiceDep, caller: Writer, sweep_id: str) -> Sweep:
+    """Pause each job of a sweep whose state allows it."""
     return _change(service, caller, sweep_id, requests.pause)
 
 
 @router.post("/{sweep_id}/resume")
 def resume_sweep(service: ServiceDep, caller: Writer, sweep_id: str) -> Sweep:
-    """Queue its paused jobs, and those that failed before their first step. Any other is resumed by itself."""
+    """Queue a sweep's paused jobs, and those that failed before their first step. Resume any other on its own."""
     return _change(service, caller, sweep_id, _resume_with_sweep)
 
 
 @router.post("/{sweep_id}/cancel")
 def cancel_sweep(service: ServiceDep, caller: Writer, sweep_id: str) -> Sweep:
+    """Cancel each job of a sweep that has not ended."""
     return _change(service, caller, sweep_id, requests.cancel)

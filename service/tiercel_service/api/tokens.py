@@ -27,7 +27,7 @@ def _token_answer(row: TokenRow) -> Token:
     "", status_code=status.HTTP_201_CREATED, openapi_extra=described_body("NewToken", {"user": "ci", "role": "user"})
 )
 def issue_token(service: ServiceDep, document: Document) -> IssuedToken:
-    """The answer is the only place where the secret ever appears."""
+    """Make a token for a user. The answer is the only place where the secret ever appears."""
     request = NewToken.parse(document)
     if request.user == ADMINISTRATOR and request.role is not Role.ADMIN:
         raise SpecError([problem("user", "that name owns the administrator's jobs; choose another")])
@@ -38,18 +38,21 @@ def issue_token(service: ServiceDep, document: Document) -> IssuedToken:
 
 @router.get("")
 def list_tokens(service: ServiceDep) -> Tokens:
+    """List all tokens, oldest first, without their secrets."""
     with service.database.reading() as session:
         return Tokens(tokens=[_token_answer(row) for row in all_tokens(session)])
 
 
 @router.delete("/{token_id}")
 def revoke(service: ServiceDep, caller: Reader, token_id: str, query: Annotated[RevokeQuery, Query()]) -> RevokedToken:
-    """Gives its user's jobs that have not ended. `jobs` pauses or cancels them; the request may be repeated."""
+    """Revoke a token, and list its user's jobs that have not ended. `jobs` pauses or cancels them. Idempotent."""
     with service.database.writing() as session:
         token = revoke_token(session, token_id)
         own = select(JobRow).filter_by(owner=token.user).order_by(JobRow.number)
         live = session.scalars(own.where(JobRow.state.not_in(FINISHED))).all()
-        for job in live if query.jobs else ():
-            with suppress(Conflict):
-                (requests.pause if query.jobs == "pause" else requests.cancel)(session, caller, job)
+        if query.jobs:
+            stop = requests.pause if query.jobs == "pause" else requests.cancel
+            for job in live:
+                with suppress(Conflict):
+                    stop(session, caller, job)
     return RevokedToken(**_token_answer(token), jobs=[job_answer(job) for job in live])

@@ -10,7 +10,7 @@ from tiercel_service.api.admission import USES_STORE
 from tiercel_service.api.context import Document, Reader, Service, ServiceDep, described_body, require_admin
 from tiercel_service.api.schemas import USER_NAME, AllLimits, Me, NewLimit, Usage, UsageQuery, UserLimit, UserUsage
 from tiercel_service.db.limits import Used, read_limits, usage_by_user
-from tiercel_service.db.queries import NotFound, jobs_in_turn
+from tiercel_service.db.queries import NotFound, jobs_by_priority
 from tiercel_service.db.tables import JobRow, LimitRow
 from tiercel_service.jobs.lifecycle import ON_CLUSTER
 
@@ -22,26 +22,28 @@ _FOR_ADMINS = [Depends(require_admin)]
 
 @router.get("/me")
 def read_me(service: ServiceDep, caller: Reader) -> Me:
+    """Show the caller's name, role and limits."""
     with service.database.reading() as session:
         return Me(user=caller.user, role=caller.role, limits=NewLimit(**read_limits(session).of(caller.user)._asdict()))
 
 
 @router.get("/limits")
 def list_limits(service: ServiceDep) -> AllLimits:
+    """List all the limits that have been set."""
     with service.database.reading() as session:
         return AllLimits(limits=[UserLimit(user=user, **own._asdict()) for user, own in read_limits(session).items()])
 
 
 @router.get("/limits/{user}")
 def read_limit(service: ServiceDep, user: _User) -> UserLimit:
-    """Those that hold for the user: their own, or else everyone's."""
+    """Show the limits that hold for a user: their own, or else everyone's."""
     with service.database.reading() as session:
         return UserLimit(user=user, **read_limits(session).of(user)._asdict())
 
 
 @router.put("/limits/{user}", dependencies=_FOR_ADMINS, openapi_extra=described_body("NewLimit", {"max_workers": 16}))
 def set_limit(service: ServiceDep, user: _User, document: Document) -> UserLimit:
-    """It replaces both. Running jobs that are over a lowered limit shrink, or save and go back into the queue."""
+    """Replace both of a user's limits. Running jobs over a lowered one shrink, or save and go back into the queue."""
     limit = NewLimit.parse(document).model_dump()
     with service.database.writing() as session:
         session.merge(LimitRow(user=user, **limit))
@@ -50,7 +52,7 @@ def set_limit(service: ServiceDep, user: _User, document: Document) -> UserLimit
 
 @router.delete("/limits/{user}", dependencies=_FOR_ADMINS)
 def remove_limit(service: ServiceDep, user: _User) -> UserLimit:
-    """Gives those that hold from now on."""
+    """Remove a user's own limits, and show those that hold from now on."""
     with service.database.writing() as session:
         if not session.connection().execute(delete(LimitRow).filter_by(user=user)).rowcount:
             raise NotFound(f"no limits are set for {user}; `tiercel limits` lists them")
@@ -58,7 +60,7 @@ def remove_limit(service: ServiceDep, user: _User) -> UserLimit:
 
 
 def _stored_bytes(service: Service) -> Counter[str]:
-    """Add up each user's run folders. One at rest is listed once, and not again until its job changes."""
+    """Add up each user's run folders. The size of a job that is off the cluster is cached until the job changes."""
     with service.database.reading() as session:
         measured = select(JobRow.owner, func.sum(JobRow.stored_bytes)).group_by(JobRow.owner)
         totals = Counter({owner: int(size or 0) for owner, size in session.execute(measured)})
@@ -77,16 +79,20 @@ def _stored_bytes(service: Service) -> Counter[str]:
                 session.connection().execute(unchanged.values(stored_bytes=size))
     for job, size in zip(jobs, sizes, strict=True):
         totals[job.owner] += size
-    return +totals
+    return +totals  # without the users who store nothing
 
 
 @router.get("/usage", dependencies=USES_STORE)
 def read_usage(service: ServiceDep, query: Annotated[UsageQuery, Query()]) -> Usage:
-    """Of all time, or of the last `days` in UTC. Deleted jobs and replayed steps count, and inherited steps do not."""
-    workers, stored = Counter[str](), _stored_bytes(service)
+    """Show each user's usage over all time, or over the last `days` in UTC.
+
+    Deleted jobs and replayed steps count, and inherited steps do not.
+    """
+    workers = Counter[str]()
+    stored = _stored_bytes(service)
     with service.database.reading() as session:
         used = usage_by_user(session, query.days)
-        for job in jobs_in_turn(session, ON_CLUSTER):
+        for job in jobs_by_priority(session, ON_CLUSTER):
             workers[job.owner] += job.workers
     return Usage(
         usage=[

@@ -1,5 +1,6 @@
 """A job's curve: its records, its validations and its marks."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from tiercel_service.db.tables import EventRow
 
 RESTARTING = "restarting: "  # opens a restarting job's reason, and is left out of its mark
 
+_STATES_PER_RESTART = 8  # a generous estimate of the `state` events around each
 _AS_STORED = cast(EventRow.data, Text)  # parsing a page only to write it again would be most of its cost
 
 _VALIDATED = EventRow.validated == True  # noqa: E712 - `IS true` would use no index
 
 
 def _metrics(job_id: str, attempt: int | None = None) -> tuple[Any, ...]:
+    """Make the conditions that select the records of a job's true curve, or all those of one attempt."""
     which = ~EventRow.abandoned if attempt is None else EventRow.attempt == attempt
     return EventRow.job_id == job_id, EventRow.kind == "metrics", which
 
@@ -27,29 +30,33 @@ def _among(steps: range) -> Any:
 def metrics_after(
     session: Session, job_id: str, steps: range, limit: int, attempt: int | None
 ) -> Sequence[tuple[int, str]]:
-    """Steps with their records as JSON: the true curve, or with `attempt` everything that it recorded."""
+    """List steps with their records as JSON: the true curve, or with `attempt` all that it recorded."""
     query = select(EventRow.step, _AS_STORED).where(*_metrics(job_id, attempt), _among(steps))
     return session.execute(query.order_by(EventRow.step).limit(limit)).all()
 
 
 def newest_records(session: Session, job_id: str, count: int) -> list[dict[str, Any]]:
-    """Oldest first."""
+    """List the last `count` records of the true curve, oldest first."""
     query = select(EventRow.data).where(*_metrics(job_id)).order_by(EventRow.step.desc()).limit(count)
     return list(session.scalars(query))[::-1]
 
 
 def records_between(session: Session, job_id: str, after: int, until: int) -> Sequence[dict[str, Any]]:
+    """List the records of the true curve's steps in `(after, until]`."""
     query = select(EventRow.data).where(*_metrics(job_id), EventRow.step > after, EventRow.step <= until)
     return session.scalars(query.order_by(EventRow.step)).all()
 
 
-def standing_steps(session: Session, job_id: str) -> int:
+def last_recorded_step(session: Session, job_id: str) -> int:
+    """Return the last step of the true curve, or 0."""
     return session.scalar(select(EventRow.step).where(*_metrics(job_id)).order_by(EventRow.step.desc()).limit(1)) or 0
 
 
 def newest_val_loss(session: Session, job_id: str) -> float | None:
+    """Return the last validation loss on the true curve."""
     query = select(EventRow.data).where(EventRow.job_id == job_id, _VALIDATED, ~EventRow.abandoned)
-    return (session.scalar(query.order_by(EventRow.step.desc()).limit(1)) or {}).get("val_loss")
+    record = session.scalar(query.order_by(EventRow.step.desc()).limit(1))
+    return record.get("val_loss") if record else None
 
 
 def own_validations(
@@ -65,10 +72,11 @@ def own_validations(
 
 
 def validations(session: Session, job_id: str, count: int) -> list[str]:
-    """At most `count` of the validated steps' records as JSON, evenly spread, and always the last."""
+    """List at most `count` of the validated steps' records as JSON, evenly spread, and always the last."""
     validated = (EventRow.job_id == job_id, _VALIDATED)
     steps = session.scalars(select(EventRow.step).where(*validated).distinct().order_by(EventRow.step.desc())).all()
-    chosen = steps[:: -(-len(steps) // count) or 1]
+    stride = max(1, math.ceil(len(steps) / count))
+    chosen = steps[::stride]
     query = select(_AS_STORED).where(*validated, ~EventRow.abandoned, EventRow.step.in_(chosen))
     return list(session.scalars(query.order_by(EventRow.step)))
 
@@ -88,13 +96,14 @@ def _restarts(states: Iterable[EventRow]) -> Iterator[tuple[int, str]]:
 
 
 def marks(session: Session, job_id: str, count: int) -> list[dict[str, Any]]:
-    """The newest `count` of each kind. A restart is at the last step before it."""
+    """List the newest `count` checkpoints, spikes and restarts. A restart is at the step from which it continued."""
 
     def newest(kind: str, most: int) -> Sequence[EventRow]:
         query = select(EventRow).filter_by(job_id=job_id, kind=kind, abandoned=False).order_by(EventRow.step.desc())
         return session.scalars(query.limit(most)).all()
 
-    restarts = dict(_restarts(sorted(newest("state", 8 * count), key=lambda row: row.id)))
+    states = newest("state", _STATES_PER_RESTART * count)
+    restarts = dict(_restarts(sorted(states, key=lambda row: row.id)))
     steps = {
         "checkpoint": {row.step for row in newest("checkpoint", count)},
         "spike": {row.data["from_step"] for row in newest("spike", count)},

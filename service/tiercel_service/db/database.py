@@ -1,6 +1,7 @@
-"""Connections and transactions, on SQLite or PostgreSQL."""
+"""Connections, transactions and leader election, on SQLite or PostgreSQL."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -14,13 +15,19 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from tiercel.errors import InputError
-from tiercel_service.db.leadership import SILENCE_S, Leadership
 
-_WRITER_LOCK = 0x7469657201  # PostgreSQL's advisory locks are named by numbers
+# PostgreSQL's advisory locks are named by numbers.
+_WRITER_LOCK = 0x7469657201
+_LEADER_LOCK = 0x7469657202
+_SESSION_TIMEOUT_S = 20  # after which the server ends a silent session that holds a lock
+_HEARTBEAT_S = 0.5
 # By default either end takes over two hours to notice that the other has vanished.
 _KEEPALIVES = {"keepalives_idle": 5, "keepalives_interval": 5, "keepalives_count": 3}
-_CONNECTION = {"connect_timeout": 10, "tcp_user_timeout": SILENCE_S * 1000, **_KEEPALIVES}
-_SESSION = {"tcp_user_timeout": SILENCE_S * 1000, **{f"tcp_{name}": value for name, value in _KEEPALIVES.items()}}
+_CONNECTION = {"connect_timeout": 10, "tcp_user_timeout": _SESSION_TIMEOUT_S * 1000, **_KEEPALIVES}
+_SESSION = {
+    "tcp_user_timeout": _SESSION_TIMEOUT_S * 1000,
+    **{f"tcp_{name}": value for name, value in _KEEPALIVES.items()},
+}
 
 
 def _configure_sqlite(connection: Any, _: Any) -> None:
@@ -39,14 +46,67 @@ def _configure_postgresql(connection: Any, _: Any) -> None:
 
 
 def _begin_postgresql(connection: Connection) -> None:
-    """Writers take turns as in SQLite, so events also commit in the order of their ids."""
+    """Serialize writers as SQLite does, so that events commit in the order of their ids."""
     if connection.get_execution_options().get("writes"):
-        limit = f"SET LOCAL idle_in_transaction_session_timeout = '{SILENCE_S}s'"  # for a writer that has vanished
+        limit = (
+            f"SET LOCAL idle_in_transaction_session_timeout = '{_SESSION_TIMEOUT_S}s'"  # for a writer that has vanished
+        )
         connection.exec_driver_sql(f"{limit}; SELECT pg_advisory_xact_lock({_WRITER_LOCK})")
 
 
+class _LeaderElection:
+    """Elects the leader among the replicas on one PostgreSQL: the one whose session holds an advisory lock.
+
+    A thread sends the heartbeats, so that a slow call to Ray does not cost the lead, but a cut link does.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine.execution_options(isolation_level="AUTOCOMMIT")
+        self._held_until = 0.0
+        self._tried, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="leadership", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_held(self) -> bool:
+        """Tell whether this replica leads. It turns false well before the server can give the lock to another."""
+        self._tried.wait(_SESSION_TIMEOUT_S)
+        return time.monotonic() < self._held_until
+
+    def close(self) -> None:
+        """Stop the heartbeats, and release the lock."""
+        self._closing.set()
+        self._thread.join(2 * _HEARTBEAT_S)  # it may hang on a cut link
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            try:
+                with self._engine.connect() as connection:
+                    try:
+                        self._contend(connection)
+                    finally:
+                        self._held_until = 0.0
+                        connection.invalidate()  # its lock and its time-out must not go back into the pool
+            except DBAPIError:
+                self._tried.set()
+                self._closing.wait(_HEARTBEAT_S)
+
+    def _contend(self, connection: Connection) -> None:
+        if (connection.dialect.server_version_info or ()) >= (14,):  # older servers have only the keepalives
+            connection.exec_driver_sql(f"SET idle_session_timeout = '{_SESSION_TIMEOUT_S}s'")
+        has_lock = False
+        while not self._closing.is_set():
+            asked_at = time.monotonic()
+            query = "SELECT true" if has_lock else f"SELECT pg_try_advisory_lock({_LEADER_LOCK})"
+            has_lock = bool(connection.exec_driver_sql(query).scalar())
+            if has_lock:
+                self._held_until = asked_at + _SESSION_TIMEOUT_S / 2
+            self._tried.set()
+            self._closing.wait(_HEARTBEAT_S)
+
+
 class Database:
-    """Opening it brings the schema up to date."""
+    """The service's database. Opening it migrates the schema to the newest revision."""
 
     def __init__(self, url: str) -> None:
         self.is_shared = not url.startswith("sqlite")  # by any number of replicas
@@ -60,31 +120,32 @@ class Database:
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", _begin_sqlite)
         self._writer = self.engine.execution_options(writes=True)
-        self._turn = threading.Lock()  # SQLite's own waiting is by sleeping, and starves some writers
-        self._leadership: Leadership | None = None
+        self._write_lock = threading.Lock()  # SQLite's own waiting is by sleeping, and starves some writers
+        self._leadership: _LeaderElection | None = None
         self._migrate()
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
-        """One consistent view."""
+        """Open a session that reads one consistent snapshot."""
         with Session(self._reader) as session:
             yield session
 
     @contextmanager
     def writing(self) -> Iterator[Session]:
-        """Writers take turns from their first read on, so what they read still holds when they commit."""
-        turn = nullcontext() if self.is_shared else self._turn
-        with turn, Session(self._writer, expire_on_commit=False) as session, session.begin():
+        """Open a write transaction. Writers are serialized from their first read, so it still holds at the commit."""
+        lock = nullcontext() if self.is_shared else self._write_lock
+        with lock, Session(self._writer, expire_on_commit=False) as session, session.begin():
             yield session
 
     def leads(self) -> bool:
-        """Whether this replica is the one that schedules. The server frees the place when its holder falls silent."""
+        """Tell whether this replica is the leader, which schedules. A silent leader loses its place."""
         if not self.is_shared:
             return True
-        self._leadership = self._leadership or Leadership(self.engine)
+        self._leadership = self._leadership or _LeaderElection(self.engine)
         return self._leadership.is_held
 
     def close(self) -> None:
+        """Give up the leadership, and close all connections."""
         if self._leadership:
             self._leadership.close()
         self.engine.dispose()

@@ -10,10 +10,11 @@ from tiercel_service.db.tables import EventRow, FactRow, JobRow, LabelRow, Sweep
 
 
 class NotFound(LookupError):
-    pass
+    """The job, sweep, token or limit does not exist."""
 
 
 def get_job(session: Session, job_id: str) -> JobRow:
+    """Return a job's row, or raise NotFound."""
     job = session.scalar(select(JobRow).where(JobRow.id == job_id)) if job_id.isprintable() else None
     if job is None:
         raise NotFound(f"there is no job {job_id!r}; `tiercel jobs` lists them")
@@ -21,6 +22,7 @@ def get_job(session: Session, job_id: str) -> JobRow:
 
 
 def get_sweep(session: Session, sweep_id: str) -> SweepRow:
+    """Return a sweep's row, or raise NotFound."""
     sweep = session.scalar(select(SweepRow).filter_by(id=sweep_id)) if sweep_id.isprintable() else None
     if sweep is None:
         raise NotFound(f"there is no sweep {sweep_id!r}; `tiercel sweeps` lists them")
@@ -35,7 +37,7 @@ def newest_jobs(
     labels: Iterable[tuple[str, str]],
     search: str | None,
 ) -> Sequence[Row[Any]]:
-    """Those whose `columns` have these values, and that carry all these labels. Each `spec` is left as JSON."""
+    """List the jobs that match all the filters, newest first. Each `spec` is left as JSON text."""
     as_stored = (cast(column, Text) if column.key == "spec" else column for column in JobRow.__table__.c)
     query = select(*as_stored).filter_by(**columns).order_by(JobRow.number.desc()).limit(limit)
     if before is not None:
@@ -49,30 +51,33 @@ def newest_jobs(
 
 
 def branches_without_their_curve(session: Session) -> Sequence[JobRow]:
-    """The step at which a branch begins is the first to give it a batch size."""
+    """List the branches whose inherited curve is not all ingested. Only its last step gives them a batch size."""
     return session.scalars(select(JobRow).where(JobRow.parent.is_not(None), JobRow.global_batch_size.is_(None))).all()
 
 
-def jobs_in_turn(session: Session, states: Iterable[str], limit: int | None = None) -> Sequence[JobRow]:
-    """By priority, then age."""
+def jobs_by_priority(session: Session, states: Iterable[str], limit: int | None = None) -> Sequence[JobRow]:
+    """List the jobs in those states by priority, then age."""
     query = select(JobRow).where(JobRow.state.in_(states)).order_by(JobRow.priority.desc(), JobRow.number)
     return session.scalars(query.limit(limit)).all()
 
 
 def count_by_state(session: Session) -> dict[str, int]:
+    """Count the jobs in each state that has any."""
     return dict(session.execute(select(JobRow.state, func.count()).group_by(JobRow.state)).all())
 
 
 def newest_event(session: Session) -> int:
+    """Return the id of the newest event of any job, or 0."""
     return session.scalar(select(func.max(EventRow.id))) or 0
 
 
 def events_after(session: Session, job_id: str | None, event_id: int, limit: int) -> Sequence[EventRow]:
-    """Of one job, or with None of all."""
+    """List the events after that id, of one job or with None of all."""
     query = select(EventRow).where(EventRow.id > event_id).order_by(EventRow.id).limit(limit)
     return session.scalars(query if job_id is None else query.filter_by(job_id=job_id)).all()
 
 
 def get_fact(session: Session, name: str) -> Any:
+    """Return a fact's value, or None."""
     fact = session.get(FactRow, name)
-    return fact and fact.value
+    return fact.value if fact else None

@@ -13,6 +13,8 @@ _NEVER_REUSE_NUMBERS = {"sqlite_autoincrement": True}  # they are cursors
 
 
 class Base(DeclarativeBase):
+    """The base of all tables. It names their constraints, so that migrations can refer to them."""
+
     metadata = MetaData(
         naming_convention={
             "pk": "pk_%(table_name)s",
@@ -24,6 +26,8 @@ class Base(DeclarativeBase):
 
 
 class JobRow(Base):
+    """A job's spec, status and progress."""
+
     __tablename__ = "jobs"
     noun = "job"
     __table_args__ = (UniqueConstraint("idempotency_key", "owner"), _NEVER_REUSE_NUMBERS)
@@ -63,22 +67,24 @@ class JobRow(Base):
     tokens_per_second: Mapped[float | None] = mapped_column(Double)
     worker_hours: Mapped[float] = mapped_column(Double, default=0.0, server_default="0")
     seconds_left: Mapped[float | None] = mapped_column(Double)
-    clock: Mapped[list[Any] | None] = mapped_column(JSON)  # from which those two go on
-    summarized: Mapped[int] = mapped_column(BigInteger, default=0, server_default="0")  # steps that stretches cover
+    clock: Mapped[list[Any] | None] = mapped_column(JSON)  # the meter's state between batches of events
+    summarized: Mapped[int] = mapped_column(BigInteger, default=0, server_default="0")  # steps in stored buckets
     warnings: Mapped[list[str]] = mapped_column(JSON, default=list, server_default="[]")
     stored_bytes: Mapped[int | None] = mapped_column(BigInteger)  # of its run folder; None until it is next measured
     log_cursor: Mapped[int] = mapped_column(BigInteger, default=0)  # bytes of the event log already ingested
-    log_attempt: Mapped[int] = mapped_column(default=0)  # the newest in them
+    log_attempt: Mapped[int] = mapped_column(default=0)  # the newest attempt in those bytes
 
     created_at: Mapped[float] = mapped_column(Double)  # Unix seconds
     started_at: Mapped[float | None] = mapped_column(Double)
     stepped_at: Mapped[float | None] = mapped_column(Double)
     finished_at: Mapped[float | None] = mapped_column(Double)
-    track_at: Mapped[float | None] = mapped_column(Double, index=True)  # when to see to its trackers, once it has ended
+    track_at: Mapped[float | None] = mapped_column(Double, index=True)  # when its trackers are due to catch up
     spec: Mapped[dict[str, Any]] = mapped_column(JSON)
 
 
 class SweepRow(Base):
+    """A sweep's grid. Its jobs refer to it by `sweep`."""
+
     __tablename__ = "sweeps"
     __table_args__ = (UniqueConstraint("idempotency_key", "owner"), _NEVER_REUSE_NUMBERS)
     noun = "sweep"
@@ -97,7 +103,7 @@ class SweepRow(Base):
 
 
 class ChangeRow(Base):
-    """Who did what to a job. It outlives the job."""
+    """A record of who did what to a job. It outlives the job."""
 
     __tablename__ = "changes"
 
@@ -110,6 +116,8 @@ class ChangeRow(Base):
 
 
 class LabelRow(Base):
+    """One label of a job's spec, copied here so that jobs can be filtered by it."""
+
     __tablename__ = "labels"
     __table_args__ = (Index(None, "key", "value"),)
 
@@ -119,7 +127,7 @@ class LabelRow(Base):
 
 
 class EventRow(Base):
-    """It has no foreign key, so that a deleted job's million events can go a few at a time."""
+    """An event of a job. It has no foreign key, so that a deleted job's million events can go a few at a time."""
 
     __tablename__ = "events"
     __table_args__ = (
@@ -140,8 +148,8 @@ class EventRow(Base):
     data: Mapped[dict[str, Any]] = mapped_column(JSON)
 
 
-class StretchRow(Base):
-    """Every metric's mean and extremes over `width` steps of a true curve, once it has them all."""
+class MetricBucketRow(Base):
+    """Every metric's mean and extremes over `width` steps of a true curve, stored once they are all there."""
 
     __tablename__ = "stretches"
 
@@ -152,6 +160,8 @@ class StretchRow(Base):
 
 
 class LimitRow(Base):
+    """A user's limits. The user `*` is everyone without limits of their own."""
+
     __tablename__ = "limits"
 
     user: Mapped[str] = mapped_column(Text, primary_key=True)
@@ -160,6 +170,8 @@ class LimitRow(Base):
 
 
 class UsageRow(Base):
+    """A user's usage on one day."""
+
     __tablename__ = "usage"
 
     day: Mapped[int] = mapped_column(primary_key=True)  # since 1970, in UTC
@@ -180,6 +192,8 @@ class NoticeRow(Base):
 
 
 class TokenRow(Base):
+    """An API token."""
+
     __tablename__ = "tokens"
 
     id: Mapped[str] = mapped_column(String(32), primary_key=True)
@@ -191,7 +205,7 @@ class TokenRow(Base):
 
 
 class FactRow(Base):
-    """What replicas tell each other: the state of the cluster, and run folders that are to be removed."""
+    """A value that the replicas share: the state of the cluster, or a run folder that is to be removed."""
 
     __tablename__ = "facts"
 

@@ -17,6 +17,7 @@ def _digest(secret: str) -> str:
 
 
 def create_token(session: Session, user: str, role: str) -> tuple[TokenRow, str]:
+    """Store a new token, and return its row and its secret."""
     secret = f"tiercel_{secrets.token_urlsafe(32)}"
     row = TokenRow(
         id=f"token-{secrets.token_hex(6)}", digest=_digest(secret), user=user, role=role, created_at=time.time()
@@ -26,15 +27,19 @@ def create_token(session: Session, user: str, role: str) -> tuple[TokenRow, str]
 
 
 def find_token(session: Session, secret: str) -> TokenRow | None:
+    """Find the token with that secret, unless it has been revoked."""
     return session.scalar(select(TokenRow).filter_by(digest=_digest(secret), revoked_at=None))
 
 
 def all_tokens(session: Session) -> Sequence[TokenRow]:
+    """List all tokens, oldest first."""
     return session.scalars(select(TokenRow).order_by(TokenRow.created_at)).all()
 
 
 def revoke_token(session: Session, token_id: str) -> TokenRow:
-    if not (token_id.isprintable() and (row := session.get(TokenRow, token_id))):
+    """Revoke a token, or raise NotFound. Idempotent."""
+    row = session.get(TokenRow, token_id) if token_id.isprintable() else None
+    if row is None:
         raise NotFound("there is no token with that id; `tiercel token list` shows them")
     row.revoked_at = row.revoked_at or time.time()
     return row

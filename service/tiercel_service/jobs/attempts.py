@@ -9,17 +9,21 @@ from tiercel_service.cluster.state import Ray
 from tiercel_service.db.tables import JobRow
 from tiercel_service.settings import Settings
 
-_PATIENCE_S = 30  # of a driver whose workers find no place
+_PLACEMENT_TIMEOUT_S = 30  # for which a driver waits for its workers to be placed
 
 
 def submission_name(job: JobRow) -> str:
+    """Name the Ray submission of a job's newest driver. A repeated submission gets the same name."""
     return f"{job.id}-{job.submission}"
 
 
 def submit(ray: Ray, job: JobRow, run: Place, settings: Settings, *, has_gpus: bool | None) -> None:
-    """Nothing that the user wrote is part of the command, and no key of the store's: the nodes have their own."""
+    """Write the driver's order into the run folder, and submit the driver to Ray.
+
+    The command holds nothing that the user wrote, and no key of the store's: the nodes have their own.
+    """
     resume_state = ResumeState(
-        job.submission, job.failures, bool(job.step), SAVE_GRACE_S, _PATIENCE_S, has_gpus, job.id
+        job.submission, job.failures, bool(job.step), SAVE_GRACE_S, _PLACEMENT_TIMEOUT_S, has_gpus, job.id
     )
     roots = settings.resolve_data_roots()
     DriverFiles(run, job.submission).write_order(Order(job.spec, (roots.folders, roots.secrets), resume_state))
@@ -31,7 +35,7 @@ def submit(ray: Ray, job: JobRow, run: Place, settings: Settings, *, has_gpus: b
 
 
 def ending(job: JobRow, run: Place, submission: Submission) -> Verdict:
-    """Of a driver that is gone, once its events are ingested. What it printed is quoted, never interpreted."""
+    """Work out how a driver ended, once its events are ingested. What it printed is quoted, never interpreted."""
     files = DriverFiles(run, job.submission)
     if verdict := files.read_verdict():
         return verdict
@@ -44,12 +48,12 @@ def ending(job: JobRow, run: Place, submission: Submission) -> Verdict:
     if submission.ray_error:
         what = "lost" if job.log_attempt >= job.submission else "could not start"
         return Verdict("lost", f"Ray {what} the job's driver ({submission.ray_error})")
-    last_words = last_line(submission.message) or "none"
+    last_output = last_line(submission.message) or "none"
     if submission.exit_code == STORE_IS_FULL:
         return Verdict("failed", f"the disk of {run} is full; make room, then resume")
     if submission.exit_code == CANNOT_READ_ORDER and files.has_order():
-        cure = (
+        fix = (
             "give every node the store's keys" if run.is_remote else "mount TIERCEL_STORE or TIERCEL_HOME on every node"
         )
-        return Verdict("failed", f"Ray's head cannot use the run folder ({last_words}); {cure}")
-    return Verdict("lost", f"the job's driver died (exit status {submission.exit_code}; last words: {last_words})")
+        return Verdict("failed", f"Ray's head cannot use the run folder ({last_output}); {fix}")
+    return Verdict("lost", f"the job's driver died (exit status {submission.exit_code}; last words: {last_output})")

@@ -10,10 +10,12 @@ from tiercel.ray_cluster.capacity import Demand
 from tiercel_service.db.limits import Limits
 from tiercel_service.jobs.lifecycle import State
 
-MOST_OVERTAKINGS = 8  # after so many, a job goes first whatever its owner uses
+MAX_OVERTAKINGS = 8  # after so many, a job goes first whatever its owner uses
 
 
 class Claim(NamedTuple):
+    """What placement knows of a job that is queued or on the cluster."""
+
     job: str
     priority: int
     demand: Demand
@@ -26,11 +28,16 @@ class Claim(NamedTuple):
 
     @property
     def most_held(self) -> int:
+        """Count the workers that the job holds, or may be about to."""
         return 0 if self.state is State.QUEUED else max(self.held, self.allowed)
 
 
 class Shares:
-    """`claims` go by the priority that their owners may use, then by age. Without any limit, that is their turn."""
+    """Tracks each user's workers against their limit during one round of placement.
+
+    `claims` is sorted by priority, capped to the owner's limit, and then by age. If no limit is set at all, queued jobs
+    are considered in that order.
+    """
 
     def __init__(self, claims: Sequence[Claim], limits: Limits, recent_hours: Mapping[str, float]) -> None:
         self._limits, self._recent_hours = limits, recent_hours
@@ -45,10 +52,11 @@ class Shares:
             self._held[claim.owner] += claim.most_held
 
     def _limit(self, owner: str) -> float:
-        return math.inf if (most := self._limits.of(owner).max_workers) is None else most
+        most = self._limits.of(owner).max_workers
+        return math.inf if most is None else most
 
     def in_turn(self) -> Iterator[Claim]:
-        """Each turn follows from what was decided about the claims before it."""
+        """Yield the claims by priority, those on the cluster first. The order depends on the decisions so far."""
 
         def rank(claim: Claim) -> tuple[int, bool]:
             return -claim.priority, claim.state is State.QUEUED
@@ -58,22 +66,25 @@ class Shares:
             yield from self._least_served_first(equals) if are_queued and self._limits else equals
 
     def _least_served_first(self, claims: Sequence[Claim]) -> Iterator[Claim]:
+        """Yield the oldest claim of the owner who holds the fewest workers, and has lately used the least."""
         lines: dict[str, deque[Claim]] = defaultdict(deque)
         for claim in claims:
             lines[claim.owner].append(claim)
 
         def need(owner: str) -> tuple[float, ...]:
             first = lines[owner][0]
-            use = self._held[owner], self._recent_hours.get(owner, 0)
-            return *(use if first.overtaken < MOST_OVERTAKINGS else (-1, 0)), self._age[first.job]
+            if first.overtaken >= MAX_OVERTAKINGS:
+                return -1, 0, self._age[first.job]
+            return self._held[owner], self._recent_hours.get(owner, 0), self._age[first.job]
 
         while lines:
-            yield lines[owner := min(lines, key=need)].popleft()
+            owner = min(lines, key=need)
+            yield lines[owner].popleft()
             if not lines[owner]:
                 del lines[owner]
 
     def overtaken_by(self, started: Sequence[str]) -> list[str]:
-        """The job at the head of each user's line, once for each younger one of its priority that starts."""
+        """List the job at the head of each user's line, once for each younger one of its priority that starts."""
         queued = [claim for claim in reversed(self.claims) if claim.state is State.QUEUED and self._limits]
         heads = {
             (claim.owner, claim.priority): claim.job
@@ -88,32 +99,38 @@ class Shares:
         ]
 
     def room(self, owner: str) -> float:
+        """Count the workers that an owner's limit leaves after those planned so far."""
         return self._limit(owner) - self._planned[owner]
 
     def room_to_come(self, owner: str) -> float:
+        """Count the workers that an owner's limit leaves once the requested nodes are in use too."""
         return self.room(owner) - self._expected[owner]
 
-    def limit_in_words(self, owner: str) -> str:
-        return f"{owner}'s limit of {self._limit(owner)} worker{'s' * (self._limit(owner) != 1)}"
+    def describe_limit(self, owner: str) -> str:
+        """Describe an owner's limit, for a job's reason."""
+        limit = self._limit(owner)
+        return f"{owner}'s limit of {limit} {'worker' if limit == 1 else 'workers'}"
 
     def why_waiting(self, claim: Claim) -> str | None:
-        """For its owner's limit. Their later jobs then wait too, and nobody else's."""
+        """Say why a job must wait for its owner's limit, if so. Their later jobs then wait too, and nobody else's."""
         owner, needed = claim.owner, claim.demand.fewest
         if needed > self._limit(owner):
-            return f"it needs {needed} workers, over {self.limit_in_words(owner)}; ask an admin, or use fewer"
+            return f"it needs {needed} workers, over {self.describe_limit(owner)}; ask an admin, or use fewer"
         if needed > self.room_to_come(owner) or owner in self._stalled:
             self._stalled.add(owner)
-            return f"waiting for room within {self.limit_in_words(owner)}"
+            return f"waiting for room within {self.describe_limit(owner)}"
         return None
 
     def plan(self, owner: str, workers: int) -> None:
+        """Count workers that have been given a place on the live nodes."""
         self._planned[owner] += workers
 
     def expect(self, owner: str, workers: int) -> None:
+        """Count workers for which nodes have been requested."""
         self._expected[owner] += workers
 
     def start(self, claim: Claim) -> bool:
-        """Unless its owner's other jobs have yet to shrink or stop."""
+        """Count a job as started and return True, unless its owner's other jobs have yet to shrink or stop."""
         if self._held[claim.owner] + claim.demand.fewest > self._limit(claim.owner):
             self._stalled.add(claim.owner)
             return False
@@ -121,7 +138,7 @@ class Shares:
         return True
 
     def grow(self, claim: Claim, wanted: int, held: int) -> int:
-        """How many of the `wanted` workers an elastic job may use. It has, or is about to have, `held`."""
+        """Grant an elastic job what it may use of the `wanted` workers. It has, or is about to have, `held`."""
         owner, demand = claim.owner, claim.demand
         now = held + max(0, self._limit(owner) - self._held[owner])
         count = demand.within(int(min(wanted, demand.fewest + self.room(owner), now)))

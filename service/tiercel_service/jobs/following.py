@@ -29,14 +29,16 @@ RAY_BACKOFF = Backoff(first_s=5.0, longest_s=60.0)  # after a failure of Ray's
 
 
 class JobFollower:
-    """For one submission. All of its requests to the store are made here, so that they delay no other job."""
+    """Follows one submission of a job. All its requests to the store are made here, so they delay no other job."""
 
     def __init__(self, job: JobRow, settings: Settings, database: Database) -> None:
-        self.submission, self._id, self._settings, self._database = job.submission, job.id, settings, database
+        self.submission = job.submission
+        self._id = job.id
+        self._settings, self._database = settings, database
         self.folder = RunFolder(settings.run_dir(job.id))
         self._files = DriverFiles(self.folder.place, job.submission)
         self._retry_at: float | None = None
-        self._complaint = ""
+        self._last_warning = ""
 
     def _job(self) -> JobRow:
         with self._database.reading() as session:
@@ -45,12 +47,18 @@ class JobFollower:
     def follow(
         self, ray: Ray, seen: Submission | None, limit: int | None, has_gpus: bool | None, *, closing: bool
     ) -> None:
-        """Ray was asked first, so the log is complete for a driver that has ended. Without `seen` it was not asked."""
-        if (job := self._job()).submission != self.submission or job.state not in ON_CLUSTER:
+        """Ingest the job's new events, pass on its worker `limit`, and submit a driver or record its end.
+
+        `seen` is Ray's status of the submission, or None if Ray was not asked. It was read before the log is, so the
+        log is complete for a driver that has ended.
+        """
+        job = self._job()
+        if job.submission != self.submission or job.state not in ON_CLUSTER:
             return
         try:
             ingest(self._database, job, self.folder)
-            if seen and seen.phase is Phase.UNKNOWN and (demand := demand_of(job.demand)).most > demand.fewest:
+            demand = demand_of(job.demand)
+            if seen and seen.phase is Phase.UNKNOWN and demand.most > demand.fewest:
                 limit = limit or job.workers  # the cluster may not have been seen since the job got its place
             if limit and seen and seen.phase in (Phase.ALIVE, Phase.UNKNOWN):
                 self._files.limit_workers(limit)
@@ -65,17 +73,18 @@ class JobFollower:
                 return
             # A driver that lives has its own way to the store, and says so itself if that fails.
             self.explain_delay(f"{reason}; trying again")
-            if reason != self._complaint:
+            if reason != self._last_warning:
                 log.warning("%s: %a", self._id, reason)
-            self._complaint = reason
+            self._last_warning = reason
 
     def _without_a_driver(
         self, ray: Ray, job: JobRow, seen: Submission, has_gpus: bool | None, *, closing: bool
     ) -> None:
+        """Record the end of a driver that has gone, or submit one that has yet to start."""
         should_stop = closing or job.state == State.STOPPING
         if seen.phase is not Phase.UNKNOWN or job.log_attempt >= job.submission or self._files.read_verdict():
             verdict = attempts.ending(job, self.folder.place, seen)
-            if verdict.outcome == "lost" and seen.ray_error and not should_stop and self._should_pause(job):
+            if verdict.outcome == "lost" and seen.ray_error and not should_stop and self._should_back_off(job):
                 self.explain_delay(f"{verdict.reason}; trying again")
             else:
                 self.record_end(verdict)
@@ -84,29 +93,34 @@ class JobFollower:
         else:
             attempts.submit(ray, job, self.folder.place, self._settings, has_gpus=has_gpus)
 
-    def _should_pause(self, job: JobRow) -> bool:
-        """Or a fault of a few seconds would use up all of a job's restarts."""
+    def _should_back_off(self, job: JobRow) -> bool:
+        """Tell whether to back off before a restart. Otherwise a brief fault would use up all of a job's restarts."""
         if job.state != State.STARTING or not may_restart(job.failures + 1, job.spec["train"]["max_restarts"]):
             return False
         self._retry_at = self._retry_at or time.monotonic() + RAY_BACKOFF.pause_s(job.failures)
         return time.monotonic() < self._retry_at
 
     def explain_delay(self, reason: str) -> None:
-        if (job := self._job()).state == State.STARTING and job.reason != reason:
+        """Show why the job has not begun to step, if it is still starting."""
+        job = self._job()
+        if job.state == State.STARTING and job.reason != reason:
             with self._database.writing() as session:
-                if (job := get_job(session, job.id)).state == State.STARTING:
+                job = get_job(session, job.id)
+                if job.state == State.STARTING:
                     set_status(session, job, Status(State.STARTING, reason))
 
     def record_end(self, verdict: Verdict) -> None:
-        outcome, reason = verdict.outcome, verdict.reason and verdict.reason.replace("\0", "")
+        """Move the job to the state that follows its driver's end."""
+        outcome = verdict.outcome
+        reason = verdict.reason and verdict.reason.replace("\0", "")
         with self._database.writing() as session:
             job = get_job(session, self._id)
             if job.submission != self.submission or job.state not in ON_CLUSTER:  # another replica has taken over
                 return
-            if job.outcome != "lost":  # else the log has counted it
+            if job.outcome != "lost":  # else ingest has counted it
                 job.failures = failures_after(job.failures, "end", {"outcome": outcome})
             restarts = may_restart(job.failures, job.spec["train"]["max_restarts"])
             set_status(session, job, after_driver(status_of(job), outcome, reason, may_restart=restarts), outcome)
-            if outcome == "lost" and job.state == State.QUEUED and job.outcome != "lost":  # else the log has told
+            if outcome == "lost" and job.state == State.QUEUED and job.outcome != "lost":  # else ingest has notified
                 notify(session, job, "restarted", reason)
         log.info("%s %s%s", job.id, job.state, f": {job.reason!a}" if job.reason else "")

@@ -1,4 +1,4 @@
-"""From a run folder's event log into the database. Events and cursor commit together, so each lands once."""
+"""Copies a run folder's event log into the database. Events and cursor commit together, so each lands once."""
 
 import time
 from itertools import islice
@@ -13,8 +13,8 @@ from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
 from tiercel_service.db.curves import RESTARTING, newest_val_loss
 from tiercel_service.db.database import Database
+from tiercel_service.db.metric_buckets import forget_buckets, summarize
 from tiercel_service.db.queries import get_job
-from tiercel_service.db.stretches import forget_stretches, summarize
 from tiercel_service.db.tables import EventRow, JobRow
 from tiercel_service.jobs.lifecycle import State, Status
 from tiercel_service.jobs.metering import Meter
@@ -23,18 +23,21 @@ from tiercel_service.jobs.webhook import notify
 
 _EVENTS_PER_TRANSACTION = 500
 _STREAMED = ("metrics", "checkpoint", "damaged", "rewind", "spike")
-_MISHAPS = ("lost", "evicted", "rolled_back", "damaged")  # a resize or a new phase is no news
+_FAULTS = ("lost", "evicted", "rolled_back", "damaged")  # a resize or a new phase gets no notice
 
 
 def ingest(database: Database, job: JobRow, folder: RunFolder, *, for_s: float = float("inf")) -> None:
-    """Catch up with the log, from where `job` says that the database stands."""
-    cursor, events, deadline = job.log_cursor, folder.events.read(job.log_cursor), time.monotonic() + for_s
+    """Apply the events after the job's log cursor, until the log ends or `for_s` seconds have passed."""
+    cursor = job.log_cursor
+    events = folder.events.read(cursor)
+    deadline = time.monotonic() + for_s
     while time.monotonic() < deadline and (batch := list(islice(events, _EVENTS_PER_TRANSACTION))):
         # The store is never asked inside a transaction, where it would keep every writer waiting.
         has_started = any(kind == "start" and data["attempt"] >= job.submission > 0 for kind, data, _ in batch)
         spec = folder.read_manifest().spec if has_started else None
         with database.writing() as session:
-            submission, job = job.submission, get_job(session, job.id)
+            submission = job.submission
+            job = get_job(session, job.id)
             if (job.log_cursor, job.submission) != (cursor, submission):  # someone else has read on, or restarted it
                 return
             _Batch(session, job, spec).apply(batch)
@@ -42,6 +45,8 @@ def ingest(database: Database, job: JobRow, folder: RunFolder, *, for_s: float =
 
 
 class _Batch:
+    """Applies a batch of events to a job, within one transaction."""
+
     def __init__(self, session: Session, job: JobRow, spec: JobSpec | None) -> None:
         self._session, self._job, self._spec = session, job, spec
         self._rows: list[dict[str, Any]] = []
@@ -52,7 +57,8 @@ class _Batch:
         for kind, data, _ in events:
             if data["attempt"] < self._job.log_attempt:  # format 1 let a replaced attempt append
                 continue
-            self._job.log_attempt, self._job.attempt = data["attempt"], max(self._job.attempt, data["attempt"])
+            self._job.log_attempt = data["attempt"]
+            self._job.attempt = max(self._job.attempt, data["attempt"])
             # An earlier driver may have written after it was given up, and a branch begins with its parent's events.
             is_current = data["attempt"] >= self._job.submission > 0
             if is_current or (kind == "checkpoint" and not self._is_inherited(data["step"] - 1)):
@@ -62,7 +68,8 @@ class _Batch:
             elif kind == "rewind":
                 self._rewind(data["step"])
             elif kind == "start" and is_current and self._spec:
-                self._job.outcome, self._job.failure, self._job.workers = None, None, data["workers"]
+                self._job.outcome = self._job.failure = None
+                self._job.workers = data["workers"]
                 set_spec(self._session, self._job, self._spec)
             elif kind == "waiting" and is_current and self._job.state == State.STARTING:
                 self._set_status(Status(State.STARTING, data["reason"]))
@@ -72,8 +79,10 @@ class _Batch:
                 self._spike(data)
             elif kind == "warning" and self._is_own_warning(data) and add_warnings(self._job, [data["message"]]):
                 self._add_row(kind, data)
-            elif kind in ("pruned", "damaged"):
-                self._abandon(("checkpoint",), EventRow.step.in_(data["steps"] if kind == "pruned" else [data["step"]]))
+            elif kind == "pruned":
+                self._abandon(("checkpoint",), EventRow.step.in_(data["steps"]))
+            elif kind == "damaged":
+                self._abandon(("checkpoint",), EventRow.step == data["step"])
             self._meter.add(kind, data)
             if kind in _STREAMED and not (kind in ("checkpoint", "damaged") and self._is_inherited(data["step"])):
                 self._add_row(kind, data)
@@ -83,7 +92,7 @@ class _Batch:
             summarize(self._session, self._job)
 
     def _is_inherited(self, step: int) -> bool:
-        """A branch stands at its parent's step from the first, however long the curve before that takes to arrive."""
+        """Tell whether a step precedes the branch point. A branch shows that point while its curve is ingested."""
         return step < (self._job.parent_step or 0)
 
     def _is_own_warning(self, data: Record) -> bool:
@@ -117,11 +126,12 @@ class _Batch:
 
     def _end(self, end: Record) -> None:
         job = self._job
-        job.outcome, job.failure = end["outcome"], end["reason"] and end["reason"].replace("\0", "")
+        job.outcome = end["outcome"]
+        job.failure = end["reason"] and end["reason"].replace("\0", "")  # PostgreSQL refuses NUL in text
         if job.outcome in GOES_ON and job.state in (State.STARTING, State.RUNNING):
             reason = str(job.failure) if job.outcome == "next_phase" else f"{RESTARTING}{job.failure}"
             self._set_status(Status(State.STARTING, reason), job.outcome)
-            if job.outcome in _MISHAPS:
+            if job.outcome in _FAULTS:
                 notify(self._session, job, "restarted", job.failure)
 
     def _spike(self, spike: Record) -> None:
@@ -130,18 +140,23 @@ class _Batch:
         notify(self._session, self._job, "spiked", f"the loss rose {rise} in {steps}")
 
     def _abandon(self, kinds: tuple[str, ...], steps: ColumnElement[bool]) -> None:
+        """Mark events as no longer part of the true curve."""
         self._flush()
         rows = update(EventRow).where(EventRow.job_id == self._job.id, EventRow.kind.in_(kinds), steps)
         self._session.connection().execute(rows.values(abandoned=True))
 
     def _rewind(self, step: int) -> None:
         self._abandon(("metrics", "checkpoint"), EventRow.step > step)
-        job, phase_schedule = self._job, JobSpec.restore(self._job.spec).phase_schedule
+        job = self._job
+        phase_schedule = JobSpec.restore(job.spec).phase_schedule
         self._has_curve_changed = True
-        forget_stretches(self._session, job, step)
+        forget_buckets(self._session, job, step)
         job.val_loss = newest_val_loss(self._session, job.id)
         if self._is_inherited(step):
-            job.step, job.global_batch_size = job.parent_step or 0, None
+            job.step = job.parent_step or 0
+            job.global_batch_size = None
             return
-        job.step, job.consumed_samples, job.loss = step, phase_schedule.after(step).samples, None
+        job.step = step
+        job.consumed_samples = phase_schedule.after(step).samples
+        job.loss = None
         job.global_batch_size = len(phase_schedule.samples_of(step)) if step else None

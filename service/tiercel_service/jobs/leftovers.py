@@ -46,7 +46,8 @@ def remove_leftover(database: Database, settings: Settings, job_id: str) -> None
     if not is_settled:
         _delete_events(database, job_id)
         with suppress(OSError):
-            (run_dir := settings.run_dir(job_id)).delete_all()
+            run_dir = settings.run_dir(job_id)
+            run_dir.delete_all()
             is_settled = not run_dir.files()
     with database.writing() as session:
         if is_settled:
@@ -56,6 +57,7 @@ def remove_leftover(database: Database, settings: Settings, job_id: str) -> None
 
 
 def remove_due_leftovers(database: Database, settings: Settings) -> None:
+    """Remove the leftovers whose time has come."""
     with database.reading() as session:
         notes = session.scalars(select(FactRow).where(FactRow.name.startswith(_PREFIX))).all()
     for note in notes:

@@ -7,6 +7,8 @@ from tiercel.runs.events import Outcome
 
 
 class State(StrEnum):
+    """A job's place in its lifecycle."""
+
     QUEUED = "queued"
     STARTING = "starting"
     RUNNING = "running"
@@ -22,9 +24,11 @@ FINISHED = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
 
 
 class Status(NamedTuple):
+    """A state, with its reason."""
+
     state: State
     reason: str | None = None
-    bound_for: State | None = None  # while stopping
+    bound_for: State | None = None  # the state that follows `stopping`
 
 
 class Conflict(Exception):
@@ -38,23 +42,28 @@ def _stop(status: Status, goal: State, reason: str) -> Status:
 
 
 def after_cancel(status: Status) -> Status:
+    """Return the status that follows a cancellation, or raise Conflict."""
     return _stop(status, State.CANCELLED, "cancelled on request")
 
 
 def after_pause(status: Status) -> Status:
-    if status.state is State.PAUSED or status.bound_for is State.CANCELLED:
-        raise Conflict("the job is already paused" if status.state is State.PAUSED else "the job is being cancelled")
+    """Return the status that follows a pause, or raise Conflict."""
+    if status.state is State.PAUSED:
+        raise Conflict("the job is already paused")
+    if status.bound_for is State.CANCELLED:
+        raise Conflict("the job is being cancelled")
     return _stop(status, State.PAUSED, "paused on request")
 
 
 def after_resume(status: Status) -> Status:
+    """Return the status that follows a resume, or raise Conflict."""
     if status.state not in (State.PAUSED, State.FAILED):
         raise Conflict(f"the job is {status.state}; only a paused or failed one can be resumed")
     return Status(State.QUEUED)
 
 
 def after_driver(status: Status, outcome: Outcome, reason: str | None, *, may_restart: bool) -> Status:
-    """When the job's driver is gone."""
+    """Return the status that follows the end of the job's driver."""
     if outcome == "succeeded":
         return Status(State.SUCCEEDED)
     if status.bound_for is State.CANCELLED or (status.bound_for and outcome != "failed"):

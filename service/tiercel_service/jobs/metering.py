@@ -18,15 +18,18 @@ def _timetable(spec: str, workers: int) -> Timetable:
 
 
 class Meter:
-    """For one batch of a job's events. Workers count from when they have joined until their attempt ends."""
+    """Meters one batch of a job's events. Workers count from when they have joined until their attempt ends."""
 
     def __init__(self, job: JobRow) -> None:
-        self._job, self._clock = job, Clock(*job.clock or ())
+        self._job = job
+        self._clock = Clock(*job.clock or ())
         self._by_day: dict[int, Used] = {}
         self._timetable: Timetable | None = None
 
     def add(self, kind: EventKind, data: Record) -> None:
-        job, clock, tokens = self._job, self._clock, 0
+        """Count an event's worker-hours and tokens, and update the job's time left."""
+        job, clock = self._job, self._clock
+        tokens = 0
         if kind == "start":
             self._timetable = None
         # The log of a branch begins with its parent's, and the clock stands until its own first attempt.
@@ -43,14 +46,18 @@ class Meter:
             tokens = timetable.tokens(data["step"])
             seconds = tokens / data["tokens_per_second"] if seconds is None else seconds
             self._clock = clock.after(data, timetable)
-            job.seconds_left, job.stepped_at = self._clock.seconds_left(timetable), data["time"]
+            job.seconds_left = self._clock.seconds_left(timetable)
+            job.stepped_at = data["time"]
         else:
             self._clock = Clock(data["attempt"], data["time"])
-        hours, so_far = workers * (seconds or 0) / 3600, self._by_day.get(day := int(data["time"] // DAY_S), Used(0, 0))
+        hours = workers * (seconds or 0) / 3600
+        day = int(data["time"] // DAY_S)
+        so_far = self._by_day.get(day, Used(0, 0))
         job.worker_hours += hours
         self._by_day[day] = Used(so_far.worker_hours + hours, so_far.tokens + tokens)
 
     def store(self, session: Session) -> None:
+        """Store the job's clock, and charge its owner for the batch."""
         self._job.clock = list(self._clock)
         for day, used in self._by_day.items():
             charge(session, self._job.owner, day, used)

@@ -1,4 +1,4 @@
-"""Which jobs start, wait or make way, and which nodes to ask for. Ray would accept all, and let them wait unseen."""
+"""Which jobs start, wait or are preempted, and which nodes to request. Ray would accept all, to wait unseen."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,12 +12,14 @@ from tiercel_service.db.limits import Limits
 from tiercel_service.jobs.fairness import Claim, Shares
 from tiercel_service.jobs.lifecycle import State
 
-_MOST_GANGS = 64  # different ones that the autoscaler is asked for at a time
+_MAX_GANGS = 64  # different ones that the autoscaler is asked for at a time
 _BEHIND = "waiting behind a job with a higher priority or an earlier turn"
 
 
 @dataclass
 class Decisions:
+    """The result of one round of placement, by job id."""
+
     start: list[str] = field(default_factory=list)
     wait: dict[str, str] = field(default_factory=dict)  # why
     preempt: dict[str, str] = field(default_factory=dict)  # why
@@ -27,7 +29,7 @@ class Decisions:
 
 
 class _Pool:
-    """What other people's jobs leave of the living nodes, and then the given claims."""
+    """The resources that other Ray jobs, and then the given claims, leave free on the live nodes."""
 
     def __init__(self, capacity: Capacity, claims: Iterable[tuple[Demand, int]] = ()) -> None:
         pairs: Iterable[tuple[Resources, Resources]] = zip_longest(capacity.nodes, capacity.taken, fillvalue={})
@@ -57,19 +59,23 @@ def place(
     limits: Limits | None = None,
     recent_hours: Mapping[str, float] = MappingProxyType({}),
 ) -> Decisions:
-    """`answers` are the autoscaler's, to what earlier decisions asked.
+    """Decide which jobs start, wait or are preempted, and which nodes to request.
 
-    Places on the living nodes go to them in turn, each job with its fewest workers. A job that finds none asks for
-    nodes. If it gets none, lower priorities make way, and no queued job overtakes it while this service's own jobs are
-    all that is in its way. What is left goes to the elastic jobs, which ask for the rest.
+    The live nodes go to the claims in turn, each with its fewest workers. A job that finds no place requests nodes. If
+    it gets none, lower priorities are preempted, and no queued job overtakes it while this service's own jobs are all
+    that is in its way. What is left goes to the elastic jobs, which request the rest.
+
+    `answers` are the autoscaler's, to the requests of earlier rounds.
     """
     return _Round(capacity, answers, Shares(claims, limits or Limits(), recent_hours)).decide()
 
 
 class _Round:
     def __init__(self, capacity: Capacity, answers: Mapping[Gang, Answer], shares: Shares) -> None:
-        self._capacity, self._answers, self._shares, claims = capacity, answers, shares, shares.claims
-        self._settle, self._why_too_small = cache(capacity.settle), cache(capacity.why_too_small)
+        self._capacity, self._answers, self._shares = capacity, answers, shares
+        claims = shares.claims
+        self._settle = cache(capacity.settle)
+        self._why_too_small = cache(capacity.why_too_small)
         self._can_grow = capacity.growth == "autoscaler"
         on_cluster = [(self._settle(claim.demand), claim) for claim in claims if claim.state is not State.QUEUED]
         self._is_in_use = bool(on_cluster)
@@ -79,8 +85,8 @@ class _Round:
         self._spare = _Pool(capacity, ((d, d.fewest) for d, claim in on_cluster if claim.state is not State.STOPPING))
         self._planned = _Pool(capacity)  # after the claims that come before the one at hand
         self._decisions = Decisions()
-        self._is_blocked = False
-        self._entitled: str | None = None  # has a place that is still in use
+        self._is_blocked = False  # whether later queued jobs must wait behind an earlier one
+        self._entitled: str | None = None  # the job whose granted place other jobs have yet to leave
         self._expected: dict[str, int] = {}  # workers of each queued job whose nodes are coming
 
     def decide(self) -> Decisions:
@@ -103,27 +109,31 @@ class _Round:
 
     def _keep_or_preempt(self, claim: Claim, demand: Demand) -> None:
         if self._shares.room(claim.owner) < demand.fewest:
-            self._decisions.preempt[claim.job] = f"stopped to stay within {self._shares.limit_in_words(claim.owner)}"
+            self._decisions.preempt[claim.job] = f"stopped to stay within {self._shares.describe_limit(claim.owner)}"
         elif self._entitled and not self._planned.holds(demand):
             self._decisions.preempt[claim.job] = f"preempted by {self._entitled}, which has a higher priority"
         else:
             self._grant(claim, demand)
 
     def _ask(self, gang: Gang, copies: int = 1) -> Answer:
-        if gang not in self._decisions.ask and len(self._decisions.ask) >= _MOST_GANGS:
+        """Request nodes for a gang, and return the autoscaler's last answer about it."""
+        if gang not in self._decisions.ask and len(self._decisions.ask) >= _MAX_GANGS:
             return Answer("failing", "the autoscaler is being asked for earlier jobs")
         self._decisions.ask[gang] += copies
         return self._answers.get(gang, ASKED)
 
     def _admit(self, claim: Claim) -> str | None:
         """Start a queued job, or say why it waits."""
-        job, demand = claim.job, self._settle(claim.demand)
+        job = claim.job
+        demand = self._settle(claim.demand)
         if not self._can_grow and (too_small := self._why_too_small(demand)):
             if self._capacity.growth == "none":
                 return f"{too_small}; cancel it, or pause it and resume it with other `workers`"
             return f"{too_small}; it starts once nodes have been added"
-        if reason := self._shares.why_waiting(claim) or _BEHIND * self._is_blocked:
+        if reason := self._shares.why_waiting(claim):
             return reason
+        if self._is_blocked:
+            return _BEHIND
         if claim.demand.accelerator == "auto" and self._capacity.has_gpus is None:
             self._decisions.ask[ANY_GPU] = 1
             of_gpus = self._answers.get(ANY_GPU, ASKED)
@@ -139,11 +149,12 @@ class _Round:
         self._grant(claim, demand)
         self._spare.take(demand, demand.fewest)
         if not has_room_now:
-            self._is_blocked, self._entitled = True, job
+            self._is_blocked = True
+            self._entitled = job
             return "waiting for other jobs to save and make way"
         self._free.take(demand, demand.fewest)
         if not self._shares.start(claim):
-            return f"waiting for other jobs to make room within {self._shares.limit_in_words(claim.owner)}"
+            return f"waiting for other jobs to make room within {self._shares.describe_limit(claim.owner)}"
         self._decisions.start.append(job)
         return None
 
@@ -162,6 +173,7 @@ class _Round:
         return answer
 
     def _wait_for_room(self, demand: Demand, answer: Answer | None) -> str:
+        """Say why a job waits, and block the later ones if our own jobs are all that is in its way."""
         waiting = f"waiting for room for {demand.gang(demand.fewest)}"
         if answer and answer.is_promising:
             return f"{waiting}: {answer.detail}"
@@ -170,11 +182,17 @@ class _Round:
         if self._whole.holds(demand) or (self._is_in_use and has_fitted and answer and answer.kind == "refused"):
             self._is_blocked = True
             return waiting
-        causes = ["jobs from outside this service hold some"] * bool(of_others) + ([answer.detail] if answer else [])
+        causes = []
+        if of_others:
+            causes.append("jobs from outside this service hold some")
+        if answer:
+            causes.append(answer.detail)
         return f"{waiting}: {', and '.join(causes)}; later jobs go first"
 
     def _grow(self, claim: Claim, demand: Demand) -> None:
-        if not (count := self._expected.get(claim.job)):
+        """Give an elastic job the room that is left, and request nodes for the rest of its range."""
+        count = self._expected.get(claim.job)
+        if not count:
             held = demand.fewest if claim.job in self._decisions.start else claim.most_held
             count = self._shares.grow(claim, demand.fewest + self._planned.room(demand), held)
             self._decisions.workers[claim.job] = count

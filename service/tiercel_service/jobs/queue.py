@@ -26,17 +26,18 @@ _RECENT_DAYS = 7  # of usage, which decides between users who hold as many worke
 
 @lru_cache(maxsize=4096)
 def demand_of(stored: str) -> Demand:
+    """Parse a job's stored `demand`."""
     return Demand(*json.loads(stored))
 
 
 def publish(database: Database, cluster_state: ClusterState | str) -> None:
-    """Instead of a survey, the reason why there is none."""
-    found, fault = (
-        (None, cluster_state)
-        if isinstance(cluster_state, str)
-        else ([cluster_state.capacity, cluster_state.has_engine], None)
-    )
-    value = json.loads(json.dumps({"survey": found, "fault": fault}))
+    """Store the cluster's state, or the reason why it is unknown, for all replicas to read."""
+    fact: dict[str, Any]
+    if isinstance(cluster_state, str):
+        fact = {"survey": None, "fault": cluster_state}
+    else:
+        fact = {"survey": [cluster_state.capacity, cluster_state.has_engine], "fault": None}
+    value = json.loads(json.dumps(fact))  # as it will be read back, with lists for tuples
     with database.reading() as session:
         is_news = get_fact(session, "cluster") != value
     if is_news:
@@ -45,9 +46,12 @@ def publish(database: Database, cluster_state: ClusterState | str) -> None:
 
 
 def published(session: Session) -> tuple[ClusterState | None, str | None]:
-    """The cluster as last seen, or why it cannot be used."""
+    """Return the cluster's state as last published and None, or None and the reason why it cannot be used."""
     value = get_fact(session, "cluster") or {"survey": None, "fault": STARTING}
-    return value["survey"] and ClusterState(Capacity(*value["survey"][0]), value["survey"][1]), value["fault"]
+    if not value["survey"]:
+        return None, value["fault"]
+    capacity, has_engine = value["survey"]
+    return ClusterState(Capacity(*capacity), has_engine), value["fault"]
 
 
 def _rows(session: Session) -> list[Any]:
@@ -58,33 +62,37 @@ def _rows(session: Session) -> list[Any]:
 
 
 class ResourceRequests(NamedTuple):
+    """What a round of placement asks of the autoscaler and of the elastic jobs."""
+
     gangs: Mapping[Gang, int] = {}  # to ask the autoscaler for
     workers: Mapping[str, int] = {}  # that each elastic job may use
 
 
 def advance_queue(
-    database: Database, cluster_state: ClusterState | str, lately: Sequence[ResourceRequests] = ()
+    database: Database, cluster_state: ClusterState | str, recent_requests: Sequence[ResourceRequests] = ()
 ) -> ResourceRequests:
-    """`lately` has those of the last seconds, on which a driver may still be acting."""
+    """Run one round of placement, and apply it. A string for `cluster_state` is why all queued jobs wait.
+
+    `recent_requests` has the results of the last seconds' rounds, on which a driver may still be acting.
+    """
     with database.reading() as session:
-        rows, limits = _rows(session), read_limits(session)
+        rows = _rows(session)
+        limits = read_limits(session)
         hours = {user: used.worker_hours for user, used in usage_by_user(session, _RECENT_DAYS).items() if limits}
     if isinstance(cluster_state, str):
         decisions = Decisions(wait={row.id: cluster_state for row in rows if row.state == State.QUEUED})
     else:
-        allowed = dict(
-            sorted(
-                (pair for resource_requests in lately for pair in resource_requests.workers.items()),
-                key=lambda pair: pair[1],
-            )
-        )
+        allowed: dict[str, int] = {}  # the most workers that each job may think it can use
+        for earlier in recent_requests:
+            for job, count in earlier.workers.items():
+                allowed[job] = max(count, allowed.get(job, 0))
         claims = [
             Claim(job, priority, demand_of(need), State(state), held, owner, allowed.get(job, 0), overtaken, number)
             for job, priority, need, state, held, owner, overtaken, number, _ in rows
         ]
         decisions = place(claims, cluster_state.capacity, cluster_state.answers, limits, hours)
     _apply(database, decisions, rows, limits)
-    elastic = {row.id for row in rows if (demand := demand_of(row.demand)).most > demand.fewest}
+    elastic = {row.id for row in rows if demand_of(row.demand).most > demand_of(row.demand).fewest}
     return ResourceRequests(decisions.ask, {job: count for job, count in decisions.workers.items() if job in elastic})
 
 

@@ -17,11 +17,12 @@ from tiercel_service.db.tables import EventRow, JobRow, LabelRow, SweepRow
 from tiercel_service.jobs.lifecycle import FINISHED, Conflict, State, Status
 from tiercel_service.jobs.webhook import notify
 
-_MOST_WARNINGS = 200
+_MAX_WARNINGS = 200
 _Made = TypeVar("_Made", JobRow, SweepRow)
 
 
 def status_of(job: JobRow) -> Status:
+    """Read a job's status from its row."""
     return Status(State(job.state), job.reason, State(job.bound_for) if job.bound_for else None)
 
 
@@ -36,14 +37,16 @@ def set_status(session: Session, job: JobRow, status: Status, outcome: Outcome |
         return
     if status.state is State.STARTING and job.state == State.QUEUED:  # a new driver
         job.attempt = job.submission = job.attempt + 1
-        job.outcome, job.failure, job.overtaken = None, None, 0
+        job.outcome = job.failure = None
+        job.overtaken = 0
         job.started_at = job.started_at or time.time()
     job.state, job.reason, job.bound_for = status
     job.stored_bytes = None
     job.finished_at = time.time() if status.state in FINISHED else None
     is_at_rest = status.state in (*FINISHED, State.PAUSED)
     job.track_at = time.time() if is_at_rest and job.spec.get("trackers") else None
-    job.held_by = None if status.state in (State.SUCCEEDED, State.CANCELLED) else job.held_by
+    if status.state in (State.SUCCEEDED, State.CANCELLED):
+        job.held_by = None
     _announce(session, job, outcome)
     if job.finished_at:
         job.seconds_left = None
@@ -51,9 +54,11 @@ def set_status(session: Session, job: JobRow, status: Status, outcome: Outcome |
 
 
 def set_spec(session: Session, job: JobRow, spec: JobSpec) -> None:
+    """Store a job's spec, with the columns and the labels that are derived from it."""
     earlier_labels = job.spec["labels"] if job.spec else {}
-    job.spec, job.name, job.priority = spec.model_dump(mode="json"), spec.name, spec.priority
-    job.demand, job.total_steps = json.dumps(Demand.of(spec)), spec.total_steps
+    job.spec = spec.model_dump(mode="json")
+    job.name, job.priority, job.total_steps = spec.name, spec.priority, spec.total_steps
+    job.demand = json.dumps(Demand.of(spec))
     session.add(job)
     if spec.labels != earlier_labels:
         session.execute(delete(LabelRow).filter_by(job_id=job.id))
@@ -63,18 +68,18 @@ def set_spec(session: Session, job: JobRow, spec: JobSpec) -> None:
 def add_warnings(job: JobRow, warnings: Iterable[str]) -> list[str]:
     """Put warnings on a job, and give those that it did not have."""
     known = job.warnings or []
-    news = [each for each in dict.fromkeys(warning.replace("\0", "") for warning in warnings) if each not in known]
-    job.warnings = [*known, *news][-_MOST_WARNINGS:]
-    return news
+    added = [each for each in dict.fromkeys(warning.replace("\0", "") for warning in warnings) if each not in known]
+    job.warnings = [*known, *added][-_MAX_WARNINGS:]
+    return added
 
 
 def digest_of(request: object) -> str:
-    """Of what makes two uses of an idempotency key the same."""
+    """Hash a request, to tell whether two uses of an idempotency key are the same."""
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
 def new_job(owner: str, idempotency_key: str | None, request: object) -> JobRow:
-    """Not yet stored."""
+    """Make the row of a queued job, without storing it."""
     return JobRow(
         id=f"job-{secrets.token_hex(6)}",
         owner=owner,
@@ -86,7 +91,7 @@ def new_job(owner: str, idempotency_key: str | None, request: object) -> JobRow:
 
 
 def made_before(session: Session, new: _Made) -> _Made | None:
-    """The job or sweep that the same owner made with the same key."""
+    """Find the job or sweep that the same owner made with the same key. Raises Conflict for another request's."""
     if not new.idempotency_key:
         return None
     earlier = session.scalar(select(type(new)).filter_by(idempotency_key=new.idempotency_key, owner=new.owner))
@@ -96,6 +101,7 @@ def made_before(session: Session, new: _Made) -> _Made | None:
 
 
 def enqueue(session: Session, job: JobRow, spec: JobSpec) -> JobRow:
+    """Store a new job with its spec, and record its first event."""
     set_spec(session, job, spec)
     session.flush()
     _announce(session, job)

@@ -21,27 +21,32 @@ class Forbidden(Exception):
 
 
 class Caller(NamedTuple):
+    """The user behind a request."""
+
     user: str
     role: RoleName
     has_service_token: bool = False  # TIERCEL_TOKEN, and not one that an admin has made
 
     def require_owner_of(self, owned: JobRow | SweepRow) -> None:
+        """Raise Forbidden unless the caller is the owner or an admin."""
         if self.role != "admin" and owned.owner != self.user:
             raise Forbidden(f"this {owned.noun} is {owned.owner}'s; ask them, or an admin")
 
     def require_may_resume(self, job: JobRow) -> None:
+        """Raise Forbidden unless the caller may resume the job. Only an admin undoes an admin's pause."""
         self.require_owner_of(job)
         if job.held_by and self.role != "admin":
             raise Forbidden(f"the admin {job.held_by} paused {job.id}; ask an admin to resume it")
 
 
 def record_change(session: Session, caller: Caller, job_id: str, action: str, **detail: Any) -> None:
+    """Add an entry to a job's list of changes, leaving out empty details."""
     given = json.loads(json.dumps({key: value for key, value in detail.items() if value}, default=str))
     session.add(ChangeRow(job_id=job_id, time=time.time(), user=caller.user, action=action, detail=given))
 
 
 def require_within_limits(session: Session, owner: str, spec: JobSpec) -> None:
-    """An elastic job may name more workers; it just never gets them."""
+    """Raise Forbidden if a spec exceeds its owner's limits. An elastic job may name workers that it never gets."""
     limit = read_limits(session).of(owner)
     for key, name, wanted, most in (
         ("workers.count", "max_workers", spec.workers.fewest, limit.max_workers),
@@ -52,7 +57,7 @@ def require_within_limits(session: Session, owner: str, spec: JobSpec) -> None:
 
 
 def submit(session: Session, caller: Caller, job: JobRow, spec: JobSpec, **detail: Any) -> JobRow:
-    """Gives the job that the same request made before, if it did."""
+    """Queue a job and return it, or return the job that the same request made before."""
     if earlier := made_before(session, job):
         return earlier
     require_within_limits(session, job.owner, spec)
@@ -62,7 +67,7 @@ def submit(session: Session, caller: Caller, job: JobRow, spec: JobSpec, **detai
 
 
 def pause(session: Session, caller: Caller, job: JobRow) -> None:
-    """An admin may also take over the pause of a job's owner."""
+    """Pause a job. An admin may also take over the pause of a job's owner."""
     caller.require_owner_of(job)
     takes_over = job.state == State.PAUSED and caller.role == "admin" and not job.held_by
     if not takes_over:
@@ -73,22 +78,25 @@ def pause(session: Session, caller: Caller, job: JobRow) -> None:
 
 
 def resume(session: Session, caller: Caller, job: JobRow, spec: JobSpec, **detail: Any) -> None:
+    """Queue a paused or failed job again with that spec, and reset its count of failures."""
     caller.require_may_resume(job)
     require_within_limits(session, job.owner, spec)
     set_status(session, job, after_resume(status_of(job)))
     set_spec(session, job, spec)
-    job.failures, job.held_by = 0, None
+    job.failures = 0
+    job.held_by = None
     record_change(session, caller, job.id, "resume", **detail)
 
 
 def cancel(session: Session, caller: Caller, job: JobRow) -> None:
+    """Cancel a job that has not ended."""
     caller.require_owner_of(job)
     set_status(session, job, after_cancel(status_of(job)))
     record_change(session, caller, job.id, "cancel")
 
 
 def remove(session: Session, caller: Caller, job: JobRow) -> None:
-    """A sweep goes with its last job."""
+    """Delete a job's row, and note its run folder as a leftover. A sweep is deleted with its last job."""
     caller.require_owner_of(job)
     if job.state in ON_CLUSTER:
         raise Conflict(f"the job {job.id} is {job.state}; cancel it, and delete it once it has stopped")

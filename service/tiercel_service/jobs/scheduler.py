@@ -19,8 +19,8 @@ from tiercel_service.cluster.external import ExternalRay, find_ray_token
 from tiercel_service.cluster.ray_jobs import SAVE_GRACE_S, Phase, RayJobs, describe_error
 from tiercel_service.cluster.state import STARTING, ClusterState, ClusterUnusable, Ray
 from tiercel_service.db.database import Database
-from tiercel_service.db.queries import NotFound, branches_without_their_curve, jobs_in_turn
-from tiercel_service.db.stretches import summarize_old_curves
+from tiercel_service.db.metric_buckets import summarize_old_curves
+from tiercel_service.db.queries import NotFound, branches_without_their_curve, jobs_by_priority
 from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs import attempts
 from tiercel_service.jobs.following import RAY_BACKOFF, JobFollower
@@ -41,7 +41,7 @@ _POLLS_TO_OBEY = 10  # within which a driver that grows by its limit has said so
 
 
 class _BackgroundTasks:
-    """At most one at a time under each name, on a thread that nothing waits for."""
+    """Runs at most one task at a time under each name, on daemon threads."""
 
     def __init__(self) -> None:
         self._running: dict[str, threading.Thread] = {}
@@ -64,7 +64,7 @@ class _BackgroundTasks:
 
 
 class Scheduler:
-    """Of the replicas on one database, one acts, and the others stand by."""
+    """Places and follows the jobs. Of the replicas on one database, the leader acts, and the others stand by."""
 
     def __init__(self, settings: Settings, database: Database, ray: Ray | None = None) -> None:
         self._settings, self._database, self._ray = settings, database, ray
@@ -72,9 +72,11 @@ class Scheduler:
             self._ray = ExternalRay(RayJobs(url, find_ray_token(), owner=str(settings.home)))
         self._leads: bool | None = None
         self._cluster_state: ClusterState | str = STARTING  # or why there is none
-        self._requests, self.background_tasks = ResourceRequests(), _BackgroundTasks()
-        self._lately: deque[ResourceRequests] = deque(maxlen=_POLLS_TO_OBEY)
-        self._chores: dict[str, Callable[[], None]] = {
+        self._requests = ResourceRequests()
+        self.background_tasks = _BackgroundTasks()
+        self._recent_requests: deque[ResourceRequests] = deque(maxlen=_POLLS_TO_OBEY)
+        # Those under `cache` run until they have succeeded once.
+        self._periodic_tasks: dict[str, Callable[[], None]] = {
             "inherited curves": self._ingest_inherited_curves,
             "leftovers": partial(remove_due_leftovers, database, settings),
             "old scratch": cache(partial(remove_old_scratch, settings.home)),
@@ -85,29 +87,34 @@ class Scheduler:
         self._failed_starts = 0  # of an embedded Ray, in a row
         self._followers: dict[str, JobFollower] = {}
         self._due: set[str] = set()  # jobs about which Ray is to be asked
-        self._news = ""
+        self._last_logged = ""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
 
     @property
     def why_not_ready(self) -> str | None:
-        """Only an embedded Ray counts: a replica must stay reachable to tell what is wrong with any other."""
+        """Say why this replica is not ready, if so.
+
+        Only an embedded Ray counts: a replica must stay reachable to report what is wrong with any other.
+        """
         if self._leads is False or (self._ray is not None and self._ray.is_alive()):
             return None
         return self._cluster_state if isinstance(self._cluster_state, str) else STARTING
 
     def start(self) -> None:
+        """Start the loop on its own thread."""
         self._thread.start()
 
     def stop(self) -> None:
-        """Jobs on an embedded Ray save and go back into the queue. Those on any other run on."""
+        """End the loop. Jobs on an embedded Ray save and go back into the queue; those on any other run on."""
         self._closing.set()
         self._thread.join()
 
     def _run(self) -> None:
         for tick in count():
             try:
-                if (ask_ray := tick % _TICKS_PER_RAY_POLL == 0) or self._leads is None:
+                ask_ray = tick % _TICKS_PER_RAY_POLL == 0
+                if ask_ray or self._leads is None:
                     self._check_leadership()
                 if self._leads:
                     self.tick(self._running_ray(), ask_ray=ask_ray)
@@ -132,13 +139,14 @@ class Scheduler:
             self._ray = None
 
     def _running_ray(self) -> Ray:
+        """Return the cluster, starting an embedded Ray if none is alive."""
         if self._ray and self._ray.is_alive():
             return self._ray
         if isinstance(self._ray, EmbeddedRay):
             self._ray.stop()
-            self._learn(self._ray.why_ended())
+            self._update_cluster_state(self._ray.why_ended())
         elif not self._failed_starts:
-            self._learn(STARTING)
+            self._update_cluster_state(STARTING)
             for job in self._jobs(*ON_CLUSTER):  # the last service was killed, and its Ray went with it
                 follower = self._follower(job)
                 with suppress(InputError, OSError):
@@ -148,56 +156,62 @@ class Scheduler:
             self._ray = EmbeddedRay(self._settings.home / "ray.log")
         except (ClusterUnusable, OSError) as error:
             self._ray = None
-            self._learn(str(error))
+            self._update_cluster_state(str(error))
             raise ClusterUnusable from None
         self._failed_starts = 0
         return self._ray
 
     def tick(self, ray: Ray, *, ask_ray: bool = True) -> None:
-        """One pass over the queue and the jobs. Steps are ingested even while Ray does not answer."""
-        for name, chore in self._chores.items() if (is_round := ask_ray) else ():
-            if not self.background_tasks.is_busy(name):
-                self.background_tasks.start(name, chore)
+        """Make one pass over the queue and the jobs. Steps are ingested even while Ray does not answer."""
+        is_round = ask_ray  # it stays true if Ray fails to answer
+        if is_round:
+            for name, task in self._periodic_tasks.items():
+                if not self.background_tasks.is_busy(name):
+                    self.background_tasks.start(name, task)
         if ask_ray and not self._closing.is_set():
             ask_ray = self._place(ray)
         jobs = self._jobs(*ON_CLUSTER)
         self._followers = {job.id: self._follower(job) for job in jobs}
-        self._due = set(self._followers) if ask_ray else self._due
+        if ask_ray:
+            self._due = set(self._followers)
         for job in jobs:
             try:
                 self._follow(ray, job, may_ask=ask_ray, is_round=is_round)
             except httpx.HTTPError as error:
-                self._tell(reason := describe_error(error))
+                reason = describe_error(error)
+                self._log_if_changed(reason)
                 self._followers[job.id].explain_delay(reason)
 
     def _place(self, ray: Ray) -> bool:
-        """Gives whether Ray answers."""
+        """Read the cluster's state and run a round of placement. Tell whether Ray has answered."""
         try:
-            self._learn(ray.cluster_state(self._requests.gangs))
+            self._update_cluster_state(ray.cluster_state(self._requests.gangs))
         except ClusterUnusable as error:
-            self._learn(str(error))
+            self._update_cluster_state(str(error))
         except httpx.HTTPError as error:
-            self._learn(describe_error(error))
+            self._update_cluster_state(describe_error(error))
             return False
         return True
 
-    def _learn(self, cluster_state: ClusterState | str) -> None:
+    def _update_cluster_state(self, cluster_state: ClusterState | str) -> None:
+        """Log and publish the cluster's state, and advance the queue with it."""
         self._cluster_state = cluster_state
         if isinstance(cluster_state, str):
-            self._tell(cluster_state)
+            self._log_if_changed(cluster_state)
         else:
             cpus, gpus = (cluster_state.capacity.total(name, at_most=False) for name in ("CPU", "GPU"))
-            self._tell(f"Ray is ready, with {cpus:g} CPUs and {gpus:g} GPUs")
+            self._log_if_changed(f"Ray is ready, with {cpus:g} CPUs and {gpus:g} GPUs")
         publish(self._database, cluster_state)
-        self._requests = advance_queue(self._database, cluster_state, self._lately)
-        self._lately.append(self._requests)
+        self._requests = advance_queue(self._database, cluster_state, self._recent_requests)
+        self._recent_requests.append(self._requests)
 
-    def _tell(self, news: str) -> None:
-        if news != self._news:
-            log.info("%s", news)
-        self._news = news
+    def _log_if_changed(self, message: str) -> None:
+        if message != self._last_logged:
+            log.info("%s", message)
+        self._last_logged = message
 
     def _drain(self, ray: Ray) -> None:
+        """Wait for the jobs on an embedded Ray to save."""
         deadline = time.monotonic() + SAVE_GRACE_S
         if ray.ends_with_service and (jobs := self._jobs(*ON_CLUSTER)):
             log.info("waiting for %s to save", ", ".join(job.id for job in jobs))
@@ -207,24 +221,26 @@ class Scheduler:
 
     def _jobs(self, *states: State) -> list[JobRow]:
         with self._database.reading() as session:
-            return list(jobs_in_turn(session, states))
+            return list(jobs_by_priority(session, states))
 
     def _follower(self, job: JobRow) -> JobFollower:
         known = self._followers.get(job.id)
-        return (
-            known if known and known.submission == job.submission else JobFollower(job, self._settings, self._database)
-        )
+        if known and known.submission == job.submission:
+            return known
+        return JobFollower(job, self._settings, self._database)
 
     def _follow(self, ray: Ray, job: JobRow, *, may_ask: bool, is_round: bool) -> None:
-        name, follower = attempts.submission_name(job), self._followers[job.id]
+        name = attempts.submission_name(job)
+        follower = self._followers[job.id]
         closing = self._closing.is_set() and ray.ends_with_service
         should_stop = closing or job.state == State.STOPPING
-        # Before Ray is asked: what it said while an errand was submitting would be out of date.
+        # Before Ray is asked: what it said while a background task was submitting would be out of date.
         is_free = not self.background_tasks.is_busy(job.id)
         seen = None
         if (job.id in self._due and is_free) or (may_ask and should_stop):
             self._due.discard(job.id)
-            if (seen := ray.jobs.status(name)).phase is Phase.ALIVE and should_stop:
+            seen = ray.jobs.status(name)
+            if seen.phase is Phase.ALIVE and should_stop:
                 ray.jobs.stop(name)
         if is_free and (seen or is_round or not follower.folder.place.is_remote):  # a bucket charges for each look
             has_gpus = None if isinstance(self._cluster_state, str) else self._cluster_state.capacity.has_gpus

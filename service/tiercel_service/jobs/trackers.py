@@ -14,11 +14,16 @@ from tiercel_service.settings import Settings
 
 log = logging.getLogger("tiercel")
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S, _GIVE_UP_AFTER_S = 10, 3600, 7 * 86_400
+_FIRST_RETRY_S = 10
+_LONGEST_RETRY_S = 3600
+_GIVE_UP_AFTER_S = 7 * 86_400
 
 
 def catch_trackers_up(database: Database, settings: Settings) -> None:
-    """For the job that has been due longest. The pause after a failure grows with the time since its end."""
+    """Send its trackers the rest of the job that has been due longest.
+
+    The pause after a failure grows with the time since the job's end.
+    """
     with database.reading() as session:
         job = session.scalar(select(JobRow).where(JobRow.track_at <= time.time()).order_by(JobRow.track_at).limit(1))
     if not job:

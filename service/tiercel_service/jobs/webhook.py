@@ -1,4 +1,4 @@
-"""The webhook. A notice is stored with the change that it tells of, and removed once it has been delivered."""
+"""The webhook. A notice is stored with the change that it reports, and removed once it has been delivered."""
 
 import asyncio
 import html
@@ -18,15 +18,20 @@ log = logging.getLogger("tiercel")
 
 BACKOFF = Backoff(first_s=1.0, longest_s=300.0)
 DEADLINE_S = 10.0  # for a whole request, however slowly the receiver answers
+_LONGEST_RETRY_AFTER_S = 3600  # that a receiver can ask for
 _KEPT_S = 3 * 86_400
 _LONGEST_DETAIL = 1000  # characters; Slack takes 3,000 in a block
 
 
 def notify(session: Session, job: JobRow, happening: str, detail: str | None) -> None:
-    """Slack reads no markup in a `plain_text` block, and no mention or link where &, < and > are escaped."""
+    """Store a notice about a job, as a Slack message.
+
+    Slack reads no markup in a `plain_text` block, and no mention or link where &, < and > are escaped.
+    """
     named = f"{job.name} ({job.id})" if job.name else job.id
     text = f"{job.owner}'s job {named} {happening} at step {job.step:,} of {job.total_steps:,}"
-    text += f": {detail[:_LONGEST_DETAIL]}" if detail else ""
+    if detail:
+        text += f": {detail[:_LONGEST_DETAIL]}"
     facts = {"job": job.id, "event": happening, "owner": job.owner, "step": job.step, "attempt": job.attempt}
     escaped = html.escape(text, quote=False)
     body = {
@@ -51,6 +56,8 @@ async def _send(url: str, body: object) -> httpx.Response:
 
 @dataclass
 class _RetryState:
+    """Counts consecutive failures, and knows when the next try is due."""
+
     failures: int = 0
     retry_at: float = 0.0
 
@@ -59,9 +66,11 @@ class _RetryState:
 
     def fail(self, fault: str, retry_after: str = "") -> None:
         pause = BACKOFF.pause_s(self.failures)
-        pause = max(pause, min(int(retry_after), 3600)) if retry_after.isdecimal() else pause
+        if retry_after.isdecimal():
+            pause = max(pause, min(int(retry_after), _LONGEST_RETRY_AFTER_S))
         log.warning("TIERCEL_WEBHOOK_URL failed (%s); trying again in %.0f s", fault, pause)
-        self.failures, self.retry_at = self.failures + 1, time.monotonic() + pause
+        self.failures += 1
+        self.retry_at = time.monotonic() + pause
 
 
 class Webhook:
@@ -76,6 +85,7 @@ class Webhook:
         self._refused: dict[int, _RetryState] = {}  # by a notice's id; these wait alone
 
     def deliver(self) -> None:
+        """Send the notices that are due, and stop at the first sign that the receiver is down or busy."""
         if not self._receiver.is_due():
             return
         with self._database.reading() as session:

@@ -11,6 +11,7 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
+    """Migrate from release 0.2.0's schema."""
     op.add_column("jobs", sa.Column("warnings", sa.JSON(), nullable=False, server_default="[]"))
     op.add_column("jobs", sa.Column("stored_bytes", sa.BigInteger()))
     _keep_editions()
@@ -27,14 +28,15 @@ def upgrade() -> None:
 def _keep_editions() -> None:
     """Have a queued job read its data as the release that accepted it would have, like the rest of its sweep."""
     columns: Iterator[sa.ColumnClause[object]] = map(sa.column, ("id", "log_attempt", "step", "parent"))
-    jobs, database = sa.table("jobs", *columns, sa.column("spec", sa.JSON())), op.get_bind()
+    jobs = sa.table("jobs", *columns, sa.column("spec", sa.JSON()))
+    database = op.get_bind()
     has_not_begun = sa.and_(jobs.c.log_attempt == 0, jobs.c.step == 0, jobs.c.parent.is_(None))
     not_begun = sa.select(jobs.c.id, jobs.c.spec).where(has_not_begun)
     for job_id, spec in database.execute(not_begun).all():
         data = spec["data"]
         if "edition" in data:
             data["edition"] = data["edition"] or 2
-        else:  # 0.1.0 had no such key, and added no beginning token
+        else:  # 0.1.0 had no such key, and added no BOS
             data |= {"edition": 1, "add_bos": False}
         database.execute(sa.update(jobs).where(jobs.c.id == job_id).values(spec=spec))
 
