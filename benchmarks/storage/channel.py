@@ -21,18 +21,24 @@ from tiercel.driver.watchdog import DriverContext, Watchdog
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.job import JobSpec
 
-RANKS, SILENT, STEP_S, SAVE_EVERY, BOXES, MEASURED_S = 1024, 777, 0.2, 150, 100, 60
+RANKS = 1024
+SILENT = 777  # the rank that freezes
+STEP_S = 0.2
+SAVE_EVERY = 150
+CHUNKS = 100  # in each rank's part of a checkpoint
+MEASURED_S = 60
 
 
 def simulate(attempt: Attempt, ranks: list[int], must_hang: "multiprocessing.Event") -> None:
-    """Real links, with no model behind them. Each rank's part of a save has so many boxes."""
+    """Run real control clients with no model behind them, until they are told to hang."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with ExitStack() as stack:
-        links, step = {rank: stack.enter_context(ControlClient(attempt, rank)) for rank in ranks}, 0
-        tensors = {f"t{n}": {"boxes": [["file", 0, 2**24, "0" * 32, [0, 0], [2048, 2048]]]} for n in range(BOXES)}
+        clients = {rank: stack.enter_context(ControlClient(attempt, rank)) for rank in ranks}
+        step = 0
+        tensors = {f"t{n}": {"boxes": [["file", 0, 2**24, "0" * 32, [0, 0], [2048, 2048]]]} for n in range(CHUNKS)}
         while not must_hang.wait(STEP_S):
             step += 1
-            for rank, control in links.items():
+            for rank, control in clients.items():
                 control.advance(stepped=True)
                 if not rank:
                     control.record("metrics", step=step, **dict.fromkeys("abcdefghijklmno", 0.123456789))
@@ -42,7 +48,7 @@ def simulate(attempt: Attempt, ranks: list[int], must_hang: "multiprocessing.Eve
 
 
 def many_ranks(run_dir: Path, ranks: int, silent: int, measured_s: float, timeout_s: float) -> tuple[float, str]:
-    """The share of a core that the driver uses, and what it says once a rank is frozen and the rest wait for it."""
+    """Measure the share of a core that the driver uses, and give what it says once a rank is frozen."""
     spec, folder = JobSpec.parse(document("text", f"train.stall_timeout_s={timeout_s}")), RunFolder(run_dir)
     stall_detector, context = StallDetector(ranks, timeout_s), multiprocessing.get_context("spawn")
     with (
@@ -72,15 +78,18 @@ def many_ranks(run_dir: Path, ranks: int, silent: int, measured_s: float, timeou
 
 
 def received_per_step(scratch: Path, seq_length: int) -> float:
-    """Bytes on all of rank 0's sockets, as the kernel counts them, in a job of two workers."""
-    (text := scratch / "text.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(9999)))
+    """Measure the bytes a step on all of rank 0's sockets, as the kernel counts them, in a job of two workers."""
+    text = scratch / "text.txt"
+    text.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(9999)))
     batch = f"batch={{seq_length: {seq_length}, micro_batch_size: 2, global_batch_size: 8}}"
     spec = spec_file(scratch, text, batch, "workers.count=2", "train={max_steps: 100000, val_every: 0}")
-    command = [*TIERCEL, "train", spec, "--no-ray", "--run-dir", run_dir := scratch / f"length-{seq_length}"]
+    run_dir = scratch / f"length-{seq_length}"
+    command = [*TIERCEL, "train", spec, "--no-ray", "--run-dir", run_dir]
 
     def count(step: int) -> tuple[int, int]:
         reached(run_dir, step)
-        (first := worker(run_dir, 0)).suspend()
+        first = worker(run_dir, 0)
+        first.suspend()
         time.sleep(0.5)
         sockets = re.split(r"\n(?=\S)", subprocess.check_output(["ss", "--tcp", "--info", "--processes"], text=True))
         own = "".join(lines for lines in sockets if f"pid={first.pid}," in lines)
@@ -95,6 +104,7 @@ def received_per_step(scratch: Path, seq_length: int) -> float:
 
 
 def main(scratch: Path) -> None:
+    """Print the driver's load with many ranks, and rank 0's traffic at two sequence lengths."""
     share, said = many_ranks(scratch / "many", RANKS, SILENT, MEASURED_S, timeout_s=20)
     print(f"{RANKS:,} ranks: the driver uses {share:.1%} of a core, and says: {said}")
     for seq_length in (32, 2048):

@@ -31,16 +31,18 @@ TRAINING_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
 
 
 def write_source(prefix: Path) -> None:
-    chance, size = np.random.default_rng(0), 10**7
+    """Write a pair of token files with random documents."""
+    rng = np.random.default_rng(0)
+    size = 10**7
     with TokenWriter(prefix.with_suffix(".idx"), type_for(VOCABULARY)) as writer:
         for _ in range(TOKENS // size):
-            ends = np.unique([*chance.integers(1, size, size // MEAN_DOCUMENT), size])
-            writer.write(chance.integers(VOCABULARY, size=size, dtype=np.uint16), ends)
+            ends = np.unique([*rng.integers(1, size, size // MEAN_DOCUMENT), size])
+            writer.write(rng.integers(VOCABULARY, size=size, dtype=np.uint16), ends)
         writer.finish()
 
 
 class Job:
-    """It is frozen between its turns."""
+    """A running job, which is frozen between its turns."""
 
     def __init__(self, driver: subprocess.Popen, run_dir: object) -> None:
         while len(curve(run_dir)) < WARM_UP:
@@ -53,6 +55,7 @@ class Job:
         os.sched_setaffinity(self._worker.pid, [TRAINING_CORE])
 
     def take_turn(self) -> None:
+        """Let the job run for a while, with its new threads kept off the training core."""
         placed, start = {self._worker.pid}, time.time()
         os.killpg(self._driver.pid, signal.SIGCONT)
         while time.time() < start + TURN_S:
@@ -65,7 +68,7 @@ class Job:
         self._turns.append((start, time.time()))
 
     def mean_step_s(self) -> float:
-        """By the clock, so with the pauses for saving."""
+        """Give the mean wall-clock time of a step, including the pauses for checkpoints."""
         ends = [record["time"] for record in curve(self._run_dir) if record["time"] > self._turns[0][0]]
         running = sum(max(0, min(stop, ends[-1]) - max(start, ends[0])) for start, stop in self._turns)
         return running / (len(ends) - 1)
@@ -73,6 +76,7 @@ class Job:
 
 @contextmanager
 def started(scratch: Path, run_dir: object, source: object, *keys: str, env: dict | None = None) -> Iterator[Job]:
+    """Start a job, and give it once it has warmed up."""
     command = [*TIERCEL, "train", spec_file(scratch, source, *KEYS, *keys), "--no-ray", "--run-dir", str(run_dir)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, env={**os.environ, **(env or {})}, start_new_session=True, **quiet) as driver:
@@ -84,7 +88,7 @@ def started(scratch: Path, run_dir: object, source: object, *keys: str, env: dic
 
 
 def length_for_a_step(scratch: Path) -> str:
-    """The key with which a step takes about STEP_S on this machine. A longer step would hide more."""
+    """Find the `seq_length` override with which a step takes about STEP_S. A longer step would hide more latency."""
 
     def step_s(length: int) -> float:
         with started(scratch, scratch / str(length), scratch / "tokens", f"batch.seq_length={length}") as job:
@@ -96,6 +100,7 @@ def length_for_a_step(scratch: Path) -> str:
 
 
 def main(scratch: Path) -> None:
+    """Print the step time in a local folder, and what a distant bucket adds to it."""
     write_source(scratch / "tokens")
     os.sched_setaffinity(0, OTHER_CORES)  # which the server, the relay and the jobs inherit
     with Minio() as minio, BadLink(minio, DELAY_S) as link:

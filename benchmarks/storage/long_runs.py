@@ -23,9 +23,11 @@ KEYS = (
 
 
 def measured(*arguments: object) -> tuple[float, float]:
-    """A command's seconds, and the peak megabytes of its own process, which for `train` is the driver."""
-    started, quiet = time.perf_counter(), subprocess.DEVNULL
-    command, peak = subprocess.Popen([*TIERCEL, *map(str, arguments)], stdout=quiet, stderr=quiet), 0
+    """Run a command. Give its seconds, and the peak megabytes of its own process, which for `train` is the driver."""
+    quiet = subprocess.DEVNULL
+    started = time.perf_counter()
+    command = subprocess.Popen([*TIERCEL, *map(str, arguments)], stdout=quiet, stderr=quiet)
+    peak = 0
     while command.poll() is None:
         status = Path(f"/proc/{command.pid}/status").read_text()
         peak = max(peak, int((status.partition("VmHWM:")[2] or "0").split()[0]))
@@ -36,6 +38,7 @@ def measured(*arguments: object) -> tuple[float, float]:
 
 
 def lengthen(run: Place, steps: int) -> None:
+    """Extend a run to that many steps by repeating its last, with checkpoint events and rewinds on the way."""
     folder, repeated = RunFolder(run), {kind: events(run, kind)[-1] for kind in ("routing", "metrics")}
     saved = folder.checkpoint()
     with folder.writing() as log:
@@ -67,7 +70,9 @@ def lengthen(run: Place, steps: int) -> None:
 
 
 def main(scratch: Path) -> None:
-    (text := scratch / "text.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(999)))
+    """Print a table of each command's time and memory, by store and run length."""
+    text = scratch / "text.txt"
+    text.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(999)))
     train = ("train", spec_file(scratch, text, *KEYS), "--no-ray", "--run-dir")
     measured(*train, scratch / "first", "--stop-at", 2)
     print("| Store | Steps | Branch | Resume, to the end of a step | `capacity` | `metrics` |")
@@ -75,7 +80,8 @@ def main(scratch: Path) -> None:
         os.environ.update(minio.env)
         bucket = locate(minio.new_bucket())
         for steps in LENGTHS:
-            copy_run(scratch / "first", local := locate(scratch / str(steps)))
+            local = locate(scratch / str(steps))
+            copy_run(scratch / "first", local)
             if steps > 2:
                 lengthen(local, steps)
             for name, run in (("Folder", local), ("MinIO", copy_run(local, bucket / str(steps)).place)):

@@ -1,3 +1,5 @@
+"""The checkpoint format: resharding, and the state that is stored beside the tensors."""
+
 import json
 import pickle
 import sys
@@ -27,14 +29,15 @@ def parts(whole, dimension, count):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_any_division_reads_what_any_other_wrote(store, monkeypatch, dtype):
+def test_any_sharding_reads_what_any_other_wrote(store, monkeypatch, dtype):
     monkeypatch.setattr(writing, "_CHUNK_ELEMENTS", 11)
     monkeypatch.setattr(writing, "_FILE_BYTES", 100)
     whole = torch.randn(3, 7, 5).to(dtype)
     commit(store, 1, [writing.write_part(store, 1, rank, [own]) for rank, own in enumerate(parts(whole, 1, 3))])
     stored = open_checkpoint(Checkpoint.at(store))
     for dimension, count in ((0, 2), (1, 4), (2, 5), (0, 1)):
-        stored.fill(shards := list(parts(torch.zeros_like(whole), dimension, count)))
+        shards = list(parts(torch.zeros_like(whole), dimension, count))
+        stored.fill(shards)
         assert torch.equal(torch.cat([shard.data for shard in shards], dimension), whole)
     with pytest.raises(InputError, match=r"has no t of shape \[3, 7, 6\]"):
         stored.fill(parts(torch.zeros(3, 7, 6), 0, 1))

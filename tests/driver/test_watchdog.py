@@ -90,8 +90,8 @@ def test_a_worker_that_freezes_halfway_through_a_message_holds_up_no_other(tmp_p
         socket.create_connection(attempt.driver[:2]) as frozen,
         ControlClient(attempt, 0) as other,
     ):
-        frozen_line = channel._Line(frozen, attempt.driver.secret, answer_challenge, deliver_challenge)
-        frozen_line.send("hello", **Member(1, "host", 1, None)._asdict())
+        connection = channel._JsonConnection(frozen, attempt.driver.secret, answer_challenge, deliver_challenge)
+        connection.send("hello", **Member(1, "host", 1, None)._asdict())
         frozen.sendall(message[:-9])
         other.record("waiting", reason="short")
         wait_for(lambda: events(tmp_path, "waiting"), "the other's event", seconds=20)

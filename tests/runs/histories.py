@@ -17,10 +17,10 @@ def begin(folder, events):
     folder.mark()
 
 
-def take_step(events, step, chance):
-    overflow = [[chance.randrange(9) for _ in range(LAYERS)] for _ in FACTORS]
+def take_step(events, step, rng):
+    overflow = [[rng.randrange(9) for _ in range(LAYERS)] for _ in FACTORS]
     events.append("routing", step=step, micro_batches=2, factors=FACTORS, overflow=overflow)
-    events.append("metrics", step=step, loss=chance.random())
+    events.append("metrics", step=step, loss=rng.random())
 
 
 def save(folder, events, step):

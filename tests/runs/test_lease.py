@@ -30,8 +30,8 @@ from tiercel.runs.folder import RunFolder
 
 @pytest.fixture
 def short_lease(monkeypatch):
-    monkeypatch.setattr(lease, "_LOOK_EVERY_S", 0.05)
-    monkeypatch.setattr(lease, "LAPSES_AFTER_S", 0.3)
+    monkeypatch.setattr(lease, "_POLL_S", 0.05)
+    monkeypatch.setattr(lease, "EXPIRES_AFTER_S", 0.3)
 
 
 def test_a_second_live_driver_is_refused(store, text, monkeypatch):
@@ -43,7 +43,7 @@ def test_a_second_live_driver_is_refused(store, text, monkeypatch):
 def test_a_holder_elsewhere_is_waited_for_and_one_that_has_died_here_is_not(tmp_path, monkeypatch):
     sleeps = []
     monkeypatch.setattr(lease.time, "sleep", sleeps.append)
-    for change, waited in (({"machine": "other"}, lease.LAPSES_AFTER_S), ({"pid": 1, "started": -1}, 0)):
+    for change, waited in (({"machine": "other"}, lease.EXPIRES_AFTER_S), ({"pid": 1, "started": -1}, 0)):
         with RunFolder(tmp_path).writing() as log:
             log.append("driver", **{**lease.new_holder(), **change})
             log.append = lambda *_: None  # it dies without letting go
@@ -54,9 +54,10 @@ def test_a_holder_elsewhere_is_waited_for_and_one_that_has_died_here_is_not(tmp_
 
 @pytest.mark.usefixtures("short_lease")
 def test_a_replaced_driver_can_add_and_remove_nothing(store, monkeypatch):
-    """Even after its successor has packed the log, and whatever it was in the middle of."""
-    monkeypatch.setattr(writer, "_SEGMENTS_PER_PACK", 1)
-    with (folder := RunFolder(store)).writing() as stale:
+    """Even after its successor has compacted the log, and whatever it was in the middle of."""
+    monkeypatch.setattr(writer, "_SEGMENTS_PER_COMPACTION", 1)
+    folder = RunFolder(store)
+    with folder.writing() as stale:
         begin(folder, stale)
         stale.append("start", step=0, attempt=1)
         for step in (1, 2, 3):
@@ -73,9 +74,9 @@ def test_a_replaced_driver_can_add_and_remove_nothing(store, monkeypatch):
 
         commit(folder.checkpoint_folder(3), 1, [{"files": {}, "tensors": {}}])
         take_step(stale, 4, random)
-        for deed in (stale.flush, lambda: retention.prune(folder, stale, KEEPS_ONE)):
+        for action in (stale.flush, lambda: retention.prune(folder, stale, KEEPS_ONE)):
             with pytest.raises(RunFailed, match="another driver has taken over"):
-                deed()
+                action()
     assert (curve(store), RunFolder(store).checkpoint_steps()) == (expected, [1, 2])
 
 
@@ -88,7 +89,8 @@ def test_what_a_driver_was_about_to_remove_is_not_resumed(tmp_path, monkeypatch)
         remove(checkpoint)
 
     monkeypatch.setattr(Checkpoint, "remove", freeze_then_remove)
-    with (folder := RunFolder(tmp_path)).writing() as log:
+    folder = RunFolder(tmp_path)
+    with folder.writing() as log:
         begin(folder, log)
         log.append("start", step=0, attempt=1)
         for step in (1, 2):
@@ -97,7 +99,7 @@ def test_what_a_driver_was_about_to_remove_is_not_resumed(tmp_path, monkeypatch)
     assert seen == [[2]]
 
 
-def test_a_claim_that_slept_while_its_name_was_used_and_packed_is_void(tmp_path, monkeypatch):
+def test_a_claim_that_slept_while_its_name_was_used_and_compacted_is_void(tmp_path, monkeypatch):
     record(tmp_path)
     sleeper, create = writer.EventWriter(RunFolder(tmp_path).events), type(RunFolder(tmp_path).place).create
     with RunFolder(tmp_path).writing() as holder:
@@ -106,7 +108,7 @@ def test_a_claim_that_slept_while_its_name_was_used_and_packed_is_void(tmp_path,
             monkeypatch.undo()
             holder.append("metrics", step=1)
             holder.flush()
-            holder._pack()
+            holder._compact()
             return create(place, content)
 
         monkeypatch.setattr(type(RunFolder(tmp_path).place), "create", sleep_then_create)
@@ -123,17 +125,19 @@ def test_a_job_refuses_a_store_that_ignores_put_if_absent(text, use_env, minio):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("store", ["folder", "s3", "cached"], indirect=True)
-def test_a_driver_that_wakes_after_its_lease_has_lapsed_harms_nothing(store, tmp_path, text):
+def test_a_driver_that_wakes_after_its_lease_has_expired_harms_nothing(store, tmp_path, text):
     """Its workers are frozen with it, and all wake while the successor trains."""
     keys = (*DRILL, "train.max_steps=120", "train.keep_checkpoints=1")
-    run_job(tmp_path / "calm", text, *keys)
+    run_job(tmp_path / "undisturbed", text, *keys)
     command = [*TIERCEL, "train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir", str(store)]
     with ExitStack() as stack:
         first = stack.enter_context(psutil.Popen(command, stderr=-1, text=True))
         reached(store, 8)
-        for process in (frozen := [first, *first.children(recursive=True)]):
+        frozen = [first, *first.children(recursive=True)]
+        for process in frozen:
             process.suspend()
-        started, second = time.monotonic(), stack.enter_context(psutil.Popen(command))
+        started = time.monotonic()
+        second = stack.enter_context(psutil.Popen(command))
         try:
             wait_for(lambda: len(events(store, "start")) == 2, "the takeover")
             assert time.monotonic() - started < 60
@@ -143,4 +147,4 @@ def test_a_driver_that_wakes_after_its_lease_has_lapsed_harms_nothing(store, tmp
                 process.resume()
         assert "another driver has taken over" in first.communicate()[1]
         assert (first.wait(), second.wait()) == (1, 0)
-    assert_undisturbed(store, tmp_path / "calm")
+    assert_undisturbed(store, tmp_path / "undisturbed")

@@ -1,4 +1,4 @@
-"""What a run keeps unasked, and how it is removed on purpose."""
+"""Which checkpoints a run keeps automatically, and how they are removed on request."""
 
 import json
 import shutil

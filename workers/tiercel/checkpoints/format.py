@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tiercel.errors import Damaged, InputError
+from tiercel.migrations import checkpoint_1_index as format_1
 from tiercel.storage import File, Place
 from tiercel.storage.parallel import in_order
 
@@ -21,7 +22,7 @@ _STEP_FOLDER = re.compile(r"step-(\d{8,})")
 _OF_AN_ATTEMPT = re.compile(r"\.?attempt-(\d{6,})[.-].*")
 _MARK = re.compile(r"(?:attempt-\d+\.)?(\w+)\.mark")
 _INDEX_SUFFIX = ".index.json"
-_OLD_CHECKSUMS, _OLD_TENSORS, _OLD_STATE = "checksums.json", ".metadata", "common.pt"  # in format 1
+_PARALLEL_READS = 8
 
 # Each is an empty file beside the index.
 Mark = Literal["pinned", "keep_every", "timed", "run_end", "phase_end", "before_decay", "earlier_setting"]
@@ -53,6 +54,7 @@ def _mark_name(attempt: int | None, mark: str) -> str:
 
 
 def checksum(content: Any) -> str:
+    """Hash bytes, or any other buffer, to the first 128 bits of their SHA-256."""
     return hashlib.sha256(content).hexdigest()[:32]
 
 
@@ -61,10 +63,12 @@ def _canonical(index: Record) -> bytes:
 
 
 def shard_file(folder: Place, attempt: int, rank: int, number: int) -> Place:
+    """Locate one of the files that a rank writes its tensors to."""
     return folder / f"attempt-{attempt:06}-rank-{rank:05}-{number}.bin"
 
 
 def mark_file(folder: Place, attempt: int | None, mark: Mark) -> Place:
+    """Locate the empty file that gives an attempt's checkpoint a mark."""
     return folder / _mark_name(attempt, mark)
 
 
@@ -74,14 +78,20 @@ def new_reader_mark(folder: Place, attempt: int | None) -> Place:
 
 
 def commit(folder: Place, attempt: int, parts: Iterable[Record]) -> None:
-    """Each rank's part has `files` (sizes) and `tensors` (dtype, shape and boxes), and one has the `state`."""
+    """Merge the ranks' parts of the index and write it, which makes the checkpoint exist.
+
+    Each part has `files` (their sizes) and `tensors` (dtype, shape, and the chunks under `boxes`). One has the `state`.
+    """
     index: Record = {"files": {}, "tensors": {}}
     for part in parts:
         index["files"].update(part["files"])
-        index.update({"state": part["state"]} if "state" in part else {})
+        if "state" in part:
+            index["state"] = part["state"]
         for name, tensor in part["tensors"].items():
-            index["tensors"].setdefault(name, {**tensor, "boxes": []})["boxes"] += tensor["boxes"]
-    head = f'{{"format":{CHECKPOINT_FORMAT},"checksum":"{checksum(body := _canonical(index))}","index":'
+            merged = index["tensors"].setdefault(name, {**tensor, "boxes": []})
+            merged["boxes"] += tensor["boxes"]
+    body = _canonical(index)
+    head = f'{{"format":{CHECKPOINT_FORMAT},"checksum":"{checksum(body)}","index":'
     (folder / _index_name(attempt)).write([head.encode(), body, b"}"])
 
 
@@ -95,21 +105,29 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return int(name[1]) if (name := _STEP_FOLDER.fullmatch(self.folder.name)) else 0
+        """The step in the folder's name, or 0 for a folder that is not named as a run's are."""
+        name = _STEP_FOLDER.fullmatch(self.folder.name)
+        return int(name[1]) if name else 0
 
     @property
     def index_file(self) -> Place:
-        return self.folder / (_OLD_CHECKSUMS if self.attempt is None else _index_name(self.attempt))
+        """The file that lists the checkpoint's content."""
+        return self.folder / (format_1.CHECKSUMS if self.attempt is None else _index_name(self.attempt))
 
     @property
     def is_committed(self) -> bool:
+        """Tell whether the index has been written. A checkpoint of format 1 always counts as committed."""
         return self.attempt is None or any(file.place == self.index_file for file in self.files)
 
     @property
     def marks(self) -> set[str]:
-        named = ((name[1], file) for file in self.files if (name := _MARK.fullmatch(file.place.name)))
+        """The checkpoint's marks, with `in_use` for any reader's mark that has not expired."""
         found = set()
-        for mark, file in named:
+        for file in self.files:
+            name = _MARK.fullmatch(file.place.name)
+            if not name:
+                continue
+            mark = name[1]
             if not mark.startswith("in_use"):
                 found.add(mark)
             elif time.time() - file.time < _LONGEST_USE_S:
@@ -123,50 +141,51 @@ class Checkpoint:
 
     @property
     def without_marks(self) -> list[File]:
+        """The checkpoint's files, other than its marks."""
         return [file for file in self.files if not _MARK.fullmatch(file.place.name)]
 
     @property
     def old_pickles(self) -> tuple[Place, Place]:
-        """In format 1: torch's list of the tensors, and the rest of the state."""
-        return self.folder / _OLD_TENSORS, self.folder / _OLD_STATE
+        """The two pickles of format 1: torch's list of the tensors, and the rest of the state."""
+        return self.folder / format_1.TENSORS, self.folder / format_1.STATE
 
     @classmethod
     def all_among(cls, files: Iterable[File]) -> list["Checkpoint"]:
-        """By step, and then by attempt. Some may never have been committed."""
+        """Group listed files into checkpoints, sorted by step and then by attempt. Some may be uncommitted."""
         groups: dict[tuple[Place, int | None], list[File]] = defaultdict(list)
         for file in files:
             name = _OF_AN_ATTEMPT.fullmatch(file.place.name)
-            groups[file.place.parent, int(name[1]) if name else None].append(file)
-        found = [cls(folder, attempt, tuple(own)) for (folder, attempt), own in groups.items()]
-        # Any other file without an attempt, such as a person's note, is none of ours.
-        old = (_OLD_CHECKSUMS, _OLD_TENSORS, _OLD_STATE)
-        found = [c for c in found if c.attempt is not None or any(file.place.name in old for file in c.files)]
-        return sorted(found, key=lambda c: (c.step, -1 if c.attempt is None else c.attempt))
+            attempt = int(name[1]) if name else None
+            groups[file.place.parent, attempt].append(file)
+        found = [
+            cls(folder, attempt, tuple(own))
+            for (folder, attempt), own in groups.items()
+            if attempt is not None or format_1.is_checkpoint(own)
+        ]
+        return sorted(found, key=lambda each: (each.step, -1 if each.attempt is None else each.attempt))
 
     @classmethod
     def at(cls, place: Place) -> "Checkpoint":
-        """By its index, or the newest in a folder."""
-        folder = place.parent if place.name.endswith((_INDEX_SUFFIX, _OLD_CHECKSUMS)) else place
+        """Find the checkpoint that has this index file, or the newest committed one in this folder."""
+        folder = place.parent if place.name.endswith((_INDEX_SUFFIX, format_1.CHECKSUMS)) else place
         found = cls.all_among(file for file in folder.files() if file.place.parent == folder)
-        if not (found := [c for c in found if c.is_committed and place in (folder, c.index_file)]):
+        found = [each for each in found if each.is_committed and place in (folder, each.index_file)]
+        if not found:
             raise InputError(f"{place} is not a checkpoint folder")
         return found[-1]
 
     def damaged(self, reason: str) -> Damaged:
+        """Make the error that says why this checkpoint is damaged."""
         return Damaged(str(self.folder), reason)
 
     def read_index(self) -> Record:
-        """Raises Damaged, also if a file is missing or has another size. Only in format 1 are there `checksums`."""
-        listed, name = {file.place.name: file.size for file in self.files}, self.index_file.name
+        """Read the index. Raise Damaged if it is, or if a file that it lists is missing or has another size."""
+        listed = {file.place.name: file.size for file in self.files}
+        name = self.index_file.name
         if name not in listed:
             raise self.damaged(f"{name} is missing")
         try:
-            stored = json.loads(self.index_file.read_bytes())
-            if self.attempt is None:
-                index = {"files": {file: size for file, (size, _) in stored.items()}, "checksums": stored}
-            elif checksum(_canonical(index := stored["index"])) != stored["checksum"]:
-                raise self.damaged(f"{name} does not match its checksum")
-            version = 1 if self.attempt is None else int(stored["format"])
+            version, index = self._parse_index(json.loads(self.index_file.read_bytes()))
         except Damaged:
             raise
         except (ValueError, TypeError, KeyError, AttributeError):
@@ -182,48 +201,53 @@ class Checkpoint:
                 raise self.damaged(f"{file} has {listed[file]} bytes instead of {size}")
         return index
 
-    def read_chunks(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, memoryview]]:
-        """In the order of their files, each checked."""
+    def _parse_index(self, stored: Record) -> tuple[int, Record]:
+        """Give the format's version and the index."""
+        if self.attempt is None:
+            return 1, format_1.as_index(stored)
+        if checksum(_canonical(stored["index"])) != stored["checksum"]:
+            raise self.damaged(f"{self.index_file.name} does not match its checksum")
+        return int(stored["format"]), stored["index"]
 
-        def read(run: list[Chunk]) -> list[tuple[Chunk, memoryview]]:
-            file, first = run[0].file, run[0].start
-            content = memoryview((self.folder / file).read_range(first, run[-1].stop)[0])
-            found = [(chunk, content[chunk.start - first : chunk.stop - first]) for chunk in run]
+    def read_chunks(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, memoryview]]:
+        """Yield each chunk with its bytes, in the order of their files. Raise Damaged if one fails its checksum."""
+
+        def read(group: list[Chunk]) -> list[tuple[Chunk, memoryview]]:
+            file, first = group[0].file, group[0].start
+            content = memoryview((self.folder / file).read_range(first, group[-1].stop)[0])
+            found = [(chunk, content[chunk.start - first : chunk.stop - first]) for chunk in group]
             if any(chunk.checksum and checksum(own) != chunk.checksum for chunk, own in found):
                 raise self.damaged(f"{file} does not match its checksum")
             return found
 
-        return (pair for pairs in in_order(read, _neighbours(chunks), 8) for pair in pairs)
+        return (pair for pairs in in_order(read, _coalesce(chunks), _PARALLEL_READS) for pair in pairs)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Read all of it, or one rank's share."""
+        """Read and check all of the checkpoint, or one rank's share. Raise Damaged if any of it is."""
         index = self.read_index()
-        if self.attempt is not None:
-            chunks = [Chunk(*chunk) for tensor in index["tensors"].values() for chunk in tensor["boxes"]]
-            for _ in self.read_chunks(chunks[rank::ranks]):
-                pass
+        if self.attempt is None:
+            format_1.verify(self.folder, index, rank, ranks)
             return
-        own = {*sorted(index["files"])[rank::ranks], *(place.name for place in self.old_pickles)}
-        for name in sorted(own & index["files"].keys()):
-            with (self.folder / name).stat().open() as content:
-                if hashlib.file_digest(content, "sha256").hexdigest() != index["checksums"][name][1]:
-                    raise self.damaged(f"{name} does not match its checksum")
+        chunks = [Chunk(*chunk) for tensor in index["tensors"].values() for chunk in tensor["boxes"]]
+        for _ in self.read_chunks(chunks[rank::ranks]):
+            pass
 
     def remove(self) -> None:
+        """Delete the checkpoint. The index goes first, so that a partly deleted one is not taken for committed."""
         self.index_file.delete()
         list(self.folder.each(lambda file: file.place.delete(), self.files))
         self.folder.remove_if_empty()
 
 
-def _neighbours(chunks: Iterable[Chunk], longest: int = 2**24, widest_gap: int = 2**16) -> Iterator[list[Chunk]]:
-    """Runs that are worth one request."""
-    run: list[Chunk] = []
+def _coalesce(chunks: Iterable[Chunk], longest: int = 2**24, widest_gap: int = 2**16) -> Iterator[list[Chunk]]:
+    """Group chunks that lie close together in a file, so that one range request reads each group."""
+    group: list[Chunk] = []
     for chunk in sorted(chunks):
-        if run and (
-            chunk.file != run[0].file or chunk.start - run[-1].stop > widest_gap or chunk.stop - run[0].start > longest
-        ):
-            yield run
-            run = []
-        run.append(chunk)
-    if run:
-        yield run
+        if group:
+            is_near = chunk.file == group[0].file and chunk.start - group[-1].stop <= widest_gap
+            if not is_near or chunk.stop - group[0].start > longest:
+                yield group
+                group = []
+        group.append(chunk)
+    if group:
+        yield group

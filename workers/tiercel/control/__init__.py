@@ -1,1 +1,1 @@
-"""Between a driver and its workers: the attempt that they are given, and the channel on which they talk."""
+"""What a driver and its workers share: the attempt to be run, and the control channel between them."""

@@ -11,11 +11,13 @@ from tiercel.runs.manifest import PreparedData
 from tiercel.spec.job import JobSpec
 from tiercel.spec.phase_schedule import Phase
 
-START_ALLOWANCE_S = 1800  # importing, building, loading and compiling are slow and silent
+STARTUP_TIMEOUT_S = 1800  # importing, building, loading and compiling are slow, and report no progress
 _LONGEST_TIMEOUT_S = 20 * 86_400  # gloo counts milliseconds in 31 bits
 
 
 class Address(NamedTuple):
+    """Where a control server listens, and the secret that admits a worker. Its repr hides the secret."""
+
     host: str
     port: int
     secret: bytes
@@ -26,30 +28,35 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Attempt:
+    """All that a worker needs to know to train, from one start until it stops or its phase ends."""
+
     spec: JobSpec  # resolved
     data: PreparedData
     folder: RunFolder
     number: int
     workers: int
     driver: Address
-    resumes: Checkpoint | None = None
+    resumes: Checkpoint | None = None  # the checkpoint that the workers load
     stop_at: int | None = None
-    rolls_back_after: int | None = (
-        None  # the step after which a spike may be rolled back; a branch's parent has the rest
-    )
+    # A spike may be rolled back only after this step, as a branch has no earlier checkpoint. None: never.
+    rolls_back_after: int | None = None
     initial_weights: str | None = None  # the folder of `model.init_from`, while there is no checkpoint
     validation_inputs: ValidationInputs = ValidationInputs()  # noqa: RUF009 - immutable
 
     @property
     def from_step(self) -> int:
+        """The step of the checkpoint that the attempt resumes from, or 0."""
         return self.resumes.step if self.resumes else 0
 
     @property
     def phase(self) -> Phase:
-        """The one that it trains, and does not go beyond."""
+        """The phase that the attempt trains. It never goes on into the next."""
         return self.spec.phase_schedule.at(self.from_step + 1)
 
     @property
     def peer_timeout(self) -> timedelta:
-        """For whatever waits for a worker. It is longer than the driver waits, which can name the one that hangs."""
-        return timedelta(seconds=min(self.spec.train.stall_timeout_s, _LONGEST_TIMEOUT_S) + START_ALLOWANCE_S)
+        """The timeout for collectives and rendezvous.
+
+        It is longer than the driver's stall timeout, because the driver can name the worker that hangs.
+        """
+        return timedelta(seconds=min(self.spec.train.stall_timeout_s, _LONGEST_TIMEOUT_S) + STARTUP_TIMEOUT_S)

@@ -12,7 +12,10 @@ from tiercel.spec.precision import engine_is_installed
 
 
 def engine_is_usable(spec: JobSpec, warn: Callable[[str], None]) -> bool:
-    """Import the Engine in another process. If that fails, refuse a spec that needs it, and else warn."""
+    """Tell whether Transformer Engine imports, by trying in another process.
+
+    If it is installed and does not, refuse a spec that needs it, and otherwise warn.
+    """
     if not engine_is_installed():
         return False
     probe = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, text=True)

@@ -27,12 +27,13 @@ def killed_if_frozen(after_s: int) -> Iterator[None]:
                 while guard.stdin and not done.wait(_HEARTBEAT_S):
                     guard.stdin.write(b".")
 
-        (heart := threading.Thread(target=send_heartbeats, name="heartbeats", daemon=True)).start()
+        sender = threading.Thread(target=send_heartbeats, name="heartbeats", daemon=True)
+        sender.start()
         try:
             yield
         finally:
             done.set()
-            heart.join()
+            sender.join()
             guard.kill()
 
 
@@ -40,7 +41,8 @@ def _guard(pid: int, after_s: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray stops a job by signalling all of its processes
     missed = 0  # heartbeats are counted, not the clock, which runs on while a machine sleeps
     while missed * _HEARTBEAT_S < after_s:
-        if not select.select([sys.stdin], [], [], _HEARTBEAT_S)[0]:
+        readable, _, _ = select.select([sys.stdin], [], [], _HEARTBEAT_S)
+        if not readable:
             missed += 1
         elif os.read(sys.stdin.fileno(), 2**16):
             missed = 0

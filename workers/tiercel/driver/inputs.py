@@ -1,4 +1,4 @@
-"""A job's spec, tokenizer and data, and how they go on from those that its run has had."""
+"""A job's spec, tokenizer and data, checked against those of the run that it resumes or branches."""
 
 import hashlib
 from collections.abc import Sequence
@@ -32,36 +32,42 @@ from tiercel.runs.writer import EventWriter
 from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, listed_sources
+from tiercel.spec.phase_schedule import Phase
 from tiercel.spec.resuming import resumed, with_moved_sources
 from tiercel.storage import Located, locate
 
 
 class Inputs(NamedTuple):
+    """All that a job trains on, checked and tokenized, before any of it is stored in the run folder."""
+
     spec: JobSpec
     tokenizer: Tokenizer | None
     data: PreparedData
     settings: Settings
     held_out: tuple[HeldOutSet, ...]
     fingerprints: dict[str, str]
-    earlier: JobSpec | None = None  # that it goes on from
-    step: int = 0  # after which it does
+    earlier: JobSpec | None = None  # the spec of the run that it resumes or branches
+    step: int = 0  # of the checkpoint that it continues from
     warnings: Sequence[str] = ()
 
     def as_manifest(self) -> Manifest:
+        """Make a manifest of the spec and the data, for planning. It is not the one that `store` writes."""
         return Manifest(self.spec, self.data, None, settings=self.settings)
 
     def check_against(self, folder: RunFolder) -> None:
-        """Once the lease is held. Another driver may have begun the run, or gone on with it, meanwhile."""
-        stored, step = folder.read_manifest(), resumed_step(folder)
+        """Check again once the lease is held: another driver may have begun or advanced the run meanwhile."""
+        stored = folder.read_manifest()
+        step = resumed_step(folder)
         spec = self.spec.resolve(gpus_available=False, previous=stored.spec)
         if not self.earlier:
-            _as_known(resumed(stored.spec, spec, step), self.data, stored)
+            _match_known_sources(resumed(stored.spec, spec, step), self.data, stored)
         elif step != self.step and step < spec.total_steps:
             earlier = with_moved_sources(stored.spec, spec, step)
             if all(join(each, spec, step) is not spec for each in (stored.spec, earlier)):
                 raise InputError(f"another driver has taken {folder} on to step {step}; run the command again")
 
     def store(self, resolved: JobSpec, folder: RunFolder, events: EventWriter) -> Manifest:
+        """Write the held-out sets, a new run's tokenizer and marker, and the manifest if it has changed."""
         stored = folder.read_manifest() if folder.exists() else None
         fingerprint = self.tokenizer.fingerprint if self.tokenizer else None
         begun = stored or Manifest(resolved, self.data, fingerprint)
@@ -84,20 +90,26 @@ class Inputs(NamedTuple):
         return manifest
 
     def branch_from(self, origin: Origin, folder: RunFolder) -> None:
+        """Make the folder a branch of another run, with this spec and data."""
         create_branch(RunFolder(origin.run_dir), origin.step, folder, self.spec, self.data)
 
 
 def _earlier_run(folder: RunFolder, origin: Origin | None) -> RunFolder | None:
-    """The one that a job in this folder resumes or branches."""
-    return folder if folder.exists() else RunFolder(origin.run_dir) if origin else None
+    """Find the run that a job in this folder resumes or branches."""
+    if folder.exists():
+        return folder
+    return RunFolder(origin.run_dir) if origin else None
 
 
 def begun_spec(run_dir: Located, origin: Origin | None = None) -> JobSpec | None:
+    """Read the spec of the run that a job in this folder resumes or branches, or give None for a new run."""
     earlier = _earlier_run(RunFolder(run_dir), origin)
     return earlier.read_manifest().spec if earlier else None
 
 
 class Continuation(NamedTuple):
+    """How a job continues an earlier run: the joined spec, and that run's manifest, step and tokenizer."""
+
     spec: JobSpec  # with the history
     stored: Manifest
     step: int
@@ -105,27 +117,29 @@ class Continuation(NamedTuple):
 
 
 def continuation(spec: JobSpec, folder: RunFolder, origin: Origin | None, *, amend: bool) -> Continuation | None:
-    """None for a new run. It reads no source."""
-    if not (earlier := _earlier_run(folder, origin)):
+    """Join a spec to that of the run that it resumes or branches, or give None for a new run. It reads no source."""
+    earlier = _earlier_run(folder, origin)
+    if not earlier:
         return None
-    stored, tokenizer = earlier.read_manifest(), find_tokenizer(spec, earlier)
+    stored = earlier.read_manifest()
+    tokenizer = find_tokenizer(spec, earlier)
     require_runs_tokenizer(spec, tokenizer, stored)
     spec = with_tokenizer(spec, tokenizer, stored.spec).also_skipping(stored.rollbacks)
     spec = spec.resolve(gpus_available=False, previous=stored.spec)
     if origin and earlier is not folder:
-        return Continuation(
-            join(stored.spec, spec, step := earlier.checkpoint(origin.step).step), stored, step, tokenizer
-        )
+        step = earlier.checkpoint(origin.step).step
+        return Continuation(join(stored.spec, spec, step), stored, step, tokenizer)
     if origin and (not stored.origin or stored.origin.step != origin.step):
         raise InputError(f"--from: {folder} holds another run; use a new run folder")
     step = resumed_step(folder)
     if amend:
         return Continuation(resumed(stored.spec, spec, step, amend=True), stored, step, tokenizer)
-    stored = _after_moves(stored, spec, step)
+    stored = _with_moved_sources(stored, spec, step)
     return Continuation(resumed(stored.spec, spec, step), stored, step, tokenizer)
 
 
-def _after_moves(stored: Manifest, wanted: JobSpec, step: int) -> Manifest:
+def _with_moved_sources(stored: Manifest, wanted: JobSpec, step: int) -> Manifest:
+    """Give the manifest with the new paths of the sources that have moved."""
     moved = with_moved_sources(stored.spec, wanted, step)
     if len(listed_sources(moved, "sources")) != len(listed_sources(stored.spec, "sources")):
         return stored  # two sources have become one, which is no move
@@ -135,19 +149,27 @@ def _after_moves(stored: Manifest, wanted: JobSpec, step: int) -> Manifest:
 def gather_inputs(
     spec: JobSpec, folder: RunFolder, origin: Origin | None, progress: Progress, tokenizing: Tokenizing, *, amend: bool
 ) -> Inputs:
-    """Writes nothing to the folder. With `origin`, it is a branch or is to become one."""
-    goes_on = continuation(spec, folder, origin, amend=amend)  # before hours of tokenizing
-    if goes_on:
-        spec, stored, step, tokenizer = goes_on
-        settings, past = with_templates(spec, stored.settings), past_sources(spec, stored, step)
+    """Check a job's inputs and tokenize its data, without writing to the run folder.
+
+    With `origin`, the folder is a branch or is to become one.
+    """
+    continued = continuation(spec, folder, origin, amend=amend)  # before hours of tokenizing
+    if continued:
+        spec, stored, step, tokenizer = continued
+        settings = with_templates(spec, stored.settings)
+        past = past_sources(spec, stored, step)
     else:
         require_models_tokenizer(spec)
-        spec = with_tokenizer(spec, tokenizer := find_tokenizer(spec))
-        settings, past, stored, step = first_settings(spec, tokenizer), {}, None, 0
+        stored, step = None, 0
+        tokenizer = find_tokenizer(spec)
+        spec = with_tokenizer(spec, tokenizer)
+        settings = first_settings(spec, tokenizer)
+        past = {}
     _check_tasks(spec, tokenizer, step)
     fingerprints = _fingerprints(spec, step, stored, is_branch=not folder.exists())
     data = prepare_data(spec, tokenizer, progress, tokenizing, settings=settings, past=past)
-    data = _as_known(spec, data, stored) if stored else data
+    if stored:
+        data = _match_known_sources(spec, data, stored)
     DataSchedule(spec, data).check()
 
     known = stored.held_out if stored else ()
@@ -155,41 +177,48 @@ def gather_inputs(
     warnings = [*records_left_out(spec, data, step), *duplicates_notes(sets[len(known) :])]
     if stored:
         warnings += check_new_sources(spec, data, stored, _earlier_run(folder, origin) or folder)
-    return Inputs(spec, tokenizer, data, settings, sets, fingerprints, stored and stored.spec, step, warnings)
+    earlier = stored.spec if stored else None
+    return Inputs(spec, tokenizer, data, settings, sets, fingerprints, earlier, step, warnings)
+
+
+def _phases_to_come(spec: JobSpec, step: int) -> list[Phase]:
+    return [phase for phase in spec.phase_schedule.phases if phase.last_step > step]
 
 
 def _check_tasks(spec: JobSpec, tokenizer: Tokenizer | None, step: int) -> None:
-    """Now, and not days later when their phase begins."""
-    to_come = (phase for phase in spec.phase_schedule.phases if phase.last_step > step)
-    for phase in {(phase.spec.data.tasks, phase.spec.batch.seq_length): phase for phase in to_come}.values():
+    """Read the task files of all phases to come, so that a bad one fails now, and not days later."""
+    distinct = {(phase.spec.data.tasks, phase.spec.batch.seq_length): phase for phase in _phases_to_come(spec, step)}
+    for phase in distinct.values():
         read_tasks(phase, tokenizer)
 
 
 def past_sources(spec: JobSpec, stored: Manifest, step: int) -> dict[KeyPath, PreparedSource]:
-    """Those that no step after that one reads, so they may be gone."""
-    now = spec.phase_schedule.at(step + 1).place
-    return {
-        each.path: known[each.key]
-        for role in ROLES
-        if (known := by_source(stored.spec, stored.data, role))
-        for each in listed_sources(spec, role)
-        if each.places[-1] < now and each.key in known
-    }
+    """Find the prepared sources that no step after this one reads. Their files may be gone."""
+    current_phase = spec.phase_schedule.at(step + 1).place
+    past = {}
+    for role in ROLES:
+        known = by_source(stored.spec, stored.data, role)
+        for each in listed_sources(spec, role):
+            if each.key in known and each.places[-1] < current_phase:
+                past[each.path] = known[each.key]
+    return past
 
 
-def _as_known(spec: JobSpec, data: PreparedData, stored: Manifest) -> PreparedData:
-    """Refuses a source that has changed. One that has only been cut into other files stays the source that it was."""
-    problems, earlier = [], {}
+def _match_known_sources(spec: JobSpec, data: PreparedData, stored: Manifest) -> PreparedData:
+    """Refuse a source whose tokens have changed. One that is only split into other files keeps its identity."""
+    problems = []
+    earlier = {}  # each source's first fingerprint, by its current one
     for role in ROLES:
         known = by_source(stored.spec, stored.data, role)
         for each, now in zip(listed_sources(spec, role), data[role], strict=True):
-            if not (before := known.get(each.key)):
+            before = known.get(each.key)
+            if not before:
                 continue
             if not has_same_tokens(before, now):
-                cure = "and add other text by another path" + (
-                    ", in a branch or with --amend" if role == "sources" else ""
-                )
-                problems.append(Problem(each.path, f"{each.source.path} {CHANGED}, {cure}"))
+                fix = "and add other text by another path"
+                if role == "sources":
+                    fix += ", in a branch or with --amend"
+                problems.append(Problem(each.path, f"{each.source.path} {CHANGED}, {fix}"))
             elif before.content != now.content:
                 earlier[now.content] = before.content
     if problems:
@@ -200,8 +229,9 @@ def _as_known(spec: JobSpec, data: PreparedData, stored: Manifest) -> PreparedDa
 def _fingerprints(spec: JobSpec, step: int, stored: Manifest | None, *, is_branch: bool) -> dict[str, str]:
     """Fingerprint the task files and the plug-ins. Refuse one that has changed, but for a plug-in in a new branch."""
     known = (stored and stored.fingerprints) or {}
-    found, problems = dict[str, str](), []
-    for phase in (phase for phase in spec.phase_schedule.phases if phase.last_step > step):
+    found: dict[str, str] = {}
+    problems = []
+    for phase in _phases_to_come(spec, step):
         for index, path in enumerate(phase.spec.data.tasks):
             found[path] = found.get(path) or hashlib.sha256(locate(path).read_bytes()).hexdigest()
             if known.get(path, found[path]) != found[path]:
@@ -213,8 +243,8 @@ def _fingerprints(spec: JobSpec, step: int, stored: Manifest | None, *, is_branc
             name = f"{kind.plugin.entry.group}:{kind.plugin.entry.name}"
             found[name] = kind.plugin.fingerprint()
             if known.get(name, found[name]) != found[name] and not is_branch:
-                cure = "install the code that it began with, or go on with the new code in a branch"
-                problems.append(problem(key, f"{kind.plugin.title} has changed since the run began; {cure}"))
+                fix = "install the code that it began with, or go on with the new code in a branch"
+                problems.append(problem(key, f"{kind.plugin.title} has changed since the run began; {fix}"))
     if problems:
         raise SpecError(dict.fromkeys(problems))
     return known | found

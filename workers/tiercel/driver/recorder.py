@@ -1,4 +1,4 @@
-"""What a driver does with what its workers tell it: record their steps, and commit their checkpoints."""
+"""What a driver does with its workers' messages: log their events, and commit their checkpoints."""
 
 import time
 from collections import defaultdict
@@ -16,7 +16,10 @@ from tiercel.spec.job import JobSpec
 
 
 class Recorder:
-    """For one attempt. `rewind` is recorded once its checkpoint has loaded, so that a damaged one costs no step."""
+    """Handles the messages of one attempt's workers.
+
+    `rewind` is recorded only once their checkpoint has loaded, so that a damaged one costs the curve no step.
+    """
 
     def __init__(
         self,
@@ -25,15 +28,11 @@ class Recorder:
         events: EventWriter,
         stall_detector: StallDetector,
         rewind: Record | None,
-    ):
-        self._spec, self._folder, self._events, self._stall_detector, self._rewind = (
-            spec,
-            folder,
-            events,
-            stall_detector,
-            rewind,
-        )
-        self._saves: dict[int, dict[int, Record]] = defaultdict(dict)  # by step and rank
+    ) -> None:
+        self._spec, self._folder, self._events = spec, folder, events
+        self._stall_detector = stall_detector
+        self._rewind = rewind
+        self._reports: dict[int, dict[int, Record]] = defaultdict(dict)  # of written shards, by step and rank
         self._committer = ThreadPoolExecutor(1, "commit")
         self._failure: RunFailed | None = None
 
@@ -45,36 +44,40 @@ class Recorder:
 
     @property
     def failure(self) -> RunFailed | None:
-        """Why the workers' results cannot be stored."""
-        return as_failure(fault) if (fault := self._events.fault) else self._failure
+        """The failure that keeps the workers' results from being stored, if there is one."""
+        error = self._events.error
+        return as_failure(error) if error else self._failure
 
     def hear(self, kind: str, body: Record) -> None:
+        """Handle one message from the control channel. A checkpoint is committed once every rank has reported it."""
         match kind:
             case "event":
                 self._events.append(body["event"], **body["data"])
             case "joined":
                 members = sorted(self._stall_detector.members.values())
-                self._events.append(
-                    "joined", processes=[[member.host, member.pid] for member in members], time=time.time()
-                )
+                processes = [[member.host, member.pid] for member in members]
+                self._events.append("joined", processes=processes, time=time.time())
             case "loaded" if self._rewind:
                 self._events.append("rewind", **self._rewind)
             case "saved":
-                (reports := self._saves[body["step"]])[body["rank"]] = body
-                if len(reports) == self._stall_detector.workers:
-                    self._committer.submit(self._commit, body["step"], self._saves.pop(body["step"]))
+                step = body["step"]
+                self._reports[step][body["rank"]] = body
+                if len(self._reports[step]) == self._stall_detector.workers:
+                    self._committer.submit(self._commit, step, self._reports.pop(step))
 
     def _commit(self, step: int, reports: dict[int, Record]) -> None:
-        folder, events = self._folder.checkpoint_folder(step), self._events
+        """Write a checkpoint's index, log it, and prune the earlier ones. Rank 0's report says how it is kept."""
+        events = self._events
+        folder = self._folder.checkpoint_folder(step)
         try:
             events.flush()  # no checkpoint may be ahead of the curve
             if mark := reports[0].get("mark"):
                 mark_file(folder, events.attempt, mark).write(b"")
             commit(folder, events.attempt, (reports[rank]["part"] for rank in sorted(reports)))
-            may_be_left = {"in_spike": True} if reports[0]["may_be_left"] else {}
-            events.append(
-                "checkpoint", step=step, consumed_samples=self._spec.phase_schedule.after(step).samples, **may_be_left
-            )
+            data = {"step": step, "consumed_samples": self._spec.phase_schedule.after(step).samples}
+            if reports[0]["may_be_left"]:  # a rollback may yet abandon it
+                data["in_spike"] = True
+            events.append("checkpoint", **data)
             prune(self._folder, events, self._spec, keeps_all=reports[0]["keeps_all"])
         except Exception as error:
             failure = as_failure(error)

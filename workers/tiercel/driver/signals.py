@@ -10,6 +10,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Send SIGINT and SIGTERM to `handler` meanwhile. Off the main thread, this does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -22,7 +23,7 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 def set_on_signal(stopping: threading.Event) -> Callable[[int], None]:
-    """A second Ctrl-C does not wait for the workers."""
+    """Make a signal handler that sets `stopping`. If that is set already, Ctrl-C interrupts without a save."""
 
     def handle(number: int) -> None:
         if number == signal.SIGINT and stopping.is_set():

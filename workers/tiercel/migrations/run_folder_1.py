@@ -7,56 +7,68 @@ from collections.abc import Iterator
 
 from tiercel.errors import InputError
 from tiercel.runs import names
-from tiercel.runs.log import EventLog, Piece, parse
-from tiercel.runs.packing import LogPacker
+from tiercel.runs.log import EventFile, EventLog, parse
+from tiercel.runs.packing import LogCompactor
 from tiercel.storage import Place
 
+_EVENTS = "events.jsonl"
+_LOCK = ".lock"
+_SCRATCH = ".attempt"
+_MESSAGES = ("submitted.json", "handover.json", "worker-limit")
 _BLOCK = 2**20  # bytes
 
 
 class OldEventLog(EventLog):
-    def sealed(self) -> list[Piece]:
+    """Reads the single events file of format 1."""
+
+    def sealed(self) -> list[EventFile]:
         return []
 
     def _whole_lines(self, cursor: int) -> Iterator[bytes]:
-        """A last line without its newline is still being written, or torn."""
-        file, rest = self.run / names.OLD_EVENTS, b""
+        """Yield the lines from the cursor on. A last one without its newline is unfinished, and is left out."""
+        file = self.run / _EVENTS
+        rest = b""
         while file.has_appeared() and (block := file.read_range(cursor, cursor + _BLOCK)[0]):
             *lines, rest = (rest + block).split(b"\n")
             yield from (line + b"\n" for line in lines)
             cursor += len(block)
 
     def lines(self, cursor: int = 0) -> Iterator[bytes]:
-        """What an attempt slipped in after a newer one had begun is blank."""
+        """Yield the lines from the cursor on, with blanks for what an attempt wrote after a newer one had begun."""
         newest = 0
         for line in self._whole_lines(cursor):
             try:
-                attempt = parse(line)[1]["attempt"]
+                _, data = parse(line)
+                attempt = data["attempt"]
             except (ValueError, KeyError, TypeError):
                 if b"\0" not in line:  # zeros are what a power cut leaves of lines that were never flushed
-                    file = self.run / names.OLD_EVENTS
+                    file = self.run / _EVENTS
                     raise InputError(f"{file}: the line at byte {cursor} is damaged; delete it") from None
                 attempt = -1
-            cursor, newest = cursor + len(line), max(newest, attempt)
+            cursor += len(line)
+            newest = max(newest, attempt)
             yield line if attempt == newest else b"\n".rjust(len(line))
 
 
 def copy_forward(run: Place) -> None:
-    """It changes nothing that format 1 reads, and can be repeated. Checkpoints stay as they are."""
-    (run / names.OLD_SCRATCH).delete_all()  # which ends any worker that has outlived its driver
+    """Copy the manifest and the events into the current format. Checkpoints stay as they are.
+
+    It changes nothing that format 1 reads, and can be repeated.
+    """
+    (run / _SCRATCH).delete_all()  # which ends any worker that has outlived its driver
     for leftovers in (names.EVENTS, names.SUMMARIES):
         (run / leftovers).delete_all()
     (run / names.MANIFESTS / names.FIRST_MANIFEST).write((run / names.MARKER).read_bytes())
-    packer = LogPacker(EventLog(run))
+    compactor = LogCompactor(EventLog(run))
     for line in OldEventLog(run).lines():
-        packer.add(line)
-        if packer.is_full:
-            packer.write()
-    packer.write()
+        compactor.add(line)
+        if compactor.is_full:
+            compactor.write()
+    compactor.write()
 
 
-def sweep(run: Place) -> None:
-    """What a migration has copied."""
-    if (run / names.OLD_EVENTS).has_appeared() and (run / names.MANIFESTS / names.FIRST_MANIFEST).exists():
-        for name in (*names.OLD_MESSAGES, names.OLD_LOCK, names.OLD_EVENTS):
+def remove_old_files(run: Place) -> None:
+    """Delete the files of format 1, if a migration has copied them."""
+    if (run / _EVENTS).has_appeared() and (run / names.MANIFESTS / names.FIRST_MANIFEST).exists():
+        for name in (*_MESSAGES, _LOCK, _EVENTS):
             (run / name).delete()

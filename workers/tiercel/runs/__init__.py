@@ -1,1 +1,1 @@
-"""How a run lies in a store. No other package knows the name of a file in it, and nothing here imports torch."""
+"""The layout of a run folder. No other package knows its file names, and nothing here imports torch."""

@@ -6,47 +6,62 @@ from itertools import takewhile
 from tiercel.errors import InputError
 from tiercel.runs import names
 from tiercel.runs.events import Summary
-from tiercel.runs.folder import RunFolder, identity
-from tiercel.runs.log import EventLog, parse
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.log import EventFile, EventLog, parse
 from tiercel.runs.manifest import Manifest, Origin, PreparedData, by_source
-from tiercel.runs.packing import LogPacker
+from tiercel.runs.packing import LogCompactor
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, data_by_phase, listed_sources
 
 
-def _inherit_log(parent: EventLog, summary: Summary, step: int, child: EventLog) -> LogPacker:
-    """Up to that step. Sealed packs are linked or copied within the store, and never read."""
-    since = max((attempt for attempt, kept in summary.rewinds if kept < step), default=0)
+def _inherit_log(parent: EventLog, summary: Summary, step: int, child: EventLog) -> LogCompactor:
+    """Copy the parent's log up to that step. Sealed files are linked or copied within the store, and never read."""
+    first_attempt = max((attempt for attempt, kept in summary.rewinds if kept < step), default=0)
 
     def has_the_step(so_far: Summary) -> bool:
-        return so_far.recorded[0] >= since and so_far.recorded[1] >= step
+        recorded_attempt, recorded_step = so_far.recorded
+        return recorded_attempt >= first_attempt and recorded_step >= step
+
+    def reaches_the_step(file: EventFile) -> bool:
+        so_far, _ = parent.read_summary(file)
+        return has_the_step(so_far)
 
     sealed = parent.sealed()
-    before = sealed[: bisect_left(sealed, True, key=lambda pack: has_the_step(parent.digest(pack)[0]))]
-    copies = [(pack.place, child.run / names.EVENTS / pack.place.name) for pack in before]
-    copies += [(parent.summary_file(p.start, p.end), child.summary_file(p.start, p.end)) for p in before]
+    before = sealed[: bisect_left(sealed, True, key=reaches_the_step)]
+    copies = [(file.place, child.run / names.EVENTS / file.place.name) for file in before]
+    copies += [(parent.summary_file(file.start, file.end), child.summary_file(file.start, file.end)) for file in before]
     list(child.run.each(lambda pair: pair[0].copy_to(pair[1]), copies))
 
-    packer = LogPacker(child, before[-1] if before else None)
-    for line in parent.lines(packer.start):
-        if has_the_step(packer.summary) and (line.isspace() or parse(line)[0] != "spike"):
+    compactor = LogCompactor(child, before[-1] if before else None)
+    for line in parent.lines(compactor.start):
+        if has_the_step(compactor.summary) and not _is_spike(line):  # a spike at the step follows its metrics
             break
-        packer.add(line)
-        if packer.is_full:
-            packer.write()
-    return packer
+        compactor.add(line)
+        if compactor.is_full:
+            compactor.write()
+    return compactor
+
+
+def _is_spike(line: bytes) -> bool:
+    if line.isspace():
+        return False
+    kind, _ = parse(line)
+    return kind == "spike"
 
 
 def _clear_earlier_try(child: RunFolder, log: EventLog) -> None:
-    """A driver's first segment is never packed away, so a folder without one has never been a run."""
-    if any(not piece.is_pack for piece in log.pieces()):
+    """Delete the log that an unfinished try to branch has left.
+
+    Compaction never deletes a driver's first segment, so a folder without a segment has never been a run.
+    """
+    if any(not file.is_compacted for file in log.files()):
         raise InputError(f"{child} holds the remains of another run; delete it, or use a new run folder")
     for name in (names.EVENTS, names.SUMMARIES):
         (child.place / name).delete_all()
 
 
 def _inherited_data(manifest: Manifest, spec: JobSpec) -> PreparedData:
-    """As far as the parent knows the branch's sources. Its first start fills in the rest."""
+    """Take the branch's prepared sources from the parent, up to the first new one. Its first start adds the rest."""
     found: PreparedData = {}
     for role in ROLES:
         known = by_source(manifest.spec, manifest.data, role)
@@ -58,7 +73,10 @@ def _inherited_data(manifest: Manifest, spec: JobSpec) -> PreparedData:
 def create_branch(
     parent: RunFolder, step: int, child: RunFolder, spec: JobSpec, data: PreparedData | None = None
 ) -> int:
-    """Gives the attempt that the inherited curve ends with. It is marked last, so a crash leaves no run."""
+    """Make `child` a run that starts from the parent's checkpoint. Give the attempt that its curve ends with.
+
+    The marker is written last, so a crash leaves no run.
+    """
     log = EventLog(child.place)
     _clear_earlier_try(child, log)
     target = child.checkpoint_folder(step)
@@ -71,20 +89,27 @@ def create_branch(
     if parent.tokenizer_file.exists():
         parent.tokenizer_file.copy_to(child.tokenizer_file)
 
-    packer, manifest = _inherit_log(parent.events, summary, step, log), parent.read_manifest()
+    compactor = _inherit_log(parent.events, summary, step, log)
+    manifest = parent.read_manifest()
     for held_out in manifest.held_out:
         child.keep_held_out(parent.held_out_index(held_out.pair))
-    attempt = max(packer.summary.attempt, 0 if checkpoint.attempt is None else identity(checkpoint, summary)[0])
-    packer.append("branch", step=step, attempt=attempt)
-    packer.append("checkpoint", step=step, consumed_samples=spec.phase_schedule.after(step).samples)
-    for _, val_loss, val_set in (row for row in summary.val_losses if row[0] == step):
-        packer.append("assessed", step=step, val_loss=val_loss, val_set=val_set)
-    data = data or _inherited_data(manifest, spec)
-    rollbacks = tuple(skip for skip in manifest.rollbacks if skip in spec.data.skip_samples)
-    own = manifest._replace(spec=spec, data=data, rollbacks=rollbacks, origin=Origin(str(parent), step))
-    tasks = {task for phase in data_by_phase(manifest.spec) for task in phase.tasks}  # a plug-in may have changed
-    own = own._replace(fingerprints={key: each for key, each in (own.fingerprints or {}).items() if key in tasks})
-    child.write_manifest(own, packer, attempt)
-    packer.write()
+    attempt = max(compactor.summary.attempt, checkpoint.attempt or 0)
+    compactor.append("branch", step=step, attempt=attempt)
+    compactor.append("checkpoint", step=step, consumed_samples=spec.phase_schedule.after(step).samples)
+    for assessed_step, val_loss, val_set in summary.val_losses:
+        if assessed_step == step:
+            compactor.append("assessed", step=step, val_loss=val_loss, val_set=val_set)
+
+    # Only the task files keep their fingerprints, since a branch may go on with a changed plug-in.
+    tasks = {task for phase in data_by_phase(manifest.spec) for task in phase.tasks}
+    own = manifest._replace(
+        spec=spec,
+        data=data or _inherited_data(manifest, spec),
+        rollbacks=tuple(skip for skip in manifest.rollbacks if skip in spec.data.skip_samples),
+        origin=Origin(str(parent), step),
+        fingerprints={key: each for key, each in (manifest.fingerprints or {}).items() if key in tasks},
+    )
+    child.write_manifest(own, compactor, attempt)
+    compactor.write()
     child.mark()
     return attempt

@@ -19,13 +19,15 @@ _FACTORS = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0)
 
 @dataclass(frozen=True)
 class Cost:
+    """What a capacity factor costs in dropped tokens and in padding."""
+
     drop_rate: float  # of the assignments
     padding_waste: float  # the share of the padded slots that stay empty
 
 
 @dataclass(frozen=True)
 class FactorAdvice(Cost):
-    """The cost over all layers, and in each."""
+    """What one capacity factor costs over all MoE layers, and in each."""
 
     factor: float
     capacity: int
@@ -34,6 +36,8 @@ class FactorAdvice(Cost):
 
 @dataclass(frozen=True)
 class CapacityAdvice:
+    """What each capacity factor would have cost over a range of steps."""
+
     from_step: int
     to_step: int
     capacity_factor: float | None  # the run's own
@@ -42,6 +46,7 @@ class CapacityAdvice:
 
 
 def advised_factors(moe: MoESpec) -> list[float]:
+    """List the capacity factors for which a run counts overflow, its own included."""
     return sorted({*_FACTORS, moe.drop_factor or 1.0})
 
 
@@ -49,63 +54,78 @@ def _cost(dropped: int, assignments: int, slots: int) -> Cost:
     return Cost(dropped / assignments, 1 - (assignments - dropped) / slots)
 
 
-def _counts(log: EventLog, from_step: int, to_step: float) -> Iterator[RoutingWindow]:
-    """A sealed pack is read only if the range or a rewind divides one of its stretches."""
-    summary, cursor = log.summary(), 0
+def _windows_in_range(log: EventLog, from_step: int, to_step: float) -> Iterator[RoutingWindow]:
+    """Yield the true curve's routing counts. A sealed file is read only if the range or a rewind splits its windows."""
+    summary = log.summary()
 
-    def counts(attempt: int, step: int) -> bool:
+    def is_wanted(attempt: int, step: int) -> bool:
         return from_step <= step <= to_step and summary.stands(attempt, step)
 
-    def is_divided(stretch: RoutingWindow) -> bool:
-        is_whole = counts(stretch.attempt, stretch.first) and counts(stretch.attempt, stretch.last)
-        first_wanted = max(stretch.first, from_step)
-        return not is_whole and first_wanted <= stretch.last and counts(stretch.attempt, first_wanted)
+    def is_split(window: RoutingWindow) -> bool:
+        is_whole = is_wanted(window.attempt, window.first) and is_wanted(window.attempt, window.last)
+        first_wanted = max(window.first, from_step)
+        return not is_whole and first_wanted <= window.last and is_wanted(window.attempt, first_wanted)
 
-    def step_by_step(start: int, end: int) -> Iterator[RoutingWindow]:
+    def from_events(start: int, end: int) -> Iterator[RoutingWindow]:
         events = takewhile(lambda event: event.cursor <= end, log.read(start))
-        records = (data for kind, data, _ in events if kind == "routing" and counts(data["attempt"], data["step"]))
+        records = (data for kind, data, _ in events if kind == "routing" and is_wanted(data["attempt"], data["step"]))
         while some := list(islice(records, 1000)):
             yield from routing_windows(some)
 
-    sealed = [pack for pack in log.sealed() if pack.end <= summary.cursor]
-    for pack, (_, summed) in zip(sealed, log.run.each(log.digest, sealed), strict=True):
-        if pack.start != cursor or any(map(is_divided, summed)):
-            yield from step_by_step(cursor, pack.end)
+    cursor = 0
+    sealed = [file for file in log.sealed() if file.end <= summary.cursor]
+    for file, (_, windows) in zip(sealed, log.run.each(log.read_summary, sealed), strict=True):
+        if file.start != cursor or any(map(is_split, windows)):
+            yield from from_events(cursor, file.end)
         else:
-            yield from (stretch for stretch in summed if counts(stretch.attempt, stretch.first))
-        cursor = pack.end
-    yield from step_by_step(cursor, summary.cursor)
+            yield from (window for window in windows if is_wanted(window.attempt, window.first))
+        cursor = file.end
+    yield from from_events(cursor, summary.cursor)
 
 
-def _alike(phase_schedule: PhaseSchedule, first: int, last: float, folder: RunFolder) -> tuple[JobSpec, int]:
-    def routed(spec: JobSpec) -> tuple[object, ...]:
+def _comparable_steps(phase_schedule: PhaseSchedule, first: int, last: float, folder: RunFolder) -> tuple[JobSpec, int]:
+    """Give the spec at the range's end, and the step since which micro-batches have had its size and its top-k."""
+
+    def routing_shape(spec: JobSpec) -> tuple[object, ...]:
         return spec.batch.micro_batch_size * spec.batch.seq_length, spec.moe and spec.moe.router_topk
 
     newest = phase_schedule.at(int(min(last, folder.events.summary().reached)))
-    others = (phase for phase in phase_schedule.phases[: newest.place] if routed(phase.spec) != routed(newest.spec))
+    earlier = phase_schedule.phases[: newest.place]
+    others = [phase for phase in earlier if routing_shape(phase.spec) != routing_shape(newest.spec)]
     return newest.spec, max([first, *(phase.last_step + 1 for phase in others)])
 
 
 def advise(folder: RunFolder, from_step: int = 1, to_step: int | None = None) -> CapacityAdvice:
-    """Over the steps of the true curve in that range, both ends included, as far back as micro-batches are alike."""
-    spec, from_step = _alike(folder.read_manifest().spec.phase_schedule, from_step, to_step or math.inf, folder)
-    if not (moe := spec.moe):
+    """Work out each capacity factor's cost over the true curve's steps in that range, both ends included.
+
+    The range is shortened to the steps whose micro-batches have the same tokens and top-k as its last.
+    """
+    range_end = to_step or math.inf
+    spec, from_step = _comparable_steps(folder.read_manifest().spec.phase_schedule, from_step, range_end, folder)
+    moe = spec.moe
+    if not moe:
         raise InputError("this run's model is dense; only a model with a `moe` section has a capacity")
-    layers, tokens = list(moe.layers(spec.model)), spec.batch.micro_batch_size * spec.batch.seq_length
+    layers = list(moe.layers(spec.model))
+    tokens = spec.batch.micro_batch_size * spec.batch.seq_length
     overflow: dict[float, list[int]] = {}  # by factor: [layers]
     steps_at: Counter[float] = Counter()
     first = last = micro_batches = 0
-    for stretch in _counts(folder.events, from_step, to_step or float("inf")):
-        first, last, micro_batches = first or stretch.first, stretch.last, micro_batches + stretch.micro_batches
-        for factor, by_layer in zip(stretch.factors, stretch.overflow, strict=True):
-            overflow[factor] = list(map(sum, zip(overflow.get(factor, [0] * len(layers)), by_layer, strict=True)))
-            steps_at[factor] += stretch.last - stretch.first + 1
+    for window in _windows_in_range(folder.events, from_step, range_end):
+        first = first or window.first
+        last = window.last
+        micro_batches += window.micro_batches
+        for factor, by_layer in zip(window.factors, window.overflow, strict=True):
+            so_far = overflow.get(factor, [0] * len(layers))
+            overflow[factor] = [before + count for before, count in zip(so_far, by_layer, strict=True)]
+            steps_at[factor] += window.last - window.first + 1
     if not first:
         raise InputError(f"the run has no step from {from_step} to {to_step or 'its end'}; wait, or widen the range")
 
     def advice(factor: float) -> FactorAdvice:
-        capacity, dropped = moe.capacity(tokens, factor), overflow[factor]
-        assignments, slots = micro_batches * tokens * moe.router_topk, micro_batches * capacity * moe.num_experts
+        capacity = moe.capacity(tokens, factor)
+        dropped = overflow[factor]
+        assignments = micro_batches * tokens * moe.router_topk
+        slots = micro_batches * capacity * moe.num_experts
         overall = _cost(sum(dropped), assignments * len(layers), slots * len(layers))
         by_layer = [_cost(count, assignments, slots) for count in dropped]
         return FactorAdvice(overall.drop_rate, overall.padding_waste, factor, capacity, by_layer)

@@ -1,4 +1,4 @@
-"""What happens in a run, one JSON object to a line, and what follows from all of it."""
+"""A run's events, one JSON object to a line, and the summary that they add up to."""
 
 import json
 import math
@@ -35,42 +35,51 @@ Record = dict[str, Any]
 
 
 class Event(NamedTuple):
+    """One event, as it was read from the log."""
+
     kind: EventKind
     data: Record
     cursor: int  # the byte at which the next event begins
 
 
 def _finite(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, by None."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def as_line(kind: EventKind, data: Record) -> bytes:
+    """Encode an event as a line of the log."""
     return json.dumps({"event": kind, **_finite(data)}).encode() + b"\n"
 
 
 def scalars(metrics: Record) -> dict[str, float]:
-    """What can be drawn over the steps. A metric that has a value for each name becomes `key/name`."""
+    """Pick the metrics that can be plotted over the steps. One that has a value for each name becomes `key/name`."""
     flat = {key: value for key, value in metrics.items() if key not in ("step", "time", "phase")}
-    flat |= {f"{key}/{name}": each for key, own in flat.items() if isinstance(own, dict) for name, each in own.items()}
+    for key, by_name in list(flat.items()):
+        if isinstance(by_name, dict):
+            flat |= {f"{key}/{name}": value for name, value in by_name.items()}
     return {key: value for key, value in flat.items() if isinstance(value, int | float)}
 
 
 @dataclass
 class Summary:
-    """All that a resume needs of the events before `cursor`. Its lists are replaced, never changed."""
+    """All that a resume needs to know of the events before `cursor`.
+
+    Its collections are replaced and never changed in place, so a shallow copy is a snapshot.
+    """
 
     cursor: int = 0
     attempt: int = 0  # the newest
     recorded: tuple[int, int] = (0, 0)  # the attempt and step of the newest metrics
     reached: int = 0  # the end of the true curve
     rewinds: tuple[tuple[int, int], ...] = ()  # attempt and step, both rising
-    first_saved: int = 0
+    first_saved: int = 0  # the step of the true curve's first checkpoint, even if that has been pruned
     spike: Record | None = None  # that has asked for a rollback, and not yet got it
     damaged: tuple[tuple[int, int], ...] = ()  # the attempt and step of checkpoints
-    pruning: tuple[tuple[int, int], ...] = ()  # the same, of those that are as good as gone
-    manifest: str | None = None
+    pruning: tuple[tuple[int, int], ...] = ()  # the same, of those that are being removed
+    manifest: str | None = None  # the file name of the one in force
     holder: Record | None = None  # of the lease
     old_attempt: int | None = None  # the last in format 1, once the log has gone on
     settled: int = 0  # the step up to which only a damaged checkpoint could have the run go back
@@ -81,38 +90,50 @@ class Summary:
 
     @classmethod
     def restore(cls, stored: Record) -> "Summary":
+        """Rebuild a summary from its JSON, which has lists in place of tuples."""
         rows = {key: tuple(map(tuple, stored.get(key, ()))) for key in ("rewinds", "damaged", "pruning", "val_losses")}
         numbers = {key: tuple(stored.get(key, ())) for key in ("recorded", "spikes", "healthy")}
         return cls(**{**stored, **rows, **numbers})
 
     def stands(self, attempt: int, step: int) -> bool:
-        """Whether that attempt's step is part of the true curve."""
+        """Tell whether that attempt's step is on the true curve: no later attempt has rewound to before it."""
         return step <= next((kept for later, kept in self.rewinds if later > attempt), step)
 
     def _forget_checkpoints(self, is_gone: Callable[[int], bool]) -> None:
         self.healthy = tuple(step for step in self.healthy if not is_gone(step))
         self.val_losses = tuple(row for row in self.val_losses if not is_gone(row[0]))
 
+    def _rewind(self, attempt: int, step: int) -> None:
+        earlier = [(rewound_by, kept) for rewound_by, kept in self.rewinds if kept < step]
+        self.rewinds = (*earlier, (attempt, step))
+        self.reached = step
+        self.spike = None
+        if self.first_saved > step:
+            self.first_saved = 0
+        self.settled = min(self.settled, step)
+        self._forget_checkpoints(lambda saved: saved > step)
+
     def add(self, kind: EventKind, data: Record) -> None:
+        """Update the summary for the log's next event. The caller advances `cursor`."""
         match kind:
             case "metrics":
-                self.recorded, self.reached = (data["attempt"], data["step"]), data["step"]
+                self.recorded = (data["attempt"], data["step"])
+                self.reached = data["step"]
             case "routing":
                 self.reached = data["step"]
             case "rewind":
-                step = self.reached = data["step"]
-                self.rewinds = (*(pair for pair in self.rewinds if pair[1] < step), (data["attempt"], step))
-                self.spike, self.first_saved = None, self.first_saved * (self.first_saved <= step)
-                self.settled = min(self.settled, step)
-                self._forget_checkpoints(lambda saved: saved > step)
+                self._rewind(data["attempt"], data["step"])
             case "checkpoint":
                 self.first_saved = self.first_saved or data["step"]
-                self.settled = self.settled if data.get("in_spike") else data["step"]
+                if not data.get("in_spike"):
+                    self.settled = data["step"]
             case "start" | "end":
                 self.outcome = data.get("outcome")
-                self.settled = data["step"] if self.outcome == "succeeded" else self.settled
+                if self.outcome == "succeeded":
+                    self.settled = data["step"]
             case "spike":
-                self.spike = data if data["rollback"] else self.spike
+                if data["rollback"]:
+                    self.spike = data
                 self.spikes = tuple(dict.fromkeys((*self.spikes, data["from_step"])))
             case "assessed" if data.get("healthy"):
                 self.healthy = tuple(sorted({*self.healthy, data["step"]}))
@@ -129,8 +150,10 @@ class Summary:
             case "manifest":
                 self.manifest = data["name"]
             case "branch":
-                self.spike, self.holder, self.pruning, self.outcome = None, None, (), None
+                self.spike = self.holder = self.outcome = None
+                self.pruning = ()
             case "driver" | "released":
                 self.holder = data if kind == "driver" else None
-                self.old_attempt = self.attempt if self.old_attempt is None else self.old_attempt
+                if self.old_attempt is None:
+                    self.old_attempt = self.attempt
         self.attempt = max(self.attempt, data["attempt"])

@@ -1,13 +1,16 @@
-"""The event log: one stream of bytes, in objects that never change.
+"""The event log: one stream of bytes, stored in objects that never change.
 
-A driver adds segments, each named by the byte at which it begins. From time to time it gathers them in a pack, and a
-pack that is large enough is sealed: compressed, given a summary of the log up to its end, and never gathered again.
+A driver appends segments, each named by the byte at which it begins. From time to time it compacts them into one file.
+A compacted file that is large enough is sealed: compressed, given a summary of the log up to its end, and never
+compacted again.
 """
 
 import gzip
+import itertools
 import json
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,79 +21,94 @@ from tiercel.runs.routing import RoutingWindow
 from tiercel.storage import Place
 
 LONGEST_SEGMENT = 2**22  # bytes
-_LOOKS = 5  # at a listing that a driver's packing may have made stale
+_LISTING_TRIES = 5  # a driver's compaction may make a listing stale
 
 
-class Piece(NamedTuple):
+class EventFile(NamedTuple):
+    """A segment or a compacted file, which holds the log's bytes from `start` up to `end`."""
+
     start: int
     end: int
     place: Place
-    is_pack: bool
+    is_compacted: bool
     is_sealed: bool
 
     def read(self) -> bytes:
+        """Read the file's part of the log, decompressed. Raise InputError if it is damaged."""
         content = self.place.read_bytes()
-        try:
-            if len(content := gzip.decompress(content) if self.is_sealed else content) == self.end - self.start:
+        with suppress(gzip.BadGzipFile, EOFError, zlib.error):
+            if self.is_sealed:
+                content = gzip.decompress(content)
+            if len(content) == self.end - self.start:
                 return content
-        except (gzip.BadGzipFile, EOFError, zlib.error):
-            pass
         raise InputError(f"{self.place} is damaged; restore it from a backup")
 
 
 def parse(line: bytes) -> tuple[EventKind, Record]:
+    """Split a line into its event's kind and data. A damaged one raises ValueError, KeyError or TypeError."""
     data = json.loads(line)
-    data["attempt"] += 0  # every event has one
+    if not isinstance(data["attempt"], int | float):
+        raise TypeError("an event's attempt must be a number")
     return data.pop("event"), data
 
 
 class EventLog:
-    def __init__(self, run: Place) -> None:
-        self.run, self._known = run, Summary()
+    """Reads a run's event log, also while a driver appends to it and compacts it."""
 
-    def pieces(self, cursor: int = 0) -> list[Piece]:
-        """Those near the cursor and after it, also the ones that others cover."""
+    def __init__(self, run: Place) -> None:
+        self.run = run
+        self._cached_summary = Summary()
+
+    def files(self, cursor: int = 0) -> list[EventFile]:
+        """List the log's files near the cursor and after it, including those that a compacted file supersedes."""
         found = []
         for file in (self.run / names.EVENTS).files(after=f"{max(0, cursor - LONGEST_SEGMENT):016}"):
-            if name := names.PIECE.fullmatch(file.place.name):
-                end = int(name["end"] or int(name["start"]) + file.size)
-                found.append(Piece(int(name["start"]), end, file.place, bool(name["end"]), bool(name["sealed"])))
+            if name := names.EVENT_FILE.fullmatch(file.place.name):
+                start = int(name["start"])
+                end = int(name["end"]) if name["end"] else start + file.size
+                found.append(EventFile(start, end, file.place, bool(name["end"]), bool(name["sealed"])))
         return found
 
-    def chain(self, cursor: int = 0) -> list[Piece]:
-        """The pieces that hold the log from the cursor on, in order."""
-        for _ in range(_LOOKS):
-            pieces, chain, reach = self.pieces(cursor), [], cursor
-            packed = max((piece.end for piece in pieces if piece.is_pack), default=0)
-            for piece in sorted(pieces, key=lambda piece: (piece.start, -piece.end)):
-                if piece.end > reach and (piece.is_pack or piece.start >= packed):
-                    if piece.start > reach:
+    def chain(self, cursor: int = 0) -> list[EventFile]:
+        """List the files that together hold the log from the cursor on, in order. Raise InputError at a gap."""
+        for _ in range(_LISTING_TRIES):
+            files = self.files(cursor)
+            compacted_end = max((file.end for file in files if file.is_compacted), default=0)
+            chain = []
+            reach = cursor
+            for file in sorted(files, key=lambda file: (file.start, -file.end)):
+                if file.end > reach and (file.is_compacted or file.start >= compacted_end):
+                    if file.start > reach:
                         break
-                    chain.append(piece)
-                    reach = piece.end
+                    chain.append(file)
+                    reach = file.end
             else:
                 return chain
         raise InputError(f"{self.run / names.EVENTS} lacks the events from byte {reach}; restore them from a backup")
 
     def lines(self, cursor: int = 0) -> Iterator[bytes]:
-        """Blank ones stand for what a migration has left out."""
-        stuck = 0
+        """Yield the log's lines from the cursor on. Blank ones take the place of what a migration has left out."""
+        failed_tries = 0
         while True:
-            chain = self.chain(cursor)
-            # Many small segments are worth fetching at once. Packs would only fill the memory.
-            packs = [piece for piece in chain if piece.is_pack]
-            contents = (map(Piece.read, packs), self.run.each(Piece.read, chain[len(packs) :]))
+            files = self.chain(cursor)
+            # Many small segments are worth fetching in parallel. Compacted files would only fill the memory.
+            compacted = [file for file in files if file.is_compacted]
+            segments = files[len(compacted) :]
+            contents = itertools.chain(map(EventFile.read, compacted), self.run.each(EventFile.read, segments))
             try:
-                for piece, content in zip(chain, (content for some in contents for content in some), strict=True):
-                    yield from content[cursor - piece.start :].splitlines(keepends=True)
-                    cursor, stuck = piece.end, 0
-            except FileNotFoundError:  # it has just been packed
-                if (stuck := stuck + 1) == _LOOKS:
+                for file, content in zip(files, contents, strict=True):
+                    yield from content[cursor - file.start :].splitlines(keepends=True)
+                    cursor = file.end
+                    failed_tries = 0
+            except FileNotFoundError:  # it has just been compacted
+                failed_tries += 1
+                if failed_tries == _LISTING_TRIES:
                     raise
             else:
                 return
 
     def read(self, cursor: int = 0) -> Iterator[Event]:
+        """Yield the events from the cursor on, including those of steps that were later rewound."""
         for line in self.lines(cursor):
             cursor += len(line)
             if not line.isspace():
@@ -102,34 +120,36 @@ class EventLog:
                     ) from None
                 yield Event(kind, data, cursor)
 
-    def sealed(self) -> list[Piece]:
-        return [piece for piece in self.chain() if piece.is_sealed]
+    def sealed(self) -> list[EventFile]:
+        """List the sealed files, in order."""
+        return [file for file in self.chain() if file.is_sealed]
 
     def summary_file(self, start: int, end: int) -> Place:
+        """Locate the summary of the sealed file with that byte range."""
         return self.run / names.SUMMARIES / names.summary(start, end)
 
-    def digest(self, sealed: Piece) -> tuple[Summary, list[RoutingWindow]]:
-        """The log up to that pack's end, and the routing counts in it."""
+    def read_summary(self, sealed: EventFile) -> tuple[Summary, list[RoutingWindow]]:
+        """Read the summary of the log up to a sealed file's end, and the routing counts within that file."""
         file = self.summary_file(sealed.start, sealed.end)
         try:
             stored = json.loads(file.read_bytes())
-            return Summary.restore(stored["summary"]), [RoutingWindow(*stretch) for stretch in stored["routing"]]
+            return Summary.restore(stored["summary"]), [RoutingWindow(*window) for window in stored["routing"]]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise InputError(f"{file} is missing or damaged; restore it from a backup") from None
 
     def summary(self) -> Summary:
-        """In a time that does not depend on the run's length."""
-        summary = replace(self._known)
+        """Summarize the whole log. Only the events after the last sealed file, or the last call, are read."""
+        summary = replace(self._cached_summary)
         if not summary.cursor and (sealed := self.sealed()):
-            summary = self.digest(sealed[-1])[0]
+            summary, _ = self.read_summary(sealed[-1])
         for kind, data, cursor in self.read(summary.cursor):
             summary.add(kind, data)
             summary.cursor = cursor
-        self._known = summary
+        self._cached_summary = summary
         return replace(summary)
 
     def standing(self, kind: EventKind) -> Iterator[Record]:
-        """The events of a kind, without those of steps that a later attempt replays."""
+        """Yield the events of one kind, without those of steps that a later attempt has rewound."""
         summary = self.summary()
         for event in self.read():
             if event.cursor > summary.cursor:
@@ -138,30 +158,35 @@ class EventLog:
                 yield event.data
 
     def last_metrics(self, key: str, step: int) -> Record | None:
-        """The newest record up to that step that has a value there. The log is read from its end."""
-        summary, end = self.summary(), None
-        for start in reversed([0, *(pack.end for pack in self.sealed())]):
+        """Find the newest metrics up to that step that have a value for `key`. The log is read from its end."""
+        summary = self.summary()
+        end = None
+        for start in reversed([0, *(file.end for file in self.sealed())]):
             found = None
             for kind, data, cursor in self.read(start):
                 if end and cursor > end:
                     break
-                if kind == "metrics" and data["step"] <= step and data.get(key) is not None:
-                    found = data if summary.stands(data["attempt"], data["step"]) else found
+                has_value = kind == "metrics" and data["step"] <= step and data.get(key) is not None
+                if has_value and summary.stands(data["attempt"], data["step"]):
+                    found = data
             if found:
                 return found
             end = start
         return None
 
     def newest_metrics(self, first_step: int) -> Iterator[Record]:
-        """Yield the true curve from that step on, without reading the sealed packs before it."""
-        summary, start = self.summary(), 0
-        for pack in reversed(self.sealed()):
-            if self.digest(pack)[0].reached < first_step:
-                start = pack.end
+        """Yield the true curve from that step on, without reading the sealed files before it."""
+        summary = self.summary()
+        start = 0
+        for file in reversed(self.sealed()):
+            up_to_file, _ = self.read_summary(file)
+            if up_to_file.reached < first_step:
+                start = file.end
                 break
         for kind, data, _ in self.read(start):
             if kind == "metrics" and data["step"] >= first_step and summary.stands(data["attempt"], data["step"]):
                 yield data
 
     def true_curve(self) -> list[Record]:
+        """List the metrics of each step, without those that a later attempt has rewound."""
         return list(self.standing("metrics"))

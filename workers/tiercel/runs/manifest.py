@@ -10,9 +10,11 @@ from tiercel.spec.listed import Role, SourceKey, listed_sources
 if TYPE_CHECKING:
     from tiercel.data.token_files import TokenFile
 
+_UNSTORED_DATA_KEYS = {"edition": 1, "add_bos": False}  # what a spec means that was stored before these keys existed
+
 
 class Packing(NamedTuple):
-    """A source's records in samples of one length."""
+    """A source's records, packed into samples of one length."""
 
     pair: str  # the .idx
     samples: int  # to train on
@@ -20,10 +22,12 @@ class Packing(NamedTuple):
     records: int
     too_long: int  # records that are left out
     tokens: int  # in all samples, without padding
-    counted: int  # of those, in the loss
+    counted: int  # of those, the ones that the loss mask keeps
 
 
 class PreparedSource(NamedTuple):
+    """A tokenized source: where its token files are, and what identifies their content."""
+
     indexes: list[str]  # the .idx of each of its token files
     fingerprint: str
     tokens: int
@@ -37,11 +41,13 @@ class PreparedSource(NamedTuple):
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
+        """Rebuild a source from its JSON."""
         packings = {int(length): Packing(*each) for length, each in (stored.get("packings") or {}).items()}
         return cls(**stored)._replace(packings=packings or None)
 
     @property
     def content(self) -> str:
+        """The fingerprint of the tokens, which stays the same when they are split into other files."""
         return self.same_as or self.fingerprint
 
 
@@ -49,7 +55,7 @@ PreparedData = dict[str, list[PreparedSource]]  # under the key that lists them,
 
 
 def by_source(spec: JobSpec, data: PreparedData, role: Role) -> dict[SourceKey, PreparedSource]:
-    """A branch that has not started lacks those that are new to it."""
+    """Map each of a role's sources to its prepared data. A branch that has not started lacks those new to it."""
     return {each.key: prepared for each, prepared in zip(listed_sources(spec, role), data[role], strict=False)}
 
 
@@ -75,6 +81,8 @@ class Origin(NamedTuple):
 
 
 class Manifest(NamedTuple):
+    """A run's spec, with the fingerprints of all that it reads."""
+
     spec: JobSpec  # resolved
     data: PreparedData
     tokenizer: str | None  # its fingerprint
@@ -85,23 +93,31 @@ class Manifest(NamedTuple):
     fingerprints: dict[str, str] | None = None  # of the task files and the plug-ins
 
     def to_json(self) -> bytes:
+        """Encode the manifest as it is stored."""
         data = {
             key: [{name: value for name, value in source._asdict().items() if name != "opened"} for source in sources]
             for key, sources in self.data.items()
         }
         stored = {**self._asdict(), "spec": self.spec.model_dump(mode="json"), "data": data}
         stored["held_out"] = [each._asdict() for each in self.held_out]
-        return json.dumps({**stored, "origin": self.origin and self.origin._asdict()}, indent=2).encode() + b"\n"
+        stored["origin"] = self.origin._asdict() if self.origin else None
+        return json.dumps(stored, indent=2).encode() + b"\n"
 
     @classmethod
     def from_json(cls, content: bytes) -> Self:
+        """Decode a manifest that this or an earlier release has stored."""
         stored = json.loads(content)
-        data = {key: list(map(PreparedSource.restore, found)) for key, found in stored["data"].items()}
-        origin, rollbacks = stored["origin"] and Origin(**stored["origin"]), tuple(map(tuple, stored["rollbacks"]))
-        spec = stored["spec"] | {"data": {"edition": 1, "add_bos": False} | stored["spec"]["data"]}
-        held_out = tuple(HeldOutSet(**each) for each in stored.get("held_out", ()))
-        kept = stored.get("settings"), held_out, stored.get("fingerprints")
-        return cls(JobSpec.restore(spec), data, stored["tokenizer"], origin, rollbacks, *kept)
+        spec = stored["spec"] | {"data": _UNSTORED_DATA_KEYS | stored["spec"]["data"]}
+        return cls(
+            spec=JobSpec.restore(spec),
+            data={key: list(map(PreparedSource.restore, found)) for key, found in stored["data"].items()},
+            tokenizer=stored["tokenizer"],
+            origin=Origin(**stored["origin"]) if stored["origin"] else None,
+            rollbacks=tuple(map(tuple, stored["rollbacks"])),
+            settings=stored.get("settings"),
+            held_out=tuple(HeldOutSet(**each) for each in stored.get("held_out", ())),
+            fingerprints=stored.get("fingerprints"),
+        )
 
 
 def source_fingerprints(manifest: Manifest) -> list[dict[str, Any]]:

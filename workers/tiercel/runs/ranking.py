@@ -1,4 +1,4 @@
-"""Which validation losses of several runs can be set side by side: those on one held-out set, at equal tokens."""
+"""Ranks runs by validation loss. Only losses on the same held-out set, at equal tokens, can be compared."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,16 @@ DIFFERENT_SETS = (
 
 
 class Validation(NamedTuple):
+    """A run's validation loss after so many tokens."""
+
     tokens: int
     val_loss: float | None  # None: not finite
     val_set: str
 
 
 class Ranking(NamedTuple):
+    """The runs' validation losses at the last point that they share."""
+
     consumed_tokens: int
     val_loss: dict[str, float]  # by run, best first
 
@@ -56,11 +60,12 @@ def rank(runs: Mapping[str, Sequence[Validation]], given_up: set[str]) -> Rankin
     ranked = {name: own for name, own in runs.items() if own and name not in given_up}
     if not ranked:
         return "no job has validated a step of its own, apart from any that failed or were cancelled"
-    if not (points := shared_validations(ranked)):
+    points = shared_validations(ranked)
+    if not points:
         return "the jobs have not validated at the same number of tokens; give them the same train.max_tokens"
-    if len({each.val_set for each in points[-1].values()}) > 1:
+    last = points[-1]
+    if len({each.val_set for each in last.values()}) > 1:
         return DIFFERENT_SETS
-    losses = {name: each.val_loss for name, each in points[-1].items() if each.val_loss is not None}
-    return Ranking(
-        min(each.tokens for each in points[-1].values()), dict(sorted(losses.items(), key=lambda pair: pair[1]))
-    )
+    losses = {name: each.val_loss for name, each in last.items() if each.val_loss is not None}
+    best_first = dict(sorted(losses.items(), key=lambda pair: pair[1]))
+    return Ranking(min(each.tokens for each in last.values()), best_first)

@@ -8,6 +8,8 @@ from tiercel.runs.events import Record
 
 
 class RoutingWindow(NamedTuple):
+    """The assignments that each capacity factor would have dropped, over consecutive steps of one attempt."""
+
     attempt: int
     first: int
     last: int  # included
@@ -17,16 +19,15 @@ class RoutingWindow(NamedTuple):
 
 
 def routing_windows(records: Iterable[Record], ends: Collection[int] = ()) -> Iterator[RoutingWindow]:
-    """As long as possible, but each step in `ends` closes one."""
+    """Sum `routing` events into windows that are as long as possible. Each step in `ends` closes one."""
 
-    def alike(record: Record) -> tuple[object, ...]:
+    def window_key(record: Record) -> tuple[object, ...]:
         return record["attempt"], record["factors"], sum(end < record["step"] for end in ends)
 
-    for _, group in groupby(records, alike):
+    for _, group in groupby(records, window_key):
         steps = list(group)
+        first, last = steps[0], steps[-1]
         by_factor = zip(*(record["overflow"] for record in steps), strict=True)
         overflow = [list(map(sum, zip(*by_step, strict=True))) for by_step in by_factor]
-        micro_batches, first = sum(record["micro_batches"] for record in steps), steps[0]
-        yield RoutingWindow(
-            first["attempt"], first["step"], steps[-1]["step"], micro_batches, first["factors"], overflow
-        )
+        micro_batches = sum(record["micro_batches"] for record in steps)
+        yield RoutingWindow(first["attempt"], first["step"], last["step"], micro_batches, first["factors"], overflow)

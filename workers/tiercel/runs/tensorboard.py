@@ -1,4 +1,4 @@
-"""A run's curve as TensorBoard files. It follows the log by cursor, and so holds nothing up."""
+"""Writes a run's curve as TensorBoard files. It follows the event log on a thread, and so never blocks training."""
 
 import struct
 import threading
@@ -18,26 +18,35 @@ _LAST_PASS_S = 5  # the next driver does what is left
 
 
 def _record(**fields: Any) -> bytes:
+    """Encode a TensorBoard event as a TFRecord."""
     from tensorboardX.proto.event_pb2 import Event as Message
     from tensorboardX.record_writer import masked_crc32c
 
     message = Message(**{"wall_time": time.time(), **fields}).SerializeToString()
-    return b"".join(
-        part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(message)), message)
-    )
+    length = struct.pack("<Q", len(message))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, message))
 
 
 class TensorBoard:
-    """Does nothing where tensorboardX is missing, so that `tiercel doctor` runs on a bare machine."""
+    """Keeps a run's TensorBoard files up to date while it is entered.
+
+    It does nothing where tensorboardX is missing, so that `tiercel doctor` runs on a bare machine.
+    """
 
     def __init__(self, run: RunFolder) -> None:
-        self._log, self._folder = run.events, run.place / names.TENSORBOARD
+        self._log = run.events
+        self._folder = run.place / names.TENSORBOARD
         found = [names.TENSORBOARD_PART.fullmatch(file.place.name) for file in self._folder.files()]
-        # The newest part is written again, as nothing says how far it got. Format 1's files were always up to date.
         starts = [int(name[1]) for name in found if name]
-        self._cursor = max(starts) if starts else self._log.summary().cursor if found else 0
+        if starts:  # the newest part is written again, as nothing says how far it got
+            self._cursor = max(starts)
+        elif found:  # of format 1, whose files were always up to date
+            self._cursor = self._log.summary().cursor
+        else:
+            self._cursor = 0
         self._part: GrowingFile | None = None
-        self._closing, self._has_closed = threading.Event(), False
+        self._closing = threading.Event()
+        self._has_closed = False
         self._thread = threading.Thread(target=self._run, name="tensorboard", daemon=True)
 
     def __enter__(self) -> Self:
@@ -50,7 +59,9 @@ class TensorBoard:
         self._has_closed = True
 
     def _run(self) -> None:
-        is_last_pass = not find_spec("tensorboardX")
+        if not find_spec("tensorboardX"):
+            return
+        is_last_pass = False
         while not is_last_pass:
             is_last_pass = self._closing.wait(_EVERY_S[self._folder.is_remote])
             with suppress(OSError, InputError):  # the next pass catches up
@@ -68,12 +79,14 @@ class TensorBoard:
         if self._part and self._part.is_full:
             self._part.flush()
             self._part = None
-        step, is_new = event.data["step"], not self._part
+        step = event.data["step"]
+        is_new = not self._part
         if not self._part:
             self._part = GrowingFile(self._folder / names.tensorboard_part(time.time(), self._cursor))
             self._part.add(_record(file_version="brain.Event:2"))
-        if is_new or event.kind == "rewind":  # makes TensorBoard drop the steps from this one on
-            self._part.add(_record(step=step + (event.kind == "rewind"), session_log={"status": "START"}))
+        if is_new or event.kind == "rewind":  # a session's start makes TensorBoard drop the steps from there on
+            first_dropped = step + 1 if event.kind == "rewind" else step
+            self._part.add(_record(step=first_dropped, session_log={"status": "START"}))
         if event.kind == "metrics":
             values = [{"tag": key, "simple_value": value} for key, value in scalars(event.data).items()]
             self._part.add(_record(step=step, wall_time=event.data["time"], summary={"value": values}))

@@ -1,4 +1,4 @@
-"""The one writer of a run's events. It never holds up whoever appends."""
+"""The one writer of a run's event log. It stores events on a thread of its own, so appending never blocks on I/O."""
 
 import threading
 import time
@@ -11,30 +11,32 @@ from typing import Any, Self
 from tiercel.errors import RunFailed
 from tiercel.runs import lease, names
 from tiercel.runs.events import EventKind, Record, Summary, as_line
-from tiercel.runs.log import LONGEST_SEGMENT, EventLog, parse
-from tiercel.runs.packing import LogPacker
+from tiercel.runs.log import LONGEST_SEGMENT, EventFile, EventLog, parse
+from tiercel.runs.packing import LogCompactor
 from tiercel.storage import Place
 
 Listener = Callable[[EventKind, Record], None]
 
-_SEGMENTS_PER_PACK = 64
-_GATHER_S = {False: 0.05, True: 1.0}  # by whether the store is remote, and so charges for each request
-_FENCE = as_line("driver", {})[:-2]  # how a driver's first segment begins
+_SEGMENTS_PER_COMPACTION = 64
+# The pause between flushes, by whether the store is remote, and so charges for each request.
+_GATHER_S = {False: 0.05, True: 1.0}
+_FENCE = as_line("driver", {}).removesuffix(b"}\n")  # how a driver's first segment begins
 
 
 class EventWriter:
-    """Entering it takes the run's lease."""
+    """Appends events to a run's log. Entering it takes the run's lease, and leaving it releases the lease."""
 
     def __init__(self, log: EventLog, wait_s: float = 0) -> None:
-        self._log, self._wait_s, self._holder = log, wait_s, lease.new_holder()
+        self._log, self._wait_s = log, wait_s
+        self._holder = lease.new_holder()
         self._pending: deque[bytes] = deque()
-        self._segment = b""  # on its way; a second try must send the same bytes
-        self._segments = 0
-        self._appending, self._flushing = threading.Lock(), threading.Lock()
-        self._has_news, self._closing = threading.Event(), threading.Event()
+        self._segment = b""  # being written; a retry must send the same bytes
+        self._segments = 0  # since the last compaction
+        self._append_lock, self._flush_lock = threading.Lock(), threading.Lock()
+        self._has_pending, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="events", daemon=True)
         self.listeners: list[Listener] = []
-        self.fault: Exception | None = None  # of the last try to write
+        self.error: Exception | None = None  # of the last try to write
 
     def __enter__(self) -> Self:
         self._log.run.require_put_if_absent()
@@ -52,91 +54,103 @@ class EventWriter:
         return self._log.run / names.EVENTS / names.segment(cursor)
 
     def _claim(self, cursor: int) -> bool:
+        """Try to take the lease by writing this driver's first segment, its fence, at the log's end."""
         sealed = self._log.sealed()
-        self._packer = LogPacker(self._log, sealed[-1] if sealed else None)
-        for line in self._log.lines(self._packer.start):
-            self._packer.add(line)
-        self.attempt, self._fence = self._packer.summary.attempt, self._segment_at(cursor)
+        self._compactor = LogCompactor(self._log, sealed[-1] if sealed else None)
+        for line in self._log.lines(self._compactor.start):
+            self._compactor.add(line)
+        self.attempt = self._compactor.summary.attempt
+        self._fence = self._segment_at(cursor)
         line = as_line("driver", {**self._holder, "attempt": self.attempt})
-        if self._packer.summary.cursor != cursor or not self._fence.create(line):
+        if self._compactor.summary.cursor != cursor or not self._fence.create(line):
             return False
-        # Had this process slept since it looked, the name might have been used, packed and deleted meanwhile.
-        if any(piece.is_pack and piece.end > cursor for piece in self._log.pieces(cursor)):
+        # Had this process slept since it read the log, the name might have been used, compacted and deleted meanwhile.
+        if any(file.is_compacted and file.end > cursor for file in self._log.files(cursor)):
             return False
-        self._packer.add(line)
+        self._compactor.add(line)
         return True
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
-        self._has_news.set()
+        self._has_pending.set()
         self._thread.join()
         try:
             with suppress(OSError, RunFailed):  # whoever needed an event to be stored has flushed it
-                if not self.fault:
+                if not self.error:
                     self.append("released")
                     self.flush()
-                    self._pack()
+                    self._compact()
         finally:
             lease.held_here.discard(self._holder["token"])
 
     def append(self, kind: EventKind, **data: Any) -> None:
-        """It belongs to the newest attempt, unless it names a newer one."""
-        with self._appending:
+        """Queue an event, and pass it to the listeners. It belongs to the newest attempt, unless it names a newer."""
+        with self._append_lock:
             self.attempt = data["attempt"] = max(self.attempt, data.get("attempt", 0))
-            self._pending.append(line := as_line(kind, data))
+            line = as_line(kind, data)
+            self._pending.append(line)
             for listener in self.listeners:
                 listener(*parse(line))
-        self._has_news.set()
+        self._has_pending.set()
 
     def flush(self) -> Summary:
-        """Once this returns, no other driver had taken over before the events so far."""
-        with self._flushing:
+        """Store all queued events, and give the log's summary. Raise RunFailed if another driver has taken over."""
+        with self._flush_lock:
             try:
                 while self._segment or self._pending:
                     self._write_segment()
             except (OSError, RunFailed) as error:
-                self.fault = error
+                self.error = error
                 raise
-            self.fault = None
-            return replace(self._packer.summary)
+            self.error = None
+            return replace(self._compactor.summary)
 
     def _write_segment(self) -> None:
         if not self._segment:
             lines = [self._pending.popleft()]
             room = LONGEST_SEGMENT - len(lines[0])
-            while self._pending and (room := room - len(self._pending[0])) > 0:
+            while self._pending and len(self._pending[0]) < room:
+                room -= len(self._pending[0])
                 lines.append(self._pending.popleft())
             self._segment = b"".join(lines)
         try:
             self._fence.read_bytes()
         except FileNotFoundError:
             raise RunFailed(f"{self._log.run} was deleted while the job ran; restore it, or start a new job") from None
-        if not self._segment_at(self._packer.summary.cursor).create(self._segment):
+        if not self._segment_at(self._compactor.summary.cursor).create(self._segment):
             raise RunFailed(f"another driver has taken over {self._log.run}, so this one has stopped")
         for line in self._segment.splitlines(keepends=True):
-            self._packer.add(line)
-        self._segment, self._segments = b"", self._segments + 1
-        if self._segments >= _SEGMENTS_PER_PACK or self._packer.is_full:
-            with suppress(OSError):  # it only tidies, and is tried again
-                self._pack()
+            self._compactor.add(line)
+        self._segment = b""
+        self._segments += 1
+        if self._segments >= _SEGMENTS_PER_COMPACTION or self._compactor.is_full:
+            with suppress(OSError):  # no event depends on it, and the next segment retries it
+                self._compact()
 
-    def _pack(self) -> None:
-        start, content = self._packer.start, bytes(self._packer.content)
-        self._packer.write()
-        self._segments, end = 0, start + len(content)
-        covered = [
-            piece.place
-            for piece in self._log.pieces(start)
-            if start <= piece.start < end
-            and (piece.end < end if piece.is_pack else not content.startswith(_FENCE, piece.start - start))
-        ]
-        list(self._log.run.each(lambda place: place.delete(), covered))
+    def _compact(self) -> None:
+        """Write a compacted file, and delete what it supersedes. Fences stay, as they keep earlier drivers out."""
+        start = self._compactor.start
+        content = bytes(self._compactor.content)
+        end = start + len(content)
+        self._compactor.write()
+        self._segments = 0
+
+        def is_superseded(file: EventFile) -> bool:
+            if not start <= file.start < end:
+                return False
+            if file.is_compacted:
+                return file.end < end
+            return not content.startswith(_FENCE, file.start - start)
+
+        superseded = [file.place for file in self._log.files(start) if is_superseded(file)]
+        list(self._log.run.each(lambda place: place.delete(), superseded))
 
     def _run(self) -> None:
+        """Flush in the background, and renew the lease with an `alive` event when there is nothing else to write."""
         while not self._closing.is_set():
-            if not self._has_news.wait(lease.RENEWED_EVERY_S):
+            if not self._has_pending.wait(lease.RENEWED_EVERY_S):
                 self.append("alive", time=round(time.time()))
-            self._has_news.clear()
-            with suppress(OSError, RunFailed):  # `fault` tells the driver
+            self._has_pending.clear()
+            with suppress(OSError, RunFailed):  # `error` tells the driver
                 self.flush()
             self._closing.wait(_GATHER_S[self._log.run.is_remote])

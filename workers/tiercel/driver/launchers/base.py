@@ -1,4 +1,4 @@
-"""What the driver needs from a way to start workers."""
+"""The interface between the driver and a way to start workers."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -11,13 +11,17 @@ from tiercel.spec.job import JobSpec
 
 
 class Launcher(ABC):
-    can_restart = True
+    """Starts and kills an attempt's workers, and tells the driver what room there is for them."""
+
+    can_restart = True  # whether it can start new workers after some are lost
     host = "127.0.0.1"  # at which the workers reach the driver
 
     def tokenize(self, spec: JobSpec, tasks: Sequence[Task], advance: Callable[[int], None]) -> list[Entry]:
+        """Run tokenization tasks, by default on this machine. `advance` is given the bytes that are done."""
         return on_this_machine(tasks, advance)
 
     def has_gpus(self) -> bool:
+        """Tell whether workers can have GPUs here, which resolves `workers.accelerator: auto`."""
         return count_gpus() > 0
 
     @abstractmethod
@@ -26,20 +30,22 @@ class Launcher(ABC):
 
     @abstractmethod
     def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
-        """How many workers the job should have now. It has `held` already, and a service allows it `limit`."""
+        """Choose how many workers the job should have now. It has `held` already, and a service allows `limit`."""
 
     def draining_nodes(self) -> set[str]:
+        """Give the ids of the nodes that are being drained."""
         return set()
 
-    def driver_must_leave(self) -> bool:
+    def is_driver_draining(self) -> bool:
+        """Tell whether the driver's own node is being drained."""
         return False
 
     def why_waiting(self, attempt: Attempt) -> str | None:
-        """While its workers have no place on the cluster."""
+        """Say why the attempt's workers have no place on the cluster, or give None if they are not waiting."""
         return None
 
     def has_chosen_nodes(self) -> bool:
-        """For the attempt under way, which would then wait for ever if one of them were lost."""
+        """Tell whether the attempt is pinned to particular nodes, and so would wait for ever if one were lost."""
         return False
 
     @abstractmethod
@@ -59,16 +65,18 @@ class Launcher(ABC):
 
     @abstractmethod
     def abort(self, reason: str | None) -> None:
-        """From another thread: kill the workers, so that `run` raises. It may be called again and again."""
+        """Kill the workers, so that `run` raises. It is called from another thread, and may be called repeatedly."""
 
 
 def count_gpus() -> int:
+    """Count the GPUs that this process sees. This imports torch."""
     import torch
 
     return torch.cuda.device_count()
 
 
 def require_gpus(needed: int, available: int) -> None:
+    """Raise SpecError if the job needs more GPUs than there are."""
     if needed > available:
         key = "workers.count" if available else "workers.accelerator"
         message = f"the job needs {needed} GPUs and there are {available}; use fewer workers, or the cpu"

@@ -29,7 +29,10 @@ from tiercel.storage.scratch import removed_afterwards, scratch_folder
 
 
 class LocalLauncher(Launcher):
-    """`inline` runs a lone worker in this process. That starts sooner, but nothing can replace it if it hangs."""
+    """Runs each worker as a process on this machine.
+
+    With `inline`, a single worker runs in this process. That starts sooner, but nothing can replace it if it hangs.
+    """
 
     def __init__(self, *, inline: bool = False) -> None:
         self._inline = inline
@@ -40,7 +43,10 @@ class LocalLauncher(Launcher):
             require_gpus(spec.workers.fewest, count_gpus())
 
     def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
-        return held or Demand.of(spec).within(count_gpus() if spec.workers.accelerator == "gpu" else spec.workers.most)
+        if held:
+            return held
+        room = count_gpus() if spec.workers.accelerator == "gpu" else spec.workers.most
+        return Demand.of(spec).within(room)
 
     def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
         with scratch_folder() as scratch:
@@ -59,7 +65,7 @@ class LocalLauncher(Launcher):
         context: ForkServerContext | SpawnContext = multiprocessing.get_context("spawn")
         if attempt.spec.workers.accelerator == "cpu":  # import once for all attempts; CUDA would not survive the fork
             context = multiprocessing.get_context("forkserver")
-            _sweep_after_the_fork_server()
+            _remove_fork_server_folder_at_exit()
             context.set_forkserver_preload(["tiercel.driver.launchers.preload_cpu"])
         failures: SimpleQueue[RunFailed] = context.SimpleQueue()
         self._processes = [
@@ -85,11 +91,12 @@ class LocalLauncher(Launcher):
 
 
 @cache
-def _sweep_after_the_fork_server() -> None:
-    """Its socket lies in a folder that multiprocessing removes only at a clean exit."""
+def _remove_fork_server_folder_at_exit() -> None:
+    """Have the folder of the fork server's socket removed, which multiprocessing does only at a clean exit."""
     folder = Path(multiprocessing.util.get_temp_dir())
-    (sweeper := ExitStack()).enter_context(removed_afterwards(folder))
-    multiprocessing.util.Finalize(None, sweeper.close, exitpriority=-101)  # after its own, which expects the folder
+    cleanup = ExitStack()
+    cleanup.enter_context(removed_afterwards(folder))
+    multiprocessing.util.Finalize(None, cleanup.close, exitpriority=-101)  # after its own, which expects the folder
 
 
 def _work(attempt: Attempt, rank: int, rendezvous: Path, control: ControlClient) -> None:
@@ -116,25 +123,30 @@ def _work_inline(attempt: Attempt, rendezvous: Path) -> None:
 
 
 def _wait(running: list[BaseProcess], failures: "SimpleQueue[RunFailed]") -> None:
+    """Wait for the workers, and raise the first failure. A kill goes first, as it makes the victim's peers fail too."""
     while running:
         multiprocessing.connection.wait([process.sentinel for process in running])
         codes = {process: process.exitcode for process in running}
         for process, code in sorted(codes.items(), key=lambda ended: ended[1] or 0):
             if code and code < 0:
                 raise WorkersLost(f"{process.name} was killed by {signal.Signals(-code).name}")
+            if code and failures.empty():
+                raise WorkersLost(f"{process.name} exited with {code}")
             if code:
-                raise WorkersLost(f"{process.name} exited with {code}") if failures.empty() else failures.get()
+                raise failures.get()
         running = [process for process, code in codes.items() if code is None]
 
 
 def _child(
     attempt: Attempt, rank: int, rendezvous: Path, environment: dict[str, str], failures: "SimpleQueue[RunFailed]"
 ) -> None:
+    """Run one worker in its own process, and exit."""
     os.environ.update(environment)  # the fork server's is that of the first attempt in this process
     if attempt.spec.workers.accelerator == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, (control := ControlClient(attempt, rank)).request_stop)
+    control = ControlClient(attempt, rank)
+    signal.signal(signal.SIGTERM, control.request_stop)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=die_with_parent, daemon=True).start()
     multiprocessing.set_start_method("fork", force=True)  # or the lock that Numba makes would be reported as leaked

@@ -1,4 +1,4 @@
-"""Imports the worker in less time, which every start and restart waits for. Only for a process that is all ours."""
+"""Speeds up a worker's imports, which every start and restart waits for. Use it only in a process that is all ours."""
 
 import gc
 import sys

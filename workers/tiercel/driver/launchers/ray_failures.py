@@ -13,6 +13,8 @@ from tiercel.errors import RunFailed, WorkersEvicted, WorkersLost, as_failure
 _NODE_ID = re.compile(r"Memory on the node \(IP: [^,]*, ID: ([0-9a-f]+)\)")
 _PID_AND_GIB = re.compile(r"(\d+)\t(\d+\.\d+)\t")
 
+_RAISED, _DIED, _LOST_A_PEER = range(3)  # how a worker failed, with the likeliest root cause first
+
 
 def explain(error: BaseException) -> RunFailed:
     """Give the cause of an error that `Trainer.fit` raised."""
@@ -38,11 +40,12 @@ def _first_cause(failures: dict[int, Exception]) -> RunFailed:
         if isinstance(death, OutOfMemoryError):
             return _memory_kill(rank, str(death))
         if death is not None:
-            ranked.append((1, WorkersLost(f"worker {rank} died")))
+            ranked.append((_DIED, WorkersLost(f"worker {rank} died")))
         else:
             failure = as_failure(cause)
-            ranked.append((2 if isinstance(failure, WorkersLost) else 0, failure))
-    return min(ranked, key=lambda entry: entry[0])[1]
+            ranked.append((_LOST_A_PEER if isinstance(failure, WorkersLost) else _RAISED, failure))
+    _, likeliest = min(ranked, key=lambda entry: entry[0])
+    return likeliest
 
 
 def _memory_kill(rank: int, report: str) -> RunFailed:

@@ -1,4 +1,4 @@
-"""Text is tokenized by Ray tasks over the cluster. What each has finished stays in the cache."""
+"""Tokenizes text with Ray tasks across the cluster. What each has finished stays in the token cache."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,39 +13,49 @@ _MOST_SUBMITTED = 512
 _MOST_CPUS_PER_TASK = 16  # one process reads for all of them
 
 
-def _make(task: Task, encoding: Any, cpus: float) -> Entry:
+def _run_task(task: Task, encoding: Any, cpus: float) -> Entry:
     import ray
 
     use_long_retries()
-    if not (file := task.files[0].place).exists():
-        raise InputError(f"the node {ray.util.get_node_ip_address()} cannot see {file}; put it {EVERYWHERE}")
+    first_file = task.files[0].place
+    if not first_file.exists():
+        raise InputError(f"the node {ray.util.get_node_ip_address()} cannot see {first_file}; put it {EVERYWHERE}")
     # A node's own copy of a file has another version.
     task = task._replace(files=[file.place.stat() for file in task.files], encoding=encoding)
-    return on_this_machine([task], lambda _: None, min(max(1, int(cpus)), default_processes(task.size)))[0]
+    processes = min(max(1, int(cpus)), default_processes(task.size))
+    return on_this_machine([task], lambda _: None, processes)[0]
 
 
-def on_the_cluster(
+def tokenize_on_cluster(
     tasks: Sequence[Task], advance: Callable[[int], None], cpus: Sequence[float], least_cpus: float
 ) -> list[Entry]:
-    """`cpus` are those of each node. A few large files get several each."""
+    """Run each tokenization task as a Ray task. `cpus` are those of each node.
+
+    A task gets CPUs in proportion to its size, so a few large files get several each.
+    """
     import ray
     from ray.exceptions import RayError, RayTaskError
 
-    smallest_node, total = min(filter(None, cpus), default=0), sum(task.size for task in tasks)
-    make, encoding = ray.remote(_make), ray.put(tasks[0].encoding)
+    smallest_node = min(filter(None, cpus), default=0)
+    total = sum(task.size for task in tasks)
+    remote_task = ray.remote(_run_task)
+    encoding = ray.put(tasks[0].encoding)
     running: dict[Any, int] = {}
     entries: dict[int, Entry] = {}
 
     def collect_one() -> None:
         (done,), _ = ray.wait(list(running))
-        entries[number := running.pop(done)] = ray.get(done)
+        entry = ray.get(done)
+        number = running.pop(done)
+        entries[number] = entry
         advance(tasks[number].size)
 
     try:
         for number, task in enumerate(tasks):
             share = int(min(sum(cpus) * task.size / total, smallest_node / 2, _MOST_CPUS_PER_TASK)) or least_cpus
             options: Any = {"num_cpus": share, "scheduling_strategy": "SPREAD", "name": "tokenize"}
-            running[make.options(**options).remote(task._replace(encoding=None), encoding, share)] = number  # type: ignore[arg-type]
+            result = remote_task.options(**options).remote(task._replace(encoding=None), encoding, share)  # type: ignore[arg-type]
+            running[result] = number
             if len(running) == _MOST_SUBMITTED:
                 collect_one()
         while running:

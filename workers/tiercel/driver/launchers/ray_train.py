@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tiercel.control.attempt import Attempt
 from tiercel.data.cache import Entry, Task
 from tiercel.driver.launchers.base import Launcher
-from tiercel.driver.launchers.ray_tokenizing import on_the_cluster
+from tiercel.driver.launchers.ray_tokenizing import tokenize_on_cluster
 from tiercel.driver.launchers.ray_worker import enqueue, train_loop
 from tiercel.errors import SpecError, WorkersLost, problem
 from tiercel.ray_cluster.autoscaler import NodeRequests
@@ -32,14 +32,14 @@ _RAY_SETTINGS = {
     "RAY_SCHEDULER_EVENTS": "0",  # the autoscaler's remarks on everyone's requests
 }
 _POLL_S = 0.1
-_VIEW_LASTS_S = 0.25
-_SILENCE_IS_NEWS_AFTER_S = 20
+_VIEW_TTL_S = 0.25
+_REPORT_SILENCE_AFTER_S = 20
 _RELEASE_WAIT_S = 5  # for Ray to count the last attempt's resources as free; a killed node never reports that
 
 
 @contextmanager
 def ray_launcher() -> Iterator["RayLauncher"]:
-    """On the cluster that RAY_ADDRESS names, as under `ray job submit`; else on a Ray of its own."""
+    """Connect to the cluster that RAY_ADDRESS names, as under `ray job submit`, or else start a private Ray."""
     for name, value in _RAY_SETTINGS.items():
         os.environ.setdefault(name, value)
     if not os.environ.get("RAY_ADDRESS"):
@@ -63,7 +63,7 @@ class _WorkerGroup(NamedTuple):
     nodes: list[str]  # one for each worker, or none if Ray was left to choose
 
     def can_train(self, attempt: Attempt) -> bool:
-        """Whether the attempt has the layout that these workers were placed for."""
+        """Tell whether these workers are alive, and were placed for the attempt's count and parallel layout."""
         first = self.first_attempt
         is_alike = attempt.workers == first.workers and attempt.phase.spec.parallel == first.phase.spec.parallel
         return is_alike and not self.fitted.done()
@@ -72,35 +72,38 @@ class _WorkerGroup(NamedTuple):
 class RayLauncher(Launcher):
     """Runs attempts on a Ray Train worker group, which it keeps for the next attempt with the same layout.
 
-    A group's own placement group asks for its nodes, and keeps its place in Ray's line until they come.
+    A group's own placement group asks for its nodes, and keeps its place in Ray's queue until they come.
     """
 
     def __init__(self, *, is_private: bool) -> None:
         import ray
 
-        self._is_private, self._own_node = is_private, ray.get_runtime_context().get_node_id()
+        self._is_private = is_private
+        self._own_node = ray.get_runtime_context().get_node_id()
         self.host = ray.util.get_node_ip_address()
-        self._observer, self._requests = Observer(), NodeRequests()
-        self._view, self._looked_at = self._observer.look(), time.monotonic()
+        self._observer = Observer()
+        self._requests = NodeRequests()
+        self._view, self._viewed_at = self._observer.look(), time.monotonic()
         self._group: _WorkerGroup | None = None
         self._group_scratch = ExitStack()
 
-    def _look(self) -> View:
-        if time.monotonic() - self._looked_at > _VIEW_LASTS_S:
-            self._view, self._looked_at = self._observer.look(), time.monotonic()
+    def _current_view(self) -> View:
+        if time.monotonic() - self._viewed_at > _VIEW_TTL_S:
+            self._view, self._viewed_at = self._observer.look(), time.monotonic()
         return self._view
 
     def tokenize(self, spec: JobSpec, tasks: Sequence[Task], advance: Callable[[int], None]) -> list[Entry]:
         if self._is_private:
             return super().tokenize(spec, tasks, advance)
-        cpus = [node.total.get("CPU", 0) for node in self._look().staying]
-        return on_the_cluster(tasks, advance, cpus, least_cpus=min(1, spec.workers.cpus))
+        cpus = [node.total.get("CPU", 0) for node in self._current_view().staying]
+        return tokenize_on_cluster(tasks, advance, cpus, least_cpus=min(1, spec.workers.cpus))
 
     def has_gpus(self) -> bool:
-        """Or can have: an autoscaler is asked for one."""
-        complain_at = time.monotonic() + _SILENCE_IS_NEWS_AFTER_S
+        """Tell whether the cluster has GPUs, or can get them: an autoscaler is asked for one."""
+        complain_at = time.monotonic() + _REPORT_SILENCE_AFTER_S
         try:
-            while not (view := self._look()).total_room(ANY_GPU) and view.has_autoscaler:
+            view = self._current_view()
+            while not view.total_room(ANY_GPU) and view.has_autoscaler:
                 if reply := self._requests.update({ANY_GPU: 1}, view).get(ANY_GPU):
                     return reply.answer.kind != "refused"
                 if time.monotonic() > complain_at:
@@ -109,45 +112,52 @@ class RayLauncher(Launcher):
                         "waiting for the autoscaler to say whether it has GPUs; or set workers.accelerator",
                         file=sys.stderr,
                     )
-                time.sleep(_VIEW_LASTS_S)
+                time.sleep(_VIEW_TTL_S)
+                view = self._current_view()
             return any(node.total.get("GPU") for node in view.nodes)
         finally:
             self._requests.update({}, self._view)
 
     def check(self, spec: JobSpec) -> None:
-        """Any other cluster may yet get nodes."""
-        nodes = [node.total for node in self._look().nodes]
+        """Refuse a job that is too large for a private Ray. Any other cluster may yet get nodes."""
+        nodes = [node.total for node in self._current_view().nodes]
         if self._is_private and (too_small := Capacity(nodes, nodes).why_too_small(Demand.of(spec))):
-            cure = "lower workers.count or workers.cpus, which may be a fraction"
-            raise SpecError([problem("workers.count", f"{too_small}; {cure}")])
+            fix = "lower workers.count or workers.cpus, which may be a fraction"
+            raise SpecError([problem("workers.count", f"{too_small}; {fix}")])
 
     def draining_nodes(self) -> set[str]:
-        return {node.id for node in self._look().nodes if node.is_draining}
+        return {node.id for node in self._current_view().nodes if node.is_draining}
 
-    def driver_must_leave(self) -> bool:
+    def is_driver_draining(self) -> bool:
         return self._own_node in self.draining_nodes()
 
     def _answer_to_attempt(self, view: View) -> Answer | None:
-        """While its workers have no place."""
+        """Give the autoscaler's answer about the attempt's placement group, while that is pending."""
         return next((answer for group, answer in view.waiting.items() if not self._requests.is_request(group)), None)
 
     def why_waiting(self, attempt: Attempt) -> str | None:
-        view, gang = self._look(), Demand.of(attempt.spec).gang(attempt.workers)
-        if not (answer := self._answer_to_attempt(view)):
+        view = self._current_view()
+        gang = Demand.of(attempt.spec).gang(attempt.workers)
+        answer = self._answer_to_attempt(view)
+        if not answer:
             return None
         if self._requests.free_room(gang, view) >= gang.workers:
             return f"waiting for Ray to place {gang}"
-        cause = f"the cluster has only room for {(room := view.total_room(gang))}"
-        causes = ["other jobs hold it" if room >= gang.workers else cause, *[answer.detail] * view.has_autoscaler]
-        return f"waiting for room for {gang}: {', and '.join(causes)}"
+        room = view.total_room(gang)
+        cause = "other jobs hold it" if room >= gang.workers else f"the cluster has only room for {room}"
+        if view.has_autoscaler:
+            cause += f", and {answer.detail}"
+        return f"waiting for room for {gang}: {cause}"
 
     def choose_count(self, spec: JobSpec, held: int = 0, limit: int | None = None) -> int:
-        demand = Demand.of(spec)._replace(
-            most=min(spec.workers.most, (not self._is_private and limit) or spec.workers.most)
-        )
+        most = spec.workers.most
+        if limit and not self._is_private:
+            most = min(most, limit)
+        demand = Demand.of(spec)._replace(most=most)
         if spec.workers.fewest == spec.workers.most:
             return demand.fewest
-        view, group = self._look(), demand.gang(demand.group)
+        view = self._current_view()
+        group = demand.gang(demand.group)
         count = demand.within(min(held + self._requests.free_room(group, view), view.total_room(group)))
         # Nodes beyond the fewest are of no use until those are sure to come.
         answer = self._answer_to_attempt(view)
@@ -157,12 +167,18 @@ class RayLauncher(Launcher):
         return count
 
     def _choose_nodes(self, attempt: Attempt) -> list[str]:
-        """Ray fills whatever room it finds, and would put the ranks that exchange the most on different nodes."""
-        room = self._requests.room_by_node(Demand.of(attempt.spec).gang(attempt.workers), self._look())
+        """Choose each worker's node, or give none to let Ray choose.
+
+        Ray fills whatever room it finds, and would put the ranks that communicate the most on different nodes.
+        """
+        room = self._requests.room_by_node(Demand.of(attempt.spec).gang(attempt.workers), self._current_view())
         parallel = attempt.phase.spec.parallel
-        groups = (size for size in (parallel.smallest_group // parallel.pipeline, parallel.tensor) if size > 1)
-        chosen = next(filter(None, (nodes_for(attempt.workers, size, room) for size in groups)), list[str]())
-        return chosen if len(room) > 1 else []
+        if len(room) <= 1:
+            return []
+        for size in (parallel.smallest_group // parallel.pipeline, parallel.tensor):
+            if size > 1 and (chosen := nodes_for(attempt.workers, size, room)):
+                return chosen
+        return []
 
     def has_chosen_nodes(self) -> bool:
         group = self._group
@@ -214,13 +230,14 @@ class RayLauncher(Launcher):
             self._wait_for_release(removed)
 
     def close(self) -> None:
+        """End any workers that were kept."""
         self.release_workers()
 
     def _wait_for_release(self, groups: set[str]) -> None:
         deadline = time.monotonic() + _RELEASE_WAIT_S
         while time.monotonic() < deadline:
-            time.sleep(_VIEW_LASTS_S)
-            if not any(groups.intersection(node.held) for node in self._look().nodes):
+            time.sleep(_VIEW_TTL_S)
+            if not any(groups.intersection(node.held) for node in self._current_view().nodes):
                 return
 
     def abort(self, reason: str | None) -> None:
@@ -231,12 +248,13 @@ class RayLauncher(Launcher):
 
 
 def _remove_placement_groups() -> set[str]:
-    """All of this Ray job's."""
+    """Remove all of this Ray job's placement groups, and give their ids."""
     import ray
     from ray.util.placement_group import PlacementGroup
 
     job = ray.get_runtime_context().get_job_id()
     ours = {group: facts for group, facts in ray.util.placement_group_table().items() if group.endswith(job)}
-    for group in (group for group, facts in ours.items() if facts["state"] != "REMOVED"):
-        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    for group, facts in ours.items():
+        if facts["state"] != "REMOVED":
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
     return set(ours)

@@ -51,7 +51,8 @@ def _train(attempt: Attempt, scratch: Path) -> None:
     import ray
     import ray.train
 
-    rank, host = ray.train.get_context().get_world_rank(), ray.util.get_node_ip_address()
+    rank = ray.train.get_context().get_world_rank()
+    host = ray.util.get_node_ip_address()
     with ControlClient(attempt, rank, ray.get_runtime_context().get_node_id()) as control:
         _require_the_store(attempt, host)
         import_worker(with_engine=attempt.spec.uses_engine)
@@ -65,6 +66,8 @@ def _train(attempt: Attempt, scratch: Path) -> None:
 
 
 def _require_the_store(attempt: Attempt, host: str) -> None:
+    """Raise RunFailed unless this node sees the run folder, any initial weights, and the local token files."""
+
     def require(is_there: bool, what: str, subject: str = "it") -> None:
         if not is_there:
             node = f"{socket.gethostname()} ({host})"
@@ -75,9 +78,13 @@ def _require_the_store(attempt: Attempt, host: str) -> None:
     if attempt.initial_weights:
         require(bool(locate(attempt.initial_weights).files()), attempt.initial_weights)
     for source in (source for sources in attempt.data.values() for source in sources):
-        if not (index := locate(source.indexes[0])).is_remote:
-            what = (f"the token cache {index.parent.parent}", "TIERCEL_STORE") if source.cached else (str(index),)
-            require(index.exists(), *what)
+        index = locate(source.indexes[0])
+        if index.is_remote:
+            continue
+        if source.cached:
+            require(index.exists(), f"the token cache {index.parent.parent}", "TIERCEL_STORE")
+        else:
+            require(index.exists(), str(index))
 
 
 def _own_device() -> "torch.device":

@@ -13,7 +13,7 @@ from datetime import timedelta
 from ipaddress import ip_address
 from typing import TYPE_CHECKING
 
-from tiercel.control.attempt import START_ALLOWANCE_S, Attempt
+from tiercel.control.attempt import STARTUP_TIMEOUT_S, Attempt
 from tiercel.control.channel import ControlClient
 from tiercel.control.network import set_gloo_interface
 from tiercel.driver.launchers.base import Launcher, count_gpus, require_gpus
@@ -27,10 +27,11 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 _POLL_S = 0.2
-_LEAST_PATIENCE_S = 60  # rank 0's imports keep its driver from answering
+_LEAST_DRIVER_TIMEOUT_S = 60  # rank 0's imports keep its driver from answering
 
 
 def started_by_torchrun() -> bool:
+    """Tell whether torchrun has started this process."""
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
@@ -46,10 +47,12 @@ def _open_generation(store: "Store", workers: int) -> tuple[str, list[str]]:
     """On rank 0, give a new prefix for the store's keys to each other rank. Return it, and those ranks' addresses.
 
     torchrun keeps one store across its restarts, and each node counts its restarts alone. So the ranks cannot tell
-    today's keys from stale ones, except by a reply to a nonce of their own.
+    current keys from stale ones, except by a reply to a nonce of their own.
     """
-    store.set("generation", generation := secrets.token_hex(8))
-    deadline, missing = time.monotonic() + START_ALLOWANCE_S, list(range(1, workers))
+    generation = secrets.token_hex(8)
+    store.set("generation", generation)
+    deadline = time.monotonic() + STARTUP_TIMEOUT_S
+    missing = list(range(1, workers))
     while missing := [rank for rank in missing if not store.check([f"{generation}/address/{rank}"])]:
         if time.monotonic() > deadline:
             raise WorkersLost(f"torchrun has not started rank {missing[0]}; see the output of its node")
@@ -62,15 +65,19 @@ def _open_generation(store: "Store", workers: int) -> tuple[str, list[str]]:
 
 def _join_generation(store: "Store", rank: int) -> str:
     """On any other rank, get rank 0's prefix, and tell it this node's address."""
-    store.set(f"nonce/{rank}", nonce := secrets.token_hex(8))
-    store.wait([f"reply/{nonce}"], timedelta(seconds=START_ALLOWANCE_S))
+    nonce = secrets.token_hex(8)
+    store.set(f"nonce/{rank}", nonce)
+    store.wait([f"reply/{nonce}"], timedelta(seconds=STARTUP_TIMEOUT_S))
     generation = store.get(f"reply/{nonce}").decode()
     store.set(f"{generation}/address/{rank}", _address_towards(os.environ["MASTER_ADDR"]))
     return generation
 
 
 class TorchrunLauncher(Launcher):
-    """The same processes run each attempt, so one can follow a rollback or a damaged checkpoint, but not a loss."""
+    """Runs every attempt in the processes that torchrun has started.
+
+    So another attempt can follow a rollback or a damaged checkpoint, but not the loss of a worker.
+    """
 
     can_restart = False
 
@@ -88,7 +95,8 @@ class TorchrunLauncher(Launcher):
             if elsewhere and self._workers > int(os.environ["LOCAL_WORLD_SIZE"]):
                 self.host = _address_towards(elsewhere[-1])
         self._store = dist.PrefixStore(self._generation, self._lasting_store)
-        self._turn, self._is_in_attempt = 0, False
+        self._announcements = 0
+        self._is_in_attempt = False
 
     def check(self, spec: JobSpec) -> None:
         if Demand.of(spec).within(self._workers) != self._workers:
@@ -105,14 +113,14 @@ class TorchrunLauncher(Launcher):
         self._work(attempt, ControlClient(attempt, 0))
 
     def abort(self, reason: str | None) -> None:
-        """When one worker exits, torchrun ends the others."""
+        """Exit if there is a failure to report. When one worker exits, torchrun ends the others."""
         if reason:
             print(f"error: {reason}", file=sys.stderr, flush=True)
             os._exit(1)
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """Surrounds rank 0's driver, and then sends the other ranks home."""
+        """Surround rank 0's driver, and afterwards tell the other ranks to exit."""
         try:
             yield
         finally:
@@ -121,28 +129,36 @@ class TorchrunLauncher(Launcher):
                 self._store.wait([f"home/{rank}" for rank in range(1, self._workers)])  # the store may be this rank's
 
     def follow(self) -> None:
-        """What the other ranks do. They give up on a silent driver, in case it is rank 0 that freezes."""
+        """On any other rank, run each attempt that rank 0 announces, until it announces the end.
+
+        These ranks time out on a silent driver, in case it is rank 0 that freezes.
+        """
         control: ControlClient | None = None
-        with handling_stop_signals(lambda _: control.request_stop() if control else sys.exit(1)):
+
+        def on_signal(_number: int) -> None:
+            if control is None:
+                sys.exit(1)
+            control.request_stop()
+
+        with handling_stop_signals(on_signal):
             while attempt := self._next_attempt():
-                control = ControlClient(
-                    attempt, self.rank, patience_s=max(attempt.spec.train.stall_timeout_s, _LEAST_PATIENCE_S)
-                )
+                timeout_s = max(attempt.spec.train.stall_timeout_s, _LEAST_DRIVER_TIMEOUT_S)
+                control = ControlClient(attempt, self.rank, timeout_s=timeout_s)
                 with suppress(Damaged):
                     self._work(attempt, control)
         self._store.set(f"home/{self.rank}", "")
 
     def _next_attempt(self) -> Attempt | None:
-        self._turn += 1
-        while not self._store.check([f"attempt/{self._turn}"]):  # for as long as rank 0 prepares the data
+        self._announcements += 1
+        while not self._store.check([f"attempt/{self._announcements}"]):  # for as long as rank 0 prepares the data
             if self._lasting_store.get("generation").decode() != self._generation:
                 raise WorkersLost("torchrun has restarted rank 0")
             time.sleep(_POLL_S)
-        return pickle.loads(self._store.get(f"attempt/{self._turn}"))
+        return pickle.loads(self._store.get(f"attempt/{self._announcements}"))
 
     def _announce(self, attempt: Attempt | None) -> None:
-        self._turn += 1
-        self._store.set(f"attempt/{self._turn}", pickle.dumps(attempt))  # type: ignore[arg-type]
+        self._announcements += 1
+        self._store.set(f"attempt/{self._announcements}", pickle.dumps(attempt))  # type: ignore[arg-type]
 
     def _work(self, attempt: Attempt, control: ControlClient) -> None:
         import_worker(with_engine=attempt.spec.uses_engine)
@@ -154,7 +170,9 @@ class TorchrunLauncher(Launcher):
         set_gloo_interface(_address_towards(attempt.driver.host))
         on_gpu = attempt.spec.workers.accelerator == "gpu"
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-        store, damage, self._is_in_attempt = dist.PrefixStore(f"group/{self._turn}", self._store), None, True
+        store = dist.PrefixStore(f"group/{self._announcements}", self._store)
+        damage = None
+        self._is_in_attempt = True
         with control:
             join_process_group(store, self.rank, self._workers, device, attempt.peer_timeout)
             try:
