@@ -43,7 +43,8 @@ def simulate(attempt: Attempt, ranks: list[int], must_hang: "multiprocessing.Eve
                 if not rank:
                     control.record("metrics", step=step, **dict.fromkeys("abcdefghijklmno", 0.123456789))
                 if step % SAVE_EVERY == 0:
-                    control.send("saved", step=step, rank=rank, part={"files": {}, "tensors": tensors}, keeps_all=False)
+                    part = {"files": {}, "tensors": tensors}
+                    control.send("saved", step=step, rank=rank, part=part, keeps_all=False, may_be_left=False)
         time.sleep(3600)
 
 

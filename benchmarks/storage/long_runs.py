@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.stores import Minio
 from tests.support import TIERCEL, copy_run, events, spec_file
-from tiercel.checkpoints.format import commit
+from tiercel.checkpoints.format import commit, shard_file
 from tiercel.runs import names
 from tiercel.runs.folder import RunFolder
 from tiercel.storage import Place, locate
@@ -59,11 +59,12 @@ def lengthen(run: Place, steps: int) -> None:
                 log.append("rewind", step=step, from_step=lost, attempt=log.attempt + 1)
         index = saved.read_index()
         index["state"].update(global_step=steps, consumed_samples=BATCH * steps)
-        renamed = {name: names.shard(log.attempt, 0, number) for number, name in enumerate(index["files"])}
-        for name, new in renamed.items():
-            (saved.folder / name).copy_to(folder.checkpoint_folder(steps) / new)
-            index = json.loads(json.dumps(index).replace(name, new))
-        commit(folder.checkpoint_folder(steps), log.attempt, [index])
+        target = folder.checkpoint_folder(steps)
+        copies = {name: shard_file(target, log.attempt, 0, number) for number, name in enumerate(index["files"])}
+        for name, copy in copies.items():
+            (saved.folder / name).copy_to(copy)
+            index = json.loads(json.dumps(index).replace(name, copy.name))
+        commit(target, log.attempt, [index])
         log.append("checkpoint", step=steps, consumed_samples=BATCH * steps)
         # As in a run whose TensorBoard files have kept up.
         (run / names.TENSORBOARD / names.tensorboard_part(time.time(), log.flush().cursor)).write(b"")
