@@ -38,9 +38,10 @@ def s3(use_env):
             self.send_header("Last-Modified", self.date_time_string())
             self.send_header("ETag", '"1"')
             self.end_headers()
-            self.wfile.write(body.encode())
+            if self.command != "HEAD":
+                self.wfile.write(body.encode())
 
-        do_PUT = do_POST = do_DELETE = do_GET
+        do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
         def log_message(self, *_):
             pass
