@@ -50,14 +50,14 @@ ELSEWHERE = {
         model.rotary_base model.logits_soft_cap model.scale_embeddings model.gated_linear_unit
         model.layernorm_zero_centered_gamma model.activations_checkpoint_recurrent model.recompute_granularity""",
     "kinds/test_installed.py": "model.block_options",
-    "kinds/test_muon.py": "optimizer.options",
+    "optimizers/test_muon.py": "optimizer.options",
     "model/test_moe.py": "moe.pad_to_capacity",
     "data/test_corpus.py": "data.sources data.validation batch.dataloader_type",
     "data/test_preparation.py": "data.tokenizer data.text_key",
     "data/test_encoding.py": "data.add_bos data.bos_token_id data.special_tokens",
     "data/test_sources.py": "data.edition",
     "inference/test_round_trips.py": "data.chat_template",
-    "tuning/test_evaluation.py": "data.tasks",
+    "inference/test_evaluation.py": "data.tasks",
     "precision/test_modes.py": """precision.params_dtype precision.autocast_enabled precision.grad_reduce_in_fp32
         precision.fp16_loss_scale precision.fp8 precision.fp8_recipe precision.fp8_margin precision.fp8_wgrad
         precision.fp8_amax_history_len precision.fp8_amax_compute_algo precision.first_last_layers_bf16
@@ -71,9 +71,9 @@ ELSEWHERE = {
     "training/test_speed_paths.py": "train.compile train.profile_steps",
     "training/test_placement.py": """parallel.tensor parallel.pipeline parallel.expert parallel.sequence
         parallel.distributed_optimizer moe.tp_extend_ep moe.dispatcher""",
-    "training/test_context.py": "parallel.context",
+    "distributed/test_context_parallel.py": "parallel.context",
     "training/test_fused.py": "parallel.interleave",
-    "launch/test_recovery.py": "train.max_restarts train.stall_timeout_s",
+    "driver/test_recovery.py": "train.max_restarts train.stall_timeout_s",
 }
 
 
