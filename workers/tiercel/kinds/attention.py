@@ -30,7 +30,7 @@ class Attention(BlockKind):
 
     module = "tiercel.model.blocks.attention:AttentionBlock"
     attends = True
-    divides_time = True
+    supports_context_parallel = True
     exported_names: ClassVar[Mapping[str, str]] = {
         ".query.": ".q_proj.",
         ".key.": ".k_proj.",
@@ -79,7 +79,7 @@ class Attention(BlockKind):
     def _key_width(self, ranks: int) -> int:
         return self.model.head_size * max(1, self.model.num_query_groups // ranks)
 
-    def fp8_sides(self, ranks: int) -> Iterable[tuple[str, int]]:
+    def fp8_dims(self, ranks: int) -> Iterable[tuple[str, int]]:
         yield "the key heads' width", self._key_width(ranks)
 
     def hides_keys(self, seq_length: int) -> bool:
@@ -101,11 +101,11 @@ class Attention(BlockKind):
 
     def _earlier_keys(self, worker: Footprint) -> int:
         """Count the keys that come from other context ranks."""
-        return min(worker.seq_length - worker.piece, worker.seq_length if self.window is None else self.window)
+        return min(worker.seq_length - worker.shard_length, worker.seq_length if self.window is None else self.window)
 
     def _mask_and_copies(self, worker: Footprint) -> tuple[float, float]:
         """Give the keys in a query's mask, and the copies of each key, where there is no flash kernel."""
-        time = worker.piece
+        time = worker.shard_length
         earlier = self._earlier_keys(worker)
         if self.window is None:
             return earlier + min(time, (time + triangle_block(time)) / 2), 1 + earlier / time
@@ -119,7 +119,7 @@ class Attention(BlockKind):
         key_width = self._key_width(worker.tensor)
         if self._has_flash(worker):
             query_copies = 1
-            key_copies = 1 + self._earlier_keys(worker) / worker.piece
+            key_copies = 1 + self._earlier_keys(worker) / worker.shard_length
         else:
             query_copies = 2
             _, key_copies = self._mask_and_copies(worker)

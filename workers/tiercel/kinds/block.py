@@ -34,7 +34,7 @@ class Footprint:
     accumulates: bool = True  # a projection adds its weight's gradient to `main_grad` itself
 
     @property
-    def piece(self) -> int:
+    def shard_length(self) -> int:
         """Give the length of a context rank's sequence shard."""
         return self.seq_length // self.context
 
@@ -67,7 +67,7 @@ class BlockKind(ABC):
     module: ClassVar[str]  # a `tiercel.model.blocks.base.Block`, by name because it needs torch
     is_recurrent: ClassVar[bool] = False  # `activations_checkpoint_recurrent` recomputes it
     attends: ClassVar[bool] = False  # with `num_attention_heads` heads, which FP8 attention can take over
-    divides_time: ClassVar[bool] = False  # it supports context parallelism
+    supports_context_parallel: ClassVar[bool] = False
     # Replacements that turn its parameters' names into those of transformers' RecurrentGemma.
     exported_names: ClassVar[Mapping[str, str]] = {}
 
@@ -95,7 +95,7 @@ class BlockKind(ABC):
         """Give what decides its tensors' shapes besides the model's sizes, under the key that sets it."""
         return {}
 
-    def fp8_sides(self, ranks: int) -> Iterable[tuple[str, int]]:
+    def fp8_dims(self, ranks: int) -> Iterable[tuple[str, int]]:
         """Name and give the dimensions of its FP8 matrices on one tensor rank, other than the hidden size."""
         return ()
 

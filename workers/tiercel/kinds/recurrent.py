@@ -14,7 +14,7 @@ class Recurrent(BlockKind):
 
     module = "tiercel.model.blocks.recurrent:RecurrentBlock"
     is_recurrent = True
-    divides_time = True
+    supports_context_parallel = True
     exported_names: ClassVar[Mapping[str, str]] = {
         ".output.": ".linear_out.",
         ".convolution.": ".conv_1d.",
@@ -36,7 +36,7 @@ class Recurrent(BlockKind):
     def check_tensor_ranks(self, ranks: int) -> Iterable[Problem]:
         return check_divisor(ranks, "model.num_gate_blocks", self.model.gate_blocks)
 
-    def fp8_sides(self, ranks: int) -> Iterable[tuple[str, int]]:
+    def fp8_dims(self, ranks: int) -> Iterable[tuple[str, int]]:
         yield "model.recurrent_width", self.model.lru_width // ranks
 
     @property

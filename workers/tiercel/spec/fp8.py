@@ -41,9 +41,9 @@ def check_fp8(
     if precision.fp8_attention and parallel.context > 1:
         yield problem("parallel.context", "Transformer Engine's FP8 attention needs a whole sample; set it to 1")
     if precision.fp8_backend == "transformer_engine":
-        for name, side in _matrix_sides(model, moe, parallel):
-            if side % engine_alignment(precision):
-                yield _misaligned(precision, name, side)
+        for name, dim in _matrix_dims(model, moe, parallel):
+            if dim % engine_alignment(precision):
+                yield _misaligned(precision, name, dim)
 
 
 def check_fp8_batches(
@@ -62,18 +62,18 @@ def check_fp8_batches(
         )
 
 
-def _misaligned(precision: PrecisionSpec, name: str, side: int) -> Problem:
+def _misaligned(precision: PrecisionSpec, name: str, dim: int) -> Problem:
     return problem(
         "precision.fp8_backend",
-        f"Transformer Engine needs {name} in multiples of {engine_alignment(precision)}, and a worker has {side}; "
+        f"Transformer Engine needs {name} in multiples of {engine_alignment(precision)}, and a worker has {dim}; "
         f"make a worker's share such a multiple, or {precision.torch_fallback_advice}",
     )
 
 
-def _matrix_sides(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) -> Iterator[tuple[str, int]]:
+def _matrix_dims(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) -> Iterator[tuple[str, int]]:
     """Name and give the dimensions of the FP8 weights on one worker."""
     yield "model.hidden_size", model.hidden_size
-    yield from dict.fromkeys(side for kind in model.kinds for side in kind.fp8_sides(parallel.tensor))
+    yield from dict.fromkeys(dim for kind in model.kinds for dim in kind.fp8_dims(parallel.tensor))
     if not moe or len(moe.layers(model)) < model.num_layers:
         yield "model.ffn_hidden_size", model.mlp_width // parallel.tensor
     if moe:
