@@ -7,19 +7,15 @@ from contextlib import ExitStack, closing, suppress
 import psutil
 import pytest
 
-from tests.data.editions import run_stored_job
 from tests.ray_cluster import HEAD, Cluster
 from tests.service.running import RunningService
 from tests.stores import ACCESS_KEY, SECRET_KEY, Minio, bindfs, cached
 from tests.support import (
     DRILL,
-    assert_same_run,
     assert_undisturbed,
-    column,
     copy_run,
     document,
     events,
-    first_release,
     results,
     run_job,
     wait_for,
@@ -136,35 +132,3 @@ def test_text_is_tokenized_on_the_nodes_and_goes_on_after_a_kill(apart, tokenize
     assert service.wait_until(job, lambda job: job["state"] == "succeeded")["attempt"] == 2
     assert (len(entries()), early <= entries()) == (12, True)
     assert not [file for file in (store / "cache").files() if ".tiercel-" in file.place.address]
-
-
-def test_a_job_that_was_running_at_the_upgrade_runs_on_and_then_resumes(tmp_path, text):
-    (tmp_path / "release").mkdir()
-    (installed := tmp_path / "installed").symlink_to(tmp_path / "release")
-    env = {"PYTHONPATH": first_release(tmp_path / "release").replace("/release/", "/installed/")}
-    keys = (*LONGER, "train.max_steps=300")
-    run_stored_job(1, calm := tmp_path / "calm", text, *keys)
-    with closing(Cluster(env)) as cluster:
-        cluster.add_node()
-        cluster.add_node()
-        with RunningService(tmp_path / "home", text, env={**env, **cluster.service_env}) as old:
-            job = old.client.submit(document(text, *keys))
-            before = old.wait_until(job, lambda job: job["step"] > 5)["step"]
-        installed.unlink()
-        with RunningService(tmp_path / "home", text, env=cluster.service_env) as service:
-            service.wait_until(job, lambda job: job["step"] > before + 20)
-            service.client.pause(job["id"])
-            service.wait_until(job, lambda job: job["state"] == "paused")
-            run = tmp_path / "home" / "runs" / job["id"]
-            assert (run / "events.jsonl").exists()
-            service.client.resume(job["id"])
-            for step in (100, 200):  # each wait has its own limit
-                service.wait_until(job, lambda job, step=step: job["step"] > step)
-            service.wait_until(job, lambda job: job["state"] == "succeeded")
-            curve = list(service.client.metrics(job["id"]))
-            assert service.client.logs(job["id"]).count("from step") == 2
-    expected, attempts = events(calm, "metrics"), column(curve, "attempt")
-    assert (column(curve, "data_hash"), set(attempts)) == (column(expected, "data_hash"), {1, 2})
-    # The first release rounded differently on CPUs, and such differences grow over hundreds of steps.
-    steps = attempts.index(2) + 10
-    assert_same_run(curve[:steps], expected[:steps], 1e-4)

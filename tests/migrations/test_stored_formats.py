@@ -13,7 +13,17 @@ from fastapi.testclient import TestClient
 from torch.testing import assert_close
 
 from tests.data.editions import run_stored_job
-from tests.support import FIXTURES, assert_same_run, column, curve, run_job, tiercel_here, unpack, weights
+from tests.support import (
+    FIXTURES,
+    assert_same_run,
+    column,
+    curve,
+    curve_with_old_hashes,
+    run_job,
+    tiercel_here,
+    unpack,
+    weights,
+)
 from tiercel.checkpoints.format import Checkpoint
 from tiercel.checkpoints.manager import open_checkpoint
 from tiercel.errors import InputError
@@ -67,7 +77,7 @@ def test_a_run_resumes_into_the_steps_that_it_had(stored, name, tolerance):
     attempts = column(expected, "attempt")
     assert column(replayed, "attempt") == [*attempts[:3], *[attempts[-1] + 1] * 3]
     assert column(replayed, "loss_scale") == column(expected, "loss_scale")
-    assert_same_run(replayed, expected, tolerance)
+    assert_same_run(curve_with_old_hashes(run_dir), expected, tolerance)
 
 
 @pytest.mark.parametrize("name", ["dense", "experts"])
