@@ -60,7 +60,7 @@ def _cases() -> dict[str, tuple]:
             [_normal(TIME * BATCH, WIDTH), _normal(VOCABULARY, WIDTH) / WIDTH**0.5],
             None,
         ),
-        "Products of 8 experts": (
+        "Grouped matmul of 8 experts": (
             *pair(grouped_linear, grouped_linear_reference, rows=rows),
             [_normal(sum(rows), WIDTH), _normal(8, 3 * WIDTH // 2, WIDTH)],
             None,

@@ -71,7 +71,7 @@ def fused_qkv() -> Pair:
     layers = [(LinearMatmul(), _normal(WIDTH // share, WIDTH), None) for share in (1, 16, 16)]
 
     def project(join: bool) -> Tensor:
-        return sum(each[0].sum() for each in LinearMatmul().several(x, layers, None, join=join))
+        return sum(each[0].sum() for each in LinearMatmul().forward_fused(x, layers, None, join=join))
 
     return _forward_backward(partial(project, True)), _forward_backward(partial(project, False))
 
@@ -84,7 +84,7 @@ def _gate_and_up(*, join: bool = False, shares_input: bool = False) -> float:
 
     def project() -> list[Tensor]:
         if join or shares_input:
-            return layers[0][0].several(x, layers, None, join=join)
+            return layers[0][0].forward_fused(x, layers, None, join=join)
         return [matmul(x, weight) for matmul, weight, _ in layers]
 
     upstream = [torch.ones_like(output) for output in project()]

@@ -10,7 +10,7 @@ from benchmarks.machine import DEVICE, ON_GPU
 from gpu_check.entries import NO_FP8, Checked, Entry, Measured, Planned, Skipped
 from gpu_check.shapes import kernel_sizes
 from tiercel.adapters.megatron_import import engine_load_error
-from tiercel.doctor.checkup import checks_of_kernels, fp8_choices, inventory
+from tiercel.doctor.checkup import fp8_choices, inventory, kernel_checks_on
 from tiercel.doctor.findings import Check
 from tiercel.doctor.training import TrainingChecks
 from tiercel.spec.precision import engine_is_installed
@@ -22,7 +22,7 @@ def _examined(checks: Iterable[Check]) -> Iterator[Entry]:
     labelled = {f"{check.name} ({check.precision})": check for check in checks}
     yield Planned(list(labelled))
     for label, check in labelled.items():
-        finding = check.examine()
+        finding = check.run()
         yield Checked(label, finding.passed, finding.detail)
         torch.cuda.empty_cache()  # other parts share the GPU
 
@@ -39,7 +39,7 @@ def kernels(_: Path) -> Iterator[Entry]:
         check._replace(name=f"{check.name}, {preset if ON_GPU else f'{preset} made small'}")
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
         for preset, sizes in kernel_sizes(on_gpu=ON_GPU).items()
-        for check in checks_of_kernels(DEVICE, dtype, sizes, fp8=dtype == torch.bfloat16 and bool(fp8_choices()))
+        for check in kernel_checks_on(DEVICE, dtype, sizes, fp8=dtype == torch.bfloat16 and bool(fp8_choices()))
     )
 
 

@@ -50,7 +50,7 @@ def lone_rank(rank: int, workers: int) -> Iterator[None]:
         yield
 
 
-class _LinkOfAllRanks(ControlClient):
+class _ClientOfAllRanks(ControlClient):
     """Reports an empty part of each checkpoint for every absent rank, so that the driver commits it."""
 
     def __init__(self, attempt: Attempt) -> None:
@@ -74,7 +74,7 @@ class LoneRankLauncher(Launcher):
         return spec.workers.fewest
 
     def run(self, attempt: Attempt, all_finished: threading.Event) -> None:
-        with _LinkOfAllRanks(attempt) as control, lone_rank(0, attempt.workers):
+        with _ClientOfAllRanks(attempt) as control, lone_rank(0, attempt.workers):
             run_worker(attempt, DEVICE, control)
 
     def abort(self, reason: str | None) -> None:

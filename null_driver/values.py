@@ -82,7 +82,7 @@ def install() -> None:
 
     for name in ("item", "tolist", "cpu", "__bool__"):
         setattr(Tensor, name, _inventing(getattr(Tensor, name)))
-    dispatch._everyones_counts = _with_invented_routing(dispatch._everyones_counts)
+    dispatch._gather_expert_counts = _with_invented_routing(dispatch._gather_expert_counts)
     dist.all_gather_object = _on_nccl(_all_gather_object, dist.all_gather_object)
     dist.broadcast_object_list = _on_nccl(_broadcast_object_list, dist.broadcast_object_list)
     checks.TOLERANCES.update(dict.fromkeys(checks.TOLERANCES, math.inf))  # the start-up check runs, and cannot judge

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-Kind = Literal["product", "triton", "other", "collective", "wait"]
+Kind = Literal["matmul", "triton", "other", "collective", "sync"]
 
 _FP8, _ACCUMULATION = "FP8 casts and transposes", "Gradient accumulation"
 # By the start of a function's qualified name. The innermost caller that is listed decides.
@@ -95,7 +95,7 @@ class Ledger:
 
     def add_sync(self) -> None:
         """Record a host-device sync."""
-        self.entries.append(Entry("wait", calling_function(), self.current_part(), 0))
+        self.entries.append(Entry("sync", calling_function(), self.current_part(), 0))
 
     def take(self) -> list[Entry]:
         """Remove and give the entries since the last call."""

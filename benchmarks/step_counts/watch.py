@@ -101,7 +101,7 @@ class _Watch(TorchDispatchMode):
         elif not (operator.is_view or name in _LAUNCH_NOTHING or torch.Tag.inplace_view in operator.tags):
             outputs = list(_written(operator, args, kwargs)) or tensors_in(result)
             if any(tensor.is_cuda and tensor.numel() for tensor in outputs):
-                kind = "product" if name in _MATMULS else "other"
+                kind = "matmul" if name in _MATMULS else "other"
                 label = str(operator).removeprefix("aten.").removesuffix(".default")
                 self.ledger.entries.append(Entry(kind, label, part, _traffic(name, args, kwargs, outputs)))
         return result

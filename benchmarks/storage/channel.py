@@ -55,7 +55,7 @@ def many_ranks(run_dir: Path, ranks: int, silent: int, measured_s: float, timeou
     with (
         folder.writing() as events,
         Recorder(spec, folder, events, stall_detector, None) as recorder,
-        ControlServer("127.0.0.1", stall_detector, recorder.hear) as server,
+        ControlServer("127.0.0.1", stall_detector, recorder.handle_message) as server,
     ):
         attempt, must_hang = Attempt(spec, {}, RunFolder(run_dir), 1, ranks, server.address), context.Event()
         groups = [rank for rank in range(ranks) if rank != silent], [silent]

@@ -297,7 +297,7 @@ class Client:
         try:
             while True:
                 began_after = after
-                stream = despite_restarts(self, self._open_events, job_id, after)
+                stream = retry_while_unavailable(self, self._open_events, job_id, after)
                 has_begun = True
                 with closing(stream), suppress(httpx.TransportError):
                     for event in EventSource(stream).iter_sse():
@@ -309,7 +309,7 @@ class Client:
                     # Through a proxy, a stream whose server was killed can end as cleanly as a finished one.
                     if had_finished and after == began_after:
                         return
-                had_finished = despite_restarts(self, self.job, job_id)["state"] in FINISHED
+                had_finished = retry_while_unavailable(self, self.job, job_id)["state"] in FINISHED
                 if not had_finished:
                     time.sleep(_RECONNECT_EVERY_S)
         except ServiceError as error:
@@ -364,7 +364,7 @@ class Client:
             yield response
 
 
-def despite_restarts(client: Client, call: Callable[..., _Result], *arguments: Any) -> _Result:
+def retry_while_unavailable(client: Client, call: Callable[..., _Result], *arguments: Any) -> _Result:
     """Retry an idempotent call for up to five minutes, while the service is busy or restarting.
 
     A service that this client has never reached is not waited for, because its URL is more likely wrong.

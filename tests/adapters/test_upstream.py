@@ -50,6 +50,7 @@ PATCHES = [
         "self._batch_sampler = batch_sampler",
     ),
     ("ray_core.use_a_free_agent_port", "ray._private.worker", "ray._private.parameter.RayParams("),
+    ("ray_core.gcs_client", "ray.scripts.scripts", "gcs_client.drain_node("),
     ("ray_core.dead_parts", "ray._private.node", "def dead_processes("),
     ("ray_core.jobs_by_pid", "ray._private.state", '"StartTime"'),
     (

@@ -34,7 +34,7 @@ def _dropless_waits(spec, rank, passes):
     """A layer's sizes follow its routing, so the host has to read them, once."""
     own = spec.parallel.stages(spec.model, spec.moe, spec.batch.seq_length, MICRO_BATCHES, on_gpus=True)
     calls = passes * len(set().union(*own.of(_stage(spec, rank))) & set(spec.moe.layers(spec.model)))
-    return Counter({"_everyones_counts": calls})
+    return Counter({"_gather_expert_counts": calls})
 
 
 def assert_only_known_waits(found, spec, rank=0):
@@ -48,8 +48,8 @@ def assert_only_known_waits(found, spec, rank=0):
             step += _dropless_waits(spec, rank, MICRO_BATCHES * (2 if spec.model.recompute_granularity else 1))
     # The amax of delayed scaling moves to the device once, and the host learns that every scale is known.
     is_delayed = bool(spec.precision.fp8 and spec.precision.fp8_recipe == "delayed")
-    once = Counter({"TorchFp8.end_step": int(is_delayed), "TorchFp8.hand_out": int(is_delayed)})
+    once = Counter({"TorchFp8.end_step": int(is_delayed), "TorchFp8.publish_amax": int(is_delayed)})
 
     for part, known in {"step": step, "first_step": step + once, "validation": validation}.items():
-        waits = names(getattr(found, part), "wait")
+        waits = names(getattr(found, part), "sync")
         assert waits == known, f"{part}: new waits {dict(waits - known)}; gone {dict(known - waits)}"

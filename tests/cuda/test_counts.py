@@ -32,7 +32,7 @@ def test_an_operator_counts_what_it_reads_and_writes():
         x.copy_(row)
         dist.reduce_scatter_tensor(x[0], x.flatten())
     expected = [
-        ("product", "mm", 512 + 512 + 1024),
+        ("matmul", "mm", 512 + 512 + 1024),
         ("other", "add_.Tensor", 512 + 32 + 512),
         ("other", "copy_", 32 + 512),
         ("collective", "reduce_scatter_base", 512),
@@ -55,7 +55,7 @@ def test_a_steps_bytes_follow_from_the_models_sizes():
     # reads and writes the gradient in fp32. Of the gate and the way up, the second reads the input's gradient so far.
     tokens, width, inner = 2 * 4096, 2048, 6144
     one_mlp = 9 * (tokens * width + tokens * inner) + 3 * 6 * width * inner + 2 * inner + width + tokens * width
-    assert total(step, part="MLPs", kind="product") == 2 * one_mlp * spec.model.num_layers * MICRO_BATCHES
+    assert total(step, part="MLPs", kind="matmul") == 2 * one_mlp * spec.model.num_layers * MICRO_BATCHES
     assert not total(step, part="MLPs", name="add.Tensor")
     assert total(step, name="index_put_") == MICRO_BATCHES * tokens * (8 + 3 * 4 * width)
 
@@ -109,10 +109,10 @@ def test_nothing_outlasts_a_run_even_if_it_fails():
 
 def test_the_tables_sum_launches_and_bytes():
     step = [
-        *[Entry("product", "mm", "MLPs", 10**9)] * 2,
+        *[Entry("matmul", "mm", "MLPs", 10**9)] * 2,
         Entry("other", "add", "Norms", 3 * 10**9),
         Entry("collective", "allreduce", "Optimizer", 4 * 10**9),
-        Entry("wait", "step_record", "The rest", 0),
+        Entry("sync", "step_record", "The rest", 0),
     ]
     rows = device_counts.comparison({"both": step, "one": step[:1]}).splitlines()
     assert [row for row in rows if row and "---" not in row and "both" not in row] == [

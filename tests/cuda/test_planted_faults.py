@@ -122,7 +122,7 @@ WAITS = {
 )
 def test_a_wait_in_a_micro_batch_fails(fault, plant):
     found = run(SPEC, prepare=plant(fault))
-    assert names(found.step, "wait")[fault.__name__] == MICRO_BATCHES
+    assert names(found.step, "sync")[fault.__name__] == MICRO_BATCHES
     with pytest.raises(AssertionError, match=rf"new waits \{{'{fault.__name__}': 2\}}"):
         assert_only_known_waits(found, SPEC)
 

@@ -119,7 +119,7 @@ def test_a_job_stays_on_the_device_and_waits_only_where_it_must(job, rank, shows
 
 
 def test_under_autocast_a_weights_gradient_is_multiplied_in_half_precision():
-    products = names(run(spec_of(*GEMMA, AUTOCAST)).step, "product")
+    products = names(run(spec_of(*GEMMA, AUTOCAST)).step, "matmul")
     assert (products["addmm.dtype_out"] > 0, products["addmm.out"]) == (True, 0)
 
 
@@ -163,4 +163,4 @@ def test_the_start_up_check_differentiates_a_grouped_matmul_only_if_the_job_does
     with watching() as ledger:
         for _, measure in checks_for(DEVICE, spec_of(*job), 0):
             measure()
-    assert names(ledger.entries, "product")["_grouped_mm"] == (3 if has_backward else 1)
+    assert names(ledger.entries, "matmul")["_grouped_mm"] == (3 if has_backward else 1)

@@ -78,10 +78,10 @@ def test_a_long_record_is_tokenized_in_pieces_with_the_same_tokens(tmp_path, tex
     assert documents_in(source, f"data.tokenizer={tokenizer}") == [[*plain.encode(e).ids, 0] for e in ("7", whole)]
 
 
-@pytest.mark.parametrize(("of_a_model", "expected"), [(False, [A]), (True, [BOS, A])])
-def test_only_a_models_own_tokenizer_asks_for_a_beginning_token(letters, of_a_model, expected):
+@pytest.mark.parametrize(("is_pretrained", "expected"), [(False, [A]), (True, [BOS, A])])
+def test_only_a_models_own_tokenizer_asks_for_a_beginning_token(letters, is_pretrained, expected):
     loaded = load_tokenizer(str(letters))
-    rules = settled(TextRules(), loaded, of_a_model=of_a_model)
+    rules = settled(TextRules(), loaded, is_pretrained=is_pretrained)
     assert prompt_tokens(["a", "<s>a"], loaded, rules) == [expected, [BOS, A]]
 
 

@@ -114,7 +114,7 @@ def test_a_long_phase_switches_it_on_and_a_resume_off_again(tmp_path, text):
         ({"phases": [{"until_step": 2}, {"parallel": {"context": 2}}]}, "workers.count: 1 must be a multiple"),
         ({"phases": [{"parallel": {"tensor": 1}}]}, r"phases\[0\].parallel.tensor: .* only at the top level"),
         ({"parallel.interleave": 2}, "needs a pipeline"),
-        ({"parallel": {"pipeline": 2, "interleave": 2}, "workers.count": 2}, "each run needs a layer"),
+        ({"parallel": {"pipeline": 2, "interleave": 2}, "workers.count": 2}, "each model chunk needs a layer"),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused(text, keys, message):

@@ -60,7 +60,7 @@ def test_a_dead_or_frozen_worker_is_named_and_replaced(store, start, undisturbed
 @in_each_store
 def test_a_kill_during_a_save_leaves_the_older_checkpoint(store, start, undisturbed, monkeypatch):
     """The first part of step 10 to be reported ends both workers, and the other goes unheard."""
-    hear = Recorder.hear
+    hear = Recorder.handle_message
 
     def kill_at_the_first_part(recorder, kind, body):
         if (kind, body.get("step")) != ("saved", 10) or len(events(store, "start")) > 1:
@@ -68,11 +68,11 @@ def test_a_kill_during_a_save_leaves_the_older_checkpoint(store, start, undistur
         with suppress(psutil.NoSuchProcess):
             return worker(store, 0).kill()
 
-    monkeypatch.setattr(Recorder, "hear", kill_at_the_first_part)
+    monkeypatch.setattr(Recorder, "handle_message", kill_at_the_first_part)
     start().result()
     assert column(events(store, "start"), "step") == [0, 5]
     assert_undisturbed(store, undisturbed)
-    assert [(save.step, save.attempt) for save in RunFolder(store).saves()] == [(15, 2), (19, 2), (20, 2)]
+    assert [(save.step, save.attempt) for save in RunFolder(store).all_checkpoints()] == [(15, 2), (19, 2), (20, 2)]
 
 
 @in_each_store
@@ -121,7 +121,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(store, text, undisturbed, 
     (damaged,) = events(store, "damaged")
     assert (damaged["step"], damaged["reason"].startswith(f"{file.name} {reason}")) == (19, True)
     assert_undisturbed(store, undisturbed)
-    assert [save.attempt for save in folder.saves() if save.step == 19] == [1, folder.checkpoint(19).attempt]
+    assert [save.attempt for save in folder.all_checkpoints() if save.step == 19] == [1, folder.checkpoint(19).attempt]
 
 
 def test_harm_to_any_file_is_found(tmp_path, undisturbed):
@@ -159,7 +159,7 @@ def test_a_full_disk_is_explained_and_the_run_resumes_once_there_is_room(small_d
     with pytest.raises(RunFailed, match=r"disk is full .*make room, then resume"):
         run_job(folder.place, text, *DRILL)
     folder.checkpoint().verify()
-    assert (folder.checkpoint_steps(), len(folder.saves())) == ([5], 1)
+    assert (folder.checkpoint_steps(), len(folder.all_checkpoints())) == ([5], 1)
     assert column(events(folder.place, "end"), "outcome") == ["stopped", "failed"]
     filler.unlink()
     run_job(folder.place, text, *DRILL)

@@ -32,7 +32,7 @@ def watched(run_dir, workers, *overrides):
     with (
         folder.writing() as events,
         Recorder(spec, folder, events, stall_detector, None) as recorder,
-        ControlServer("127.0.0.1", stall_detector, recorder.hear) as server,
+        ControlServer("127.0.0.1", stall_detector, recorder.handle_message) as server,
     ):
         attempt = Attempt(spec, {}, folder, 1, workers, server.address)
         with Watchdog(attempt, server, recorder, DriverContext(LocalLauncher(), stopping, lambda: None)) as watchdog:

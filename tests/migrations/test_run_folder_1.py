@@ -26,7 +26,7 @@ from tests.support import (
     weights,
 )
 from tiercel.errors import Damaged, InputError
-from tiercel.runs import packing
+from tiercel.runs import compaction as packing
 from tiercel.runs.capacity import advise
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Origin
@@ -120,7 +120,7 @@ def test_a_job_that_the_first_release_was_killed_in_resumes_and_branches_into_th
 
     run_job(run_dir, text, *keys)
     assert_goes_on_alike(run_dir, calm)
-    assert (column(events(run_dir, "start"), "step")[1] >= 5, len(RunFolder(run_dir).saves())) == (True, 3)
+    assert (column(events(run_dir, "start"), "step")[1] >= 5, len(RunFolder(run_dir).all_checkpoints())) == (True, 3)
     assert "upgrade Tiercel" in tiercel("metrics", run_dir, env=env).stderr
     run_job(tmp_path / "branch", text, *keys, origin=Origin(str(calm), 15))
     assert_goes_on_alike(tmp_path / "branch", calm)

@@ -84,7 +84,7 @@ def test_a_nemo_config_becomes_a_spec_and_the_rest_is_listed(tmp_path):
 
 def test_what_is_missing_is_listed(tmp_path):
     (tmp_path / "nemo.yaml").write_text(CONFIG.replace('[0.25, /data/a, "0.75", /data/b]', "???"))
-    assert "still to mend: data.sources" in tiercel("import-nemo", tmp_path / "nemo.yaml").stderr
+    assert "still to fix: data.sources" in tiercel("import-nemo", tmp_path / "nemo.yaml").stderr
 
 
 def test_a_quoted_count_is_named_and_not_repeated_as_text():

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import document
 from tiercel.errors import SpecError
-from tiercel.plan.phases import rate_jumps
+from tiercel.plan.phases import lr_jump_warnings
 from tiercel.spec import changes
 from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
@@ -134,12 +134,12 @@ def test_a_learning_rate_that_a_change_makes_jump_is_warned_of_and_both_fixes_wo
     spec = parsed("[]", "optimizer.lr=1.0", "train.max_steps=100")
     longer = changed(spec, 100, {"train.max_steps": 10_000, "optimizer.lr": 2.0})
     assert rates(longer)[:100] == rates(spec)
-    (warning,) = rate_jumps(longer.phase_schedule)
+    (warning,) = lr_jump_warnings(longer.phase_schedule)
     assert "from 0.1 to 2 at step 101" in warning
     assert all(cure in warning for cure in ("warmup_from_step: 100", "lr: 0.1, warmup_steps: 0", "set warmup_steps"))
     for cure in ({"lr": 0.1, "warmup_steps": 0}, {"warmup_steps": 10}):
         cured = changed(spec, 100, {"train.max_steps": 10_000, "optimizer": {"warmup_from_step": 100, **cure}})
-        assert (list(rate_jumps(cured.phase_schedule)), cured.phase_schedule.learning_rate(101)) == (
+        assert (list(lr_jump_warnings(cured.phase_schedule)), cured.phase_schedule.learning_rate(101)) == (
             [],
             pytest.approx(0.1),
         )

@@ -15,7 +15,7 @@ from tiercel.plan.hardware import GPUS
 from tiercel.plan.layouts import as_arguments
 from tiercel.plan.measured import read_measurements
 from tiercel.plan.plan import make_plan
-from tiercel.plan.time_left import Clock, Timetable
+from tiercel.plan.time_left import SpeedAverage, StepCosts
 from tiercel.ray_cluster.capacity import Capacity
 
 LARGE = ("model={preset: griffin-7b, vocab_size: null}", "batch={seq_length: 4096, global_batch_size: 512}")
@@ -138,11 +138,11 @@ def test_a_measured_job_gives_its_own_time_back(tmp_path, text):
 def test_time_left_knows_of_the_ramp_and_of_a_longer_phase(text):
     keys = ("phases=[{until_step: 20}, {batch: {seq_length: 128}}]", "train.max_steps=30", "model.hidden_size=2048")
     spec = JobSpec.parse(document(text, *keys, "model.vocab_size=257", "batch.seq_length=64"))
-    timetable, clock, second_per_token = Timetable(spec, 1), Clock(), 0.01
+    step_costs, clock, second_per_token = StepCosts(spec, 1), SpeedAverage(), 0.01
     for step in range(1, 5):
         record = {"attempt": 1, "step": step, "time": 999 + second_per_token * spec.phase_schedule.after(step).tokens}
-        clock = clock.after(record, timetable)
+        clock = clock.after(record, step_costs)
     by_tokens = second_per_token * (spec.phase_schedule.end.tokens - spec.phase_schedule.after(4).tokens)
     by_steps = 26 * second_per_token * 4 * 64
-    assert 3 * by_steps < clock.seconds_left(timetable) <= by_tokens  # a large step spreads the update's cost
-    assert clock.after({"attempt": 2, "step": 3, "time": 5000}, timetable).seconds_left(timetable) is None
+    assert 3 * by_steps < clock.seconds_left(step_costs) <= by_tokens  # a large step spreads the update's cost
+    assert clock.after({"attempt": 2, "step": 3, "time": 5000}, step_costs).seconds_left(step_costs) is None

@@ -112,7 +112,7 @@ def test_a_short_job_that_skips_most_of_its_steps_fails(tmp_path, text):
 def test_the_job_reports_its_precision_and_back_end(straight):
     folder = RunFolder(straight("history"))
     assert folder.read_manifest().spec.precision.fp8_backend == "torch"
-    reported = next(folder.events.standing("start"))["precision"]
+    reported = next(folder.events.events_on_curve("start"))["precision"]
     assert reported == "bf16-mixed with FP8 (hybrid, delayed) through torch, emulated on the CPU"
 
 

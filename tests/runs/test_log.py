@@ -10,7 +10,8 @@ import pytest
 from tests.runs.histories import FACTORS, SPEC, begin, save, take_step
 from tests.support import column, record
 from tiercel.errors import InputError
-from tiercel.runs import packing, writer
+from tiercel.runs import compaction as packing
+from tiercel.runs import writer
 from tiercel.runs.branches import create_branch
 from tiercel.runs.capacity import advise
 from tiercel.runs.folder import RunFolder

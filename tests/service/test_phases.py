@@ -41,7 +41,7 @@ def test_a_resume_is_previewed_and_becomes_a_phase(api, text, paused):
 
     job = api.post(f"/jobs/{paused}/resume", json=body).json()
     assert (job["state"], job["spec"]["optimizer"]["lr"], job["warnings"]) == ("queued", 0.03, seen["warnings"])
-    assert "The rate jumps" in job["warnings"][0]
+    assert "The learning rate jumps" in job["warnings"][0]
     past, now = job["spec"]["phases"]
     assert (past["until_step"], past["optimizer"], now) == (7, {"lr": 3e-3, "lr_decay_steps": 12}, {})
 
@@ -93,7 +93,7 @@ def test_the_example_outlives_a_kill_in_each_phase_and_on_each_boundary(tmp_path
         run = service.command(
             "branch", job["id"], "--step", 40, "--set", "optimizer.lr=1e-3", "--set", "batch.global_batch_size=8"
         )
-        assert "The rate jumps from 0.003 to" in run.stderr, run.stderr
+        assert "The learning rate jumps from 0.003 to" in run.stderr, run.stderr
         service.wait_until(branch := service.client.job(run.stdout.strip()), lambda job: job["state"] == "succeeded")
         sizes = column(service.client.metrics(branch["id"]), "global_batch_size")
         assert sizes[39:] == [16, *[8] * 20, *[4] * 10]

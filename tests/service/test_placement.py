@@ -1,7 +1,7 @@
 from tiercel.ray_cluster.autoscaler import Reply
 from tiercel.ray_cluster.capacity import ANY_GPU, REFUSED, Answer, Capacity, Demand, Gang
 from tiercel.ray_cluster.monitor import Report
-from tiercel_service.cluster.external import PATIENCE_S, Growth
+from tiercel_service.cluster.external import SCALE_UP_TIMEOUT_S, Growth
 from tiercel_service.db.limits import Limit, Limits
 from tiercel_service.jobs.fairness import Claim
 from tiercel_service.jobs.lifecycle import State
@@ -101,7 +101,7 @@ def test_a_job_whose_nodes_never_come_keeps_asking_but_gives_up_the_idle_room():
     def at(seconds):
         return scaled(*jobs, nodes=[NODE], answers=growth.cluster_state(report, {cpus(6): 1}, seconds).answers)
 
-    assert at(0).start == at(PATIENCE_S).start == []
-    late = at(PATIENCE_S + 1)
+    assert at(0).start == at(SCALE_UP_TIMEOUT_S).start == []
+    late = at(SCALE_UP_TIMEOUT_S + 1)
     assert (late.start, late.ask) == (["small"], {cpus(6): 1})
     assert "no node has come in 5 minutes" in late.wait["big"]

@@ -11,6 +11,7 @@ import pytest
 
 from tests.service.helpers import submit
 from tests.support import column, run_job, wait_for
+from tiercel.checkpoints.format import new_reader_mark
 from tiercel.runs import branches as run_branches
 from tiercel.runs.folder import RunFolder
 from tiercel_service.api import branches, continuing, export, sweeps
@@ -92,3 +93,11 @@ def test_a_branch_that_races_a_delete_finds_no_job_and_leaves_nothing(api, paren
     monkeypatch.setattr(module, deleted_before, overtaken)
     assert api.post(f"/jobs/{parent.id}/branch").status_code == 404
     assert (api.get("/jobs").json()["jobs"], parent.folder.place.parent.files()) == ([], [])
+
+
+@on_sqlite
+@pytest.mark.slow
+def test_a_branch_copies_no_mark_that_another_reader_is_writing(api, parent):
+    checkpoint = parent.folder.checkpoint(1)
+    with new_reader_mark(checkpoint.folder, checkpoint.attempt)._draft(b""):
+        assert parent.folder.checkpoint(1).without_marks == checkpoint.without_marks

@@ -146,7 +146,7 @@ def test_a_diverged_run_stops_and_the_branch_that_it_names_recovers(tmp_path, te
     healthy = int(re.search(r"is that of step (\d+)", reason)[1])
     assert (events(run, "end")[-1]["reason"], healthy in RunFolder(run).checkpoint_steps()) == (reason, True)
 
-    if "lower the rate of phase" in reason:
+    if "lower the learning rate of phase" in reason:
         keys.append("phases=[]")
     spec = spec_file(tmp_path, text, *keys, f"train.max_steps={healthy + 60}")
     command = (

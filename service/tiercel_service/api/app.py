@@ -13,8 +13,8 @@ from fastapi.staticfiles import StaticFiles
 from sqlalchemy.exc import InternalError, OperationalError
 
 from tiercel.errors import InputError, Problem, SpecError, is_full
+from tiercel.spec.documents import lines_of
 from tiercel.spec.job import JobSpec
-from tiercel.spec.lines import lines_of
 from tiercel_service.api import branches, checkpoints, cluster, export, jobs, plans, progress, sweeps, tokens, users
 from tiercel_service.api.admission import new_slots
 from tiercel_service.api.context import Service, authenticate

@@ -79,13 +79,14 @@ class Service:
         roots: Roots,
         begun: JobSpec | None = None,
         *,
+        accepted: JobSpec | None = None,
         for_a_plan: bool = False,
         elsewhere: bool = False,
     ) -> JobSpec:
         """Validate a spec, with its relative paths starting at the first data root.
 
-        `begun` is the spec of the run that it continues. A plan needs no corpus yet, and may be for hardware
-        `elsewhere`.
+        `begun` is the spec of the run that it continues, and `accepted` that of a job which has not started. A plan
+        needs no corpus yet, and may be for hardware `elsewhere`.
         """
         anchor_paths(document, self.data_roots.folders[0])
         has_engine = True if elsewhere else None  # Transformer Engine; None: look on this machine
@@ -93,7 +94,9 @@ class Service:
             with self.database.reading() as session:
                 cluster_state, _ = published(session)
             has_engine = not cluster_state or cluster_state.has_engine
-        return validate_spec(document, roots, has_engine=has_engine, begun=begun, needs_corpus=not for_a_plan)
+        return validate_spec(
+            document, roots, has_engine=has_engine, begun=begun, accepted=accepted, needs_corpus=not for_a_plan
+        )
 
 
 async def _service(request: Request) -> Service:

@@ -74,7 +74,7 @@ def continuation(service: Service, caller: Caller, job: JobRow, overrides: dict[
     document = with_overrides(job.spec, overrides, step)
     if not folder.exists():
         earlier = JobSpec.restore(job.spec)
-        return Continuation(earlier, join(earlier, service.validate(document, roots), 0), 0, None)
+        return Continuation(earlier, join(earlier, service.validate(document, roots, accepted=earlier), 0), 0, None)
     manifest = folder.read_manifest()
     earlier = manifest.spec
     spec = service.validate(document, roots, earlier)

@@ -79,7 +79,7 @@ def _read_folder(name: str) -> _Run:
     validations: list[Mapping[str, Any]] = []
 
     def steps() -> Iterable[Trend]:
-        for record in events.standing("metrics"):
+        for record in events.events_on_curve("metrics"):
             if "val_loss" in record:
                 validations.append(record)
             yield Trend.of_step(record)

@@ -127,7 +127,7 @@ def prepare(
     rules = TextRules.parse(
         {"eod_token_id": eod_token_id, "add_bos": add_bos, "special_tokens": special_tokens or "tokens"}
     )
-    encoding = Encoding.of(loaded, settled(rules, loaded, of_a_model=False), reading)
+    encoding = Encoding.of(loaded, settled(rules, loaded, is_pretrained=False), reading)
     if output:
         with byte_progress(f"tokenizing {source}", sum(file.size for file in files)) as advance:
             index = tokenize_to(locate(output), files, encoding, advance, processes)

@@ -39,12 +39,12 @@ def follow(client: "Client", job: Job) -> Job:
     """Show a job's progress until it ends, and return its final state."""
     from tiercel.spec.job import JobSpec
     from tiercel_service.cli.progress import ProgressView
-    from tiercel_service.client import despite_restarts
+    from tiercel_service.client import retry_while_unavailable
 
     with ProgressView(JobSpec.restore(job["spec"])) as view:
         for event in client.events(job["id"]):
             view.show(event.kind, event.data)
-    return despite_restarts(client, client.job, job["id"])
+    return retry_while_unavailable(client, client.job, job["id"])
 
 
 def _exit_unless_succeeded(job: Job) -> None:
@@ -172,9 +172,9 @@ def status(job_id: JobOrSweep, as_json: AsJson = False) -> None:
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job's progress until it ends. Ctrl-C leaves the job running."""
     with connected() as client:
-        from tiercel_service.client import despite_restarts
+        from tiercel_service.client import retry_while_unavailable
 
-        job = follow(client, despite_restarts(client, client.job, job_id))
+        job = follow(client, retry_while_unavailable(client, client.job, job_id))
     _print_job(job, as_json)
     _exit_unless_succeeded(job)
 

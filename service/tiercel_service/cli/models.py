@@ -16,7 +16,6 @@ from tiercel_service.cli.common import AsJson, CommandFailed, one_line, print_ro
 from tiercel_service.cli.data import FormatOption, list_files
 
 if TYPE_CHECKING:
-    from tiercel.inference.described import Described
     from tiercel.inference.evaluation import Accuracy, Evaluation
     from tiercel.model.griffin import Griffin
 
@@ -37,11 +36,11 @@ def _absolute(tokenizer: str | None) -> str | None:
     return tokenizer and anchor_name(tokenizer, Path.cwd())
 
 
-def _load_model(model: str, step: int | None, tokenizer: str | None) -> tuple["Griffin", "Described"]:
+def _load_model(model: str, step: int | None, tokenizer: str | None) -> tuple["Griffin", "ModelInfo"]:
     """Load a model and its description. The model goes on a GPU, if there is one."""
     import torch
 
-    from tiercel.inference.described import describe
+    from tiercel.inference.model_info import describe
     from tiercel.model.loading import load_griffin
 
     folder = locate(model)
@@ -193,7 +192,7 @@ def generate(
     griffin, described = _load_model(run_folder_of(model), step, tokenizer)
     codec = described.require_tokenizer()
     rules = described.rules
-    eos_tokens = described.end_tokens
+    eos_tokens = described.eos_tokens
     vocabulary = max(codec.vocabulary, (rules.eod_token_id or 0) + 1)
     sample_tokens = partial(
         generation.generate, griffin, temperature=temperature, vocabulary=vocabulary, top_k=top_k, seed=seed
@@ -209,19 +208,19 @@ def generate(
     context = tokens[:] or eos_tokens[:1]  # an empty prompt starts after the end of a document
     sampled = islice(sample_tokens(context), max_tokens)
     tokens += takewhile(lambda token: token not in eos_tokens, sampled)
-    if rules.opening_token is not None:
+    if rules.added_bos_id is not None:
         tokens = tokens[1:]  # without BOS
     _print_generated(codec.decode(tokens))
 
 
 def _chat(
-    described: "Described",
+    described: "ModelInfo",
     sample_tokens: Callable[[list[int]], Iterator[int]],
     max_tokens: int,
     prompt: str,
     system: str | None,
 ) -> None:
-    from tiercel.inference.chatting import reply
+    from tiercel.inference.generation import reply
 
     described.chat_template()  # raises if there is none, before the user has typed anything
     messages = [] if system is None else [{"role": "system", "content": _valid_utf8(system)}]

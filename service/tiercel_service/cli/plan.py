@@ -215,6 +215,6 @@ def import_nemo(config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A
     try:
         JobSpec.parse(nemo.spec())
     except SpecError as error:
-        notes += [f"still to mend: {problem}" for problem in error.problems]
+        notes += [f"still to fix: {problem}" for problem in error.problems]
     for note in notes:
         print(one_line(note), file=sys.stderr)

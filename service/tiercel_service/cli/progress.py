@@ -9,7 +9,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from tiercel.plan.time_left import Clock, Timetable
+from tiercel.plan.time_left import SpeedAverage, StepCosts
 from tiercel.runs.events import GOES_ON
 from tiercel.spec.job import JobSpec
 from tiercel_service.cli.common import duration_in_words, one_line
@@ -65,8 +65,8 @@ class ProgressView:
     """Shows a job's events as they arrive. Use it as a context manager."""
 
     def __init__(self, spec: JobSpec) -> None:
-        self._timetable = cache(partial(Timetable, spec))  # by the number of workers
-        self._clock = Clock()
+        self._timetable = cache(partial(StepCosts, spec))  # by the number of workers
+        self._clock = SpeedAverage()
         self._console = _console()
         self._bar = Progress(
             BarColumn(bar_width=20),
@@ -123,9 +123,9 @@ class ProgressView:
                 self._print(f"back from step {data['from_step']} to the checkpoint of step {data['step']}")
 
     def _show_step(self, record: dict[str, Any]) -> None:
-        timetable = self._timetable(record["workers"])
-        self._clock = self._clock.after(record, timetable)
-        seconds = self._clock.seconds_left(timetable)
+        step_costs = self._timetable(record["workers"])
+        self._clock = self._clock.after(record, step_costs)
+        seconds = self._clock.seconds_left(step_costs)
         left = f"  {duration_in_words(seconds)} left" if seconds else ""
         self._bar.update(self._task, completed=record["step"], description=_summary(record) + left)
         is_due = self._bar.disable and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES

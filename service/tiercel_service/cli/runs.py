@@ -45,7 +45,7 @@ def metrics(
 
         folder = RunFolder(source)
         folder.read_manifest()  # raises if this is not a run folder, or is of a newer format
-        _print_metrics(folder.events.standing("metrics"), output)
+        _print_metrics(folder.events.events_on_curve("metrics"), output)
     else:
         with connected() as client:
             _print_metrics(client.metrics(source), output)

@@ -58,11 +58,11 @@ def _parse_grid(entries: list[str], folder: Path) -> dict[str, list[Any]]:
 
 
 def _wait_for(client: "Client", sweep: Sweep) -> Sweep:
-    from tiercel_service.client import despite_restarts
+    from tiercel_service.client import retry_while_unavailable
 
     while any(job["state"] not in FINISHED for job in sweep["jobs"]):
         time.sleep(_WATCH_EVERY_S)
-        sweep = despite_restarts(client, client.sweep, sweep["id"])
+        sweep = retry_while_unavailable(client, client.sweep, sweep["id"])
     return sweep
 
 

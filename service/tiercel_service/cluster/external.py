@@ -13,7 +13,7 @@ from tiercel_service.cluster.monitor import ClusterMonitor
 from tiercel_service.cluster.ray_jobs import RayJobs
 from tiercel_service.cluster.state import ClusterState
 
-PATIENCE_S = 300  # with no new node; after it a job still asks, but reserves no capacity against others
+SCALE_UP_TIMEOUT_S = 300  # with no new node; after it a job still asks, but reserves no capacity against others
 _GPU_ANSWER_TTL_S = 600
 
 
@@ -32,7 +32,7 @@ def find_ray_token() -> str | None:
 
 def _room(gang: Gang, nodes: list[dict[str, float]]) -> int:
     """Count how many of a gang's workers fit on the nodes."""
-    return sum(map(gang.fitting, nodes))
+    return sum(map(gang.workers_that_fit, nodes))
 
 
 def _size(nodes: list[dict[str, float]]) -> list[float]:
@@ -78,9 +78,9 @@ class Growth:
         self._waiting_since = {gang: since.get(gang, now) for gang in gangs if answers[gang].kind != "refused"}
         self._node_count = len(report.nodes)
         for gang, answer in answers.items():
-            if answer.is_promising and now - self._waiting_since[gang] > PATIENCE_S:
+            if answer.is_promising and now - self._waiting_since[gang] > SCALE_UP_TIMEOUT_S:
                 answers[gang] = Answer(
-                    "failing", f"{answer.detail}, and no node has come in {PATIENCE_S // 60} minutes"
+                    "failing", f"{answer.detail}, and no node has come in {SCALE_UP_TIMEOUT_S // 60} minutes"
                 )
         return answers
 

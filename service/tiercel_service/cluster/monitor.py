@@ -13,7 +13,7 @@ from typing import NamedTuple
 import httpx
 
 from tiercel.ray_cluster import monitor
-from tiercel.ray_cluster.autoscaler import ONLY_ASKS
+from tiercel.ray_cluster.autoscaler import REQUESTS_ONLY
 from tiercel.ray_cluster.capacity import Gang
 from tiercel_service.cluster.ray_jobs import Phase, RayJobs, Submission, last_line, python_command
 from tiercel_service.cluster.state import STARTING, ClusterUnusable
@@ -53,7 +53,7 @@ class ClusterMonitor:
             self._remove_old_monitors()
             name = self._prefix + secrets.token_hex(4)
             command = python_command("-m", monitor.__name__, monitor.as_argument(gangs))
-            self._jobs.submit(name, command, {}, **{ONLY_ASKS: "yes"})
+            self._jobs.submit(name, command, {}, **{REQUESTS_ONLY: "yes"})
             self._current = _MonitorJob(name, dict(gangs), time.monotonic())
         if not self._report:
             raise ClusterUnusable(self._problem)

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from sqlalchemy.orm import Session
 
-from tiercel.plan.time_left import Clock, Timetable
+from tiercel.plan.time_left import SpeedAverage, StepCosts
 from tiercel.runs.events import EventKind, Record
 from tiercel.spec.job import JobSpec
 from tiercel_service.db.limits import DAY_S, Used, charge
@@ -13,8 +13,8 @@ from tiercel_service.db.tables import JobRow
 
 
 @lru_cache(maxsize=256)
-def _timetable(spec: str, workers: int) -> Timetable:
-    return Timetable(JobSpec.restore(json.loads(spec)), workers)
+def _timetable(spec: str, workers: int) -> StepCosts:
+    return StepCosts(JobSpec.restore(json.loads(spec)), workers)
 
 
 class Meter:
@@ -22,9 +22,9 @@ class Meter:
 
     def __init__(self, job: JobRow) -> None:
         self._job = job
-        self._clock = Clock(*job.clock or ())
+        self._clock = SpeedAverage(*job.clock or ())
         self._by_day: dict[int, Used] = {}
-        self._timetable: Timetable | None = None
+        self._timetable: StepCosts | None = None
 
     def add(self, kind: EventKind, data: Record) -> None:
         """Count an event's worker-hours and tokens, and update the job's time left."""
@@ -35,21 +35,21 @@ class Meter:
         # The log of a branch begins with its parent's, and the clock stands until its own first attempt.
         is_own = data.get("attempt", 0) >= job.submission > 0
         if kind == "start" and is_own:
-            self._clock = Clock(data["attempt"])
+            self._clock = SpeedAverage(data["attempt"])
         is_inherited = job.parent and not (clock.attempt or is_own)
         if kind not in ("joined", "metrics", "end") or "time" not in data or is_inherited:
             return
         workers = data.get("workers", job.workers)
         seconds = max(0, data["time"] - clock.time) if clock.time and clock.attempt == data["attempt"] else None
         if kind == "metrics":
-            self._timetable = timetable = self._timetable or _timetable(json.dumps(job.spec), workers)
-            tokens = timetable.tokens(data["step"])
+            self._timetable = step_costs = self._timetable or _timetable(json.dumps(job.spec), workers)
+            tokens = step_costs.tokens(data["step"])
             seconds = tokens / data["tokens_per_second"] if seconds is None else seconds
-            self._clock = clock.after(data, timetable)
-            job.seconds_left = self._clock.seconds_left(timetable)
+            self._clock = clock.after(data, step_costs)
+            job.seconds_left = self._clock.seconds_left(step_costs)
             job.stepped_at = data["time"]
         else:
-            self._clock = Clock(data["attempt"], data["time"])
+            self._clock = SpeedAverage(data["attempt"], data["time"])
         hours = workers * (seconds or 0) / 3600
         day = int(data["time"] // DAY_S)
         so_far = self._by_day.get(day, Used(0, 0))

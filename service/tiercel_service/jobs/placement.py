@@ -39,14 +39,14 @@ class _Pool:
             self.take(demand, count)
 
     def room(self, demand: Demand) -> int:
-        return sum(map(demand.fitting, self._nodes))
+        return sum(map(demand.workers_that_fit, self._nodes))
 
     def holds(self, demand: Demand) -> bool:
         return self.room(demand) >= demand.fewest
 
     def take(self, demand: Demand, count: int) -> None:
         for node in self._nodes:
-            taken = min(count, demand.fitting(node))
+            taken = min(count, demand.workers_that_fit(node))
             for name, amount in demand.gang(1).each.items():
                 node[name] -= taken * amount
             count -= taken
@@ -177,7 +177,7 @@ class _Round:
         waiting = f"waiting for room for {demand.gang(demand.fewest)}"
         if answer and answer.is_promising:
             return f"{waiting}: {answer.detail}"
-        of_others = sum(map(demand.fitting, self._capacity.nodes)) - self._whole.room(demand)
+        of_others = sum(map(demand.workers_that_fit, self._capacity.nodes)) - self._whole.room(demand)
         has_fitted = self._capacity.room(demand) - of_others >= demand.fewest  # when the cluster was at its largest
         if self._whole.holds(demand) or (self._is_in_use and has_fitted and answer and answer.kind == "refused"):
             self._is_blocked = True

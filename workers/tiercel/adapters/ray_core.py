@@ -26,3 +26,10 @@ def jobs_by_pid(node_id: str) -> dict[int, str]:
     on_node = [actor for actor in actors().values() if actor["Address"]["NodeID"] == node_id]
     by_age = sorted(on_node, key=lambda actor: actor["StartTime"])  # an id that was used twice is the newer actor's
     return {actor["Pid"]: actor["JobID"] for actor in by_age}
+
+
+def gcs_client(address: str) -> Any:
+    """Connect to a head's GCS. No public interface can drain a node."""
+    from ray._raylet import GcsClient
+
+    return GcsClient(address=address)

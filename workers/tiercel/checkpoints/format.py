@@ -21,6 +21,7 @@ Record = dict[str, Any]
 _STEP_FOLDER = re.compile(r"step-(\d{8,})")
 _OF_AN_ATTEMPT = re.compile(r"\.?attempt-(\d{6,})[.-].*")
 _MARK = re.compile(r"(?:attempt-\d+\.)?(\w+)\.mark")
+_MARK_OR_DRAFT = re.compile(rf"{_MARK.pattern}|\..*\.partial")
 _INDEX_SUFFIX = ".index.json"
 _PARALLEL_READS = 8
 
@@ -141,8 +142,8 @@ class Checkpoint:
 
     @property
     def without_marks(self) -> list[File]:
-        """The checkpoint's files, other than its marks."""
-        return [file for file in self.files if not _MARK.fullmatch(file.place.name)]
+        """The checkpoint's files, without its marks and the hidden drafts of those that are being written."""
+        return [file for file in self.files if not _MARK_OR_DRAFT.fullmatch(file.place.name)]
 
     @property
     def old_pickles(self) -> tuple[Place, Place]:

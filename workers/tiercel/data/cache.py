@@ -93,7 +93,7 @@ def new_pair(cache: Place) -> Iterator[Draft]:
 
 
 @contextmanager
-def explaining_failure(source: str) -> Iterator[None]:
+def explain_cache_errors(source: str) -> Iterator[None]:
     """Turn a lasting OSError of the cache into an InputError that says what to do."""
     try:
         yield
@@ -272,7 +272,7 @@ def cached_tokens(
     """Open a source's tokens in the cache, first tokenizing the files that it lacks."""
     cache = cache_folder()
     whole = Task(files, encoding, cache)
-    with explaining_failure(source):
+    with explain_cache_errors(source):
         if index := whole.find_in_format_1():
             old = token_cache_1.read_entry(index)
             pair = _open_with_probes(index)

@@ -30,7 +30,7 @@ def named_tokens(tokenizer: Tokenizer, rules: TextRules, settings: Mapping[str, 
     """Give the special tokens by their roles, such as `eos_token`, as a chat template and an export name them."""
     added = tokenizer.added_tokens()
     named = {key: value for key, value in settings.items() if key.endswith("_token") and value in added.values()}
-    own = {"eos_token": rules.eod_token_id, "bos_token": rules.opening_token}
+    own = {"eos_token": rules.eod_token_id, "bos_token": rules.added_bos_id}
     return named | {key: added[token] for key, token in own.items() if token in added}
 
 
@@ -42,7 +42,7 @@ class ChatTemplate(NamedTuple):
     special: list[str]  # the spellings of the tokenizer's added tokens
 
     @classmethod
-    def among(cls, settings: Mapping[str, Any], tokenizer: Tokenizer, rules: TextRules) -> Self | None:
+    def from_settings(cls, settings: Mapping[str, Any], tokenizer: Tokenizer, rules: TextRules) -> Self | None:
         """Build the default template among the keys of a tokenizer_config.json, or give None if there is none."""
         source = settings.get("chat_template")
         if isinstance(source, list):

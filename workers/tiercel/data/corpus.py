@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tiercel.data.mixing import Mix, Sized, mixes, positions_of
+from tiercel.data.mixing import Mix, SizedSource, mixes, positions_of
 from tiercel.data.order import shuffled
 from tiercel.data.split import Split
 from tiercel.data.streams import Dataset, PackedStream, Part, Sample, Stream, TokenStream
@@ -44,7 +44,7 @@ class Samples(Dataset):
     def origin(self, consumed: int) -> Origin:
         """Find the source, epoch and index of the sample that follows `consumed` earlier ones."""
         source, drawn = self.mix.locate(self.skips.position(consumed))
-        cursor = self.mix.lanes[source]
+        cursor = self.mix.cursors[source]
         index = shuffled(drawn, cursor.size, self.spec.seed, cursor.key) if self.shuffle else drawn % cursor.size
         return Origin(source, drawn // cursor.size, index)
 
@@ -93,9 +93,12 @@ class DataSchedule:
     def mixes(self, phases: int | None = None) -> list[Mix]:
         """Give the mix of each phase, or of only the first `phases`."""
 
-        def sizes(phase: Phase) -> list[Sized]:
+        def sizes(phase: Phase) -> list[SizedSource]:
             sources = self.sources(phase, "sources")
-            return [Sized.of(each.content, each.tokens, _packing(each, phase), each.document_count) for each in sources]
+            return [
+                SizedSource.of(each.content, each.tokens, _packing(each, phase), each.document_count)
+                for each in sources
+            ]
 
         return mixes(self.phase_schedule.phases[:phases], sizes, self.phase_schedule.held_out_fraction)
 
@@ -120,7 +123,7 @@ class DataSchedule:
                             f"{path} leaves no sample: of its {packing.records} records, {packing.too_long} have more "
                             f"than {length} + 1 tokens{rest}; raise batch.seq_length, or add records",
                         )
-                elif source.tokens <= length or (role == "sources" and not mix.lanes[index].size):
+                elif source.tokens <= length or (role == "sources" and not mix.cursors[index].size):
                     after = " after validation takes its share" if source.tokens > length else ""
                     yield Problem(
                         key,
@@ -129,7 +132,7 @@ class DataSchedule:
                     )
 
     def _nothing_held_out(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
-        holds_out = any(cursor.split.held_out for cursor in mix.lanes)
+        holds_out = any(cursor.split.held_out for cursor in mix.cursors)
         if phase.spec.train.val_every and not (phase.spec.data.validation or holds_out):
             fix = "raise batch.seq_length, or name data.validation"
             yield Problem(phase.path("data", "sources"), f"every held-out record is too long for a sample; {fix}")
@@ -137,7 +140,7 @@ class DataSchedule:
     def _second_epoch(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
         if phase.spec.batch.dataloader_type != "single":
             return
-        for index, cursor in enumerate(mix.lanes):
+        for index, cursor in enumerate(mix.cursors):
             needed = mix.drawn_from(index, positions_of(phase).stop)
             if needed > cursor.size:
                 yield Problem(
@@ -157,7 +160,7 @@ class Corpus:
         mix = self._data_schedule.mixes(phase.place + 1)[-1]
         parts = [
             Part(self._open(source), cursor.split, phase.spec.batch.seq_length, is_held_out=False)
-            for source, cursor in zip(self.sources, mix.lanes, strict=True)
+            for source, cursor in zip(self.sources, mix.cursors, strict=True)
         ]
         skips = Skips(spec.data.skip_samples)
         self.train = Samples(parts, mix, skips, phase.end.samples, phase.spec, phase.spec.data.shuffle)

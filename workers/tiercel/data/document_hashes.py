@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.data.cache import SETTLED_AFTER_S, Progress, cache_folder, digest_of, explaining_failure, no_progress
+from tiercel.data.cache import SETTLED_AFTER_S, Progress, cache_folder, digest_of, explain_cache_errors, no_progress
 from tiercel.data.token_files import TokenFile
 from tiercel.storage import Place
 
@@ -94,7 +94,7 @@ class DocumentHashes(NamedTuple):
         """Find the hashes of a source's token files in the cache, and compute those that are missing."""
         files = [file for file in files if file.size]
         cache = cache_folder()
-        with explaining_failure(source):
+        with explain_cache_errors(source):
             found = dict(zip(files, cache.each(lambda file: _find(file, dtype), files), strict=True))
             missing = [file for file in files if not found[file]]
             if missing:

@@ -21,14 +21,14 @@ RulesT = TypeVar("RulesT", bound=TextRules)
 _LONGEST_AT_ONCE = 16 * CHUNK_CHARACTERS  # a tokenizer takes about a hundred bytes for each character of a text
 
 
-def settled(rules: RulesT, tokenizer: Tokenizer, *, of_a_model: bool) -> RulesT:
+def settled(rules: RulesT, tokenizer: Tokenizer, *, is_pretrained: bool) -> RulesT:
     """Fill in the BOS and EOS keys that the rules leave to the tokenizer.
 
-    `add_bos: auto` follows the tokenizer only if that is a pretrained model's, which `of_a_model` says.
+    `add_bos: auto` follows the tokenizer only if that is a pretrained model's, which `is_pretrained` says.
     """
     bos, add_bos = rules.bos_token_id, rules.add_bos
     if add_bos == "auto":
-        add_bos = bos is not None or (of_a_model and tokenizer.adds_beginning())
+        add_bos = bos is not None or (is_pretrained and tokenizer.adds_bos())
     if add_bos and bos is None:
         bos = tokenizer.beginning()
         if bos is None:
@@ -69,7 +69,7 @@ class Encoding:
             raise InputError("the tokenizer names no token that ends a document; set data.eod_token_id")
         if reading.kind == "chat" and not template:
             raise InputError("the tokenizer came without a chat template; name a Jinja file in data.chat_template")
-        return cls(tokenizer_for_rules(rules, tokenizer), rules.eod_token_id, rules.opening_token, reading, template)
+        return cls(tokenizer_for_rules(rules, tokenizer), rules.eod_token_id, rules.added_bos_id, reading, template)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -162,7 +162,7 @@ def prompt_tokens(prompts: Sequence[str], tokenizer: Tokenizer, rules: TextRules
     """Tokenize prompts as the beginnings of documents: with BOS if the rules add one, and without EOS."""
     tokens, lengths = tokenizer_for_rules(rules, tokenizer).encode(prompts)
     encoded = [part.tolist() for part in np.split(tokens, np.cumsum(lengths[:-1], dtype=int))]
-    bos = rules.opening_token
+    bos = rules.added_bos_id
     if bos is None:
         return encoded
     return [ids if ids[:1] == [bos] else [bos, *ids] for ids in encoded]

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercel.data import overlap
-from tiercel.data.cache import Progress, cache_folder, digest_of, explaining_failure, new_pair, no_progress
+from tiercel.data.cache import Progress, cache_folder, digest_of, explain_cache_errors, new_pair, no_progress
 from tiercel.data.corpus import Corpus, DataSchedule
 from tiercel.data.document_hashes import HASH_TYPE, Hashes
 from tiercel.data.order import Blend
@@ -55,7 +55,9 @@ def drawn_from(data_schedule: DataSchedule, phase: Phase) -> str:
     """Hash what decides a phase's held-out set. Phases with the same hash share one."""
     spec = phase.spec
     contents = [source.content for source in data_schedule.sources(phase, _role(phase))]
-    splits = None if spec.data.validation else [lane.split for lane in data_schedule.mixes(phase.place + 1)[-1].lanes]
+    splits = (
+        None if spec.data.validation else [cursor.split for cursor in data_schedule.mixes(phase.place + 1)[-1].cursors]
+    )
     settings = spec.batch.seq_length, spec.data.reset_at_documents, spec.train.val_samples, spec.data.spreads_held_out
     return digest_of(contents, splits, settings)
 
@@ -200,7 +202,7 @@ def draw(spec: JobSpec, data: PreparedData, phase: Phase, progress: Progress = n
     trained = [(each.prepared.content, each.prepared.digest) for each in overlap.training_sources(spec, data)]
     own = [source.digest for source in data_schedule.sources(phase, _role(phase))]
     entry = cache_folder() / "held-out" / f"{digest_of(_FORMAT, origin, own, trained, spec.model.vocabulary)}.json"
-    with explaining_failure("the held-out set"):
+    with explain_cache_errors("the held-out set"):
         if not entry.has_appeared():
             with new_pair(cache_folder()) as draft:
                 draft.publish(entry, [_Drawing(spec, data, phase, progress).write(draft.idx)])

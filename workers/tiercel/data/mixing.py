@@ -12,7 +12,7 @@ from tiercel.spec.data import Skips
 from tiercel.spec.phase_schedule import Phase
 
 
-class Sized(NamedTuple):
+class SizedSource(NamedTuple):
     """What the data schedule needs to know of a source: its identity and its size."""
 
     content: Hashable  # equal for the same tokens
@@ -21,7 +21,7 @@ class Sized(NamedTuple):
     documents: int = 1  # they decide only where the held-out blocks lie, and not how many samples there are
 
     @classmethod
-    def of(cls, content: Hashable, tokens: int, packing: Packing | None, documents: int = 1) -> "Sized":
+    def of(cls, content: Hashable, tokens: int, packing: Packing | None, documents: int = 1) -> "SizedSource":
         """Describe a source of text, or with `packing` a source of records."""
         return cls(content, tokens, packing and (packing.samples, packing.held_out), documents)
 
@@ -38,7 +38,7 @@ class SourceCursor(NamedTuple):
 class Mix(NamedTuple):
     """A blend of sources from some position on. Consecutive phases with equal sources, weights and length share one."""
 
-    lanes: list[SourceCursor]
+    cursors: list[SourceCursor]
     shares: list[Fraction]
     blend: Blend
     first_position: int
@@ -47,11 +47,11 @@ class Mix(NamedTuple):
     def locate(self, position: int) -> tuple[int, int]:
         """Give the source that fills a position, and how many samples it has given before."""
         source, drawn = self.blend.locate(position - self.first_position)
-        return source, self.lanes[source].drawn + drawn
+        return source, self.cursors[source].drawn + drawn
 
     def drawn_from(self, source: int, end: int) -> int:
         """Count the samples that a source has given in all positions before `end`, skipped ones included."""
-        return self.lanes[source].drawn + self.blend.drawn_from(source, end - self.first_position)
+        return self.cursors[source].drawn + self.blend.drawn_from(source, end - self.first_position)
 
 
 def positions_of(phase: Phase) -> range:
@@ -60,7 +60,7 @@ def positions_of(phase: Phase) -> range:
     return range(*(skips.position(count - 1) + 1 if count else 0 for count in (phase.start.samples, phase.end.samples)))
 
 
-def _split_text(source: Sized, length: int, fraction: float, first: Split | None, *, spread: bool) -> Split:
+def _split_text(source: SizedSource, length: int, fraction: float, first: Split | None, *, spread: bool) -> Split:
     """Split a text into training and held-out parts. `first` is an earlier phase's split, perhaps at another length."""
     total = max(0, source.tokens - 1) // length
     if first is None or not fraction:
@@ -73,7 +73,7 @@ def _split_text(source: Sized, length: int, fraction: float, first: Split | None
     return Split(trained, total - first_held_out, length, gap=first_held_out - trained)
 
 
-def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[Sized]], held_out: float) -> list[Mix]:
+def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[SizedSource]], held_out: float) -> list[Mix]:
     """Give each phase's mix, which depends only on that phase and the earlier ones."""
     cursors: dict[Hashable, SourceCursor] = {}
     first_splits: dict[Hashable, Split] = {}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.data.cache import cache_folder, digest_of, explaining_failure, new_pair
+from tiercel.data.cache import cache_folder, digest_of, explain_cache_errors, new_pair
 from tiercel.data.records import RECORD_TYPE
 from tiercel.data.split import Split
 from tiercel.data.token_files import TokenFile, TokenWriter
@@ -143,7 +143,7 @@ def find_packing(fingerprint: str, seq_length: int, held_out: HoldOut) -> Packin
 
 def packed(name: str, source: PreparedSource, seq_length: int, held_out: HoldOut) -> Packing:
     """Give a source's packing from the token cache, and make it first if it is missing."""
-    with explaining_failure(name):
+    with explain_cache_errors(name):
         while not (found := find_packing(source.fingerprint, seq_length, held_out)):
             with new_pair(cache_folder()) as draft:
                 counts = _write(draft.idx, source.opened, seq_length, held_out)

@@ -60,7 +60,7 @@ def find_tokenizer(spec: JobSpec, resumed: RunFolder | None = None) -> Tokenizer
     name = spec.data.tokenizer
     stored = resumed.read_manifest().spec.data if resumed else None
     if name is None:
-        begun = spec.model_copy(update={"data": spec.data.as_in(stored)}) if stored else spec
+        begun = spec.model_copy(update={"data": spec.data.with_defaults_from(stored)}) if stored else spec
         return Tokenizer() if (stored and stored.tokenizer == "bytes") or _has_text(begun) else None
     try:
         if resumed and stored and name == stored.tokenizer and _needs_the_copy(name):
@@ -99,12 +99,12 @@ def require_runs_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, stored: M
 def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, begun: JobSpec | None = None) -> JobSpec:
     """Fill in the vocabulary size, BOS, EOS and the edition, from the tokenizer or from the run that has `begun`."""
     raw = spec.model_dump()
-    data = spec.data.as_in(begun.data) if begun else spec.data
+    data = spec.data.with_defaults_from(begun.data) if begun else spec.data
     size = spec.model.vocab_size
     if spec.model.preset and not size and (begun or not tokenizer):
         size = raw["model"]["vocab_size"] = (begun or spec).model.vocabulary
     if tokenizer:
-        data = settled(data, tokenizer, of_a_model=bool(spec.model.init_from))
+        data = settled(data, tokenizer, is_pretrained=bool(spec.model.init_from))
         needed = max(tokenizer.vocabulary, (data.eod_token_id or 0) + 1, (data.bos_token_id or 0) + 1)
         if size and size < needed:
             fix = "name its own tokenizer" if spec.model.init_from else "raise it, or leave it null"

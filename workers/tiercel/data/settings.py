@@ -18,7 +18,7 @@ Settings = dict[str, Any]
 NO_SETTINGS: Settings = {"tokenizer": {}, "generation": {}}  # of a run of 0.1.0, which stored none
 
 
-def first_settings(spec: JobSpec, tokenizer: Tokenizer | None) -> Settings:
+def initial_settings(spec: JobSpec, tokenizer: Tokenizer | None) -> Settings:
     """Collect a new run's settings from its tokenizer, its `init_from` model and its chat templates."""
     own = tokenizer.settings() if tokenizer else {}
     generation = {}
@@ -62,6 +62,6 @@ def encoding_of(spec: JobSpec, reading: Reading, tokenizer: Tokenizer | None, ke
     """Build the encoding of one source. `kept` is the run's stored settings, or None for a new run."""
     template = None
     if tokenizer and reading.kind == "chat":
-        settings = tokenizer_settings(kept or first_settings(spec, tokenizer), reading.template)
-        template = ChatTemplate.among(settings, tokenizer, spec.data)
+        settings = tokenizer_settings(kept or initial_settings(spec, tokenizer), reading.template)
+        template = ChatTemplate.from_settings(settings, tokenizer, spec.data)
     return Encoding.of(tokenizer, spec.data, reading, template)

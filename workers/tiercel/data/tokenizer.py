@@ -73,7 +73,7 @@ class Tokenizer:
         sizes = np.zeros(vocabulary, np.int32)
         known = self._bytes_by_token()
         sizes[list(known)] = list(known.values())
-        sizes[[token for token in (rules.eod_token_id, rules.opening_token) if token is not None]] = 0
+        sizes[[token for token in (rules.eod_token_id, rules.added_bos_id) if token is not None]] = 0
         return sizes
 
     def _bytes_by_token(self) -> dict[int, int]:
@@ -102,7 +102,7 @@ class Tokenizer:
                 return f"id {number} is {token!r} in the model's own, and {found} in this one"
         return None
 
-    def adds_beginning(self) -> bool:
+    def adds_bos(self) -> bool:
         """Tell whether transformers would add a BOS token with this tokenizer."""
         return False
 
@@ -210,7 +210,7 @@ class JsonTokenizer(Tokenizer):
         encoded = self._inner.encode("a")
         return encoded.ids[0] if len(encoded) > 1 and encoded.sequence_ids[0] is None else None
 
-    def adds_beginning(self) -> bool:
+    def adds_bos(self) -> bool:
         asked = _settings_in(self._sibling("tokenizer_config.json")).get("add_bos_token")
         return asked is True or self._post_processor_bos() is not None
 

@@ -54,7 +54,7 @@ def run_schedule(
     config.no_sync_func, config.finalize_model_grads_func = data_parallel.no_sync, finish_grad_sync
     if is_interleaved:
         config.virtual_pipeline_model_parallel_size = stages.interleave
-        config.microbatch_group_size_per_vp_stage = stages.turn(micro_batches)
+        config.microbatch_group_size_per_vp_stage = stages.microbatch_group_size(micro_batches)
         config.overlap_p2p_comm, config.batch_p2p_comm = True, False  # a batch would mix up two stages' directions
     chunks = [_ModelChunk(model, config, number) for number in range(stages.interleave)]
     schedule = get_forward_backward_func(stages.stages, stages.interleave if is_interleaved else None)

@@ -67,7 +67,7 @@ def inventory() -> dict[str, str]:
     }
 
 
-def checks_of_kernels(
+def kernel_checks_on(
     device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False
 ) -> Iterator[Check]:
     """Yield a check of each kernel against its reference, on one device and in one dtype."""
@@ -83,7 +83,7 @@ def run_checks() -> Iterator[Finding]:
         yield Finding("Transformer Engine loads", str(gpus[0]), "FP8", not error, error or "it does")
     for device, dtype in product(gpus or [torch.device("cpu")], MODES):
         has_fp8 = dtype == torch.bfloat16 and bool(fp8_choices())
-        yield from map(Check.examine, checks_of_kernels(device, dtype, fp8=has_fp8))
+        yield from map(Check.run, kernel_checks_on(device, dtype, fp8=has_fp8))
     training = TrainingChecks("gpu" if gpus else "cpu", workers=2 if len(gpus) > 1 else 1)
     checks = [training.resume(mode) for mode in MODES.values()]
     if gpus:  # where jobs compile unless they say otherwise
@@ -92,4 +92,4 @@ def run_checks() -> Iterator[Finding]:
         checks.append(TrainingChecks("gpu", workers=len(gpus)).resume("bf16-mixed"))
     for backend, recipe in fp8_choices():
         checks += training.fp8(backend, recipe)
-    yield from map(Check.examine, checks)
+    yield from map(Check.run, checks)

@@ -26,7 +26,7 @@ class Check(NamedTuple):
     measure: Callable[[], float]  # gives the error
     limit: float
 
-    def examine(self) -> Finding:
+    def run(self) -> Finding:
         """Run the check. An exception becomes a failed finding."""
         try:
             error = self.measure()

@@ -231,7 +231,7 @@ class Attempts:
         rewind = self._begin(summary, workers)
         recorder = Recorder(spec, self._folder, self._events, stall_detector, rewind)
         error = None
-        with recorder, ControlServer(launcher.host, stall_detector, recorder.hear) as server:
+        with recorder, ControlServer(launcher.host, stall_detector, recorder.handle_message) as server:
             attempt = Attempt(
                 spec,
                 data,
@@ -278,7 +278,7 @@ class Attempts:
         else:
             command = f"tiercel train SPEC --run-dir NEW_RUN_DIR --from {shlex.quote(f'{self._folder}@{step}')}"
         if not self._job_id and keys.keys() & following.entry.optimizer.keys():  # the phase's own keys override --set
-            fix = f"lower the rate of phase {following.label} in the spec, and go on from it with"
+            fix = f"lower the learning rate of phase {following.label} in the spec, and go on from it with"
         else:
             fix = "go on from it with"
             command += "".join(f" --set optimizer.{key}={value}" for key, value in keys.items())

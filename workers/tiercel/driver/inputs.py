@@ -19,7 +19,7 @@ from tiercel.data.preparation import (
     require_runs_tokenizer,
     with_tokenizer,
 )
-from tiercel.data.settings import Settings, first_settings, with_templates
+from tiercel.data.settings import Settings, initial_settings, with_templates
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.data.validation import check_new_sources, duplicates_notes, held_out_sets, read_tasks
 from tiercel.errors import InputError, KeyPath, Problem, SpecError, problem
@@ -163,7 +163,7 @@ def gather_inputs(
         stored, step = None, 0
         tokenizer = find_tokenizer(spec)
         spec = with_tokenizer(spec, tokenizer)
-        settings = first_settings(spec, tokenizer)
+        settings = initial_settings(spec, tokenizer)
         past = {}
     _check_tasks(spec, tokenizer, step)
     fingerprints = _fingerprints(spec, step, stored, is_branch=not folder.exists())

@@ -48,7 +48,7 @@ class Recorder:
         error = self._events.error
         return as_failure(error) if error else self._failure
 
-    def hear(self, kind: str, body: Record) -> None:
+    def handle_message(self, kind: str, body: Record) -> None:
         """Handle one message from the control channel. A checkpoint is committed once every rank has reported it."""
         match kind:
             case "event":

@@ -102,7 +102,7 @@ class Watchdog:
         elif self._placement_timeout_s is not None and now - self._waiting_since > self._placement_timeout_s:
             self._stop(f"it gave up {waiting}")
         elif waiting != self._reported_wait:
-            self._recorder.hear("event", {"event": "waiting", "data": {"reason": waiting}})
+            self._recorder.handle_message("event", {"event": "waiting", "data": {"reason": waiting}})
             self._reported_wait = waiting
         self.resize = self._reason_to_resize(now, held=0 if waiting else self._attempt.workers)
 

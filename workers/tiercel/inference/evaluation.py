@@ -20,7 +20,7 @@ from tiercel.data.tasks import read_task
 from tiercel.data.token_files import TokenFile
 from tiercel.data.validation import held_out_samples
 from tiercel.errors import InputError
-from tiercel.inference.described import Described
+from tiercel.inference.model_info import ModelInfo
 from tiercel.model.griffin import Griffin
 from tiercel.resolving.sources import is_tokenized, source_files
 from tiercel.runs.folder import RunFolder
@@ -54,7 +54,7 @@ class Accuracy(NamedTuple):
 
 @torch.no_grad()
 def _sums(
-    griffin: Griffin, described: Described, samples: Iterator[Sample], buckets: int, advance: Callable[[int], None]
+    griffin: Griffin, described: ModelInfo, samples: Iterator[Sample], buckets: int, advance: Callable[[int], None]
 ) -> Tensor:
     """Run the samples through the model, and give the sums of `Scores`, [buckets, 4]."""
     tokenizer = described.tokenizer
@@ -69,7 +69,7 @@ def _sums(
     return scores.sums.cpu()
 
 
-def _open(described: Described, source: str, reading: Reading, progress: Progress) -> tuple[Stream, int]:
+def _open(described: ModelInfo, source: str, reading: Reading, progress: Progress) -> tuple[Stream, int]:
     """Open a source, tokenizing it if need be. Also give the number of records that are too long for a sample."""
     files = source_files(source, reading)
     if is_tokenized(files):
@@ -89,7 +89,7 @@ def _open(described: Described, source: str, reading: Reading, progress: Progres
 
 
 def evaluate(
-    griffin: Griffin, described: Described, source: str, reading: Reading, max_tokens: int | None, progress: Progress
+    griffin: Griffin, described: ModelInfo, source: str, reading: Reading, max_tokens: int | None, progress: Progress
 ) -> Evaluation:
     """Evaluate a model on a source, or on its first `max_tokens` predicted tokens.
 
@@ -125,7 +125,7 @@ def _evaluation(source: str, sums: Tensor, too_long: int = 0) -> Evaluation:
 
 
 def evaluate_held_out(
-    griffin: Griffin, described: Described, run: RunFolder, step: int | None, progress: Progress
+    griffin: Griffin, described: ModelInfo, run: RunFolder, step: int | None, progress: Progress
 ) -> list[Evaluation]:
     """Repeat a run's validation of that step. The first result is its `val_loss`, and any others are by source."""
     manifest = run.read_manifest()
@@ -153,7 +153,7 @@ def evaluate_held_out(
     return found
 
 
-def score_task(griffin: Griffin, described: Described, path: str, progress: Progress) -> Accuracy:
+def score_task(griffin: Griffin, described: ModelInfo, path: str, progress: Progress) -> Accuracy:
     """Score a model on the multiple-choice task in a file."""
     task = read_task(path, described.require_tokenizer(), described.rules, described.seq_length)
     with progress(f"scoring {path}", len(task) * task.seq_length) as advance:

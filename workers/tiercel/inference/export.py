@@ -16,7 +16,7 @@ from tiercel.checkpoints.manager import open_checkpoint
 from tiercel.checkpoints.tensors import CheckpointReader
 from tiercel.errors import InputError, RunFailed
 from tiercel.inference import export_metadata as metadata
-from tiercel.inference.described import Described, describe
+from tiercel.inference.model_info import ModelInfo, describe
 from tiercel.model.loading import load_griffin
 from tiercel.model.weights import kind_of_tensor, tensor_name
 from tiercel.resolving.pretrained import EXPORT_FILE, INDEX_FILE, read_pretrained
@@ -171,7 +171,7 @@ def export(
 def _export(
     stored: CheckpointReader,
     step: int,
-    described: Described,
+    described: ModelInfo,
     run: RunFolder,
     out: Place,
     *,

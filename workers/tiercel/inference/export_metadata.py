@@ -11,7 +11,7 @@ from tokenizers import processors
 
 from tiercel.data.chat import named_tokens
 from tiercel.data.encoding import tokenizer_for_rules
-from tiercel.inference.described import Described
+from tiercel.inference.model_info import ModelInfo
 from tiercel.model.griffin import embedding_scale
 from tiercel.resolving.pretrained import EXPORT_FILE, EXPORT_FORMAT, FIXED_CONFIG, GENERATION_FILE, description
 from tiercel.runs.folder import RunFolder
@@ -32,7 +32,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def write_metadata(
-    described: Described, run: RunFolder, step: int, config: dict[str, Any] | None, folder: Path
+    described: ModelInfo, run: RunFolder, step: int, config: dict[str, Any] | None, folder: Path
 ) -> None:
     """Write all of an export but its weights. `config` is for config.json, or None if transformers cannot load it."""
     tokenizer = described.tokenizer
@@ -144,11 +144,11 @@ def _moe_config(model: ModelSpec, moe: MoESpec) -> dict[str, Any]:
 # ----- The tokenizer, with which transformers must make the ids that the model was trained on
 
 
-def _tokenizer_json(described: Described) -> str:
+def _tokenizer_json(described: ModelInfo) -> str:
     """Give the text of tokenizer.json. Its post-processor adds only BOS, and only if training did."""
     tokenizer = described.require_tokenizer()
     built = tokenizer_for_rules(described.rules, tokenizer).build()
-    bos = described.rules.opening_token
+    bos = described.rules.added_bos_id
     prefix: list[str] = []
     special_tokens: list[dict[str, Any]] = []
     if bos is not None:
@@ -160,7 +160,7 @@ def _tokenizer_json(described: Described) -> str:
     return built.to_str()
 
 
-def _tokenizer_config(described: Described) -> dict[str, Any]:
+def _tokenizer_config(described: ModelInfo) -> dict[str, Any]:
     """Build tokenizer_config.json. transformers makes a special token of whatever it names, so it names no others."""
     tokenizer, rules = described.require_tokenizer(), described.rules
     added = tokenizer.added_tokens()
@@ -178,11 +178,11 @@ def _tokenizer_config(described: Described) -> dict[str, Any]:
     return {**defaults, **config, "split_special_tokens": not reads_special}
 
 
-def _special_ids(described: Described) -> dict[str, Any]:
+def _special_ids(described: ModelInfo) -> dict[str, Any]:
     """Give the ids of BOS, EOS and padding. Without a BOS of its own, a text begins with the EOS of the one before."""
     rules, generation = described.rules, described.generation
-    stop_tokens = described.end_tokens_in_chats()
-    bos = rules.opening_token
+    stop_tokens = described.chat_stop_tokens()
+    bos = rules.added_bos_id
     if bos is None:
         bos = generation.get("bos_token_id", rules.eod_token_id)
     ids = {"bos_token_id": bos, "eos_token_id": stop_tokens if len(stop_tokens) > 1 else rules.eod_token_id}
@@ -194,7 +194,7 @@ def _special_ids(described: Described) -> dict[str, Any]:
 # ----- The model card
 
 
-def _facts(described: Described, run: RunFolder, step: int) -> Iterator[tuple[str, str]]:
+def _facts(described: ModelInfo, run: RunFolder, step: int) -> Iterator[tuple[str, str]]:
     yield "Parameters", f"{count_parameters(described.model, described.moe):,}"
     if described.moe:
         yield "Active for a token", f"{count_parameters(described.model, described.moe, active=True):,}"
@@ -207,7 +207,7 @@ def _facts(described: Described, run: RunFolder, step: int) -> Iterator[tuple[st
             yield title, f"{record[key]:.4f}, at step {record['step']:,}"
 
 
-def _public_spec(described: Described, run: RunFolder) -> str:
+def _public_spec(described: ModelInfo, run: RunFolder) -> str:
     """Write the settings that are safe to publish as YAML. Phases are left out, as they may name data."""
     if run.exists():
         spec = run.read_manifest().spec.model_dump(mode="json", include=_PUBLIC_SECTIONS)
@@ -220,7 +220,7 @@ def _public_spec(described: Described, run: RunFolder) -> str:
     return yaml.safe_dump(spec, sort_keys=False, default_flow_style=None, width=120)
 
 
-def _model_card(described: Described, run: RunFolder, step: int, config: dict[str, Any] | None) -> str:
+def _model_card(described: ModelInfo, run: RunFolder, step: int, config: dict[str, Any] | None) -> str:
     """Give the text of README.md."""
     if config:
         trust = ", trust_remote_code=True" if "auto_map" in config else ""

@@ -1,11 +1,14 @@
 """Samples from the model that trains. Each layer keeps a recurrent state or a KV cache, so no token is read twice."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
 
+from tiercel.data.chat import Chat
+from tiercel.inference.model_info import ModelInfo
 from tiercel.model.blocks.base import State
 from tiercel.model.griffin import Griffin
 
@@ -49,3 +52,21 @@ def generate(
             token = int(ids[0])
         yield token
         unread = [token]
+
+
+def reply(described: ModelInfo, chat: Chat, sample: Callable[[list[int]], Iterator[int]], max_tokens: int) -> str:
+    """Generate the assistant's reply to a chat. `sample` yields the tokens that follow a prompt."""
+    tokenizer = described.require_tokenizer()
+    template = described.chat_template()
+    (prompt,) = tokenizer.locate([template.prompt(chat)], is_chat=True)
+    closing = template.closing()
+    stop_tokens = described.chat_stop_tokens()
+    generated: list[int] = []
+    for token in islice(sample(prompt.ids.tolist()), max_tokens):
+        if token in stop_tokens:
+            break
+        generated.append(token)
+        # A template without special tokens ends a turn with plain text.
+        if closing and closing in (text := tokenizer.decode(generated)):
+            return text[: text.index(closing)]
+    return tokenizer.decode(generated)

@@ -90,7 +90,7 @@ def grouped_linear_reference(x: Tensor, weight: Tensor, rows: list[int]) -> Tens
     return torch.cat([linear(part, matrix) for part, matrix in zip(x.split(rows), weight.unbind(), strict=True)])
 
 
-class _ProductPerGroup(torch.autograd.Function):
+class _MatmulPerGroup(torch.autograd.Function):
     """One matmul for each group, each writing into its slice, where autograd would concatenate by copying."""
 
     @staticmethod
@@ -138,4 +138,4 @@ def grouped_linear(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
         return grouped_in_one_kernel(x, weight, rows)
     if torch.is_autocast_enabled(x.device.type):  # which leaves matmuls with `out` alone
         return grouped_linear_reference(x, weight, rows)
-    return _ProductPerGroup.apply(operand(x), operand(weight), rows).to(x.dtype)
+    return _MatmulPerGroup.apply(operand(x), operand(weight), rows).to(x.dtype)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from tiercel.errors import InputError
 from tiercel.runs import names
+from tiercel.runs.compaction import LogCompactor
 from tiercel.runs.log import EventFile, EventLog, parse
-from tiercel.runs.packing import LogCompactor
 from tiercel.storage import Place
 
 _EVENTS = "events.jsonl"

@@ -89,7 +89,7 @@ class Griffin(nn.Module):
         """Give the tied embedding, whose gradient Megatron sums over the first and last pipeline stages."""
         return self.embedding.weight
 
-    def has_the_head(self, chunk: int) -> bool:
+    def has_lm_head(self, chunk: int) -> bool:
         """Tell whether this model chunk is the model's last, and so ends in the LM head."""
         return self.post_process and chunk == len(self._chunks) - 1
 
@@ -130,7 +130,7 @@ class Griffin(nn.Module):
         x = self._run_layers(
             input_ids, position_ids.expand_as(input_ids), reports, seed, chunk=chunk, padding=padding_mask
         )
-        if not self.has_the_head(chunk):
+        if not self.has_lm_head(chunk):
             return x.to(self.config.pipeline_dtype)
         x = self.blueprint.enter_tensor_region(self.final_norm(x))
         if return_hidden:

@@ -88,7 +88,7 @@ def fused_linear(x: Tensor, *layers: Linear, rows: list[int] | None = None, join
     FP8 then quantises the input once. `join` makes them a single matmul, as for a fused QKV projection.
     """
     operands = [(layer.matmul, layer.operand(), layer.bias) for layer in layers]
-    return layers[0].matmul.several(x, operands, rows, join=join)
+    return layers[0].matmul.forward_fused(x, operands, rows, join=join)
 
 
 class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
@@ -173,7 +173,7 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
             self.weight.shared_embedding = True
             self.weight.shared = blueprint.groups.pipeline.rank() > 0
         self.padding_rows = max(0, self.vocab_end_index - model.vocabulary)
-        self.sink: MainGrad | None = None  # set where gradient accumulation is fused
+        self.main_grad: MainGrad | None = None  # set where gradient accumulation is fused
 
     @property
     def real_rows(self) -> Tensor:
@@ -182,8 +182,8 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """Look up ids [batch, time], giving [time, batch, width]."""
-        if self.sink:
-            return self._look_up_accumulating(input_ids.T, self.sink)
+        if self.main_grad:
+            return self._look_up_accumulating(input_ids.T, self.main_grad)
         if self.num_embeddings_per_partition == self.num_embeddings:
             return nn.functional.embedding(input_ids.T, self.weight)
         return super().forward(input_ids if self.reduce_scatter_embeddings else input_ids.T)

@@ -14,35 +14,37 @@ Operands = tuple["LinearMatmul", Tensor, Tensor | None]  # a layer's matmul, wei
 class LinearMatmul(nn.Module):
     """The matmul of a linear layer, which can add the weight's gradient straight to its `main_grad`."""
 
-    sink: MainGrad | None = None  # set where gradient accumulation is fused
+    main_grad: MainGrad | None = None  # set where gradient accumulation is fused
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
         """Compute `x @ weight.T + bias`. With `rows`, the weight has a matrix for each group of so many rows."""
-        weight = weight.detach() if self.sink else weight
+        weight = weight.detach() if self.main_grad else weight
         output = grouped_linear(x, weight, rows) if rows else linear(x, weight, bias)
         return self._with_main_grad(output, x, rows)
 
     def _with_main_grad(self, output: Tensor, x: Tensor, rows: list[int] | None = None) -> Tensor:
-        return with_wgrad_accumulation(output, x, self.sink, rows) if self.sink and self.training else output
+        return with_wgrad_accumulation(output, x, self.main_grad, rows) if self.main_grad and self.training else output
 
-    def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
+    def forward_fused(
+        self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool
+    ) -> list[Tensor]:
         """Compute the outputs of layers that read one input. It is called on the first layer's matmul.
 
         `join` fuses them into one matmul, and is only for layers without a bias. It copies the weights and the outputs'
         gradients, so it pays only for thin layers.
         """
         if join:
-            joined = torch.cat([weight.detach() if matmul.sink else weight for matmul, weight, _ in layers])
+            joined = torch.cat([weight.detach() if matmul.main_grad else weight for matmul, weight, _ in layers])
             outputs = linear(x, joined).split([len(weight) for _, weight, _ in layers], dim=-1)
             return [matmul._with_main_grad(output, x) for (matmul, _, _), output in zip(layers, outputs, strict=True)]
-        if self.training and all(matmul.sink for matmul, _, _ in layers):
+        if self.training and all(matmul.main_grad for matmul, _, _ in layers):
             outputs = [matmul(x.detach(), weight, bias, rows) for matmul, weight, bias in layers]
             return with_dgrad_accumulation(outputs, x, [weight for _, weight, _ in layers], rows)
         return [matmul(x, weight, bias, rows) for matmul, weight, bias in layers]
 
     def accumulate_into(self, main_grad: MainGrad) -> None:
         """Turn on gradient accumulation fusion: backward passes add the weight's gradient to `main_grad`."""
-        self.sink = main_grad
+        self.main_grad = main_grad
 
     def begin_step(self, weight: Tensor) -> None:
         """Let a subclass cache a cast of the weight, which does not change until `end_step`."""

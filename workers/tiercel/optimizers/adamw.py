@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tiercel.distributed.placement import Shard
 from tiercel.kinds.adamw import MOMENTS
-from tiercel.optimizers.pieces import OptimizerShard, Updater, UpdaterContext
+from tiercel.optimizers.updater import OptimizerShard, Updater, UpdaterContext
 from tiercel.spec.optimizer import OptimizerSpec
 
 

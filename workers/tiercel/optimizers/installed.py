@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tiercel.kinds.hosting import build_optimizer
 from tiercel.kinds.installed import InstalledOptimizerKind
-from tiercel.optimizers.pieces import OptimizerShard, Updater, UpdaterContext
+from tiercel.optimizers.updater import OptimizerShard, Updater, UpdaterContext
 from tiercel.optimizers.whole import WholeTensorUpdater
 from tiercel.spec.optimizer import OptimizerSpec
 

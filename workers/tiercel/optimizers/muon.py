@@ -8,7 +8,7 @@ from torch import Tensor
 from tiercel.kernels.matmul import linear_into, linear_onto
 from tiercel.kinds.muon import MuonOptions
 from tiercel.optimizers.adamw import AdamW
-from tiercel.optimizers.pieces import OptimizerShard, Updater, UpdaterContext
+from tiercel.optimizers.updater import OptimizerShard, Updater, UpdaterContext
 from tiercel.optimizers.whole import WholeTensorUpdater
 from tiercel.spec.optimizer import OptimizerSpec
 

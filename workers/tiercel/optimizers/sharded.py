@@ -18,7 +18,7 @@ from tiercel.distributed.groups import Groups
 from tiercel.distributed.megatron_configs import optimizer_config
 from tiercel.distributed.placement import WEIGHTS, Placement, Shard
 from tiercel.model.parameters import traits_of
-from tiercel.optimizers.pieces import OptimizerShard, Updater, UpdaterContext
+from tiercel.optimizers.updater import OptimizerShard, Updater, UpdaterContext
 from tiercel.precision.policy import PrecisionPolicy
 from tiercel.spec.optimizer import OptimizerSpec
 
@@ -60,7 +60,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._updates = 0  # skipped steps do not count
         self.last_update: Update | None = None
         self._scaled_norm: float | None = None  # from `has_overflowed`, which spares the step a second host-device sync
-        self.shows_gradients = False  # to the closure, in which Lightning calls `on_before_optimizer_step`
+        self.exposes_grads = False  # to the closure, in which Lightning calls `on_before_optimizer_step`
         with cuda_type_names():
             self._megatron = get_megatron_optimizer(
                 # Under bf16 it keeps master weights as under fp16, but leaves the loss scale to the plugin.
@@ -100,7 +100,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Clip and apply the reduced gradients. If any is not finite, every rank leaves its weights alone."""
         self._megatron.prepare_grads()
         if closure:
-            with self.gradients_shown() if self.shows_gradients else nullcontext():
+            with self.unsharded_grads_exposed() if self.exposes_grads else nullcontext():
                 closure()
         scale = self._precision.loss_scale
         scaled_norm = self._gradient_norm() if self._scaled_norm is None else self._scaled_norm
@@ -149,7 +149,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return squares.sqrt().item()
 
     @contextmanager
-    def gradients_shown(self) -> Iterator[None]:
+    def unsharded_grads_exposed(self) -> Iterator[None]:
         """Expose each parameter's reduced, unscaled gradient as `grad`, to read or to change. Every rank enters this.
 
         Megatron keeps the gradients in `main_grad`, and under ZeRO each rank has only a shard of them.

@@ -18,7 +18,7 @@ from tiercel.checkpoints.state import dtype_name
 from tiercel.distributed.placement import Shard, whole_shard
 from tiercel.kinds.hosting import seeded
 from tiercel.optimizers.ownership import Assignment, Chunk, Matrix, RankChunks, Transfer, assign
-from tiercel.optimizers.pieces import OptimizerShard, UpdaterContext
+from tiercel.optimizers.updater import OptimizerShard, UpdaterContext
 from tiercel.spec.optimizer import OptimizerSpec
 
 Outline = list[Any]  # a `state_dict` without its tensors' values, as JSON: a kind of value, and what describes it

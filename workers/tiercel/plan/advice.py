@@ -58,7 +58,7 @@ def _pipeline_bubble_warning(phase: Phase, workers: int) -> str | None:
     for first, last, size in phase.batch_stages:
         steps = last - first + 1
         per_step = -(-size // batch.micro_batch_size // replicas)
-        slots += steps * stages.turns(per_step)
+        slots += steps * stages.time_slots(per_step)
         micro_batches += steps * per_step
     idle = 1 - micro_batches * sum(stages.work) / (slots * max(stages.work) * stages.stages)
     if idle <= _MAX_PIPELINE_BUBBLE:
@@ -116,7 +116,7 @@ def save_buffer_warning(spec: JobSpec, save_buffer: int, capacity: Capacity | No
     if not capacity or spec.workers.accelerator != "gpu":
         return
     for node in capacity.at_most:
-        workers = min(Demand.of(spec).fitting(node), spec.workers.fewest)
+        workers = min(Demand.of(spec).workers_that_fit(node), spec.workers.fewest)
         if workers * save_buffer > node.get("memory", math.inf):
             yield (
                 f"To save, {workers} workers on a node pin {workers * save_buffer / 2**30:.0f} GiB of its host memory, "

@@ -67,7 +67,7 @@ def read_measurements(name: str) -> list[Measurement]:
     else:
         folder = RunFolder(name)
         spec = folder.read_manifest().spec
-        newest = list(deque(folder.events.standing("metrics"), STEPS_READ))
+        newest = list(deque(folder.events.events_on_curve("metrics"), STEPS_READ))
         measurement = from_records(name, spec, newest)
         found = [measurement] if measurement else []
     if not found:

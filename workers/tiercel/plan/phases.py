@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tiercel.data.mixing import Mix, Sized, mixes
+from tiercel.data.mixing import Mix, SizedSource, mixes
 from tiercel.plan.sizes import SourceSize
 from tiercel.spec.data import Skips
 from tiercel.spec.listed import SourceKey, key_of
@@ -45,7 +45,7 @@ class PhasePlan:
 def planned_mixes(phase_schedule: PhaseSchedule, sizes: Mapping[SourceKey, SourceSize]) -> list[Mix]:
     """Build each phase's data mix from the sources' known or estimated sizes."""
 
-    def sized_sources(phase: Phase) -> list[Sized]:
+    def sized_sources(phase: Phase) -> list[SizedSource]:
         data, length = phase.spec.data, phase.spec.batch.seq_length
         return [sizes[key_of(source, data)].at(length) for source in data.sources]
 
@@ -71,7 +71,7 @@ def plan_steps(
     batch, data = phase.spec.batch, phase.spec.data
     end_position = Skips(data.skip_samples).position(phase_schedule.after(last).samples - 1) + 1
     sources = []
-    for index, (source, share, cursor) in enumerate(zip(data.sources, mix.shares, mix.lanes, strict=True)):
+    for index, (source, share, cursor) in enumerate(zip(data.sources, mix.shares, mix.cursors, strict=True)):
         size = sizes[key_of(source, data)]
         epochs = mix.drawn_from(index, end_position) / cursor.size if cursor.size and not size.is_missing else None
         counted, padding, too_long = _packing_efficiency(size, batch.seq_length)
@@ -94,7 +94,7 @@ def _is_near(lr: float, other: float) -> bool:
     return lr <= _MAX_LR_RATIO * other and other <= _MAX_LR_RATIO * lr
 
 
-def rate_jumps(phase_schedule: PhaseSchedule, after_step: int = 0) -> Iterator[str]:
+def lr_jump_warnings(phase_schedule: PhaseSchedule, after_step: int = 0) -> Iterator[str]:
     """Warn of each jump in the learning rate where a phase begins after `after_step`, unless a warm-up explains it."""
     for earlier, phase in pairwise(phase_schedule.phases):
         step = phase.start.step
@@ -114,8 +114,8 @@ def rate_jumps(phase_schedule: PhaseSchedule, after_step: int = 0) -> Iterator[s
         if after > before:
             fixes.append("to rise to lr gradually, set warmup_steps to the length of the rise")
         yield (
-            f"The rate jumps from {before:.3g} to {after:.3g} at step {step + 1}. In that phase's optimizer, set "
-            f"warmup_from_step: {step}; and {', or '.join(fixes)}."
+            f"The learning rate jumps from {before:.3g} to {after:.3g} at step {step + 1}. In that phase's "
+            f"optimizer, set warmup_from_step: {step}; and {', or '.join(fixes)}."
         )
 
 

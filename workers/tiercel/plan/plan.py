@@ -20,7 +20,7 @@ from tiercel.plan.forecast import Forecast, Forecaster, PlanOptions, gpus_per_no
 from tiercel.plan.hardware import GPUS
 from tiercel.plan.layouts import Layout, LayoutSearch, Overrides, as_arguments, try_overrides
 from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
-from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps, warmup_end
+from tiercel.plan.phases import PhasePlan, lr_jump_warnings, plan_steps, planned_mixes, warmup_end
 from tiercel.plan.sizes import PlanData, SourceSize, look_up_data
 from tiercel.ray_cluster.capacity import Capacity, Demand
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
@@ -269,7 +269,7 @@ def _sources(
     for phase, mix in zip(phase_schedule.phases, mixes, strict=True):
         positions = positions_of(phase)
         data = phase.spec.data
-        for index, (source, cursor) in enumerate(zip(data.sources, mix.lanes, strict=True)):
+        for index, (source, cursor) in enumerate(zip(data.sources, mix.cursors, strict=True)):
             drawn = mix.drawn_from(index, positions.stop) - mix.drawn_from(index, positions.start)
             entry = first_entry[key_of(source, data)] if phase.place else index
             uses[entry].append(_SourceUse(drawn, cursor.size))
@@ -348,7 +348,7 @@ def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan],
         counts = ", ".join(map(str, efficient_worker_counts(spec)[-6:])) or "no count"
         yield f"{spec.workers.most} workers idle in {idle:.0%} of their micro-batches; {counts} would waste nothing."
     phase_schedule = spec.phase_schedule
-    yield from rate_jumps(phase_schedule, step)
+    yield from lr_jump_warnings(phase_schedule, step)
     single_pass = (
         plan
         for plan, phase in zip(phases, phase_schedule.phases, strict=True)

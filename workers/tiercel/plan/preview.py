@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiercel.data.tokenizer import Tokenizer
-from tiercel.plan.phases import PhasePlan, plan_steps, planned_mixes, rate_jumps
+from tiercel.plan.phases import PhasePlan, lr_jump_warnings, plan_steps, planned_mixes
 from tiercel.plan.sizes import look_up_data
 from tiercel.runs.manifest import Manifest
 from tiercel.spec.history import differences
@@ -53,5 +53,5 @@ def preview(earlier: JobSpec, spec: JobSpec, step: int, known: Manifest | None, 
             if phase.last_step > step
         ],
         estimated=any(size.is_estimate for size in sizes.values()),
-        warnings=[*rate_jumps(phase_schedule, step), *data.notes],
+        warnings=[*lr_jump_warnings(phase_schedule, step), *data.notes],
     )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tiercel.data.cache import count_cached
 from tiercel.data.encoding import Encoding, Framer
-from tiercel.data.mixing import Sized
+from tiercel.data.mixing import SizedSource
 from tiercel.data.packing import HoldOut, RecordPacker, find_packing
 from tiercel.data.preparation import (
     find_tokenizer,
@@ -38,16 +38,16 @@ _SAMPLED_BYTES = 2**18
 class SourceSize(NamedTuple):
     """A source's known or estimated size."""
 
-    content: object  # as `Sized` has it
+    content: object  # as `SizedSource` has it
     tokens: int
     packings: dict[int, Packing] | None = None  # of a source of records, by sequence length
     is_estimate: bool = False
     left_out: dict[str, str] | None = None
     is_missing: bool = False
 
-    def at(self, seq_length: int) -> Sized:
+    def at(self, seq_length: int) -> SizedSource:
         """Give the size at a sequence length, as the data mix needs it."""
-        return Sized.of(self.content, self.tokens, self.packings[seq_length] if self.packings else None)
+        return SizedSource.of(self.content, self.tokens, self.packings[seq_length] if self.packings else None)
 
 
 class PlanData(NamedTuple):

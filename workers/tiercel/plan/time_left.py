@@ -25,7 +25,7 @@ def _step_costs(phase: Phase, workers: int) -> list[float]:
     return [step(stage.size) for stage in phase.batch_stages]
 
 
-class Timetable:
+class StepCosts:
     """The modelled cost of each step of a job. Only the ratios between costs matter."""
 
     def __init__(self, spec: JobSpec, workers: int) -> None:
@@ -56,7 +56,7 @@ class Timetable:
         return later_stages + max(0, self._last_steps[index] - step) * self._costs[index]
 
 
-class Clock(NamedTuple):
+class SpeedAverage(NamedTuple):
     """A moving average of an attempt's speed.
 
     The first step, which loads and compiles, is left out. Validations and saves are included.
@@ -68,15 +68,15 @@ class Clock(NamedTuple):
     seconds: float = 0.0  # this and `cost` are exponentially decaying sums over the steps
     cost: float = 0.0
 
-    def after(self, record: Record, timetable: Timetable) -> "Clock":
+    def after(self, record: Record, step_costs: StepCosts) -> "SpeedAverage":
         """Give the clock after a step's metrics. A new attempt starts it afresh."""
-        now = Clock(record["attempt"], record["time"], record["step"])
+        now = SpeedAverage(record["attempt"], record["time"], record["step"])
         if not self.step or self.attempt != now.attempt:
             return now
         decay = 1 - 1 / _AVERAGED_STEPS
         seconds = max(0.0, now.time - self.time)
-        return now._replace(seconds=decay * self.seconds + seconds, cost=decay * self.cost + timetable.cost(now.step))
+        return now._replace(seconds=decay * self.seconds + seconds, cost=decay * self.cost + step_costs.cost(now.step))
 
-    def seconds_left(self, timetable: Timetable) -> float | None:
+    def seconds_left(self, step_costs: StepCosts) -> float | None:
         """Estimate the job's remaining seconds, or give None until a step has been timed."""
-        return timetable.cost_after(self.step) * self.seconds / self.cost if self.cost else None
+        return step_costs.cost_after(self.step) * self.seconds / self.cost if self.cost else None

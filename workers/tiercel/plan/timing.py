@@ -41,7 +41,7 @@ class StepTime:
     def __call__(self, size: int) -> float:
         """Give the seconds of a step with that global batch size."""
         micro_batches = -(-size // self._spec.batch.micro_batch_size // self._replicas)  # of each replica
-        return self._stages.turns(micro_batches) * self._slowest_chunk_s + self._per_step_s
+        return self._stages.time_slots(micro_batches) * self._slowest_chunk_s + self._per_step_s
 
     @property
     def _held(self) -> float:

@@ -94,8 +94,10 @@ class _EngineMatmul(LinearMatmul):
             output = self.linear(x, is_first_microbatch=is_first)
         return output if bias is None else output + bias
 
-    def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
-        return super().several(x, layers, rows, join=False)
+    def forward_fused(
+        self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool
+    ) -> list[Tensor]:
+        return super().forward_fused(x, layers, rows, join=False)
 
     def accumulate_into(self, main_grad: MainGrad) -> None:
         """Fuse gradient accumulation, except for experts: the Engine needs `main_grad`, which a slice lacks."""
@@ -217,7 +219,7 @@ class EngineFp8(TorchFp8):
     def discard_step(self) -> None:
         """Do nothing: the Engine has already advanced its scales, and ignores an amax that is not finite."""
 
-    def hand_out(self) -> None:
+    def publish_amax(self) -> None:
         """Copy the table's amax and history into the Engine's scaling state."""
         if not self.amax.any():
             return

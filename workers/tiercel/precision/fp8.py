@@ -54,7 +54,9 @@ class Fp8Matmul(LinearMatmul):
         output = fp8_linear(x, weight, self.quantizer, rows, wgrad=self._wgrad, x8=x8, w8=self._weight)
         return output if bias is None else output + bias
 
-    def several(self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool) -> list[Tensor]:
+    def forward_fused(
+        self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool
+    ) -> list[Tensor]:
         """Quantize the shared input once. The matmuls are never fused, as each weight has its own scale."""
         others = [cast(Fp8Matmul, matmul).quantizer for matmul, _weight, _bias in layers[1:]]
         x8 = self.quantizer.rows(x, INPUT, rows, others) if self.training else None
@@ -97,7 +99,7 @@ class TorchFp8:
         self.amax = torch.zeros(len(self.names), 3)  # decides the scales: [matmuls, input | weight | gradient]
         self.history = torch.zeros(len(self.names), spec.fp8_amax_history_len, 3)  # newest last
         self._is_warm = False
-        self.hand_out()
+        self.publish_amax()
 
     @property
     def device(self) -> torch.device:
@@ -119,13 +121,13 @@ class TorchFp8:
         self.history = torch.cat([self.history[:, 1:].to(seen), seen[:, None]], dim=1)
         newest = self.history.amax(1) if self.spec.fp8_amax_compute_algo == "max" else seen
         self.amax = torch.where(newest > 0, newest, self.amax.to(seen))
-        self.hand_out()
+        self.publish_amax()
 
     def discard_step(self) -> None:
         """Forget the amax of passes that are about to be repeated."""
-        self.hand_out()
+        self.publish_amax()
 
-    def hand_out(self) -> None:
+    def publish_amax(self) -> None:
         """Give each quantizer its amax from the table, and reset what it has seen.
 
         Each gets tensors of its own: torch.compile would copy a view that is not aligned, and `seen` would stay 0.
@@ -153,4 +155,4 @@ class TorchFp8:
                 self.history[row, -length:] = state["history"][stored[name], -length:]
         self.amax = self.amax.to(self.device)
         self._is_warm = False
-        self.hand_out()
+        self.publish_amax()

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tiercel.ray_cluster.capacity import Answer, Gang
-from tiercel.ray_cluster.state import Node, View, submitted_with
+from tiercel.ray_cluster.state import ClusterSnapshot, Node, submitted_with
 
-ONLY_ASKS = "tiercel_only_asks"  # a key in the metadata of a Ray job whose placement groups are all requests
+REQUESTS_ONLY = "tiercel_only_asks"  # a key in the metadata of a Ray job whose placement groups are all requests
 _MAX_COPIES = 256  # of one gang at a time; the autoscaler is shown only 1,000 groups
 _PAUSE_AFTER_GRANT_S = 2  # in which the job that the resources are for can take them
 # While a refused request is pending, each round of the autoscaler puts a line into everyone's job logs. So retries
@@ -52,15 +52,15 @@ class NodeRequests:
 
     def is_request(self, group: str) -> bool:
         """Tell whether a placement group is only a request for nodes, of this Ray job or of a cluster monitor."""
-        return group in self._made or ONLY_ASKS in submitted_with(group)
+        return group in self._made or REQUESTS_ONLY in submitted_with(group)
 
-    def free_room(self, gang: Gang, view: View) -> int:
+    def free_room(self, gang: Gang, view: ClusterSnapshot) -> int:
         """Count the gang's workers that fit now. What requests hold counts as free, since they release it at once."""
         return sum(self.room_by_node(gang, view).values())
 
-    def room_by_node(self, gang: Gang, view: View) -> dict[str, int]:
+    def room_by_node(self, gang: Gang, view: ClusterSnapshot) -> dict[str, int]:
         """Count the gang's workers that fit now on each node. Full and draining nodes are left out."""
-        rooms = {node.id: gang.fitting(self._free_on(node)) for node in view.staying}
+        rooms = {node.id: gang.workers_that_fit(self._free_on(node)) for node in view.staying}
         return {node: room for node, room in rooms.items() if room}
 
     def _free_on(self, node: Node) -> Counter[str]:
@@ -71,7 +71,7 @@ class NodeRequests:
                 free.update(held)
         return free
 
-    def update(self, wanted: Mapping[Gang, int], view: View) -> dict[Gang, Reply]:
+    def update(self, wanted: Mapping[Gang, int], view: ClusterSnapshot) -> dict[Gang, Reply]:
         """Request that many copies of each gang, withdraw all other requests, and give the newest replies."""
         for gang in wanted.keys() | self._requests.keys():
             request = self._requests.setdefault(gang, _Request())
@@ -82,7 +82,7 @@ class NodeRequests:
         return {gang: request.reply for gang, request in self._requests.items() if request.reply}
 
 
-def _reconcile(request: _Request, gang: Gang, copies: int, view: View, room: int) -> None:
+def _reconcile(request: _Request, gang: Gang, copies: int, view: ClusterSnapshot, room: int) -> None:
     """Record the autoscaler's answer, remove groups that are placed, refused or surplus, and create missing ones."""
     import ray
 

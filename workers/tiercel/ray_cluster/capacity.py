@@ -23,7 +23,7 @@ class Gang(NamedTuple):
         """Give one worker's resources, as a bundle of a placement group."""
         return {"CPU": self.cpus, "GPU": 1} if self.accelerator == "gpu" else {"CPU": self.cpus}
 
-    def fitting(self, node: Resources) -> int:
+    def workers_that_fit(self, node: Resources) -> int:
         """Count the workers of this shape that fit into a node's resources."""
         return min(int(node.get(name, 0) / amount + 1e-6) for name, amount in self.each.items())
 
@@ -88,9 +88,9 @@ class Demand(NamedTuple):
         """Make a gang of that many of the job's workers."""
         return Gang(workers, self.cpus, self.accelerator)
 
-    def fitting(self, node: Resources) -> int:
+    def workers_that_fit(self, node: Resources) -> int:
         """Count the job's workers that fit into a node's resources."""
-        return self.gang(1).fitting(node)
+        return self.gang(1).workers_that_fit(node)
 
 
 class Capacity(NamedTuple):
@@ -119,7 +119,7 @@ class Capacity(NamedTuple):
 
     def room(self, demand: Demand) -> int:
         """Count the job's workers that fit into the cluster at its largest, if nothing else runs."""
-        return sum(map(self.settle(demand).fitting, self.at_most))
+        return sum(map(self.settle(demand).workers_that_fit, self.at_most))
 
     def why_too_small(self, demand: Demand) -> str | None:
         """Say why the cluster cannot hold the job's fewest workers, or give None if it can."""
@@ -138,7 +138,7 @@ class Capacity(NamedTuple):
                 if "gpu_memory" in node:
                     sizes.append(int(node["gpu_memory"]))
             else:
-                workers = min(demand.most, demand.fitting(node))
+                workers = min(demand.most, demand.workers_that_fit(node))
                 if workers and node.get("memory"):
                     sizes.append(int(node["memory"] / workers))
         return min(sizes, default=None)

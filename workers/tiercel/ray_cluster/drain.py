@@ -5,6 +5,7 @@ import time
 
 import psutil
 
+from tiercel.adapters.ray_core import gcs_client
 from tiercel.errors import InputError
 
 _GCS_TIMEOUT_S = 20
@@ -12,7 +13,6 @@ _GCS_TIMEOUT_S = 20
 
 def drain_this_node(seconds: int) -> bool:
     """Drain the local Ray node, and tell whether it emptied in time. Ray ends it once nothing runs on it."""
-    from ray._raylet import GcsClient
     from ray.core.generated.autoscaler_pb2 import DrainNodeReason
     from ray.core.generated.gcs_pb2 import GcsNodeInfo
     from ray.exceptions import RpcError
@@ -20,7 +20,7 @@ def drain_this_node(seconds: int) -> bool:
     address = os.environ.get("RAY_ADDRESS")
     if not address:
         raise InputError("RAY_ADDRESS: set it to the head's HOST:6379, as KubeRay does")
-    gcs = GcsClient(address=address)
+    gcs = gcs_client(address)
     own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
 
     def alive_nodes() -> list[bytes]:

@@ -31,7 +31,7 @@ class Node(NamedTuple):
     is_draining: bool
 
 
-class View(NamedTuple):
+class ClusterSnapshot(NamedTuple):
     """A snapshot of the cluster."""
 
     nodes: list[Node]  # alive, sorted by id
@@ -45,7 +45,7 @@ class View(NamedTuple):
 
     def total_room(self, gang: Gang) -> int:
         """Count the gang's workers that would fit on those nodes if nothing else ran."""
-        return sum(gang.fitting(node.total) for node in self.staying)
+        return sum(gang.workers_that_fit(node.total) for node in self.staying)
 
 
 class _Sighting(NamedTuple):
@@ -82,7 +82,7 @@ class Observer:
         self._job_id = ray.get_runtime_context().get_job_id()
         self._first_seen: dict[str, _Sighting] = {}
 
-    def look(self) -> View:
+    def look(self) -> ClusterSnapshot:
         """Take a snapshot of the cluster, under either version of Ray's autoscaler."""
         from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
 
@@ -105,7 +105,7 @@ class Observer:
             waiting = {group: _v1_answer(report, ours[group], seen) for group, seen in self._first_seen.items()}
         else:
             waiting = dict.fromkeys(ours, ASKED)
-        return View(nodes, has_autoscaler, waiting)
+        return ClusterSnapshot(nodes, has_autoscaler, waiting)
 
 
 def _node(state: Any, *, is_draining: bool) -> Node:

@@ -5,11 +5,11 @@ from itertools import takewhile
 
 from tiercel.errors import InputError
 from tiercel.runs import names
+from tiercel.runs.compaction import LogCompactor
 from tiercel.runs.events import Summary
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.log import EventFile, EventLog, parse
 from tiercel.runs.manifest import Manifest, Origin, PreparedData, by_source
-from tiercel.runs.packing import LogCompactor
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, data_by_phase, listed_sources
 

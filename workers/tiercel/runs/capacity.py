@@ -59,7 +59,7 @@ def _windows_in_range(log: EventLog, from_step: int, to_step: float) -> Iterator
     summary = log.summary()
 
     def is_wanted(attempt: int, step: int) -> bool:
-        return from_step <= step <= to_step and summary.stands(attempt, step)
+        return from_step <= step <= to_step and summary.is_on_curve(attempt, step)
 
     def is_split(window: RoutingWindow) -> bool:
         is_whole = is_wanted(window.attempt, window.first) and is_wanted(window.attempt, window.last)

@@ -95,7 +95,7 @@ class Summary:
         numbers = {key: tuple(stored.get(key, ())) for key in ("recorded", "spikes", "healthy")}
         return cls(**{**stored, **rows, **numbers})
 
-    def stands(self, attempt: int, step: int) -> bool:
+    def is_on_curve(self, attempt: int, step: int) -> bool:
         """Tell whether that attempt's step is on the true curve: no later attempt has rewound to before it."""
         return step <= next((kept for later, kept in self.rewinds if later > attempt), step)
 

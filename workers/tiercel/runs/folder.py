@@ -9,10 +9,10 @@ from tiercel.checkpoints.format import Checkpoint, new_reader_mark, step_folder_
 from tiercel.errors import InputError
 from tiercel.migrations import run_folder_1
 from tiercel.runs import names
+from tiercel.runs.compaction import LogCompactor
 from tiercel.runs.events import Summary
 from tiercel.runs.log import EventLog
 from tiercel.runs.manifest import Manifest
-from tiercel.runs.packing import LogCompactor
 from tiercel.runs.writer import EventWriter
 from tiercel.storage import Located, Place, locate
 
@@ -100,7 +100,7 @@ class RunFolder:
         """Locate the folder of a step's checkpoint."""
         return self.place / names.CHECKPOINTS / step_folder_name(step)
 
-    def saves(self) -> list[Checkpoint]:
+    def all_checkpoints(self) -> list[Checkpoint]:
         """List all checkpoints, including those that a rewind has abandoned and those that were never committed."""
         found = Checkpoint.all_among((self.place / names.CHECKPOINTS).files())
         return [each for each in found if each.folder == self.checkpoint_folder(each.step)]
@@ -108,8 +108,8 @@ class RunFolder:
     def checkpoints(self) -> list[Checkpoint]:
         """List the live checkpoints, which are those of the true curve, oldest first."""
         if self._has_format_1():
-            return self.saves()
-        listed = self.saves()
+            return self.all_checkpoints()
+        listed = self.all_checkpoints()
         summary = self._log.summary()
         return [each for each in listed if is_live(each, summary)]
 
@@ -183,4 +183,4 @@ def is_live(checkpoint: Checkpoint, summary: Summary) -> bool:
     """
     is_before_spike = not summary.spike or checkpoint.step < summary.spike["from_step"]
     key = checkpoint_key(checkpoint, summary)
-    return checkpoint.is_committed and is_before_spike and summary.stands(*key) and key not in summary.pruning
+    return checkpoint.is_committed and is_before_spike and summary.is_on_curve(*key) and key not in summary.pruning

@@ -148,13 +148,13 @@ class EventLog:
         self._cached_summary = summary
         return replace(summary)
 
-    def standing(self, kind: EventKind) -> Iterator[Record]:
+    def events_on_curve(self, kind: EventKind) -> Iterator[Record]:
         """Yield the events of one kind, without those of steps that a later attempt has rewound."""
         summary = self.summary()
         for event in self.read():
             if event.cursor > summary.cursor:
                 return
-            if event.kind == kind and summary.stands(event.data["attempt"], event.data["step"]):
+            if event.kind == kind and summary.is_on_curve(event.data["attempt"], event.data["step"]):
                 yield event.data
 
     def last_metrics(self, key: str, step: int) -> Record | None:
@@ -167,7 +167,7 @@ class EventLog:
                 if end and cursor > end:
                     break
                 has_value = kind == "metrics" and data["step"] <= step and data.get(key) is not None
-                if has_value and summary.stands(data["attempt"], data["step"]):
+                if has_value and summary.is_on_curve(data["attempt"], data["step"]):
                     found = data
             if found:
                 return found
@@ -184,9 +184,9 @@ class EventLog:
                 start = file.end
                 break
         for kind, data, _ in self.read(start):
-            if kind == "metrics" and data["step"] >= first_step and summary.stands(data["attempt"], data["step"]):
+            if kind == "metrics" and data["step"] >= first_step and summary.is_on_curve(data["attempt"], data["step"]):
                 yield data
 
     def true_curve(self) -> list[Record]:
         """List the metrics of each step, without those that a later attempt has rewound."""
-        return list(self.standing("metrics"))
+        return list(self.events_on_curve("metrics"))

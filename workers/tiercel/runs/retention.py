@@ -26,7 +26,7 @@ def newest_usable(
     holds what they have found. Raise RunFailed if the run has had checkpoints and none is usable.
     """
     damage: Damage = {}
-    live = [each for each in folder.saves() if is_live(each, summary)]
+    live = [each for each in folder.all_checkpoints() if is_live(each, summary)]
     for checkpoint in reversed(live):
         key = checkpoint_key(checkpoint, summary)
         if key in known:
@@ -137,7 +137,7 @@ def prune(folder: RunFolder, events: EventWriter, spec: JobSpec, *, keeps_all: b
     The intent is logged first. So a driver that has been replaced removes only what its successor counts as gone, and
     whoever pins or reads a checkpoint either sees that it is going, or is seen.
     """
-    listed = folder.saves()
+    listed = folder.all_checkpoints()
     summary = events.flush()
     live = [each for each in listed if is_live(each, summary)]
     reasons = reasons_to_keep(live, spec, summary)
@@ -153,7 +153,7 @@ def prune(folder: RunFolder, events: EventWriter, spec: JobSpec, *, keeps_all: b
     if to_remove or summary.pruning:
         events.append("pruning", checkpoints=[checkpoint_key(each, summary) for each in to_remove])
         events.flush()
-        protected = {checkpoint.index_file for checkpoint in folder.saves() if checkpoint.is_protected}
+        protected = {checkpoint.index_file for checkpoint in folder.all_checkpoints() if checkpoint.is_protected}
         to_remove = [checkpoint for checkpoint in to_remove if checkpoint.index_file not in protected]
         for checkpoint in to_remove:
             checkpoint.remove()
@@ -190,7 +190,9 @@ def _removable(checkpoint: Checkpoint) -> Checkpoint:
 def pinned_steps(folder: RunFolder) -> list[int]:
     """List the steps of the pinned checkpoints, including those that a rewind has abandoned."""
     return [
-        checkpoint.step for checkpoint in folder.saves() if checkpoint.is_committed and "pinned" in checkpoint.marks
+        checkpoint.step
+        for checkpoint in folder.all_checkpoints()
+        if checkpoint.is_committed and "pinned" in checkpoint.marks
     ]
 
 
@@ -211,7 +213,7 @@ def pin(folder: RunFolder, step: int) -> None:
 
 def unpin(folder: RunFolder, step: int) -> None:
     """Remove the pins of a step's checkpoints, including those that a rewind has abandoned."""
-    of_step = [checkpoint for checkpoint in folder.saves() if checkpoint.step == step]
+    of_step = [checkpoint for checkpoint in folder.all_checkpoints() if checkpoint.step == step]
     if not of_step:
         folder.checkpoint(step)  # raises, and names the steps that there are
     for checkpoint in of_step:
@@ -223,6 +225,6 @@ def remove_unfinished(folder: RunFolder, attempt: int) -> None:
 
     On a full disk this makes room to record why the attempt failed.
     """
-    for checkpoint in folder.saves():
+    for checkpoint in folder.all_checkpoints():
         if checkpoint.attempt == attempt and not checkpoint.is_committed:
             checkpoint.remove()

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from tiercel.errors import RunFailed
 from tiercel.runs import lease, names
+from tiercel.runs.compaction import LogCompactor
 from tiercel.runs.events import EventKind, Record, Summary, as_line
 from tiercel.runs.log import LONGEST_SEGMENT, EventFile, EventLog, parse
-from tiercel.runs.packing import LogCompactor
 from tiercel.storage import Place
 
 Listener = Callable[[EventKind, Record], None]

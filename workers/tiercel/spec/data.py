@@ -150,7 +150,7 @@ class TextRules(Section):
         return {key: getattr(self, key) for key in TextRules.model_fields}
 
     @property
-    def opening_token(self) -> int | None:
+    def added_bos_id(self) -> int | None:
         """Give the BOS token that is added to each document, or None."""
         return self.bos_token_id if self.add_bos is True else None
 
@@ -213,7 +213,7 @@ class DataSpec(TextRules):
         has_records = any(source.kind != "text" for source in (*self.sources, *(self.validation or ())))
         return self.reset_at_documents or has_records or bool(self.tasks)
 
-    def as_in(self, begun: "DataSpec") -> Self:
+    def with_defaults_from(self, begun: "DataSpec") -> Self:
         """Fill in the edition, BOS and EOS keys that this leaves open, from the run that it resumes or branches."""
         defaults = {"edition": None, "eod_token_id": None, "add_bos": "auto"}
         if self.add_bos is not False:

@@ -110,7 +110,7 @@ def check_model(parallel: ParallelSpec, model: ModelSpec, moe: MoESpec | None) -
         yield problem("parallel.pipeline", f"{parallel.pipeline} must be at most model.num_layers {model.num_layers}")
     elif parallel.pipeline * (parallel.interleave or 1) > model.num_layers:
         most = model.num_layers // parallel.pipeline
-        yield problem("parallel.interleave", f"each run needs a layer; use at most {most}")
+        yield problem("parallel.interleave", f"each model chunk needs a layer; use at most {most}")
     if parallel.context > 1 and (whole := [kind.name for kind in model.kinds if not kind.supports_context_parallel]):
         yield problem("parallel.context", f"the block {whole[0]} needs a whole sample; set it to 1")
     yield from _check_experts(parallel, moe)

@@ -29,33 +29,33 @@ class PipelineStages(NamedTuple):
         """Give a stage's model chunks."""
         return self.chunks[stage :: self.stages]
 
-    def rounds(self, micro_batches: int) -> int:
+    def scheduled_micro_batches(self, micro_batches: int) -> int:
         """Give the micro-batches to schedule. Megatron's interleaved schedule needs at least one for each stage."""
         return max(micro_batches, self.stages if self.interleave > 1 else 0)
 
-    def turn(self, micro_batches: int) -> int:
+    def microbatch_group_size(self, micro_batches: int) -> int:
         """Give the micro-batches that pass through one model chunk before a stage moves to its next.
 
         This is Megatron's `microbatch_group_size_per_vp_stage`. No group, not even the last, may be smaller than the
         number of stages, unless the whole step is.
         """
-        rounds = self.rounds(micro_batches)
+        rounds = self.scheduled_micro_batches(micro_batches)
         return next(n for n in range(min(self.stages, rounds), rounds + 1) if not 0 < rounds % n < self.stages)
 
-    def turns(self, micro_batches: int) -> int:
+    def time_slots(self, micro_batches: int) -> int:
         """Count a step's time slots, bubble included. In a slot, a stage takes one micro-batch through one chunk."""
-        return self.rounds(micro_batches) * self.interleave + self.stages - 1
+        return self.scheduled_micro_batches(micro_batches) * self.interleave + self.stages - 1
 
     def busy_share(self, micro_batches: int) -> float:
         """Give the share of a step that the stages work, if each time slot lasts as long as the slowest chunk."""
-        return micro_batches * sum(self.work) / (self.turns(micro_batches) * max(self.work) * self.stages)
+        return micro_batches * sum(self.work) / (self.time_slots(micro_batches) * max(self.work) * self.stages)
 
     def in_flight(self, stage: int, micro_batches: int) -> float:
         """Give the most micro-batches for which a stage holds all its layers' activations at once."""
         if self.interleave == 1:
             return min(micro_batches, self.stages - stage)
-        warm_up = 2 * (self.stages - stage - 1) + (self.interleave - 1) * self.turn(micro_batches)
-        return min(self.rounds(micro_batches), (warm_up + 1) / self.interleave)
+        warm_up = 2 * (self.stages - stage - 1) + (self.interleave - 1) * self.microbatch_group_size(micro_batches)
+        return min(self.scheduled_micro_batches(micro_batches), (warm_up + 1) / self.interleave)
 
 
 def _even_edges(layers: int, parts: int) -> list[int]:

@@ -83,7 +83,7 @@ class Relay:
         for event in self._folder.events.read(self._progress.cursor):
             if event.cursor > summary.cursor:
                 return
-            if event.kind == "metrics" and summary.stands(event.data["attempt"], event.data["step"]):
+            if event.kind == "metrics" and summary.is_on_curve(event.data["attempt"], event.data["step"]):
                 if event.data["step"] > summary.settled:
                     return
                 if event.data["step"] > self._progress.step:

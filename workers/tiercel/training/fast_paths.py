@@ -48,7 +48,7 @@ def fuse_gradient_accumulation(trainer: GriffinTrainer) -> None:
             layer.matmul.accumulate_into(main_grad)
     if model.pre_process:
         weight = model.embedding.weight
-        model.embedding.sink = _main_grad_of(weight, partial(mark_ready, weight))
+        model.embedding.main_grad = _main_grad_of(weight, partial(mark_ready, weight))
     if model.post_process:
         weight = model.embedding.weight
         # Where the same rank also looks the embedding up, that comes later in the backward pass, and marks it ready.

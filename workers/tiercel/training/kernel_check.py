@@ -17,9 +17,9 @@ _UNEVEN_ROWS = (131, 0, 1, 71)
 _WHOLE_SEQUENCE = 999  # a window that is longer than any sequence that is checked
 _OF_EVERY_JOB = (
     *("cross-entropy per token", "cross-entropy accumulated"),
-    *("accumulated products", "shared input", "accumulated look-up"),
+    *("accumulated matmuls", "shared input", "accumulated embedding"),
 )
-_OF_EXPERTS = ("grouped products", "shared input of experts")
+_OF_EXPERTS = ("grouped matmuls", "shared input of experts")
 
 
 def _shortened(size: int, to: int) -> int:
@@ -62,13 +62,13 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
             wanted.append(("local attention", replace(sizes, window=window, earlier_keys=earlier_keys)))
     if precision.fp8 and precision.fp8_backend == "torch":
         cast = "FP8 cast, delayed" if precision.fp8_recipe == "delayed" else "FP8 cast"
-        wanted += [(cast, sizes), ("FP8 products", sizes)]
+        wanted += [(cast, sizes), ("FP8 matmuls", sizes)]
     dtype = getattr(torch, precision.compute_dtype)
     for name, own in wanted:
         yield name, kernel_checks(device, dtype, own, fp8=True)[name]
     if moe and moe.pads:  # validation pads nothing, and has no backward pass
         unpadded = kernel_checks(device, dtype, replace(sizes, expert_rows=_UNEVEN_ROWS), backward=False)
-        yield "grouped products", unpadded["grouped products"]
+        yield "grouped matmuls", unpadded["grouped matmuls"]
 
 
 def require_sound_kernels(device: torch.device, spec: JobSpec) -> None:

@@ -169,7 +169,7 @@ class GriffinTrainer:
             self.data_parallel,
             self._stages,
             partial(self._forward_step, current),
-            self._stages.rounds(len(batch.micro_batches)),
+            self._stages.scheduled_micro_batches(len(batch.micro_batches)),
             batch.shape,
             backward=current.backward,
         )
@@ -182,7 +182,7 @@ class GriffinTrainer:
         index = min(index, len(current.first_samples) - 1)  # a short interleaved step has more fillers
         micro_batch = self._sequence_shard(batch.micro_batches[index])
         weight = is_real * self.precision.loss_scale.value / batch.step.micro_batches
-        has_loss = self.model.has_the_head(chunk)
+        has_loss = self.model.has_lm_head(chunk)
         grad = self._loss_gradient(current, weight) if has_loss and current.backward else None
 
         reports: dict[int, RouterReport] = {}

@@ -19,7 +19,7 @@ from tiercel.errors import SpecError, WorkersLost, problem
 from tiercel.ray_cluster.autoscaler import NodeRequests
 from tiercel.ray_cluster.capacity import ANY_GPU, Answer, Capacity, Demand, nodes_for
 from tiercel.ray_cluster.embedded import private_ray
-from tiercel.ray_cluster.state import Observer, View
+from tiercel.ray_cluster.state import ClusterSnapshot, Observer
 from tiercel.spec.job import JobSpec
 from tiercel.storage.scratch import scratch_folder
 
@@ -87,7 +87,7 @@ class RayLauncher(Launcher):
         self._group: _WorkerGroup | None = None
         self._group_scratch = ExitStack()
 
-    def _current_view(self) -> View:
+    def _current_view(self) -> ClusterSnapshot:
         if time.monotonic() - self._viewed_at > _VIEW_TTL_S:
             self._view, self._viewed_at = self._observer.look(), time.monotonic()
         return self._view
@@ -131,7 +131,7 @@ class RayLauncher(Launcher):
     def is_driver_draining(self) -> bool:
         return self._own_node in self.draining_nodes()
 
-    def _answer_to_attempt(self, view: View) -> Answer | None:
+    def _answer_to_attempt(self, view: ClusterSnapshot) -> Answer | None:
         """Give the autoscaler's answer about the attempt's placement group, while that is pending."""
         return next((answer for group, answer in view.waiting.items() if not self._requests.is_request(group)), None)
 

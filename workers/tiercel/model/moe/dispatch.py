@@ -131,7 +131,7 @@ def _reduce_scatter(group: Group, sizes: list[int] | None, x: Tensor) -> Tensor:
     return x if group.size() == 1 else reduce_scatter_to_sequence_parallel_region(x, group, sizes)
 
 
-def _everyones_counts(taken: Tensor, slots: int | None, group: Group) -> Counts:
+def _gather_expert_counts(taken: Tensor, slots: int | None, group: Group) -> Counts:
     """Count each rank's rows for each expert, [ranks, experts]. Without `slots`, this is a host-device sync."""
     if slots is not None:
         return np.full((group.size(), taken.shape[1]), slots)
@@ -157,7 +157,7 @@ class Dispatch(NamedTuple):
     def all_to_all(self, x: Tensor, weights: Tensor, taken: Tensor, slots: int | None) -> Tensor:
         """Dispatch and combine with all-to-alls. With `slots`, each rank sends exactly so many rows to each expert."""
         ep, etp = self.groups.expert, self.groups.expert_tensor
-        whole = _everyones_counts(taken, slots, self.groups.expert_and_tensor)
+        whole = _gather_expert_counts(taken, slots, self.groups.expert_and_tensor)
         whole = whole.reshape(ep.size(), etp.size(), ep.size(), -1).swapaxes(0, 1)
         # [chunks, the sender's ETP rank, the sender's EP rank, the receiver's EP rank, its local experts]
         counts = np.diff([whole * end // self.chunks for end in range(self.chunks + 1)], axis=0).astype(np.int64)
@@ -201,7 +201,7 @@ class Dispatch(NamedTuple):
         group, ep = self.groups.expert_and_tensor, self.groups.expert
         x, *routing = _all_gather(group, None, x, weights, taken)
         weights, taken = (each.chunk(ep.size(), dim=1)[ep.rank()].contiguous() for each in routing)
-        counts = _everyones_counts(taken, None, Alone())
+        counts = _gather_expert_counts(taken, None, Alone())
         permutation = _Permutation.of(weights, taken, counts, self.top_k)
         output = self.experts(permutation.permute(x), counts[0].tolist(), permutation.weights)
         return _reduce_scatter(group, None, permutation.unpermute(output))

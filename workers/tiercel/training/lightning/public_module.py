@@ -139,9 +139,9 @@ class MegatronGriffinModel(GriffinModule):
     def _update(self, optimizer: ShardedOptimizer) -> Update:
         sharded = cast(ShardedOptimizer, self.optimizers(use_pl_optimizer=False))
         if is_hooked(self, "on_after_backward"):
-            with sharded.gradients_shown():
+            with sharded.unsharded_grads_exposed():
                 call_hook(self, "on_after_backward")
-        sharded.last_update, sharded.shows_gradients = None, is_hooked(self, "on_before_optimizer_step")
+        sharded.last_update, sharded.exposes_grads = None, is_hooked(self, "on_before_optimizer_step")
         self.optimizer_step(self.current_epoch, self._batch_index, optimizer, lambda: None)
         if sharded.last_update is None:
             raise TypeError(f"{type(self).__name__}.optimizer_step took no step; end it with super().optimizer_step")

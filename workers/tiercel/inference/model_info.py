@@ -19,7 +19,7 @@ from tiercel.storage import Place
 _DEFAULT_SEQ_LENGTH = 2048
 
 
-class Described(NamedTuple):
+class ModelInfo(NamedTuple):
     """A trained model's architecture, tokenizer and generation settings."""
 
     model: ModelSpec
@@ -39,7 +39,7 @@ class Described(NamedTuple):
 
     def chat_template(self) -> ChatTemplate:
         """Give the chat template, or raise an InputError if the model cannot chat."""
-        found = ChatTemplate.among(self.tokenizer_settings, self.require_tokenizer(), self.rules)
+        found = ChatTemplate.from_settings(self.tokenizer_settings, self.require_tokenizer(), self.rules)
         if not found:
             raise InputError("this model has no chat template; tune it on chats, with a template in data.chat_template")
         if self.rules.special_tokens == "text":
@@ -57,25 +57,25 @@ class Described(NamedTuple):
                     return token
         return None
 
-    def end_tokens_in_chats(self) -> list[int]:
+    def chat_stop_tokens(self) -> list[int]:
         """List the tokens that stop a chat reply: the EOS tokens and the end-of-turn token."""
-        return [token for token in dict.fromkeys([*self.end_tokens, self.end_of_turn()]) if token is not None]
+        return [token for token in dict.fromkeys([*self.eos_tokens, self.end_of_turn()]) if token is not None]
 
     @property
-    def end_tokens(self) -> list[int]:
+    def eos_tokens(self) -> list[int]:
         """List the EOS tokens, at which generation stops."""
         named = self.generation.get("eos_token_id")
         found = [self.rules.eod_token_id, *(named if isinstance(named, list) else [named])]
         return [token for token in dict.fromkeys(found) if isinstance(token, int)]
 
 
-def _of_run(run: RunFolder, step: int | None) -> Described:
+def _of_run(run: RunFolder, step: int | None) -> ModelInfo:
     manifest = run.read_manifest()
     spec = manifest.spec
     if spec.phases:
         spec = spec.at(step or run.checkpoint().step)
     settings = manifest.settings or NO_SETTINGS
-    return Described(
+    return ModelInfo(
         model=spec.model,
         moe=spec.moe,
         tokenizer=stored_tokenizer(run),
@@ -87,10 +87,10 @@ def _of_run(run: RunFolder, step: int | None) -> Described:
     )
 
 
-def _of_pretrained(folder: Place) -> Described:
+def _of_pretrained(folder: Place) -> ModelInfo:
     found = read_pretrained(folder)
     tokenizer = load_tokenizer(found.tokenizer) if found.tokenizer else None
-    return Described(
+    return ModelInfo(
         model=found.model,
         moe=found.moe,
         tokenizer=tokenizer,
@@ -101,7 +101,7 @@ def _of_pretrained(folder: Place) -> Described:
     )
 
 
-def _with_tokenizer(found: Described, name: str) -> Described:
+def _with_tokenizer(found: ModelInfo, name: str) -> ModelInfo:
     """Use the named tokenizer, with its BOS, EOS and settings. A run's own chat template is kept."""
     tokenizer = load_tokenizer(name)
     if found.tokenizer and (difference := found.tokenizer.first_difference(tokenizer)):
@@ -113,7 +113,7 @@ def _with_tokenizer(found: Described, name: str) -> Described:
     return found._replace(tokenizer=tokenizer, rules=rules, tokenizer_settings=settings)
 
 
-def describe(folder: Place, tokenizer_name: str | None = None, step: int | None = None) -> Described:
+def describe(folder: Place, tokenizer_name: str | None = None, step: int | None = None) -> ModelInfo:
     """Describe the model in a run, an export or a Trainer's checkpoint. In a run, `step` chooses the phase."""
     run = RunFolder(folder)
     found = _of_run(run, step) if run.exists() else _of_pretrained(folder)
@@ -124,4 +124,4 @@ def describe(folder: Place, tokenizer_name: str | None = None, step: int | None 
     size = found.model.vocabulary
     if found.tokenizer.vocabulary > size:
         raise InputError(f"the tokenizer has {found.tokenizer.vocabulary} ids, and the model {size}; name its own")
-    return found._replace(rules=settled(found.rules, found.tokenizer, of_a_model=True))
+    return found._replace(rules=settled(found.rules, found.tokenizer, is_pretrained=True))
