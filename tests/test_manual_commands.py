@@ -60,7 +60,9 @@ class Project:
         question = {"activity_label": "Falconry", "ctx": "A bird", "label": 1, "endings": ["swims.", "dives."]}
         self.records("chats.jsonl", [{"messages": turns}] * 200)
         self.records("hellaswag_val.jsonl", [question] * 3)
-        self.records("held-out.jsonl", [{"text": file.read_text()} for file in text.iterdir()])
+        self.records(
+            "held-out.jsonl", [{"text": file.read_text().replace(" is ", " makes ")} for file in text.iterdir()]
+        )
 
     def records(self, name, records):
         (self.folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))

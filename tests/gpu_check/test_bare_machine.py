@@ -16,7 +16,18 @@ from tests.support import ROOT
 
 # Imported only by what the check does not run: Ray, buckets, Parquet sources, NeMo's files, trackers, and FP8 where
 # the engine is installed.
-OPTIONAL = {"backports", "ray", "obstore", "pyarrow", "omegaconf", "mlflow", "wandb", "transformer_engine"}
+OPTIONAL = {
+    "backports",
+    "ray",
+    "obstore",
+    "boto3",
+    "botocore",
+    "pyarrow",
+    "omegaconf",
+    "mlflow",
+    "wandb",
+    "transformer_engine",
+}
 OURS = {"tiercel", "gpu_check", "benchmarks"}
 # Some of transformers' releases need these and others do not, so the machine may lack them.
 NOT_TO_RELY_ON = {"typer"}

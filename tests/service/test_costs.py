@@ -53,6 +53,7 @@ def test_a_branch_of_a_thousand_sources_and_ten_phases_can_be_posted():
     branch = join(parent, wanted.resolve(gpus_available=False), 12)
     body = json.dumps(branch.model_dump(mode="json"))
     assert (len(body) < context.MAX_BODY_BYTES, JobSpec.parse(json.loads(body))) == (True, branch)
+    assert JobSpec.restore(json.loads(body)).phases == branch.phases
 
 
 @on_sqlite

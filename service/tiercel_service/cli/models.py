@@ -17,6 +17,7 @@ from tiercel_service.cli.data import FormatOption, list_files
 
 if TYPE_CHECKING:
     from tiercel.inference.evaluation import Accuracy, Evaluation
+    from tiercel.inference.model_info import ModelInfo
     from tiercel.model.griffin import Griffin
 
 _Model = Annotated[

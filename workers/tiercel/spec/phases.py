@@ -1,7 +1,7 @@
 """An entry of `phases`, and how it is laid over the top level."""
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
@@ -82,9 +82,19 @@ def _model_keys(raw: Any) -> Keys:
     return keys | {"block_options": keys["block_options"] | {k: v for k, v in options.items() if v is None}}
 
 
-def _without_defaults(sources: list[Keys] | None) -> list[Keys] | None:
-    defaults = {key: field.default for key, field in Source.model_fields.items()}
-    return sources and [{key: value for key, value in each.items() if value != defaults[key]} for each in sources]
+def _map_sources(phase: Mapping[str, Any], change: Callable[[Keys], Keys]) -> Keys:
+    """Apply a function to each training and validation source that a phase's JSON lists."""
+    data = phase.get("data", {})
+    changed = {key: [change(each) for each in data[key]] for key in ("sources", "validation") if data.get(key)}
+    return {**phase, "data": data | changed} if changed else dict(phase)
+
+
+def _without_defaults(source: Keys) -> Keys:
+    return {key: value for key, value in source.items() if value != Source.model_fields[key].default}
+
+
+def _with_defaults(source: Keys) -> Keys:
+    return {key: source.get(key, field.default) for key, field in Source.model_fields.items()}
 
 
 def _precision_keys(raw: Any) -> Keys:
@@ -111,11 +121,12 @@ class PhaseSpec(Section):
     @model_serializer(mode="wrap")
     def _only_what_is_set(self, handler: SerializerFunctionWrapHandler) -> Keys:
         keys = {key: value for key, value in handler(self).items() if value}
-        if data := keys.get("data"):  # each past phase of a branch may repeat a thousand sources
-            keys["data"] = data | {
-                key: _without_defaults(data[key]) for key in ("sources", "validation") if key in data
-            }
-        return keys
+        return _map_sources(keys, _without_defaults)  # each past phase of a branch may repeat a thousand sources
+
+    @classmethod
+    def restore(cls, stored: Mapping[str, Any]) -> Self:
+        """Rebuild a phase with all keys of its sources, so that it equals the same phase newly parsed."""
+        return super().restore(_map_sources(stored, _with_defaults))
 
     @property
     def end_key(self) -> str | None:
