@@ -21,7 +21,7 @@ JOBS = {
     "MoE, bf16": (_EXPERTS, ["precision=bf16-mixed"]),
     "MoE, bf16, dropless": (_EXPERTS, ["precision=bf16-mixed", "moe.capacity_factor=null"]),
 }
-_LAUNCHES = {"matmul": "Matrix products", "triton": "Triton kernels", "other": "Other operators"}
+_LAUNCHES = {"matmul": "Matmuls", "triton": "Triton kernels", "other": "Other operators"}
 _HEAVIEST = 25
 
 
@@ -56,7 +56,7 @@ def comparison(steps: dict[str, list[Entry]]) -> str:
         "Launches / GB": launches,
         "The same, by part": rows(lambda e: e.part if e.kind in _LAUNCHES else None, [*PARTS.values(), REST]),
         "Collectives / GB": rows(lambda entry: f"`{entry.name}`" if entry.kind == "collective" else None),
-        "Waits of the host": rows(lambda entry: f"`{entry.name}`" if entry.kind == "sync" else None),
+        "Host-device syncs": rows(lambda entry: f"`{entry.name}`" if entry.kind == "sync" else None),
     }
     return "\n\n".join(_table([title, *steps], body) for title, body in tables.items())
 

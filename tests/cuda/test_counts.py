@@ -117,7 +117,7 @@ def test_the_tables_sum_launches_and_bytes():
     rows = device_counts.comparison({"both": step, "one": step[:1]}).splitlines()
     assert [row for row in rows if row and "---" not in row and "both" not in row] == [
         "| **All** | 3 / 5.0 | 1 / 1.0 |",
-        "| Matrix products | 2 / 2.0 | 1 / 1.0 |",
+        "| Matmuls | 2 / 2.0 | 1 / 1.0 |",
         "| Other operators | 1 / 3.0 |  |",
         "| Norms | 1 / 3.0 |  |",
         "| MLPs | 2 / 2.0 | 1 / 1.0 |",

@@ -63,7 +63,7 @@ def test_a_fused_run_is_the_plain_one(tmp_path, text, plain, model, workers, lay
         assert_close(weights(tmp_path), plain(model)[1], atol=2e-4, rtol=0)
 
 
-def test_experts_compute_while_their_next_portion_travels_in_both_passes(tmp_path, text):
+def test_experts_compute_while_their_next_chunk_travels_in_both_passes(tmp_path, text):
     keys = (*_EXPERTS.split(), "model.num_layers=1", "workers.count=2", "parallel.expert=2", "moe.capacity_factor=1")
     run_job(tmp_path, text, *keys, "train={max_steps: 1, val_every: 0, profile_steps: [1]}")
     events = json.loads(gzip.decompress(min((tmp_path / "profiles").iterdir()).read_bytes()))["traceEvents"]
