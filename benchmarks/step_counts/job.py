@@ -41,7 +41,7 @@ def job_spec(file: Path, overrides: Iterable[str] = ()) -> JobSpec:
 class _Counted(GriffinModule):
     """Records a step as a job does, and closes its page of the ledger."""
 
-    def __init__(self, spec: JobSpec, ledger: Ledger, prepare: Callable[[Griffin], None], held_out: DataLoader) -> None:
+    def __init__(self, spec: JobSpec, ledger: Ledger, prepare: Callable[[Griffin], None], held_out: list) -> None:
         super().__init__(spec.model, spec.moe, spec.optimizer, spec.seed)
         self._spec, self._ledger, self._prepare, self._held_out = spec, ledger, prepare, held_out
         self.pages: list[list[Entry]] = []
@@ -82,7 +82,7 @@ def count_steps(
     with lone_rank(rank, workers), watching() as ledger, warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", "The .grad attribute")  # Megatron's, which here comes from `watch`
-        counted = _Counted(spec, ledger, prepare, DataLoader([sample] * one_round))
+        counted = _Counted(spec, ledger, prepare, [sample] * one_round)
         trainer = build_lightning_trainer(spec.phase_schedule.phases[0], "cuda", [0], DEFAULT_TIMEOUT)
         trainer.fit(counted, DataLoader([sample] * 2 * spec.batch.global_batch_size))
     return Run(*counted.pages, len(ledger.groups), ledger.builds)

@@ -75,7 +75,7 @@ def peaks(monkeypatch):
 def step_validate_save_and_resume(example, job, tmp_path, monkeypatch):
     calls.log_to(tmp_path / "calls")
     example(*job, stop_at=2)
-    monkeypatch.setattr(initialization, "_draw", lambda *_: pytest.fail("a resume drew weights"))
+    monkeypatch.setattr(initialization, "_init_parameter", lambda *_: pytest.fail("a resume drew weights"))
     spec = example(*job, stop_at=3)
     calls.log_to(None)
 
@@ -119,10 +119,10 @@ def test_a_few_layers_do_too_and_leave_no_memory_behind(example, keys, tmp_path,
 
 
 def test_a_fault_that_only_cuda_has_fails_the_job(example, monkeypatch):
-    def leave_the_flags_on_the_cpu(job, *values):
-        torch.distributed.all_reduce(torch.tensor(values))
+    def leave_the_flags_on_the_cpu(job, batch):
+        torch.distributed.all_reduce(torch.zeros(1))
 
-    monkeypatch.setattr(Job, "_maximum_over_ranks", leave_the_flags_on_the_cpu)
+    monkeypatch.setattr(Job, "_gather_from_ranks", leave_the_flags_on_the_cpu)
     with pytest.raises(RunFailed, match="No backend type associated with device type cpu"):
         example(*SMALL, stop_at=1)
 

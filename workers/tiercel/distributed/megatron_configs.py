@@ -38,7 +38,7 @@ def model_config(model: ModelSpec, moe: MoESpec | None, parallel: ParallelSpec) 
         use_cpu_initialization=True,
         perform_initialization=False,
         # Makes Megatron sum losses and gradients instead of averaging them per rank. The training step
-        # divides by the global number of micro-batches, which no layout changes.
+        # divides by the global batch's tokens, which no layout changes.
         calculate_per_token_loss=True,
     )
 

@@ -23,7 +23,7 @@ class _ModelChunk(nn.Module):
         self.model_type, self.set_input_tensor = model.model_type, model.set_input_tensor
 
 
-def _as_it_is(loss: Tensor) -> tuple[Tensor, int, None]:
+def _identity_loss(loss: Tensor) -> tuple[Tensor, int, None]:
     """Stand in for Megatron's loss function, which also gives a token count and metrics."""
     return loss, 0, None
 
@@ -47,7 +47,7 @@ def run_schedule(
         data_parallel.finish_grad_sync(**options)
 
     def next_forward(numbers: Iterator[int], chunk: _ModelChunk) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        return forward_step(next(numbers), chunk.number), _as_it_is
+        return forward_step(next(numbers), chunk.number), _identity_loss
 
     config, is_interleaved = copy(model.config), stages.interleave > 1
     config.enable_autocast = False  # Megatron's knows only CUDA

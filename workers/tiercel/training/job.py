@@ -51,7 +51,7 @@ class Health(pl.Callback):
         self.divergence.load_state_dict(state_dict.get("divergence", {}))  # 0.2.0 had none
 
 
-class _Agreed(NamedTuple):
+class _Gathered(NamedTuple):
     """What the ranks tell each other after a step, in one collective."""
 
     must_stop: bool
@@ -108,11 +108,11 @@ class Job(GriffinModule):
         with profiled(self._attempt, step):
             result = self.take_step(batch, self._phase_schedule.learning_rate(step))
 
-        agreed = self._agree(batch)
+        gathered = self._gather_from_ranks(batch)
         record = step_record(step, self._attempt.number, batch.step, result, self._phase)
-        record["data_hash"] = agreed.data_hash
+        record["data_hash"] = gathered.data_hash
         record |= self._stopwatch.read(batch)
-        record["peak_memory_bytes"] = agreed.peak_memory_bytes
+        record["peak_memory_bytes"] = gathered.peak_memory_bytes
         if result.routing:
             self._record("routing", step=step, **result.routing.for_advisor())
         if train.val_every and (step in self._boundaries or step % train.val_every == 0):
@@ -127,9 +127,9 @@ class Job(GriffinModule):
         if not rolls_back:
             self._check_divergence(step, record["loss"], has_other_data=has_other_data)
 
-        stops = agreed.must_stop or step == self._attempt.stop_at
+        stops = gathered.must_stop or step == self._attempt.stop_at
         if not rolls_back:
-            self._save_if_due(step, record, stops=stops, is_time_to_save=agreed.is_time_to_save)
+            self._save_if_due(step, record, stops=stops, is_time_to_save=gathered.is_time_to_save)
         self.trainer.should_stop = stops or rolls_back
         self._stopwatch.restart()
 
@@ -137,10 +137,11 @@ class Job(GriffinModule):
         self._strategy.checkpoints.wait()
 
     def _record(self, kind: EventKind, **data: Any) -> None:
+        """Send an event to the driver's log. Only rank 0's is sent."""
         if self.trainer.is_global_zero:
             self._control.record(kind, **data)
 
-    def _agree(self, batch: StepBatch) -> _Agreed:
+    def _gather_from_ranks(self, batch: StepBatch) -> _Gathered:
         """Gather each rank's requests to stop and to save, its peak memory and its part of `data_hash`."""
         is_late = time.monotonic() - self._saved_at >= (self._spec.train.checkpoint_every_s or math.inf)
         own_hash = hash_own_samples(batch, self._strategy.groups) % 2**64 - 2**63  # as an int64
@@ -149,7 +150,7 @@ class Job(GriffinModule):
         gathered = own.new_empty(dist.get_world_size() * len(own))
         dist.all_gather_into_tensor(gathered, own)
         stops, late, memory, hashes = gathered.view(-1, len(own)).T.tolist()
-        return _Agreed(any(stops), any(late), max(memory), data_hash(each + 2**63 for each in hashes))
+        return _Gathered(any(stops), any(late), max(memory), data_hash(each + 2**63 for each in hashes))
 
     # ----- Checkpoints
 

@@ -1,4 +1,4 @@
-"""A step's metrics. To add one, put it in `step_record`: the API, the trackers and TensorBoard all read that record."""
+"""A step's metrics: its record, throughput, memory, hash and profile. docs/architecture.md says how to add one."""
 
 import resource
 import time
@@ -81,7 +81,7 @@ def hash_own_samples(batch: StepBatch, groups: Groups) -> int:
 
 
 def step_record(step: int, attempt: int, samples: Step, result: StepResult, phase: Phase) -> Record:
-    """Build a step's `metrics` event. Reading the loss is a host-device sync."""
+    """Begin a step's `metrics` event, which `Job.training_step` completes. Reading the loss is a host-device sync."""
     consumed, update = samples.first + samples.size, result.update
     loss, tokens = result.totals.tolist()
     return {

@@ -74,7 +74,7 @@ class _Pass:
     totals: Tensor
     routing: RoutingStats | None
     backward: bool = False
-    masked_tokens: Tensor | None = None  # that the loss mask keeps in the global batch, if there is a mask
+    loss_tokens: Tensor | None = None  # that the loss mask keeps in the global batch, if there is a mask
     before_backward: Callable[[Tensor], None] | None = None
     score: Scorer | None = None
     first_samples: list[int] = field(default_factory=list)  # the position of each micro-batch in the sample order
@@ -126,7 +126,7 @@ class GriffinTrainer:
             group["lr"] = lr
 
         done = self._compute_gradients(batch, self.optimizer, hooks)
-        update = hooks.optimizer_step()  # clips, updates this rank's shard, and starts the all-gather
+        update = hooks.optimizer_step()  # clips, and updates this rank's shard
 
         if done.routing:
             done.routing.finish()
@@ -141,7 +141,7 @@ class GriffinTrainer:
         while True:
             hooks.zero_grad()
             done = _Pass(batch, self._new_totals(), self._new_routing_stats(), backward=True)
-            done.masked_tokens, done.before_backward = self._count_masked_tokens(batch), hooks.before_backward
+            done.loss_tokens, done.before_backward = self._count_loss_tokens(batch), hooks.before_backward
             with self._fp8_weights_cached() if self.precision.fp8 else nullcontext():
                 self._run_micro_batches(done)
             if scale.value == first_scale and not scale.can_fall:
@@ -157,8 +157,8 @@ class GriffinTrainer:
     def _run_micro_batches(self, current: _Pass) -> None:
         """Run this rank's micro-batches through the pipeline schedule, and sum the loss over all ranks.
 
-        This is the gradient accumulation loop: each backward pass adds to the parameters' `main_grad`, and the
-        schedule has `data_parallel` reduce them with the last.
+        In training this is gradient accumulation: Megatron's schedule loops over `_forward_step`, each backward pass
+        adds to the parameters' `main_grad`, and `data_parallel` reduces those during the last.
         """
         batch, data = current.batch, self.groups.data
         if "labels" not in batch.micro_batches[0]:
@@ -173,7 +173,7 @@ class GriffinTrainer:
             batch.shape,
             backward=current.backward,
         )
-        dist.all_reduce(current.totals)
+        dist.all_reduce(current.totals)  # the loss and its tokens, not the gradients
 
     def _forward_step(self, current: _Pass, index: int, chunk: int) -> Tensor:
         """Run a micro-batch through one model chunk. Give its activations, or on the last chunk its loss."""
@@ -223,11 +223,11 @@ class GriffinTrainer:
     def _loss_gradient(self, current: _Pass, weight: float) -> Tensor:
         """Give the factor that makes a micro-batch's summed loss its part of the global batch's scaled mean loss."""
         batch = current.batch
-        if current.masked_tokens is not None:
-            return weight * batch.step.micro_batches / current.masked_tokens
+        if current.loss_tokens is not None:
+            return weight * batch.step.micro_batches / current.loss_tokens
         return torch.full((), weight / (batch.shape[0] * batch.seq_len), dtype=torch.float32, device=self.device)
 
-    def _count_masked_tokens(self, batch: StepBatch) -> Tensor | None:
+    def _count_loss_tokens(self, batch: StepBatch) -> Tensor | None:
         """Count the global batch's tokens that the loss mask keeps. A mean of means would depend on the layout."""
         if not {"labels", "loss_mask"} <= batch.micro_batches[0].keys():
             return None
