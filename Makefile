@@ -8,19 +8,21 @@ SIDE_BY_SIDE := --numprocesses 2 --dist worksteal
 
 # The thorough tests, in parts of at most 30 minutes. A test with Ray keeps two cores busy, so those go one at a time.
 PARTS_WITHOUT_RAY := test-layouts test-compiled test-models test-gpu-check
-PARTS_WITH_RAY := test-recovery test-service test-cluster test-autoscaling test-stores test-manual test-induction
+PARTS_WITH_RAY := test-recovery test-service test-stress test-cluster test-autoscaling test-stores test-manual test-induction
 CUDA_PARTS := test-cuda test-cuda-examples test-cuda-layouts test-python312
 test-layouts: TESTS = tests/training tests/distributed tests/precision tests/phases tests/plan --ignore tests/training/test_speed_paths.py
 test-compiled: TESTS = tests/training/test_speed_paths.py tests/kernels
 test-models: TESTS = tests/data tests/inference tests/optimizers tests/nemo
 test-gpu-check: TESTS = tests/gpu_check
 test-recovery: TESTS = tests/driver tests/runs tests/checkpoints tests/storage tests/migrations --ignore $(UPGRADE)
-test-service: TESTS = tests/service tests/dashboard
+test-service: TESTS = tests/service tests/dashboard $(addprefix --ignore ,$(STRESS))
+test-stress: TESTS = $(STRESS)
 test-cluster: TESTS = tests/deploy/test_cluster.py tests/deploy/test_head.py tests/kinds/test_installed.py
 test-autoscaling: TESTS = tests/deploy/test_autoscaling.py tests/deploy/test_autoscaler_v1.py
 test-stores: TESTS = tests/deploy/test_stores.py $(UPGRADE)
 test-manual: TESTS = tests/test_manual.py tests/test_manual_commands.py --deselect $(INDUCTION)
 test-induction: TESTS = $(INDUCTION)
+STRESS := $(addprefix tests/service/test_,behind_a_proxy.py crashes.py failing_ray.py stress.py)
 UPGRADE := tests/migrations/test_service_upgrade.py
 INDUCTION := tests/test_manual_commands.py::TestPages::test_evaluation
 
