@@ -11,6 +11,7 @@ import pytest
 
 from tests.ray_cluster import ip
 from tests.support import DRILL, assert_undisturbed, events, reached, run_job, spec_file, wait_for, worker
+from tiercel.control.network import LOOPBACK_INTERFACES
 from tiercel.runs.folder import RunFolder
 
 pytestmark = [pytest.mark.thorough, pytest.mark.ray]  # the second mark asks for the rights to make networks
@@ -25,6 +26,8 @@ RENDEZVOUS = {
 @pytest.fixture
 def start_agents(tmp_path):
     started = []
+    # An earlier test's job may have set these in this process.
+    env = {name: value for name, value in os.environ.items() if name not in LOOPBACK_INTERFACES}
 
     def start(command_of):
         agents = []
@@ -33,7 +36,7 @@ def start_agents(tmp_path):
             (hosts := tmp_path / f"hosts-{name}").write_text("".join(["127.0.0.1 localhost\n", *lines]))
             setup = f'hostname {name} && mount --bind {hosts} /etc/hosts && read _ && exec "$@"'
             command = ["unshare", "--net", "--mount", "--uts", "sh", "-c", setup, "-", *map(str, command_of(node))]
-            agents.append(psutil.Popen(command, stdin=subprocess.PIPE, env={**os.environ, "OMP_NUM_THREADS": "1"}))
+            agents.append(psutil.Popen(command, stdin=subprocess.PIPE, env=env))
             wait_for(lambda: agents[-1].name() == "sh", "the node's namespaces")
         started.extend(agents)
         ip(f"link add eth0 netns {agents[0].pid} type veth peer name eth0 netns {agents[1].pid}")

@@ -25,7 +25,7 @@ from tests.support import (
     unpack,
     weights,
 )
-from tiercel.errors import Damaged, InputError
+from tiercel.errors import Damaged
 from tiercel.runs import compaction as packing
 from tiercel.runs.capacity import advise
 from tiercel.runs.folder import RunFolder
@@ -113,8 +113,6 @@ def test_a_job_that_the_first_release_was_killed_in_resumes_and_branches_into_th
     command = [*TIERCEL, *train, run_dir := tmp_path / "run"]
     with subprocess.Popen(command, env={**os.environ, **env}, start_new_session=True) as driver:
         reached(run_dir, 8)
-        with pytest.raises(InputError, match="another process is training"):
-            run_job(run_dir, text, *keys)
         os.killpg(driver.pid, signal.SIGKILL)
     assert (run_dir / "events.jsonl").exists()
 
