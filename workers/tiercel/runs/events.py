@@ -15,6 +15,7 @@ EventKind = Literal[
     "start",
     "waiting",
     "joined",
+    "provenance",
     "rewind",
     "metrics",
     "routing",
@@ -87,13 +88,14 @@ class Summary:
     spikes: tuple[int, ...] = ()  # the step at which each began
     healthy: tuple[int, ...] = ()  # steps of checkpoints, rising
     val_losses: tuple[tuple[int, float, str | None], ...] = ()  # of checkpoints: step, loss and held-out set
+    provenance: tuple[Record, ...] = ()  # each made the true curve's steps after its `step`, up to the next one's
 
     @classmethod
     def restore(cls, stored: Record) -> "Summary":
         """Rebuild a summary from its JSON, which has lists in place of tuples."""
         rows = {key: tuple(map(tuple, stored.get(key, ()))) for key in ("rewinds", "damaged", "pruning", "val_losses")}
-        numbers = {key: tuple(stored.get(key, ())) for key in ("recorded", "spikes", "healthy")}
-        return cls(**{**stored, **rows, **numbers})
+        flat = {key: tuple(stored.get(key, ())) for key in ("recorded", "spikes", "healthy", "provenance")}
+        return cls(**{**stored, **rows, **flat})
 
     def is_on_curve(self, attempt: int, step: int) -> bool:
         """Tell whether that attempt's step is on the true curve: no later attempt has rewound to before it."""
@@ -112,6 +114,13 @@ class Summary:
             self.first_saved = 0
         self.settled = min(self.settled, step)
         self._forget_checkpoints(lambda saved: saved > step)
+        self.provenance = tuple(record for record in self.provenance if record["step"] <= step)
+
+    def _add_provenance(self, record: Record) -> None:
+        """Replace the records of the steps that an attempt trains again. One that repeats the last adds nothing."""
+        kept = tuple(earlier for earlier in self.provenance if earlier["step"] < record["step"])
+        is_repeat = kept and kept[-1] | {"step": record["step"], "attempt": record["attempt"]} == record
+        self.provenance = kept if is_repeat else (*kept, record)
 
     def add(self, kind: EventKind, data: Record) -> None:
         """Update the summary for the log's next event. The caller advances `cursor`."""
@@ -123,6 +132,8 @@ class Summary:
                 self.reached = data["step"]
             case "rewind":
                 self._rewind(data["attempt"], data["step"])
+            case "provenance":
+                self._add_provenance(data)
             case "checkpoint":
                 self.first_saved = self.first_saved or data["step"]
                 if not data.get("in_spike"):

@@ -80,6 +80,14 @@ class Origin(NamedTuple):
     step: int
 
 
+class InitialModel(NamedTuple):
+    """The pretrained model that a run began from."""
+
+    name: str  # `model.init_from`
+    fingerprint: str  # of its weights
+    revision: str | None = None  # the commit, for a model from the hub
+
+
 class Manifest(NamedTuple):
     """A run's spec, with the fingerprints of all that it reads."""
 
@@ -91,6 +99,7 @@ class Manifest(NamedTuple):
     settings: dict[str, Any] | None = None  # that came with the tokenizer and the model, and the chat templates
     held_out: tuple[HeldOutSet, ...] = ()
     fingerprints: dict[str, str] | None = None  # of the task files and the plug-ins
+    initial_model: InitialModel | None = None  # None also for a run whose first checkpoint 0.2.0 or 0.1.0 wrote
 
     def to_json(self) -> bytes:
         """Encode the manifest as it is stored."""
@@ -101,6 +110,7 @@ class Manifest(NamedTuple):
         stored = {**self._asdict(), "spec": self.spec.model_dump(mode="json"), "data": data}
         stored["held_out"] = [each._asdict() for each in self.held_out]
         stored["origin"] = self.origin._asdict() if self.origin else None
+        stored["initial_model"] = self.initial_model._asdict() if self.initial_model else None
         return json.dumps(stored, indent=2).encode() + b"\n"
 
     @classmethod
@@ -117,6 +127,7 @@ class Manifest(NamedTuple):
             settings=stored.get("settings"),
             held_out=tuple(HeldOutSet(**each) for each in stored.get("held_out", ())),
             fingerprints=stored.get("fingerprints"),
+            initial_model=InitialModel(**stored["initial_model"]) if stored.get("initial_model") else None,
         )
 
 
