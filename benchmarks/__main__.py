@@ -12,6 +12,7 @@ PARTS = {
     "peer": training_step.beside_transformers,
     "variants": training_step.variants,
     "scaling": training_step.scaling,
+    "exact": training_step.exact,
     **({"presets": training_step.presets, "paths": paths.main} if torch.cuda.is_available() else {}),
     "kernels": kernels.main,
     **({"launch": launch.main} if find_spec("ray") else {}),

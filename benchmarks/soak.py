@@ -1,8 +1,8 @@
-"""Does a job seeded harm, and compares its end with a run that nothing disturbed: `python -m benchmarks.soak FOLDER`.
+"""Compares a job under seeded faults and resizes with an undisturbed run: `python -m benchmarks.soak FOLDER`.
 
 The job has phases, experts and Muon, and lives in a MinIO whose data is in the folder. Stop the soak at any time; the
 same command takes it up again. How many steps pass between two faults depends on the machine, so a job that nears its
-end too soon is amended with more. The undisturbed run is the stored spec, trained from step 0.
+end too soon is amended with more. The undisturbed run is the stored spec, trained from step 0 on the fewest workers.
 """
 
 import argparse
@@ -27,8 +27,9 @@ from tiercel.runs.events import Record  # noqa: E402
 from tiercel.runs.folder import RunFolder  # noqa: E402
 
 SEED, STEPS_PER_FAULT, LAST_STEPS, LONGEST_WAIT_S, LONGEST_OUTAGE_S = 0, 4, 200, 0.2, 3
-FAULTS = {"a worker is killed": 45, "a worker freezes": 15, "a checkpoint is damaged": 15, "the store is out": 20}
-FAULTS |= {"the driver is killed": 5}
+FAULTS = {"a worker is killed": 40, "a worker freezes": 10, "a checkpoint is damaged": 15, "the store is out": 15}
+FAULTS |= {"the driver is killed": 5, "the job is resized": 15}
+LAYOUTS = [(2, 1), (4, 1), (6, 1), (4, 2)]  # workers, and pipeline stages
 
 
 def spec(text: Path, steps: int) -> dict:
@@ -36,7 +37,7 @@ def spec(text: Path, steps: int) -> dict:
         "model": {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 2, "window_size": 16},
         "moe": {"num_experts": 4, "layer_freq": 2, "capacity_factor": 1.0},
         "precision": {"mode": 16, "fp16_initial_loss_scale": 2**16, "fp16_loss_scale_window": 50},
-        "batch": {"seq_length": 64, "micro_batch_size": 2, "global_batch_size": 8, "rampup_batch_size": [4, 4, steps]},
+        "batch": {"seq_length": 64, "micro_batch_size": 2, "global_batch_size": 14, "rampup_batch_size": [6, 4, steps]},
         "data": {"sources": [str(text)]},
         "optimizer": {"name": "muon"},
         "train": {"max_steps": steps, "checkpoint_every": 3, "keep_checkpoints": 8, "val_samples": 8}
@@ -46,7 +47,7 @@ def spec(text: Path, steps: int) -> dict:
         "phases": [
             {"until_step": steps // 3},
             {"until_step": 2 * steps // 3, "moe": {"capacity_factor": 1.5}},
-            {"batch": {"seq_length": 128, "global_batch_size": 4}},
+            {"batch": {"seq_length": 128, "global_batch_size": 10}},
         ],
     }
 
@@ -57,12 +58,14 @@ class Job:
         self._cursor, self._workers, self.newest = 0, [], {"step": 0, "attempt": 0, "time": 0}
         spec = run.read_manifest().spec.model_dump() if run.exists() else json.loads(spec_file.read_text())
         self.last_step = spec["train"]["max_steps"]
+        self._layout = LAYOUTS[0]
         self._catch_up()
         self._start()
 
     def _start(self, *flags: str) -> None:
         command = [*TIERCEL, "train", self._spec_file, "--no-ray", "--run-dir", str(self.run), *flags]
         command += ["--set", f"train.max_steps={self.last_step}"]
+        command += ["--set", f"workers.count={self._layout[0]}", "--set", f"parallel.pipeline={self._layout[1]}"]
         with (self._spec_file.parent / "output.log").open("a") as log:
             self.driver = subprocess.Popen(command, start_new_session=True, stdout=log, stderr=log)
 
@@ -108,6 +111,12 @@ class Job:
                 time.sleep(chance.uniform(0, LONGEST_OUTAGE_S))
         elif fault == "the driver is killed":
             self.close()
+            self._layout = chance.choice(LAYOUTS)
+            self._start()
+        elif fault == "the job is resized":
+            self.driver.terminate()  # it saves and stops
+            self.driver.wait()
+            self._layout = chance.choice([layout for layout in LAYOUTS if layout != self._layout])
             self._start()
         else:
             with suppress(ProcessLookupError):  # its phase has just ended

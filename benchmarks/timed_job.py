@@ -29,6 +29,7 @@ def first_steps(document: dict, steps: int, run_dir: Path) -> Iterator[Record]:
     launcher, events, seen = LocalLauncher(), RunFolder(run_dir).events, 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as driver:
         endless = {"max_steps": _NEVER, "max_tokens": None, "checkpoint_every": _NEVER, "val_every": 0}
+        endless["checkpoint_every_s"] = None
         changes = {"data.sources": [str(write_text(scratch))], "train": {**endless, "max_restarts": 0}}
         merge_overrides(document := dict(document), changes)
         job = driver.submit(train, validate_spec(document), run_dir, nullcontext(launcher))

@@ -67,9 +67,9 @@ def spec_for(shape: Shape, *overrides: str) -> dict:
     return spec
 
 
-def time_tiercel(shape: Shape, *overrides: str) -> Timing:
+def time_tiercel(shape: Shape, *overrides: str, steps: int = TIMED_STEPS) -> Timing:
     with tempfile.TemporaryDirectory() as run_dir:
-        curve = list(first_steps(spec_for(shape, *overrides), WARMUP_STEPS + TIMED_STEPS, Path(run_dir)))
+        curve = list(first_steps(spec_for(shape, *overrides), WARMUP_STEPS + steps, Path(run_dir)))
     return Timing([record["tokens_per_second"] for record in curve[WARMUP_STEPS:]], curve[-1]["peak_memory_bytes"])
 
 
@@ -145,6 +145,19 @@ def scaling() -> None:
         first, *_ = found.values()
         for name, timing in found.items():
             row(name, f"{timing.rate:,.0f}", f"{timing.rate / first.rate:.2f}", timing.memory)
+
+
+def exact() -> None:
+    """What `train.exact` costs a step of four micro-batches on each worker."""
+    heading("Workers", "Without, tokens/s", "With `train.exact`", "Time of its step")
+    for workers in (2, 1)[torch.cuda.device_count() == 1 :]:
+        keys = (f"workers={{count: {workers}, cpus: 1}}", f"batch.global_batch_size={4 * workers * SHORT.batch}")
+        keys += ("precision=bf16",) if ON_GPU else ()
+        runs = {
+            value: partial(time_tiercel, SHORT, *keys, f"train.exact={value}", steps=5) for value in ("false", "true")
+        }
+        without, with_it = (timing.rate for timing in in_rounds(runs).values())
+        row(workers, f"{without:,.0f}", f"{with_it:,.0f}", f"{without / with_it:.3f}")
 
 
 def presets() -> None:

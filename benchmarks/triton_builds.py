@@ -18,9 +18,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.interpreter import InterpreterBuilder
 from triton.runtime.jit import create_function_from_signature
 
-from tiercel.kernels.on_gpu import attention, convolution, cross_entropy, fp8, rglru
+from tiercel.kernels.on_gpu import attention, convolution, cross_entropy, fp8, reproducible, rglru
 
-MODULES = (rglru, convolution, cross_entropy, attention, fp8)
+MODULES = (rglru, convolution, cross_entropy, attention, fp8, reproducible)
 
 
 class Build(NamedTuple):
@@ -58,6 +58,13 @@ def run_fp8(x: torch.Tensor) -> None:
     """Launch the FP8 kernels, with tensorwise and with delayed scaling."""
     amax = fp8.quantize(x, None, torch.float8_e4m3fn, 1 / 448)[3]
     fp8.record_amax([x.new_zeros(3).float()], 0, amax, fp8.quantize(x, amax, torch.float8_e5m2, 1 / 57344)[2])
+
+
+def run_exact(terms: torch.Tensor) -> None:
+    """Launch the exact reduction's ordered sum and binned squares."""
+    total = terms[0].float()
+    reproducible.add_in_order(total, terms)
+    reproducible.bin_squares(total.new_zeros(66).long(), total)
 
 
 def run_attention(query: torch.Tensor) -> None:
@@ -164,6 +171,7 @@ CASES = {
     "Cross-entropy": (run_cross_entropy, (1024, 50_304)),
     **{f"Attention, heads of {size}": (run_attention, (4096, 1, 10, size)) for size in (64, 128, 256)},
     "FP8 cast": (run_fp8, (2, 4096, 2048)),
+    "Exact reduction": (run_exact, (8, 2**22)),
 }
 
 

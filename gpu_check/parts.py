@@ -28,6 +28,7 @@ PARTS = (
     Part("fp32", "gpu_check.correctness:fp32", call=3),
     Part("fp16", "gpu_check.correctness:fp16", call=3),
     Part("layouts", "gpu_check.correctness:layouts", call=3),
+    Part("exact", "gpu_check.speed:exact", is_timed=True, call=3),
     Part("paths", "gpu_check.speed:paths", weight=2.5, is_timed=True, call=3),
     Part("splits", "gpu_check.speed:splits", weight=2.5, is_timed=True, call=3),
     Part("transformers", "gpu_check.speed:transformers", weight=1.25, is_timed=True, call=3),

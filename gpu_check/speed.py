@@ -25,6 +25,7 @@ from tiercel.spec.documents import merge_overrides
 from tiercel.spec.job import JobSpec
 
 _WARMUP_STEPS, _TIMED_STEPS = 2, 5
+_EXACT_TIMED_STEPS = 3  # of four micro-batches each
 _PEER_TIMED_STEPS = 2  # after one to warm up; its recurrence is a loop in Python, so a step takes seconds
 
 
@@ -74,6 +75,25 @@ def splits(_: Path) -> Iterator[Entry]:
         with tempfile.TemporaryDirectory() as run_dir:
             curve = list(first_steps(document, _WARMUP_STEPS + _TIMED_STEPS, Path(run_dir)))
         yield Measured(name, _speed(resolved(document), curve))
+
+
+def exact(_: Path) -> Iterator[Entry]:
+    """Time the dense job with and without `train.exact`, on up to two GPUs with four micro-batches each."""
+    workers, curves = min(2, torch.cuda.device_count() or 2), {}
+    runs = {"plain": (False, workers), "exact": (True, workers), "exact on one worker": (True, 1)}
+    runs = dict(list(runs.items())[: workers + 1])
+    yield Planned([*runs, *["the same bits"] * (workers > 1)])
+    for name, (is_exact, count) in runs.items():
+        document = dense_job(on_gpu=ON_GPU)
+        size = 4 * workers * resolved(document).batch.micro_batch_size
+        changes = {"batch.global_batch_size": size, "workers.count": count}
+        merge_overrides(document, changes | {"train": {"exact": is_exact, "compile": False}})
+        with tempfile.TemporaryDirectory() as run_dir:
+            curves[name] = list(first_steps(document, _WARMUP_STEPS + _EXACT_TIMED_STEPS, Path(run_dir)))
+        yield Measured(name, _speed(resolved(document), curves[name]))
+    if workers > 1:
+        two, one = ([record.get("grad_hash") for record in curves[name]] for name in ("exact", "exact on one worker"))
+        yield Checked("the same bits", two == one and all(one), f"gradients' hashes {two} and {one}")
 
 
 def _timed(document: Document, trace: Path, **remarks: str) -> Iterator[Entry]:

@@ -114,7 +114,7 @@ def run_job(run_dir, source, *overrides, **options):
 def run_plain_job(run_dir, source, *overrides):
     """Train on one worker without the fused paths, which is the reference for every layout and fast path."""
     with mock.patch("tiercel.training.fast_paths.fuse_gradient_accumulation") as fuse:
-        records = run_job(run_dir, source, *overrides)
+        records = run_job(run_dir, source, *overrides, "train.exact=false")
     assert fuse.called, "the job ran in another process, where it was fused"
     return records
 

@@ -14,7 +14,7 @@ from benchmarks import device_counts
 from benchmarks.step_counts.ledger import Entry
 from benchmarks.step_counts.watch import watching
 from null_driver.lone_rank import DEVICE, lone_rank
-from tests.cuda.jobs import GRIFFIN, MICRO_BATCHES, MOE_FP8, names, run, spec_of
+from tests.cuda.jobs import GRIFFIN, MICRO_BATCHES, MOE_FP8, assert_only_known_waits, names, run, spec_of
 from tests.support import ROOT
 
 PAGE = ROOT / "docs" / "null-driver.md"
@@ -58,6 +58,26 @@ def test_a_steps_bytes_follow_from_the_models_sizes():
     assert total(step, part="MLPs", kind="matmul") == 2 * one_mlp * spec.model.num_layers * MICRO_BATCHES
     assert not total(step, part="MLPs", name="add.Tensor")
     assert total(step, name="index_put_") == MICRO_BATCHES * tokens * (8 + 3 * 4 * width)
+
+
+def test_exact_sends_each_micro_batchs_gradient_and_adds_no_host_device_sync():
+    held, spec = [], spec_of(*GRIFFIN, "train.exact=true")
+    found = run(spec, prepare=lambda griffin: held.extend(griffin.parameters()))
+    assert_only_known_waits(found, spec)
+    assert not names(found.step, "collective")["reduce_scatter_tensor_coalesced"]
+    # The tied embedding goes twice. At the end, each sum goes to the owner of its ZeRO shard, unless that is this rank.
+    size, embedding = sum(map(torch.numel, held)), spec.model.vocabulary * spec.model.hidden_size
+    handover = total(found.step, name="alltoall_base") - MICRO_BATCHES * 4 * (size + embedding)
+    assert 0 < handover <= 1.01 * 4 * size / spec.workers.fewest
+
+
+@pytest.mark.parametrize(
+    ("job", "rank"),
+    [(MOE_FP8, 0), ((*GRIFFIN, "parallel={pipeline: 2, tensor: 2}"), 7), ((*GRIFFIN, "parallel.context=2"), 1)],
+)
+def test_exact_adds_no_host_device_sync_on_other_layouts(job, rank):
+    spec = spec_of(*job, "train.exact=true")
+    assert_only_known_waits(run(spec, rank=rank), spec, rank)
 
 
 def test_both_passes_of_an_fp8_product_belong_to_its_layer():

@@ -22,7 +22,7 @@ from tests.support import (
     DRILL,
     ROOT,
     TIERCEL,
-    assert_same_run,
+    assert_undisturbed,
     column,
     curve,
     document,
@@ -206,8 +206,8 @@ def test_an_elastic_job_follows_its_nodes(cluster, tmp_path, text, record_proper
     assert [e.data["workers"] for e in log if e.kind == "start"] == [3, 2, 3]
     assert [e.data["outcome"] for e in log if e.kind == "end"] == ["lost", "resized", "stopped"]
     assert {e.data["attempt"] for e in log if e.kind == "rewind"} <= {2}, "a resize lost steps"
-    records = curve(run_dir)
-    assert_same_run(records, run_job(tmp_path / "alone", text, *keys, stop_at=len(records)), 1e-4)
+    run_job(tmp_path / "alone", text, *keys, stop_at=len(curve(run_dir)))
+    assert_undisturbed(run_dir, tmp_path / "alone")
 
 
 @pytest.mark.thorough

@@ -134,6 +134,8 @@ def test_init_from_takes_a_hub_name(dense, text, tmp_path):
     run = tiercel("train", spec, "--run-dir", tmp_path / "run", "--no-ray", env=env)
     assert run.returncode == 0, run.stderr
     assert curve(tmp_path / "run")[0]["val_loss"] == pytest.approx(curve(dense)[-1]["val_loss"], rel=1e-6)
+    began_from = RunFolder(tmp_path / "run").read_manifest().initial_model
+    assert (began_from.name, began_from.revision) == ("team/griffin", commit)
 
 
 def test_an_unchecked_export_to_a_bucket_holds_one_file_at_a_time_and_a_failed_one_frees_its_name(

@@ -68,6 +68,7 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
     dtype = normal(1).dtype
     casts = kernel_checks(torch.device("cpu"), dtype, Sizes(time=131, width=140), fp8=True)
     errors[f"FP8 casts in {dtype}"] = [casts[name]() for name in ("FP8 cast", "FP8 cast, delayed")]
+    errors[f"exact reduction in {dtype}"] = [casts["exact reduction"]()]
     for x in (normal(2, 131, 40), normal(1, 3, 5) * torch.inf):  # compiled, the amax comes from outside the kernel
         cast = partial(Quantizer(torch.float8_e5m2), role=GRADIENT)
         compiled = torch.compile(cast, backend="aot_eager", fullgraph=True, dynamic=False)

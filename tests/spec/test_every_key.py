@@ -42,6 +42,8 @@ ELSEWHERE = {
     "phases/test_extension.py": "optimizer.decay_from",
     "data/test_overlap.py": "data.allow_overlap",
     "training/test_divergence.py": "train.on_divergence",
+    "distributed/test_exact.py": "train.exact",
+    "training/test_spot_check.py": "train.spot_check_every",
     "phases/test_runs.py": "train.keep_every train.checkpoint_every_s",
     "spec/test_schedules.py": "train.max_samples train.max_tokens",
     "inference/test_export.py": "model.init_from",

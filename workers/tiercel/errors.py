@@ -59,6 +59,10 @@ class Diverged(RunFailed):
     """The loss has diverged. The driver adds the last healthy checkpoint to the message."""
 
 
+class FaultyDevice(RunFailed):
+    """Workers have given different results for the same micro-batch. A restart might get the same device again."""
+
+
 class WorkersLost(RunFailed):
     """A worker, a node or the store has failed, so a restart may succeed."""
 

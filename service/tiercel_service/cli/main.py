@@ -8,7 +8,21 @@ from typing import Annotated
 import typer
 
 from tiercel.errors import InputError
-from tiercel_service.cli import compare, data, demo, drive, jobs, machine, models, plan, runs, sweeps, train, users
+from tiercel_service.cli import (
+    compare,
+    data,
+    demo,
+    drive,
+    jobs,
+    machine,
+    models,
+    plan,
+    runs,
+    sweeps,
+    train,
+    users,
+    verify,
+)
 from tiercel_service.cli.common import BAD_INPUT, FAILED, CommandFailed, print_error
 
 app = typer.Typer(
@@ -37,6 +51,7 @@ _COMMANDS_BY_PANEL: dict[str, tuple[Callable[..., None], ...]] = {
         jobs.logs,
         jobs.pause,
         jobs.resume,
+        jobs.resize,
         jobs.branch,
         jobs.cancel,
         jobs.delete,
@@ -54,6 +69,7 @@ _COMMANDS_BY_PANEL: dict[str, tuple[Callable[..., None], ...]] = {
         runs.checkpoints,
         runs.pin,
         runs.prune,
+        verify.verify,
     ),
 }
 for panel, commands in _COMMANDS_BY_PANEL.items():

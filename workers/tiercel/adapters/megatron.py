@@ -160,3 +160,9 @@ def copy_masters_to_model(optimizer: Any, *, through_grad_buffer: bool) -> None:
         optimizer._copy_main_params_to_param_buffer()
     elif hasattr(optimizer, "_copy_main_params_to_model_params"):  # in plain fp32 they are one tensor
         optimizer._copy_main_params_to_model_params()
+
+
+def expect_param_gather(ddp: DistributedDataParallel) -> None:
+    """Have the next forward pass all-gather the weights again. Megatron does that only as it ends its own reduction."""
+    for bucket_group in ddp.bucket_groups + ddp.expert_parallel_bucket_groups:
+        bucket_group.param_gather_dispatched = False

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from tiercel.checkpoints.hashes import StateHashes, state_hashes
 from tiercel.errors import Damaged, InputError
 from tiercel.migrations import checkpoint_1_index as format_1
 from tiercel.storage import File, Place
@@ -78,22 +79,27 @@ def new_reader_mark(folder: Place, attempt: int | None) -> Place:
     return folder / _mark_name(attempt, f"in_use_{secrets.token_hex(4)}")
 
 
-def commit(folder: Place, attempt: int, parts: Iterable[Record]) -> None:
+def commit(folder: Place, attempt: int, parts: Sequence[Record]) -> StateHashes:
     """Merge the ranks' parts of the index and write it, which makes the checkpoint exist.
 
-    Each part has `files` (their sizes) and `tensors` (dtype, shape, and the chunks under `boxes`). One has the `state`.
+    Each part has `files` (their sizes) and `tensors` (dtype, shape, hash, and the chunks under `boxes`). One has the
+    `state`.
     """
-    index: Record = {"files": {}, "tensors": {}}
+    hashes = state_hashes(parts)
+    index: Record = {"files": {}, "tensors": {}, **hashes._asdict()}
     for part in parts:
         index["files"].update(part["files"])
         if "state" in part:
             index["state"] = part["state"]
         for name, tensor in part["tensors"].items():
-            merged = index["tensors"].setdefault(name, {**tensor, "boxes": []})
+            merged = index["tensors"].setdefault(
+                name, {"dtype": tensor["dtype"], "shape": tensor["shape"], "boxes": []}
+            )
             merged["boxes"] += tensor["boxes"]
     body = _canonical(index)
     head = f'{{"format":{CHECKPOINT_FORMAT},"checksum":"{checksum(body)}","index":'
     (folder / _index_name(attempt)).write([head.encode(), body, b"}"])
+    return hashes
 
 
 @dataclass(frozen=True)

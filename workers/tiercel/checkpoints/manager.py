@@ -5,6 +5,7 @@ your own, rank 0 commits. In a job the driver does, since it alone may change th
 """
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tiercel.checkpoints.format import Checkpoint, Record, commit
+from tiercel.checkpoints.interval import SaveCost
 from tiercel.checkpoints.state import encode
 from tiercel.checkpoints.tensors import CheckpointReader, write_part
 from tiercel.distributed.placement import Shard
@@ -47,10 +49,12 @@ class CheckpointManager:
     def __init__(self) -> None:
         self._saving: Future[None] | None = None
         self._buffer = HostBuffer()
+        self.last_cost: SaveCost | None = None
 
     def save(self, folder: Place, trainer: Stateful, state: Record, in_background: AsyncSave | None = None) -> None:
         """Save the trainer's tensors and `state`. The optimizer's are included if `state` has `optimizer_states`."""
         self.wait()
+        started = time.monotonic()
         shards = trainer.sharded_state(weights_only="optimizer_states" not in state)
         rank = dist.get_rank()
         encoded = None if rank else encode(state)
@@ -63,12 +67,14 @@ class CheckpointManager:
 
         def write() -> None:
             try:
-                wait_for_copies()
+                wait_for_copies()  # on a GPU, the next step's kernels wait for them too
+                copied = time.monotonic()
                 in_background.on_written(write_part(folder, in_background.attempt, rank, copies, encoded))
             except Exception as error:
                 failure = as_failure(error)
                 done.set_exception(type(failure)(f"cannot save step {step} to {folder}: {failure}"))
             else:
+                self.last_cost = SaveCost(copied - started, time.monotonic() - copied)
                 done.set_result(None)
 
         # A daemon, so that a worker which has lost its peers can still exit.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tiercel.checkpoints.format import Checkpoint, Chunk, Record, checksum, shard_file
+from tiercel.checkpoints.hashes import hash_box
 from tiercel.checkpoints.state import as_bytes, decode, dtype_name, from_bytes
 from tiercel.distributed.placement import WEIGHTS, Shard, Slices, cut, overlap, whole_shard
 from tiercel.errors import InputError
@@ -40,11 +41,27 @@ def write_part(folder: Place, attempt: int, rank: int, shards: Iterable[Shard], 
         for shard, content in zip(group, contents, strict=True):
             start, end = end, end + len(content)
             chunk = Chunk(file.name, start, end, checksum(content), shard.offset, shard.data.shape)
-            described = {"dtype": dtype_name(shard.data), "shape": shard.whole_shape, "boxes": []}
-            part["tensors"].setdefault(shard.name, described)["boxes"].append(chunk)
+            _add_to_hash(part, shard).setdefault("boxes", []).append(chunk)
         file.write(contents)
         part["files"][file.name] = end
     return part
+
+
+def hash_part(shards: Iterable[Shard]) -> Record:
+    """Give as much of one rank's part of the index as `state_hashes` needs, and write nothing."""
+    part: Record = {"tensors": {}}
+    for group in _group_into_files(shard for shard in shards if not shard.is_copy):
+        for shard in group:
+            _add_to_hash(part, shard)
+    return part
+
+
+def _add_to_hash(part: Record, shard: Shard) -> Record:
+    """Add a shard to its tensor's hash, and give that tensor's entry."""
+    first = {"dtype": dtype_name(shard.data), "shape": shard.whole_shape, "hash": 0}
+    entry = part["tensors"].setdefault(shard.name, first)
+    entry["hash"] = (entry["hash"] + hash_box(as_bytes(shard.data), shard.offset, shard.data.shape)) % 2**64
+    return entry
 
 
 class CheckpointReader:

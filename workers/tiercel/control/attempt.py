@@ -26,6 +26,13 @@ class Address(NamedTuple):
         return f"{self.host}:{self.port}"
 
 
+class ReplayOrder(NamedTuple):
+    """What `tiercel verify` asks of an attempt, besides its steps' metrics."""
+
+    hashed_steps: frozenset[int]  # after which the run saved a checkpoint
+    saves_last_step: bool
+
+
 @dataclass(frozen=True)
 class Attempt:
     """All that a worker needs to know to train, from one start until it stops or its phase ends."""
@@ -42,6 +49,7 @@ class Attempt:
     rolls_back_after: int | None = None
     initial_weights: str | None = None  # the folder of `model.init_from`, while there is no checkpoint
     validation_inputs: ValidationInputs = ValidationInputs()  # noqa: RUF009 - immutable
+    replay: ReplayOrder | None = None
 
     @property
     def from_step(self) -> int:

@@ -28,9 +28,10 @@ class RankBatchSampler(Sampler[list[int]]):
     ranks: int
     count_steps: Callable[[], int] | None  # None: endless
     whole_shares: bool  # a step's micro-batches come as one list
+    lockstep: int = 1  # see `Step.share`
 
     def __iter__(self) -> Iterator[list[int]]:
-        shares = (step.share(self.rank, self.ranks) for step in self.steps())
+        shares = (step.share(self.rank, self.ranks, self.lockstep) for step in self.steps())
         batches = map(chain.from_iterable, shares) if self.whole_shares else chain.from_iterable(shares)
         return ([*map(self.index_at, positions)] for positions in batches)
 
@@ -105,7 +106,7 @@ class MegatronDataSampler:
         self.seed = 0
         self.whole_shares = True
         self._trainer: pl.Trainer | None = None
-        self._rank, self._ranks = 0, 1
+        self._rank, self._ranks, self._lockstep = 0, 1, 1
 
     def connect(self, trainer: "pl.Trainer") -> None:
         """Attach the trainer, whose `global_step` says how many steps have finished."""
@@ -115,10 +116,10 @@ class MegatronDataSampler:
         """Find this process's place among the data-parallel ranks."""
         if not torch.distributed.is_initialized():
             return
-        from tiercel.distributed.groups import data_parallel_ranks
+        from tiercel.distributed.groups import data_parallel_ranks, replicas_in_lockstep
 
         ranks = data_parallel_ranks()
-        self._rank, self._ranks = ranks.index(global_rank), len(ranks)
+        self._rank, self._ranks, self._lockstep = ranks.index(global_rank), len(ranks), replicas_in_lockstep()
 
     def compute_consumed_samples(self, steps_since_resume: int = 0) -> int:
         """Count the samples consumed after that many steps from `init_consumed_samples`, following the ramp."""
@@ -199,4 +200,4 @@ class MegatronDataSampler:
     def _batch_sampler(
         self, steps: Callable[[], Iterator[Step]], index_at: Callable[[int], int], count: Callable[[], int] | None
     ) -> RankBatchSampler:
-        return RankBatchSampler(steps, index_at, self._rank, self._ranks, count, self.whole_shares)
+        return RankBatchSampler(steps, index_at, self._rank, self._ranks, count, self.whole_shares, self._lockstep)

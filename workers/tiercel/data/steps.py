@@ -29,10 +29,15 @@ class Step(NamedTuple):
         """
         return len(range(rank, self.micro_batches, ranks))
 
-    def share(self, rank: int, ranks: int) -> Iterator[range]:
-        """Yield the positions in each of a rank's micro-batches. A filler repeats the step's first micro-batch."""
+    def share(self, rank: int, ranks: int, lockstep: int = 1) -> Iterator[range]:
+        """Yield the positions in each of a rank's micro-batches.
+
+        Groups of `lockstep` ranks exchange tokens. A filler repeats its counterpart in the step's first such group, so
+        on any number of ranks the experts meet the same mixtures of tokens.
+        """
         for index in range(rank, self.rounds(ranks) * ranks, ranks):
-            start = self.first + (index * self.micro_batch_size if index < self.micro_batches else 0)
+            repeated = index if index < self.micro_batches else index % lockstep % self.micro_batches
+            start = self.first + repeated * self.micro_batch_size
             yield range(start, start + self.micro_batch_size)
 
 

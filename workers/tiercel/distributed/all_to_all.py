@@ -1,4 +1,4 @@
-"""Asynchronous all-to-alls that overlap with compute, in the backward pass too."""
+"""All-to-alls: of lists of tensors, and asynchronous ones that overlap with compute, in the backward pass too."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +8,35 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tiercel.distributed.groups import Group
+
+Messages = list[tuple[int, Tensor]]  # each tensor with the group's rank at its other end
+
+
+def exchange_tensors(sent: Messages, received: Messages, group: Group, device: torch.device) -> None:
+    """Send some fp32 tensors and fill others, in one collective. Two ranks list what they exchange in one order."""
+    own = group.rank()
+    kept = ([tensor for rank, tensor in messages if rank == own] for messages in (sent, received))
+    for source, target in zip(*kept, strict=True):
+        target.copy_(source)
+    if group.size() == 1:
+        return
+    sources, sent_sizes = _by_rank(sent, group)
+    targets, received_sizes = _by_rank(received, group)
+    outgoing = torch.cat([torch.empty(0, device=device), *(tensor.flatten() for tensor in sources)])
+    incoming = torch.empty(sum(received_sizes), device=device)
+    dist.all_to_all_single(incoming, outgoing, received_sizes, sent_sizes, group)
+    for target, values in zip(targets, incoming.split([target.numel() for target in targets]), strict=True):
+        target.copy_(values.view(target.shape))
+
+
+def _by_rank(messages: Messages, group: Group) -> tuple[list[Tensor], list[int]]:
+    """Sort the tensors of the other ranks by rank, and count each rank's elements."""
+    tensors, sizes = [], [0] * group.size()
+    for rank, tensor in sorted(messages, key=lambda message: message[0]):
+        if rank != group.rank():
+            tensors.append(tensor)
+            sizes[rank] += tensor.numel()
+    return tensors, sizes
 
 
 @dataclass

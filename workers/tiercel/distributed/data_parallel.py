@@ -1,8 +1,7 @@
 """Data parallelism: gradient accumulation, the gradients' reduction, and the all-gather of ZeRO's updated shards."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -13,28 +12,8 @@ from torch import Tensor, nn
 from tiercel.adapters.megatron import CollectableDDP, wait_for_params_by_layer
 
 
-class DataParallel(ABC):
-    """What a training step asks of data parallelism. Each parameter accumulates its gradient in `main_grad`."""
-
-    @abstractmethod
-    def zero_grad(self) -> None:
-        """Clear the accumulated gradients, at the start of a step."""
-
-    @abstractmethod
-    def no_sync(self) -> AbstractContextManager[None]:
-        """Give the context of every micro-batch but the last, whose gradients are only accumulated."""
-
-    @abstractmethod
-    def finish_grad_sync(self, **options: Any) -> None:
-        """Sum the gradients over the ranks that share each parameter, at the end of a step."""
-
-    @abstractmethod
-    def gather_params(self, *, may_overlap: bool) -> None:
-        """Bring the updated weights to every rank. With `may_overlap`, the next forward pass may do that instead."""
-
-
-class MegatronDataParallel(DataParallel):
-    """Data parallelism through megatron-core's DDP, whose buckets are reduced during the last backward pass."""
+class DataParallel:
+    """megatron-core's DDP, with its flat buffers of weights and gradients. Each parameter's part is its `main_grad`."""
 
     def __init__(
         self,
@@ -46,28 +25,24 @@ class MegatronDataParallel(DataParallel):
         """`param_readers` pairs each part of the model with the module that first needs its weights, reader first."""
         self.config = config
         self.ddp = CollectableDDP(model_config, config, module)
+        self.buffers: list[Any] = self.ddp.buffers + self.ddp.expert_parallel_buffers
         self.mark_grad_ready: Callable[[Tensor], None] = self.ddp.grad_ready_callback()
         if config.overlap_param_gather:
             wait_for_params_by_layer(self.ddp, param_readers)
 
     def zero_grad(self) -> None:
+        """Clear the accumulated gradients, at the start of a step."""
         self.ddp.zero_grad_buffer()
 
-    def no_sync(self) -> AbstractContextManager[None]:
-        return self.ddp.no_sync()
-
-    def finish_grad_sync(self, **options: Any) -> None:
-        finalize_model_grads([self.ddp], None, **options)  # given no token count, it leaves the sums unscaled
-
     def gather_params(self, *, may_overlap: bool) -> None:
+        """Bring the updated weights to every rank. With `may_overlap`, the next forward pass may do that instead."""
         if self.config.use_distributed_optimizer and not (may_overlap and self.config.overlap_param_gather):
             self.ddp.start_param_sync(force_sync=True)
 
     @contextmanager
     def unsharded_grads(self, loss_scale: float) -> Iterator[None]:
         """Make each `main_grad` whole and unscaled for a while. ZeRO leaves each rank only its own shard's sum."""
-        buffers = self.ddp.buffers + self.ddp.expert_parallel_buffers
-        for buffer in buffers:
+        for buffer in self.buffers:
             if self.config.use_distributed_optimizer:
                 group = buffer.data_parallel_group
                 for bucket in buffer.buckets:
@@ -75,5 +50,43 @@ class MegatronDataParallel(DataParallel):
                     dist.all_gather_into_tensor(bucket.grad_data, own.clone(), group=group)
             buffer.grad_data /= loss_scale
         yield
-        for buffer in buffers:
+        for buffer in self.buffers:
             buffer.grad_data *= loss_scale
+
+
+class GradReducer:
+    """The points of a step at which gradients can be summed over the ranks. This class leaves them on their rank."""
+
+    def __init__(self, data_parallel: DataParallel) -> None:
+        self.data_parallel = data_parallel
+
+    def step(self, micro_batches: int) -> AbstractContextManager[None]:
+        """Give the context of all the passes of a global batch, which has that many micro-batches."""
+        return self.data_parallel.ddp.no_sync()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Give the context of every micro-batch but this rank's last."""
+        return nullcontext()
+
+    def computing_loss(self, index: int) -> AbstractContextManager[None]:
+        """Give the context in which this rank's micro-batch goes through the LM head."""
+        return nullcontext()
+
+    def watch_backward(self, output: Tensor, index: int, chunk: int) -> None:
+        """Take note of a model chunk's output for this rank's micro-batch, where its backward pass will begin."""
+
+    def finish_grad_sync(self, **options: Any) -> None:
+        """Complete the sums after the last backward pass."""
+
+
+class MegatronReducer(GradReducer):
+    """Megatron's reduction: each rank accumulates its micro-batches, and its last backward pass reduces the buckets."""
+
+    def step(self, micro_batches: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self.data_parallel.ddp.no_sync()
+
+    def finish_grad_sync(self, **options: Any) -> None:
+        finalize_model_grads([self.data_parallel.ddp], None, **options)  # with no token count, it scales nothing

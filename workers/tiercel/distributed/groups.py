@@ -1,5 +1,6 @@
 """The one place that creates process groups. Modules receive theirs as arguments."""
 
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -40,6 +41,7 @@ class Groups:
     data: Group = Alone()  # they divide a batch
     dp_cp: Group = Alone()  # the data and context ranks, which hold the same weights
     stage: Group = Alone()  # every rank of this pipeline stage
+    embedding: Group = Alone()  # on the first and last pipeline stage, the two ranks that hold the tied embedding
     # Within a pipeline stage, the same ranks are divided a second time for the experts.
     expert: Group = Alone()  # they hold different experts
     expert_tensor: Group = Alone()  # they hold slices of the same experts
@@ -80,6 +82,7 @@ def create_groups(
         data=parallel_state.get_data_parallel_group(),
         dp_cp=parallel_state.get_data_parallel_group(with_context_parallel=True),
         stage=parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True),
+        embedding=parallel_state.get_embedding_group(check_initialized=False) or Alone(),
         expert=parallel_state.get_expert_model_parallel_group(),
         expert_tensor=parallel_state.get_expert_tensor_parallel_group(),
         expert_and_tensor=parallel_state.get_expert_tensor_and_model_parallel_group(),
@@ -92,3 +95,12 @@ def data_parallel_ranks() -> list[int]:
     if not parallel_state.model_parallel_is_initialized():
         return list(range(torch.distributed.get_world_size()))
     return torch.distributed.get_process_group_ranks(parallel_state.get_data_parallel_group())
+
+
+def replicas_in_lockstep() -> int:
+    """Count the consecutive data-parallel ranks that exchange tokens with each other, through their experts."""
+    if not parallel_state.model_parallel_is_initialized():
+        return 1
+    context = parallel_state.get_context_parallel_world_size()
+    dense_ranks = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+    return math.lcm(context, dense_ranks // parallel_state.get_expert_data_parallel_world_size()) // context

@@ -48,10 +48,15 @@ def optimizer_config(optimizer: OptimizerSpec, *, distributed: bool) -> Optimize
     return OptimizerConfig(lr=optimizer.lr, clip_grad=optimizer.clip_grad or 0.0, use_distributed_optimizer=distributed)
 
 
-def ddp_config(parallel: ParallelSpec, *, overlap_reduce: bool, overlap_gather: bool) -> DistributedDataParallelConfig:
+def ddp_config(
+    parallel: ParallelSpec, *, overlap_reduce: bool, overlap_gather: bool, exact: bool
+) -> DistributedDataParallelConfig:
     """Build Megatron's DDP config. The parameter all-gather overlaps only under ZeRO with an overlapped reduction."""
     return DistributedDataParallelConfig(
         use_distributed_optimizer=parallel.distributed_optimizer,
         overlap_grad_reduce=overlap_reduce,
         overlap_param_gather=overlap_reduce and overlap_gather and parallel.distributed_optimizer,
+        # AdamW's vectorised loop rounds its tail differently. This padding puts the borders of ZeRO's shards at
+        # multiples of a vector's length, so only a parameter's own end is ever a tail.
+        pad_buckets_for_high_nccl_busbw=exact,
     )

@@ -7,7 +7,7 @@ from typing import Any
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from tiercel.distributed.data_parallel import DataParallel
+from tiercel.distributed.data_parallel import GradReducer
 from tiercel.spec.stages import PipelineStages
 
 # Takes a micro-batch's number and a model chunk's. Gives the activations for the next stage, or on the last the loss.
@@ -30,28 +30,25 @@ def _identity_loss(loss: Tensor) -> tuple[Tensor, int, None]:
 
 def run_schedule(
     model: Any,
-    data_parallel: DataParallel,
+    reducer: GradReducer | None,
     stages: PipelineStages,
     forward_step: ForwardStep,
     micro_batches: int,
     shape: tuple[int, int],
-    *,
-    backward: bool,
 ) -> None:
-    """Run all forward passes and, with `backward`, the backward passes and the reduction of the gradients.
+    """Run all forward passes and, with a `reducer`, the backward passes and the reduction of the gradients.
 
     `shape` is that of a whole micro-batch: [samples, time].
     """
-
-    def finish_grad_sync(_chunks: list[nn.Module], _tokens: Tensor, **options: Any) -> None:
-        data_parallel.finish_grad_sync(**options)
 
     def next_forward(numbers: Iterator[int], chunk: _ModelChunk) -> tuple[Tensor, Callable[[Tensor], Any]]:
         return forward_step(next(numbers), chunk.number), _identity_loss
 
     config, is_interleaved = copy(model.config), stages.interleave > 1
     config.enable_autocast = False  # Megatron's knows only CUDA
-    config.no_sync_func, config.finalize_model_grads_func = data_parallel.no_sync, finish_grad_sync
+    if reducer:
+        config.no_sync_func = reducer.no_sync
+        config.finalize_model_grads_func = lambda _chunks, _tokens, **options: reducer.finish_grad_sync(**options)
     if is_interleaved:
         config.virtual_pipeline_model_parallel_size = stages.interleave
         config.microbatch_group_size_per_vp_stage = stages.microbatch_group_size(micro_batches)
@@ -65,5 +62,5 @@ def run_schedule(
         num_microbatches=micro_batches,
         seq_length=shape[1],
         micro_batch_size=shape[0],
-        forward_only=not backward,
+        forward_only=reducer is None,
     )

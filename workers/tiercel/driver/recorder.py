@@ -73,11 +73,11 @@ class Recorder:
             events.flush()  # no checkpoint may be ahead of the curve
             if mark := reports[0].get("mark"):
                 mark_file(folder, events.attempt, mark).write(b"")
-            commit(folder, events.attempt, (reports[rank]["part"] for rank in sorted(reports)))
+            hashes = commit(folder, events.attempt, [reports[rank]["part"] for rank in sorted(reports)])
             data = {"step": step, "consumed_samples": self._spec.phase_schedule.after(step).samples}
             if reports[0]["may_be_left"]:  # a rollback may yet abandon it
                 data["in_spike"] = True
-            events.append("checkpoint", **data)
+            events.append("checkpoint", **data, **hashes._asdict())
             prune(self._folder, events, self._spec, keeps_all=reports[0]["keeps_all"])
         except Exception as error:
             failure = as_failure(error)

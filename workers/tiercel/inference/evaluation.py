@@ -66,7 +66,7 @@ def _sums(
         batch = {key: tensor[:, :time].to(device) for key, tensor in default_collate(some).items()}
         scores.add(batch, griffin(batch["input_ids"], batch["position_ids"], labels=masked_labels(batch)))
         advance(len(some) * described.seq_length)
-    return scores.sums.cpu()
+    return scores.sums.totals().cpu()
 
 
 def _open(described: ModelInfo, source: str, reading: Reading, progress: Progress) -> tuple[Stream, int]:

@@ -12,9 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tiercel.kernels.backends import backend, uses_triton
 from tiercel.kernels.matmul import at_least_fp32, operand
-from tiercel.kinds.attention import band_blocks, triangle_block
-
-_LARGEST_FLASH_HEAD = 256
+from tiercel.kinds.attention import LARGEST_FLASH_HEAD, band_blocks, triangle_block
 
 
 def attention_reference(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, window: int) -> Tensor:
@@ -176,7 +174,7 @@ def local_window(
 
     All layers of a kind share the result within a forward pass. With a window of None, a query sees its whole document.
     """
-    if uses_triton(positions.device) and dtype.itemsize == 2 and head_size <= _LARGEST_FLASH_HEAD:
+    if uses_triton(positions.device) and dtype.itemsize == 2 and head_size <= LARGEST_FLASH_HEAD:
         return FlashWindow(positions, earlier + len(positions) if window is None else window, earlier)
     if window is None:
         return Triangle(positions, dtype, earlier)

@@ -27,6 +27,7 @@ from tiercel.kernels.cross_entropy import (
 from tiercel.kernels.fp8 import GRADIENT, INPUT, WEIGHT, Quantizer, fp8_linear, quantize_reference
 from tiercel.kernels.geglu import geglu, geglu_reference
 from tiercel.kernels.matmul import grouped_linear, grouped_linear_reference, linear
+from tiercel.kernels.reproducible import BINS, add_in_order, add_in_order_reference, bin_squares, bin_squares_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
@@ -271,6 +272,19 @@ _CASES: dict[str, Callable[[_Cases], Case]] = {
 }
 
 
+def _exact_reduction_error(device: torch.device, dtype: torch.dtype) -> float:
+    """Give 1 if a kernel of `train.exact` differs from its reference in any bit, and otherwise 0."""
+    generator = torch.Generator().manual_seed(0)
+    terms = (torch.randn(5, 20_011, generator=generator) * torch.logspace(-9, 3, 20_011)).to(device, dtype)
+    total, expected_total = torch.full((2, terms.shape[1]), 1e-6, device=device)
+    add_in_order(total, terms)
+    add_in_order_reference(expected_total, terms)
+    slots, expected_slots = torch.ones(2, BINS + 2, dtype=torch.int64, device=device)
+    bin_squares(slots, expected_total)
+    bin_squares_reference(expected_slots, expected_total)
+    return float((total != expected_total).any() | (slots != expected_slots).any())
+
+
 def kernel_checks(
     device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False, backward: bool = True
 ) -> dict[str, Callable[[], float]]:
@@ -279,4 +293,5 @@ def kernel_checks(
     def measure(case: Callable[[_Cases], Case]) -> float:
         return worst_error(*case(_Cases(device, dtype, sizes or Sizes())), backward=backward)
 
-    return {name: partial(measure, case) for name, case in _CASES.items() if fp8 or "FP8" not in name}
+    checks = {name: partial(measure, case) for name, case in _CASES.items() if fp8 or "FP8" not in name}
+    return checks | {"exact reduction": partial(_exact_reduction_error, device, dtype)}

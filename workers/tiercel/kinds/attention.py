@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 from tiercel.errors import Problem, problem
 from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
 
+LARGEST_FLASH_HEAD = 256  # of the Triton kernel; larger heads go through torch
+
 
 def band_blocks(window: int, time: int, earlier: int = 0, fold: int = 1) -> tuple[int, int]:
     """Choose the tiling of sliding-window attention where there is no flash kernel.

@@ -87,6 +87,10 @@ class BlockKind(ABC):
         """Give warnings for the plan."""
         return ()
 
+    def updates_buffers(self) -> bool:
+        """Tell whether training changes its buffers, as a batch norm's running statistics do."""
+        return False
+
     def check_tensor_ranks(self, ranks: int) -> Iterable[Problem]:
         """Check that the block can be sharded over that many tensor ranks."""
         return ()

@@ -65,6 +65,9 @@ class InstalledBlockKind(BlockKind):
     def warnings(self) -> Iterable[str]:
         return _trial_warnings(self.plugin, self._trial)
 
+    def updates_buffers(self) -> bool:
+        return self._trial.get("updates_buffers", False)
+
     def shape(self) -> dict[str, Any]:
         return {f"model.block_options.{self.name}": self._trial["shapes"]}
 

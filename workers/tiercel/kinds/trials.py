@@ -42,8 +42,10 @@ def try_block(findings: Findings, block_class: Any, hidden_size: int, options: d
 
     with _noting_failure(findings, "failure"):  # it may need a GPU
         x = torch.randn(1, _TOKENS, hidden_size, requires_grad=True)
+        buffers = {name: buffer.clone() for name, buffer in block.named_buffers() if name in findings["shapes"]}
         with FlopCounterMode(display=False) as counter, torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
             checked_output(block(x, torch.arange(_TOKENS)[None]), x)
+        findings["updates_buffers"] = not all(block.get_buffer(name).equal(was) for name, was in buffers.items())
         findings["multiplications"] = counter.get_total_flops() / 2 / _TOKENS
         findings["kept_bytes"] = sum(t.untyped_storage().nbytes() for at, t in kept.items() if at not in own) / _TOKENS
 

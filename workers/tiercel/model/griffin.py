@@ -97,6 +97,13 @@ class Griffin(nn.Module):
         """Give this pipeline stage's layers, by their index in the whole model."""
         return {int(index): cast(Layer, layer) for index, layer in self.layers.items()}
 
+    def modules_by_chunk(self) -> list[list[nn.Module]]:
+        """List each model chunk's modules in the order of the forward pass, without the embedding and the LM head."""
+        modules = [[self.layers[str(index)] for index in chunk] for chunk in self._chunks]
+        if self.post_process:
+            modules[-1].append(self.final_norm)
+        return modules
+
     def blocks(self) -> list[Block]:
         """List the temporal mixing blocks of this pipeline stage."""
         return [layer.mixer for layer in self.own_layers().values()]

@@ -13,10 +13,11 @@ from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
 
 from tiercel.adapters.megatron import copy_masters_to_model, cuda_type_names, master_weights
-from tiercel.distributed.data_parallel import MegatronDataParallel
+from tiercel.distributed.data_parallel import DataParallel
 from tiercel.distributed.groups import Groups
 from tiercel.distributed.megatron_configs import optimizer_config
 from tiercel.distributed.placement import WEIGHTS, Placement, Shard
+from tiercel.kernels.reproducible import Norm, exact_norm
 from tiercel.model.parameters import traits_of
 from tiercel.optimizers.updater import OptimizerShard, Updater, UpdaterContext
 from tiercel.precision.policy import PrecisionPolicy
@@ -29,6 +30,7 @@ class Update(NamedTuple):
     grad_norm: float  # before clipping
     skipped: bool
     loss_scale: float  # that this step used
+    grad_hash: str | None = None  # under `train.exact`, of the reduced gradient if it is finite
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -42,11 +44,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def __init__(
         self,
         spec: OptimizerSpec,
-        data_parallel: MegatronDataParallel,
+        data_parallel: DataParallel,
         placements: Mapping[Tensor, Placement],
         precision: PrecisionPolicy,
         groups: Groups,
         seed: int,
+        *,
+        exact: bool,
     ) -> None:
         ddp = data_parallel.ddp
         is_distributed = data_parallel.config.use_distributed_optimizer
@@ -55,11 +59,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.defaults = {}
         self._data_parallel = data_parallel
         self._precision = precision
+        self._is_exact = exact
         self._parameters = list(placements)
         self._device = next(ddp.parameters()).device
         self._updates = 0  # skipped steps do not count
         self.last_update: Update | None = None
-        self._scaled_norm: float | None = None  # from `has_overflowed`, which spares the step a second host-device sync
+        self._scaled_norm: Norm | None = None  # from `has_overflowed`, which spares the step a second host-device sync
         self.exposes_grads = False  # to the closure, in which Lightning calls `on_before_optimizer_step`
         with cuda_type_names():
             self._megatron = get_megatron_optimizer(
@@ -104,9 +109,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 closure()
         scale = self._precision.loss_scale
         scaled_norm = self._gradient_norm() if self._scaled_norm is None else self._scaled_norm
-        norm = scaled_norm / scale.value
+        norm = scaled_norm.value / scale.value
         self._scaled_norm = None
-        self.last_update = update = Update(norm, not math.isfinite(norm), scale.value)
+        self.last_update = update = Update(norm, not math.isfinite(norm), scale.value, scaled_norm.hash)
         self._precision.end_step(overflowed=update.skipped)
         if update.skipped:
             return update
@@ -125,7 +130,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Tell every rank whether any of the reduced gradients is not finite."""
         self._megatron.prepare_grads()
         self._scaled_norm = self._gradient_norm()
-        return not math.isfinite(self._scaled_norm)
+        return not math.isfinite(self._scaled_norm.value)
 
     def _publish_weights(self, *, may_overlap: bool) -> None:
         """Copy the master weights into the model, on every rank."""
@@ -137,16 +142,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _gradients(shards: list[OptimizerShard]) -> list[Tensor]:
         return [shard.master.grad.view(-1) for shard in shards if shard.master.grad is not None]
 
-    def _gradient_norm(self) -> float:
+    def _gradient_norm(self) -> Norm:
         """Compute the global norm of the scaled gradients, with one host-device sync."""
+        gradients = self._gradients([shard for shard in self._optimizer_shards if not shard.is_copy])
+        if self._is_exact:
+            return exact_norm(gradients, self._device)
         squares = torch.zeros((), dtype=torch.float64, device=self._device)
-        if gradients := self._gradients([shard for shard in self._optimizer_shards if not shard.is_copy]):
+        if gradients:
             if self._device.type == "cpu":  # where torch's norm loses digits on long tensors
                 squares += torch.stack([gradient @ gradient for gradient in gradients]).double().sum()
             else:
                 squares += torch.stack(torch._foreach_norm(gradients)).double().square().sum()
         dist.all_reduce(squares)
-        return squares.sqrt().item()
+        return Norm(squares.sqrt().item())
 
     @contextmanager
     def unsharded_grads_exposed(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tiercel.checkpoints.state import dtype_name
+from tiercel.distributed.all_to_all import exchange_tensors
 from tiercel.distributed.placement import Shard, whole_shard
 from tiercel.kinds.hosting import seeded
 from tiercel.optimizers.ownership import Assignment, Chunk, Matrix, RankChunks, Transfer, assign
@@ -22,7 +23,6 @@ from tiercel.optimizers.updater import OptimizerShard, UpdaterContext
 from tiercel.spec.optimizer import OptimizerSpec
 
 Outline = list[Any]  # a `state_dict` without its tensors' values, as JSON: a kind of value, and what describes it
-_Messages = list[tuple[int, Tensor]]  # each tensor with the rank at its other end
 _SET_BY_TIERCEL = ("params", "lr")
 
 
@@ -113,7 +113,7 @@ class WholeTensorUpdater:
                 received += [(each.holder, wholes[matrix][each.in_matrix]) for each in transfers if not each.is_copy]
         if round_.communicates:
             sent = [(owner, chunks[each.chunk].data[each.in_chunk]) for owner, each in round_.held if not each.is_copy]
-            _all_to_all(sent, received, device)
+            exchange_tensors(sent, received, dist.group.WORLD, device)
         return wholes
 
     def _scatter(self, round_: _Round) -> None:
@@ -126,7 +126,7 @@ class WholeTensorUpdater:
                 weight = self._owned[assignment.matrix].weight.detach()
                 sent += [(each.holder, weight[each.in_matrix]) for each in assignment.transfers]
         received = [(owner, self._masters[each.chunk].data[each.in_chunk]) for owner, each in round_.held]
-        _all_to_all(sent, received, self._context.device)
+        exchange_tensors(sent, received, dist.group.WORLD, self._context.device)
 
     @property
     def state(self) -> dict[Tensor, dict[str, Any]]:
@@ -173,25 +173,6 @@ def _matrices(shard: OptimizerShard, *, by_matrix: bool) -> Iterator[Matrix]:
     for part in range(parts):
         offset = (part, *(0 for _ in shape[1:]))
         yield Matrix(shard.placement.name, whole_shape, offset, shape, shard.traits.decays, cost)
-
-
-def _all_to_all(sent: _Messages, received: _Messages, device: torch.device) -> None:
-    """Send some tensors and fill others, in one collective. Two ranks must list what they exchange in one order."""
-    sent = sorted(sent, key=lambda message: message[0])
-    received = sorted(received, key=lambda message: message[0])
-    sent_sizes, received_sizes = _elements_by_rank(sent), _elements_by_rank(received)
-    outgoing = torch.cat([torch.empty(0, device=device), *(tensor.flatten() for _, tensor in sent)])
-    incoming = torch.empty(sum(received_sizes), device=device)
-    dist.all_to_all_single(incoming, outgoing, received_sizes, sent_sizes)
-    for (_, tensor), values in zip(received, incoming.split([tensor.numel() for _, tensor in received]), strict=True):
-        tensor.copy_(values.view(tensor.shape))
-
-
-def _elements_by_rank(messages: _Messages) -> list[int]:
-    counts = [0] * dist.get_world_size()
-    for rank, tensor in messages:
-        counts[rank] += tensor.numel()
-    return counts
 
 
 # ----- One matrix on its owner

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tiercel.kinds.block import FP32, Footprint
 from tiercel.kinds.optimizer import StateSize
-from tiercel.spec.costs import count_types, layer_weights
+from tiercel.spec.costs import count_types, exact_bucket_size, layer_weights
 from tiercel.spec.job import JobSpec
 from tiercel.spec.stages import PipelineStages
 
@@ -63,12 +63,20 @@ class _Stage:
         state = self._spec.optimizer.kind.state_size(whole, layers.projections)
         master_bytes = masters * FP32 if self._has_masters else 0
         weights = int(held * self._bytes + self._fp8_copies(projections))
-        gradients = int(held * (FP32 if self._spec.precision.grad_reduce_in_fp32 else self._bytes))
+        gradient_bytes = FP32 if self._spec.precision.grad_reduce_in_fp32 else self._bytes
+        gradients = int(held * gradient_bytes + self._exact_reduction(dense + experts, held))
         optimizer = int(master_bytes + self._optimizer_state(masters, whole, state))
         activations = int(self._activations())
         total = weights + gradients + optimizer + activations
         saved = masters * (FP32 + state.elementwise / whole) + state.owned * self._owned_share(whole, state)
         return Memory(weights, gradients, optimizer, activations, total, int(saved))
+
+    def _exact_reduction(self, weights: float, held: float) -> float:
+        """Give the bytes of `train.exact`'s sums, of which the tied embedding has two, and its incoming bucket."""
+        if self._spec.train.exact is not True:
+            return 0
+        sums = (weights + (self._embedding if self._is_first and self._is_last else 0)) / self._dp_cp
+        return FP32 * (sums + (min(held, exact_bucket_size(self._dp_cp)) if self._dp_cp > 1 else 0))
 
     def _fp8_copies(self, projections: float) -> float:
         """Give the bytes of the FP8 weight cache: a GPU keeps each matrix and its transpose through a step."""

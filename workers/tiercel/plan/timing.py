@@ -14,6 +14,7 @@ _PER_LOGIT = 3
 _ATTENTION_EXTRA = 1.5  # times attention's counted FLOPs, for masked keys and small tiles
 _UPDATE_BYTES = 32  # moved for each weight by the optimizer
 _GRADIENT_BYTES = 12  # moved for each weight by gradient accumulation, in each micro-batch
+_EXACT_BYTES = 16  # and by `train.exact`, which sends, receives, adds and zeroes the gradient
 _EXPERT_LAYER_HOST = 2  # an MoE layer's extra host time, in dense layers
 _CONTEXT_EXTRA = 1.1  # for context parallelism's second pass over the recurrence, and its exchanges between shards
 
@@ -34,8 +35,14 @@ class StepTime:
 
         device_s, host_s = self._device_s(), self._host_s()
         compute_s = device_s + host_s if hardware.name == "cpu" else max(device_s, host_s)  # a GPU runs beside its host
-        self._slowest_chunk_s = (compute_s + self._model_parallel_s()) * max(stages.work) / sum(stages.work)
-        exposed_s = max(0.0, self._data_parallel_s() - compute_s / stages.stages)  # it overlaps with one micro-batch
+        micro_batch_s = compute_s + self._model_parallel_s()
+        overlapped_s = self._data_parallel_s(FP32 + self._bytes)  # with one micro-batch
+        if spec.train.exact is True:  # every micro-batch has an all-to-all, which a CPU's own cores must carry
+            exchange_s = self._data_parallel_s(FP32, is_all_to_all=True) * stages.stages
+            micro_batch_s = micro_batch_s + exchange_s if hardware.name == "cpu" else max(micro_batch_s, exchange_s)
+            overlapped_s = self._data_parallel_s(self._bytes)
+        self._slowest_chunk_s = micro_batch_s * max(stages.work) / sum(stages.work)
+        exposed_s = max(0.0, overlapped_s - compute_s / stages.stages)
         self._per_step_s = hardware.step_s + self._update_s() + exposed_s
 
     def __call__(self, size: int) -> float:
@@ -67,7 +74,8 @@ class StepTime:
         head = model.vocabulary * (6 * model.hidden_size / flops + _PER_LOGIT * self._bytes / bandwidth)
         extra = _CONTEXT_EXTRA if spec.parallel.context > 1 else 1
         each_token = (layers * self._recompute_factor * extra + head) / spec.parallel.tensor
-        return self._tokens * each_token + self._held * _GRADIENT_BYTES / bandwidth
+        each_weight = _GRADIENT_BYTES + (_EXACT_BYTES if spec.train.exact is True else 0)
+        return self._tokens * each_token + self._held * each_weight / bandwidth
 
     @property
     def _recompute_factor(self) -> float:
@@ -99,16 +107,17 @@ class StepTime:
             seconds += self._ring_s(sent, expert_ranks, parallel.tensor * parallel.expert)
         return seconds
 
-    def _data_parallel_s(self) -> float:
-        """Give a step's time to reduce the gradients and gather the weights."""
+    def _data_parallel_s(self, bytes_per_weight: int, *, is_all_to_all: bool = False) -> float:
+        """Give the time to exchange the gradients or the weights among the data-parallel ranks."""
         parallel = self._spec.parallel
         experts = self._weights.experts
         span = max(1, self._workers // parallel.pipeline)
         ranks = span // parallel.tensor
-        # A node's workers share the traffic of a ring that leaves it.
-        sharing = max(1, self._per_node // parallel.tensor) if span > self._per_node else 1
-        per_weight = (FP32 + self._bytes) / parallel.tensor / parallel.pipeline / sharing
-        dense = self._ring_s(per_weight * (self._parameters - experts), max(1, ranks), span)
+        # A node's workers share the traffic of a ring that leaves it. In an all-to-all, each sends all of its own.
+        sharing = max(1, self._per_node // parallel.tensor) if span > self._per_node and not is_all_to_all else 1
+        per_weight = bytes_per_weight / parallel.tensor / parallel.pipeline / sharing
+        sent_twice = self._spec.model.vocabulary * self._spec.model.hidden_size if is_all_to_all else 0  # tied
+        dense = self._ring_s(per_weight * (self._parameters - experts + sent_twice), max(1, ranks), span)
         return dense + self._ring_s(per_weight * experts / parallel.expert, max(1, ranks // parallel.expert), span)
 
     def _update_s(self) -> float:

@@ -101,3 +101,8 @@ def multiplications(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> f
 def flops_per_token(model: ModelSpec, moe: MoESpec | None, seq_length: int) -> float:
     """Count the matmul FLOPs of a forward and backward pass, without recomputation, masked keys or padding."""
     return 6 * (multiplications(model, moe, seq_length) + model.vocabulary * model.hidden_size)
+
+
+def exact_bucket_size(ranks: int) -> int:
+    """Give the most gradient elements in one all-to-all of the exact reduction. Like Megatron's, it grows with them."""
+    return max(2**25, 2**20 * ranks)

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 from pydantic_core import PydanticCustomError
 
-from tiercel.errors import Problem, problem
+from tiercel.errors import Problem, SpecError, problem
+from tiercel.kinds.attention import LARGEST_FLASH_HEAD
 from tiercel.spec.batch import BatchSpec, Stage
 from tiercel.spec.data import BYTE_VOCABULARY, DataSpec
 from tiercel.spec.fp8 import check_fp8, check_fp8_batches, check_without_engine
@@ -34,6 +35,13 @@ def _flag_or_auto(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         raise PydanticCustomError("flag", "expected true, false or auto") from None
 
 
+def _seconds_or_auto(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return handler(value)
+    except ValidationError:
+        raise PydanticCustomError("seconds", "expected a number of seconds above 0, auto or null") from None
+
+
 class TrainSpec(Section):
     """The job's length, and how it validates, saves and recovers."""
 
@@ -53,8 +61,8 @@ class TrainSpec(Section):
     """How many checkpoints to keep. Older ones are removed, but for [milestones](phases.md#milestones)."""
     keep_every: Count | None = None
     """Steps between checkpoints that are kept for good."""
-    checkpoint_every_s: Positive | None = 900.0
-    """Also save after so many seconds; null: never. Only the newest of these is kept, and it displaces no other."""
+    checkpoint_every_s: Annotated[Positive | Literal["auto"] | None, WrapValidator(_seconds_or_auto)] = "auto"
+    """Also save after so many seconds; null: never. `auto` follows [a save's cost](recovery.md#how-much-is-lost)."""
     max_restarts: NonNegative = 3
     """Restarts after failures in a row with no new checkpoint."""
     max_skipped_steps: Count = 50
@@ -69,6 +77,10 @@ class TrainSpec(Section):
     """`stop` fails a job that has [diverged](recovery.md#divergence); `continue` only warns."""
     compile: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
     """torch.compile for the layers. `auto` is true on GPUs, and false on CPUs."""
+    exact: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
+    """The [same bits](reproducibility.md) on any number of workers. `auto` is true on CPUs, and false on GPUs."""
+    spot_check_every: NonNegative = 0
+    """Steps between [checks of the devices](reproducibility.md#spot-checks), with one before each save; 0: never."""
     profile_steps: Annotated[tuple[Count, ...], Field(max_length=64)] = ()
     """Steps of which each worker writes a trace. Elsewhere: `--profile-step-start`."""
 
@@ -251,7 +263,50 @@ class JobSpec(Section):
                 before = previous.at(phase.first_step).precision if previous else None
                 own = phase.spec.precision.settled(on_gpus=on_gpus, previous=before, has_engine=has_engine)
                 raw["phases"][phase.place]["precision"] = difference(raw["precision"], own)
-        return self.parse(raw)
+        resolved = self.parse(raw)
+        is_exact = resolved._settle_exact(by_default=previous.train.exact is True if previous else not on_gpus)
+        return resolved.model_copy(update={"train": resolved.train.model_copy(update={"exact": is_exact})})
+
+    def _settle_exact(self, *, by_default: bool) -> bool:
+        """Give `train.exact` for an otherwise resolved spec. `auto` is false where it cannot hold."""
+        is_wanted = by_default if self.train.exact == "auto" else bool(self.train.exact)
+        if not (is_wanted or self.train.spot_check_every):
+            return False
+        obstacles = [
+            f"the block {kind.name} updates its buffers from what one worker sees; use another block"
+            for kind in self.model.kinds
+            if kind.updates_buffers()
+        ]
+        for phase in self.phase_schedule.phases:
+            obstacles += phase.spec._obstacles_to_same_bits()
+        if problems := list(self._refusals(obstacles)):
+            raise SpecError(dict.fromkeys(problems))
+        return is_wanted and not obstacles
+
+    def _obstacles_to_same_bits(self) -> Iterator[str]:
+        """Yield each reason why a micro-batch's gradient would depend on the worker that computes it, with a fix."""
+        precision = self.precision
+        if precision.fp8 and precision.fp8_backend == "transformer_engine" and precision.fp8_recipe == "delayed":
+            yield (
+                "Transformer Engine's delayed scaling moves its scales after each micro-batch; set "
+                "precision.fp8_recipe to tensorwise, or precision.fp8_backend to torch"
+            )
+        for key in precision.attention_keys:
+            yield f"the backward pass of FP8 attention is not deterministic; remove precision.{key}"
+        has_own_kernel = precision.mode != "32" and self.model.head_size <= LARGEST_FLASH_HEAD
+        if self.workers.accelerator == "gpu" and self.model.attends and not has_own_kernel:
+            yield (
+                f"on GPUs, attention in fp32 or with heads above {LARGEST_FLASH_HEAD} is not deterministic; use "
+                f"bf16-mixed, and heads of at most {LARGEST_FLASH_HEAD}"
+            )
+
+    def _refusals(self, obstacles: Iterable[str]) -> Iterator[Problem]:
+        """Refuse the keys that need the same bits from every worker."""
+        for obstacle in obstacles:
+            if self.train.exact is True:
+                yield problem("train.exact", f"{obstacle}, or set train.exact to false")
+            if self.train.spot_check_every:
+                yield problem("train.spot_check_every", f"{obstacle}, or set train.spot_check_every to 0")
 
     @rule
     def _phases_follow_each_other(self) -> Iterator[Problem]:
@@ -302,6 +357,11 @@ class JobSpec(Section):
     def _the_engine_has_gpus(self) -> Iterator[Problem]:
         if self.workers.accelerator == "cpu":
             yield from check_without_engine(self.precision, "the workers have no GPUs")
+
+    @_rule_of_each_phase
+    def _workers_can_give_the_same_bits(self) -> Iterator[Problem]:
+        if self.train.exact is True or self.train.spot_check_every:
+            yield from self._refusals(self._obstacles_to_same_bits())
 
     @_rule_of_each_phase
     def _validation_has_data(self) -> Iterator[Problem]:

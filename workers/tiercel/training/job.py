@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tiercel.checkpoints.format import Mark
+from tiercel.checkpoints.interval import seconds_between_saves
 from tiercel.checkpoints.manager import AsyncSave
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import ControlClient
@@ -28,7 +29,9 @@ from tiercel.training.batches import StepBatch
 from tiercel.training.divergence import DivergenceDetector
 from tiercel.training.lightning.module import GriffinModule
 from tiercel.training.metrics import Stopwatch, hash_own_samples, peak_memory_bytes, profiled, step_record
+from tiercel.training.provenance import describe_attempt
 from tiercel.training.spikes import Spike, SpikeDetector
+from tiercel.training.spot_check import SpotCheck
 from tiercel.training.validation import validate
 
 
@@ -94,9 +97,11 @@ class Job(GriffinModule):
         fast_paths.fuse_gradient_accumulation(self.griffin_trainer)
         if self._spec.train.compile is True:
             fast_paths.compile_layers(model)
-        self._stopwatch, self._saved_at = Stopwatch(self._spec, self.device), time.monotonic()
+        self._spot_check = SpotCheck(self.griffin_trainer, self._corpus.train, self.global_step + 1)
         if self.trainer.is_global_zero:
             self._control.send("loaded")
+        self._record("provenance", **describe_attempt(self._attempt, self.device))
+        self._stopwatch, self._saved_at = Stopwatch(self._spec, self.device), time.monotonic()
 
     def training_step(self, batch: StepBatch) -> None:
         """Take a step, record it, watch the loss, and save or stop where that is due."""
@@ -128,8 +133,12 @@ class Job(GriffinModule):
             self._check_divergence(step, record["loss"], has_other_data=has_other_data)
 
         stops = gathered.must_stop or step == self._attempt.stop_at
-        if not rolls_back:
-            self._save_if_due(step, record, stops=stops, is_time_to_save=gathered.is_time_to_save)
+        is_planned = stops or self._has_planned_save(step)
+        saves = (is_planned or gathered.is_time_to_save) and not rolls_back
+        if train.spot_check_every and (saves or step % train.spot_check_every == 0):
+            self._check_devices(step, batch)
+        if saves:
+            self._save(step, record, is_planned=is_planned)
         self.trainer.should_stop = stops or rolls_back
         self._stopwatch.restart()
 
@@ -143,28 +152,32 @@ class Job(GriffinModule):
 
     def _gather_from_ranks(self, batch: StepBatch) -> _Gathered:
         """Gather each rank's requests to stop and to save, its peak memory and its part of `data_hash`."""
-        is_late = time.monotonic() - self._saved_at >= (self._spec.train.checkpoint_every_s or math.inf)
+        interval = seconds_between_saves(self._spec.train.checkpoint_every_s, self._strategy.checkpoints.last_cost)
+        is_late = time.monotonic() - self._saved_at >= interval
         own_hash = hash_own_samples(batch, self._strategy.groups) % 2**64 - 2**63  # as an int64
         values = [self._control.must_stop, is_late, peak_memory_bytes(self.device), own_hash]
         own = torch.tensor(values, dtype=torch.int64, device=self.device)
         gathered = own.new_empty(dist.get_world_size() * len(own))
         dist.all_gather_into_tensor(gathered, own)
         stops, late, memory, hashes = gathered.view(-1, len(own)).T.tolist()
-        return _Gathered(any(stops), any(late), max(memory), data_hash(each + 2**63 for each in hashes))
+        return _Gathered(any(stops), all(late), max(memory), data_hash(each + 2**63 for each in hashes))
 
     # ----- Checkpoints
 
-    def _save_if_due(self, step: int, record: Record, *, stops: bool, is_time_to_save: bool) -> None:
-        train = self._spec.train
-        if train.keep_every and step % train.keep_every == 0:
-            self._save(step, "keep_every", record)
-        elif stops or step in self._boundaries or step in self._milestones or step % train.checkpoint_every == 0:
-            self._save(step, None, record)
-        elif is_time_to_save:
-            self._save(step, "timed", record)
+    def _is_kept_for_good(self, step: int) -> bool:
+        keep_every = self._spec.train.keep_every
+        return keep_every is not None and step % keep_every == 0
 
-    def _save(self, step: int, mark: Mark | None, record: Record) -> None:
+    def _has_planned_save(self, step: int) -> bool:
+        """Tell whether the spec asks for a checkpoint at this step, whatever the clock says."""
+        is_regular = step % self._spec.train.checkpoint_every == 0
+        return is_regular or self._is_kept_for_good(step) or step in self._boundaries or step in self._milestones
+
+    def _save(self, step: int, record: Record, *, is_planned: bool) -> None:
         """Start a background save. The driver commits it once every rank has reported its part."""
+        mark: Mark | None = None if is_planned else "timed"
+        if self._is_kept_for_good(step):
+            mark = "keep_every"
         if math.isfinite(record.get("val_loss", math.nan)):
             self._record("assessed", step=step, val_loss=record["val_loss"], val_set=record.get("val_set"))
         self._saved_at, self._last_saved = time.monotonic(), step
@@ -181,12 +194,16 @@ class Job(GriffinModule):
         self.trainer.save_checkpoint(folder, weights_only=False, storage_options=request)
         self._control.advance()
 
-    # ----- Skipped steps, divergence and spikes
+    # ----- Faulty devices, skipped steps, divergence and spikes
 
     def _fail(self, failure: RunFailed) -> NoReturn:
         self._strategy.checkpoints.wait()
         self._strategy.barrier()  # the record is sent before any rank's failure ends the rest
         raise failure
+
+    def _check_devices(self, step: int, batch: StepBatch) -> None:
+        if failure := self._spot_check.run(step, batch):
+            self._fail(failure)
 
     def _count_skips(self, record: Record) -> None:
         """Fail after too many skipped steps in a row, and a short run if they are most of it."""

@@ -50,6 +50,8 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
     wanted = [(name, sizes) for name in _OF_EVERY_JOB]
     if moe:
         wanted += [(name, sizes) for name in _OF_EXPERTS]
+    if spec.train.exact is True or spec.train.spot_check_every:
+        wanted.append(("exact reduction", sizes))
     for kind in model.kinds:
         if isinstance(kind, Recurrent):
             wanted += [

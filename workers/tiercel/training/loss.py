@@ -21,8 +21,9 @@ class LossOutput(NamedTuple):
 class CrossEntropyLoss:
     """The language-model loss through the tied head. It never holds all of a micro-batch's logits."""
 
-    def __init__(self, model: Griffin) -> None:
-        self._model = model
+    def __init__(self, model: Griffin, *, wgrad_in_forward: bool = False) -> None:
+        """With `wgrad_in_forward`, the forward pass adds the head's gradient to `main_grad`, fused or not."""
+        self._model, self._wgrad_in_forward = model, wgrad_in_forward
         self.main_grad: MainGrad | None = None  # the head's, under fused gradient accumulation
 
     def __call__(self, hidden: Tensor, labels: Tensor, expected_grad: Tensor | None = None) -> LossOutput:
@@ -31,10 +32,15 @@ class CrossEntropyLoss:
         `expected_grad` is the gradient that the sum will probably get. It only saves work.
         """
         inputs = self._model.head_inputs(hidden, labels)
-        if self.main_grad and expected_grad is not None:
+        if expected_grad is None or not (self.main_grad or self._wgrad_in_forward):
+            total = summed_loss(*inputs)
+        elif self.main_grad:
             total = accumulated_loss(*inputs, self.main_grad, expected_grad)
         else:
-            total = summed_loss(*inputs)
+            buffer = self._model.embedding.weight.main_grad
+            wgrad = torch.zeros_like(buffer, dtype=torch.float32)
+            total = accumulated_loss(*inputs, MainGrad(wgrad, wgrad.new_zeros(())), expected_grad)
+            buffer.add_(wgrad)
         return LossOutput(total, (labels >= 0).sum(), {})
 
     @torch.no_grad()

@@ -97,6 +97,7 @@ def step_record(step: int, attempt: int, samples: Step, result: StepResult, phas
         "loss_tokens": int(tokens),
         "lr": result.lr,
         "grad_norm": update.grad_norm,
+        **({"grad_hash": update.grad_hash} if update.grad_hash else {}),
         "skipped": update.skipped,
         **({"loss_scale": update.loss_scale} if phase.spec.precision.mode == "16-mixed" else {}),
         **(result.routing.metrics() if result.routing else {}),

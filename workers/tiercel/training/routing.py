@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tiercel.kernels.reproducible import ExactSums
 from tiercel.model.layers import Blueprint
 from tiercel.model.moe.router import Router, RouterReport
 from tiercel.runs.capacity import advised_factors
@@ -41,8 +42,10 @@ class RoutingStats:
         self.moe, self._layers = moe, moe.layers(blueprint.model)
         self._reports_demand = blueprint.groups.tp_cp.rank() == 0
         self._factors = advised_factors(moe)
-        # A row per layer: the two losses, drops, micro-batches; the overflow at each factor; each expert's demand.
-        self._widths = [1, 1, 1, 1, len(self._factors), moe.num_experts]
+        self._losses = ExactSums(2, device=device)  # the auxiliary loss and the z-loss
+        self._loss_cells = torch.arange(2, device=device)
+        # A row of counts per layer: drops, micro-batches, the overflow at each factor, and each expert's demand.
+        self._widths = [1, 1, len(self._factors), moe.num_experts]
         self._table = torch.zeros(len(self._layers), sum(self._widths), dtype=torch.float64, device=device)
         self._capacities: dict[int, Tensor] = {}  # [factors], by a micro-batch's tokens
 
@@ -52,19 +55,23 @@ class RoutingStats:
         first = self._layers.index(min(reports))
         rows = self._table[first : first + len(reports)]
         aux_loss, z_loss, dropped, demand = map(torch.stack, zip(*reports.values(), strict=True))
-        rows[:, :3] += torch.stack([aux_loss.double(), z_loss.double(), dropped.double()], dim=1)
+        self._losses.add(torch.stack([aux_loss, z_loss], dim=1), self._loss_cells)
+        rows[:, 0] += dropped
         if self._reports_demand:
             if tokens not in self._capacities:
                 capacities = torch.tensor([self.moe.capacity(tokens, factor) for factor in self._factors])
                 self._capacities[tokens] = capacities.to(demand.device, non_blocking=True)  # or the host would wait
             overflow = (demand[:, None] - self._capacities[tokens][:, None]).clamp(min=0).sum(2)
-            rows[:, 3:] += torch.cat([torch.ones_like(demand[:, :1]), overflow, demand], dim=1)
+            rows[:, 1:] += torch.cat([torch.ones_like(demand[:, :1]), overflow, demand], dim=1)
 
     def finish(self) -> None:
         """Sum the statistics over all ranks, and copy them to the host. Every rank calls this before it reads any."""
         dist.all_reduce(self._table)
-        columns = self._table.cpu().split(self._widths, dim=1)
-        self._aux_loss, self._z_loss, self._dropped, self._micro_batches, self._overflow, self._demand = columns
+        self._losses.all_reduce()
+        on_host = torch.cat([self._losses.totals(), self._table.flatten()]).cpu()
+        self._aux_loss, self._z_loss = on_host[:2]
+        columns = on_host[2:].view(self._table.shape).split(self._widths, dim=1)
+        self._dropped, self._micro_batches, self._overflow, self._demand = columns
 
     def balance(self, routers: dict[int, Router]) -> None:
         """Update the routers' balancing biases by the whole step's demand, which is the same on every rank."""
@@ -76,8 +83,8 @@ class RoutingStats:
     def metrics(self) -> dict[str, float]:
         """Give the mean auxiliary loss, the mean z-loss and the share of dropped assignments."""
         return {
-            "moe_aux_loss": (self._aux_loss.sum() / self._micro_batches.sum()).item(),
-            "moe_z_loss": (self._z_loss.sum() / self._micro_batches.sum()).item(),
+            "moe_aux_loss": (self._aux_loss / self._micro_batches.sum()).item(),
+            "moe_z_loss": (self._z_loss / self._micro_batches.sum()).item(),
             "moe_drop_rate": (self._dropped.sum() / self._demand.sum()).item(),
         }
 

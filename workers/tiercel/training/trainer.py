@@ -5,7 +5,7 @@ Trainer of your own alike.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,11 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tiercel.distributed.data_parallel import MegatronDataParallel
+from tiercel.distributed.data_parallel import DataParallel, GradReducer, MegatronReducer
+from tiercel.distributed.exact import ExactReducer
+from tiercel.distributed.groups import replicas_in_lockstep
 from tiercel.distributed.megatron_configs import ddp_config
 from tiercel.distributed.pipeline import run_schedule
 from tiercel.distributed.placement import WEIGHTS, Placement, Shard, shards_of
 from tiercel.kernels.cross_entropy import seed_backward
+from tiercel.kernels.reproducible import ExactSums
 from tiercel.model.griffin import Griffin
 from tiercel.model.layers import Linear
 from tiercel.model.moe.router import RouterReport
@@ -29,7 +32,7 @@ from tiercel.spec.layout import ParallelSpec
 from tiercel.spec.optimizer import OptimizerSpec
 from tiercel.spec.stages import PipelineStages
 from tiercel.training.batches import MicroBatch, StepBatch, masked_labels
-from tiercel.training.loss import CrossEntropyLoss
+from tiercel.training.loss import CrossEntropyLoss, LossOutput
 from tiercel.training.routing import RoutingStats, with_router_losses
 
 Scorer = Callable[[MicroBatch, Tensor], None]  # is given each label's loss, [batch, time]
@@ -71,13 +74,12 @@ class _Pass:
     """One pass over a batch: what its micro-batches share, and what they add up."""
 
     batch: StepBatch
-    totals: Tensor
     routing: RoutingStats | None
-    backward: bool = False
+    reducer: GradReducer | None = None  # without one, there is no backward pass
     loss_tokens: Tensor | None = None  # that the loss mask keeps in the global batch, if there is a mask
     before_backward: Callable[[Tensor], None] | None = None
     score: Scorer | None = None
-    first_samples: list[int] = field(default_factory=list)  # the position of each micro-batch in the sample order
+    losses: list[LossOutput] = field(default_factory=list)  # of this rank's real micro-batches
 
 
 class GriffinTrainer:
@@ -91,6 +93,7 @@ class GriffinTrainer:
         seed: int,
         *,
         overlap_param_gather: bool,
+        exact: bool = False,
     ) -> None:
         """With `overlap_param_gather`, an update reaches the other ranks' weights during the next forward pass."""
         self.model, self.groups, self.precision, self._seed = model, model.blueprint.groups, precision, seed
@@ -98,20 +101,23 @@ class GriffinTrainer:
             parallel,
             overlap_reduce=self.groups.dp_cp.size() > 1,
             overlap_gather=overlap_param_gather and not precision.spec.fp8_param_gather,
+            exact=exact,
         )
-        self.data_parallel = MegatronDataParallel(
+        self.data_parallel = DataParallel(
             model.config, precision.convert_config(config), precision.convert_module(model), _param_readers(model)
         )
-        self.loss = CrossEntropyLoss(model)
+        self.reducer = _exact_reducer(model, self.data_parallel) if exact else MegatronReducer(self.data_parallel)
+        self.loss = CrossEntropyLoss(model, wgrad_in_forward=exact)
         self.optimizer: ShardedOptimizer | None = None  # a trainer that only evaluates has none
         self.device = next(model.parameters()).device
+        self._is_exact, self._lockstep = exact, replicas_in_lockstep()
         self._stages = model.blueprint.stages or PipelineStages(1, [range(model.blueprint.model.num_layers)], [1])
         self._trained = {tensor: at for tensor, at in placements(model, self.groups) if tensor.requires_grad}
 
     def build_optimizer(self, spec: OptimizerSpec) -> ShardedOptimizer:
         """Create the optimizer, with its fp32 master weights."""
         self.optimizer = ShardedOptimizer(
-            spec, self.data_parallel, self._trained, self.precision, self.groups, self._seed
+            spec, self.data_parallel, self._trained, self.precision, self.groups, self._seed, exact=self._is_exact
         )
         return self.optimizer
 
@@ -125,65 +131,68 @@ class GriffinTrainer:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
 
-        done = self._compute_gradients(batch, self.optimizer, hooks)
+        totals, routing = self._compute_gradients(batch, self.optimizer, hooks)
         update = hooks.optimizer_step()  # clips, and updates this rank's shard
 
-        if done.routing:
-            done.routing.finish()
+        if routing:
+            routing.finish()
             if not update.skipped:
-                done.routing.balance(self.model.routers())
-        return StepResult(done.totals, lr, update, done.routing)
+                routing.balance(self.model.routers())
+        return StepResult(totals, lr, update, routing)
 
-    def _compute_gradients(self, batch: StepBatch, optimizer: ShardedOptimizer, hooks: StepHooks) -> _Pass:
+    def _compute_gradients(
+        self, batch: StepBatch, optimizer: ShardedOptimizer, hooks: StepHooks
+    ) -> tuple[Tensor, RoutingStats | None]:
         """Accumulate and reduce the gradients. Under fp16, a batch that overflows is rerun at half the loss scale."""
         scale = self.precision.loss_scale
-        first_scale = scale.value
+        first_scale, loss_tokens = scale.value, self._count_loss_tokens(batch)
         while True:
             hooks.zero_grad()
-            done = _Pass(batch, self._new_totals(), self._new_routing_stats(), backward=True)
-            done.loss_tokens, done.before_backward = self._count_loss_tokens(batch), hooks.before_backward
-            with self._fp8_weights_cached() if self.precision.fp8 else nullcontext():
-                self._run_micro_batches(done)
+            current = _Pass(batch, self._new_routing_stats(), self.reducer, loss_tokens, hooks.before_backward)
+            self._run_micro_batches(current)
+            totals = self._sum_losses(current)
             if scale.value == first_scale and not scale.can_fall:
-                return done
+                break
             # No scale helps a forward pass that has overflowed.
-            if not (optimizer.has_overflowed() and done.totals[0].isfinite()):
-                return done
+            if not (optimizer.has_overflowed() and totals[0].isfinite()):
+                break
             if not scale.can_fall:  # so the scale was not the cause, and the step is skipped
                 scale.value = first_scale
-                return done
+                break
             self.precision.lower_loss_scale()
+        return totals, current.routing
 
     def _run_micro_batches(self, current: _Pass) -> None:
-        """Run this rank's micro-batches through the pipeline schedule, and sum the loss over all ranks.
+        """Run this rank's micro-batches through the pipeline schedule.
 
         In training this is gradient accumulation: Megatron's schedule loops over `_forward_step`, each backward pass
-        adds to the parameters' `main_grad`, and `data_parallel` reduces those during the last.
+        adds to the parameters' `main_grad`, and the reducer sums those over the ranks.
         """
-        batch, data = current.batch, self.groups.data
+        batch, reducer = current.batch, current.reducer
         if "labels" not in batch.micro_batches[0]:
             raise ValueError("a sample needs labels, except to predict")
-        current.first_samples = [positions.start for positions in batch.step.share(data.rank(), data.size())]
-        run_schedule(
-            self.model,
-            self.data_parallel,
-            self._stages,
-            partial(self._forward_step, current),
-            self._stages.scheduled_micro_batches(len(batch.micro_batches)),
-            batch.shape,
-            backward=current.backward,
-        )
-        dist.all_reduce(current.totals)  # the loss and its tokens, not the gradients
+        shares = batch.step.share(self.groups.data.rank(), self.groups.data.size(), self._lockstep)
+        forward_step = partial(self._forward_step, current, [positions.start for positions in shares])
+        micro_batches = self._stages.scheduled_micro_batches(len(batch.micro_batches))
+        with ExitStack() as stack:
+            if reducer:
+                stack.enter_context(reducer.step(batch.step.micro_batches))
+            if reducer and self.precision.fp8:
+                stack.enter_context(self._fp8_weights_cached())
+            run_schedule(self.model, reducer, self._stages, forward_step, micro_batches, batch.shape)
 
-    def _forward_step(self, current: _Pass, index: int, chunk: int) -> Tensor:
-        """Run a micro-batch through one model chunk. Give its activations, or on the last chunk its loss."""
-        batch = current.batch
+    def _forward_step(self, current: _Pass, first_samples: list[int], index: int, chunk: int) -> Tensor:
+        """Run a micro-batch through one model chunk. Give its activations, or on the last chunk its loss.
+
+        `first_samples` has the position of each micro-batch in the sample order.
+        """
+        batch, reducer = current.batch, current.reducer
         is_real = index < batch.real  # a filler keeps this rank in step with the others, and has no weight
-        index = min(index, len(current.first_samples) - 1)  # a short interleaved step has more fillers
-        micro_batch = self._sequence_shard(batch.micro_batches[index])
+        source = min(index, len(first_samples) - 1)  # a short interleaved step has more fillers
+        micro_batch = self._sequence_shard(batch.micro_batches[source])
         weight = is_real * self.precision.loss_scale.value / batch.step.micro_batches
         has_loss = self.model.has_lm_head(chunk)
-        grad = self._loss_gradient(current, weight) if has_loss and current.backward else None
+        grad = self._loss_gradient(current, weight) if has_loss and reducer else None
 
         reports: dict[int, RouterReport] = {}
         with self.precision.forward_context():
@@ -193,25 +202,27 @@ class GriffinTrainer:
                 padding_mask=micro_batch.get("padding_mask"),
                 return_hidden=True,
                 reports=reports,
-                seed=(self._seed, current.first_samples[index]),
+                seed=(self._seed, first_samples[source]),
                 chunk=chunk,
             )
             if has_loss:
                 labels = masked_labels(micro_batch)
-                loss = self.loss.by_token(output, labels) if current.score else self.loss(output, labels, grad)
+                with reducer.computing_loss(index) if reducer else nullcontext():
+                    loss = self.loss.by_token(output, labels) if current.score else self.loss(output, labels, grad)
                 output = loss.sum
 
         if has_loss and is_real and self.groups.tensor.rank() == 0:  # the other tensor ranks have the same loss
-            current.totals[0] += loss.sum.detach()
-            current.totals[1] += loss.tokens
+            current.losses.append(LossOutput(loss.sum.detach(), loss.tokens, {}))
             if current.score:
                 current.score(micro_batch, loss.metrics["token_losses"])
         if reports and current.routing:
-            if current.backward:
+            if reducer:
                 output = with_router_losses(output, reports, current.routing.moe, weight)
             if is_real:
                 current.routing.add(reports, batch.shape[0] * batch.shape[1])
 
+        if reducer:
+            reducer.watch_backward(output, index, chunk)
         if grad is None:
             return output
         if current.before_backward:
@@ -219,6 +230,16 @@ class GriffinTrainer:
             current.before_backward(scaled)
             return scaled
         return seed_backward(output, grad)
+
+    def _sum_losses(self, current: _Pass) -> Tensor:
+        """Sum the loss and its tokens over all ranks' micro-batches."""
+        sums = ExactSums(2, device=self.device)
+        if current.losses:
+            losses = torch.stack([each.sum for each in current.losses])
+            tokens = torch.stack([each.tokens for each in current.losses])
+            sums.add(torch.stack([losses, tokens.to(losses.dtype)], dim=1), torch.arange(2, device=self.device))
+        sums.all_reduce()
+        return sums.totals()
 
     def _loss_gradient(self, current: _Pass, weight: float) -> Tensor:
         """Give the factor that makes a micro-batch's summed loss its part of the global batch's scaled mean loss."""
@@ -268,9 +289,6 @@ class GriffinTrainer:
                 for linear in of_layer:
                     linear.matmul.end_step()
 
-    def _new_totals(self) -> Tensor:
-        return torch.zeros(2, dtype=torch.float64, device=self.device)
-
     def _new_routing_stats(self) -> RoutingStats | None:
         blueprint = self.model.blueprint
         return RoutingStats(blueprint, blueprint.moe, self.device) if blueprint.moe else None
@@ -279,13 +297,22 @@ class GriffinTrainer:
 
     def start_evaluation(self) -> Evaluation:
         """Make the empty sums of an evaluation."""
-        return Evaluation(self._new_totals(), self._new_routing_stats())
+        return Evaluation(torch.zeros(2, dtype=torch.float64, device=self.device), self._new_routing_stats())
 
     def eval_step(self, batch: StepBatch, evaluation: Evaluation, score: Scorer | None = None) -> None:
         """Add a global batch's loss to an evaluation. For each micro-batch, one rank calls `score`."""
-        done = _Pass(batch, self._new_totals(), evaluation.routing, score=score)
-        self._run_micro_batches(done)
-        evaluation.totals += done.totals
+        current = _Pass(batch, evaluation.routing, score=score)
+        self._run_micro_batches(current)
+        evaluation.totals += self._sum_losses(current)
+
+    def local_gradients(self, batch: StepBatch) -> list[Tensor]:
+        """Compute this rank's losses and gradients between two steps, with no reduction and no update."""
+        self.data_parallel.zero_grad()
+        current = _Pass(batch, self._new_routing_stats(), GradReducer(self.data_parallel))
+        self._run_micro_batches(current)
+        if self.precision.fp8:
+            self.precision.fp8.discard_step()
+        return [each.sum for each in current.losses] + [buffer.grad_data for buffer in self.data_parallel.buffers]
 
     # ----- Checkpoints
 
@@ -318,6 +345,12 @@ def _weight_shards(placed: Iterable[tuple[Tensor, Placement]]) -> list[Shard]:
     for tensor, at in placed:
         shards += shards_of(WEIGHTS, at, tensor.view(-1), is_copy=at.replica > 0 or at.is_copy)
     return shards
+
+
+def _exact_reducer(model: Griffin, data_parallel: DataParallel) -> GradReducer:
+    embedding = model.embedding if model.pre_process else None
+    head = model.embedding if model.post_process else None
+    return ExactReducer(data_parallel, model.blueprint.groups, model.modules_by_chunk(), embedding, head)
 
 
 def _param_readers(model: Griffin) -> Iterator[tuple[nn.Module, nn.Module]]:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tiercel.data.streams import Dataset
 from tiercel.data.validation import ValidationInputs
+from tiercel.kernels.reproducible import ExactSums
 from tiercel.runs.events import Record
 from tiercel.spec.data import DataSpec, source_names
 from tiercel.training.batches import MicroBatch
@@ -25,15 +25,16 @@ class Scores:
     """
 
     def __init__(self, buckets: int, token_bytes: NDArray[np.int32] | None, device: torch.device) -> None:
-        self.sums = torch.zeros(buckets, 4, dtype=torch.float64, device=device)
+        self.sums = ExactSums(buckets, 4, device=device)
+        self._columns = torch.arange(4, device=device)
         self._token_bytes = None if token_bytes is None else torch.tensor(token_bytes).to(device, non_blocking=True)
 
     def add(self, micro_batch: MicroBatch, losses: Tensor) -> None:
         """Add a micro-batch's losses [batch, time], which are 0 where the loss mask is."""
         counts = micro_batch["loss_mask"]
         sizes = counts * (0 if self._token_bytes is None else self._token_bytes[micro_batch["labels"]])
-        columns = [each.double() for each in (losses, counts, losses * (sizes > 0), sizes)]
-        self.sums.index_add_(0, micro_batch["buckets"].flatten(), torch.stack(columns, dim=2).flatten(0, 1))
+        columns = [each.float() for each in (losses, counts, losses * (sizes > 0), sizes)]
+        self.sums.add(torch.stack(columns, dim=2), 4 * micro_batch["buckets"][..., None] + self._columns)
 
 
 def bits_per_byte(sums: Tensor) -> float | None:
@@ -54,8 +55,8 @@ def validate(
     def score(samples: Dataset, buckets: int) -> tuple[Evaluation, Tensor]:
         scores = Scores(buckets, inputs.token_bytes, device)
         evaluation = evaluate(samples, scores.add)
-        dist.all_reduce(scores.sums)
-        return evaluation, scores.sums.cpu()
+        scores.sums.all_reduce()
+        return evaluation, scores.sums.totals().cpu()
 
     evaluation, sums = score(run_set, len(run_set.held_out.samples))
     found: Record = {"val_loss": evaluation.finish().item()}

@@ -32,6 +32,7 @@ from tiercel.training.job import Job
 from tiercel.training.kernel_check import require_sound_kernels
 from tiercel.training.lightning.strategy import ShardedStrategy
 from tiercel.training.lightning.token_drop import MegatronTokenDropCallback
+from tiercel.training.replay import Replay
 
 _CAUSE_FIRST_S = 3  # a worker that has lost a peer waits, so that the launcher hears of the peer first
 _NCCL_LOG = DebugLog()
@@ -96,7 +97,8 @@ def _fit(attempt: Attempt, device: torch.device, control: ControlClient) -> None
     devices = [device.index] if device.type == "cuda" else 1
     trainer = build_lightning_trainer(corpus.phase, device.type, devices, attempt.peer_timeout)
     resumes = str(attempt.resumes.index_file) if attempt.resumes else None
-    trainer.fit(Job(attempt, control, corpus), as_loader(corpus.train), ckpt_path=resumes, weights_only=True)
+    module = Replay if attempt.replay else Job
+    trainer.fit(module(attempt, control, corpus), as_loader(corpus.train), ckpt_path=resumes, weights_only=True)
 
 
 class _JoinedGroup(LightningEnvironment):
@@ -117,10 +119,13 @@ def build_lightning_trainer(phase: Phase, accelerator: Any, devices: list[int] |
     """Build a job's Lightning Trainer. Strategy, sampler, plugin and callback each get their section of the spec."""
     spec = phase.spec
     sampler = MegatronDataSampler.from_spec(spec.batch)
+    exact = spec.train.exact is True
     trainer = pl.Trainer(
         accelerator=accelerator,
         devices=devices,
-        strategy=ShardedStrategy(spec.parallel, sampler, _JoinedGroup(), timeout, overlap_param_gather=True),
+        strategy=ShardedStrategy(
+            spec.parallel, sampler, _JoinedGroup(), timeout, overlap_param_gather=True, exact=exact
+        ),
         plugins=MegatronMixedPrecision(spec.precision),
         callbacks=[MegatronTokenDropCallback.from_spec(spec.moe)] if spec.moe else [],
         max_steps=phase.last_step,

@@ -116,7 +116,8 @@ class MegatronGriffinModel(GriffinModule):
             for key, count in counts.items():
                 # Host tensors need no host-device sync, and fp64 counts exactly past 2^24.
                 self.log(key, torch.tensor(count, dtype=torch.float64), prog_bar=True, batch_size=size)
-        return {"loss": loss, "lr": result.lr, "routing": routing, **result.update._asdict(), **counts}
+        update = {key: getattr(result.update, key) for key in ("grad_norm", "skipped", "loss_scale")}
+        return {"loss": loss, "lr": result.lr, "routing": routing, **update, **counts}
 
     def take_step(self, batch: StepBatch, lr: float) -> StepResult:
         """Take the step with the hooks that Lightning would call under automatic optimization."""

@@ -43,7 +43,7 @@ class _Module(Protocol):
 
 
 class ShardedStrategy(DDPStrategy):
-    """Runs a `GriffinModule` on megatron-core. `overlap_param_gather` is passed to the `GriffinTrainer`."""
+    """Runs a `GriffinModule` on megatron-core. The last two arguments are the `GriffinTrainer`'s."""
 
     strategy_name = "megatron"
 
@@ -55,10 +55,11 @@ class ShardedStrategy(DDPStrategy):
         timeout: timedelta,
         *,
         overlap_param_gather: bool,
+        exact: bool = False,
     ) -> None:
         super().__init__(cluster_environment=cluster_environment, timeout=timeout)
         self.parallel, self.data_sampler = parallel, data_sampler
-        self._group_timeout, self._overlap_param_gather = timeout, overlap_param_gather
+        self._group_timeout, self._overlap_param_gather, self._is_exact = timeout, overlap_param_gather, exact
         self._groups: Groups | None = None
         self._griffin_trainer: GriffinTrainer | None = None
         self.checkpoints = CheckpointManager()
@@ -152,6 +153,7 @@ class ShardedStrategy(DDPStrategy):
                 self.parallel,
                 self._module.seed,
                 overlap_param_gather=self._overlap_param_gather,
+                exact=self._is_exact,
             )
         if trainer.state.fn == TrainerFn.FITTING:
             if not self.optimizers:  # a second `fit` goes on with the same moments
