@@ -93,6 +93,7 @@ def train(
                 warnings.add(warning)
             started_launcher = resources.start_launcher()
             started_launcher.check(resolved)
+            inputs = inputs.with_initial_model()
             events = resources.take_lease()
             if folder.exists():
                 inputs.check_against(folder)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tiercel.data.cache import Progress, Tokenizing
+from tiercel.data.cache import Progress, Tokenizing, cache_folder
 from tiercel.data.corpus import DataSchedule
 from tiercel.data.fingerprints import has_same_tokens
 from tiercel.data.held_out import cached_index
@@ -22,11 +22,13 @@ from tiercel.data.preparation import (
 from tiercel.data.settings import Settings, initial_settings, with_templates
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.data.validation import check_new_sources, duplicates_notes, held_out_sets, read_tasks
-from tiercel.errors import InputError, KeyPath, Problem, SpecError, problem
+from tiercel.errors import InputError, KeyPath, Problem, SpecError, is_transient, problem
 from tiercel.kinds.installed import InstalledBlockKind, InstalledOptimizerKind
+from tiercel.resolving.pretrained import hub_revision, model_folder
 from tiercel.runs.branches import create_branch
 from tiercel.runs.folder import RunFolder
-from tiercel.runs.manifest import HeldOutSet, Manifest, Origin, PreparedData, PreparedSource, by_source
+from tiercel.runs.manifest import HeldOutSet, InitialModel, Manifest, Origin, PreparedData, PreparedSource, by_source
+from tiercel.runs.provenance import weights_fingerprint
 from tiercel.runs.retention import resumed_step
 from tiercel.runs.writer import EventWriter
 from tiercel.spec.history import join
@@ -34,7 +36,7 @@ from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import ROLES, listed_sources
 from tiercel.spec.phase_schedule import Phase
 from tiercel.spec.resuming import resumed, with_moved_sources
-from tiercel.storage import Located, locate
+from tiercel.storage import Located, Place, locate
 
 
 class Inputs(NamedTuple):
@@ -49,6 +51,15 @@ class Inputs(NamedTuple):
     earlier: JobSpec | None = None  # the spec of the run that it resumes or branches
     step: int = 0  # of the checkpoint that it continues from
     warnings: Sequence[str] = ()
+    initial_model: InitialModel | None = None  # only while there is no checkpoint
+
+    def with_initial_model(self) -> "Inputs":
+        """Fingerprint the weights of `model.init_from`, if the workers are about to read them. It may download them."""
+        name = self.spec.model.init_from
+        if not name or self.step:
+            return self
+        _, found = _fetch_initial_model(name)
+        return self._replace(initial_model=found)
 
     def as_manifest(self) -> Manifest:
         """Make a manifest of the spec and the data, for planning. It is not the one that `store` writes."""
@@ -57,6 +68,7 @@ class Inputs(NamedTuple):
     def check_against(self, folder: RunFolder) -> None:
         """Check again once the lease is held: another driver may have begun or advanced the run meanwhile."""
         stored = folder.read_manifest()
+        _require_same_model(stored, self.initial_model)
         step = resumed_step(folder)
         spec = self.spec.resolve(gpus_available=False, previous=stored.spec)
         if not self.earlier:
@@ -77,6 +89,7 @@ class Inputs(NamedTuple):
             settings=self.settings,
             held_out=self.held_out,
             fingerprints=self.fingerprints,
+            initial_model=self.initial_model or begun.initial_model,
         )
         for held_out in self.held_out:
             folder.keep_held_out(cached_index(held_out))
@@ -92,6 +105,37 @@ class Inputs(NamedTuple):
     def branch_from(self, origin: Origin, folder: RunFolder) -> None:
         """Make the folder a branch of another run, with this spec and data."""
         create_branch(RunFolder(origin.run_dir), origin.step, folder, self.spec, self.data)
+
+
+def _fetch_initial_model(name: str) -> tuple[Place, InitialModel]:
+    """Locate or download the model that `model.init_from` names, and fingerprint it."""
+    try:
+        folder = model_folder(name, cache_folder() / "hub")
+        return folder, InitialModel(name, weights_fingerprint(folder), hub_revision(name, folder))
+    except InputError as error:
+        raise SpecError([problem("model.init_from", str(error))]) from None
+    except OSError as error:
+        if is_transient(error):
+            raise
+        message = f"cannot read the weights of {name} ({error}); Tiercel needs whole safetensors files of floats"
+        raise SpecError([problem("model.init_from", message)]) from None
+
+
+def _require_same_model(stored: Manifest, found: InitialModel | None) -> None:
+    begun = stored.initial_model
+    if begun and found and begun.fingerprint != found.fingerprint:
+        fix = f"it was at revision {begun.revision}, so" if begun.revision else "restore them, or"
+        message = f"the weights of {begun.name} have changed since the run began; {fix} start a new run"
+        raise SpecError([problem("model.init_from", message)])
+
+
+def initial_weights(manifest: Manifest) -> str | None:
+    """Give the folder of `model.init_from` for an attempt from step 0. Refuse weights that are not the run's."""
+    if not manifest.spec.model.init_from:
+        return None
+    folder, found = _fetch_initial_model(manifest.spec.model.init_from)
+    _require_same_model(manifest, found)
+    return str(folder)
 
 
 def _earlier_run(folder: RunFolder, origin: Origin | None) -> RunFolder | None:

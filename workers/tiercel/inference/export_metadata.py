@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tiercel.inference.model_info import ModelInfo
 from tiercel.model.griffin import embedding_scale
 from tiercel.resolving.pretrained import EXPORT_FILE, EXPORT_FORMAT, FIXED_CONFIG, GENERATION_FILE, description
 from tiercel.runs.folder import RunFolder
+from tiercel.runs.provenance import NOT_RECORDED, describe_span, identify_model, read_provenance
 from tiercel.spec.costs import count_parameters
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.moe import MoESpec
@@ -207,6 +208,24 @@ def _facts(described: ModelInfo, run: RunFolder, step: int) -> Iterator[tuple[st
             yield title, f"{record[key]:.4f}, at step {record['step']:,}"
 
 
+def _provenance_facts(run: RunFolder, step: int) -> Iterator[tuple[str, str]]:
+    """Say what made the steps up to this one. The sources and the initial model are given by content, not by name."""
+    provenance = read_provenance(run, step)
+    if model := provenance["initial_model"]:
+        yield "Initial model", identify_model(model)
+    yield "Sources' fingerprints", ", ".join(source["fingerprint"] for source in provenance["sources"])
+    if unrecorded := provenance["unrecorded_steps"]:
+        yield f"Steps 1 to {unrecorded:,}", f"software, devices and layout {NOT_RECORDED}"
+    spans = [describe_span(span) for span in provenance["spans"]]
+    for title in ("software", "devices", "layout"):
+        if distinct := dict.fromkeys(span[title] for span in spans):
+            yield title.capitalize(), "<br>".join(distinct)
+
+
+def _table(rows: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows)])
+
+
 def _public_spec(described: ModelInfo, run: RunFolder) -> str:
     """Write the settings that are safe to publish as YAML. Phases are left out, as they may name data."""
     if run.exists():
@@ -234,8 +253,9 @@ def _model_card(described: ModelInfo, run: RunFolder, step: int, config: dict[st
     parts = [
         f"---\nlibrary_name: {'transformers' if config else 'tiercel'}\npipeline_tag: text-generation\n---",
         "# A language model trained with Tiercel",
-        "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(described, run, step))]),
+        _table(_facts(described, run, step)),
         f"```python\n{usage}\n```",
+        *(["## What made it", _table(_provenance_facts(run, step))] if run.exists() else []),
         "## Settings at the start of training",
         f"```yaml\n{_public_spec(described, run)}```",
     ]

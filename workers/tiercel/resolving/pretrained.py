@@ -181,6 +181,11 @@ def model_folder(name: str, cache: Place | None = None, *, with_weights: bool = 
     return shared
 
 
+def hub_revision(name: str, folder: Place) -> str | None:
+    """Give the commit of the folder that `model_folder` gave for a name, or None if it is not from the hub."""
+    return folder.name if is_hub_name(name) and not Path(name).is_dir() else None
+
+
 def _as_begun(spec: JobSpec) -> Pretrained:
     """Describe the pretrained model from the stored spec of a run that began with it."""
     recomputation = {"recompute_granularity": None, "activations_checkpoint_recurrent": False}
