@@ -24,6 +24,7 @@ from tiercel_service.shapes import (
     Job,
     JobState,
     Metrics,
+    Provenance,
     Record,
     RevokedToken,
     RoleName,
@@ -115,6 +116,10 @@ class Client:
         """Queue a paused or failed job again. `overrides` is part of a spec, nested or with dotted keys."""
         return self._post(_job_path(job_id, "/resume"), {"overrides": dict(overrides or {})})
 
+    def resize(self, job_id: str, workers: int | Sequence[int]) -> Job:
+        """Change a job's workers to a count, or to a range `(min, max)`. A running one saves, and goes on with them."""
+        return self._post(_job_path(job_id, "/resize"), {"workers": workers})
+
     def branch(
         self,
         job_id: str,
@@ -148,6 +153,10 @@ class Client:
     def sources(self, job_id: str) -> list[Record]:
         """List the training sources, each with its tokens and their fingerprint."""
         return self._json("GET", _job_path(job_id, "/sources"))["sources"]
+
+    def provenance(self, job_id: str) -> Provenance:
+        """Fetch what made a job: its initial model, its sources, and each span's software, devices and settings."""
+        return self._json("GET", _job_path(job_id, "/provenance"))
 
     def history(self, job_id: str) -> Record:
         """Give the validations, the marks of checkpoints, restarts and spikes, and the phases."""

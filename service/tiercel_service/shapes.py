@@ -41,6 +41,7 @@ class Job(TypedDict):
     held_by: str | None
     workers: int
     worker_hours: float
+    goodput: float | None
     seconds_left: float | None
     stepped_at: float | None
     warnings: list[str]
@@ -83,6 +84,7 @@ class Metrics(TypedDict):
     loss_tokens: NotRequired[int]
     lr: float
     grad_norm: float | None
+    grad_hash: NotRequired[str]
     skipped: bool
     phase: NotRequired[str | int]  # not in the first release's records
     data_hash: str
@@ -111,6 +113,43 @@ class Checkpoint(TypedDict):
     path: str
     pinned: bool
     reasons: list[str]
+
+
+class InitialModel(TypedDict):
+    """The pretrained model that a job began from."""
+
+    name: str
+    fingerprint: str
+    revision: str | None
+
+
+class SourceFingerprint(TypedDict):
+    """A training source, with its number of tokens and their fingerprint."""
+
+    path: str
+    tokens: int
+    fingerprint: str
+
+
+class Span(TypedDict):
+    """Consecutive steps that were trained with the same software, devices and settings."""
+
+    from_step: int
+    to_step: int
+    attempt: int
+    workers: int
+    versions: dict[str, str]
+    devices: dict[str, int]
+    settings: Record
+
+
+class Provenance(TypedDict):
+    """What made a job's true curve."""
+
+    initial_model: InitialModel | None
+    sources: list[SourceFingerprint]
+    spans: list[Span]
+    unrecorded_steps: int
 
 
 class Token(TypedDict):

@@ -12,6 +12,7 @@ from tests.dashboard.scenes import move
 from tests.service.helpers import as_user, submit
 from tests.support import document
 from tiercel import JobSpec
+from tiercel_service.db.queries import get_job
 from tiercel_service.jobs.records import enqueue, new_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
@@ -140,3 +141,17 @@ def test_nobody_sees_a_button_that_would_be_refused(api, service, visit):
     move(service, job, "failed", "a worker ran out of memory")
     page.evaluate("job => location.hash = `#/jobs/${job}`", job)
     expect(page.locator("main > *").nth(1)).to_contain_text("Why it faileda worker ran out of memoryWhat to do next")
+
+
+def test_a_jobs_page_has_its_goodput_and_a_stall_even_at_no_tokens_per_second(api, service, visit):
+    name = submit(api).json()["id"]
+    page = visit(f"jobs/{name}")
+    goodput = page.locator(".figures .card", has_text="Goodput")
+    expect(goodput).to_have_text("Goodput\N{EN DASH}")
+    with service.database.writing() as session:
+        job = get_job(session, name)
+        job.state, job.stepped_at, job.goodput = "running", 1.0, 0.875
+        job.global_batch_size, job.tokens_per_second = 4, 0.0
+    page.reload()
+    expect(goodput).to_contain_text("87.5%")
+    expect(page.locator(".state.silent")).to_have_text("no steps")

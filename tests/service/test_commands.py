@@ -39,6 +39,9 @@ def test_a_job_from_submit_to_delete(served, tmp_path, text, undisturbed):
     shutil.copytree(undisturbed, served.home / "runs" / job, dirs_exist_ok=True)
     branch = answer(served, "branch", job, "--step", 15, "--set", "optimizer.lr=1e-4")
     assert (branch["parent"], branch["parent_step"], branch["spec"]["optimizer"]["lr"]) == (job, 15, 1e-4)
+    assert served.client.provenance(branch["id"])["spans"][0]["to_step"] == 15
+    assert "from step 1: workers.count=2 " in served.command("status", branch["id"]).stdout
+    assert answer(served, "resize", branch["id"], "--workers", "[1, 4]")["spec"]["workers"]["count"] == [1, 4]
     assert served.command("delete", job).returncode == 0
     assert (served.command("status", job).returncode, branch["id"] in served.command("jobs").stdout) == (2, True)
 

@@ -11,7 +11,7 @@ from alembic.config import Config
 from tiercel_service.db import migrations
 from tiercel_service.db.curves import marks
 from tiercel_service.db.database import Database
-from tiercel_service.db.queries import events_after
+from tiercel_service.db.queries import events_after, get_job
 from tiercel_service.db.tables import EventRow
 from tiercel_service.settings import Settings
 
@@ -23,7 +23,7 @@ def upgraded(request, tmp_path):
     url = Settings(home=tmp_path, database_url=given).resolve_database_url()
     opened = []
 
-    def upgrade(events):
+    def upgrade(events, started_at=()):
         config = Config()
         config.set_main_option("script_location", str(Path(migrations.__file__).parent))
         insert = sa.text(
@@ -36,6 +36,12 @@ def upgraded(request, tmp_path):
             command.upgrade(config, "0002")
             for kind, step, data in events:
                 connection.execute(insert, {"kind": kind, "step": step, "data": json.dumps(data)})
+            jobs = sa.Table("jobs", sa.MetaData(), autoload_with=connection)
+            required = [each for each in jobs.c if not (each.nullable or each.primary_key or each.server_default)]
+            blank = {each.name: "" if isinstance(each.type, sa.String) else 0 for each in required}
+            for number, time in enumerate(started_at):
+                own = {"id": f"job-{number}", "started_at": time, "spec": {"data": {}}}
+                connection.execute(sa.insert(jobs).values(blank | own))
         engine.dispose()
         opened.append(Database(url))
         return opened[-1]
@@ -62,3 +68,9 @@ def test_a_stored_change_of_phase_is_no_restart(upgraded):
     database = upgraded([("state", step, {"state": state, "reason": reason}) for step, state, reason in states])
     with database.reading() as session:
         assert marks(session, "job", 10) == [{"kind": "restart", "step": 5, "reason": "worker 1 died"}]
+
+
+def test_only_a_job_that_has_never_had_workers_will_get_a_goodput(upgraded):
+    with upgraded([], started_at=[None, 1e9]).reading() as session:
+        jobs = [get_job(session, f"job-{number}") for number in (0, 1)]
+        assert [(job.useful_hours, job.goodput) for job in jobs] == [(0, None), (None, None)]

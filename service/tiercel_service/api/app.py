@@ -19,7 +19,7 @@ from tiercel_service.api import branches, checkpoints, cluster, export, jobs, pl
 from tiercel_service.api.admission import new_slots
 from tiercel_service.api.context import Service, authenticate
 from tiercel_service.api.grids import NewSweep
-from tiercel_service.api.schemas import REFUSALS, Branch, NewLimit, NewToken, Resume
+from tiercel_service.api.schemas import REFUSALS, Branch, NewLimit, NewToken, Resize, Resume
 from tiercel_service.db.queries import NotFound
 from tiercel_service.db.tables import FactRow
 from tiercel_service.jobs.lifecycle import Conflict
@@ -37,7 +37,7 @@ class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Describe the API, adding the schemas of the bodies that routes parse themselves."""
         description = super().openapi()
-        for body in (JobSpec, Resume, Branch, NewSweep, NewToken, NewLimit):
+        for body in (JobSpec, Resume, Resize, Branch, NewSweep, NewToken, NewLimit):
             schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
             description["components"]["schemas"].update(schema.pop("$defs", {}), **{body.__name__: schema})
         return description

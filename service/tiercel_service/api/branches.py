@@ -1,4 +1,4 @@
-"""Routes that continue from a job's checkpoint with other settings: resumes, branches, and previews of both."""
+"""Routes that continue from a job's checkpoint with other settings: resumes, resizes, branches and previews."""
 
 from contextlib import suppress
 
@@ -8,14 +8,15 @@ from tiercel.data.preparation import find_tokenizer, stored_tokenizer, with_toke
 from tiercel.plan.preview import Preview, preview
 from tiercel.runs.folder import RunFolder
 from tiercel_service.api.admission import USES_STORE
-from tiercel_service.api.context import Document, Reader, ServiceDep, Writer, described_body
+from tiercel_service.api.context import Document, Reader, Service, ServiceDep, Writer, described_body
 from tiercel_service.api.continuing import adviser_for, branched, branching_from, checkpoint_step, continuation
 from tiercel_service.api.jobs import IdempotencyKey, created, stored_job
-from tiercel_service.api.schemas import Branch, Resume, job_answer
+from tiercel_service.api.schemas import Branch, Resize, Resume, job_answer
 from tiercel_service.db.queries import get_job
+from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs import requests
 from tiercel_service.jobs.ingest import ingest
-from tiercel_service.jobs.lifecycle import Conflict, after_resume
+from tiercel_service.jobs.lifecycle import Conflict, after_resize, after_resume
 from tiercel_service.jobs.records import add_warnings, made_before, new_job, status_of
 from tiercel_service.shapes import Job
 
@@ -27,6 +28,14 @@ _BRANCH_BODY = described_body("Branch", {"step": 500, "overrides": {"optimizer":
 
 def _newest_step(folder: RunFolder) -> int:
     return max(folder.checkpoint_steps(), default=0) if folder.exists() else 0
+
+
+def _resumed_step(service: Service, job: JobRow) -> int:
+    """Give the step after which a job would go on. Raises Conflict if its run folder is gone."""
+    folder = service.folder(job)
+    if not folder.exists() and job.step:
+        raise Conflict(f"the run folder {folder} has been deleted; restore it, or submit a new job")
+    return min(_newest_step(folder), job.total_steps - 1)  # it may have failed after its last save
 
 
 @router.post("/preview", openapi_extra=_BRANCH_BODY)
@@ -52,10 +61,7 @@ def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document)
     job = stored_job(service, job_id)
     caller.require_may_resume(job)
     after_resume(status_of(job))  # raises Conflict before the slow checks
-    folder = service.folder(job)
-    if not folder.exists() and job.step:
-        raise Conflict(f"the run folder {folder} has been deleted; restore it, or submit a new job")
-    step = min(_newest_step(folder), job.total_steps - 1)  # it may have failed after its last save
+    step = _resumed_step(service, job)
     overrides = Resume.parse(document).overrides
     spec = continuation(service, caller, job, overrides, step).spec
     warnings = adviser_for(service, job, step).warnings(spec)
@@ -63,8 +69,25 @@ def resume(service: ServiceDep, caller: Writer, job_id: str, document: Document)
         checked = job
         job = get_job(session, job_id)
         if (job.spec, job.submission) != (checked.spec, checked.submission):
-            raise Conflict("another request has resumed the job meanwhile; look at its spec, and try again")
+            raise Conflict("another request has resumed or resized the job meanwhile; look at its spec, and try again")
         requests.resume(session, caller, job, spec, overrides=overrides)
+        add_warnings(job, warnings)
+    return job_answer(job)
+
+
+@router.post("/resize", openapi_extra=described_body("Resize", {"workers": 16}))
+def resize(service: ServiceDep, caller: Writer, job_id: str, document: Document) -> Job:
+    """Change a job's `workers.count`. A running one saves and goes on with the new count. A paused one stays so."""
+    job = stored_job(service, job_id)
+    caller.require_may_resume(job)
+    count = Resize.parse(document).workers
+    after_resize(status_of(job), count)  # raises Conflict before the slow checks
+    step = _resumed_step(service, job)
+    spec = continuation(service, caller, job, {"workers.count": count}, step).spec
+    warnings = adviser_for(service, job, step).warnings(spec)
+    with service.database.writing() as session:
+        job = get_job(session, job_id)
+        requests.resize(session, caller, job, spec)
         add_warnings(job, warnings)
     return job_answer(job)
 

@@ -31,12 +31,25 @@ class Continuation(NamedTuple):
     manifest: Manifest | None
 
 
-def checkpoint_step(folder: RunFolder, step: int | None) -> int:
-    """Return the step of that checkpoint, or of the newest. Raises Conflict if there is none."""
+@contextmanager
+def _finding_a_checkpoint(folder: RunFolder) -> Iterator[None]:
+    """Turn the error of a missing checkpoint into a Conflict that names the job, and not its folder."""
     try:
-        return folder.checkpoint(step).step
+        yield
     except InputError as error:
         raise Conflict(str(error).replace(str(folder), "the job")) from None
+
+
+def checkpoint_step(folder: RunFolder, step: int | None) -> int:
+    """Return the step of that checkpoint, or of the newest. Raises Conflict if there is none."""
+    with _finding_a_checkpoint(folder):
+        return folder.checkpoint(step).step
+
+
+def _require_not_deleted(service: Service, job: JobRow) -> None:
+    """Raise NotFound if a job is gone. A delete removes its row before its run folder."""
+    with service.database.reading() as session:
+        get_job(session, job.id)
 
 
 @contextmanager
@@ -45,14 +58,11 @@ def branching_from(service: Service, parent: JobRow, step: int | None) -> Iterat
     folder = service.folder(parent)
     try:
         with ExitStack() as stack:
-            try:
+            with _finding_a_checkpoint(folder):
                 checkpoint = stack.enter_context(folder.reading_checkpoint(step))
-            except InputError as error:
-                raise Conflict(str(error).replace(str(folder), "the job")) from None
             yield checkpoint.step
     except (Conflict, InputError, OSError):
-        with service.database.reading() as session:
-            get_job(session, parent.id)
+        _require_not_deleted(service, parent)
         raise
 
 
@@ -68,8 +78,11 @@ def _require_postable(earlier: JobSpec, spec: JobSpec) -> None:
 
 
 def continuation(service: Service, caller: Caller, job: JobRow, overrides: dict[str, Any], step: int) -> Continuation:
-    """Check a job's spec with overrides from a step on. With none, it keeps the files that it was accepted with."""
-    roots = service.roots_for(caller) if overrides else service.data_roots
+    """Check a job's spec with overrides from a step on.
+
+    With none, or only `workers.count`, it keeps the files that it was accepted with.
+    """
+    roots = service.roots_for(caller) if overrides.keys() - {"workers.count"} else service.data_roots
     folder = service.folder(job)
     document = with_overrides(job.spec, overrides, step)
     if not folder.exists():
@@ -108,8 +121,7 @@ def branched(service: Service, parent: JobRow, step: int, jobs: Sequence[tuple[J
             job.parent, job.parent_step = parent.id, step
             job.step = step
             job.consumed_samples = spec.phase_schedule.after(step).samples
-        with service.database.reading() as session:
-            get_job(session, parent.id)  # a delete removes the row first, so what was copied was whole
+        _require_not_deleted(service, parent)  # so what was copied was whole
         yield
     finally:
         for job, _ in jobs:

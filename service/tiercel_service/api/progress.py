@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
@@ -17,6 +17,7 @@ from tiercel.runs.capacity import CapacityAdvice, advise
 from tiercel.runs.drivers import read_output
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import source_fingerprints
+from tiercel.runs.provenance import read_provenance
 from tiercel.spec.job import JobSpec
 from tiercel_service.api.admission import STREAMS, USES_STORE
 from tiercel_service.api.context import Service, ServiceDep
@@ -35,6 +36,7 @@ from tiercel_service.db.curves import marks, metrics_after, validations
 from tiercel_service.db.metric_buckets import trends
 from tiercel_service.db.queries import get_job
 from tiercel_service.jobs.lifecycle import Conflict
+from tiercel_service.shapes import Provenance
 
 _HISTORY = 500  # validations, and marks of each kind
 _MAX_SAMPLES_SHOWN, _MAX_TOKENS_SHOWN = 2**13, 2**24
@@ -117,6 +119,13 @@ def read_sources(service: ServiceDep, job_id: str) -> Sources:
     """List the training sources of all phases, each with its tokens and their fingerprint, once the job has started."""
     with started_run(service, job_id) as folder:
         return Sources.model_validate({"sources": source_fingerprints(folder.read_manifest())})
+
+
+@router.get("/provenance", dependencies=USES_STORE)
+def read_job_provenance(service: ServiceDep, job_id: str) -> Provenance:
+    """Show the initial model, the sources, and the software, devices and settings of each span of the job's steps."""
+    with started_run(service, job_id) as folder:
+        return cast(Provenance, read_provenance(folder))
 
 
 @contextmanager

@@ -9,14 +9,15 @@ from enum import StrEnum
 from typing import Annotated, Any, Literal, cast
 
 from fastapi import Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 
 from tiercel.plan.hardware import GpuName
 from tiercel.runs.trends import Trend
+from tiercel.spec.job import WorkersSpec
 from tiercel.spec.section import Count, Section
 from tiercel_service.db.tables import JobRow
 from tiercel_service.jobs.lifecycle import State
-from tiercel_service.shapes import Checkpoint, Job, RoleName, Sweep, Token
+from tiercel_service.shapes import Checkpoint, Job, RoleName, SourceFingerprint, Sweep, Token
 
 ADMINISTRATOR = "admin"  # whose token is TIERCEL_TOKEN
 USER_NAME = r"[\w.@+-]{1,64}"
@@ -59,7 +60,7 @@ class Change(BaseModel):
 
     time: float
     user: str
-    action: Literal["submit", "branch", "pause", "resume", "cancel", "pin", "unpin", "prune", "delete"]
+    action: Literal["submit", "branch", "pause", "resume", "resize", "cancel", "pin", "unpin", "prune", "delete"]
     detail: dict[str, Any]
 
 
@@ -153,14 +154,6 @@ class DeleteQuery(BaseModel, extra="forbid"):
     force: bool = False  # also with pinned checkpoints
 
 
-class SourceFingerprint(BaseModel):
-    """A training source, with its number of tokens and their fingerprint."""
-
-    path: str
-    tokens: int
-    fingerprint: str
-
-
 class Sources(BaseModel):
     """The training sources of all of a job's phases."""
 
@@ -218,6 +211,12 @@ class Branch(Resume):
     """A request to branch from the checkpoint of `step`, by default the newest."""
 
     step: Count | None = None  # None: the newest checkpoint
+
+
+class Resize(Section):
+    """A request to change a job's `workers.count`."""
+
+    workers: Annotated[Any, WithJsonSchema(WorkersSpec.model_json_schema()["properties"]["count"])]  # checked as that
 
 
 class Checkpoints(BaseModel):

@@ -35,8 +35,19 @@ class _Run(NamedTuple):
     spec: "JobSpec"
     trends: list["Trend"]
     validations: list[Mapping[str, Any]]
-    fingerprints: list[str]  # of its training sources; none before it has started
+    provenance: Mapping[str, Any] | None  # None before it has started
     parent_step: int  # a branch inherits its parent's curve up to this step
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """List the fingerprints of the training sources."""
+        return [source["fingerprint"] for source in self.provenance["sources"]] if self.provenance else []
+
+    def stored_values(self) -> dict[str, str]:
+        """Give the spec's values as text, by dotted key."""
+        from tiercel.tracking.tracker import flattened
+
+        return dict(flattened(self.spec.model_dump(mode="json", exclude={"name"})))
 
     def own_losses(self) -> Curve:
         """Return the training losses after the branch point."""
@@ -70,7 +81,7 @@ class _Run(NamedTuple):
 
 def _read_folder(name: str) -> _Run:
     from tiercel.runs.folder import RunFolder
-    from tiercel.runs.manifest import source_fingerprints
+    from tiercel.runs.provenance import read_provenance
     from tiercel.runs.trends import Trend, widened, width_for
 
     folder = RunFolder(name)
@@ -85,9 +96,8 @@ def _read_folder(name: str) -> _Run:
             yield Trend.of_step(record)
 
     trends = list(widened(steps(), width_for(events.summary().reached, _POINTS)))
-    fingerprints = [source["fingerprint"] for source in source_fingerprints(manifest)]
     parent_step = manifest.origin.step if manifest.origin else 0
-    return _Run(name, manifest.spec, trends, validations, fingerprints, parent_step)
+    return _Run(name, manifest.spec, trends, validations, read_provenance(folder), parent_step)
 
 
 def _read(names: list[str]) -> Iterator[_Run]:
@@ -104,11 +114,11 @@ def _read(names: list[str]) -> Iterator[_Run]:
             for job in jobs:
                 trends = [Trend(*each) for each in client.trends(job["id"], points=_POINTS)["stretches"]]
                 validations = client.history(job["id"])["validations"]
-                fingerprints = []
+                provenance = None
                 with suppress(client.Error):  # it has not started
-                    fingerprints = [source["fingerprint"] for source in client.sources(job["id"])]
+                    provenance = client.provenance(job["id"])
                 spec = JobSpec.restore(job["spec"])
-                yield _Run(job["id"], spec, trends, validations, fingerprints, job["parent_step"] or 0)
+                yield _Run(job["id"], spec, trends, validations, provenance, job["parent_step"] or 0)
 
 
 def _interpolate(curve: Curve, tokens: float) -> float | None:
@@ -178,9 +188,7 @@ def _at_equal_tokens(curves: Sequence[Curve]) -> Rows:
 
 def _differences(runs: Sequence[_Run]) -> dict[str, list[str]]:
     """Find the spec keys in which the runs differ, with each run's value."""
-    from tiercel.tracking.tracker import flattened
-
-    specs = [dict(flattened(run.spec.model_dump(mode="json", exclude={"name"}))) for run in runs]
+    specs = [run.stored_values() for run in runs]
     if all(run.fingerprints for run in runs):
         for spec, run in zip(specs, runs, strict=True):
             spec["data fingerprints"] = " ".join(fingerprint[:8] for fingerprint in run.fingerprints)
@@ -211,11 +219,14 @@ def compare(
     ] = Path("compare.html"),
     as_json: AsJson = False,
 ) -> None:
-    """Show the keys in which jobs differ and their losses at equal tokens, and write a plot."""
+    """Show how jobs differ in their specs and in what made them, and their losses at equal tokens. Write a plot."""
+    from tiercel.runs.provenance import differences
+
     if plot.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--plot {plot}: the plot is a web page; name a file that ends in .html")
     runs = list(_read(list(dict.fromkeys(names))))
     keys = _differences(runs)
+    made_with = differences([run.provenance for run in runs], [run.stored_values() for run in runs])
     compared = {"loss": _training_rows(runs), "val_loss": _validation_rows(runs)}
     losses = {key: [] if isinstance(found, str) else found for key, found in compared.items()}
     why_not = {key: found for key, found in compared.items() if isinstance(found, str)}
@@ -223,12 +234,16 @@ def compare(
     if as_json:
         rows: dict[str, Any] = {key: [{"tokens": n, "values": own} for n, own in losses[key]] for key in losses}
         report = {"jobs": [run.name for run in runs], "keys": keys, **rows, "not_compared": why_not, "plot": str(plot)}
-        print(json.dumps(report))
+        print(json.dumps(report | {"provenance": made_with}))
         return
     table = [["", *(run.name for run in runs)], *([key, *(v[:40] for v in values)] for key, values in keys.items())]
+    table += [[key, *values] for key, values in made_with.items()]
     for key, found in losses.items():
         table += [[f"{key} at {n:,} tokens", *("-" if v is None else f"{v:.4f}" for v in own)] for n, own in found]
     print_rows(table)
     for key, reason in why_not.items():
         print(f"no {key}: {reason}")
+    for run in runs:
+        if steps := run.provenance and run.provenance["unrecorded_steps"]:
+            print(one_line(f"{run.name} has no record of the software, devices and layout of its steps 1 to {steps}"))
     print(one_line(f"the plot is {plot}"))

@@ -1,10 +1,12 @@
 """The commands that submit, inspect and control jobs through the service's API."""
 
 import json
+import re
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -22,6 +24,7 @@ from tiercel_service.cli.common import (
     duration_in_words,
     is_sweep,
     local_time,
+    one_line,
     print_error,
     print_rows,
     printable_log,
@@ -33,6 +36,20 @@ from tiercel_service.shapes import Job, JobState, Record, Sweep
 
 if TYPE_CHECKING:
     from tiercel_service.client import Client
+
+_WAIT_EVERY_S = 0.5
+
+
+class _Goal(NamedTuple):
+    """The states through which a request takes a job, and those in which it has had its effect."""
+
+    on_the_way: tuple[JobState, ...]
+    reached: tuple[JobState, ...]
+
+
+_PAUSED = _Goal(("stopping",), ("paused",))
+_CANCELLED = _Goal(("stopping",), ("cancelled",))
+_TRAINING = _Goal(("stopping", "queued", "starting"), ("running", "succeeded"))
 
 
 def follow(client: "Client", job: Job) -> Job:
@@ -52,7 +69,7 @@ def _exit_unless_succeeded(job: Job) -> None:
         raise typer.Exit(FAILED)
 
 
-def _print_job(job: Job, as_json: bool, changes: Sequence[Record] = ()) -> None:
+def _print_job(job: Job, as_json: bool, changes: Sequence[Record] = (), more: Iterable[tuple[str, str]] = ()) -> None:
     if as_json:
         print(json.dumps(job))
         return
@@ -73,9 +90,11 @@ def _print_job(job: Job, as_json: bool, changes: Sequence[Record] = ()) -> None:
         ("val_loss", job["val_loss"] and f"{job['val_loss']:.4f}"),
         ("time left", job["seconds_left"] and f"about {duration_in_words(job['seconds_left'])}"),
         ("worker_hours", f"{job['worker_hours']:,.2f}"),
+        ("goodput", None if (goodput := job.get("goodput")) is None else f"{goodput:.1%}"),
         ("created_at", local_time(job["created_at"])),
         ("started_at", local_time(job["started_at"])),
         ("finished_at", local_time(job["finished_at"])),
+        *more,
         *(("warning", warning) for warning in job["warnings"]),
         *((change["action"], f"by {change['user']} at {local_time(change['time'])}") for change in changes),
     ]
@@ -96,6 +115,7 @@ def _report_new_job(client: "Client", job: Job, *, watch: bool, as_json: bool) -
 
 
 _Watch = Annotated[bool, typer.Option("--watch", help="Show progress until the job ends.")]
+_Wait = Annotated[bool, typer.Option("--wait", help="Wait until it has taken effect; exit 1 if it does not.")]
 _Key = Annotated[str | None, typer.Option(help="Repeating a command with the same key makes no second job.")]
 
 
@@ -161,12 +181,24 @@ def jobs(
 
 
 def status(job_id: JobOrSweep, as_json: AsJson = False) -> None:
-    """Show one job, and who has changed it; or a sweep's jobs, best first."""
+    """Show one job, what made it and who has changed it; or a sweep's jobs, best first."""
     with connected() as client:
         if is_sweep(job_id):
             print_sweep(client.sweep(job_id), as_json)
+        elif as_json:
+            _print_job(client.job(job_id), as_json)
         else:
-            _print_job(client.job(job_id), as_json, () if as_json else client.changes(job_id))
+            _print_job(client.job(job_id), as_json, client.changes(job_id), _provenance_rows(client, job_id))
+
+
+def _provenance_rows(client: "Client", job_id: str) -> Iterable[tuple[str, str]]:
+    try:
+        provenance = client.provenance(job_id)
+    except client.Error:  # it has not started, or its store is out of reach
+        return ()
+    from tiercel.runs.provenance import status_rows
+
+    return status_rows(provenance)
 
 
 def watch(job_id: JobId, as_json: AsJson = False) -> None:
@@ -186,28 +218,101 @@ def logs(job_id: JobId, as_json: AsJson = False) -> None:
     print(json.dumps({"logs": text}) + "\n" if as_json else printable_log(text), end="")
 
 
-def pause(job_id: JobOrSweep, as_json: AsJson = False) -> None:
+def _wait_for(client: "Client", job: Job, goal: _Goal) -> Job:
+    """Poll a job until it is no longer on its way to the goal, and say meanwhile why it waits."""
+    from tiercel_service.client import retry_while_unavailable
+
+    said = None
+    while job["state"] in goal.on_the_way:
+        if (line := _state_line(job)) != said:
+            print(one_line(line), file=sys.stderr, flush=True)
+        said = line
+        time.sleep(_WAIT_EVERY_S)
+        job = retry_while_unavailable(client, client.job, job["id"])
+    return job
+
+
+def _state_line(job: Job) -> str:
+    reason = f": {job['reason']}" if job["reason"] else ""
+    return f"{job['id']} is {job['state']}{reason}"
+
+
+def _require_reached(jobs: Iterable[Job], goal: _Goal) -> None:
+    if elsewhere := [job for job in jobs if job["state"] not in goal.reached]:
+        raise CommandFailed(f"not {goal.reached[0]}: {'; '.join(map(_state_line, elsewhere))}")
+
+
+def _report_change(client: "Client", job: Job, goal: _Goal | None, as_json: bool, *, warns: bool = False) -> None:
+    """Print a job after a request. With a goal, wait for it first, and fail if the job ends up elsewhere."""
+    for warning in job["warnings"] if warns else ():
+        warn(warning)
+    if goal:
+        job = _wait_for(client, job, goal)
+    _print_job(job | {"warnings": []} if warns and not as_json else job, as_json)
+    if goal:
+        _require_reached([job], goal)
+
+
+def _report_sweep_change(client: "Client", sweep: Sweep, goal: _Goal | None, as_json: bool) -> None:
+    """Print a sweep after a request. With a goal, first wait for those of its jobs that are on their way there."""
+    if not goal:
+        print_sweep(sweep, as_json)
+        return
+    settled = [_wait_for(client, job, goal) for job in sweep["jobs"] if job["state"] in goal.on_the_way]
+    print_sweep(client.sweep(sweep["id"]), as_json)
+    _require_reached(settled, goal)
+
+
+def pause(job_id: JobOrSweep, wait: _Wait = False, as_json: AsJson = False) -> None:
     """Have a job save at its next step and give up its workers."""
+    goal = _PAUSED if wait else None
     with connected() as client:
         if is_sweep(job_id):
-            print_sweep(client.pause_sweep(job_id), as_json)
+            _report_sweep_change(client, client.pause_sweep(job_id), goal, as_json)
         else:
-            _print_job(client.pause(job_id), as_json)
+            _report_change(client, client.pause(job_id), goal, as_json)
 
 
-def resume(job_id: JobOrSweep, overrides: Overrides = None, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+def resume(
+    job_id: JobOrSweep,
+    overrides: Overrides = None,
+    dry_run: DryRun = False,
+    wait: _Wait = False,
+    as_json: AsJson = False,
+) -> None:
     """Queue a paused or failed job again. Changes made with --set apply from its newest checkpoint on."""
+    goal = _TRAINING if wait else None
     with connected() as client:
         if is_sweep(job_id):
             if overrides or dry_run:
                 raise CommandFailed("a sweep resumes as it is; change its jobs one by one", BAD_INPUT)
-            print_sweep(client.resume_sweep(job_id), as_json)
+            _report_sweep_change(client, client.resume_sweep(job_id), goal, as_json)
             return
         _preview(client, job_id, None, overrides, dry_run=dry_run, as_json=as_json)
-        job = client.resume(job_id, _parse_overrides(overrides))
-        for warning in job["warnings"]:
-            warn(warning)
-        _print_job(job if as_json else job | {"warnings": []}, as_json)
+        _report_change(client, client.resume(job_id, _parse_overrides(overrides)), goal, as_json, warns=True)
+
+
+def _parse_workers(text: str) -> int | list[int]:
+    """Parse `--workers`: a count, or a range with or without its brackets."""
+    found = re.fullmatch(r"(\d{1,9})|\[?(\d{1,9}) *, *(\d{1,9})\]?", text.strip())
+    if not found:
+        raise CommandFailed(f"--workers {text}: write a count such as 8, or a range such as 4,16", BAD_INPUT)
+    count, fewest, most = found.groups()
+    return int(count) if count else [int(fewest), int(most)]
+
+
+def resize(
+    job_id: JobId,
+    workers: Annotated[str, typer.Option(metavar="N|MIN,MAX", help="The new workers.count: a count, or a range.")],
+    wait: _Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Change a job's number of workers. A running one saves and goes on with them, and loses no step."""
+    count = _parse_workers(workers)
+    with connected() as client:
+        job = client.resize(job_id, count)
+        goal = _TRAINING if wait and job["state"] != "paused" else None
+        _report_change(client, job, goal, as_json, warns=True)
 
 
 def _preview(
@@ -234,13 +339,14 @@ def _parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
     return overrides_from_here(overrides or ())
 
 
-def cancel(job_id: JobOrSweep, as_json: AsJson = False) -> None:
+def cancel(job_id: JobOrSweep, wait: _Wait = False, as_json: AsJson = False) -> None:
     """Cancel a job. A running one saves first."""
+    goal = _CANCELLED if wait else None
     with connected() as client:
         if is_sweep(job_id):
-            print_sweep(client.cancel_sweep(job_id), as_json)
+            _report_sweep_change(client, client.cancel_sweep(job_id), goal, as_json)
         else:
-            _print_job(client.cancel(job_id), as_json)
+            _report_change(client, client.cancel(job_id), goal, as_json)
 
 
 def delete(

@@ -81,18 +81,28 @@ def validations(session: Session, job_id: str, count: int) -> list[str]:
     return list(session.scalars(query.order_by(EventRow.step)))
 
 
+def _is_planned(states: Sequence[EventRow]) -> bool:
+    """Tell whether the workers stopped for a new phase, or saved for a pause or a resize that a user asked for."""
+    cause = states[0]
+    if cause.data["state"] != "stopping":
+        return cause.outcome == "next_phase"
+    if any(row.outcome in ("lost", "failed") for row in states):
+        return False
+    return cause.outcome == "resized" or any(row.data["state"] == "paused" for row in states)
+
+
 def _restarts(states: Iterable[EventRow]) -> Iterator[tuple[int, str]]:
-    """Yield the step and the reason of each start of the workers but the first. A new phase is not a restart."""
+    """Yield the step and the reason of each start of the workers but the first, unless it was planned."""
     has_run = False
-    cause: EventRow | None = None  # the first event with a reason since the workers last ran
+    between: list[EventRow] = []  # the events with a reason since the workers last ran
     for row in states:
         if row.data["state"] == "running":
-            if has_run and cause and cause.outcome != "next_phase":
-                yield row.step, cause.data["reason"].removeprefix(RESTARTING)
+            if has_run and between and not _is_planned(between):
+                yield row.step, between[0].data["reason"].removeprefix(RESTARTING)
             has_run = True
-            cause = None
-        elif not cause and row.data["reason"]:
-            cause = row
+            between = []
+        elif row.data["reason"]:
+            between.append(row)
 
 
 def marks(session: Session, job_id: str, count: int) -> list[dict[str, Any]]:

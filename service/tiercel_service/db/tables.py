@@ -66,6 +66,8 @@ class JobRow(Base):
     val_loss: Mapped[float | None] = mapped_column(Double)
     tokens_per_second: Mapped[float | None] = mapped_column(Double)
     worker_hours: Mapped[float] = mapped_column(Double, default=0.0, server_default="0")
+    useful_hours: Mapped[float | None] = mapped_column(Double, default=0.0)  # of those; None if they were not metered
+    goodput: Mapped[float | None] = mapped_column(Double)
     seconds_left: Mapped[float | None] = mapped_column(Double)
     clock: Mapped[list[Any] | None] = mapped_column(JSON)  # the meter's state between batches of events
     summarized: Mapped[int] = mapped_column(BigInteger, default=0, server_default="0")  # steps in stored buckets
@@ -145,6 +147,7 @@ class EventRow(Base):
     abandoned: Mapped[bool] = mapped_column(default=False)  # a step that is replayed, or a checkpoint that is gone
     outcome: Mapped[Outcome | None] = mapped_column(String(16))  # of the attempt whose end caused a `state` event
     validated: Mapped[bool] = mapped_column(default=False)
+    useful_hours: Mapped[float | None] = mapped_column(Double)  # a step's share of its job's, until it is abandoned
     data: Mapped[dict[str, Any]] = mapped_column(JSON)
 
 

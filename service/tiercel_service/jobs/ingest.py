@@ -4,7 +4,7 @@ import time
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import ColumnElement, insert, update
+from sqlalchemy import ColumnElement, func, insert, select, update
 from sqlalchemy.orm import Session
 
 from tiercel.driver.restart_policy import failures_after
@@ -18,7 +18,7 @@ from tiercel_service.db.queries import get_job
 from tiercel_service.db.tables import EventRow, JobRow
 from tiercel_service.jobs.lifecycle import State, Status
 from tiercel_service.jobs.metering import Meter
-from tiercel_service.jobs.records import add_warnings, set_spec, set_status
+from tiercel_service.jobs.records import add_warnings, set_spec, set_status, set_worker_count
 from tiercel_service.jobs.webhook import notify
 
 _EVENTS_PER_TRANSACTION = 500
@@ -68,9 +68,7 @@ class _Batch:
             elif kind == "rewind":
                 self._rewind(data["step"])
             elif kind == "start" and is_current and self._spec:
-                self._job.outcome = self._job.failure = None
-                self._job.workers = data["workers"]
-                set_spec(self._session, self._job, self._spec)
+                self._start(data, self._spec)
             elif kind == "waiting" and is_current and self._job.state == State.STARTING:
                 self._set_status(Status(State.STARTING, data["reason"]))
             elif kind == "end" and is_current:
@@ -83,9 +81,9 @@ class _Batch:
                 self._abandon(("checkpoint",), EventRow.step.in_(data["steps"]))
             elif kind == "damaged":
                 self._abandon(("checkpoint",), EventRow.step == data["step"])
-            self._meter.add(kind, data)
+            useful_hours = self._meter.add(kind, data)
             if kind in _STREAMED and not (kind in ("checkpoint", "damaged") and self._is_inherited(data["step"])):
-                self._add_row(kind, data)
+                self._add_row(kind, data, useful_hours)
         self._meter.store(self._session)
         self._flush()
         if self._has_curve_changed:
@@ -98,8 +96,9 @@ class _Batch:
     def _is_own_warning(self, data: Record) -> bool:
         return data["step"] >= (self._job.parent_step or 0)
 
-    def _add_row(self, kind: str, data: Record) -> None:
+    def _add_row(self, kind: str, data: Record, useful_hours: float | None = None) -> None:
         columns = {"attempt": data["attempt"], "step": data["step"], "validated": "val_loss" in data}
+        columns["useful_hours"] = useful_hours
         self._rows.append({"job_id": self._job.id, "kind": kind, "abandoned": False, **columns, "data": data})
 
     def _flush(self) -> None:
@@ -111,6 +110,14 @@ class _Batch:
     def _set_status(self, status: Status, outcome: Outcome | None = None) -> None:
         self._flush()  # its event follows the earlier ones
         set_status(self._session, self._job, status, outcome)
+
+    def _start(self, start: Record, resolved: JobSpec) -> None:
+        job = self._job
+        job.outcome = job.failure = None
+        job.workers = start["workers"]
+        count = job.spec["workers"]["count"]  # a resize may have changed it since this driver got its order
+        set_spec(self._session, job, resolved)
+        set_worker_count(job, count)
 
     def _step(self, record: Record, is_current: bool) -> None:
         job = self._job
@@ -146,8 +153,11 @@ class _Batch:
         self._session.connection().execute(rows.values(abandoned=True))
 
     def _rewind(self, step: int) -> None:
-        self._abandon(("metrics", "checkpoint"), EventRow.step > step)
         job = self._job
+        self._flush()
+        standing = select(func.sum(EventRow.useful_hours)).filter_by(job_id=job.id, kind="metrics", abandoned=False)
+        self._meter.count_useful(-(self._session.scalar(standing.where(EventRow.step > step)) or 0))
+        self._abandon(("metrics", "checkpoint"), EventRow.step > step)
         phase_schedule = JobSpec.restore(job.spec).phase_schedule
         self._has_curve_changed = True
         forget_buckets(self._session, job, step)

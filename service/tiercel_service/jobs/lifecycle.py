@@ -62,6 +62,19 @@ def after_resume(status: Status) -> Status:
     return Status(State.QUEUED)
 
 
+def after_resize(status: Status, count: int | list[int]) -> Status:
+    """Return the status that follows a resize, or raise Conflict. Only a job that is starting or running must stop."""
+    if status.state is State.FAILED:
+        raise Conflict("the job has failed; resume it with `--set workers.count=N`")
+    if status.state in FINISHED:
+        raise Conflict(f"the job has already ended as {status.state}")
+    if status.bound_for is State.CANCELLED:
+        raise Conflict("the job is being cancelled")
+    if status.state in (State.STARTING, State.RUNNING):
+        return Status(State.STOPPING, f"workers.count changed to {count} on request", State.QUEUED)
+    return status
+
+
 def after_driver(status: Status, outcome: Outcome, reason: str | None, *, may_restart: bool) -> Status:
     """Return the status that follows the end of the job's driver."""
     if outcome == "succeeded":

@@ -1,4 +1,4 @@
-"""What a job's events cost its owner, and how long it has left."""
+"""What a job's events cost its owner, its goodput, and how long it has left."""
 
 import json
 from functools import lru_cache
@@ -26,10 +26,14 @@ class Meter:
         self._by_day: dict[int, Used] = {}
         self._timetable: StepCosts | None = None
 
-    def add(self, kind: EventKind, data: Record) -> None:
-        """Count an event's worker-hours and tokens, and update the job's time left."""
+    def add(self, kind: EventKind, data: Record) -> float | None:
+        """Count an event's worker-hours and tokens, and update the job's time left.
+
+        For a step of the job's own, return the worker-hours of the step alone, which count towards its goodput.
+        """
         job, clock = self._job, self._clock
         tokens = 0
+        useful_hours = None
         if kind == "start":
             self._timetable = None
         # The log of a branch begins with its parent's, and the clock stands until its own first attempt.
@@ -38,13 +42,16 @@ class Meter:
             self._clock = SpeedAverage(data["attempt"])
         is_inherited = job.parent and not (clock.attempt or is_own)
         if kind not in ("joined", "metrics", "end") or "time" not in data or is_inherited:
-            return
+            return None
         workers = data.get("workers", job.workers)
         seconds = max(0, data["time"] - clock.time) if clock.time and clock.attempt == data["attempt"] else None
         if kind == "metrics":
             self._timetable = step_costs = self._timetable or _timetable(json.dumps(job.spec), workers)
             tokens = step_costs.tokens(data["step"])
-            seconds = tokens / data["tokens_per_second"] if seconds is None else seconds
+            step_seconds = tokens / data["tokens_per_second"] if data["tokens_per_second"] else 0
+            seconds = step_seconds if seconds is None else seconds
+            useful_hours = workers * min(step_seconds, seconds) / 3600  # the driver's clock may be ahead of a worker's
+            self.count_useful(useful_hours)
             self._clock = clock.after(data, step_costs)
             job.seconds_left = self._clock.seconds_left(step_costs)
             job.stepped_at = data["time"]
@@ -55,9 +62,18 @@ class Meter:
         so_far = self._by_day.get(day, Used(0, 0))
         job.worker_hours += hours
         self._by_day[day] = Used(so_far.worker_hours + hours, so_far.tokens + tokens)
+        return useful_hours
+
+    def count_useful(self, hours: float) -> None:
+        """Add to the worker-hours of the steps that stand. A rewind passes a negative number."""
+        if self._job.useful_hours is not None:
+            self._job.useful_hours = max(0.0, self._job.useful_hours + hours)
 
     def store(self, session: Session) -> None:
-        """Store the job's clock, and charge its owner for the batch."""
-        self._job.clock = list(self._clock)
+        """Store the job's clock and goodput, and charge its owner for the batch."""
+        job = self._job
+        job.clock = list(self._clock)
+        if job.useful_hours is not None and job.worker_hours:
+            job.goodput = min(1.0, job.useful_hours / job.worker_hours)
         for day, used in self._by_day.items():
-            charge(session, self._job.owner, day, used)
+            charge(session, job.owner, day, used)

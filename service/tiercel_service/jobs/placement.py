@@ -25,6 +25,7 @@ class Decisions:
     preempt: dict[str, str] = field(default_factory=dict)  # why
     workers: dict[str, int] = field(default_factory=dict)  # that each job which has a place may use
     ask: Counter[Gang] = field(default_factory=Counter)  # of the autoscaler
+    awaiting_nodes: set[str] = field(default_factory=set)  # queued jobs for which the autoscaler may yet add some
     overtaken: list[str] = field(default_factory=list)
 
 
@@ -167,6 +168,7 @@ class _Round:
         if answer.kind == "refused" and 0 < yielded < demand.fewest - idle:
             answer = self._ask(demand.gang(demand.fewest - yielded))
         if answer.is_promising:  # the autoscaler counts on the idle room
+            self._decisions.awaiting_nodes.add(claim.job)
             self._shares.expect(claim.owner, demand.fewest)
             for pool in (self._planned, self._spare, self._free):
                 pool.take(demand, idle)

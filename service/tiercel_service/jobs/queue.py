@@ -96,6 +96,32 @@ def advance_queue(
     return ResourceRequests(decisions.ask, {job: count for job, count in decisions.workers.items() if job in elastic})
 
 
+def why_no_room(session: Session, job: JobRow, demand: Demand) -> str | None:
+    """Say why the cluster cannot take a job's new demand, with a fix. Give None if it can, or may once it has grown.
+
+    A job that would have to stop for the change must also find room beside the others that are on the cluster.
+    """
+    cluster_state, fault = published(session)
+    must_stop = job.state in (State.STARTING, State.RUNNING)
+    if not cluster_state:
+        return f"the cluster's resources are unknown ({fault}); try again" if must_stop else None
+    capacity = cluster_state.capacity
+    if capacity.growth != "autoscaler" and (too_small := capacity.why_too_small(demand)):
+        return f"{too_small}; ask for fewer"
+    if not must_stop:
+        return None
+    others = [
+        Claim(row.id, row.priority, demand_of(row.demand), State(row.state), row.workers, row.owner, number=row.number)
+        for row in _rows(session)
+        if row.state != State.QUEUED and row.id != job.id
+    ]
+    own = Claim(job.id, job.priority, demand, State.QUEUED, 0, job.owner, number=job.number)
+    decisions = place([*others, own], capacity, limits=read_limits(session))
+    if job.id in decisions.workers or job.id in decisions.awaiting_nodes:
+        return None
+    return f"the job would be {decisions.wait[job.id]}; give a range such as [{demand.group}, {demand.most}]"
+
+
 def _holdings(rows: list[Any]) -> set[str]:
     return {row.id for row in rows if row.state != State.QUEUED}
 

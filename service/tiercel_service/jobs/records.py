@@ -65,6 +65,13 @@ def set_spec(session: Session, job: JobRow, spec: JobSpec) -> None:
         session.add_all(LabelRow(job_id=job.id, key=key, value=value) for key, value in spec.labels.items())
 
 
+def set_worker_count(job: JobRow, count: int | list[int]) -> None:
+    """Change a job's `workers.count` and its demand, and leave the rest of its stored spec as it is."""
+    job.spec = job.spec | {"workers": job.spec["workers"] | {"count": count}}
+    fewest, most = (count, count) if isinstance(count, int) else count
+    job.demand = json.dumps(Demand(*json.loads(job.demand))._replace(fewest=fewest, most=most))
+
+
 def add_warnings(job: JobRow, warnings: Iterable[str]) -> list[str]:
     """Put warnings on a job, and give those that it did not have."""
     known = job.warnings or []

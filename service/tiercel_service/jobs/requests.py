@@ -7,12 +7,22 @@ from typing import Any, NamedTuple
 from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
+from tiercel.ray_cluster.capacity import Demand
 from tiercel.spec.job import JobSpec
 from tiercel_service.db.limits import read_limits
 from tiercel_service.db.tables import ChangeRow, JobRow, SweepRow
 from tiercel_service.jobs.leftovers import RETRY_S, note_leftover
-from tiercel_service.jobs.lifecycle import ON_CLUSTER, Conflict, State, after_cancel, after_pause, after_resume
-from tiercel_service.jobs.records import enqueue, made_before, set_spec, set_status, status_of
+from tiercel_service.jobs.lifecycle import (
+    ON_CLUSTER,
+    Conflict,
+    State,
+    after_cancel,
+    after_pause,
+    after_resize,
+    after_resume,
+)
+from tiercel_service.jobs.queue import demand_of, why_no_room
+from tiercel_service.jobs.records import enqueue, made_before, set_spec, set_status, set_worker_count, status_of
 from tiercel_service.shapes import RoleName
 
 
@@ -86,6 +96,23 @@ def resume(session: Session, caller: Caller, job: JobRow, spec: JobSpec, **detai
     job.failures = 0
     job.held_by = None
     record_change(session, caller, job.id, "resume", **detail)
+
+
+def resize(session: Session, caller: Caller, job: JobRow, spec: JobSpec) -> None:
+    """Give a job that spec's `workers.count`. One that has workers saves, and goes through the queue again."""
+    caller.require_may_resume(job)
+    before, count = job.spec["workers"]["count"], spec.workers.model_dump(mode="json")["count"]
+    following = after_resize(status_of(job), count)
+    if count == before:
+        return
+    if demand_of(job.demand).group != spec.worker_multiple:
+        raise Conflict("another request has changed the job's layout meanwhile; look at its spec, and try again")
+    require_within_limits(session, job.owner, spec)
+    if reason := why_no_room(session, job, Demand.of(spec)):
+        raise Conflict(f"workers.count: cannot change it from {before} to {count}, as {reason}")
+    set_worker_count(job, count)
+    set_status(session, job, following, "resized")
+    record_change(session, caller, job.id, "resize", before=before, workers=count)
 
 
 def cancel(session: Session, caller: Caller, job: JobRow) -> None:

@@ -16,6 +16,7 @@ import {
   decimal,
   duration,
   integer,
+  percent,
   price,
   priceField,
   short,
@@ -77,6 +78,7 @@ function figures(job, curve) {
     figure("Validation loss", decimal(job.val_loss)),
     figure("Global batch size", integer(job.global_batch_size), `${integer(job.consumed_samples)} samples so far`),
     figure("Tokens per second", short(job.tokens_per_second)),
+    figure("Goodput", percent(job.goodput), job.goodput != null && "of its workers' time"),
     figure("Time left", duration(job.seconds_left), job.seconds_left != null && "as an estimate"),
     price() ? spent(price(), "Cost") : spent(1, "Worker-hours"),
   ];

@@ -23,7 +23,7 @@ export const precise = orDash((value) => `${Number(value.toPrecision(3))}`);
 export const amount = orDash((value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 2 : 0 }));
 
 // Format a fraction as a percentage.
-export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+export const percent = orDash((share) => `${(100 * share).toFixed(1)}%`);
 
 // Format a number of bytes in MiB or GiB.
 export const size = (bytes) =>
@@ -58,7 +58,8 @@ export const hasEnded = (job) => Boolean(job.finished_at);
 
 // Return the seconds since a running job's last step if that is far longer than a step takes, and otherwise null.
 export function stalledSeconds(job) {
-  const stepSeconds = (job.global_batch_size * job.spec.batch.seq_length) / job.tokens_per_second || 0;
+  const stepTokens = job.global_batch_size * job.spec.batch.seq_length;
+  const stepSeconds = job.tokens_per_second ? stepTokens / job.tokens_per_second : 0;
   const seconds = session.now() - job.stepped_at;
   return job.state === "running" && job.stepped_at && seconds > Math.max(MIN_STALL_S, 10 * stepSeconds)
     ? seconds
