@@ -113,6 +113,7 @@ class Checkpoint(TypedDict):
     path: str
     pinned: bool
     reasons: list[str]
+    weights_hash: str | None
 
 
 class InitialModel(TypedDict):

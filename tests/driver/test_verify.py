@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from tests.support import copy_run, run_job, tiercel_here
+from tests.support import column, copy_run, run_job, tiercel_here
 from tests.tampering import flip_bits, in_workers
 from tiercel.driver.verification import verify
 from tiercel.errors import InputError
@@ -46,6 +46,13 @@ def test_a_range_begins_at_the_checkpoint_before_it(flipped):
     assert result.exit_code == 0
     expected = {"first_step": 9, "last_step": 10, "hashed_steps": [10], "mismatch": None, "changes": []}
     assert json.loads(result.stdout) == expected
+
+
+def test_the_list_of_checkpoints_has_their_hashes(flipped):
+    listed = json.loads(tiercel_here("checkpoints", flipped, "--json").stdout)
+    stored = [checkpoint.read_index()["weights_hash"] for checkpoint in RunFolder(flipped).checkpoints()]
+    assert column(listed, "weights_hash") == stored
+    assert len(set(stored)) == len(stored) > 1
 
 
 def test_the_hashes_of_a_pruned_checkpoint_are_still_compared(flipped):

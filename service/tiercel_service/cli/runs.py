@@ -128,11 +128,11 @@ def _print_checkpoints(found: Sequence[Mapping[str, Any]], as_json: bool) -> Non
     if as_json:
         print(json.dumps(found))
         return
-    rows = [
-        [each["step"], size_in_words(each["bytes"]), local_time(each["time"]), ", ".join(each["reasons"]) or "nothing"]
-        for each in found
-    ]
-    print_rows([["STEP", "SIZE", "SAVED", "KEPT FOR"], *rows])
+    rows = [["STEP", "SIZE", "SAVED", "WEIGHTS HASH", "KEPT FOR"]]
+    for each in found:
+        size, reasons = size_in_words(each["bytes"]), ", ".join(each["reasons"]) or "nothing"
+        rows.append([each["step"], size, local_time(each["time"]), each["weights_hash"], reasons])
+    print_rows(rows)
 
 
 def checkpoints(source: JobOrRun, as_json: AsJson = False) -> None:

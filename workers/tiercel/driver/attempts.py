@@ -10,15 +10,14 @@ from tiercel.checkpoints.format import Checkpoint
 from tiercel.control.attempt import Attempt
 from tiercel.control.channel import ControlServer
 from tiercel.control.stalls import StallDetector
-from tiercel.data.cache import cache_folder
 from tiercel.data.preparation import reopened, stored_tokenizer
 from tiercel.data.settings import NO_SETTINGS
 from tiercel.data.validation import ValidationInputs, validation_inputs
+from tiercel.driver.inputs import initial_weights
 from tiercel.driver.recorder import Recorder
 from tiercel.driver.restart_policy import Budget, Decision, Ending, decide, failures_after
 from tiercel.driver.watchdog import DriverContext, Watchdog
 from tiercel.errors import Damaged, Diverged, InputError, RunFailed, WorkersLost, as_failure
-from tiercel.resolving.pretrained import model_folder
 from tiercel.runs.drivers import ResumeState
 from tiercel.runs.events import EventKind, Outcome, Record, Summary
 from tiercel.runs.folder import RunFolder, checkpoint_key
@@ -222,9 +221,7 @@ class Attempts:
         resume_point, launcher, spec = self._resume_point, self._context.launcher, self._manifest.spec
         phase = spec.phase_schedule.at(resume_point.step + 1)
         data = self._opened_data(phase)
-        initial_weights = None
-        if spec.model.init_from and not resume_point.checkpoint:
-            initial_weights = str(model_folder(spec.model.init_from, cache_folder() / "hub"))
+        weights_folder = None if resume_point.checkpoint else initial_weights(self._manifest)
         for_validation = self._validation_inputs(phase.place)
         workers = launcher.choose_count(spec, launcher.kept_workers, self._context.worker_limit())
         stall_detector = StallDetector(workers, spec.train.stall_timeout_s)
@@ -242,7 +239,7 @@ class Attempts:
                 resumes=resume_point.checkpoint,
                 stop_at=resume_point.stop_at,
                 rolls_back_after=self._rolls_back_after(),
-                initial_weights=initial_weights,
+                initial_weights=weights_folder,
                 validation_inputs=for_validation,
             )
             try:

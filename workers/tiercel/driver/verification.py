@@ -10,13 +10,12 @@ from tiercel.checkpoints.hashes import StateHashes
 from tiercel.control.attempt import Attempt, ReplayOrder
 from tiercel.control.channel import ControlServer
 from tiercel.control.stalls import StallDetector
-from tiercel.data.cache import cache_folder
 from tiercel.data.preparation import reopened, stored_tokenizer
 from tiercel.data.settings import NO_SETTINGS
+from tiercel.driver.inputs import initial_weights
 from tiercel.driver.launchers.base import count_gpus
 from tiercel.driver.launchers.local import LocalLauncher
 from tiercel.errors import InputError, RunFailed, SpecError, problem
-from tiercel.resolving.pretrained import model_folder
 from tiercel.runs.events import Record
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.provenance import record_of_step
@@ -221,9 +220,7 @@ class _Replay:
         manifest, comparison, workers = self._manifest, self._comparison, spec.workers.most
         phase, settings = spec.phase_schedule.at(segment.last_step), manifest.settings or NO_SETTINGS
         data = reopened(spec, manifest.data, stored_tokenizer(self._folder), settings, phase)
-        initial_weights = None
-        if spec.model.init_from and not resumes:
-            initial_weights = str(model_folder(spec.model.init_from, cache_folder() / "hub"))
+        weights_folder = None if resumes else initial_weights(manifest._replace(spec=spec))
         hashed_steps = frozenset(step for step, record in comparison.recorded.items() if "weights_hash" in record)
         parts: list[Record] = []
 
@@ -248,7 +245,7 @@ class _Replay:
                 server.address,
                 resumes=resumes,
                 stop_at=segment.last_step,
-                initial_weights=initial_weights,
+                initial_weights=weights_folder,
                 replay=ReplayOrder(hashed_steps, saves_last_step),
             )
             launcher.run(attempt, server.all_finished)

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from itertools import takewhile
 
+from tiercel.checkpoints.hashes import StateHashes
 from tiercel.errors import InputError
 from tiercel.runs import names
 from tiercel.runs.compaction import LogCompactor
@@ -82,6 +83,7 @@ def create_branch(
     target = child.checkpoint_folder(step)
     with parent.reading_checkpoint(step) as checkpoint:
         summary = parent.events.summary()
+        hashes = {key: value for key, value in checkpoint.read_index().items() if key in StateHashes._fields}
         try:
             list(target.each(lambda file: file.place.copy_to(target / file.place.name), checkpoint.without_marks))
         except FileNotFoundError as error:
@@ -95,7 +97,7 @@ def create_branch(
         child.keep_held_out(parent.held_out_index(held_out.pair))
     attempt = max(compactor.summary.attempt, checkpoint.attempt or 0)
     compactor.append("branch", step=step, attempt=attempt)
-    compactor.append("checkpoint", step=step, consumed_samples=spec.phase_schedule.after(step).samples)
+    compactor.append("checkpoint", step=step, consumed_samples=spec.phase_schedule.after(step).samples, **hashes)
     for assessed_step, val_loss, val_set in summary.val_losses:
         if assessed_step == step:
             compactor.append("assessed", step=step, val_loss=val_loss, val_set=val_set)

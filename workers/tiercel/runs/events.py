@@ -88,12 +88,14 @@ class Summary:
     spikes: tuple[int, ...] = ()  # the step at which each began
     healthy: tuple[int, ...] = ()  # steps of checkpoints, rising
     val_losses: tuple[tuple[int, float, str | None], ...] = ()  # of checkpoints: step, loss and held-out set
+    weights_hashes: tuple[tuple[int, str], ...] = ()  # of checkpoints, each after its step
     provenance: tuple[Record, ...] = ()  # each made the true curve's steps after its `step`, up to the next one's
 
     @classmethod
     def restore(cls, stored: Record) -> "Summary":
         """Rebuild a summary from its JSON, which has lists in place of tuples."""
-        rows = {key: tuple(map(tuple, stored.get(key, ()))) for key in ("rewinds", "damaged", "pruning", "val_losses")}
+        tables = ("rewinds", "damaged", "pruning", "val_losses", "weights_hashes")
+        rows = {key: tuple(map(tuple, stored.get(key, ()))) for key in tables}
         flat = {key: tuple(stored.get(key, ())) for key in ("recorded", "spikes", "healthy", "provenance")}
         return cls(**{**stored, **rows, **flat})
 
@@ -104,6 +106,7 @@ class Summary:
     def _forget_checkpoints(self, is_gone: Callable[[int], bool]) -> None:
         self.healthy = tuple(step for step in self.healthy if not is_gone(step))
         self.val_losses = tuple(row for row in self.val_losses if not is_gone(row[0]))
+        self.weights_hashes = tuple(row for row in self.weights_hashes if not is_gone(row[0]))
 
     def _rewind(self, attempt: int, step: int) -> None:
         earlier = [(rewound_by, kept) for rewound_by, kept in self.rewinds if kept < step]
@@ -136,6 +139,8 @@ class Summary:
                 self._add_provenance(data)
             case "checkpoint":
                 self.first_saved = self.first_saved or data["step"]
+                if "weights_hash" in data:
+                    self.weights_hashes = (*self.weights_hashes, (data["step"], data["weights_hash"]))
                 if not data.get("in_spike"):
                     self.settled = data["step"]
             case "start" | "end":

@@ -111,12 +111,14 @@ class Kept(NamedTuple):
     path: str
     pinned: bool
     reasons: list[str]  # if empty, it is pruned after the next checkpoint
+    weights_hash: str | None  # None if 0.2.0 or 0.1.0 saved it
 
 
 def listing(folder: RunFolder, spec: JobSpec) -> list[Kept]:
     """Describe the run's live checkpoints, oldest first."""
     live = folder.checkpoints()
-    reasons = reasons_to_keep(live, spec, folder.events.summary())
+    summary = folder.events.summary()
+    reasons, hashes = reasons_to_keep(live, spec, summary), dict(summary.weights_hashes)
     return [
         Kept(
             checkpoint.step,
@@ -126,6 +128,7 @@ def listing(folder: RunFolder, spec: JobSpec) -> list[Kept]:
             str(checkpoint.folder),
             "pinned" in checkpoint.marks,
             reasons[checkpoint.step],
+            hashes.get(checkpoint.step),
         )
         for checkpoint in live
     ]
