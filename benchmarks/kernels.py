@@ -10,7 +10,7 @@ from benchmarks.machine import DEVICE, ON_GPU, copy_rate, heading, in_fresh_proc
 from tiercel.kernels.attention import attention_reference, local_window
 from tiercel.kernels.convolution import convolution, convolution_reference
 from tiercel.kernels.cross_entropy import Head, cross_entropy_reference, summed_loss
-from tiercel.kernels.geglu import geglu, geglu_reference
+from tiercel.kernels.glu import glu, glu_reference
 from tiercel.kernels.matmul import grouped_linear, grouped_linear_reference
 from tiercel.kernels.rglru import rglru, rglru_reference
 from tiercel.training.worker import keep_freed_memory
@@ -47,7 +47,7 @@ def _cases() -> dict[str, tuple]:
     return {
         "RG-LRU": (*pair(rglru, rglru_reference, opens=positions == 0), [*activations(4), rate], 14),
         "Convolution": (*pair(convolution, convolution_reference, positions=positions), [*activations(1), *taps], 5),
-        "GeGLU": (geglu, geglu_reference, activations(2, 3 * WIDTH), 8),
+        "GeGLU": (glu, glu_reference, activations(2, 3 * WIDTH), 8),
         "Local attention": (
             local_window(positions, WINDOW, DTYPE, HEAD_SIZE).attend,
             partial(attention_reference, positions=positions, window=WINDOW),

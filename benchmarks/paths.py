@@ -22,7 +22,7 @@ from tiercel.kernels import cross_entropy
 from tiercel.kernels.accumulation import MainGrad, accumulated_embedding
 from tiercel.kernels.attention import local_window
 from tiercel.kernels.fp8 import INPUT, Quantizer, quantize_reference
-from tiercel.kernels.geglu import geglu_reference
+from tiercel.kernels.glu import glu_reference
 from tiercel.kernels.matmul import grouped_linear
 from tiercel.kernels.rglru import rglru
 from tiercel.model.matmul import LinearMatmul
@@ -144,8 +144,8 @@ def fp8_cast() -> Pair:
 def compiled_amax() -> Pair:
     """Time a tensorwise FP8 cast with its amax fused into the kernel before it, and in a pass of its own."""
     gate, up = (_normal(1, TOKENS, 3 * WIDTH).detach() for _ in range(2))
-    quantize, activation = Quantizer(torch.float8_e5m2), torch.compile(geglu_reference)
-    fused = torch.compile(lambda: quantize(geglu_reference(gate, up), INPUT))
+    quantize, activation = Quantizer(torch.float8_e5m2), torch.compile(glu_reference)
+    fused = torch.compile(lambda: quantize(glu_reference(gate, up), INPUT))
     return seconds(fused), seconds(lambda: quantize(activation(gate, up), INPUT))
 
 

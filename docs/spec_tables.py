@@ -34,7 +34,7 @@ def _keys(section: str) -> str:
 
 
 def _presets() -> str:
-    shown = {name: preset for name, preset in PRESETS.items() if not name.startswith("hawk")}
+    shown = {name: preset for name, preset in PRESETS.items() if not name.startswith(("hawk", "hybrid"))}
     rows = [[f"`{name}`", *(str(preset[key]) for key in _SHAPE)] for name, preset in shown.items()]
     return _table([["Preset", "Width", "Recurrent width", "Layers", "Heads", "Gate blocks", "Window"], *rows])
 

@@ -7,7 +7,7 @@ import torch
 
 from tiercel.kernels.convolution import convolution
 from tiercel.kernels.cross_entropy import Head, token_losses
-from tiercel.kernels.geglu import geglu
+from tiercel.kernels.glu import glu
 from tiercel.kernels.rglru import rglru
 
 torch.manual_seed(0)
@@ -17,7 +17,7 @@ for width in (32, 100):
     for kernel, inputs in (
         (partial(rglru, opens=positions == 0), [*activations, -torch.rand(width)]),
         (partial(convolution, positions=positions), [activations[0], torch.randn(width, 4), torch.randn(width)]),
-        (geglu, [*torch.randn(2, 64, width), torch.randn(64)]),
+        (glu, [*torch.randn(2, 64, width), torch.randn(64)]),
         (
             partial(token_losses, labels=torch.arange(64), head=Head(30.0, 257)),
             torch.randn(321, width).split([64, 257]),

@@ -1,3 +1,6 @@
+from collections import defaultdict
+from itertools import pairwise
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -17,6 +20,7 @@ from tiercel.spec.model import ModelSpec
 from tiercel.training.loss import CrossEntropyLoss
 
 WITHIN = {"atol": 1e-4, "rtol": 0}
+DELTA_SIZES = {"num_key_heads": 2, "num_value_heads": 6, "key_head_size": 40, "value_head_size": 5}
 
 
 def griffin(seed=0, **keys):
@@ -76,6 +80,12 @@ def test_logits_loss_and_every_gradient_match_deepminds(device, path):
         {"layernorm_zero_centered_gamma": False},
         {"activations_checkpoint_recurrent": True},
         {"recompute_granularity": "full"},
+        {"qk_norm": True, "kv_channels": 12},
+        {"attention_gate": True, "tie_embeddings": False},
+        {"activation": "silu", "linear_bias": False},
+        {"activation": "silu", "gated_linear_unit": False},
+        {"preset": "hybrid-100m", "num_layers": 4, "activations_checkpoint_recurrent": True},
+        {"block_pattern": ["gated_delta", "recurrent"], "block_options": {"gated_delta": DELTA_SIZES}},
     ],
     ids=str,
 )
@@ -93,8 +103,37 @@ def test_every_model_key_does_what_the_formulas_say(keys):
     assert sum(parameter.numel() for parameter in model.parameters()) == count_parameters(spec)
 
 
-def test_a_packed_document_gets_the_logits_that_it_gets_alone():
-    model, tokens = griffin(), batch()[0]
+def test_the_z_loss_is_in_the_gradient_and_not_in_the_loss():
+    model, (tokens, positions, labels) = griffin(z_loss_coeff=0.05, logits_soft_cap=3.0), batch()
+    labels[:, ::3] = -1
+    loss = CrossEntropyLoss(model)(model(tokens, positions, return_hidden=True), labels).sum
+    logits = model(tokens, positions)[labels >= 0]
+    plain = cross_entropy(logits, labels[labels >= 0], reduction="sum")
+    assert_close(loss, plain)
+    assert_close(gradients(model, loss), gradients(model, plain + 0.05 * logits.logsumexp(1).square().sum()), **WITHIN)
+
+
+@pytest.mark.parametrize(
+    ("size", "groups", "millions"), [("100m", 1, 96), ("400m", 2, 385), ("1.3b", 4, 1375), ("7b", 8, 7333)]
+)
+def test_a_hybrid_presets_layers_have_about_its_size(size, groups, millions):
+    spec = ModelSpec(preset=f"hybrid-{size}", vocab_size=1)
+    assert (spec.num_query_groups, spec.head_size, spec.kind_at(0).sizes.key_head_size) == (groups, 128, 128)
+    assert count_parameters(spec) / 1e6 == pytest.approx(millions, rel=0.01)
+
+
+@pytest.mark.parametrize("keys", [{}, {"preset": "hybrid-100m", "num_layers": 4}], ids=str)
+def test_generation_with_a_state_gives_the_whole_texts_logits(keys):
+    model, (tokens, positions, _) = griffin(**keys).eval(), batch(90)
+    expected, cache = model(tokens, positions), defaultdict(dict)
+    for start, stop in pairwise([0, 70, 71, 72, 75, 90]):
+        found = model.next_logits(tokens[:, start:stop], positions[:, start:stop], cache)
+        assert_close(found, expected[:, stop - 1], **WITHIN)
+
+
+@pytest.mark.parametrize("keys", [{}, {"preset": "hybrid-100m", "num_layers": 4}], ids=str)
+def test_a_packed_document_gets_the_logits_that_it_gets_alone(keys):
+    model, tokens = griffin(**keys), batch()[0]
     packed = model(tokens, torch.cat([torch.arange(20), torch.arange(25)]))
     assert_close(packed, torch.cat([model(tokens[:, :20]), model(tokens[:, 20:])], dim=1), **WITHIN)
 

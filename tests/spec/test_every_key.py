@@ -24,6 +24,8 @@ CHANGES = {
     "optimizer.lr_batch_scaling=sqrt": "",
     "optimizer.wsd_decay_tokens=384": "optimizer.decay=wsd optimizer.wsd_decay_tokens=128",
     "moe.shared_expert_size=8": EXPERTS,
+    "moe.shared_expert_gate=true": f"{EXPERTS} moe.shared_expert_size=8",
+    "model.z_loss_coeff=0.1": "",
     "optimizer.wsd_decay_steps=3": "optimizer.decay=wsd optimizer.wsd_decay_steps=1",
     **dict.fromkeys(("model.num_layers=4", "model.hidden_size=16", "model.num_attention_heads=2"), ""),
     **dict.fromkeys(("model.vocab_size=300", "train.max_steps=4", "train.val_every=1", "precision.mode=bf16"), ""),
@@ -50,7 +52,8 @@ ELSEWHERE = {
     "model/test_griffin.py": """model.ffn_hidden_size model.recurrent_width model.num_gate_blocks model.window_size
         model.num_query_groups model.block_pattern model.position_embedding_type model.rotary_percentage
         model.rotary_base model.logits_soft_cap model.scale_embeddings model.gated_linear_unit
-        model.layernorm_zero_centered_gamma model.activations_checkpoint_recurrent model.recompute_granularity""",
+        model.layernorm_zero_centered_gamma model.activations_checkpoint_recurrent model.recompute_granularity
+        model.kv_channels model.activation model.linear_bias model.qk_norm model.attention_gate model.tie_embeddings""",
     "kinds/test_installed.py": "model.block_options",
     "optimizers/test_muon.py": "optimizer.options",
     "model/test_moe.py": "moe.pad_to_capacity",

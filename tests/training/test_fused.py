@@ -68,7 +68,7 @@ def test_experts_compute_while_their_next_chunk_travels_in_both_passes(tmp_path,
     run_job(tmp_path, text, *keys, "train={max_steps: 1, val_every: 0, profile_steps: [1]}")
     events = json.loads(gzip.decompress(min((tmp_path / "profiles").iterdir()).read_bytes()))["traceEvents"]
     letters = {"_Launch": "L", "_Wait": "W", "_WaitBackward": "L", "_LaunchBackward": "W"}
-    letters |= {"tiercel::geglu": "c", "tiercel::geglu_backward": "c"}
+    letters |= {"tiercel::glu": "c", "tiercel::glu_backward": "c"}
     order = "".join(letters.get(event["name"], "") for event in sorted(events, key=lambda event: event.get("ts", 0)))
     assert order == "LLWcLWcLWW" * 2
 

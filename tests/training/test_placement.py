@@ -50,7 +50,7 @@ def test_tensor_ranks_may_keep_the_whole_sequence(tmp_path, text):
 
 def test_a_pipeline_stage_runs_only_its_layers(tmp_path, text):
     step = first_workers_step(tmp_path, text, "parallel.pipeline=2")
-    assert len(first_inputs(step, "tiercel::geglu")) == 2 * 2  # micro-batches, layers
+    assert len(first_inputs(step, "tiercel::glu")) == 2 * 2  # micro-batches, layers
 
 
 def test_the_other_dispatcher_and_the_whole_optimizer_use_other_collectives(tmp_path, text):

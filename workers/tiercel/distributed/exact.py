@@ -66,7 +66,7 @@ class _Background:
 class ExactReducer(GradReducer):
     """Sums the micro-batches' gradients in their order, whichever ranks compute them.
 
-    The tied embedding has two sums, the LM head's and the look-up's, which are added last. A pipeline must keep them
+    A tied embedding has two sums, the LM head's and the look-up's, which are added last. A pipeline must keep them
     apart, and one stage does so too, so that the number of stages changes nothing.
     """
 
@@ -77,6 +77,8 @@ class ExactReducer(GradReducer):
         chunks: Sequence[Sequence[nn.Module]],
         embedding: nn.Module | None,
         head: nn.Module | None,
+        *,
+        is_tied: bool,
     ) -> None:
         """`chunks` lists each model chunk's modules in the order of the forward pass, without those two."""
         super().__init__(data_parallel)
@@ -86,9 +88,10 @@ class ExactReducer(GradReducer):
         self._lookup = self._buckets([embedding]) if embedding else []
         self._by_chunk = [self._divide(modules) for modules in chunks]
         self._body = [bucket for of_chunk in self._by_chunk for buckets in of_chunk for bucket in buckets]
-        self._is_tied_here = head is embedding
+        self._is_tied, self._is_tied_here = is_tied, head is embedding
         if embedding:
             self._by_chunk[0].append(self._lookup)
+        if embedding and self._is_tied_here:
             embedding.register_forward_hook(self._wait_for_head_before_lookup)
         self._final = self._body + self._lookup + ([] if self._is_tied_here else self._head)
         self._handovers = [self._plan_handover(buffer) for buffer in data_parallel.buffers]
@@ -236,7 +239,7 @@ class ExactReducer(GradReducer):
         if self._is_tied_here:
             for lookup, head in zip(self._lookup, self._head, strict=True):
                 lookup.total.add_(head.total)
-        else:
+        elif self._is_tied:
             for bucket in self._lookup + self._head:  # two terms have only one sum
                 dist.all_reduce(bucket.total, group=self._groups.embedding)
 

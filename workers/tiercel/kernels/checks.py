@@ -25,10 +25,12 @@ from tiercel.kernels.cross_entropy import (
     token_losses,
 )
 from tiercel.kernels.fp8 import GRADIENT, INPUT, WEIGHT, Quantizer, fp8_linear, quantize_reference
-from tiercel.kernels.geglu import geglu, geglu_reference
+from tiercel.kernels.gated_delta import gated_delta, gated_delta_reference
+from tiercel.kernels.glu import glu, glu_reference
 from tiercel.kernels.matmul import grouped_linear, grouped_linear_reference, linear
 from tiercel.kernels.reproducible import BINS, add_in_order, add_in_order_reference, bin_squares, bin_squares_reference
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
+from tiercel.kinds.gated_delta import GatedDeltaSizes
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
@@ -88,6 +90,7 @@ class Sizes:
     earlier_keys: int = 0
     head_size: int = 32
     window: int = 40
+    delta: GatedDeltaSizes = GatedDeltaSizes(2, 4, 24, 40)  # noqa: RUF009 - immutable
     expert_width: int = 40
     expert_rows: tuple[int, ...] = (131, 0, 1, 71)
     vocabulary: int = 5003
@@ -130,9 +133,20 @@ class _Cases:
         inputs = [*(self._sequences(width) for _ in range(4)), decay_rate(2 * self._normal(width) - 4)]
         return partial(rglru, opens=opens), partial(rglru_reference, opens=opens), inputs
 
-    def geglu(self) -> Case:
+    def gated_delta(self) -> Case:
+        """Give the heads memories from a few tokens to hundreds."""
+        sizes, opens = self._sizes.delta, self._positions() == 0
+        q, k = (self._sequences(sizes.num_key_heads, sizes.key_head_size) for _ in range(2))
+        q, k = ((x.float() / x.float().norm(dim=-1, keepdim=True)).to(x.dtype) for x in (q, k))
+        v = self._sequences(sizes.num_value_heads, sizes.value_head_size)
+        a, b = (self._sequences(sizes.num_value_heads).float() for _ in range(2))
+        g = -(a + torch.linspace(-6, -1, sizes.num_value_heads, device=self._device)).exp()
+        return partial(gated_delta, opens=opens), partial(gated_delta_reference, opens=opens), [q, k, v, g, b.sigmoid()]
+
+    def glu(self, activation: str) -> Case:
         rows, width = self._sizes.time, self._sizes.mlp_width
-        return geglu, geglu_reference, [self._normal(rows, width), self._normal(rows, width), self._normal(rows)]
+        inputs = [self._normal(rows, width), self._normal(rows, width), self._normal(rows)]
+        return partial(glu, activation=activation), partial(glu_reference, activation=activation), inputs
 
     def _grouped_inputs(self) -> list[Tensor]:
         rows, width = self._sizes.expert_rows, self._sizes.width
@@ -255,7 +269,9 @@ class _Cases:
 
 _CASES: dict[str, Callable[[_Cases], Case]] = {
     "RG-LRU": _Cases.rglru,
-    "GeGLU": _Cases.geglu,
+    "gated delta rule": _Cases.gated_delta,
+    "GeGLU": partial(_Cases.glu, activation="gelu"),
+    "SwiGLU": partial(_Cases.glu, activation="silu"),
     "grouped matmuls": _Cases.grouped_matmul,
     "accumulated matmuls": _Cases.accumulated_matmul,
     "shared input": partial(_Cases.shared_input, is_grouped=False),

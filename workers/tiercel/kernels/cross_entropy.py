@@ -1,4 +1,4 @@
-"""The tied LM head, its soft cap and the cross-entropy, fused and chunked so that the logits are never all held.
+"""The LM head, its soft cap and the cross-entropy, fused and chunked so that the logits are never all held.
 
 hidden: [tokens, width]. weight: [vocabulary, width]. labels: [tokens]; a negative label has no loss.
 """
@@ -29,6 +29,7 @@ class Head:
     vocabulary: int
     first_token: int = 0  # the id of the weight's first row
     group: dist.ProcessGroup | None = None  # the ranks that hold the other rows
+    z_loss_coeff: float = 0.0  # the gradients get those of this times logsumexp(logits)^2, and the losses nothing
 
 
 def capped_logits(hidden: Tensor, weight: Tensor, soft_cap: float | None) -> Tensor:
@@ -81,6 +82,8 @@ def _chunked(
         peak, total, target = _over_all_ranks(kernels.measure(logits, own_labels[chunk], cap, real_rows), head.group)
         losses[chunk] = total.log() + (peak - target)
         if scales is not None:
+            if head.z_loss_coeff:  # its gradient is a multiple of the softmax, whose denominator this is
+                total = total / (1 + 2 * head.z_loss_coeff * (total.log() + peak))
             kernels.differentiate(logits, own_labels[chunk], peak, total, scales[chunk], cap, real_rows)
             d_logits = operand(logits.to(dtype))
             linear_into(d_hidden[chunk], d_logits, weight.T)

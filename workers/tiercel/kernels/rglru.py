@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tiercel.kernels.backends import backend
-from tiercel.kernels.geglu import gelu
+from tiercel.kernels.glu import gelu
 from tiercel.kernels.matmul import at_least_fp32
 
 # The derivative of sqrt(q) is capped at 1 / (2 * this) = 1000; it is unbounded as a_t nears 1.

@@ -48,7 +48,7 @@ class Attention(BlockKind):
     def check(self) -> Iterable[Problem]:
         yield from super().check()
         model = self.model
-        if model.hidden_size % model.num_attention_heads:
+        if model.hidden_size % model.num_attention_heads and not model.kv_channels:
             yield problem(
                 "num_attention_heads",
                 f"{model.num_attention_heads} does not divide hidden_size {model.hidden_size}; use a divisor",
@@ -56,7 +56,7 @@ class Attention(BlockKind):
         elif model.position_embedding_type == "rope" and (model.rotary_size % 2 or not model.rotary_size):
             yield problem(
                 "rotary_percentage",
-                f"{model.rotary_percentage} of a head of {model.head_size} (hidden_size / num_attention_heads) "
+                f"{model.rotary_percentage} of a head of {model.head_size} "
                 f"is {model.rotary_size} coordinates; they rotate in pairs, so make it even and at least 2",
             )
         if model.num_attention_heads % model.num_query_groups:
@@ -81,21 +81,30 @@ class Attention(BlockKind):
     def _key_width(self, ranks: int) -> int:
         return self.model.head_size * max(1, self.model.num_query_groups // ranks)
 
+    @property
+    def query_width(self) -> int:
+        """Give the width of all query heads together."""
+        return self.model.num_attention_heads * self.model.head_size
+
     def fp8_dims(self, ranks: int) -> Iterable[tuple[str, int]]:
+        yield "the query heads' width", self.query_width // ranks
         yield "the key heads' width", self._key_width(ranks)
 
     def hides_keys(self, seq_length: int) -> bool:
         return self.window is not None and self.window < seq_length - 1
 
     def weights(self) -> BlockWeights:
-        hidden = self.model.hidden_size
-        projections = 2 * hidden * (hidden + self._key_width(1))
-        return BlockWeights(projections, hidden, projections)
+        model = self.model
+        projections = model.hidden_size * (
+            (3 if model.attention_gate else 2) * self.query_width + 2 * self._key_width(1)
+        )
+        bias = model.hidden_size if model.linear_bias else 0
+        return BlockWeights(projections, bias + (2 * model.head_size if model.qk_norm else 0), projections)
 
     def multiplications(self, seq_length: int) -> float:
         reach = seq_length if self.window is None else min(self.window + 1, seq_length)
         mean_keys = reach - reach * (reach - 1) / (2 * seq_length)
-        return self.weights().projections + 2 * mean_keys * self.model.hidden_size
+        return self.weights().projections + 2 * mean_keys * self.query_width
 
     @staticmethod
     def _has_flash(worker: Footprint) -> bool:
@@ -117,7 +126,7 @@ class Attention(BlockKind):
 
     def activations(self, worker: Footprint) -> float:
         hidden = self.model.hidden_size
-        width = hidden / worker.tensor
+        width = self.query_width / worker.tensor
         key_width = self._key_width(worker.tensor)
         if self._has_flash(worker):
             query_copies = 1
@@ -128,7 +137,9 @@ class Attention(BlockKind):
         operands = worker.tokens * (width * query_copies + 2 * key_width * key_copies) * worker.operand_bytes
         qkv = worker.inputs(hidden, 3, hidden * (width + 2 * key_width))
         output = worker.inputs(width, 1, hidden * width)
-        return operands + qkv + output
+        norms = worker.tokens * (width + key_width) * FP32 * worker.norm_copies if self.model.qk_norm else 0
+        gate = worker.tokens * 2 * width * worker.bytes if self.model.attention_gate else 0
+        return operands + qkv + output + norms + gate
 
     def shared_activations(self, worker: Footprint) -> float:
         """Give the bytes of the attention mask, which the flash kernel does without."""

@@ -32,6 +32,12 @@ class Footprint:
     on_cpus: bool
     context: int = 1  # ranks, of which this is the last; `tokens` are its own
     accumulates: bool = True  # a projection adds its weight's gradient to `main_grad` itself
+    is_compiled: bool = False
+
+    @property
+    def norm_copies(self) -> int:
+        """Give the fp32 copies of its input that an RMSNorm keeps. Only a CPU's uncompiled one is not fused."""
+        return 2 if self.on_cpus and not self.is_compiled else 1
 
     @property
     def shard_length(self) -> int:

@@ -46,8 +46,10 @@ class Recurrent(BlockKind):
     def weights(self) -> BlockWeights:
         hidden = self.model.hidden_size
         width = self.model.lru_width
-        vectors = (6 + CONVOLUTION_TAPS) * width  # five biases (x, y, convolution, two gates), the decay and the taps
-        return BlockWeights(3 * hidden * width + self._gate_weights + vectors, hidden, 3 * hidden * width)
+        vectors = (4 + CONVOLUTION_TAPS) * width  # three biases (convolution, two gates), the decay and the taps
+        split_biases, output_bias = (2 * width, hidden) if self.model.linear_bias else (0, 0)
+        projections = 3 * hidden * width
+        return BlockWeights(projections + self._gate_weights + vectors + split_biases, output_bias, projections)
 
     def multiplications(self, seq_length: int) -> float:
         return 3 * self.model.hidden_size * self.model.lru_width + self._gate_weights

@@ -14,6 +14,7 @@ BLOCKS = {
     "recurrent": "tiercel.kinds.recurrent:Recurrent",
     "attention": "tiercel.kinds.attention:Attention",
     "global_attention": "tiercel.kinds.attention:GlobalAttention",
+    "gated_delta": "tiercel.kinds.gated_delta:GatedDelta",
 }
 OPTIMIZERS = {
     "adamw": "tiercel.kinds.adamw:AdamW",

@@ -1,6 +1,7 @@
 """Context parallelism: each rank has one contiguous shard of every sequence, in the ranks' order."""
 
 import torch
+import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 
@@ -31,3 +32,26 @@ def with_earlier(x: Tensor, count: int | None, group: Group) -> Tensor:
     received = [count_sent(other, rank) for other in range(group.size())]
     tails = torch.cat([x[shard_length - size :] for size in sent])
     return torch.cat([all_to_all(group, tails, received, sent), x])
+
+
+def whole_sequence(x: Tensor, group: Group) -> Tensor:
+    """Gather all shards of x [time, ...], with no gradient."""
+    if group.size() == 1:
+        return x
+    whole = x.new_empty(group.size() * len(x), *x.shape[1:])
+    dist.all_gather_into_tensor(whole, x.contiguous(), group)
+    return whole
+
+
+def sequence_to_heads(x: Tensor, group: Group) -> Tensor:
+    """Trade a shard [time, batch, heads, size] for the whole sequence of this rank's heads, as Ulysses does.
+
+    Heads of zeros are added where the ranks do not divide them.
+    """
+    padded = torch.nn.functional.pad(x, (0, 0, 0, -x.shape[2] % group.size()))
+    return all_to_all(group, padded.unflatten(2, (group.size(), -1)).movedim(2, 0).flatten(0, 1))
+
+
+def heads_to_sequence(x: Tensor, heads: int, group: Group) -> Tensor:
+    """Undo `sequence_to_heads`, for so many heads."""
+    return all_to_all(group, x).unflatten(0, (group.size(), -1)).movedim(0, 2).flatten(2, 3)[:, :, :heads]

@@ -61,9 +61,8 @@ class Layer(nn.Module):
 class Griffin(nn.Module):
     """One rank's shard of the model. Its weights are not initialised on construction."""
 
-    # Megatron's schedules read these, `config`, `pre_process` and the two methods that follow `__init__`.
+    # Megatron reads this, `config`, `pre_process`, the key for tied weights and the two methods after `__init__`.
     model_type = ModelType.encoder_or_decoder
-    share_embeddings_and_output_weights = True
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
@@ -72,12 +71,15 @@ class Griffin(nn.Module):
         stage = pipeline.rank()
         self.pre_process = stage == 0
         self.post_process = stage == pipeline.size() - 1
-        if self.pre_process or self.post_process:
+        self.share_embeddings_and_output_weights = model.tie_embeddings
+        if self.pre_process or (self.post_process and model.tie_embeddings):
             self.embedding = Embedding(blueprint)
         self._chunks = blueprint.stages.of(stage) if blueprint.stages else [range(model.num_layers)]
         self.layers = nn.ModuleDict({str(index): Layer(blueprint, index) for chunk in self._chunks for index in chunk})
         if self.post_process:
             self.final_norm = RMSNorm(blueprint)
+        if self.post_process and not model.tie_embeddings:
+            self.head = Embedding(blueprint, is_head=True)
         self._received: list[Tensor] = []
         self.embedding_scale = embedding_scale(model)
 
@@ -88,6 +90,11 @@ class Griffin(nn.Module):
     def shared_embedding_or_output_weight(self) -> Tensor:
         """Give the tied embedding, whose gradient Megatron sums over the first and last pipeline stages."""
         return self.embedding.weight
+
+    @property
+    def lm_head(self) -> Embedding:
+        """Give the module whose weight makes the logits, on the last pipeline stage."""
+        return self.embedding if self.share_embeddings_and_output_weights else self.head
 
     def has_lm_head(self, chunk: int) -> bool:
         """Tell whether this model chunk is the model's last, and so ends in the LM head."""
@@ -193,7 +200,7 @@ class Griffin(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """Apply the LM head to x [time, batch, hidden], giving every tensor rank [batch, time, vocabulary]."""
         model, group = self.blueprint.model, self.blueprint.groups.tensor
-        logits = capped_logits(x.transpose(0, 1), self.embedding.weight, model.logits_soft_cap)
+        logits = capped_logits(x.transpose(0, 1), self.lm_head.weight, model.logits_soft_cap)
         if group.size() == 1:
             return logits
         return gather_from_tensor_model_parallel_region(logits, group)[..., : model.vocabulary]
@@ -201,6 +208,6 @@ class Griffin(nn.Module):
     def head_inputs(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Head]:
         """Give the arguments of the cross-entropy kernels, for x [time, batch, hidden] and labels [batch, time]."""
         model, group = self.blueprint.model, self.blueprint.groups.tensor
-        first_token = self.embedding.vocab_start_index
+        first_token = self.lm_head.vocab_start_index
         head = Head(model.logits_soft_cap, model.vocabulary, first_token, group if group.size() > 1 else None)
-        return x.flatten(0, 1), self.embedding.real_rows, labels.T.flatten(), head
+        return x.flatten(0, 1), self.lm_head.real_rows, labels.T.flatten(), head

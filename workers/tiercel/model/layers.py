@@ -96,6 +96,7 @@ class ColumnLinear(Linear, tensor_parallel.ColumnParallelLinear):
 
     def __init__(self, blueprint: Blueprint, outputs: int, *, bias: bool = True) -> None:
         inputs, group = blueprint.model.hidden_size, blueprint.groups.tensor
+        bias = bias and blueprint.model.linear_bias
         super().__init__(
             inputs,
             outputs,
@@ -123,6 +124,7 @@ class RowLinear(Linear, tensor_parallel.RowParallelLinear):
 
     def __init__(self, blueprint: Blueprint, inputs: int, *, bias: bool = True) -> None:
         outputs, group = blueprint.model.hidden_size, blueprint.groups.tensor
+        bias = bias and blueprint.model.linear_bias
         super().__init__(
             inputs,
             outputs,
@@ -155,9 +157,12 @@ class RowLinear(Linear, tensor_parallel.RowParallelLinear):
 
 
 class Embedding(tensor_parallel.VocabParallelEmbedding):
-    """A vocabulary-parallel embedding. Padding rows make the split even, and never meet a token or a loss."""
+    """A vocabulary-parallel embedding, or an untied LM head.
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    Padding rows make the split even, and never meet a token or a loss.
+    """
+
+    def __init__(self, blueprint: Blueprint, *, is_head: bool = False) -> None:
         model, group = blueprint.model, blueprint.groups.tensor
         super().__init__(
             model.vocabulary + -model.vocabulary % group.size(),
@@ -168,8 +173,12 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
             tp_group=group,
         )
         whole_shape = (model.vocabulary, model.hidden_size)
-        declare(self.weight, Traits(whole_shape, Normal(1 / model.hidden_size), splits={0: group}))
-        if blueprint.groups.pipeline.size() > 1:  # the first and last stages each hold it, and sum their gradients
+        # An embedding that makes no logits and is not scaled starts as large as the layers' outputs, as in torchtitan.
+        is_small = is_head or model.tie_embeddings or model.scale_embeddings
+        draw = Normal(1 / model.hidden_size if is_small else 1.0)
+        declare(self.weight, Traits(whole_shape, draw, decays=is_head, splits={0: group}))
+        if model.tie_embeddings and blueprint.groups.pipeline.size() > 1:
+            # The first and last stages each hold it, and sum their gradients.
             self.weight.shared_embedding = True
             self.weight.shared = blueprint.groups.pipeline.rank() > 0
         self.padding_rows = max(0, self.vocab_end_index - model.vocabulary)
@@ -211,5 +220,25 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalise the last dimension."""
-        gain = at_least_fp32(self.weight) + self.offset
-        return torch.rms_norm(at_least_fp32(x), gain.shape, gain, NORM_EPSILON).to(x.dtype)
+        return _rms_norm(x, self.weight, self.offset)
+
+
+class HeadNorm(nn.Module):
+    """An RMSNorm of each head, inside the tensor-parallel region. All heads share its gain."""
+
+    def __init__(self, blueprint: Blueprint, size: int, *, zero_centered: bool) -> None:
+        super().__init__()
+        self.offset, self.group = float(zero_centered), blueprint.groups.tensor
+        self.weight = new_parameter(Traits((size,), Constant(1 - self.offset)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalise the last dimension."""
+        weight: Tensor = self.weight
+        if self.group.size() > 1:  # this sums the gradients of the ranks' heads
+            weight = tensor_parallel.copy_to_tensor_model_parallel_region(weight, group=self.group)
+        return _rms_norm(x, weight, self.offset)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, offset: float) -> Tensor:
+    gain = at_least_fp32(weight) + offset
+    return torch.rms_norm(at_least_fp32(x), gain.shape, gain, NORM_EPSILON).to(x.dtype)

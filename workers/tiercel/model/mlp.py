@@ -2,16 +2,22 @@
 
 from torch import Tensor, nn
 
-from tiercel.kernels.geglu import geglu, gelu, weighted
+from tiercel.kernels.glu import ACTIVATIONS, glu, weighted
 from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, fused_linear
 
 
 class Activation(nn.Module):
-    """GeGLU, or with no gate a plain GeLU."""
+    """GeGLU or SwiGLU, or with no gate a plain GeLU or SiLU."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
 
     def forward(self, gate: Tensor | None, up: Tensor, weights: Tensor | None = None) -> Tensor:
         """Apply the activation. In an expert, `weights` are the routing weights, one for each row."""
-        return weighted(gelu(up), weights) if gate is None else geglu(gate, up, weights)
+        if gate is None:
+            return weighted(ACTIVATIONS[self.name](up), weights)
+        return glu(gate, up, weights, self.name)
 
 
 class MLP(nn.Module):
@@ -22,7 +28,7 @@ class MLP(nn.Module):
         self.blueprint = blueprint
         self.gate = ColumnLinear(blueprint, width, bias=bias) if blueprint.model.gated_linear_unit else None
         self.up = ColumnLinear(blueprint, width, bias=bias)
-        self.activation = Activation()
+        self.activation = Activation(blueprint.model.activation)
         self.down = RowLinear(blueprint, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:

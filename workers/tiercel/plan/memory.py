@@ -42,9 +42,10 @@ class _Stage:
         self._bytes = 2 if self._has_masters else FP32
         self._on_cpus = spec.workers.accelerator == "cpu"
         self._tokens = batch.micro_batch_size * batch.seq_length // parallel.context
-        accumulates = spec.precision.grad_reduce_in_fp32
         self._worker = Footprint(
-            self._tokens, batch.seq_length, parallel.tensor, self._bytes, self._on_cpus, parallel.context, accumulates
+            *(self._tokens, batch.seq_length, parallel.tensor, self._bytes, self._on_cpus, parallel.context),
+            accumulates=spec.precision.grad_reduce_in_fp32,
+            is_compiled=spec.train.compile is True,
         )
         self._sequence_share = 1 / parallel.tensor if parallel.splits_sequence else 1
         self._embedding = spec.model.vocabulary * spec.model.hidden_size / parallel.tensor
@@ -52,7 +53,8 @@ class _Stage:
     def memory(self) -> Memory:
         # Counts of weights: `held` on this rank, `masters` in its optimizer, and `whole` on the stage before sharding.
         layers = layer_weights(self._model, self._moe, self._chunks)
-        embedding = self._embedding if self._is_first or self._is_last else 0.0
+        ends = int(self._is_first) + int(self._is_last)
+        embedding = self._embedding * (min(1, ends) if self._model.tie_embeddings else ends)
         dense = layers.split / self._tensor + layers.whole + embedding
         experts = layers.experts / self._tensor
         held = dense + experts / self._spec.parallel.expert
@@ -75,7 +77,8 @@ class _Stage:
         """Give the bytes of `train.exact`'s sums, of which the tied embedding has two, and its incoming bucket."""
         if self._spec.train.exact is not True:
             return 0
-        sums = (weights + (self._embedding if self._is_first and self._is_last else 0)) / self._dp_cp
+        is_tied_here = self._is_first and self._is_last and self._model.tie_embeddings
+        sums = (weights + (self._embedding if is_tied_here else 0)) / self._dp_cp
         return FP32 * (sums + (min(held, exact_bucket_size(self._dp_cp)) if self._dp_cp > 1 else 0))
 
     def _fp8_copies(self, projections: float) -> float:
@@ -134,10 +137,9 @@ class _Stage:
         return hidden + self._embedding * (self._bytes if self._worker.accumulates else FP32)
 
     def _norm(self) -> float:
-        copies = 2 if self._on_cpus and not self._spec.train.compile else 1  # the other kernels are fused
-        return self._tokens * self._model.hidden_size * self._sequence_share * FP32 * copies
+        return self._tokens * self._model.hidden_size * self._sequence_share * FP32 * self._worker.norm_copies
 
-    def _geglu(self, rows: float, width: float, matrices: float, unfused_copies: int = 0) -> float:
+    def _glu(self, rows: float, width: float, matrices: float, unfused_copies: int = 0) -> float:
         """Give the activations of an MLP that takes `rows` rows for each token, and has `matrices` of each weight."""
         hidden = self._model.hidden_size
         up_projections = 2 if self._model.gated_linear_unit else 1
@@ -152,14 +154,14 @@ class _Stage:
     def _mlp(self, has_experts: bool) -> float:
         model, moe = self._model, self._moe
         if not (moe and has_experts):
-            return self._geglu(1, model.mlp_width / self._tensor, 1)
+            return self._glu(1, model.mlp_width / self._tensor, 1)
         expert_ranks, slices = self._spec.parallel.expert_sizes(moe)
         load: float = moe.router_topk  # expert rows for each token
         if moe.drop_factor:
             load *= moe.drop_factor if moe.pads else min(moe.drop_factor, 1)
         rows = load * slices / self._tensor
-        experts = self._geglu(rows, moe.expert_width(model) / slices, moe.num_experts / expert_ranks, unfused_copies=1)
-        shared = self._geglu(1, moe.shared_expert_size / self._tensor, 1) if moe.shared_expert_size else 0
+        experts = self._glu(rows, moe.expert_width(model) / slices, moe.num_experts / expert_ranks, unfused_copies=1)
+        shared = self._glu(1, moe.shared_expert_size / self._tensor, 1) if moe.shared_expert_size else 0
         router = self._tokens * self._sequence_share * (model.hidden_size + 4 * moe.num_experts) * FP32
         return experts + shared + router
 

@@ -116,7 +116,8 @@ class StepTime:
         # A node's workers share the traffic of a ring that leaves it. In an all-to-all, each sends all of its own.
         sharing = max(1, self._per_node // parallel.tensor) if span > self._per_node and not is_all_to_all else 1
         per_weight = bytes_per_weight / parallel.tensor / parallel.pipeline / sharing
-        sent_twice = self._spec.model.vocabulary * self._spec.model.hidden_size if is_all_to_all else 0  # tied
+        model = self._spec.model
+        sent_twice = model.vocabulary * model.hidden_size if is_all_to_all and model.tie_embeddings else 0
         dense = self._ring_s(per_weight * (self._parameters - experts + sent_twice), max(1, ranks), span)
         return dense + self._ring_s(per_weight * experts / parallel.expert, max(1, ranks // parallel.expert), span)
 

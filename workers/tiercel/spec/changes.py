@@ -53,7 +53,9 @@ PER_PHASE = Row(
 SHAPE = Row(
     "model.num_layers model.hidden_size model.num_attention_heads model.num_query_groups model.vocab_size "
     "model.ffn_hidden_size model.recurrent_width model.num_gate_blocks model.block_pattern model.gated_linear_unit "
-    "model.layernorm_zero_centered_gamma moe.num_experts moe.layer_freq moe.ffn_hidden_size moe.shared_expert_size",
+    "model.layernorm_zero_centered_gamma model.kv_channels model.activation model.linear_bias model.qk_norm "
+    "model.attention_gate model.tie_embeddings moe.num_experts moe.layer_freq moe.ffn_hidden_size "
+    "moe.shared_expert_size moe.shared_expert_gate",
     "new run",
     in_phases=False,
     remark="A run keeps the model's shape",

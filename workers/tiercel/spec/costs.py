@@ -29,8 +29,12 @@ def _feed_forward(model: ModelSpec, moe: MoESpec | None) -> LayerWeights:
     if moe:
         shared = per_unit * (moe.shared_expert_size or 0)
         experts = per_unit * moe.num_experts * moe.expert_width(model)
-        return LayerWeights(shared, (2 + moe.num_experts) * hidden, experts, shared + experts)
-    return LayerWeights((per_unit + up_projections) * model.mlp_width, 3 * hidden, 0, per_unit * model.mlp_width)
+        vectors = 2 + moe.num_experts + int(moe.shared_expert_gate)
+        return LayerWeights(shared, vectors * hidden, experts, shared + experts)
+    projections = per_unit * model.mlp_width
+    if not model.linear_bias:
+        return LayerWeights(projections, 2 * hidden, 0, projections)
+    return LayerWeights(projections + up_projections * model.mlp_width, 3 * hidden, 0, projections)
 
 
 @lru_cache(maxsize=16)
@@ -75,8 +79,8 @@ def _inactive_weights(experts: int, moe: MoESpec | None) -> int:
 def count_parameters(model: ModelSpec, moe: MoESpec | None = None, *, active: bool = False) -> int:
     """Count all parameters, or with `active` those that one token uses."""
     layers = layer_weights(model, moe)
-    embedding_and_final_norm = (model.vocabulary + 1) * model.hidden_size
-    total = layers.split + layers.whole + layers.experts + embedding_and_final_norm
+    embeddings = (1 if model.tie_embeddings else 2) * model.vocabulary * model.hidden_size
+    total = layers.split + layers.whole + layers.experts + embeddings + model.hidden_size  # the final norm
     return total - _inactive_weights(layers.experts, moe) if active else total
 
 
@@ -87,7 +91,7 @@ def multiplications_by_type(model: ModelSpec, moe: MoESpec | None, seq_length: i
     for name, has_experts in count_types(model, moe):
         layer_moe = moe if has_experts else None
         mlp = _feed_forward(model, layer_moe)
-        router = layer_moe.num_experts * model.hidden_size if layer_moe else 0
+        router = (layer_moe.num_experts + int(layer_moe.shared_expert_gate)) * model.hidden_size if layer_moe else 0
         found[name, has_experts] = mixers[name] + mlp.projections - _inactive_weights(mlp.experts, moe) + router
     return found
 

@@ -9,7 +9,7 @@ from pydantic_core import PydanticCustomError
 from tiercel.errors import Problem, problem
 from tiercel.kinds.block import BlockKind
 from tiercel.kinds.registry import block_kind
-from tiercel.spec.presets import PRESET_VOCABULARY, PRESETS
+from tiercel.spec.presets import PRESET_VOCABULARY, PRESETS, with_preset
 from tiercel.spec.section import (
     Count,
     Flag,
@@ -40,7 +40,7 @@ class ModelSpec(Section):
     preset: Annotated[str, AfterValidator(_known_preset)] | None = None
     """A published shape, which supplies the keys that are left out."""
     init_from: PathText | None = None
-    """Supplies the shape and the initial weights: a RecurrentGemma folder or hub name, or an export.
+    """Supplies the shape and the initial weights: an export, or a RecurrentGemma or `qwen3_5` folder or hub name.
     Elsewhere: `--pretrained-checkpoint`."""
     num_layers: Annotated[Count, Field(le=4096)]
     """The number of layers."""
@@ -48,6 +48,8 @@ class ModelSpec(Section):
     """The width of the residual stream."""
     num_attention_heads: Size
     """The number of query heads."""
+    kv_channels: Size | None = None
+    """An attention head's width. Null: `hidden_size` over `num_attention_heads`."""
     ffn_hidden_size: Size | None = None
     """The MLP's inner width. Null: 3 times `hidden_size`."""
     recurrent_width: Size | None = None
@@ -60,9 +62,9 @@ class ModelSpec(Section):
     """Earlier keys that a query sees, besides itself. Elsewhere: NeMo `window_size[0]`."""
     block_pattern: Annotated[tuple[KindName, ...], Field(min_length=1)] = ("recurrent", "recurrent", "attention")
     """The blocks, repeated through the layers; `[recurrent]` is Hawk. Also `global_attention`, which has no window,
-    and [installed blocks](extending.md)."""
+    [`gated_delta`](hybrids.md), and [installed blocks](extending.md)."""
     block_options: dict[KindName, Options] = Field(default={})
-    """`{NAME: {keyword: value}}`, for installed blocks."""
+    """`{NAME: {keyword: value}}`, for `gated_delta` and installed blocks."""
     vocab_size: Size | None = None
     """The vocabulary's size. Null: the tokenizer's, or without one a preset's 256,000."""
     position_embedding_type: Literal["rope", "none"] = "rope"
@@ -76,7 +78,19 @@ class ModelSpec(Section):
     scale_embeddings: Flag = True
     """Multiply the embeddings by the root of `hidden_size`, rounded to bf16 as in RecurrentGemma."""
     gated_linear_unit: Flag = True
-    """GeGLU; false is a plain GeLU MLP."""
+    """The MLP has a gate, as in GeGLU and SwiGLU."""
+    activation: Literal["gelu", "silu"] = "gelu"
+    """The MLP's activation: `gelu` or `silu`. Elsewhere: `--swiglu`."""
+    linear_bias: Flag = True
+    """Projections have biases. Elsewhere: `--disable-bias-linear`."""
+    qk_norm: Flag = False
+    """An RMSNorm on each head's queries and keys. Elsewhere: `--qk-layernorm`."""
+    attention_gate: Flag = False
+    """A sigmoid gate on attention's output. Elsewhere: `--attention-output-gate`."""
+    tie_embeddings: Flag = True
+    """The LM head shares the embedding's weights. Elsewhere: `--untie-embeddings-and-output-weights`."""
+    z_loss_coeff: Number = 0.0
+    """The weight of a z-loss on the logits. It is no part of the reported loss."""
     layernorm_zero_centered_gamma: Flag = True
     """A norm's gain is 1 plus its weight. Elsewhere: `--apply-layernorm-1p`."""
     activations_checkpoint_recurrent: Flag = False
@@ -87,7 +101,7 @@ class ModelSpec(Section):
     @classmethod
     def expand(cls, raw: Any) -> Any:
         if isinstance(raw, Mapping) and isinstance(raw.get("preset"), str):
-            return {**PRESETS.get(raw["preset"], {}), **raw}
+            return with_preset(raw)
         return raw
 
     @property
@@ -108,7 +122,7 @@ class ModelSpec(Section):
     @property
     def head_size(self) -> int:
         """Give the width of one attention head."""
-        return self.hidden_size // self.num_attention_heads
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
 
     @property
     def rotary_size(self) -> int:
@@ -168,7 +182,7 @@ class ModelSpec(Section):
         for name in sorted(self.block_options.keys() - set(self.block_pattern)):
             yield Problem(
                 ("block_options", name),
-                "block_pattern has no such block; remove this, or name an installed block that it has",
+                "block_pattern has no such block; remove this, or name a block that it has",
             )
 
     @rule

@@ -27,6 +27,8 @@ class MoESpec(Section):
     """An expert's inner width. Null: the model's."""
     shared_expert_size: Size | None = None
     """The inner width of an expert that every token passes. Elsewhere: `--moe-shared-expert-intermediate-size`."""
+    shared_expert_gate: Flag = False
+    """A sigmoid gate on the shared expert's output. Elsewhere: `--moe-shared-expert-gate`."""
     load_balancing: Literal["aux_loss", "seq_aux_loss", "bias", "sinkhorn", "none"] = "aux_loss"
     """`aux_loss`, `seq_aux_loss`, `bias`, `sinkhorn` or `none`. Elsewhere: `--moe-router-load-balancing-type`."""
     aux_loss_coeff: Number | None = None
@@ -100,6 +102,11 @@ class MoESpec(Section):
             yield problem("router_topk", f"{self.router_topk} must be at most num_experts {self.num_experts}")
 
     @rule
+    def _the_gate_has_an_expert(self) -> Iterator[Problem]:
+        if self.shared_expert_gate and not self.shared_expert_size:
+            yield problem("shared_expert_gate", "there is no shared expert; set shared_expert_size, or remove this key")
+
+    @rule
     def _the_router_can_learn(self) -> Iterator[Problem]:
         if self.router_topk == 1 and not self.softmax_first:
             yield problem("pre_softmax", "with router_topk 1, a softmax after the choice is always 1; set it to true")
@@ -135,8 +142,17 @@ class MoESpec(Section):
 def shape_of(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any]:
     """Give what decides the weights' shapes and meaning, under the key that sets it."""
     plain = ("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "vocab_size", "gated_linear_unit")
+    parts = (
+        "layernorm_zero_centered_gamma",
+        "activation",
+        "linear_bias",
+        "qk_norm",
+        "attention_gate",
+        "tie_embeddings",
+    )
     return {
-        **{f"model.{key}": getattr(model, key) for key in (*plain, "layernorm_zero_centered_gamma")},
+        **{f"model.{key}": getattr(model, key) for key in (*plain, *parts)},
+        "model.kv_channels": model.head_size,
         "model.ffn_hidden_size": model.mlp_width,
         "model.recurrent_width": model.lru_width,
         "model.num_gate_blocks": model.gate_blocks,
@@ -146,5 +162,6 @@ def shape_of(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any]:
         "moe.layer_freq": moe and moe.layers(model),
         "moe.ffn_hidden_size": moe and moe.expert_width(model),
         "moe.shared_expert_size": moe and moe.shared_expert_size,
+        "moe.shared_expert_gate": moe and moe.shared_expert_gate,
         "moe.load_balancing": moe and moe.has_bias,
     }

@@ -1,5 +1,7 @@
-"""Published model shapes: the Griffin paper's (arXiv 2402.19427), its Hawks, and RecurrentGemma."""
+"""Named model shapes: the Griffin paper's (arXiv 2402.19427), its Hawks, RecurrentGemma, and hybrids of its sizes."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 PRESET_VOCABULARY = 256_000  # where there is no tokenizer to take it from
@@ -15,6 +17,20 @@ _PAPER_SHAPES = {
     "14b": (5120, 8192, 40, 40),
 }
 _PAPER = {"num_gate_blocks": 16, "window_size": 1024, "logits_soft_cap": None, "scale_embeddings": False}
+# transformers' qwen3_5 form.
+_HYBRID = {
+    "block_pattern": ("gated_delta", "gated_delta", "gated_delta", "global_attention"),
+    "recurrent_width": None,
+    "rotary_percentage": 0.25,
+    "rotary_base": 1e6,
+    "qk_norm": True,
+    "attention_gate": True,
+    "activation": "silu",
+    "linear_bias": False,
+    "tie_embeddings": False,
+    "logits_soft_cap": None,
+    "scale_embeddings": False,
+}
 
 
 def _preset(shape: tuple[int, int, int, int], **keys: Any) -> dict[str, Any]:
@@ -24,6 +40,17 @@ def _preset(shape: tuple[int, int, int, int], **keys: Any) -> dict[str, Any]:
 PRESETS: dict[str, dict[str, Any]] = {
     **{f"griffin-{size}": _preset(shape, **_PAPER) for size, shape in _PAPER_SHAPES.items()},
     **{f"hawk-{size}": _preset(shape, **_PAPER, block_pattern=("recurrent",)) for size, shape in _PAPER_SHAPES.items()},
+    **{f"hybrid-{size}": _preset(shape, **_HYBRID) for size, shape in _PAPER_SHAPES.items()},
     "recurrentgemma-2b": _preset((2560, 2560, 26, 10), num_gate_blocks=10, window_size=2048),
     "recurrentgemma-9b": _preset((4096, 4096, 38, 16), num_gate_blocks=16, window_size=2048),
 }
+
+
+def with_preset(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in what a `model` section leaves to its preset."""
+    filled = {**PRESETS.get(keys["preset"], {}), **keys}
+    heads = filled.get("num_attention_heads")
+    if keys["preset"].startswith("hybrid-") and type(heads) is int and heads > 0:
+        # A KV head for every four query heads or more, and a power of two, so that tensor ranks divide them.
+        filled.setdefault("num_query_groups", math.gcd(heads, 2 ** max(0, heads.bit_length() - 3)))
+    return filled

@@ -50,9 +50,10 @@ def fuse_gradient_accumulation(trainer: GriffinTrainer) -> None:
         weight = model.embedding.weight
         model.embedding.main_grad = _main_grad_of(weight, partial(mark_ready, weight))
     if model.post_process:
-        weight = model.embedding.weight
-        # Where the same rank also looks the embedding up, that comes later in the backward pass, and marks it ready.
-        on_ready = (lambda: None) if model.pre_process else partial(mark_ready, weight)
+        weight = model.lm_head.weight
+        # Where the same rank also looks a tied weight up, that comes later in the backward pass, and marks it ready.
+        is_looked_up = model.pre_process and model.share_embeddings_and_output_weights
+        on_ready = (lambda: None) if is_looked_up else partial(mark_ready, weight)
         trainer.loss.main_grad = _main_grad_of(weight, on_ready)
 
 

@@ -8,6 +8,7 @@ import torch
 from tiercel.errors import RunFailed
 from tiercel.kernels.checks import TOLERANCES, Sizes, kernel_checks
 from tiercel.kinds.attention import Attention
+from tiercel.kinds.gated_delta import GatedDelta
 from tiercel.kinds.recurrent import Recurrent
 from tiercel.model.context_parallel import tokens_before
 from tiercel.spec.job import JobSpec
@@ -58,6 +59,14 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
                 ("RG-LRU", sizes),
                 ("convolution", replace(sizes, time=sizes.time + tokens_before(shard_length, 3, context_rank))),
             ]
+        elif isinstance(kind, GatedDelta):
+            delta, earlier = kind.sizes, tokens_before(shard_length, 3, context_rank)
+            # Two key heads are enough, as the reference keeps every token's state.
+            few = delta._replace(num_key_heads=2, num_value_heads=2 * delta.num_value_heads // delta.num_key_heads)
+            wanted.append(("gated delta rule", replace(sizes, batch=min(2, sizes.batch), delta=few)))
+            for width in {delta.key_width, delta.value_width}:
+                own = replace(sizes, time=sizes.time + earlier, lru_width=width // parallel.tensor)
+                wanted.append(("convolution", own))
         elif isinstance(kind, Attention):
             window = _WHOLE_SEQUENCE if kind.window is None else min(kind.window, 256)
             earlier_keys = min(tokens_before(shard_length, kind.window, context_rank), 200)

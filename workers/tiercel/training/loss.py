@@ -1,5 +1,6 @@
 """The loss of a micro-batch, from the model's last hidden states."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ class LossOutput(NamedTuple):
 
 
 class CrossEntropyLoss:
-    """The language-model loss through the tied head. It never holds all of a micro-batch's logits."""
+    """The language-model loss, with the z-loss in its gradient. It never holds all of a micro-batch's logits."""
 
     def __init__(self, model: Griffin, *, wgrad_in_forward: bool = False) -> None:
         """With `wgrad_in_forward`, the forward pass adds the head's gradient to `main_grad`, fused or not."""
@@ -31,13 +32,14 @@ class CrossEntropyLoss:
 
         `expected_grad` is the gradient that the sum will probably get. It only saves work.
         """
-        inputs = self._model.head_inputs(hidden, labels)
+        flat_hidden, weight, flat_labels, head = self._model.head_inputs(hidden, labels)
+        inputs = flat_hidden, weight, flat_labels, replace(head, z_loss_coeff=self._model.blueprint.model.z_loss_coeff)
         if expected_grad is None or not (self.main_grad or self._wgrad_in_forward):
             total = summed_loss(*inputs)
         elif self.main_grad:
             total = accumulated_loss(*inputs, self.main_grad, expected_grad)
         else:
-            buffer = self._model.embedding.weight.main_grad
+            buffer = self._model.lm_head.weight.main_grad
             wgrad = torch.zeros_like(buffer, dtype=torch.float32)
             total = accumulated_loss(*inputs, MainGrad(wgrad, wgrad.new_zeros(())), expected_grad)
             buffer.add_(wgrad)

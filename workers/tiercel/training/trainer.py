@@ -349,8 +349,9 @@ def _weight_shards(placed: Iterable[tuple[Tensor, Placement]]) -> list[Shard]:
 
 def _exact_reducer(model: Griffin, data_parallel: DataParallel) -> GradReducer:
     embedding = model.embedding if model.pre_process else None
-    head = model.embedding if model.post_process else None
-    return ExactReducer(data_parallel, model.blueprint.groups, model.modules_by_chunk(), embedding, head)
+    head = model.lm_head if model.post_process else None
+    groups, is_tied = model.blueprint.groups, model.share_embeddings_and_output_weights
+    return ExactReducer(data_parallel, groups, model.modules_by_chunk(), embedding, head, is_tied=is_tied)
 
 
 def _param_readers(model: Griffin) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -358,7 +359,9 @@ def _param_readers(model: Griffin) -> Iterator[tuple[nn.Module, nn.Module]]:
     for name, part in model.named_children():
         if name == "layers":
             yield from ((layer, layer) for layer in part.children())
-        elif name == "embedding":  # the head reads it without calling it
+        elif name == "embedding":  # a tied head reads it without calling it
             yield model, part
+        elif name == "head":
+            yield model.final_norm, part
         else:
             yield part, part

@@ -9,6 +9,6 @@ from tiercel.driver.launchers.preload import import_worker
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # megatron-core starts CUDA on import where it can, which no fork survives
 import_worker(with_engine=False)
-for _name in ("convolution", "cross_entropy", "geglu", "rglru"):
+for _name in ("convolution", "cross_entropy", "gated_delta", "glu", "reproducible", "rglru"):
     import_module(f"tiercel.kernels.on_cpu.{_name}")
 cpu_target.target_context.refresh()

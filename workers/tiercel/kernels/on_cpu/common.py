@@ -28,7 +28,7 @@ def threads() -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
-def launch(kernel: Callable[..., None], *arguments: Tensor | int | float) -> None:
+def launch(kernel: Callable[..., None], *arguments: object) -> None:
     """Call a kernel with tensors as NumPy arrays. They must be contiguous, and those that it writes fp32."""
     wanted = torch.get_num_threads()
     numba.set_num_threads(threads())
@@ -88,12 +88,26 @@ def sigmoid(x: Any) -> Any:
     return f32(1) / (f32(1) + exp_and_expm1(-x)[0])
 
 
+# Each activation is x sigmoid(a x + b x^3), with these a and b. GeLU's are those of its tanh form.
+ACTIVATION_TERMS = {
+    "gelu": (f32(math.sqrt(8 / math.pi)), f32(0.044715 * math.sqrt(8 / math.pi))),
+    "silu": (f32(1), f32(0)),
+}
+_GELU_TERMS = ACTIVATION_TERMS["gelu"]
+
+
 @inline
-def gelu_and_slope(x: Any) -> tuple[Any, Any]:
-    """Compute GeLU and its derivative, in the tanh form: x sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3))."""
-    linear, cubic = f32(math.sqrt(8 / math.pi)), f32(0.044715 * math.sqrt(8 / math.pi))
+def activation_and_slope(x: Any, terms: Any) -> tuple[Any, Any]:
+    """Compute one of those activations, and its derivative."""
+    linear, cubic = terms
     opened = sigmoid(x * (linear + cubic * x * x))
     return x * opened, opened + x * opened * (f32(1) - opened) * (linear + f32(3) * cubic * x * x)
+
+
+@inline
+def gelu_and_slope(x: Any) -> tuple[Any, Any]:
+    """Compute GeLU and its derivative."""
+    return activation_and_slope(x, _GELU_TERMS)
 
 
 @serial

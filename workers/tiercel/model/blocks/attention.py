@@ -1,5 +1,7 @@
 """The attention block, with or without a window. Tensor ranks divide the query heads."""
 
+from functools import partial
+
 import torch
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from torch import Tensor, nn
@@ -9,7 +11,7 @@ from tiercel.kernels.matmul import at_least_fp32
 from tiercel.kinds.attention import Attention
 from tiercel.model.blocks.base import Block, Positions, State
 from tiercel.model.context_parallel import tokens_before, with_earlier
-from tiercel.model.layers import Blueprint, ColumnLinear, Linear, RowLinear, fused_linear
+from tiercel.model.layers import Blueprint, ColumnLinear, HeadNorm, Linear, RowLinear, fused_linear
 from tiercel.model.matmul import LinearMatmul
 from tiercel.model.parameters import Normal, Traits, new_parameter
 
@@ -88,16 +90,23 @@ class Attend(nn.Module):
 
 
 class AttentionBlock(Block):
-    """Grouped-query attention with rotary embeddings, over a sliding window or the whole document."""
+    """Grouped-query attention with rotary embeddings, over a sliding window or the whole document.
+
+    It may norm its queries and keys (QK-norm), and gate its output.
+    """
 
     def __init__(self, blueprint: Blueprint, kind: Attention, layer: int) -> None:
         super().__init__()
         self.blueprint, self._kind = blueprint, kind
-        self.query = ColumnLinear(blueprint, blueprint.model.hidden_size, bias=False)
+        model = blueprint.model
+        self.query = ColumnLinear(blueprint, kind.query_width, bias=False)
         self.key = _key_or_value(blueprint)
         self.value = _key_or_value(blueprint)
+        self.gate = ColumnLinear(blueprint, kind.query_width, bias=False) if model.attention_gate else None
+        norm = partial(HeadNorm, blueprint, model.head_size, zero_centered=model.layernorm_zero_centered_gamma)
+        self.query_norm, self.key_norm = (norm(), norm()) if model.qk_norm else (None, None)
         self.attend = Attend(kind.window)
-        self.output = RowLinear(blueprint, blueprint.model.hidden_size)
+        self.output = RowLinear(blueprint, kind.query_width)
 
     def prepare(self, positions: Positions) -> AttentionContext:
         return AttentionContext(positions, self._kind, self.blueprint)
@@ -106,10 +115,14 @@ class AttentionBlock(Block):
         blueprint = self.blueprint
         # Fused QKV: by themselves, the matmuls of a few KV heads would be too thin to fill a GPU.
         join = blueprint.execution.is_fused
-        projected = fused_linear(blueprint.enter_tensor_region(x), self.query, self.key, self.value, join=join)
-        query, key, value = (each.unflatten(-1, (-1, blueprint.model.head_size)) for each in projected)
+        layers = [self.query, self.key, self.value, *([self.gate] if self.gate else [])]
+        projected = fused_linear(blueprint.enter_tensor_region(x), *layers, join=join)
+        query, key, value = (each.unflatten(-1, (-1, blueprint.model.head_size)) for each in projected[:3])
+        if self.query_norm and self.key_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
         query, key = context.rotate(query), context.rotate(key)
         if blueprint.groups.context.size() > 1:
             both = with_earlier(torch.cat([key, value], dim=2), self._kind.window, blueprint.groups.context)
             key, value = both.chunk(2, dim=2)
-        return self.output(self.attend(query, key, value, context, state))
+        mixed = self.attend(query, key, value, context, state)
+        return self.output(mixed * projected[3].sigmoid() if self.gate else mixed)

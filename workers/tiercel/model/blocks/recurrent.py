@@ -3,17 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tiercel.distributed.placement import Shape
-from tiercel.kernels.convolution import convolution
 from tiercel.kernels.matmul import block_diagonal_linear
 from tiercel.kernels.rglru import decay_rate, rglru, rglru_from
 from tiercel.kinds.recurrent import CONVOLUTION_TAPS, Recurrent
 from tiercel.model.blocks.base import Block, Positions, State
-from tiercel.model.context_parallel import with_earlier
+from tiercel.model.blocks.convolution import Convolution
 from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, fused_linear
 from tiercel.model.parameters import ZEROS, Normal, Traits, new_parameter
 
@@ -27,30 +25,6 @@ def _draw_recurrent_param(generator: np.random.Generator, shape: Shape) -> NDArr
     """Draw Lambda, such that exp(-softplus(Lambda)) is uniform on the ring between radii 0.9 and 0.999."""
     radius = np.sqrt(generator.uniform(0.9**2, 0.999**2, shape))
     return np.log(1 / radius - 1)
-
-
-class Convolution(nn.Module):
-    """The causal depthwise convolution before the RG-LRU."""
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__()
-        width, splits = blueprint.model.lru_width, {0: blueprint.groups.tensor}
-        self.context = blueprint.groups.context
-        draw = Normal(0.01 / CONVOLUTION_TAPS)
-        self.weight = new_parameter(Traits((width, CONVOLUTION_TAPS), draw, decays=True, splits=splits))
-        self.bias = new_parameter(Traits((width,), ZEROS, splits=splits))
-
-    def forward(self, x: Tensor, positions: Tensor, state: State | None) -> Tensor:
-        """Convolve `x`. The inputs before it come from `state` in generation, or else from earlier context ranks."""
-        if state is None:
-            inputs = with_earlier(x, CONVOLUTION_TAPS - 1, self.context)
-        else:
-            inputs = torch.cat([state.get("recent", x[:0]), x])
-            state["recent"] = inputs[1 - CONVOLUTION_TAPS :]
-        earlier = len(inputs) - len(x)
-        if not earlier:
-            return convolution(inputs, self.weight, self.bias, positions)
-        return convolution(inputs, self.weight, self.bias, nn.functional.pad(positions, (0, 0, earlier, 0)))[earlier:]
 
 
 class Gate(nn.Module):
@@ -77,7 +51,7 @@ class RecurrentBlock(Block):
         width = blueprint.model.lru_width
         self.linear_x = ColumnLinear(blueprint, width)
         self.linear_y = ColumnLinear(blueprint, width)
-        self.convolution = Convolution(blueprint)
+        self.convolution = Convolution(blueprint, width, variance=0.01 / CONVOLUTION_TAPS, bias=True)
         self.recurrence_gate = Gate(blueprint)
         self.input_gate = Gate(blueprint)
         self.recurrent_param = new_parameter(

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from tiercel.kernels.matmul import linear
 from tiercel.model.layers import Blueprint, Linear, fused_linear
 from tiercel.model.matmul import LinearMatmul
 from tiercel.model.mlp import MLP, Activation
@@ -39,7 +40,7 @@ class Experts(nn.Module):
         super().__init__()
         self.gate = ExpertLinear(blueprint, moe, is_output=False) if blueprint.model.gated_linear_unit else None
         self.up = ExpertLinear(blueprint, moe, is_output=False)
-        self.activation = Activation()
+        self.activation = Activation(blueprint.model.activation)
         self.down = ExpertLinear(blueprint, moe, is_output=True)
 
     def forward(self, x: Tensor, rows: list[int], weights: Tensor) -> Tensor:
@@ -48,6 +49,20 @@ class Experts(nn.Module):
             return self.down(self.activation(None, self.up(x, rows), weights), rows)
         gate, up = fused_linear(x, self.gate, self.up, rows=rows)
         return self.down(self.activation(gate, up, weights), rows)
+
+
+class SharedExpertGate(nn.Module):
+    """A sigmoid gate on the shared expert's output, with one value for each token."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        width = blueprint.model.hidden_size
+        self.weight = new_parameter(Traits((1, width), Normal(1 / width), decays=True))
+        blueprint.sum_over_sequence_ranks(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Give the gate [time, batch, 1]."""
+        return linear(x, self.weight).sigmoid()
 
 
 class MoE(nn.Module):
@@ -59,6 +74,7 @@ class MoE(nn.Module):
         self.router = Router(blueprint, moe)
         self.experts = Experts(blueprint, moe)
         self.shared_expert = MLP(blueprint, moe.shared_expert_size, bias=False) if moe.shared_expert_size else None
+        self.shared_expert_gate = SharedExpertGate(blueprint) if moe.shared_expert_gate else None
 
     def forward(self, x: Tensor, is_token: Tensor | None = None) -> tuple[Tensor, RouterReport]:
         """Give the output for x [time, batch, hidden], and the router's report. `is_token` is false at padding."""
@@ -76,5 +92,6 @@ class MoE(nn.Module):
             output = dispatch.all_to_all(*routed, capacity)
         output = output.view_as(x)
         if self.shared_expert:
-            output = output + self.shared_expert(x)
+            shared = self.shared_expert(x)
+            output = output + (shared * self.shared_expert_gate(x) if self.shared_expert_gate else shared)
         return output, report
