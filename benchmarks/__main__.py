@@ -10,6 +10,7 @@ from benchmarks.machine import copy_rate, hardware, product_rate
 
 PARTS = {
     "peer": training_step.beside_transformers,
+    "hybrid": training_step.hybrid,
     "variants": training_step.variants,
     "scaling": training_step.scaling,
     "exact": training_step.exact,

@@ -73,9 +73,9 @@ def time_tiercel(shape: Shape, *overrides: str, steps: int = TIMED_STEPS) -> Tim
     return Timing([record["tokens_per_second"] for record in curve[WARMUP_STEPS:]], curve[-1]["peak_memory_bytes"])
 
 
-def time_transformers(shape: Shape) -> Timing:
-    rates = transformers_rates(JobSpec.parse(spec_for(shape)).model, shape.batch, shape.time)
-    return Timing(list(islice(rates, WARMUP_STEPS, WARMUP_STEPS + TIMED_STEPS)), peak_memory_bytes(DEVICE))
+def time_transformers(shape: Shape, *overrides: str, steps: int = TIMED_STEPS) -> Timing:
+    rates = transformers_rates(JobSpec.parse(spec_for(shape, *overrides)).model, shape.batch, shape.time)
+    return Timing(list(islice(rates, WARMUP_STEPS, WARMUP_STEPS + steps)), peak_memory_bytes(DEVICE))
 
 
 def in_rounds(runs: dict[str, Callable[[], Timing]], rounds: int = ROUNDS) -> dict[str, Timing]:
@@ -111,6 +111,17 @@ def beside_transformers() -> None:
                 f"{timing.rate / limit:.0%}",
             )
             row(f"{shape.batch} x {shape.time:,}, {shape.window}", name, *figures, timing.memory)
+
+
+def hybrid() -> None:
+    """The Gated DeltaNet hybrid's compiled step, beside that of transformers' Qwen3.5."""
+    heading("Tokens", "transformers, tokens/s", "Tiercel", "Times transformers", "Peak memory")
+    keys = ("model.preset=hybrid-100m", "model.num_layers=8", "train.compile=true")
+    for shape in (SHORT, LONG):
+        theirs = partial(in_fresh_process, partial(time_transformers, shape, *keys, steps=5))
+        theirs, ours = in_rounds({"theirs": theirs, "ours": partial(time_tiercel, shape, *keys, steps=5)}).values()
+        rates = (f"{theirs.rate:,.0f}", f"{ours.rate:,.0f}", f"{ours.rate / theirs.rate:.2f}")
+        row(f"{shape.batch} x {shape.time:,}", *rates, f"{theirs.memory}, {ours.memory}")
 
 
 def variants() -> None:
