@@ -51,6 +51,12 @@ def test_any_flipped_bit_changes_the_hash(bit):
     assert exact_norm([x], CPU).hash != before
 
 
+def test_flips_of_one_bit_in_different_elements_differ():
+    patterns = spread(200, 0, 0).view(torch.int32)
+    found = {exact_norm([(patterns ^ flips.int()).view(torch.float32)], CPU).hash for flips in torch.eye(200)}
+    assert len(found) == 200
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_value_that_is_not_finite_shows(value):
     x = torch.tensor([1.0, value])

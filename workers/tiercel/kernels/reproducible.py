@@ -61,15 +61,16 @@ class ExactSums:
 def bin_squares_reference(slots: Tensor, x: Tensor) -> None:
     """Add the squares of the fp32 vector `x` to int64 bins, each rounded to 20 bits or more.
 
-    `slots` also counts the elements that are not finite, and sums all elements' bit patterns.
+    `slots` also counts the elements that are not finite, and sums the squares of all bit patterns modulo 2^64. In a
+    plain sum of those, two flips of one bit could cancel.
     """
-    bits = x.view(torch.int32).long()
+    bits = x.view(torch.int32).long() & 0xFFFFFFFF
     exponent = (bits >> 23) & 255
     mantissa = (bits & 0x7FFFFF) | 0x800000
     squares = ((mantissa * mantissa + 2**25) >> 26) << (2 * (exponent & 3))
     slots.index_add_(0, exponent >> 2, squares * (exponent > 0))  # a denormal number counts as 0
     slots[NOT_FINITE] += (exponent == 255).sum()
-    slots[CHECKSUM] += bits.sum()
+    slots[CHECKSUM] += (bits * bits).sum()
 
 
 def bin_squares(slots: Tensor, x: Tensor) -> None:

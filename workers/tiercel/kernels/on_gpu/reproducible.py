@@ -36,7 +36,8 @@ def bin_kernel(elements, slots, size, BINS: tl.constexpr, BLOCK: tl.constexpr):
     for index in range(tl.min(tl.where(bins < 0, BINS, bins)), tl.max(bins) + 1):
         tl.atomic_add(slots + index, tl.sum(tl.where(bins == index, squares, 0).to(tl.int64)), sem="relaxed")
     tl.atomic_add(slots + BINS, tl.sum((exponent == 255).to(tl.int64)), sem="relaxed")
-    tl.atomic_add(slots + BINS + 1, tl.sum(bits.to(tl.int64)), sem="relaxed")
+    unsigned = bits.to(tl.uint32, bitcast=True).to(tl.uint64)
+    tl.atomic_add(slots + BINS + 1, tl.sum(unsigned * unsigned).to(tl.int64, bitcast=True), sem="relaxed")
 
 
 def add_in_order(total: Tensor, terms: Tensor) -> None:
