@@ -20,6 +20,7 @@ from tiercel.inference.model_info import ModelInfo, describe
 from tiercel.model.loading import load_griffin
 from tiercel.model.weights import kind_of_tensor, tensor_name
 from tiercel.resolving.pretrained import EXPORT_FILE, INDEX_FILE, read_pretrained
+from tiercel.resolving.targets import Format
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.model import ModelSpec
 from tiercel.storage import OnDisk, Place, locate
@@ -30,6 +31,13 @@ DType = Literal["float32", "bfloat16"]
 _FILE_BYTES = 2**32
 _CHECKED_TOKENS = 64
 _CHECK_TOLERANCE = 1e-3  # of the largest logit
+_FORMAT_WORDS = {
+    "qwen3_5": "as transformers' qwen3_5",
+    "modelling-file": "with a modelling file for trust_remote_code",
+    "recurrent_gemma": "as a Hugging Face RecurrentGemma folder",
+    "gguf": "as GGUF",
+    "tiercel": "in Tiercel's own format",
+}
 
 
 class Exported(NamedTuple):
@@ -39,6 +47,14 @@ class Exported(NamedTuple):
     obstacles: list[str]  # features that transformers' own RecurrentGemma lacks
     loads_in_transformers: bool
     difference: float | None  # from transformers' logits, where that was checked
+    format: Format | Literal["tiercel"]  # never `auto`; `tiercel` is for `tiercel.load` and `init_from` only
+
+    def summary(self) -> str:
+        """Say how the model was written and checked, in words that follow "exported step N to OUT"."""
+        words = _FORMAT_WORDS[self.format]
+        if self.difference is not None:
+            return f"{words} (transformers' logits differ by {self.difference:.0e})"
+        return f"{words} (not checked against transformers)" if self.loads_in_transformers else words
 
 
 def _split_into_files(outlines: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -154,6 +170,7 @@ def export(
     check: bool = True,
     dtype: DType = "float32",
     tokenizer: str | None = None,
+    format: Format = "auto",  # noqa: A002 - as the command's option
     modelling_file: bool = False,
 ) -> Exported:
     """Export a run's checkpoint, or a Trainer's, to a new folder. `out` loads as a model only once it is complete.
@@ -161,6 +178,7 @@ def export(
     The format is transformers' RecurrentGemma where that can express the model, unless `modelling_file` is set.
     With `check`, the logits are compared with transformers', if it is installed and can load the export.
     """
+    modelling_file = modelling_file or format == "modelling-file"
     with _opened_checkpoint(run, step) as (stored, step):
         described = describe(run.place, tokenizer, step)
         if out.exists() or out.files():
@@ -209,4 +227,6 @@ def _export(
             _publish(draft, out, upload)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; choose another folder") from None
-    return Exported(step, obstacles, bool(config), difference)
+    if is_recurrent_gemma:
+        return Exported(step, obstacles, True, difference, "recurrent_gemma")
+    return Exported(step, obstacles, bool(config), difference, "modelling-file" if config else "tiercel")
