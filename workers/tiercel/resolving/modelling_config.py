@@ -86,13 +86,14 @@ def tiercel_name(name: str) -> str:
 def modelling_file_config(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any] | None:
     """Build the config for the modelling file that comes with an export. Give None if it lacks one of the blocks.
 
-    It has no `architectures`, as `transformers serve` would look for that class in transformers itself.
+    `architectures` names the Auto class, as `transformers serve` looks that name up in transformers itself.
     """
     mixers = [model.kind_at(index).exported_mixer() for index in range(model.num_layers)]
     if None in mixers:
         return None
     return {
         "model_type": MODEL_TYPE,
+        "architectures": ["AutoModelForCausalLM"],
         "auto_map": {auto: f"{MODELLING_MODULE}.{name}" for auto, name in _AUTO_CLASSES.items()},
         "num_hidden_layers": model.num_layers,
         "vocab_size": model.vocabulary,
