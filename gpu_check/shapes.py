@@ -4,6 +4,7 @@ from typing import Any
 
 from gpu_check.wheels import ROOT
 from tiercel.kernels.checks import Sizes
+from tiercel.kinds.gated_delta import GatedDeltaSizes
 from tiercel.plan.memory import USABLE_SHARE, worker_memory
 from tiercel.resolving.paths import read_document
 from tiercel.spec.documents import merge_overrides
@@ -61,6 +62,12 @@ def dense_job(*, on_gpu: bool, fp8: bool = False) -> Document:
     return document
 
 
+def hybrid_job(*, on_gpu: bool) -> Document:
+    """Give the dense example on one GPU, with the hybrid preset of its size."""
+    changes = {"model.preset": "hybrid-1.3b"} | ({} if on_gpu else {"model.num_layers": 4})
+    return _changed(dense_job(on_gpu=on_gpu), changes)
+
+
 def moe_job(gpus: int, memory: int, *, fp8: bool = True) -> tuple[Document, str]:
     """Give the MoE example for these GPUs, and say how it differs from the one that is written.
 
@@ -116,6 +123,7 @@ def _sizes_of(spec: JobSpec) -> Sizes:
         heads=model.num_attention_heads,
         head_size=model.head_size,
         window=model.window_size,
+        delta=GatedDeltaSizes(1, 2, *[min(128, model.head_size)] * 2),  # few heads: the reference keeps every state
         expert_width=model.mlp_width // 2,
         expert_rows=rows,
         vocabulary=model.vocabulary,

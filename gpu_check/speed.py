@@ -15,7 +15,7 @@ from benchmarks.machine import DEVICE, ON_GPU
 from benchmarks.peer import transformers_rates
 from benchmarks.timed_job import first_steps
 from gpu_check.entries import NO_FP8, Checked, Entry, Measured, Planned, Skipped
-from gpu_check.shapes import Document, dense_job, moe_job, resolved
+from gpu_check.shapes import Document, dense_job, hybrid_job, moe_job, resolved
 from gpu_check.traces import summarize
 from tiercel.doctor.checkup import fp8_choices
 from tiercel.plan.memory import worker_memory
@@ -37,6 +37,10 @@ def dense_fp8(out: Path) -> Iterable[Entry]:
     if not fp8_choices():
         return [Skipped(NO_FP8)]
     return _timed(dense_job(on_gpu=ON_GPU, fp8=True), out / "dense-fp8-trace.json.gz")
+
+
+def hybrid(out: Path) -> Iterator[Entry]:
+    return _timed(hybrid_job(on_gpu=ON_GPU), out / "hybrid-trace.json.gz")
 
 
 def _timed_moe(trace: Path, *, fp8: bool) -> Iterator[Entry]:

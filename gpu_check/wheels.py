@@ -24,6 +24,8 @@ _PLATFORMS = ("manylinux_2_28_x86_64", "manylinux2014_x86_64")
 GATHERED = (
     "annotated-types",
     "cloudpickle",
+    "einops",
+    "fla-core",
     "joblib",
     "megatron-core",
     "protobuf",

@@ -25,6 +25,11 @@ PATCHES = [
         "megatron.core.distributed.distributed_data_parallel",
         "module.parameters(recurse=False)",
     ),
+    (
+        "megatron.expect_param_gather",
+        "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.finish_grad_sync",
+        "self.param_gather_dispatched = False",
+    ),
     ("megatron.master_weights", "megatron.core.optimizer.distrib_optimizer", "def _get_model_param_range_map("),
     (
         "megatron.copy_masters_to_model",

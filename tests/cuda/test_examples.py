@@ -33,6 +33,10 @@ FULL_SIZE = {
     "MoE, bf16": (*MOE, "precision=bf16-mixed"),
     "MoE, FP8 through torch": (*MOE, TORCH),
     "MoE, FP8 through the Engine": (*MOE, ENGINE),
+    "hybrid": (*DENSE, "model.preset=hybrid-1.3b"),
+    "hybrid, exact, FP8 and context parallelism": (
+        *(*DENSE, "model.preset=hybrid-1.3b", "train.exact=true", FP8, TORCH, "parallel.context=2"),
+    ),
     "context parallelism": (*DENSE, "parallel.context=2"),
     "Muon": (*DENSE, "optimizer.name=muon", "workers.count=1"),  # with more, it asks the others what they hold
     "FP8 attention": (*DENSE, *WHOLE_SAMPLES, FP8, ENGINE, "precision.fp8_dot_product_attention=true"),
@@ -85,6 +89,7 @@ def step_validate_save_and_resume(example, job, tmp_path, monkeypatch):
     log = calls.read_log(tmp_path / "calls")
     assert set(log.algorithms) == {"Ring"}
     assert any(name.startswith("triton_") for name in log.launches) == spec.train.compile
+    assert ("chunk_fwd_kernel_o" in log.launches) == ("gated_delta" in spec.model.block_pattern)
     assert ("cuDNN graph" in log.launches) == spec.precision.fp8_attention
     assert ("cast_kernel" in log.launches) == bool(spec.precision.fp8 and not spec.uses_engine)
     return spec
@@ -109,8 +114,9 @@ def test_an_example_steps_validates_saves_and_resumes(example, peaks, job, tmp_p
         (FP8, ENGINE, "precision.fp8_param_gather=true"),
         (*WHOLE_SAMPLES, FP8, ENGINE, "precision.fp8_multi_head_attention=true"),
         (FP8, ENGINE, "precision.fp8_recipe=blockwise", "moe={num_experts: 4, ffn_hidden_size: 256}"),
+        ("model.preset=hybrid-1.3b", "model.num_layers=4", "train.exact=true"),
     ],
-    ids=["bf16", "FP8 parameter gather", "FP8 attention", "blockwise experts"],
+    ids=["bf16", "FP8 parameter gather", "FP8 attention", "blockwise experts", "an exact hybrid"],
 )
 def test_a_few_layers_do_too_and_leave_no_memory_behind(example, keys, tmp_path, monkeypatch):
     before = torch.cuda.memory_allocated()

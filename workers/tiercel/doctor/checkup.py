@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from itertools import product
 
 import torch
@@ -71,7 +72,10 @@ def kernel_checks_on(
     device: torch.device, dtype: torch.dtype, sizes: Sizes | None = None, *, fp8: bool = False
 ) -> Iterator[Check]:
     """Yield a check of each kernel against its reference, on one device and in one dtype."""
-    for name, measure in kernel_checks(device, dtype, sizes, fp8=fp8).items():
+    checks = kernel_checks(device, dtype, sizes, fp8=fp8)
+    if device.type == "cuda" and not find_spec("fla"):  # only hybrids need it, and their jobs say so
+        del checks["gated delta rule"]
+    for name, measure in checks.items():
         yield Check(name, str(device), MODES[dtype], measure, TOLERANCES[dtype])
 
 

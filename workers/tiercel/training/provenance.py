@@ -33,6 +33,8 @@ def own_versions(spec: JobSpec) -> dict[str, str]:
         "torch": str(torch.__version__),  # with its build, such as +cu128
         "megatron-core": _installed_version("megatron-core"),
     }
+    if spec.workers.accelerator == "gpu" and "gated_delta" in spec.model.block_pattern:
+        found["fla-core"] = _installed_version("fla-core")
     if spec.uses_engine:
         found["transformer-engine"] = _installed_version("transformer-engine")
     for kind in (*spec.model.kinds, spec.optimizer.kind):
