@@ -16,6 +16,7 @@ from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.generic import ModelOutput
 
+_IS_VERSION_4 = transformers.__version__.startswith("4.")
 _TAPS = 4  # of the causal convolution
 _NORM_EPSILON = 1e-6
 _QUERY_CHUNK = 512  # bounds attention's mask
@@ -441,7 +442,8 @@ class GriffinPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _no_split_modules = ["GriffinLayer"]  # noqa: RUF012
-    _keep_in_fp32_modules_strict = ["router.bias"]  # noqa: RUF012 (bf16 would round its steps of 0.001)
+    # bf16 would round the routing bias's steps of 0.001. transformers 4 can keep only whole modules in fp32.
+    _keep_in_fp32_modules_strict = [] if _IS_VERSION_4 else ["router.bias"]
     _is_stateful = True
     _supports_sdpa = True
 
@@ -544,9 +546,6 @@ class GriffinModel(GriffinPreTrainedModel):
         x = self.final_norm(x)
         output = GriffinModelOutput(x, cache, cache, (*layer_inputs, x) if output_hidden_states else None)
         return output.to_tuple() if return_dict is False else output
-
-
-_IS_VERSION_4 = transformers.__version__.startswith("4.")
 
 
 class GriffinForCausalLM(GriffinPreTrainedModel, GenerationMixin):
