@@ -263,9 +263,23 @@ class Client:
         """List each user's usage over the last `days` in UTC, or over all time."""
         return self._json("GET", "/usage", params={"days": days} if days else {})["usage"]
 
-    def export(self, job_id: str, file: str | os.PathLike[str], *, step: int | None = None) -> None:
-        """Download the model, as a tar of the folder that `tiercel export` writes."""
-        options: Record = {"params": {"step": step} if step else {}, "timeout": _SLOW}
+    def export(
+        self,
+        job_id: str,
+        file: str | os.PathLike[str],
+        *,
+        step: int | None = None,
+        format: Literal["auto", "qwen3_5", "modelling-file", "recurrent_gemma", "gguf"] | None = None,  # noqa: A002
+        dtype: Literal["float32", "bfloat16"] | None = None,
+        check: bool = False,
+        tokenizer: str | None = None,
+    ) -> None:
+        """Download the model, as a tar of what `tiercel export` writes with these options.
+
+        `tokenizer` is a name as in a spec, so a path is one in the service's data roots.
+        """
+        query = {"step": step, "format": format, "dtype": dtype, "check": check, "tokenizer": tokenizer}
+        options: Record = {"params": {key: value for key, value in query.items() if value}, "timeout": _SLOW}
         with self._request("GET", _job_path(job_id, "/export"), **options) as response, Path(file).open("wb") as tar:
             tar.writelines(response.iter_bytes())
         if Path(file).is_file():  # and not a pipe

@@ -10,16 +10,22 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, HTTPException, Query, status
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 
 from tiercel.errors import InputError
+from tiercel.resolving.paths import anchor_name
+from tiercel.resolving.sources import tokenizer_file
+from tiercel.resolving.targets import Format
+from tiercel.spec.data import is_hub_name
+from tiercel.spec.section import PathText
 from tiercel.storage import Place
 from tiercel.storage.scratch import scratch_folder
 from tiercel_service.api.admission import EXPORTS
-from tiercel_service.api.context import ServiceDep
+from tiercel_service.api.context import Caller, Reader, Service, ServiceDep
 from tiercel_service.api.progress import started_run
 from tiercel_service.api.schemas import ExportQuery
 from tiercel_service.shapes import EXPORT_FAILED
@@ -33,6 +39,25 @@ _REASON_BYTES = 1024  # of the comment, which are kept for a failure's reason
 _CHUNK_BYTES = 2**20
 
 
+class ExportOptions(ExportQuery):
+    """The options of `tiercel export`. `check` is off by default, as it holds the whole model in memory."""
+
+    format: Format = "auto"
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    check: bool = False
+    tokenizer: PathText | None = None
+    modelling_file: bool = False
+
+    def arguments(self) -> list[str]:
+        """Spell the options as the command takes them."""
+        values = {"step": self.step, "format": self.format, "dtype": self.dtype, "tokenizer": self.tokenizer}
+        flags = {"no-check": not self.check, "modelling-file": self.modelling_file}
+        return [
+            *(f"--{name}={value}" for name, value in values.items() if value),
+            *(f"--{name}" for name, is_set in flags.items() if is_set),
+        ]
+
+
 class _Scratch(NamedTuple):
     """An exported model in a scratch folder, which closing `cleanup` removes."""
 
@@ -40,13 +65,32 @@ class _Scratch(NamedTuple):
     cleanup: ExitStack
 
 
-def _export(run: Place, step: int, name: str, home: Path) -> _Scratch:
-    """Run `tiercel export` into a scratch folder under `home`."""
+def _allowed_tokenizer(name: str, service: Service, caller: Caller) -> str:
+    """Resolve a tokenizer's name as in a posted spec, and refuse a file that the caller may not read."""
+    if caller.role == "viewer":
+        raise HTTPException(status.HTTP_403_FORBIDDEN, "a viewer's token cannot name a tokenizer; use a user's")
+    name = anchor_name(name, service.data_roots.folders[0])
+    if name != "bytes" and not is_hub_name(name):
+        try:
+            tokenizer_file(name, service.roots_for(caller))
+        except InputError as error:
+            raise RequestValidationError(
+                [{"type": "source", "loc": ("query", "tokenizer"), "msg": str(error)}]
+            ) from None
+    return name
+
+
+def _export(run: Place, options: ExportOptions, name: str, home: Path) -> _Scratch:
+    """Run `tiercel export` into a scratch folder under `home`. A GGUF file is alone in that folder."""
     with ExitStack() as cleanup:
-        model = cleanup.enter_context(scratch_folder(home)) / name
-        arguments = map(str, (run, model, "--step", step, "--no-check"))
-        command = [sys.executable, "-P", "-m", "tiercel_service", "export", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True)
+        scratch = cleanup.enter_context(scratch_folder(home)).absolute()
+        out = model = scratch / name
+        if options.format == "gguf":
+            model.mkdir()
+            out = model / f"{name}.gguf"
+        command = [sys.executable, "-P", "-m", "tiercel_service", "export", str(run), str(out), *options.arguments()]
+        # Where the service runs, a hub name could also be the path of a file outside the data roots.
+        done = subprocess.run(command, cwd=scratch if options.tokenizer else None, capture_output=True, text=True)
         if done.returncode:
             last_line = done.stderr.strip().split("\n")[-1]
             raise InputError(last_line.removeprefix("error: ") or "the export was killed")
@@ -121,13 +165,17 @@ def _tar(scratch: _Scratch, name: str) -> Iterator[bytes]:
     response_class=StreamingResponse,
     responses={200: {"content": {"application/x-tar": {}}}},
 )
-def download_export(service: ServiceDep, job_id: str, query: Annotated[ExportQuery, Query()]) -> StreamingResponse:
-    """Download a tar of the folder that `tiercel export` writes, for `step` or the newest checkpoint."""
+def download_export(
+    service: ServiceDep, caller: Reader, job_id: str, query: Annotated[ExportOptions, Query()]
+) -> StreamingResponse:
+    """Download a tar of what `tiercel export` writes with these options, for `step` or the newest checkpoint."""
     with started_run(service, job_id) as folder:
+        tokenizer = query.tokenizer and _allowed_tokenizer(query.tokenizer, service, caller)
         in_use = ExitStack()
         step = in_use.enter_context(folder.reading_checkpoint(query.step)).step
         name = f"{job_id}-step-{step}"
-        exporting = _one_at_a_time.submit(_export, folder.place, step, name, service.settings.home)
+        options = query.model_copy(update={"step": step, "tokenizer": tokenizer})
+        exporting = _one_at_a_time.submit(_export, folder.place, options, name, service.settings.home)
         # On the exports' thread, since a download that is given up ends on the event loop.
         _one_at_a_time.submit(in_use.close)
         is_ready = wait([exporting], _KEEPALIVE_S).done

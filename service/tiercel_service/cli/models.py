@@ -26,6 +26,8 @@ _Model = Annotated[
         metavar="MODEL", help="A job, a run folder, an export, a Trainer's checkpoint or a Hugging Face folder."
     ),
 ]
+# As in `resolving.targets`, whose imports would slow the start of every command.
+_Format = Literal["auto", "qwen3_5", "modelling-file", "recurrent_gemma", "gguf"]
 _Step = Annotated[int | None, typer.Option(min=1, help="Which of a run's checkpoints; by default the newest.")]
 _Tokenizer = Annotated[str | None, typer.Option(help="The tokenizer, for a model that came without one.")]
 
@@ -51,44 +53,42 @@ def _load_model(model: str, step: int | None, tokenizer: str | None) -> tuple["G
 
 def export(
     run_dir: Annotated[
-        str, typer.Argument(metavar="RUN_DIR", help="Or a job's id, or a checkpoint of your own Trainer.")
+        str, typer.Argument(metavar="JOB_OR_RUN_DIR", help="A job's id, a run folder or a Trainer's checkpoint.")
     ],
-    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, or its URL.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, or for GGUF a new file; or its URL.")],
     step: _Step = None,
+    form: Annotated[
+        _Format, typer.Option("--format", help="auto is qwen3_5 where the model fits it, or else the modelling file.")
+    ] = "auto",
     check: Annotated[bool, typer.Option(help="Compare with transformers, which holds the whole model.")] = True,
     dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="The dtype of the weights.")] = "float32",
     tokenizer: _Tokenizer = None,
     modelling_file: Annotated[
-        bool, typer.Option("--modelling-file", help="Write a modelling file, even if RecurrentGemma fits.")
+        bool, typer.Option("--modelling-file", help="The same as --format modelling-file.")
     ] = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face folder: safetensors, the tokenizer and a model card."""
+    """Write a checkpoint as a Hugging Face folder, with the tokenizer and a model card, or as a GGUF file."""
+    if modelling_file and form not in ("auto", "modelling-file"):
+        raise InputError(f"--modelling-file and --format {form} name two formats; leave out one of them")
     from tiercel.errors import RunFailed
     from tiercel.inference import export as exporting
     from tiercel.runs.folder import RunFolder
 
-    options = {"check": check, "modelling_file": modelling_file}
     try:
         done = exporting.export(
-            RunFolder(run_folder_of(run_dir)), locate(out), step, dtype=dtype, tokenizer=_absolute(tokenizer), **options
+            RunFolder(run_folder_of(run_dir)),
+            locate(out),
+            step,
+            format="modelling-file" if modelling_file else form,
+            check=check,
+            dtype=dtype,
+            tokenizer=_absolute(tokenizer),
         )
     except InputError:
         raise
     except RunFailed as error:
         raise CommandFailed(str(error)) from None
-    if not done.loads_in_transformers:
-        form = "in Tiercel's own format"
-    elif done.obstacles or modelling_file:
-        form = "with a modelling file for trust_remote_code"
-    else:
-        form = "as a Hugging Face RecurrentGemma folder"
-    if done.obstacles:
-        form += f", because Hugging Face's RecurrentGemma cannot express {', '.join(done.obstacles)}"
-    if done.difference is not None:
-        form += f" (transformers' logits differ by {done.difference:.0e})"
-    elif done.loads_in_transformers:
-        form += " (not checked against transformers)"
-    print(one_line(f"exported step {done.step} to {out} {form}"))
+    print(one_line(f"exported step {done.step} to {out} {done.summary()}"))
 
 
 def evaluate(
@@ -177,7 +177,7 @@ def generate(
     prompt: Annotated[str, typer.Option(help="The beginning of a document, or with --chat a message.")] = "",
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt, or else each line of input.")] = False,
     system: Annotated[str | None, typer.Option(help="A chat's system message.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="It also stops where the document or turn eos_tokens.")] = 200,
+    max_tokens: Annotated[int, typer.Option(min=1, help="It also stops where the document or turn ends.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int | None, typer.Option(min=1, help="Sample from only the k likeliest tokens.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63)] = 0,
@@ -204,7 +204,7 @@ def generate(
     (tokens,) = prompt_tokens([_valid_utf8(prompt)], codec, rules)
     if not (tokens or eos_tokens):
         raise InputError(
-            "this tokenizer has no token that eos_tokens a document, so there is none to begin with; give --prompt"
+            "this tokenizer has no token that ends a document, so there is none to begin with; give --prompt"
         )
     context = tokens[:] or eos_tokens[:1]  # an empty prompt starts after the end of a document
     sampled = islice(sample_tokens(context), max_tokens)
