@@ -116,7 +116,7 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 
 # The tests cannot reach the hub, so their tokenizers are fetched first. MLflow's server would hold pyarrow back.
 $(VENV)/.installed-thorough: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]' matplotlib
+	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]' matplotlib peft trl
 	for model in openai-community/gpt2 google-t5/t5-small HuggingFaceTB/SmolLM2-135M-Instruct; do \
 		$(BIN)/hf download --quiet $$model --include '*.json' --exclude '*/*' || exit; \
 	done

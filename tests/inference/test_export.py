@@ -10,8 +10,10 @@ from torch.testing import assert_close
 
 from tests.support import FIXTURES, column, curve, document, results, run_job, spec_file, tiercel, tiercel_here, weights
 from tiercel import load
-from tiercel.errors import InputError, SpecError
+from tiercel.errors import InputError, RunFailed, SpecError
 from tiercel.inference import export as exporting
+from tiercel.inference import export_weights
+from tiercel.resolving.pretrained import EXPORT_FORMAT
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.storage import locate
@@ -39,7 +41,7 @@ def from_export(folder):
 def test_transformers_gives_the_same_logits_on_both_sides_of_the_window(dense, tmp_path, tokenizer):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    run = tiercel_here("export", dense, tmp_path / "out")
+    run = tiercel_here("export", dense, tmp_path / "out", "--format", "recurrent_gemma")
     assert "step 10" in run.stdout, run.stderr
     assert "transformers' logits differ by" in run.stdout
     ours, theirs = load(dense), AutoModelForCausalLM.from_pretrained(tmp_path / "out")
@@ -51,9 +53,35 @@ def test_transformers_gives_the_same_logits_on_both_sides_of_the_window(dense, t
     assert reader.decode(reader("7 times 6 is 42, or so.")["input_ids"]) == "7 times 6 is 42, or so."
 
 
+def test_the_default_is_right_under_left_padding_where_the_stock_class_is_not(dense, tmp_path):
+    default, stock = export(dense, tmp_path / "default"), export(dense, tmp_path / "stock", format="recurrent_gemma")
+    assert (default.format, default.obstacles) == ("modelling-file", [])
+    assert max(default.difference, default.padded_difference, stock.difference) < 1e-4
+    assert stock.padded_difference > 1e-3
+    assert export(dense, tmp_path / "by choice", modelling_file=True, check=False).format == "modelling-file"
+
+
+def test_the_check_fails_a_model_that_reads_its_padding(dense, tmp_path, monkeypatch):
+    from tiercel.inference.modeling_griffin import GriffinForCausalLM
+
+    forward = GriffinForCausalLM.forward
+    monkeypatch.setattr(GriffinForCausalLM, "forward", lambda self, tokens, **_: forward(self, tokens))
+    with pytest.raises(RunFailed, match="in the logits of a left-padded batch"):
+        export(dense, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_the_modelling_file_has_saved_loads(dense, tmp_path):
+    from tiercel.inference.modeling_griffin import GriffinForCausalLM
+
+    export(dense, tmp_path / "out", check=False)
+    GriffinForCausalLM.from_pretrained(tmp_path / "out").save_pretrained(tmp_path / "saved")
+    assert_close(weights(tmp_path / "saved"), weights(dense), atol=0, rtol=0)
+
+
 def test_a_dense_export_in_several_files_goes_on_with_the_same_loss_on_any_layout(dense, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "_FILE_BYTES", 50_000)
-    export(dense, out := tmp_path / "out", 8, check=False)
+    monkeypatch.setattr(export_weights, "_FILE_BYTES", 50_000)
+    export(dense, out := tmp_path / "out", 8, check=False, format="recurrent_gemma")
     assert len(list(out.glob("model-*.safetensors"))) > 2
     (record,) = run_job(tmp_path / "run", text, from_export(out), *STANDING_STILL, *SHARDED)
     assert record["val_loss"] == pytest.approx(curve(dense)[7]["val_loss"], rel=1e-6)
@@ -63,7 +91,7 @@ def test_sharded_experts_are_exported_with_a_modelling_file_and_go_on_with_the_s
     experts = ("moe.num_experts=4", "moe.capacity_factor=1", "workers.count=2")
     last = run_job(tmp_path / "first", text, *experts, "parallel.expert=2")[-1]
     run = tiercel_here("export", tmp_path / "first", out := tmp_path / "out")
-    assert "for trust_remote_code, because Hugging Face's RecurrentGemma cannot express experts" in run.stdout
+    assert "with a modelling file for trust_remote_code (transformers' logits differ by" in run.stdout
     assert_close(weights(out), weights(tmp_path / "first"), atol=0, rtol=0)
     sliced = ("workers.count=2", "parallel.tensor=2")
     (record,) = run_job(tmp_path / "second", text, from_export(out), *STANDING_STILL, *sliced)
@@ -83,9 +111,11 @@ def test_the_exported_byte_tokenizer_gives_bytes(text, tmp_path):
 @pytest.mark.parametrize(
     "key", ["scale_embeddings=false", "logits_soft_cap=null", "num_gate_blocks=2", "position_embedding_type=none"]
 )
-def test_what_transformers_cannot_express_is_kept(text, tmp_path, key):
+def test_what_recurrent_gemma_cannot_express_is_refused_there_and_kept_by_default(text, tmp_path, key):
     run_job(tmp_path / "run", text, f"model.{key}", "train={max_steps: 1, val_every: 0}")
-    assert export(tmp_path / "run", tmp_path / "out").obstacles
+    with pytest.raises(InputError, match=f"as recurrent_gemma, for which model.{key.partition('=')[0]} must"):
+        export(tmp_path / "run", tmp_path / "out", format="recurrent_gemma")
+    export(tmp_path / "run", tmp_path / "out")
     tokens = torch.arange(20)[None]
     assert torch.equal(load(tmp_path / "out")(tokens), load(tmp_path / "run")(tokens))
 
@@ -116,7 +146,7 @@ def test_init_from_refuses_another_shape_no_tokenizer_and_a_newer_format(text, t
         "train", spec_file(tmp_path, text, "model={init_from: ./tiny}"), "--no-ray", "--run-dir", tmp_path / "run"
     )
     assert (run.returncode, "data.tokenizer" in run.stderr) == (2, True), run.stderr
-    (tiny / "tiercel.json").write_text(json.dumps({"format": 3}))
+    (tiny / "tiercel.json").write_text(json.dumps({"format": EXPORT_FORMAT + 1}))
     with pytest.raises(SpecError, match="upgrade Tiercel"):
         validate_spec(document(text, from_export(tiny)))
 
@@ -141,7 +171,7 @@ def test_init_from_takes_a_hub_name(dense, text, tmp_path):
 def test_an_unchecked_export_to_a_bucket_holds_one_file_at_a_time_and_a_failed_one_frees_its_name(
     bucket, undisturbed, monkeypatch
 ):
-    monkeypatch.setattr(exporting, "_FILE_BYTES", 50_000)
+    monkeypatch.setattr(export_weights, "_FILE_BYTES", 50_000)
     take, on_disk = type(bucket).take, []
 
     def counting(place, file):

@@ -124,7 +124,8 @@ def test_a_branch_may_change_options_but_not_shapes(tmp_path, text, alone):
 @torch.no_grad()
 def test_an_export_loads_generates_and_trains_on(tmp_path, text, alone):
     exported = export(RunFolder(alone), locate(tmp_path / "model"))
-    assert exported.obstacles[1:3] == ["awkward blocks", "min_gru blocks"]
+    assert exported.format == "tiercel"
+    assert "model.block_pattern must have no installed block, and has awkward, min_gru" in exported.summary()
     model, tokens = load(tmp_path / "model"), torch.arange(20)
     assert_close(model.state_dict(), load(alone).state_dict(), atol=0, rtol=0)
     assert_close(model(tokens[None]), load(alone)(tokens[None]), atol=0, rtol=0)

@@ -1,36 +1,31 @@
-"""Exports a checkpoint as safetensors, with one file's weights in memory at a time and never the optimizer's state."""
+"""Exports a checkpoint: chooses the format, has it written and checked, and then moves it to its place."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
 from tiercel.checkpoints.format import Checkpoint
 from tiercel.checkpoints.manager import open_checkpoint
 from tiercel.checkpoints.tensors import CheckpointReader
-from tiercel.errors import InputError, RunFailed
-from tiercel.inference import export_metadata as metadata
+from tiercel.errors import InputError
+from tiercel.inference.export_metadata import FolderFormat, write_metadata
+from tiercel.inference.export_weights import ExportedWeights, write_safetensors
 from tiercel.inference.model_info import ModelInfo, describe
-from tiercel.model.loading import load_griffin
-from tiercel.model.weights import kind_of_tensor, tensor_name
-from tiercel.resolving.pretrained import EXPORT_FILE, INDEX_FILE, read_pretrained
-from tiercel.resolving.targets import Format
+from tiercel.kinds.block import Obstacle
+from tiercel.model.weights import tensor_map
+from tiercel.resolving.pretrained import EXPORT_FILE, TensorNames, read_pretrained
+from tiercel.resolving.targets import Format, obstacles
 from tiercel.runs.folder import RunFolder
-from tiercel.spec.model import ModelSpec
-from tiercel.storage import OnDisk, Place, locate
+from tiercel.storage import OnDisk, Place
 from tiercel.storage.retry import use_long_retries
 
 DType = Literal["float32", "bfloat16"]
+Written = FolderFormat | Literal["gguf"]
 
-_FILE_BYTES = 2**32
-_CHECKED_TOKENS = 64
-_CHECK_TOLERANCE = 1e-3  # of the largest logit
 _FORMAT_WORDS = {
     "qwen3_5": "as transformers' qwen3_5",
     "modelling-file": "with a modelling file for trust_remote_code",
@@ -38,86 +33,52 @@ _FORMAT_WORDS = {
     "gguf": "as GGUF",
     "tiercel": "in Tiercel's own format",
 }
+_TENSOR_NAMES: dict[FolderFormat, TensorNames] = {"qwen3_5": "qwen3_5", "recurrent_gemma": "recurrent_gemma"}
 
 
 class Exported(NamedTuple):
     """What an export has written, and how it compares with transformers."""
 
     step: int
-    obstacles: list[str]  # features that transformers' own RecurrentGemma lacks
-    loads_in_transformers: bool
-    difference: float | None  # from transformers' logits, where that was checked
-    format: Format | Literal["tiercel"]  # never `auto`; `tiercel` is for `tiercel.load` and `init_from` only
+    format: Written
+    obstacles: list[Obstacle]  # what kept `auto` from qwen3_5 for a hybrid, or from the modelling file
+    difference: float | None = None  # from transformers' logits, where that was checked
+    padded_difference: float | None = None  # likewise, in a left-padded batch
 
     def summary(self) -> str:
         """Say how the model was written and checked, in words that follow "exported step N to OUT"."""
         words = _FORMAT_WORDS[self.format]
+        if self.obstacles:
+            better = "transformers" if self.format == "tiercel" else "qwen3_5"
+            words += f", because for {better} {_listed(self.obstacles)}"
         if self.difference is not None:
-            return f"{words} (transformers' logits differ by {self.difference:.0e})"
-        return f"{words} (not checked against transformers)" if self.loads_in_transformers else words
+            padded = f"{self.padded_difference:.0e} in a left-padded batch"
+            return f"{words} (transformers' logits differ by {self.difference:.0e}, and by {padded})"
+        return words if self.format in ("tiercel", "gguf") else f"{words} (not checked against transformers)"
 
 
-def _split_into_files(outlines: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Group meta tensors into files of at most `_FILE_BYTES`. A larger tensor has a file of its own."""
-    file: dict[str, Tensor] = {}
-    for name, outline in outlines.items():
-        if file and sum(each.nbytes for each in (*file.values(), outline)) > _FILE_BYTES:
-            yield file
-            file = {}
-        file[name] = outline
-    yield file
+def _listed(found: list[Obstacle]) -> str:
+    return "; ".join(map(str, found))
 
 
-def _for_transformers(name: str, tensor: Tensor, model: ModelSpec) -> tuple[str, Tensor]:
-    """Give a tensor the name and shape that RecurrentGemma expects."""
-    if kind := kind_of_tensor(name, model):
-        tensor = tensor.view(kind.exported_shape(name, tuple(tensor.shape)))
-    return tensor_name(name, model), tensor
-
-
-def _write_weights(
-    stored: CheckpointReader, model: ModelSpec, folder: Path, dtype: DType, *, is_recurrent_gemma: bool
-) -> Iterator[Path]:
-    """Write the safetensors files, and yield each. A router's bias stays in fp32, as bf16 would round its steps."""
-    outlines = {
-        name: each.to(getattr(torch, dtype)) if each.is_floating_point() and not name.endswith("router.bias") else each
-        for name, each in stored.weight_outlines().items()
-    }
-    files = list(_split_into_files(outlines))
-    weight_map = {}
-    for number, file in enumerate(files, 1):
-        tensors = {name: torch.empty_like(each, device="cpu") for name, each in file.items()}
-        stored.fill_weights(tensors)
-        if is_recurrent_gemma:
-            tensors = dict(_for_transformers(name, tensor, model) for name, tensor in tensors.items())
-        name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        save_file(tensors, folder / name, {"format": "pt"})
-        (folder / name).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
-        weight_map.update(dict.fromkeys(tensors, name))
-        yield folder / name
-    if len(files) > 1:
-        total = sum(outline.nbytes for outline in outlines.values())
-        metadata.write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-@torch.no_grad()
-def _difference_from_transformers(folder: Path, vocabulary: int, *, is_recurrent_gemma: bool) -> float:
-    """Load an export in Tiercel and in transformers, and give the largest difference in the logits. Raise if large."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    tokens = torch.randint(vocabulary, (1, _CHECKED_TOKENS), generator=torch.Generator().manual_seed(0))
-    ours = load_griffin(locate(folder))(tokens)
-    model_class = transformers.RecurrentGemmaForCausalLM
-    if not is_recurrent_gemma:  # the installed file, and not the folder's copy
-        model_class = import_module(f"tiercel.inference.{metadata.MODELLING_MODULE}").GriffinForCausalLM
-    theirs = model_class.from_pretrained(folder, dtype=torch.float32)(tokens, use_cache=False).logits
-    difference = (ours - theirs).abs().max().item()
-    if not difference <= _CHECK_TOLERANCE * ours.abs().max():  # NaN fails too
-        raise RunFailed(
-            f"transformers {transformers.__version__} differs by {difference:.1e} in the logits; --no-check skips this"
-        )
-    return difference
+def _choose_format(asked: Format, described: ModelInfo) -> tuple[Written, list[Obstacle]]:
+    """Give the format to write, and for `auto` what kept it from a better one. Refuse one that does not fit."""
+    model, moe = described.model, described.moe
+    if asked != "auto":
+        tokenizer = described.require_tokenizer().definition if asked == "gguf" else None
+        if found := obstacles(asked, model, moe, tokenizer):
+            option = "--modelling-file and --format" if asked == "modelling-file" else "--format"
+            raise InputError(
+                f"this model cannot be exported as {asked}, for which {_listed(found)}; leave out {option}"
+            )
+        return asked, []
+    to_qwen3_5 = obstacles("qwen3_5", model, moe)
+    if not to_qwen3_5:
+        return "qwen3_5", []
+    if found := obstacles("modelling-file", model, moe):
+        return "tiercel", found
+    is_hybrid = all(each.key != "model.block_pattern" for each in to_qwen3_5)
+    return "modelling-file", to_qwen3_5 if is_hybrid else []
 
 
 @contextmanager
@@ -167,66 +128,69 @@ def export(
     out: Place,
     step: int | None = None,
     *,
+    format: Format = "auto",  # noqa: A002 - as the command's option
     check: bool = True,
     dtype: DType = "float32",
     tokenizer: str | None = None,
-    format: Format = "auto",  # noqa: A002 - as the command's option
     modelling_file: bool = False,
 ) -> Exported:
-    """Export a run's checkpoint, or a Trainer's, to a new folder. `out` loads as a model only once it is complete.
+    """Export a run's checkpoint, or a Trainer's, to a new folder or GGUF file, which loads only once it is complete.
 
-    The format is transformers' RecurrentGemma where that can express the model, unless `modelling_file` is set.
-    With `check`, the logits are compared with transformers', if it is installed and can load the export.
+    `auto` is transformers' qwen3_5 where the model fits it, or else the modelling file, which `modelling_file` also
+    asks for. With `check`, a folder is compared with transformers, if that is installed and can load it.
     """
-    modelling_file = modelling_file or format == "modelling-file"
+    if modelling_file and format not in ("auto", "modelling-file"):
+        raise InputError(f"--modelling-file and --format {format} name two formats; leave out one of them")
     with _opened_checkpoint(run, step) as (stored, step):
         described = describe(run.place, tokenizer, step)
+        form, found = _choose_format("modelling-file" if modelling_file else format, described)
         if out.exists() or out.files():
-            raise InputError(f"{out} already exists; name a new or empty folder")
-        return _export(stored, step, described, run, out, check=check, dtype=dtype, modelling_file=modelling_file)
+            raise InputError(f"{out} already exists; name a new {'file' if form == 'gguf' else 'or empty folder'}")
+        use_long_retries()  # both stores have answered
+        try:
+            if form == "gguf":
+                _export_gguf(stored, described, out, dtype)
+                return Exported(step, form, found)
+            return Exported(step, form, found, *_export_folder(stored, step, described, run, out, form, dtype, check))
+        except OSError as error:
+            place = "file" if form == "gguf" else "folder"
+            raise InputError(f"cannot write {out}: {error.strerror or error}; choose another {place}") from None
 
 
-def _export(
+def _export_gguf(stored: CheckpointReader, described: ModelInfo, out: Place, dtype: DType) -> None:
+    from tiercel.inference.gguf_file import write_gguf
+
+    with out.scratch() as scratch:
+        draft = Path(scratch, "draft.gguf")
+        write_gguf(stored, described, draft, getattr(torch, dtype))
+        out.take(draft)
+
+
+def _export_folder(
     stored: CheckpointReader,
     step: int,
     described: ModelInfo,
     run: RunFolder,
     out: Place,
-    *,
-    check: bool,
+    form: FolderFormat,
     dtype: DType,
-    modelling_file: bool,
-) -> Exported:
-    model = described.model
-    obstacles = metadata.obstacles(model, described.moe)
-    is_recurrent_gemma = not (modelling_file or obstacles)
-    config: dict[str, Any] | None
-    if is_recurrent_gemma:
-        config = metadata.recurrent_gemma_config(model)
-    else:
-        config = metadata.modelling_file_config(model, described.moe)
-    if modelling_file and not config:
-        raise InputError("the modelling file has no installed blocks; leave out --modelling-file")
-    if config:
-        config["dtype"] = dtype
-    use_long_retries()  # both stores have answered
-    is_checked = check and bool(config) and bool(find_spec("transformers"))
-    difference = None
-    try:
-        with out.scratch() as scratch, _uploader(out) as upload:
-            draft = Path(scratch, "draft")
-            draft.mkdir()
-            metadata.write_metadata(described, run, step, config, draft)
-            for file in _write_weights(stored, model, draft, dtype, is_recurrent_gemma=is_recurrent_gemma):
-                if out.is_remote and not is_checked:  # so that the local disk holds one file at a time
-                    upload(file)
-            if is_checked:
-                difference = _difference_from_transformers(
-                    draft, model.vocabulary, is_recurrent_gemma=is_recurrent_gemma
-                )
-            _publish(draft, out, upload)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}; choose another folder") from None
-    if is_recurrent_gemma:
-        return Exported(step, obstacles, True, difference, "recurrent_gemma")
-    return Exported(step, obstacles, bool(config), difference, "modelling-file" if config else "tiercel")
+    check: bool,
+) -> tuple[float, ...]:
+    """Write a folder of safetensors. Give its differences from transformers, if it was checked."""
+    stored_as, fillers = tensor_map(_TENSOR_NAMES.get(form, "own"), described.model, described.moe)
+    weights = ExportedWeights(stored, stored_as, fillers, getattr(torch, dtype))
+    is_checked = check and form != "tiercel" and bool(find_spec("transformers"))
+    differences: tuple[float, ...] = ()
+    with out.scratch() as scratch, _uploader(out) as upload:
+        draft = Path(scratch, "draft")
+        draft.mkdir()
+        write_metadata(described, run, step, form, dtype, draft)
+        for file in write_safetensors(weights, draft):
+            if out.is_remote and not is_checked:  # so that the local disk holds one file at a time
+                upload(file)
+        if is_checked:
+            from tiercel.inference.export_check import check_export
+
+            differences = check_export(draft, form, described)
+        _publish(draft, out, upload)
+    return differences

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from tokenizers import processors
@@ -12,15 +12,16 @@ from tokenizers import processors
 from tiercel.data.chat import named_tokens
 from tiercel.data.encoding import tokenizer_for_rules
 from tiercel.inference.model_info import ModelInfo
-from tiercel.model.griffin import embedding_scale
+from tiercel.resolving.modelling_config import MODELLING_MODULE, modelling_file_config
 from tiercel.resolving.pretrained import EXPORT_FILE, EXPORT_FORMAT, FIXED_CONFIG, GENERATION_FILE, description
+from tiercel.resolving.qwen3_5_config import qwen3_5_config
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.provenance import NOT_RECORDED, describe_span, identify_model, read_provenance
 from tiercel.spec.costs import count_parameters
 from tiercel.spec.model import ModelSpec
-from tiercel.spec.moe import MoESpec
 
-MODELLING_MODULE = "modeling_griffin"
+# `tiercel` is for `tiercel.load` and `init_from` only.
+FolderFormat = Literal["qwen3_5", "modelling-file", "recurrent_gemma", "tiercel"]
 
 # What the card may show of a spec, as it is meant to be published. Names, labels, paths and plug-ins' options stay out.
 _PUBLIC_SECTIONS = {"seed", "model", "moe", "precision", "batch", "optimizer", "train"}
@@ -33,12 +34,12 @@ def write_json(path: Path, content: object) -> None:
 
 
 def write_metadata(
-    described: ModelInfo, run: RunFolder, step: int, config: dict[str, Any] | None, folder: Path
+    described: ModelInfo, run: RunFolder, step: int, form: FolderFormat, dtype: str, folder: Path
 ) -> None:
-    """Write all of an export but its weights. `config` is for config.json, or None if transformers cannot load it."""
+    """Write all of an export but its weights."""
     tokenizer = described.tokenizer
     special_ids = _special_ids(described)
-    is_recurrent_gemma = bool(config and "auto_map" not in config)
+    config = _config(described, form)
     own = {
         "format": EXPORT_FORMAT,
         "step": step,
@@ -46,16 +47,18 @@ def write_metadata(
         "tokenizer": "bytes" if tokenizer and not tokenizer.definition else None,
         **described.rules.rules,
     }
-    if not is_recurrent_gemma:
+    if form != "recurrent_gemma":
         own |= description(described.model, described.moe)
+    if form == "qwen3_5":
+        own["weights"] = form
     write_json(folder / EXPORT_FILE, own)
     if tokenizer:
         (folder / "tokenizer.json").write_text(_tokenizer_json(described), encoding="utf-8")
-        write_json(folder / "tokenizer_config.json", _tokenizer_config(described))
+        write_json(folder / "tokenizer_config.json", _tokenizer_config(described, form))
     if config:
-        write_json(folder / "config.json", config | special_ids)
+        write_json(folder / "config.json", config | {"dtype": dtype} | special_ids)
         write_json(folder / GENERATION_FILE, described.generation | special_ids)
-    if config and not is_recurrent_gemma:
+    if form == "modelling-file":
         name = f"{MODELLING_MODULE}.py"
         shutil.copyfile(Path(__file__).with_name(name), folder / name)
     (folder / "README.md").write_text(_model_card(described, run, step, config), encoding="utf-8")
@@ -64,37 +67,26 @@ def write_metadata(
 # ----- config.json
 
 
-def obstacles(model: ModelSpec, moe: MoESpec | None) -> list[str]:
-    """List the model's features that transformers' own RecurrentGemma cannot express."""
-    lacks = {
-        "experts": moe,
-        **{what: True for kind in model.kinds for what in kind.export_obstacles()},
-        "logits without a soft cap": not model.logits_soft_cap,
-        "unscaled embeddings": not model.scale_embeddings,
-        "an MLP without a gate": not model.gated_linear_unit,
-        "norms that are not zero-centred": not model.layernorm_zero_centered_gamma,
-        "a model without attention": not model.attends,
-    }
-    return [what for what, is_needed in lacks.items() if is_needed]
+def _config(described: ModelInfo, form: FolderFormat) -> dict[str, Any] | None:
+    """Build the format's config, or give None if transformers cannot load it."""
+    if form == "qwen3_5":
+        return qwen3_5_config(described.model, described.moe, described.seq_length)
+    if form == "recurrent_gemma":
+        return _recurrent_gemma_config(described.model)
+    return modelling_file_config(described.model, described.moe) if form == "modelling-file" else None
 
 
-def _sizes(model: ModelSpec) -> dict[str, Any]:
+def _recurrent_gemma_config(model: ModelSpec) -> dict[str, Any]:
+    """Build the config for transformers' own RecurrentGemma."""
     return {
+        **FIXED_CONFIG,
+        "architectures": ["RecurrentGemmaForCausalLM"],
         "num_hidden_layers": model.num_layers,
         "hidden_size": model.hidden_size,
         "num_attention_heads": model.num_attention_heads,
         "num_key_value_heads": model.num_query_groups,
         "vocab_size": model.vocabulary,
         "logits_soft_cap": model.logits_soft_cap,
-    }
-
-
-def recurrent_gemma_config(model: ModelSpec) -> dict[str, Any]:
-    """Build the config for transformers' own RecurrentGemma."""
-    return {
-        **FIXED_CONFIG,
-        "architectures": ["RecurrentGemmaForCausalLM"],
-        **_sizes(model),
         "intermediate_size": 2 * model.mlp_width,
         "lru_width": model.lru_width,
         "attention_window_size": model.window_size + 1,
@@ -102,43 +94,6 @@ def recurrent_gemma_config(model: ModelSpec) -> dict[str, Any]:
         "partial_rotary_factor": 0.5,
         "rope_theta": model.rotary_base,
         "pad_token_id": None,  # its default would freeze token 0's row
-    }
-
-
-def modelling_file_config(model: ModelSpec, moe: MoESpec | None) -> dict[str, Any] | None:
-    """Build the config for the modelling file that comes with an export. Give None if it lacks one of the blocks."""
-    mixers = [model.kind_at(index).exported_mixer() for index in range(model.num_layers)]
-    if None in mixers:
-        return None
-    classes = {"AutoConfig": "GriffinConfig", "AutoModelForCausalLM": "GriffinForCausalLM"}
-    return {
-        "model_type": "tiercel_griffin",
-        "architectures": ["GriffinForCausalLM"],
-        "auto_map": {auto: f"{MODELLING_MODULE}.{name}" for auto, name in classes.items()},
-        **_sizes(model),
-        "mixers": mixers,
-        "intermediate_size": model.mlp_width,
-        "recurrent_width": model.lru_width,
-        "num_gate_blocks": model.gate_blocks,
-        "rotary_size": model.rotary_size,
-        "rotary_base": model.rotary_base,
-        "embedding_scale": embedding_scale(model),
-        "gated_linear_unit": model.gated_linear_unit,
-        "zero_centered_norms": model.layernorm_zero_centered_gamma,
-        "moe": _moe_config(model, moe) if moe else None,
-    }
-
-
-def _moe_config(model: ModelSpec, moe: MoESpec) -> dict[str, Any]:
-    return {
-        "layers": list(moe.layers(model)),
-        "num_experts": moe.num_experts,
-        "width": moe.expert_width(model),
-        "shared_width": moe.shared_expert_size,
-        "top_k": moe.router_topk,
-        "has_bias": moe.has_bias,
-        "normalizes": not moe.softmax_first,
-        "scale": moe.topk_scaling_factor or 1.0,
     }
 
 
@@ -161,7 +116,7 @@ def _tokenizer_json(described: ModelInfo) -> str:
     return built.to_str()
 
 
-def _tokenizer_config(described: ModelInfo) -> dict[str, Any]:
+def _tokenizer_config(described: ModelInfo, form: FolderFormat) -> dict[str, Any]:
     """Build tokenizer_config.json. transformers makes a special token of whatever it names, so it names no others."""
     tokenizer, rules = described.require_tokenizer(), described.rules
     added = tokenizer.added_tokens()
@@ -173,6 +128,10 @@ def _tokenizer_config(described: ModelInfo) -> dict[str, Any]:
             config[key] = value
     config |= named_tokens(tokenizer, rules, described.tokenizer_settings)
     defaults = {"tokenizer_class": "PreTrainedTokenizerFast", "padding_side": "left"}
+    if form == "qwen3_5" and described.moe:
+        # Beside this model type, AutoTokenizer swaps any class that is named for Qwen's, which has its own
+        # pre-tokenizer. For an empty name it reads tokenizer.json as it is.
+        defaults["tokenizer_class"] = ""
     if "eos_token" in config:
         defaults["pad_token"] = config["eos_token"]
     reads_special = tokenizer_for_rules(rules, tokenizer).reads_special_tokens or described.end_of_turn() is not None

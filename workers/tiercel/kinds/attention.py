@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from tiercel.errors import Problem, problem
-from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
+from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, Obstacle, check_divisor
 
 LARGEST_FLASH_HEAD = 256  # of the Triton kernel; larger heads go through torch
 
@@ -151,9 +151,14 @@ class Attention(BlockKind):
     def exported_mixer(self) -> dict[str, Any]:
         return {"type": "attention", "window": self.window}
 
-    def export_obstacles(self) -> Iterable[str]:
-        if 2 * self.model.rotary_size != self.model.head_size:
-            yield "a rotary share other than half a head"
+    def export_obstacles(self) -> Iterable[Obstacle]:
+        model = self.model
+        if model.position_embedding_type != "rope":
+            yield Obstacle("model.position_embedding_type", "must be rope")
+        elif 2 * model.rotary_size != model.head_size:
+            yield Obstacle("model.rotary_percentage", "must be half a head")
+        if self.query_width != model.hidden_size:
+            yield Obstacle("model.kv_channels", "must be null")
 
 
 class GlobalAttention(Attention):
@@ -163,5 +168,5 @@ class GlobalAttention(Attention):
     def window(self) -> None:
         return None
 
-    def export_obstacles(self) -> Iterable[str]:
-        yield "global attention"
+    def export_obstacles(self) -> Iterable[Obstacle]:
+        yield Obstacle("model.block_pattern", f"must not have {self.name}")

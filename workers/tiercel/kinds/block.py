@@ -22,6 +22,17 @@ class BlockWeights(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Obstacle:
+    """A key of the spec whose value keeps a model from an export's format, or from an engine."""
+
+    key: str
+    reason: str  # completes a sentence that begins with the key
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.reason}"
+
+
+@dataclass(frozen=True)
 class Footprint:
     """How one worker runs one micro-batch, as far as that decides its activation memory."""
 
@@ -129,9 +140,9 @@ class BlockKind(ABC):
         """Estimate the bytes that are kept once for all layers of this kind."""
         return 0
 
-    def export_obstacles(self) -> Iterable[str]:
-        """Name what transformers' RecurrentGemma cannot express."""
-        yield f"{self.name} blocks"
+    def export_obstacles(self) -> Iterable[Obstacle]:
+        """Name the keys whose values transformers' RecurrentGemma cannot express."""
+        yield Obstacle("model.block_pattern", f"must not have {self.name}")
 
     def exported_mixer(self) -> dict[str, Any] | None:
         """Give its entry in `mixers` for an export's modelling file, or None if that file lacks the block."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from tiercel.errors import Problem, problem
-from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, check_divisor
+from tiercel.kinds.block import FP32, BlockKind, BlockWeights, Footprint, Obstacle, check_divisor
 
 CONVOLUTION_TAPS = 4
 
@@ -63,9 +63,9 @@ class Recurrent(BlockKind):
         saved_tensors = 5 if worker.widens else 4  # each of [tokens, width]
         return matmuls + worker.tokens * width * (worker.bytes * saved_tensors + states)
 
-    def export_obstacles(self) -> Iterable[str]:
+    def export_obstacles(self) -> Iterable[Obstacle]:
         if self.model.gate_blocks != self.model.num_attention_heads:
-            yield "gate blocks that differ from the heads"
+            yield Obstacle("model.num_gate_blocks", "must equal num_attention_heads")
 
     def exported_mixer(self) -> dict[str, Any]:
         return {"type": "recurrent"}

@@ -46,8 +46,8 @@ def load_griffin(folder: Place, step: int | None = None) -> Griffin:
 def load(path: str | os.PathLike[str]) -> nn.Module:
     """Load a model by its path or URL.
 
-    It may be a run folder (its newest checkpoint), an export, a Trainer's checkpoint or a Hugging Face RecurrentGemma
-    folder.
+    It may be a run folder (its newest checkpoint), an export, a Trainer's checkpoint or a Hugging Face folder of a
+    RecurrentGemma or a `qwen3_5`.
 
     The model is in fp32, on the CPU and in evaluation mode. `model(input_ids, position_ids=None)` gives logits [batch,
     time, vocab_size]; position 0 starts a document.

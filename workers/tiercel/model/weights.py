@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,8 +16,12 @@ from tiercel.errors import InputError, is_transient
 from tiercel.kinds.block import BlockKind
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
-from tiercel.resolving.pretrained import read_pretrained, weight_files
+from tiercel.resolving.modelling_config import tiercel_name
+from tiercel.resolving.pretrained import TensorNames, read_pretrained, weight_files
+from tiercel.resolving.qwen3_5_tensors import Qwen35Tensors, text_model_name
+from tiercel.resolving.tensor_parts import Fold, StoredAs, renamed
 from tiercel.spec.model import ModelSpec
+from tiercel.spec.moe import MoESpec
 from tiercel.storage import Place
 from tiercel.storage.parallel import in_order
 
@@ -44,12 +50,34 @@ def kind_of_tensor(name: str, model: ModelSpec) -> BlockKind | None:
 
 
 def tensor_name(name: str, model: ModelSpec) -> str:
-    """Translate a Tiercel parameter's name to Hugging Face's."""
+    """Translate a Tiercel parameter's name to RecurrentGemma's."""
     kind = kind_of_tensor(name, model)
     own = kind.exported_names if kind else {}
     for ours, theirs in {**own, **_RENAMES}.items():
         name = name.replace(ours, theirs)
     return f"model.{name}"
+
+
+def _as_recurrent_gemma(model: ModelSpec, name: str, shape: Shape) -> StoredAs:
+    kind = kind_of_tensor(name, model)
+    return StoredAs(renamed(tensor_name(name, model), shape, kind.exported_shape(name, shape) if kind else shape))
+
+
+class TensorMap(NamedTuple):
+    """How a format stores a model's tensors."""
+
+    stored_as: Callable[[str, Shape], StoredAs]  # by a tensor's name and whole shape in Tiercel
+    fillers: Mapping[str, Shape]  # tensors of zeros that only the format has
+
+
+def tensor_map(names: TensorNames, model: ModelSpec, moe: MoESpec | None, *, fuses_experts: bool = False) -> TensorMap:
+    """Give the map from a model's tensors to those of a format."""
+    if names == "qwen3_5":
+        form = Qwen35Tensors(model, moe, fuses_experts)
+        return TensorMap(form.stored_as, form.fillers())
+    if names == "recurrent_gemma":
+        return TensorMap(partial(_as_recurrent_gemma, model), {})
+    return TensorMap(lambda name, shape: StoredAs(renamed(name, shape)), {})
 
 
 class _Stored(NamedTuple):
@@ -58,12 +86,13 @@ class _Stored(NamedTuple):
     shape: list[int]
     start: int  # the offset in the file, in bytes
 
-    def rows(self, first: int, count: int, shape: Shape) -> torch.Tensor:
-        """Read only these rows, by byte ranges. The safetensors library needs a local file for that."""
-        size = math.prod(shape[1:]) * getattr(torch, self.dtype).itemsize
-        start, stop = self.start + first * size, self.start + (first + count) * size
+    def elements(self, first: int, shape: Shape) -> torch.Tensor:
+        """Read consecutive elements into a shape, by byte ranges. The safetensors library needs a local file."""
+        size = getattr(torch, self.dtype).itemsize
+        start = self.start + first * size
+        stop = start + math.prod(shape) * size
         spans = ((at, min(at + _BYTES_AT_ONCE, stop)) for at in range(start, stop, _BYTES_AT_ONCE))
-        return from_bytes(b"".join(self.file.read_range(*span)[0] for span in spans), self.dtype, (count, *shape[1:]))
+        return from_bytes(b"".join(self.file.read_range(*span)[0] for span in spans), self.dtype, shape)
 
 
 def _contents(file: Place) -> dict[str, _Stored]:
@@ -97,34 +126,53 @@ def _read_checkpoint(folder: Place, griffin: Griffin) -> None:
     open_checkpoint(Checkpoint.at(folder)).fill(shards)
 
 
-@torch.no_grad()
-def read_weights(folder: Place, griffin: Griffin) -> None:
-    """Fill this rank's shard of a model from a folder of pretrained weights, on any parallel layout."""
-    model = griffin.blueprint.model
-    weights = read_pretrained(folder).weights
-    if weights == "checkpoint":
-        _read_checkpoint(folder, griffin)
-        return
-    stored = {name: tensor for file in weight_files(folder) for name, tensor in _contents(file).items()}
+def _stored_tensors(folder: Place, names: TensorNames) -> dict[str, _Stored]:
+    """List a folder's tensors, under the names that its `tensor_map` gives."""
+    rename = {"own": tiercel_name, "qwen3_5": text_model_name}.get(names, str)
+    found = {rename(name): tensor for file in weight_files(folder) for name, tensor in _contents(file).items()}
+    return {name: tensor for name, tensor in found.items() if name is not None}
 
-    def own_part(wanted: tuple[torch.Tensor, Placement]) -> torch.Tensor:
-        target, placement = wanted
-        name = tensor_name(placement.name, model) if weights == "recurrent_gemma" else placement.name
-        tensor = stored.pop(name, None)
+
+def _read_shard(
+    folder: Place, stored: Mapping[str, _Stored], target: torch.Tensor, placement: Placement, form: StoredAs
+) -> torch.Tensor:
+    """Read the part of one tensor that this rank holds, without its padding, and undo the format's fold."""
+    row_shape, first = placement.whole_shape[1:], placement.offset[0]
+    pieces = []
+    for part in form.parts:
+        name, tensor = part.stored_name, stored.get(part.stored_name)
         if not tensor:
             raise InputError(f"{folder} lacks tensors that its model needs, such as {name}")
-        if [n for n in tensor.shape if n != 1] != [n for n in placement.whole_shape if n != 1]:
+        if [n for n in tensor.shape if n != 1] != [n for n in part.stored_shape if n != 1]:
             raise InputError(f"{tensor.file}: {name} of shape {tensor.shape} does not fit the model's description")
         if target.is_floating_point() and tensor.dtype not in _TYPES.values():
             raise InputError(f"{tensor.file}: {name} is {tensor.dtype}; Tiercel needs safetensors files of floats")
-        rows = tensor.rows(placement.offset[0], placement.rows, placement.whole_shape)
-        return rows[(slice(None), *placement.slices[1:])]
+        if rows := range(max(first, part.rows.start), min(first + placement.rows, part.rows.stop)):
+            start = part.start + (rows.start - part.rows.start) * math.prod(row_shape)
+            pieces.append(tensor.elements(start, (len(rows), *row_shape))[(slice(None), *placement.slices[1:])])
+    if not pieces:
+        return torch.empty(0, *placement.shape[1:])
+    shard = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    return shard if form.fold == Fold() else (shard.float() - form.fold.shift) / form.fold.scale
 
-    wanted = dict(placements(griffin, griffin.blueprint.groups))
-    parts = in_order(own_part, wanted.items(), _PARALLEL_READS)
-    for parameter, part in zip(map(torch.atleast_1d, wanted), parts, strict=True):
-        parameter[len(part) :] = 0
-        parameter[: len(part)] = part
-    stored.pop("lm_head.weight", None)  # a copy of the tied embedding
-    if stored and griffin.blueprint.groups.pipeline.size() == 1:
-        raise InputError(f"{folder}: {min(stored)} does not fit the model's description")
+
+@torch.no_grad()
+def read_weights(folder: Place, griffin: Griffin) -> None:
+    """Fill this rank's shard of a model from a folder of pretrained weights, on any parallel layout."""
+    found, groups = read_pretrained(folder), griffin.blueprint.groups
+    if found.weights == "checkpoint":
+        _read_checkpoint(folder, griffin)
+        return
+    stored = _stored_tensors(folder, found.weights)
+    fuses_experts = any(name.endswith(".experts.gate_up_proj") for name in stored)
+    stored_as, fillers = tensor_map(found.weights, found.model, found.moe, fuses_experts=fuses_experts)
+    wanted = [(tensor, at, stored_as(at.name, at.whole_shape)) for tensor, at in placements(griffin, groups)]
+    shards = in_order(lambda each: _read_shard(folder, stored, *each), wanted, _PARALLEL_READS)
+    for (tensor, _, _), shard in zip(wanted, shards, strict=True):
+        parameter = torch.atleast_1d(tensor)
+        parameter[len(shard) :] = 0
+        parameter[: len(shard)] = shard
+    used = {part.stored_name for _, _, form in wanted for part in form.parts}
+    unused = stored.keys() - used - fillers.keys() - {"lm_head.weight", "head.weight"}  # copies of a tied embedding
+    if unused and groups.pipeline.size() == 1:
+        raise InputError(f"{folder}: {min(unused)} does not fit the model's description")

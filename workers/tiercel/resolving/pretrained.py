@@ -1,4 +1,4 @@
-"""Reads the description of pretrained weights: a Hugging Face RecurrentGemma, an export or a Trainer's checkpoint."""
+"""Reads the description of pretrained weights: a Hugging Face folder, an export or a Trainer's checkpoint."""
 
 import json
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tiercel.errors import InputError, SpecError, problem
 from tiercel.kinds.recurrent import CONVOLUTION_TAPS
+from tiercel.resolving import modelling_config, qwen3_5_config
 from tiercel.resolving.sources import Roots, require_inside
 from tiercel.spec.data import TextRules, is_hub_name
 from tiercel.spec.job import JobSpec
@@ -15,12 +16,15 @@ from tiercel.spec.moe import MoESpec, shape_of
 from tiercel.spec.text import read_text
 from tiercel.storage import OnDisk, Place, locate
 
-EXPORT_FORMAT = 2
+EXPORT_FORMAT = 3
 EXPORT_FILE = "tiercel.json"
 GENERATION_FILE = "generation_config.json"
 INDEX_FILE = "model.safetensors.index.json"
 
-# Settings of Hugging Face's that Griffin does not vary.
+# Whose names and shapes the tensors of safetensors files have.
+TensorNames = Literal["own", "qwen3_5", "recurrent_gemma"]
+
+# Settings of RecurrentGemma's that Griffin does not vary.
 FIXED_CONFIG = {
     "model_type": "recurrent_gemma",
     "attention_bias": False,
@@ -31,7 +35,7 @@ FIXED_CONFIG = {
 }
 _PLAIN_ROPE = {"rope_scaling": None, "rope_type": "default"}
 
-# What transformers assumes for a key that config.json leaves out.
+# What transformers assumes for a key that its config.json leaves out.
 _DEFAULTS = {
     "num_hidden_layers": 26,
     "hidden_size": 2560,
@@ -51,7 +55,7 @@ class Pretrained(NamedTuple):
 
     model: ModelSpec
     moe: MoESpec | None
-    weights: Literal["recurrent_gemma", "own", "checkpoint"]  # safetensors with its names or ours, or a checkpoint
+    weights: TensorNames | Literal["checkpoint"]
     tokenizer: str | None  # as `data.tokenizer`
     rules: dict[str, Any]  # those of `TextRules` that it states
     seq_length: int | None = None
@@ -76,9 +80,8 @@ def read_json(path: Place) -> dict[str, Any]:
     return content
 
 
-def _from_config(path: Place) -> ModelSpec:
+def _from_recurrent_gemma_config(stored: Mapping[str, Any], path: Place) -> ModelSpec:
     """Translate a RecurrentGemma's config.json to a model spec."""
-    stored = read_json(path)
     try:
         config = {**_DEFAULTS, **stored, **(stored.get("rope_parameters") or {})}
         for key, expected in (FIXED_CONFIG | _PLAIN_ROPE).items():
@@ -106,6 +109,35 @@ def _from_config(path: Place) -> ModelSpec:
         raise InputError(f"{path} does not describe a valid model: {error}") from None
 
 
+def _from_config(path: Place) -> tuple[ModelSpec, MoESpec | None, TensorNames]:
+    """Translate a config.json to a model's spec, by its model type."""
+    stored = read_json(path)
+    model_type = stored.get("model_type", "recurrent_gemma")
+    if model_type == "recurrent_gemma":
+        return _from_recurrent_gemma_config(stored, path), None, "recurrent_gemma"
+    if model_type in qwen3_5_config.MODEL_TYPES:
+        return *qwen3_5_config.from_qwen3_5_config(stored, str(path)), "qwen3_5"
+    if model_type == modelling_config.MODEL_TYPE:
+        return *modelling_config.from_modelling_file_config(stored, str(path)), "own"
+    known = ", ".join(("recurrent_gemma", *qwen3_5_config.MODEL_TYPES, modelling_config.MODEL_TYPE))
+    raise InputError(f"{path}: model_type is {model_type!r}; Tiercel reads only {known}")
+
+
+def _architecture(
+    own: Mapping[str, Any], export: Place, config: Place
+) -> tuple[ModelSpec, MoESpec | None, TensorNames | Literal["checkpoint"]]:
+    """Read the model from `own`, the content of EXPORT_FILE, or else from config.json."""
+    is_qwen3_5 = own.get("weights") == "qwen3_5"
+    # If transformers has saved over such an export, it may have trained the zeros that stood for missing parts.
+    if config.exists() and ("model" not in own or (is_qwen3_5 and "transformers_version" in read_json(config))):
+        return _from_config(config)
+    model = ModelSpec.parse(own.get("model"), str(export), "model")
+    moe = MoESpec.parse(own["moe"], str(export), "moe") if own.get("moe") else None
+    if own.get("weights") == "checkpoint":
+        return model, moe, "checkpoint"
+    return model, moe, "qwen3_5" if is_qwen3_5 else "own"
+
+
 def read_pretrained(folder: Place) -> Pretrained:
     """Read the architecture, the tokenizer's name and the text rules from a folder of weights."""
     config, export = folder / "config.json", folder / EXPORT_FILE
@@ -125,22 +157,20 @@ def read_pretrained(folder: Place) -> Pretrained:
         tokenizer = "bytes"
     elif (file := folder / "tokenizer.json").exists():
         tokenizer = str(file)
-    is_own = "model" in own or not config.exists()
-    model = ModelSpec.parse(own.get("model"), str(export), "model") if is_own else _from_config(config)
-    moe = MoESpec.parse(own["moe"], str(export), "moe") if own.get("moe") else None
+    model, moe, weights = _architecture(own, export, config)
     # A model exported in format 1 was trained without BOS, whatever the tokenizer's template said.
     rules = {"add_bos": False} if own and version == 1 else {}
     rules |= {key: own[key] for key in TextRules.model_fields if key in own}
     TextRules.parse(rules, str(export))
-    if own.get("weights") == "checkpoint":
-        return Pretrained(model, moe, "checkpoint", tokenizer, rules, own.get("seq_length"))
-    return Pretrained(model, moe, "own" if is_own else "recurrent_gemma", tokenizer, rules, own.get("seq_length"))
+    return Pretrained(model, moe, weights, tokenizer, rules, own.get("seq_length"))
 
 
 def generation_settings(folder: Place) -> dict[str, Any]:
     """Read a model's generation_config.json, taking special token ids that it lacks from config.json."""
     config_file, generation_file = folder / "config.json", folder / GENERATION_FILE
     config = read_json(config_file) if config_file.exists() else {}
+    if isinstance(config.get("text_config"), dict):  # a multimodal model's
+        config = config["text_config"] | config
     own = read_json(generation_file) if generation_file.exists() else {}
     tokens = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
     return {k: v for k, v in (tokens | own).items() if v is not None and not k.startswith(("_", "transformers_"))}
