@@ -180,8 +180,25 @@ def _resource_rows(made: "Plan") -> list[list[str]]:
     return rows
 
 
+def _engine_rows(made: "Plan") -> list[list[str]]:
+    """Say where the model will run, and which keys keep it from the other engines."""
+    running = [engine.name for engine in made.engines if engine.runs]
+    if "transformers" in running:  # which then needs no modelling file
+        running = [name for name in running if not name.startswith("transformers ")]
+    by_reason: dict[str, list[str]] = {}
+    for engine in made.engines:
+        if engine.obstacles:
+            first, *others = engine.obstacles
+            reason = f"{first}; also {', '.join(each.key for each in others)}" if others else str(first)
+            by_reason.setdefault(reason, []).append(engine.name)
+    return [
+        ["will run in", ", ".join(running) or "Tiercel only"],
+        *(["will not run in", f"{', '.join(names)}: {reason}"] for reason, names in by_reason.items()),
+    ]
+
+
 def _print_plan(made: "Plan") -> None:
-    print_rows([*_work_rows(made), *_resource_rows(made)])
+    print_rows([*_work_rows(made), *_resource_rows(made), *_engine_rows(made)])
     _print_layouts(made)
     if len(made.phases) > 1:
         estimated = any(source.estimated for source in made.sources)

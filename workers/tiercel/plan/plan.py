@@ -23,6 +23,7 @@ from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
 from tiercel.plan.phases import PhasePlan, lr_jump_warnings, plan_steps, planned_mixes, warmup_end
 from tiercel.plan.sizes import PlanData, SourceSize, look_up_data
 from tiercel.ray_cluster.capacity import Capacity, Demand
+from tiercel.resolving.targets import Engine, engines
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
 from tiercel.spec.job import JobSpec
 from tiercel.spec.listed import Listed, key_of, listed_sources
@@ -86,7 +87,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class Plan:
-    """What a job will do and need: its size, schedules, data, memory, storage, time and cost."""
+    """What a job will do and need: its size, schedules, data, memory, storage, time and cost, and its engines."""
 
     parameters: int
     active_parameters: int
@@ -112,6 +113,7 @@ class Plan:
     forecast: Forecast | None  # None where neither the GPU nor a measured speed is known
     assumptions: list[str]
     layouts: list[Layout]  # for a named GPU: those that fit, fastest first
+    engines: list[Engine]  # where its export will run
     warnings: list[str]
 
 
@@ -213,6 +215,7 @@ def make_plan(
         forecast=forecaster.forecast(spec) if forecaster else None,
         assumptions=list(forecaster.assumptions(spec)) if forecaster else [],
         layouts=layouts,
+        engines=engines(spec.model, spec.moe, tokenizer.definition if tokenizer else None),
         warnings=warnings,
     )
 
