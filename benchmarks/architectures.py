@@ -55,7 +55,7 @@ def main(folder: Path, text: Path, held_out: Path) -> None:
     heading("Model", "Parameters", "Steps", "Best learning rate", "At half and at twice that", "Bits per byte, by seed")
     for name, model in MODELS.items():
         score, lr = partial(bits_per_byte, folder, text, held_out, name), FIRST_LR
-        while (best := min((lr, 2 * lr, lr / 2), key=lambda each: score(each, SEEDS[0]))) != lr:  # noqa: B023
+        while (best := min((lr, 2 * lr, lr / 2), key=lambda each: score(each, SEEDS[0]))) != lr:
             lr = best
         found = [score(lr, seed) for seed in SEEDS]
         beside = f"{score(lr / 2, SEEDS[0]):.3f}, {score(2 * lr, SEEDS[0]):.3f}"

@@ -10,8 +10,10 @@ from tests.support import ROOT, column, corpus_of, document, run_job, tiercel, w
 from tiercel import JobSpec
 from tiercel.driver.launchers import local
 from tiercel.optimizers.sharded import ShardedOptimizer
+from tiercel.plan.hardware import GPUS
 from tiercel.plan.memory import stage_memory
 from tiercel.plan.plan import make_plan
+from tiercel.plan.timing import training_seconds
 from tiercel.ray_cluster.capacity import Capacity
 from tiercel.runs.folder import RunFolder
 from tiercel.spec.overrides import with_overrides
@@ -50,6 +52,17 @@ def test_a_source_is_estimated_until_it_is_tokenized(tmp_path, text, tokenizer):
     assert (estimate.estimated, exact.estimated, exact.samples) == (True, False, corpus.train.parts[0].size)
     assert estimate.tokens == pytest.approx(exact.tokens, rel=0.25)
     assert exact.epochs == 88 / exact.samples
+
+
+def test_the_plan_knows_what_exact_costs_and_that_it_costs_most_between_nodes(text):
+    def ratio(workers):
+        keys = ("model={preset: griffin-7b}", "batch={seq_length: 2048, micro_batch_size: 1, global_batch_size: 512}")
+        keys += (f"workers={{count: {workers}, accelerator: gpu}}",)
+        specs = (JobSpec.parse(document(text, *keys, f"train.exact={each}")) for each in ("true", "false"))
+        exact, plain = (training_seconds(each.resolve(gpus_available=True), workers, GPUS["h100"], 8) for each in specs)
+        return exact / plain
+
+    assert 1 < ratio(8) < 1.3 < ratio(64)
 
 
 def test_worker_counts_and_warnings(text):
@@ -118,6 +131,9 @@ def _measuring_child(attempt, rank, *arguments):
             held.update(dict.fromkeys(each.untyped_storage().data_ptr() for each in (parameter, parameter.main_grad)))
         measured["weights"] = sum(parameter.nbytes for parameter in parameters)
         measured["gradients"] = sum(parameter.main_grad.nbytes for parameter in parameters)
+        reducer = trainer.reducer
+        sums = [bucket.total for bucket in reducer._body + reducer._lookup + reducer._head]
+        measured["gradients"] += sum(tensor.nbytes for tensor in (*sums, reducer._received))
         with torch.autograd.graph.saved_tensors_hooks(Kept, lambda kept: kept.tensor):
             return run(trainer, *inputs, **options)
 
@@ -145,8 +161,12 @@ def _measuring_child(attempt, rank, *arguments):
             "moe={num_experts:4,layer_freq:3,shared_expert_size:256} optimizer.name=muon",
             marks=pytest.mark.thorough,
         ),
+        pytest.param(
+            "model={preset:hybrid-100m,num_layers:8,hidden_size:128,num_attention_heads:4,vocab_size:2000}",
+            marks=pytest.mark.thorough,
+        ),
     ],
-    ids=["griffin", "hawk in bf16", "experts", "a Transformer under Muon"],
+    ids=["griffin", "hawk in bf16", "experts", "a Transformer under Muon", "hybrid"],
 )
 def test_each_part_of_the_memory_is_within_15_percent(tmp_path, text, monkeypatch, shape, layout):
     workers = 4 if "pipeline" in layout else 2

@@ -156,6 +156,9 @@ def test_a_job_saves_before_exported_keys_expire(bucket, text, use_env):
     assert "set AWS_PROFILE" in events(bucket / "run", "end")[-1]["reason"]
     with pytest.raises(InputError, match="the keys in AWS_ACCESS_KEY_ID expire at"):
         run_job(bucket / "run", text, longer)
+    use_env({"AWS_CREDENTIAL_EXPIRATION": "tomorrow"})
+    with pytest.raises(InputError, match="AWS_CREDENTIAL_EXPIRATION is 'tomorrow'; write a time"):
+        run_job(bucket / "run", text, longer)
 
 
 def test_googles_workload_identity_federation_is_read_and_renewed(minio, use_env, tmp_path):

@@ -66,20 +66,22 @@ class _Stage:
         master_bytes = masters * FP32 if self._has_masters else 0
         weights = int(held * self._bytes + self._fp8_copies(projections))
         gradient_bytes = FP32 if self._spec.precision.grad_reduce_in_fp32 else self._bytes
-        gradients = int(held * gradient_bytes + self._exact_reduction(dense + experts, held))
+        largest_part = max(dense - embedding, held - dense, min(embedding, self._embedding))
+        gradients = int(held * gradient_bytes + self._exact_reduction(dense + experts, largest_part))
         optimizer = int(master_bytes + self._optimizer_state(masters, whole, state))
         activations = int(self._activations())
         total = weights + gradients + optimizer + activations
         saved = masters * (FP32 + state.elementwise / whole) + state.owned * self._owned_share(whole, state)
         return Memory(weights, gradients, optimizer, activations, total, int(saved))
 
-    def _exact_reduction(self, weights: float, held: float) -> float:
+    def _exact_reduction(self, weights: float, largest_part: float) -> float:
         """Give the bytes of `train.exact`'s sums, of which the tied embedding has two, and its incoming bucket."""
         if self._spec.train.exact is not True:
             return 0
         is_tied_here = self._is_first and self._is_last and self._model.tie_embeddings
         sums = (weights + (self._embedding if is_tied_here else 0)) / self._dp_cp
-        return FP32 * (sums + (min(held, exact_bucket_size(self._dp_cp)) if self._dp_cp > 1 else 0))
+        received = min(largest_part, exact_bucket_size(self._dp_cp)) if self._dp_cp > 1 else 0
+        return FP32 * (sums + received)
 
     def _fp8_copies(self, projections: float) -> float:
         """Give the bytes of the FP8 weight cache: a GPU keeps each matrix and its transpose through a step."""

@@ -104,7 +104,11 @@ def why_keys_will_fail(bucket: str) -> str | None:
     expiration = os.environ.get("AWS_CREDENTIAL_EXPIRATION")
     if not (expiration and bucket.startswith("s3:") and os.environ.get("AWS_ACCESS_KEY_ID")):
         return None
-    if datetime.fromisoformat(expiration).astimezone(UTC) - datetime.now(UTC) > _LAST_SAVE:
+    try:
+        expires = datetime.fromisoformat(expiration).astimezone(UTC)
+    except ValueError:
+        return f"AWS_CREDENTIAL_EXPIRATION is {expiration!r}; write a time such as 2030-01-31T12:00:00Z, or unset it"
+    if expires - datetime.now(UTC) > _LAST_SAVE:
         return None
     return (
         f"the keys in AWS_ACCESS_KEY_ID expire at {expiration}; unset them and AWS_SESSION_TOKEN, and set AWS_PROFILE, "
