@@ -11,6 +11,7 @@ import yaml
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.inference.hybrids import EXPERTS, HYBRID
 from tests.support import FIXTURES, curve, run_job, tiercel_here
 from tiercel.runs.folder import RunFolder
 
@@ -69,9 +70,9 @@ def templated(tmp_path, tokenizer):
     return folder
 
 
-@pytest.mark.parametrize("adds", [False, True])
-def test_the_rules_and_the_tokenizers_settings_outlast_two_exports(tmp_path, templated, adds):
-    keys = (f"data.tokenizer={templated}", "data.special_tokens=text", "data.reset_at_documents=false")
+@pytest.mark.parametrize(("adds", "model"), [(False, ()), (True, ()), (True, (HYBRID, EXPERTS))])
+def test_the_rules_and_the_tokenizers_settings_outlast_two_exports(tmp_path, templated, adds, model):
+    keys = (*model, f"data.tokenizer={templated}", "data.special_tokens=text", "data.reset_at_documents=false")
     out, _, documents = stage(tmp_path / "first", TEXTS, *keys, *["data.add_bos=true"] * adds)
     assert (documents[0][0] == 300) is adds
     shutil.rmtree(templated)

@@ -14,7 +14,7 @@ from tiercel.spec.model import ModelSpec
 from tiercel.spec.presets import PRESETS
 
 WITH_OUR_FILE = "transformers with trust_remote_code"
-NATIVE = ("transformers", "vLLM", "SGLang", "llama.cpp")
+NATIVE = ("stock transformers", "vLLM", "SGLang", "llama.cpp")
 
 
 def blocked(source, *keys):
@@ -93,10 +93,11 @@ def test_the_command_says_so_in_words_and_as_json(tmp_path, text):
         lines = tiercel_here("plan", spec_file(tmp_path, text, *keys)).stdout.splitlines()
         return [" ".join(line.split()) for line in lines if line.startswith("will ")]
 
-    assert rows(HYBRID) == ["will run in transformers, vLLM, SGLang, llama.cpp"]
+    assert rows(HYBRID) == ["will run in stock transformers, vLLM, SGLang, llama.cpp"]
+    assert rows()[0].endswith(f"transformers (with --format recurrent_gemma, and no left padding), {WITH_OUR_FILE}")
     assert rows(HYBRID, "model.qk_norm=false", "model.linear_bias=true") == [
         f"will run in {WITH_OUR_FILE}",
-        "will not run in transformers, vLLM, SGLang, llama.cpp: model.qk_norm must be true; also model.linear_bias",
+        f"will not run in {', '.join(NATIVE)}: model.qk_norm must be true; also model.linear_bias",
     ]
     made = json.loads(tiercel_here("plan", spec_file(tmp_path, text, HYBRID, "model.qk_norm=false"), "--json").stdout)
     obstacle = {"key": "model.qk_norm", "reason": "must be true"}

@@ -182,9 +182,10 @@ def _resource_rows(made: "Plan") -> list[list[str]]:
 
 def _engine_rows(made: "Plan") -> list[list[str]]:
     """Say where the model will run, and which keys keep it from the other engines."""
-    running = [engine.name for engine in made.engines if engine.runs]
-    if "transformers" in running:  # which then needs no modelling file
-        running = [name for name in running if not name.startswith("transformers ")]
+    limits = {"recurrent_gemma": " (with --format recurrent_gemma, and no left padding)"}
+    running = [engine for engine in made.engines if engine.runs]
+    if any(engine.format == "qwen3_5" for engine in running):  # nobody then needs the modelling file
+        running = [engine for engine in running if engine.format != "modelling-file"]
     by_reason: dict[str, list[str]] = {}
     for engine in made.engines:
         if engine.obstacles:
@@ -192,7 +193,7 @@ def _engine_rows(made: "Plan") -> list[list[str]]:
             reason = f"{first}; also {', '.join(each.key for each in others)}" if others else str(first)
             by_reason.setdefault(reason, []).append(engine.name)
     return [
-        ["will run in", ", ".join(running) or "Tiercel only"],
+        ["will run in", ", ".join(each.name + limits.get(each.format, "") for each in running) or "Tiercel only"],
         *(["will not run in", f"{', '.join(names)}: {reason}"] for reason, names in by_reason.items()),
     ]
 

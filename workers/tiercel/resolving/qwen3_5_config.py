@@ -43,7 +43,7 @@ _FIXED = {
     "linear_conv_kernel_dim": CONVOLUTION_TAPS,
 }
 # Likewise, but an export leaves them out. Some are read only by vLLM and SGLang.
-_ASSUMED = {
+_ASSUMED: dict[str, Any] = {
     "rope_type": "default",
     "quantization_config": None,
     "attn_output_gate": True,

@@ -15,7 +15,7 @@ Target = Literal["qwen3_5", "modelling-file", "recurrent_gemma", "gguf", "sglang
 
 # Each engine, with the format that it reads and the target that has its limits.
 _ENGINES: dict[str, tuple[Format, Target]] = {
-    "transformers": ("qwen3_5", "qwen3_5"),
+    "stock transformers": ("qwen3_5", "qwen3_5"),
     "transformers with trust_remote_code": ("modelling-file", "modelling-file"),
     "vLLM": ("qwen3_5", "qwen3_5"),
     "SGLang": ("qwen3_5", "sglang"),
@@ -54,6 +54,8 @@ def engines(model: ModelSpec, moe: MoESpec | None, tokenizer: str | None = None)
     listed = []
     for name, (form, target) in _ENGINES.items():
         found = obstacles(target, model, moe, tokenizer)
+        if name == "stock transformers" and not obstacles("recurrent_gemma", model, moe):
+            form, found = "recurrent_gemma", []
         listed.append(Engine(name, form, not found, found))
     return listed
 
