@@ -24,6 +24,7 @@ MODELS = {
     "griffin": f"model={{preset: griffin-100m, recurrent_width: 48, {SMALL}}}",
     "hawk": f"model={{preset: hawk-100m, recurrent_width: 48, {SMALL}}}",
     "recurrentgemma": f"model={{preset: recurrentgemma-2b, recurrent_width: 32, num_gate_blocks: 2, {SMALL}}}",
+    "hybrid": "model={preset: hybrid-100m, num_layers: 4, hidden_size: 32, num_attention_heads: 2, vocab_size: 257}",
     "global": "model.block_pattern=[global_attention, attention]|model.num_query_groups=2|model.rotary_percentage=1",
     "plain": "model.gated_linear_unit=false|model.layernorm_zero_centered_gamma=false|moe.num_experts=2"
     "|model.position_embedding_type=none",
@@ -42,9 +43,14 @@ def exported(folder, text, keys, *options):
     return load(run)
 
 
+def environment_without_tiercel(home):
+    """For `python -S`: without `site`, the file that points to an editable install is not read."""
+    offline = dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK"), "1")
+    return {**os.environ, "PYTHONPATH": sysconfig.get_path("purelib"), "HF_HOME": str(home), **offline}
+
+
 def without_tiercel(home, *arguments):
-    """Without `site`, the file that points to an editable install is not read."""
-    env = {**os.environ, "PYTHONPATH": sysconfig.get_path("purelib"), "HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}
+    env = environment_without_tiercel(home)
     run = subprocess.run([sys.executable, "-S", *arguments], env=env, cwd=home, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
@@ -56,7 +62,7 @@ def greedy(model, tokens):
     return model(tokens)[0, -21:-1]
 
 
-def test_the_presets_are_three_shapes_at_several_sizes():
+def test_the_presets_are_four_shapes_at_several_sizes():
     sizes = {"hidden_size", "recurrent_width", "num_layers", "num_attention_heads", "num_gate_blocks"}
     for name, keys in PRESETS.items():
         tested = PRESETS[MODELS[name.partition("-")[0]].split()[1].strip(",")]
@@ -64,21 +70,24 @@ def test_the_presets_are_three_shapes_at_several_sizes():
 
 
 def test_logits_loss_gradients_and_generation_are_those_of_the_model_that_trained(text, tmp_path, subtests):
-    models = {name: exported(tmp_path / name, text, keys, "--no-check") for name, keys in MODELS.items()}
-    tiercel_here("export", tmp_path / "recurrentgemma.run", tmp_path / "by choice", "--modelling-file", "--no-check")
-    models["by choice"] = models["recurrentgemma"]
+    options = ("--modelling-file", "--no-check")
+    models = {name: exported(tmp_path / name, text, keys, *options) for name, keys in MODELS.items()}
+    tiercel_here(
+        "export", tmp_path / "recurrentgemma.run", tmp_path / "stock", "--format", "recurrent_gemma", "--no-check"
+    )
+    models["stock"] = models["recurrentgemma"]
     for name in models:
         torch.save(TOKENS, tmp_path / f"{name}.in")
     without_tiercel(tmp_path, Path(__file__).with_name("in_transformers.py"), *(tmp_path / name for name in models))
     for name, ours in models.items():
         with subtests.test(name):
             theirs, loss = torch.load(tmp_path / f"{name}.out"), ours(TOKENS[:, :-1], labels=TOKENS[:, 1:]).mean()
-            assert theirs["class"] == ("RecurrentGemma" if name == "recurrentgemma" else "Griffin") + "ForCausalLM"
+            assert theirs["class"] == ("RecurrentGemma" if name == "stock" else "Griffin") + "ForCausalLM"
             (gradient,) = torch.autograd.grad(loss, ours.embedding.weight)
             expected = {"logits": ours(TOKENS), "loss": loss, "gradient": gradient}
             continued = [greedy(ours, TOKENS[:1, :12]), greedy(ours, TOKENS[1:, 9:12])]
             expected |= dict.fromkeys(("uncached", "cached", "padded"), continued)
-            if name == "recurrentgemma":  # transformers' convolution reads the padding, as docs/models.md says
+            if name == "stock":  # transformers' convolution reads the padding, as docs/models.md says
                 assert not torch.allclose(theirs["padded"][1], expected.pop("padded")[1], atol=1e-4)
             assert_close({key: theirs[key] for key in expected}, expected, atol=1e-4, rtol=0)
             assert theirs["beams"][0] == theirs["beams"][1]

@@ -25,9 +25,10 @@ from tiercel.spec.section import PathText
 from tiercel.storage import Place
 from tiercel.storage.scratch import scratch_folder
 from tiercel_service.api.admission import EXPORTS
-from tiercel_service.api.context import Caller, Reader, Service, ServiceDep
+from tiercel_service.api.context import Reader, Service, ServiceDep
 from tiercel_service.api.progress import started_run
 from tiercel_service.api.schemas import ExportQuery
+from tiercel_service.jobs.requests import Caller
 from tiercel_service.shapes import EXPORT_FAILED
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["progress"])

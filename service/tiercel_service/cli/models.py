@@ -68,8 +68,6 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, with the tokenizer and a model card, or as a GGUF file."""
-    if modelling_file and form not in ("auto", "modelling-file"):
-        raise InputError(f"--modelling-file and --format {form} name two formats; leave out one of them")
     from tiercel.errors import RunFailed
     from tiercel.inference import export as exporting
     from tiercel.runs.folder import RunFolder
@@ -79,7 +77,8 @@ def export(
             RunFolder(run_folder_of(run_dir)),
             locate(out),
             step,
-            format="modelling-file" if modelling_file else form,
+            format=form,
+            modelling_file=modelling_file,
             check=check,
             dtype=dtype,
             tokenizer=_absolute(tokenizer),
