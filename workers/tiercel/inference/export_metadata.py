@@ -26,6 +26,7 @@ FolderFormat = Literal["qwen3_5", "modelling-file", "recurrent_gemma", "tiercel"
 # What the card may show of a spec, as it is meant to be published. Names, labels, paths and plug-ins' options stay out.
 _PUBLIC_SECTIONS = {"seed", "model", "moe", "precision", "batch", "optimizer", "train"}
 _PRIVATE_KEYS = {"model": {"init_from", "block_options"}, "optimizer": {"options"}}
+_CHATML = "<|im_start|>"
 
 
 def write_json(path: Path, content: object) -> None:
@@ -127,15 +128,30 @@ def _tokenizer_config(described: ModelInfo, form: FolderFormat) -> dict[str, Any
         elif not key.endswith("_token"):
             config[key] = value
     config |= named_tokens(tokenizer, rules, described.tokenizer_settings)
-    defaults = {"tokenizer_class": "PreTrainedTokenizerFast", "padding_side": "left"}
+    defaults: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "padding_side": "left"}
     if form == "qwen3_5" and described.moe:
         # Beside this model type, AutoTokenizer swaps any class that is named for Qwen's, which has its own
         # pre-tokenizer. For an empty name it reads tokenizer.json as it is.
         defaults["tokenizer_class"] = ""
+    if form == "qwen3_5" and "chat_template" in config and _CHATML not in str(config["chat_template"]):
+        defaults["response_template"] = _response_template(described)
     if "eos_token" in config:
         defaults["pad_token"] = config["eos_token"]
     reads_special = tokenizer_for_rules(rules, tokenizer).reads_special_tokens or described.end_of_turn() is not None
     return {**defaults, **config, "split_special_tokens": not reads_special}
+
+
+def _response_template(described: ModelInfo) -> dict[str, Any]:
+    """Tell `transformers serve` that a reply is all that is generated before a stop token.
+
+    Without this it parses any qwen3_5 model's reply as ChatML, and returns the prompt as part of the answer.
+    """
+    stops = filter(None, map(described.require_tokenizer().token, described.chat_stop_tokens()))
+    return {
+        "defaults": {"role": "assistant"},
+        "start_anchor_pattern": r"\Z",  # the prompt's end
+        "fields": {"content": {"close": list(stops), "content": "text"}},
+    }
 
 
 def _special_ids(described: ModelInfo) -> dict[str, Any]:
