@@ -7,10 +7,11 @@ CUDA_BIN := $(CUDA_VENV)/bin
 SIDE_BY_SIDE := --numprocesses 2 --dist worksteal
 
 # The thorough tests, in parts of at most 30 minutes. A test with Ray keeps two cores busy, so those go one at a time.
-PARTS_WITHOUT_RAY := test-layouts test-compiled test-models test-gpu-check
+PARTS_WITHOUT_RAY := test-layouts test-exact test-compiled test-models test-gpu-check
 PARTS_WITH_RAY := test-recovery test-service test-stress test-cluster test-autoscaling test-stores test-manual test-induction
 CUDA_PARTS := test-cuda test-cuda-examples test-cuda-layouts test-python312
-test-layouts: TESTS = tests/training tests/distributed tests/precision tests/phases tests/plan --ignore tests/training/test_speed_paths.py
+test-layouts: TESTS = tests/training tests/distributed tests/precision tests/phases tests/plan $(addprefix --ignore ,tests/training/test_speed_paths.py $(EXACT))
+test-exact: TESTS = $(EXACT)
 test-compiled: TESTS = tests/training/test_speed_paths.py tests/kernels
 test-models: TESTS = tests/data tests/inference tests/optimizers tests/nemo
 test-gpu-check: TESTS = tests/gpu_check
@@ -23,6 +24,7 @@ test-stores: TESTS = tests/deploy/test_stores.py $(UPGRADE)
 test-manual: TESTS = tests/test_manual.py tests/test_manual_commands.py --deselect $(INDUCTION)
 test-induction: TESTS = $(INDUCTION)
 STRESS := $(addprefix tests/service/test_,behind_a_proxy.py crashes.py failing_ray.py stress.py)
+EXACT := tests/distributed/test_exact.py tests/distributed/test_exact_at_length.py tests/training/test_spot_check.py
 UPGRADE := tests/migrations/test_service_upgrade.py
 INDUCTION := tests/test_manual_commands.py::TestPages::test_evaluation
 
@@ -116,7 +118,7 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 
 # The tests cannot reach the hub, so their tokenizers are fetched first. MLflow's server would hold pyarrow back.
 $(VENV)/.installed-thorough: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]' matplotlib peft trl
+	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[hf]' matplotlib openai peft trl
 	for model in openai-community/gpt2 google-t5/t5-small HuggingFaceTB/SmolLM2-135M-Instruct; do \
 		$(BIN)/hf download --quiet $$model --include '*.json' --exclude '*/*' || exit; \
 	done

@@ -15,13 +15,7 @@ from tiercel.model.layers import Blueprint, Embedding, RMSNorm
 from tiercel.model.mlp import MLP
 from tiercel.model.moe.layer import MoE
 from tiercel.model.moe.router import Router, RouterReport
-from tiercel.spec.model import ModelSpec
-
-
-def embedding_scale(model: ModelSpec) -> float:
-    """Give the factor on the embeddings. RecurrentGemma rounds it to bfloat16 even when it computes in fp32."""
-    root = torch.tensor(model.hidden_size**0.5, dtype=torch.bfloat16, device="cpu").item()
-    return root if model.scale_embeddings else 1.0
+from tiercel.resolving.modelling_config import embedding_scale
 
 
 class Layer(nn.Module):

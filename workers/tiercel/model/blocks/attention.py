@@ -104,7 +104,8 @@ class AttentionBlock(Block):
         self.value = _key_or_value(blueprint)
         self.gate = ColumnLinear(blueprint, kind.query_width, bias=False) if model.attention_gate else None
         norm = partial(HeadNorm, blueprint, model.head_size, zero_centered=model.layernorm_zero_centered_gamma)
-        self.query_norm, self.key_norm = (norm(), norm()) if model.qk_norm else (None, None)
+        self.query_norm = norm() if model.qk_norm else None
+        self.key_norm = norm() if model.qk_norm else None
         self.attend = Attend(kind.window)
         self.output = RowLinear(blueprint, kind.query_width)
 
