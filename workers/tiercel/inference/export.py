@@ -17,7 +17,7 @@ from tiercel.inference.export_weights import ExportedWeights, write_safetensors
 from tiercel.inference.model_info import ModelInfo, describe
 from tiercel.kinds.block import Obstacle
 from tiercel.model.weights import tensor_map
-from tiercel.resolving.pretrained import EXPORT_FILE, TensorNames, read_pretrained
+from tiercel.resolving.pretrained import EXPORT_FILE, read_pretrained
 from tiercel.resolving.targets import Format, obstacles
 from tiercel.runs.folder import RunFolder
 from tiercel.storage import OnDisk, Place
@@ -33,7 +33,6 @@ _FORMAT_WORDS = {
     "gguf": "as GGUF",
     "tiercel": "in Tiercel's own format",
 }
-_TENSOR_NAMES: dict[FolderFormat, TensorNames] = {"qwen3_5": "qwen3_5", "recurrent_gemma": "recurrent_gemma"}
 
 
 class Exported(NamedTuple):
@@ -177,7 +176,7 @@ def _export_folder(
     check: bool,
 ) -> tuple[float, ...]:
     """Write a folder of safetensors. Give its differences from transformers, if it was checked."""
-    stored_as, fillers = tensor_map(_TENSOR_NAMES.get(form, "own"), described.model, described.moe)
+    stored_as, fillers = tensor_map("own" if form == "tiercel" else form, described.model, described.moe)
     weights = ExportedWeights(stored, stored_as, fillers, getattr(torch, dtype))
     is_checked = check and form != "tiercel" and bool(find_spec("transformers"))
     differences: tuple[float, ...] = ()

@@ -26,8 +26,6 @@ _INITIAL_STD = 0.02  # of weights that no checkpoint supplies
 
 _gelu = partial(functional.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Any] = {"gelu": _gelu, "silu": functional.silu}
-# An export has Tiercel's names for these two modules. PEFT and TRL look for transformers' usual ones.
-_EXPORTED_NAMES = {r"^embedding\.": "embed_tokens.", r"^head\.": "lm_head."}
 _CONFIG_DEFAULTS = {
     "head_dim": None,  # hidden_size over the heads
     "activation": "gelu",
@@ -436,7 +434,7 @@ class GriffinLayer(GradientCheckpointingLayer):
 
 
 class GriffinPreTrainedModel(PreTrainedModel):
-    """Loading, saving and initialization, which the base model and the language model share."""
+    """The settings and the initialization that the base model and the language model share."""
 
     config_class = GriffinConfig
     base_model_prefix = "model"
@@ -446,16 +444,6 @@ class GriffinPreTrainedModel(PreTrainedModel):
     _keep_in_fp32_modules_strict = [] if _IS_VERSION_4 else ["router.bias"]
     _is_stateful = True
     _supports_sdpa = True
-
-    @classmethod
-    def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
-        """Load an export, or a folder that `save_pretrained` wrote."""
-        options["key_mapping"] = _EXPORTED_NAMES | (options.get("key_mapping") or {})
-        return super().from_pretrained(*arguments, **options)
-
-    def save_pretrained(self, *arguments: Any, **options: Any) -> Any:
-        """Save the tensors under their modules' names and not the export's, since Trainer resumes by those."""
-        return super().save_pretrained(*arguments, **{**options, "save_original_format": False})
 
     def _init_weights(self, module: nn.Module) -> None:
         """Initialize what no checkpoint supplies, such as the rows of new tokens."""

@@ -1,17 +1,4 @@
-"""Translates between a model's spec and the config.json of Tiercel's modelling file, and between their tensor names.
-
-To export, write `modelling_file_config(model, moe)` as config.json, and the tensors under Tiercel's own names. The
-modelling file renames them as it loads.
-
-`save_pretrained` writes a folder with no tiercel.json, and with transformers' usual names. To read one:
-
-    if config.get("model_type") == MODEL_TYPE:
-        model, moe = from_modelling_file_config(config, str(path))
-    stored = {tiercel_name(name): tensor for name, tensor in stored.items()}
-
-`tiercel_name` leaves Tiercel's own names alone, so it serves an export too. Where the embeddings are tied, a stored
-`head.weight` is a copy of them.
-"""
+"""Translates between a model's spec and the config.json of Tiercel's modelling file, and between their tensor names."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -77,8 +64,15 @@ def embedding_scale(model: ModelSpec) -> float:
     return math.ldexp(round(fraction * 2**8), exponent - 8)  # bfloat16 has 8 significant bits
 
 
+def modelling_file_name(name: str) -> str:
+    """Translate one of Tiercel's tensor names to the modelling file's, which are transformers' usual ones."""
+    module, dot, rest = name.partition(".")
+    theirs = {ours: theirs for theirs, ours in _MODULE_NAMES.items()}.get(module, module)
+    return ("" if theirs == "lm_head" else "model.") + theirs + dot + rest
+
+
 def tiercel_name(name: str) -> str:
-    """Translate the name of a tensor that the modelling file has saved to Tiercel's."""
+    """Translate a tensor's name in the modelling file to Tiercel's. One of Tiercel's own stays as it is."""
     module, dot, rest = name.removeprefix("model.").partition(".")
     return _MODULE_NAMES.get(module, module) + dot + rest
 
