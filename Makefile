@@ -112,8 +112,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	@# Transformer Engine's Python source, which a test reads. Nothing imports it.
-	$(BIN)/pip install --quiet --upgrade --no-deps --constraint constraints.txt --target $(VENV)/engine-source transformer-engine
+	@# The GPU libraries' source and requirements, which tests read. Nothing imports them.
+	$(BIN)/pip install --quiet --upgrade --no-deps --constraint constraints.txt --target $(VENV)/engine-source transformer-engine fla-core einops
 	@touch $@ $(VENV)/.installed
 
 # The tests cannot reach the hub, so their tokenizers are fetched first. MLflow's server would hold pyarrow back.

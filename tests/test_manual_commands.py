@@ -167,6 +167,10 @@ class TestPages:
         with tarfile.open(archive) as tar:
             assert {Path(name).name for name in tar.getnames()} >= exported
 
+    def test_running(self, project, service, paused):
+        project.follow("running", {"JOB": paused})
+        assert service.job(paused)["spec"]["workers"]["count"] == [8, 32]
+
     def test_moe(self, project):
         assert "1.25" in project.follow("moe", {"runs/moe": "runs/tiny", "500": "50"})
 

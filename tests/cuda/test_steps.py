@@ -129,7 +129,8 @@ def test_every_triton_kernel_is_launched():
     kernels = {
         f"{stem}.{name}" for stem, module in modules.items() for name in vars(module) if name.endswith("_kernel")
     }
-    assert set(names(run(spec_of(*GRIFFIN, FP8)).step + run(spec_of(*MOE_FP8)).step, "triton")) == kernels
+    jobs = ((*GRIFFIN, FP8), MOE_FP8, (*GRIFFIN, "train.exact=true"))
+    assert {name for keys in jobs for name in names(run(spec_of(*keys)).step, "triton")} == kernels
 
 
 def test_recomputation_runs_the_forward_pass_again():

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import packages_distributions, requires
+from importlib.metadata import distributions, packages_distributions
 
 import pytest
 from packaging.requirements import Requirement
@@ -14,10 +14,11 @@ from packaging.utils import canonicalize_name
 from gpu_check import wheels
 from tests.support import ROOT
 
-# Imported only by what the check does not run: Ray, buckets, Parquet sources, NeMo's files, trackers, and FP8 where
-# the engine is installed.
+# Imported only by what the check does not run: Ray, buckets, Parquet sources, GGUF, NeMo's files, trackers, and FP8
+# where the engine is installed.
 OPTIONAL = {
     "backports",
+    "gguf",
     "ray",
     "obstore",
     "boto3",
@@ -34,7 +35,9 @@ NOT_TO_RELY_ON = {"typer"}
 
 
 def needs_of(distribution):
-    found = map(Requirement, requires(distribution) or ())
+    unused = f"{sys.prefix}/engine-source"  # where `make` puts the packages that only GPUs import
+    installed = next(iter(distributions(name=distribution, path=[*sys.path, unused])))
+    found = map(Requirement, installed.requires or ())
     return {canonicalize_name(need.name) for need in found if not need.marker or need.marker.evaluate({"extra": ""})}
 
 
@@ -54,6 +57,7 @@ def imported_by(file):
 def test_all_that_the_workers_import_is_gathered_or_assumed():
     there = on_the_machine()
     importable = {name for name, homes in packages_distributions().items() if there & {*map(canonicalize_name, homes)}}
+    importable |= {"fla"} if "fla-core" in there else set()  # which is not installed here
     allowed = importable | OPTIONAL | OURS | sys.stdlib_module_names
     files = [*(ROOT / "workers").rglob("*.py"), *(ROOT / "gpu_check").glob("*.py")]
     lacking = {name: file.name for file in files for name in imported_by(file) if name not in allowed}

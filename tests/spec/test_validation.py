@@ -174,7 +174,7 @@ def test_absent_keys_inherit_from_the_preset_and_null_overrides_it():
 
 def test_the_presets():
     counts = {name: count_parameters(ModelSpec(preset=name)) for name in PRESETS}
-    assert len(counts) == 16
+    assert len(counts) == 23
     assert (counts["recurrentgemma-2b"], counts["recurrentgemma-9b"]) == (2_682_862_080, 8_579_977_216)
 
 

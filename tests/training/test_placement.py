@@ -55,6 +55,6 @@ def test_a_pipeline_stage_runs_only_its_layers(tmp_path, text):
 
 def test_the_other_dispatcher_and_the_whole_optimizer_use_other_collectives(tmp_path, text):
     keys = (EXPERTS, "parallel.expert=2", "moe.dispatcher=allgather", "parallel.distributed_optimizer=false")
-    names = dict(first_workers_step(tmp_path, text, *keys))
+    names = dict(first_workers_step(tmp_path, text, *keys, "train.exact=false"))
     assert "c10d::allreduce_coalesced_" in names
     assert not {"c10d::alltoall_base_", "c10d::reduce_scatter_tensor_coalesced_"} & names.keys()

@@ -163,7 +163,7 @@ def test_only_dropless_experts_wait_for_the_device_in_each_micro_batch(tmp_path,
 
 
 def test_a_profile_shows_communication_beside_the_layers(tmp_path, text):
-    run_job(tmp_path, text, "workers.count=2", "train.profile_steps=[3, 10]")
+    run_job(tmp_path, text, "workers.count=2", "train.profile_steps=[3, 10]", "train.exact=false")
     names = [f"step-{step:08}-rank-{rank}.json.gz" for step in (3, 10) for rank in (0, 1)]
     assert sorted(file.name for file in (tmp_path / "profiles").iterdir()) == names
     events = json.loads(gzip.decompress((tmp_path / "profiles" / names[2]).read_bytes()))["traceEvents"]
