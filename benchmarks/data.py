@@ -21,6 +21,10 @@ from tiercel.data.tokenizer import load_tokenizer
 
 TOKENS, DOCUMENT = 10**10, 1000
 TIERCEL = [sys.executable, "-m", "tiercel_service", "data"]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def measured(*arguments: object) -> tuple[float, float]:
@@ -87,7 +91,7 @@ def records(folder: Path) -> None:
         keys = {
             "model": {"preset": "griffin-100m"},
             "batch": {"seq_length": 512},
-            "data": {"sources": [{"path": source.name, "kind": "completion"}]},
+            "data": {"sources": [{"path": source.name, "kind": "completion"}], "long_records": "drop"},
             "train": {"max_steps": 1},
         }
         spec.write_text(json.dumps(keys))
@@ -101,9 +105,32 @@ def records(folder: Path) -> None:
         )
 
 
+def chats(folder: Path) -> None:
+    """Prepare a million turns under ChatML, as chats of one turn and of 200."""
+    (folder / "chat.jinja").write_text(CHATML)
+    for turns in (1, 200):
+        with (source := folder / f"chats-{turns}.jsonl").open("w") as file:
+            for first in range(0, 1_000_000, turns):
+                texts = (
+                    text for n in range(first, first + turns) for text in (f"What is twice {n}?", f"It is {2 * n}.")
+                )
+                messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+                print(json.dumps({"messages": messages}), file=file)
+        keys = {
+            "model": {"preset": "griffin-100m"},
+            "batch": {"seq_length": 32768},
+            "data": {"sources": [{"path": source.name, "kind": "chat"}], "chat_template": "chat.jinja"},
+            "train": {"max_steps": 1},
+        }
+        (spec := folder / "chats.json").write_text(json.dumps(keys))
+        seconds, megabytes = measured("prepare", spec, "--processes", 1)
+        print(f"a million turns, {turns} to a chat: {seconds:.0f} s, {megabytes:.0f} MB", flush=True)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TIERCEL_STORE"] = scratch
         first_batches(Path(scratch))
         records(Path(scratch))
+        chats(Path(scratch))
         preparation(Path(scratch), sys.argv[1] if sys.argv[1:] else "openai-community/gpt2")

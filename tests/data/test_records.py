@@ -77,9 +77,10 @@ def test_mixed_lengths_fill_the_samples_and_long_records_are_counted(tmp_path, m
     jsonl(folder / "a.jsonl", pairs[:1000]), jsonl(folder / "b.jsonl", pairs[1000:])
     whole = {n: pair["prompt"] + pair["completion"].upper() + "$" for n, pair in enumerate(pairs)}
     fitting = {n: text for n, text in whole.items() if len(text) <= 129}
-    spec = spec_file(tmp_path, folder, source(folder, "completion"), "batch.seq_length=128", *IN_ORDER)
+    keys = ("batch.seq_length=128", "data.long_records=drop", *IN_ORDER)
+    spec = spec_file(tmp_path, folder, source(folder, "completion"), *keys)
     estimate = json.loads(tiercel_here("plan", spec, "--json").stdout)
-    train = prepared(folder, "completion", "batch.seq_length=128", *IN_ORDER)[1].train
+    train = prepared(folder, "completion", *keys)[1].train
     assert records_in(train.parts) == fitting
     positions, tokens = train.parts[0].size * 129, sum(map(len, fitting.values()))
     assert tokens / positions > 0.95
@@ -92,6 +93,47 @@ def test_mixed_lengths_fill_the_samples_and_long_records_are_counted(tmp_path, m
     assert note in plan["warnings"]
     assert note in tiercel_here("data", "prepare", spec).stderr
     assert f"{counted:.1%} of the tokens" in tiercel_here("plan", spec).stdout
+
+
+LONG_AND_SHORT = [
+    {"prompt": "a", "completion": "b"},
+    {"prompt": "cd", "completion": "efghijkl"},
+    {"prompt": "mnopqrst", "completion": "u"},
+]
+
+
+@pytest.mark.parametrize("role", ["sources", "validation"])
+def test_long_records_are_refused_with_the_length_that_fits_them(tmp_path, role):
+    short = jsonl(tmp_path / "short.jsonl", [{"prompt": "x", "completion": "y"}])
+    keys = (source(jsonl(tmp_path / "a.jsonl", LONG_AND_SHORT), "completion", role), *IN_ORDER)
+    with pytest.raises(SpecError, match=rf"data.{role}\[0\]: 2 of the 3 records .* batch.seq_length to 10, which"):
+        prepared(short, "completion", *keys, "batch.seq_length=6")
+    with pytest.raises(SpecError, match="1 of the 3 records"):
+        prepared(short, "completion", *keys, "batch.seq_length=9")
+    prepared(short, "completion", *keys, "batch.seq_length=10")
+
+
+@pytest.mark.parametrize(("rule", "kept"), [("drop", {0: "aB$"}), ("truncate", {0: "aB$", 1: "cdEFGHI"})])
+def test_long_records_may_be_dropped_or_truncated_in_training_and_in_validation(tmp_path, rule, kept):
+    file, copy = (jsonl(tmp_path / name, LONG_AND_SHORT * n) for name, n in (("a.jsonl", 1), ("b.jsonl", 2)))
+    keys = ("batch.seq_length=6", f"data.long_records={rule}", source(copy, "completion", "validation"), *IN_ORDER)
+    corpus = prepared(file, "completion", *keys)[1]
+    assert records_in(corpus.train.parts) == kept
+    assert records_in(corpus.held_out()) == kept | {number + 3: text for number, text in kept.items()}
+
+
+def test_a_phase_may_truncate_what_an_earlier_one_dropped(tmp_path):
+    phases = "phases=[{until_step: 5}, {data: {long_records: truncate}}]"
+    keys = ("batch.seq_length=6", "data.long_records=drop", phases, *IN_ORDER)
+    spec, first = prepared(jsonl(tmp_path / "a.jsonl", LONG_AND_SHORT), "completion", *keys)
+    second = Corpus(spec, prepare_data(spec, Tokenizer()), 6)
+    assert [len(records_in(corpus.train.parts)) for corpus in (first, second)] == [1, 2]
+
+
+def test_a_completion_that_spells_its_end_token_gets_no_second(tmp_path, tokenizer):
+    pairs = [{"prompt": "2 times", "completion": f" 3{end}"} for end in ("", "<|endoftext|>", "<|endoftext|>\n")]
+    corpus = prepared(jsonl(tmp_path / "a.jsonl", pairs), "completion", f"data.tokenizer={tokenizer}", *IN_ORDER)[1]
+    assert len(set(records_in(corpus.train.parts).values())) == 1
 
 
 def test_the_same_records_are_held_out_at_every_length(tmp_path):
@@ -122,6 +164,11 @@ def test_parquet_gives_what_jsonl_gives(tmp_path, tokenizer):
     assert (len(first), first) == (2, second)
 
 
+def answer(**keys):
+    question, reply = chat("a", "b")["messages"]
+    return {"messages": [question, reply | keys]}
+
+
 @pytest.mark.parametrize(
     ("kind", "record", "message"),
     [
@@ -131,12 +178,26 @@ def test_parquet_gives_what_jsonl_gives(tmp_path, tokenizer):
         ("completion", {"prompt": "\ud800", "completion": "a"}, "surrogate"),
         ("completion", {"prompt": "a" * 2**22, "completion": "a"}, "at most 4,194,304 characters"),
         ("completion", [], "expected an object with the keys 'prompt' and 'completion'"),
-        ("chat", {"conversations": []}, "expected a list under 'messages', and the keys are 'conversations'"),
-        ("chat", {"messages": [{"from": "gpt"}]}, "message 1 has no role"),
-        ("chat", {"messages": [{"role": "gpt", "content": "a"}]}, "no message has the role 'assistant', only 'gpt'"),
-        ("chat", chat("a", [{"text": "b"}]), "'content' is .*, not text"),
+        ("completion", chat("a", "b"), "this record is a chat; give its source `kind: chat`"),
+        ("completion", sums(1)[0] | {"weight": 0}, "'weight' weighs the record"),
+        ("chat", {"text": "a"}, "its keys are 'text'; give it 'messages'"),
+        ("chat", {"messages": [{"content": "a"}]}, "the role of message 1 is missing"),
+        ("chat", {"messages": [{"role": "assistant"}]}, "'content' of message 1 is missing"),
+        ("chat", {"messages": [{"role": "bot", "content": "a"}]}, "no message has the role 'assistant', only 'bot'"),
+        ("chat", chat("a", [{"type": "image"}]), "'content' of message 2 has the part .*, which is not text"),
+        ("chat", chat("a", 3), "'content' of message 2 is 3, not text"),
         ("chat", chat("a", "\ufdd0"), "noncharacters"),
-        ("chat", chat("a", "b") | {"tools": "[]"}, "'tools' is not a list of objects"),
+        ("chat", chat("a", "b") | {"tools": [1]}, "'tools' is not a list of objects"),
+        ("chat", chat("a", "b") | {"rejected": "c"}, "'rejected' may be a preference"),
+        ("chat", chat("a", "b") | {"documents": [{"text": "c"}]}, "does not read 'documents'"),
+        ("chat", chat("a", "b") | {"chat_template_kwargs": {"messages": []}}, "may not set the messages"),
+        ("chat", answer(weight=0.5), "'weight' of message 2 is 0.5; write 0 or 1"),
+        ("chat", answer(weight=0), "none of the assistant's messages is to be trained on"),
+        ("chat", answer(train_detail=[1]), "reads the key 'train_detail' of message 2; .* ignore_keys"),
+        ("chat", answer(thinking="c", reasoning="d"), "the keys for the reasoning of message 2 differ"),
+        ("chat", answer(tool_calls=[{"name": "f", "arguments": "{"}]), "'arguments' of message 2 is a string, and not"),
+        ("chat", answer(tool_responses=[{"response": 1}]), "'tool_responses' of message 2 would be trained on"),
+        ("chat", {"messages": [{"role": "user", "content": "a", "weight": 1}]}, "asks to train on the user's words"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -153,9 +214,13 @@ def test_a_bad_record_is_refused_with_its_file_and_line(tmp_path, kind, record, 
         ("chat", (), "name a Jinja file in data.chat_template"),
         ("chat", ("data.special_tokens=text",), "data.special_tokens: a chat template spells"),
         ("chat, text_key: a", (), "the keys of a chat record are fixed"),
-        ("chat, format: text", (), "chat records are in jsonl or parquet"),
-        ("completion", ("batch.seq_length=2",), "of its 20 records, 20 have more than 2 \\+ 1 tokens"),
-        ("completion", ("batch.seq_length=8",), "every held-out record is too long"),
+        ("chat, format: text", (), "chat records are in jsonl, parquet or arrow"),
+        (
+            "completion",
+            ("batch.seq_length=2", "data.long_records=drop"),
+            "of its 20 records, 20 have more than 2 \\+ 1 tokens",
+        ),
+        ("completion", ("batch.seq_length=8", "data.long_records=drop"), "every held-out record is too long"),
         ("completion", ("phases=[{data: {chat_template: /no}}]",), r"phases\[0\].data.chat_template: /no is not a"),
     ],
 )

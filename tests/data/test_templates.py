@@ -1,4 +1,4 @@
-"""Chat templates against transformers, and strangers' templates."""
+"""Chat templates against transformers, and strangers' templates. test_loss_masks.py has reasoning and tools."""
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
@@ -10,7 +10,7 @@ from tiercel.data.chat import ChatTemplate, TemplateFailed
 from tiercel.resolving.validation import validate_spec
 
 TALK = chat("Is 2 times 2 four?", "Yes, naïvely.", "assistant\nYes", " Yes ", "And then?", "")
-REWRITING = TEMPLATE.replace("message.content", "message.content if loop.last else message.content.split(', ')[-1]")
+REWRITING = TEMPLATE.replace("message.content", "('... ' if loop.last and loop.index > 5 else '') + message.content")
 MARKING = (
     "{% for m in messages %}<turn>{% if m.role == 'user' %}{{ m.content }}<end>"
     "{% else %}{% generation %}> {{ m.content }}<end>{% endgeneration %}{% endif %}{% endfor %}"
@@ -34,30 +34,30 @@ def counted_text(reader, ids, counts):
     ("template", "counted"),
     [
         (TEMPLATE, "Yes, naïvely.<end> Yes <end><end>"),
-        ([{"name": "default", "template": REWRITING}], "naïvely.<end> Yes <end><end>"),
+        ([{"name": "default", "template": REWRITING}], "Yes, naïvely.<end> Yes <end>... <end>"),
         (MARKING, "> Yes, naïvely.<end>>  Yes <end>> <end>"),
-        (PLAIN, " Yes, naïvely.\n\n Yes\n\n\n\n"),
     ],
-    ids=["unmarked", "rewriting", "marking", "plain"],
+    ids=["unmarked", "rewriting", "marking"],
 )
 def test_the_ids_are_transformers_and_the_assistants_turns_count(tmp_path, tokenizer, template, counted):
     ids, counts = trained_on(tmp_path, folder := for_chats(tokenizer, tmp_path / "t", template), TALK)
     reader = AutoTokenizer.from_pretrained(folder)
     theirs = reader.apply_chat_template(TALK["messages"], return_assistant_tokens_mask=template == MARKING)
     assert ids == theirs["input_ids"]
-    assert counted_text(reader, ids, counts).lstrip().replace("\n ", "\n") == counted.lstrip().replace("\n ", "\n")
+    assert counted_text(reader, ids, counts) == counted
     assert counts == theirs.get("assistant_masks", counts)
 
 
-def test_a_tool_call_counts(tmp_path, tokenizer):
-    template = "{{ tools | tojson }}" + TEMPLATE.replace(
-        "message.content", "message.content or message.tool_calls[0].id"
-    )
-    record = {"tools": [{"é": 1}], "messages": [{"role": "assistant", "content": None, "tool_calls": [{"id": "f"}]}]}
-    ids, counts = trained_on(tmp_path, folder := for_chats(tokenizer, tmp_path / "t", template), record)
+@pytest.mark.parametrize("saved_by_transformers", [False, True])
+@pytest.mark.parametrize("tools", [None, [{"type": "function", "function": {"name": "é"}}]])
+def test_named_templates_are_chosen_as_transformers_chooses(tmp_path, tokenizer, tools, saved_by_transformers):
+    named = {"default": TEMPLATE, "tool_use": "{{ tools | tojson }}" + TEMPLATE, "rag": "no"}
+    folder = for_chats(tokenizer, tmp_path / "t", [{"name": name, "template": text} for name, text in named.items()])
     reader = AutoTokenizer.from_pretrained(folder)
-    assert ids == reader.apply_chat_template(record["messages"], record["tools"])["input_ids"]
-    assert counted_text(reader, ids, counts) == "f<end>"
+    if saved_by_transformers:
+        reader.save_pretrained(folder := tmp_path / "saved")
+    ids, _ = trained_on(tmp_path, folder, TALK | {"tools": tools})
+    assert ids == reader.apply_chat_template(TALK["messages"], tools)["input_ids"]
 
 
 @pytest.mark.thorough
@@ -97,5 +97,5 @@ def test_a_template_cannot_read_a_file_or_run_for_ever(tmp_path, monkeypatch, te
     (tmp_path / "secret.txt").write_text("secret")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(TemplateFailed, match=reason):
-        ChatTemplate(template, {}, []).render([TALK, TALK])
+        ChatTemplate(template, {}, []).render([TALK | {"trained": [1]}] * 2)
     assert ChatTemplate(PLAIN, {}, []).prompt(chat("a")) == "user: a\n\n"

@@ -11,6 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from tiercel.errors import InputError, is_full, is_transient
+from tiercel.plan.sizes import with_estimated_epochs
 from tiercel.resolving.paths import anchor_paths
 from tiercel.resolving.sources import Roots
 from tiercel.resolving.validation import validate_spec
@@ -94,9 +95,10 @@ class Service:
             with self.database.reading() as session:
                 cluster_state, _ = published(session)
             has_engine = not cluster_state or cluster_state.has_engine
-        return validate_spec(
+        spec = validate_spec(
             document, roots, has_engine=has_engine, begun=begun, accepted=accepted, needs_corpus=not for_a_plan
         )
+        return spec if begun or for_a_plan else with_estimated_epochs(spec)
 
 
 async def _service(request: Request) -> Service:

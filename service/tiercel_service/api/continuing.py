@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tiercel.data.preparation import find_tokenizer, require_runs_tokenizer, stored_tokenizer, with_tokenizer
 from tiercel.errors import InputError
+from tiercel.plan.sizes import joined_with_epochs
 from tiercel.runs.branches import create_branch
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Manifest
@@ -93,9 +94,10 @@ def continuation(service: Service, caller: Caller, job: JobRow, overrides: dict[
     spec = service.validate(document, roots, earlier)
     if spec.data.tokenizer != earlier.data.tokenizer:
         require_runs_tokenizer(spec, find_tokenizer(spec, folder), manifest)
-    spec = with_tokenizer(spec, stored_tokenizer(folder), earlier)
+    tokenizer = stored_tokenizer(folder)
+    spec = with_tokenizer(spec, tokenizer, earlier)
     spec = spec.also_skipping(manifest.rollbacks).resolve(gpus_available=False, previous=earlier)
-    joined = join(earlier, spec, step)
+    joined = joined_with_epochs(manifest, spec, join(earlier, spec, step), step, tokenizer)
     _require_postable(earlier, joined)
     return Continuation(earlier, joined, step, manifest)
 

@@ -24,7 +24,8 @@ app = typer.Typer(help="Tokenize text ahead of time, and read the samples of a s
 
 
 FormatOption = Annotated[
-    Literal["text", "jsonl", "parquet"] | None, typer.Option("--format", help="By default, what each file's name says.")
+    Literal["text", "jsonl", "parquet", "arrow"] | None,
+    typer.Option("--format", help="By default, what each file's name says."),
 ]
 
 
@@ -55,6 +56,7 @@ def _prepare_spec(
     """Validate a spec and tokenize its sources. `for_a_job` also prepares all else that a job would read."""
     from tiercel.data.cache import on_this_machine
     from tiercel.data.corpus import DataSchedule
+    from tiercel.data.mixing import with_counted_epochs
     from tiercel.data.preparation import (
         find_tokenizer,
         prepare_data,
@@ -63,6 +65,7 @@ def _prepare_spec(
         source_warnings,
         with_tokenizer,
     )
+    from tiercel.data.record_notes import record_notes
     from tiercel.data.validation import duplicates_notes, held_out_sets
     from tiercel.resolving.paths import read_document
     from tiercel.resolving.validation import validate_spec
@@ -72,11 +75,12 @@ def _prepare_spec(
     require_models_tokenizer(spec)
     tokenizer = find_tokenizer(spec)
     spec = with_tokenizer(spec, tokenizer)
-    for warning in source_warnings(spec):
+    for warning in [*source_warnings(spec), *record_notes(spec, tokenizer)]:
         warn(warning)
     data = prepare_data(
         spec, tokenizer, byte_progress, partial(on_this_machine, processes=processes), reads_all=for_a_job
     )
+    spec = with_counted_epochs(spec, DataSchedule(spec, data).sizes)
     DataSchedule(spec, data).check()
     held_out = held_out_sets(spec, data, progress=byte_progress) if for_a_job else ()
     for warning in [*records_left_out(spec, data), *duplicates_notes(held_out)]:

@@ -146,7 +146,7 @@ def evaluate(
     losses += [evaluation.evaluate(griffin, described, *text, max_tokens, byte_progress) for text in texts]
     for each in losses:
         if each.too_long:
-            warn(f"{each.too_long:,} records of {each.source} are too long for --seq-length, and are left out.")
+            warn(f"{each.too_long:,} records of {each.source} are too long for --seq-length, and are not scored whole.")
     if as_json:
         print(json.dumps([*(each._asdict() for each in losses), *(each._asdict() for each in scores)]))
     else:

@@ -104,6 +104,7 @@ def _dry_run(spec: "JobSpec", run_dir: str, origin: "Origin | None", *, amend: b
     from tiercel.driver.inputs import continuation
     from tiercel.errors import RunFailed
     from tiercel.plan.preview import preview
+    from tiercel.plan.sizes import joined_with_epochs
     from tiercel.runs.folder import RunFolder
 
     try:
@@ -112,7 +113,8 @@ def _dry_run(spec: "JobSpec", run_dir: str, origin: "Origin | None", *, amend: b
         raise CommandFailed(str(error)) from None
     if not found:
         raise InputError(f"--dry-run shows a change, and {run_dir} holds no run; use `tiercel plan` for a new one")
-    print(preview_text(asdict(preview(found.stored.spec, found.spec, found.step, found.stored, found.tokenizer))))
+    joined = joined_with_epochs(found.stored, found.wanted, found.spec, found.step, found.tokenizer)
+    print(preview_text(asdict(preview(found.stored.spec, joined, found.step, found.stored, found.tokenizer))))
 
 
 def _sets_keep_checkpoints(overrides: list[str]) -> bool:

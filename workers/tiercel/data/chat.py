@@ -2,28 +2,35 @@
 
 import atexit
 import json
+import os
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+from tiercel.data.chat_records import Chat
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.errors import InputError
-from tiercel.spec.data import TextRules
+from tiercel.spec.data import EDITION, TextRules
 
-Chat = dict[str, Any]  # `messages`, and perhaps `tools`
+Wanted = Literal["sequences", "edition_2", "markers", "prompt", "closing"]
+Masked = tuple[str, list[tuple[int, int]], bool]  # as `turns.Sequence`
 
 
 class TemplateFailed(InputError):
-    """A chat template raised an error on a chat, or went over a limit."""
+    """A chat template cannot train a chat, raised an error on it, or went over a limit."""
 
-    def __init__(self, reason: str, chat: int = 0) -> None:
-        super().__init__(f"the chat template fails ({reason}); fix the chat, or name another in data.chat_template")
+    def __init__(self, message: str, chat: int) -> None:
+        super().__init__(message)
         self.chat = chat  # the index of the chat that failed
+
+
+def _fails(reason: str, chat: int) -> TemplateFailed:
+    fix = "fix the chat, or name another in data.chat_template"
+    return TemplateFailed(f"the chat template fails ({reason}); {fix}", chat)
 
 
 def named_tokens(tokenizer: Tokenizer, rules: TextRules, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -40,21 +47,31 @@ class ChatTemplate(NamedTuple):
     source: str
     variables: dict[str, str]
     special: list[str]  # the spellings of the tokenizer's added tokens
+    tool_source: str | None = None  # for chats with tools
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], tokenizer: Tokenizer, rules: TextRules) -> Self | None:
-        """Build the default template among the keys of a tokenizer_config.json, or give None if there is none."""
-        source = settings.get("chat_template")
-        if isinstance(source, list):
-            source = next((each.get("template") for each in source if each.get("name") == "default"), None)
+        """Build the template from the keys of a tokenizer_config.json, or give None if there is none.
+
+        Of named templates, `tool_use` serves chats with tools and `default` the others, as in transformers.
+        """
+        given = settings.get("chat_template")
+        if isinstance(given, list):
+            given = {each.get("name"): each.get("template") for each in given if isinstance(each, dict)}
+        named = given if isinstance(given, dict) else {"default": given}
+        source = named.get("default")
         if not isinstance(source, str):
             return None
         special = [spelling for spelling in tokenizer.added_tokens().values() if spelling.strip()]
-        return cls(source, named_tokens(tokenizer, rules, settings), sorted(special))
+        return cls(source, named_tokens(tokenizer, rules, settings), sorted(special), named.get("tool_use"))
 
-    def render(self, chats: Sequence[Chat]) -> list[tuple[str, list[tuple[int, int]]]]:
-        """Render each chat. Give its text, and the character spans of the assistant's turns with their endings."""
-        return self._request("turns", chats)
+    def render(self, chats: Sequence[Chat], edition: int = EDITION) -> list[list[Masked]]:
+        """Render each chat into one or more sequences, with the character spans that the loss mask keeps."""
+        return self._request("sequences" if edition > 2 else "edition_2", chats)
+
+    def unknown_markers(self, chats: Sequence[Chat]) -> list[str]:
+        """List the tags that the template writes for these chats, and that are not tokens of the tokenizer."""
+        return list(dict.fromkeys(marker for found in self._request("markers", chats) for marker in found))
 
     def prompt(self, chat: Chat) -> str:
         """Render a chat with the generation prompt, which opens the assistant's next turn."""
@@ -64,7 +81,7 @@ class ChatTemplate(NamedTuple):
         """Give the text that ends the assistant's turn."""
         return self._request("closing", [{}])[0]
 
-    def _request(self, wanted: Literal["turns", "prompt", "closing"], chats: Sequence[Chat]) -> list[Any]:
+    def _request(self, wanted: Wanted, chats: Sequence[Chat]) -> list[Any]:
         """Send one request to the rendering process, and read an answer for each chat."""
         answers: list[Any] = []
         with _one_request_at_a_time:
@@ -84,12 +101,14 @@ class ChatTemplate(NamedTuple):
                 _stop_renderer(process)
                 if process.returncode != -signal.SIGPROF:
                     raise InputError(f"the process that renders chats ended with status {process.returncode}") from None
-                raise TemplateFailed(f"it takes more than {MAX_SECONDS} s", len(answers)) from None
+                raise _fails(f"it takes more than {MAX_SECONDS} s", len(answers)) from None
             except BaseException:  # the rest of its replies would be taken for the next request's
                 _stop_renderer(process)
                 raise
         if len(answers) < len(chats):
-            raise TemplateFailed(reply["error"], len(answers))
+            if "refusal" in reply:
+                raise TemplateFailed(reply["refusal"], len(answers))
+            raise _fails(reply["error"], len(answers))
         return answers
 
 
@@ -99,8 +118,9 @@ _one_request_at_a_time = threading.Lock()
 @cache
 def _renderer() -> subprocess.Popen[str]:
     """Start the rendering process, which all templates share."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("rendering.py"))]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "-P", "-m", "tiercel.data.rendering"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # so it finds this Tiercel
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
     atexit.register(_stop_renderer, process)
     return process
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tiercel.data.mixing import Mix, SizedSource, mixes, positions_of
 from tiercel.data.order import shuffled
+from tiercel.data.packing import longest_sequence
 from tiercel.data.split import Split
 from tiercel.data.streams import Dataset, PackedStream, Part, Sample, Stream, TokenStream
 from tiercel.data.token_files import TokenFile
@@ -90,24 +91,37 @@ class DataSchedule:
             path, _reading = error.args[0]
             raise InputError(f"{path} has not been read yet; ask again once the job has started") from None
 
+    def sizes(self, phase: Phase) -> list[SizedSource]:
+        """Give the sizes of a phase's training sources."""
+        sources = self.sources(phase, "sources")
+        return [
+            SizedSource.of(each.content, each.tokens, _packing(each, phase), each.document_count) for each in sources
+        ]
+
     def mixes(self, phases: int | None = None) -> list[Mix]:
         """Give the mix of each phase, or of only the first `phases`."""
-
-        def sizes(phase: Phase) -> list[SizedSource]:
-            sources = self.sources(phase, "sources")
-            return [
-                SizedSource.of(each.content, each.tokens, _packing(each, phase), each.document_count)
-                for each in sources
-            ]
-
-        return mixes(self.phase_schedule.phases[:phases], sizes, self.phase_schedule.held_out_fraction)
+        return mixes(self.phase_schedule.phases[:phases], self.sizes, self.phase_schedule.held_out_fraction)
 
     def check(self) -> None:
         """Raise SpecError if the sources cannot feed every phase."""
         pairs = list(zip(self.phase_schedule.phases, self.mixes(), strict=True))
-        for check in (self._too_short, self._nothing_held_out, self._second_epoch):
+        for check in (self._too_long, self._too_short, self._nothing_held_out, self._second_epoch):
             if problems := list(dict.fromkeys(found for pair in pairs for found in check(*pair))):
                 raise SpecError(problems)
+
+    def _too_long(self, phase: Phase, _mix: Mix) -> Iterator[Problem]:
+        length = phase.spec.batch.seq_length
+        for role in ROLES if phase.spec.data.refuses_long_records else ():
+            for index, source in enumerate(self.sources(phase, role)):
+                packing = _packing(source, phase)
+                if packing and packing.too_long and source.opened:
+                    yield Problem(
+                        phase.path("data", role, index),
+                        f"{packing.too_long:,} of the {packing.records:,} records of "
+                        f"{getattr(phase.spec.data, role)[index].path} have more than {length:,} + 1 tokens; raise "
+                        f"batch.seq_length to {longest_sequence(source) - 1}, which fits them all, or set "
+                        "data.long_records to drop or truncate",
+                    )
 
     def _too_short(self, phase: Phase, mix: Mix) -> Iterator[Problem]:
         length = phase.spec.batch.seq_length

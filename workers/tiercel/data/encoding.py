@@ -85,8 +85,10 @@ class Encoding:
         basic = tokenizer.fingerprint, self.end_of_document, reading.text_key
         special_tokens_are_text = bool(tokenizer.definition) and not tokenizer.reads_special_tokens
         options = self.beginning, special_tokens_are_text, reading.format, reading.is_first_edition
+        if reading.kind != "text" and reading.edition < 3:
+            return *basic, *options, reading.kind, self.template and self.template[:3]
         if reading.kind != "text":
-            return *basic, *options, reading.kind, self.template
+            return *basic, *options, reading.kind, self.template, reading.edition, reading.ignore_keys
         if reading.is_first_edition and self.beginning is None and not (special_tokens_are_text or reading.format):
             return basic  # the key under which 0.1.0, which had none of the options, cached these tokens
         return *basic, *options
@@ -96,9 +98,9 @@ class Encoding:
         if self.reading.kind == "text":
             return self._encode_text(chunk)
         if self.template:
-            found = records.chats(chunk, self.tokenizer, self.template)
+            found = records.chats(chunk, self.tokenizer, self.template, self.end_of_document, self.reading)
         else:
-            found = records.completions(chunk, self.tokenizer, self.beginning, self.end_of_document)
+            found = records.completions(chunk, self.tokenizer, self.beginning, self.end_of_document, self.reading)
         ends = np.cumsum(list(map(len, found)), dtype=np.int64)
         return Encoded(chunk.file, np.concatenate([np.empty(0, self.dtype), *found]), ends)
 

@@ -54,12 +54,14 @@ def _role(phase: Phase) -> Role:
 def drawn_from(data_schedule: DataSchedule, phase: Phase) -> str:
     """Hash what decides a phase's held-out set. Phases with the same hash share one."""
     spec = phase.spec
-    contents = [source.content for source in data_schedule.sources(phase, _role(phase))]
+    sources = data_schedule.sources(phase, _role(phase))
+    contents = [source.content for source in sources]
     splits = (
         None if spec.data.validation else [cursor.split for cursor in data_schedule.mixes(phase.place + 1)[-1].cursors]
     )
     settings = spec.batch.seq_length, spec.data.reset_at_documents, spec.train.val_samples, spec.data.spreads_held_out
-    return digest_of(contents, splits, settings)
+    truncates = spec.data.long_records == "truncate" and any(source.packings for source in sources)
+    return digest_of(contents, splits, (*settings, "truncate") if truncates else settings)
 
 
 def _spread_order(size: int, first: int, count: int) -> list[int]:

@@ -9,6 +9,7 @@ from tiercel.data.order import Blend
 from tiercel.data.split import Split
 from tiercel.runs.manifest import Packing
 from tiercel.spec.data import Skips
+from tiercel.spec.job import JobSpec
 from tiercel.spec.phase_schedule import Phase
 
 
@@ -90,7 +91,7 @@ def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[SizedSource
         copies = Counter[Hashable]()  # a source that is listed twice has two cursors
         for source in sizes(phase):
             content = source.content
-            name = (content, copies[content], length, data.shuffle)
+            name = (content, copies[content], length, data.shuffle, source.packed)
             names.append(name)
             copies[content] += 1
             if name in cursors:
@@ -111,3 +112,24 @@ def mixes(phases: Sequence[Phase], sizes: Callable[[Phase], Sequence[SizedSource
         is_unchanged = names == earlier_names and shares == found[-1].shares
         found.append(found[-1] if is_unchanged else Mix(own, shares, Blend(weights), first, phase.first_step))
     return found
+
+
+def with_counted_epochs(
+    spec: JobSpec, sizes: Callable[[Phase], Sequence[SizedSource]], joined: JobSpec | None = None
+) -> JobSpec:
+    """Record the samples that `train.max_epochs` comes to. `joined` is the spec with its run's past, if it has one.
+
+    The job ends once the last phase's sources have together given that many times the samples that they hold, counting
+    what earlier phases drew from them. Skipped samples are left out of the count, so a rollback does not move the end.
+    """
+    if not spec.train.max_epochs:
+        return spec
+    whole = joined or spec
+    schedule = whole.model_copy(update={"data": whole.data.model_copy(update={"skip_samples": ()})}).phase_schedule
+    mix = mixes(schedule.phases, sizes, schedule.held_out_fraction)[-1]
+    epoch = sum(cursor.size for cursor in mix.cursors)
+    drawn = sum(cursor.drawn for cursor in mix.cursors)
+    samples = mix.first_position - drawn + int(Fraction(str(spec.train.max_epochs)) * epoch)
+    raw = spec.model_dump()
+    raw["train"]["counted_samples"] = max(1, samples)
+    return JobSpec.parse(raw) if epoch else spec  # sources without a sample are reported by themselves

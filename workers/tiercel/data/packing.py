@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiercel.data.cache import cache_folder, digest_of, explain_cache_errors, new_pair
-from tiercel.data.records import RECORD_TYPE
+from tiercel.data.records import RECORD_TYPE, has_breaks, sequences_of
 from tiercel.data.split import Split
 from tiercel.data.token_files import TokenFile, TokenWriter
 from tiercel.errors import InputError
@@ -25,7 +25,7 @@ from tiercel.storage import Place
 _PACKING_FORMAT = 1
 _WINDOW_TOKENS, _WINDOW_SAMPLES = 2**20, 64  # a window holds the larger of these
 
-Numbered = tuple[int, NDArray[Any]]  # a record's number in its source, and its tokens
+Numbered = tuple[int, list[NDArray[Any]]]  # a record's number in its source, and the tokens of its sequences
 
 
 def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
@@ -67,26 +67,33 @@ class PackedSample(NamedTuple):
 class RecordPacker:
     """Packs a source's records into samples, and counts the samples, the tokens and the records that are too long."""
 
-    def __init__(self, seq_length: int) -> None:
+    def __init__(self, seq_length: int, *, truncates: bool = False) -> None:
         self._room = seq_length + 1
+        self._truncates = truncates
         self.samples = self.too_long = self.tokens = 0
         self.counted = 0  # tokens that the loss mask keeps
 
     def pack(self, records: Iterator[Numbered]) -> Iterator[PackedSample]:
         """Yield the samples of these records, packing one window of consecutive records at a time."""
         window, size = [], 0
-        for number, tokens in records:
-            if len(tokens) > self._room:
-                self.too_long += 1
-                continue
-            window.append((number, tokens.copy()))  # a view would keep its neighbours in memory
-            size += len(tokens)
+        for number, sequences in records:
+            for tokens in self._fitting(sequences):
+                window.append((number, tokens.copy()))  # a view would keep its neighbours in memory
+                size += len(tokens)
             if size >= max(_WINDOW_TOKENS, _WINDOW_SAMPLES * self._room):
                 yield from self._samples(window)
                 window, size = [], 0
         yield from self._samples(window)
 
-    def _samples(self, window: list[Numbered]) -> Iterator[PackedSample]:
+    def _fitting(self, sequences: list[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Give a record's sequences if all fit. Otherwise drop the record, or keep the beginnings that have a loss."""
+        if max(map(len, sequences)) <= self._room:
+            return sequences
+        self.too_long += 1
+        beginnings = (tokens[: self._room] for tokens in sequences if self._truncates)
+        return [tokens for tokens in beginnings if (tokens >= 0).any()]
+
+    def _samples(self, window: list[tuple[int, NDArray[Any]]]) -> Iterator[PackedSample]:
         for group in best_fit([len(tokens) for _, tokens in window], self._room):
             numbers, records = zip(*(window[index] for index in group), strict=True)
             sample = PackedSample(np.array(numbers), np.array(list(map(len, records))), np.concatenate(records))
@@ -104,18 +111,30 @@ def _records(files: Sequence[TokenFile], numbers: range) -> Iterator[Numbered]:
         while first < stop:
             start = file.document_start(first)
             last = min(stop, max(first + 1, file.document_at(start + _WINDOW_TOKENS)))
-            edges = [file.document_start(document) - start for document in range(first, last + 1)]
+            edges = (file.document_starts(first, last + 1) - start).tolist()
             tokens = file.read(start, start + edges[-1]).astype(RECORD_TYPE)
-            yield from enumerate((tokens[begin:end] for begin, end in pairwise(edges)), before + first)
+            records = (tokens[begin:end] for begin, end in pairwise(edges))
+            split = map(sequences_of, records) if has_breaks(tokens) else ([record] for record in records)
+            yield from enumerate(split, before + first)
             first = last
         before += file.documents
 
 
-class HoldOut(NamedTuple):
-    """Which of a source's records are held out. It goes by record, so they are the same at every length."""
+def longest_sequence(source: PreparedSource) -> int:
+    """Count the tokens of the longest sequence among a source's records."""
+    records = _records(source.opened, range(sum(file.documents for file in source.opened)))
+    return max(len(tokens) for _, sequences in records for tokens in sequences)
+
+
+class PackingRules(NamedTuple):
+    """Which of a source's records are held out, and what becomes of long ones.
+
+    Holding out goes by record, so the same ones are held out at every length.
+    """
 
     fraction: float = 0.0
     spread: bool = False
+    truncates: bool = False
 
     def parts(self, records: int) -> list[list[range]]:
         """Give the numbers of the records to train on, and then of those that are held out."""
@@ -123,15 +142,17 @@ class HoldOut(NamedTuple):
         return [split.ranges(held_out=False), split.ranges(held_out=True)]
 
 
-def _entry(fingerprint: str, seq_length: int, held_out: HoldOut) -> Place:
+def _entry(fingerprint: str, seq_length: int, rules: PackingRules) -> Place:
     """Give the cache entry that names a packing's token files and holds its counts."""
-    key = [held_out.fraction, "spread"] if held_out.spread and held_out.fraction else [held_out.fraction]
+    key: list[object] = [rules.fraction, "spread"] if rules.spread and rules.fraction else [rules.fraction]
+    if rules.truncates:
+        key.append("truncate")
     return cache_folder() / "packings" / f"{digest_of(_PACKING_FORMAT, fingerprint, seq_length, *key)}.json"
 
 
-def find_packing(fingerprint: str, seq_length: int, held_out: HoldOut) -> Packing | None:
+def find_packing(fingerprint: str, seq_length: int, rules: PackingRules) -> Packing | None:
     """Look up a packing in the token cache."""
-    entry = _entry(fingerprint, seq_length, held_out)
+    entry = _entry(fingerprint, seq_length, rules)
     try:
         pair, *counts = json.loads(entry.read_bytes())
         return Packing(str(cache_folder() / "tokens" / f"{pair}.idx"), *counts)
@@ -141,23 +162,23 @@ def find_packing(fingerprint: str, seq_length: int, held_out: HoldOut) -> Packin
         raise InputError(f"its cached samples are damaged; delete {entry}") from None
 
 
-def packed(name: str, source: PreparedSource, seq_length: int, held_out: HoldOut) -> Packing:
+def packed(name: str, source: PreparedSource, seq_length: int, rules: PackingRules) -> Packing:
     """Give a source's packing from the token cache, and make it first if it is missing."""
     with explain_cache_errors(name):
-        while not (found := find_packing(source.fingerprint, seq_length, held_out)):
+        while not (found := find_packing(source.fingerprint, seq_length, rules)):
             with new_pair(cache_folder()) as draft:
-                counts = _write(draft.idx, source.opened, seq_length, held_out)
-                draft.publish(_entry(source.fingerprint, seq_length, held_out), counts)
+                counts = _write(draft.idx, source.opened, seq_length, rules)
+                draft.publish(_entry(source.fingerprint, seq_length, rules), counts)
     return found
 
 
-def _write(index: Path, files: Sequence[TokenFile], seq_length: int, held_out: HoldOut) -> list[int]:
+def _write(index: Path, files: Sequence[TokenFile], seq_length: int, rules: PackingRules) -> list[int]:
     """Pack the training records and then the held-out ones. Give the counts, in the order of `Packing`'s fields."""
     records = sum(file.documents for file in files)
-    packer = RecordPacker(seq_length)
+    packer = RecordPacker(seq_length, truncates=rules.truncates)
     ends = []  # the samples so far, after each part
     with TokenWriter(index, RECORD_TYPE) as writer:
-        for part in held_out.parts(records):
+        for part in rules.parts(records):
             for sample in packer.pack(chain.from_iterable(_records(files, numbers) for numbers in part)):
                 stored = sample.stored()
                 writer.write(stored, np.array([len(stored)]))

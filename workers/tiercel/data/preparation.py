@@ -8,7 +8,7 @@ from tiercel.data.cache import Progress, Tokenizing, cached_tokens, no_progress,
 from tiercel.data.document_hashes import DocumentHashes
 from tiercel.data.encoding import settled
 from tiercel.data.fingerprints import has_same_tokens, is_read_whole, probe
-from tiercel.data.packing import HoldOut, packed
+from tiercel.data.packing import PackingRules, packed
 from tiercel.data.settings import Settings, encoding_of
 from tiercel.data.token_files import TokenFile, type_for
 from tiercel.data.tokenizer import JsonTokenizer, Tokenizer, load_tokenizer
@@ -29,10 +29,12 @@ _TOKENS_TRIED = 2**20  # of a .bin source, for ids that the tokenizer lacks
 
 def stored_tokenizer(folder: RunFolder) -> Tokenizer | None:
     """Load the tokenizer that a run began with. A run on .bin files may have none."""
-    name = folder.read_manifest().spec.data.tokenizer
-    if name is None:
+    data = folder.read_manifest().spec.data
+    if data.tokenizer is None:
         return None
-    return Tokenizer() if name == "bytes" else JsonTokenizer(folder.tokenizer_file)
+    return (
+        Tokenizer() if data.tokenizer == "bytes" and not data.add_tokens else JsonTokenizer.read(folder.tokenizer_file)
+    )
 
 
 def _needs_the_copy(name: str) -> bool:
@@ -56,7 +58,19 @@ def _has_text(spec: JobSpec) -> bool:
 
 
 def find_tokenizer(spec: JobSpec, resumed: RunFolder | None = None) -> Tokenizer | None:
-    """Load a spec's tokenizer. If it names none, that is bytes for text and None for .bin sources alone."""
+    """Load a spec's tokenizer, with `add_tokens`. If it names none, that is bytes, or None for .bin sources alone."""
+    tokenizer = _named_tokenizer(spec, resumed)
+    if not spec.data.add_tokens:
+        return tokenizer
+    if not tokenizer:
+        raise SpecError([problem("data.add_tokens", "there is no tokenizer to add them to; name it in data.tokenizer")])
+    extended = tokenizer.with_tokens(spec.data.add_tokens)
+    stored = stored_tokenizer(resumed) if resumed else None
+    # Another release of the `tokenizers` library may write the same tokenizer differently.
+    return stored if stored and stored.canonical() == extended.canonical() else extended
+
+
+def _named_tokenizer(spec: JobSpec, resumed: RunFolder | None) -> Tokenizer | None:
     name = spec.data.tokenizer
     stored = resumed.read_manifest().spec.data if resumed else None
     if name is None:
@@ -64,7 +78,7 @@ def find_tokenizer(spec: JobSpec, resumed: RunFolder | None = None) -> Tokenizer
         return Tokenizer() if (stored and stored.tokenizer == "bytes") or _has_text(begun) else None
     try:
         if resumed and stored and name == stored.tokenizer and _needs_the_copy(name):
-            return JsonTokenizer(resumed.tokenizer_file)
+            return JsonTokenizer.read(resumed.tokenizer_file)
         return load_tokenizer(name)
     except InputError as error:
         raise SpecError([problem("data.tokenizer", str(error))]) from None
@@ -78,8 +92,15 @@ def require_models_tokenizer(spec: JobSpec) -> None:
     try:
         own = read_pretrained(model_folder(model, with_weights=False)).tokenizer
         difference = own and own != name and load_tokenizer(own).first_difference(load_tokenizer(name))
+        needed = 0 if own else load_tokenizer(name).vocabulary
     except InputError as error:
         raise SpecError([problem("data.tokenizer", str(error))]) from None
+    if needed > spec.model.vocabulary:
+        message = (
+            f"the tokenizer's ids need at least {needed}, and model.init_from has no tokenizer.json to show that this "
+            f"one extends it; name its own tokenizer, or set this to {needed} to add rows"
+        )
+        raise SpecError([problem("model.vocab_size", message)])
     if difference:
         message = f"{name} is not the tokenizer of model.init_from: {difference}; remove the key, to take the model's"
         raise SpecError([problem("data.tokenizer", message)])
@@ -106,13 +127,27 @@ def with_tokenizer(spec: JobSpec, tokenizer: Tokenizer | None, begun: JobSpec | 
     if tokenizer:
         data = settled(data, tokenizer, is_pretrained=bool(spec.model.init_from))
         needed = max(tokenizer.vocabulary, (data.eod_token_id or 0) + 1, (data.bos_token_id or 0) + 1)
+        if size and size < needed and spec.model.init_from:
+            size = max(size, tokenizer.vocabulary)  # the embedding grows, but not for a mistyped id
         if size and size < needed:
-            fix = "name its own tokenizer" if spec.model.init_from else "raise it, or leave it null"
+            fix = "correct the id" if spec.model.init_from else "raise it, or leave it null"
             raise SpecError([problem("model.vocab_size", f"the tokenizer's ids need at least {needed}; {fix}")])
         raw["model"]["vocab_size"] = size or needed
         raw["data"]["tokenizer"] = data.tokenizer or "bytes"
     raw["data"] |= {**data.rules, "edition": data.edition or EDITION}
+    if begun:
+        has_records = any(each.source.kind != "text" for role in ROLES for each in listed_sources(begun, role))
+        raw["data"]["records_edition"] = begun.data.edition_of_records if has_records else EDITION
+        raw["train"]["counted_samples"] = begun.train.counted_samples if _epochs(begun) == _epochs(spec) else None
+    if raw["data"]["records_edition"] == max(2, raw["data"]["edition"]):
+        raw["data"]["records_edition"] = None  # which means the same
     return JobSpec.parse(raw)
+
+
+def _epochs(spec: JobSpec) -> tuple[object, ...]:
+    """Give what `train.max_epochs` is counted on."""
+    last = spec.phase_schedule.phases[-1].spec
+    return spec.train.max_epochs, last.batch.seq_length, [source.path for source in last.data.sources]
 
 
 def left_out_notes(source: str, listing: Listing) -> Iterator[str]:
@@ -136,12 +171,15 @@ def source_warnings(spec: JobSpec, step: int = 0, lister: Lister = list_source) 
     return [note for source, listing in _listings(to_come, lister) for note in left_out_notes(source, listing)]
 
 
-def too_long_note(source: str, seq_length: int, packing: Packing, *, is_estimate: bool = False) -> str:
+def too_long_note(source: Listed, seq_length: int, packing: Packing, *, is_estimate: bool = False) -> str:
     """Word the warning that some of a source's records do not fit in a sample."""
     about = "About " if is_estimate else ""
+    fate = "and are truncated" if source.data.long_records == "truncate" else "and are left out"
+    if source.data.refuses_long_records:
+        fate = "so the job will be refused; raise batch.seq_length, or set data.long_records to drop or truncate"
     return (
-        f"{about}{packing.too_long:,} of the {packing.records:,} records of {source} have more than "
-        f"{seq_length:,} + 1 tokens, and are left out."
+        f"{about}{packing.too_long:,} of the {packing.records:,} records of {source.source.path} have more than "
+        f"{seq_length:,} + 1 tokens, {fate}."
     )
 
 
@@ -152,15 +190,16 @@ def records_left_out(spec: JobSpec, data: PreparedData, step: int = 0) -> Iterat
         for each, prepared in zip(listed_sources(spec, role), data[role], strict=True):
             for seq_length, packing in (prepared.packings or {}).items():
                 if packing.too_long and seq_length in lengths:
-                    yield too_long_note(each.source.path, seq_length, packing)
+                    yield too_long_note(each, seq_length, packing)
 
 
-def packed_lengths(spec: JobSpec, source: Listed) -> tuple[list[int], HoldOut]:
-    """Give the sequence lengths at which a source of records is packed, and which of its records are held out."""
+def packed_lengths(spec: JobSpec, source: Listed) -> tuple[list[int], PackingRules]:
+    """Give the sequence lengths at which a source of records is packed, and by which rules."""
     phase_schedule = spec.phase_schedule
     lengths = dict.fromkeys(phase_schedule.phases[place].spec.batch.seq_length for place in source.places)
     fraction = phase_schedule.held_out_fraction if source.role == "sources" else 0.0
-    return list(lengths), HoldOut(fraction, spec.data.spreads_held_out)
+    _, reading = source.key
+    return list(lengths), PackingRules(fraction, spec.data.spreads_held_out, reading.truncates)
 
 
 def prepare_source(
@@ -189,8 +228,8 @@ def prepare_source(
     prepared = prepared._replace(document_count=sum(file.documents for file in prepared.opened if file.size))
     if reading.kind == "text":
         return prepared
-    lengths, held_out = packed_lengths(spec, source)
-    return prepared._replace(packings={length: packed(path, prepared, length, held_out) for length in lengths})
+    lengths, rules = packed_lengths(spec, source)
+    return prepared._replace(packings={length: packed(path, prepared, length, rules) for length in lengths})
 
 
 def prepare_data(

@@ -1,4 +1,4 @@
-"""Reads text, JSONL and Parquet files as a stream of bounded chunks. The process that tokenizes a chunk parses it."""
+"""Reads text, JSONL, Parquet and Arrow files as a stream of bounded chunks. Whoever tokenizes a chunk parses it."""
 
 import bz2
 import gzip
@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
+from tiercel.data.chat_records import CHAT_KEYS
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.errors import InputError, is_transient
 from tiercel.resolving.formats import compression_of, named_format
@@ -34,6 +35,7 @@ _LONGEST_JSON = 2**27  # characters of a file that has to be parsed at once
 _RECORDS_PER_CHUNK = 64
 _SIGNATURES = {
     b"PAR1\x15": "is Parquet; give its source `format: parquet`",
+    b"ARROW1\0\0": "is Arrow; give its source `format: arrow`",
     **{
         signature: f"is compressed; add {suffix} to its name"
         for signature, suffix in {b"\x1f\x8b\x08": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"\xfd7zXZ": ".xz"}.items()
@@ -100,8 +102,8 @@ def read_chunks(
     done = 0
     try:
         with stored.open() as raw:
-            if kind == "parquet":
-                chunks = _parquet(file, raw, reading)
+            if kind in ("parquet", "arrow"):
+                chunks = _table(file, raw, kind, reading)
             elif kind == "jsonl":
                 chunks = _lines(file, _as_text(file, raw, reading), reading)
             else:
@@ -268,24 +270,27 @@ def _safe_cut(text: str, tokenizer: Tokenizer) -> tuple[int, int] | None:
     return (last, last) if len(text) >= _LONGEST_UNCUT else None
 
 
-def _parquet(file: Place, raw: IO[bytes], reading: Reading) -> Iterator[Chunk]:
-    """Read a Parquet file's text column, or for SFT records its whole rows as JSON."""
-    import pyarrow.parquet
+def _table(file: Place, raw: IO[bytes], form: str, reading: Reading) -> Iterator[Chunk]:
+    """Read the text column of a Parquet or an Arrow file, or for SFT records its whole rows as JSON."""
+    import pyarrow
+
+    from tiercel.data.tables import NotJson, Table, records_of
 
     row = 1
     key = reading.text_key
     try:
-        table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+        table = Table(raw, form)
         if reading.kind != "text":
-            for batch in table.iter_batches(_RECORDS_PER_CHUNK):
-                lines = [json.dumps(record, ensure_ascii=False, default=str) for record in batch.to_pylist()]
+            for batch in table.batches(_RECORDS_PER_CHUNK, table.names):
+                records = records_of(batch, CHAT_KEYS) if reading.edition > 2 else batch.to_pylist()
+                lines = [json.dumps(record, ensure_ascii=False, default=str) for record in records]
                 yield Chunk(file, lines, row, unit="row")
                 row += len(lines)
             return
-        names = table.schema_arrow.names
-        if key not in names:
-            raise InputError(f"{file}: there is no column {key!r}, only {', '.join(map(repr, names))}; {_SET_THE_KEY}")
-        for batch in table.iter_batches(_RECORDS_PER_CHUNK, columns=[key]):
+        if key not in table.names:
+            names = ", ".join(map(repr, table.names))
+            raise InputError(f"{file}: there is no column {key!r}, only {names}; {_SET_THE_KEY}")
+        for batch in table.batches(_RECORDS_PER_CHUNK, [key]):
             texts = batch.column(0).to_pylist()
             for number, text in enumerate(texts, row):
                 if not isinstance(text, str):
@@ -294,7 +299,9 @@ def _parquet(file: Place, raw: IO[bytes], reading: Reading) -> Iterator[Chunk]:
                     raise InputError(f"{file}, row {number}: {_TOO_LONG}")
             yield Chunk(file, texts)
             row += len(texts)
-    except pyarrow.ArrowException as error:
+    except NotJson as error:
+        raise InputError(f"{file}: {error}") from None
+    except (pyarrow.ArrowException, json.JSONDecodeError) as error:
         raise InputError(
-            f"{file}, row {row}: not valid Parquet ({error}); copy it again, or if it is packed, unpack it"
+            f"{file}, row {row}: not valid {form.title()} ({error}); copy it again, or if it is packed, unpack it"
         ) from None

@@ -1,17 +1,35 @@
 """Tokenizes SFT records. A token that the loss mask leaves out is stored as `~id`, which is negative."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiercel.data.chat import Chat, ChatTemplate, TemplateFailed
+from tiercel.data.chat import ChatTemplate, TemplateFailed
+from tiercel.data.chat_records import BadRecord, ChatReader, require_supported
 from tiercel.data.readers import Chunk
 from tiercel.data.tokenizer import Located, Tokenizer
+from tiercel.spec.data import Reading
 
 RECORD_TYPE = np.dtype("<i4")
 Record = NDArray[np.int32]
+_BREAK = np.array([-(2**31)], RECORD_TYPE)  # stands between a record's sequences, if it has several
+_MARKS = re.compile(
+    r"[\ufdd0\ufdd1]|\\u[fF][dD][dD][01]"
+)  # those of `{% generation %}`, as they are or escaped in JSON
+
+
+def sequences_of(record: NDArray[Any]) -> list[NDArray[Any]]:
+    """Split a record into its sequences. Only a chat whose template rewrites earlier turns has more than one."""
+    first, *others = np.split(record, np.flatnonzero(record == _BREAK))
+    return [first, *(each[1:] for each in others)]
+
+
+def has_breaks(tokens: NDArray[Any]) -> bool:
+    """Tell whether any of the records that these tokens belong to has several sequences."""
+    return bool(len(tokens)) and tokens.min() == _BREAK[0]
 
 
 def unmarked(tokens: NDArray[Any]) -> NDArray[Any]:
@@ -27,68 +45,90 @@ def _marked(ids: NDArray[Any], loss_mask: NDArray[np.bool_]) -> Record:
 
 def _within(found: Located, spans: Sequence[Sequence[int]]) -> NDArray[np.bool_]:
     """Mark the tokens that lie inside the character spans. One that lies across the edge of a span is in it."""
-    loss_mask = np.zeros(len(found.ids), bool)
-    for start, stop in spans:
-        loss_mask |= (found.stops > start) & (found.starts < stop)
-    return loss_mask
+    if len(spans) == 1:
+        start, stop = spans[0]
+        return (found.stops > start) & (found.starts < stop)
+    starts, stops = np.array([*spans, (2**62, 2**62)], np.int64).T
+    first_not_before = np.searchsorted(stops, found.starts, side="right")
+    return found.stops > starts[first_not_before]
 
 
-def completions(chunk: Chunk, tokenizer: Tokenizer, bos: int | None, eos: int) -> list[Record]:
+def _require_pair(chunk: Chunk, line: int, record: dict[str, Any], reading: Reading) -> None:
+    """Refuse a completion record that is a chat, or that has a key which Tiercel cannot honour."""
+    is_chat = isinstance(record.get("prompt"), list) or record.keys() & {"messages", "conversations", "instruction"}
+    if is_chat and not all(isinstance(record.get(key), str) for key in ("prompt", "completion")):
+        raise chunk.fault(line, "this record is a chat; give its source `kind: chat`")
+    try:
+        require_supported(record, reading.ignore_keys or ())
+    except BadRecord as error:
+        raise chunk.fault(line, str(error)) from None
+
+
+def completions(chunk: Chunk, tokenizer: Tokenizer, bos: int | None, eos: int, reading: Reading) -> list[Record]:
     """Tokenize prompt and completion records. The loss mask keeps the completion and the EOS after it."""
     read = list(chunk.objects("the keys 'prompt' and 'completion'"))
+    if reading.edition > 2:
+        for line, record in read:
+            _require_pair(chunk, line, record, reading)
     pairs = [[chunk.text_in(record, key, line) for key in ("prompt", "completion")] for line, record in read]
-    lines = [line for line, _ in read]
     located = tokenizer.locate([prompt + completion for prompt, completion in pairs])
     records = []
-    for line, (prompt, _), found in zip(lines, pairs, located, strict=True):
-        needs_bos = bos is not None and found.ids[:1].tolist() != [bos]
-        opening = np.array([bos] if needs_bos else [], int)
-        loss_mask = np.concatenate([np.zeros(len(opening), bool), found.stops > len(prompt), [True]])
+    for (line, _), (prompt, _), found in zip(read, pairs, located, strict=True):
         if not len(found.ids):
             raise chunk.fault(line, "the prompt and the completion are both empty; remove the record")
-        records.append(_marked(np.concatenate([opening, found.ids, [eos]]), loss_mask))
+        ids, loss_mask = found.ids, found.stops > len(prompt)
+        if bos is not None and ids[0] != bos:
+            ids, loss_mask = np.insert(ids, 0, bos), np.insert(loss_mask, 0, False)
+        spelt = np.flatnonzero(loss_mask & (ids == eos)).tolist() if reading.edition > 2 else []
+        if spelt and not tokenizer.decode(ids[spelt[-1] + 1 :].tolist()).strip():  # it ends with EOS already
+            ids, loss_mask = ids[: spelt[-1]], loss_mask[: spelt[-1]]
+        records.append(_marked(np.append(ids, eos), np.append(loss_mask, True)))
     return records
 
 
-def _chat(chunk: Chunk, line: int, record: dict[str, Any]) -> Chat:
-    """Check a chat record, and give its messages and tools."""
-    messages = record.get("messages")
-    shape = "write each as {'role': ..., 'content': ...}"
-    if not isinstance(messages, list):
-        keys = ", ".join(map(repr, record))[:200]
-        raise chunk.fault(line, f"expected a list under 'messages', and the keys are {keys}; {shape} in that list")
-    for number, message in enumerate(messages, 1):
-        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-            raise chunk.fault(line, f"message {number} has no role; {shape}")
-        if message.get("content") is not None or not message.get("tool_calls"):
-            chunk.text_in(message, "content", line)
-    roles = dict.fromkeys(message["role"] for message in messages)
-    if "assistant" not in roles:
-        found = f", only {', '.join(map(repr, roles))[:200]}" if roles else ""
-        raise chunk.fault(line, f"no message has the role 'assistant'{found}; rename the role, or remove the record")
-    tools = record.get("tools")
-    if not (tools is None or (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))):
-        raise chunk.fault(line, "'tools' is not a list of objects; write it as one, without quotes, or remove it")
-    return {"messages": messages, "tools": tools}
+def read_chats(chunk: Chunk, template: ChatTemplate, reading: Reading) -> dict[int, dict[str, Any]]:
+    """Parse and check a chunk's chat records, and give them by their lines."""
+    for line, text in enumerate(chunk.texts, chunk.first_line or 1):
+        if _MARKS.search(text):
+            raise chunk.fault(line, "the chat has one of the noncharacters U+FDD0 and U+FDD1; remove it")
+    reader = ChatReader(template.source + (template.tool_source or ""), reading.ignore_keys or ())
+    found = {}
+    for line, record in chunk.objects("the key 'messages'"):
+        if reading.edition < 3:  # it was checked when the run began
+            found[line] = {"messages": record.get("messages"), "variables": {"tools": record.get("tools")}}
+            continue
+        try:
+            found[line] = reader.read(record)
+        except BadRecord as error:
+            raise chunk.fault(line, str(error)) from None
+    return found
 
 
-def chats(chunk: Chunk, tokenizer: Tokenizer, template: ChatTemplate) -> list[Record]:
-    """Render and tokenize chat records. The loss mask keeps the assistant's turns.
+def chats(chunk: Chunk, tokenizer: Tokenizer, template: ChatTemplate, eos: int, reading: Reading) -> list[Record]:
+    """Render and tokenize chat records. The loss mask keeps what the assistant must write.
 
-    The template alone adds special tokens, as in transformers.
+    The template alone adds special tokens, as in transformers. Only if no token ends the last turn is EOS added.
     """
-    read = list(chunk.objects("the key 'messages'"))
-    lines = [line for line, _ in read]
+    read = read_chats(chunk, template, reading)
     try:
-        rendered = template.render([_chat(chunk, line, record) for line, record in read])
+        rendered = template.render(list(read.values()), reading.edition)
     except TemplateFailed as error:
-        raise chunk.fault(lines[error.chat], str(error)) from None
-    texts = []
-    for line, (text, _) in zip(lines, rendered, strict=True):
-        texts.append(chunk.text_in({"messages": text}, "messages", line))  # which refuses lone surrogates
+        raise chunk.fault(list(read)[error.chat], str(error)) from None
+    texts = [
+        chunk.text_in({"messages": text}, "messages", line)  # which refuses lone surrogates
+        for line, sequences in zip(read, rendered, strict=True)
+        for text, _, _ in sequences
+    ]
+    located = iter(tokenizer.locate(texts, is_chat=True))
     records = []
-    for line, (_, turns), found in zip(lines, rendered, tokenizer.locate(texts, is_chat=True), strict=True):
-        records.append(_marked(found.ids, _within(found, turns)))
-        if not (records[-1] >= 0).any():
-            raise chunk.fault(line, "the chat template shows none of the assistant's words; fix one of the two")
+    for line, sequences in zip(read, rendered, strict=True):
+        pieces = []
+        for (_, spans, needs_eos), found in zip(sequences, located, strict=False):
+            ids, loss_mask = found.ids, _within(found, spans)
+            if needs_eos and ids[-1:].tolist() != [eos]:
+                ids, loss_mask = np.append(ids, eos), np.append(loss_mask, True)
+            pieces += [_marked(ids, loss_mask), _BREAK]
+            if not loss_mask.any():
+                raise chunk.fault(line, "the chat template shows none of the assistant's words; fix one of the two")
+        records.append(pieces[0] if len(sequences) == 1 else np.concatenate(pieces[:-1]))
     return records

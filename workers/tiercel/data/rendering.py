@@ -1,7 +1,7 @@
 """The process in which chat templates run.
 
 A template is untrusted code: Jinja's sandbox keeps it from files and objects, and the kernel limits its time and
-memory. Only the standard library and Jinja may be imported here.
+memory. Nothing that needs more than the standard library and Jinja may be imported here.
 
 Each line of input is a request, and each chat in it gets one line of output.
 """
@@ -11,25 +11,38 @@ import re
 import resource
 import signal
 import sys
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_SECONDS = 5  # of CPU time, for one chat
-MAX_BYTES = 2**30  # of the process's address space
-MAX_CHARACTERS = 2**22  # of one rendered chat
-_OPENS, _CLOSES, _PLACEHOLDER = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode keeps these out of texts, for uses like this
-_TODAY = datetime(2025, 1, 1)  # a job's tokens must not depend on the day
+from tiercel.data.chat_parts import Message
+from tiercel.data.turns import (
+    CLOSES,
+    OPENS,
+    ChatMasker,
+    Refusal,
+    Sequence,
+    TurnEnd,
+    marked_spans,
+    probe_turn_end,
+    without_marks,
+)
+from tiercel.migrations import chats_edition_2
 
-Message = dict[str, Any]
-Span = tuple[int, int]
+MAX_SECONDS = 5  # of CPU time, for one rendering
+MAX_BYTES = 2**30  # of the process's address space
+MAX_CHARACTERS = 2**22  # of one rendering
+_TODAY = datetime(2025, 1, 1)  # a job's tokens must not depend on the day
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_TAG = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|<[|/]?[A-Za-z_][\w.-]{0,40}\|?>|\[/?[A-Z_]{3,40}\]")  # noqa: RUF001
 
 
 class _Generation(Extension):
@@ -40,10 +53,18 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return [nodes.Output([nodes.TemplateData(_OPENS)]), *body, nodes.Output([nodes.TemplateData(_CLOSES)])]
+        return [nodes.Output([nodes.TemplateData(OPENS)]), *body, nodes.Output([nodes.TemplateData(CLOSES)])]
 
 
-def _refuse(message: str) -> NoReturn:
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Read `message.role` without the AttributeError by which Jinja learns that it is a key."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
@@ -54,86 +75,160 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> Template:
     """Compile a template with the filters and globals that transformers provides, except the random ones."""
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+    jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     jinja.filters["tojson"] = _to_json
-    jinja.globals.update(raise_exception=_refuse, strftime_now=_TODAY.strftime)
+    jinja.globals.update(raise_exception=_raise_exception, strftime_now=_TODAY.strftime)
     del jinja.filters["random"], jinja.globals["lipsum"]
-    return jinja.from_string(source)
+    template = jinja.from_string(source)
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow for Jinja's ChainMap
+    return template
 
 
-def _render(source: str, variables: dict[str, Any]) -> str:
-    pieces, size = [], 0
-    for piece in _compiled(source).generate(variables):
-        pieces.append(piece)
-        size += len(piece)
-        if size > MAX_CHARACTERS:
-            _refuse(f"it writes more than {MAX_CHARACTERS:,} characters")
-    return "".join(pieces)
+@lru_cache(maxsize=8)
+def _any_of(spellings: tuple[str, ...]) -> re.Pattern[str]:
+    """Match the longest of these spellings. With none, match nothing."""
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
-def _generation_spans(text: str) -> Iterator[Span]:
-    """Yield the spans that `{% generation %}` has marked, as positions in the text without its marks."""
-    for before, found in enumerate(re.finditer(f"{_OPENS}(.*?){_CLOSES}", text, re.DOTALL)):
-        yield found.start() - 2 * before, found.end() - 2 * before - 2
+class _Form(NamedTuple):
+    """How messages are handed to a template. Most take them as transformers documents them, which is the default."""
+
+    content_always: bool = False  # an empty one beside tool calls
+    arguments_as_json: bool = False
+    content_as_parts: bool = False
+
+    def of(self, message: Message) -> Message:
+        if self.content_always:
+            message = {"content": "", **message}
+        if self.content_as_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self.arguments_as_json and "tool_calls" in message:
+            calls = [
+                call | {"function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}}
+                for call in message["tool_calls"]
+            ]
+            message = message | {"tool_calls": calls}
+        return message
 
 
-def _without_marks(text: str) -> str:
-    return text.replace(_OPENS, "").replace(_CLOSES, "")
+_AS_DOCUMENTED = _Form()
+_TEXT_FORMS = (_AS_DOCUMENTED, _Form(content_always=True), _Form(content_always=True, arguments_as_json=True))
+_PARTS_FORMS = tuple(form._replace(content_as_parts=True) for form in _TEXT_FORMS[1:])
 
 
-def _closing(render: Callable[[list[Message]], str], special: str) -> str:
-    """Give what follows the assistant's words, up to and including the first special token."""
-    probe = render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PLACEHOLDER}])
-    _, _, after = _without_marks(probe).partition(_PLACEHOLDER)
-    found = re.search(special, after)
-    return after[: found.end()] if found else after
+@dataclass(slots=True)
+class _Renderer:
+    """A template with its variables, as a function of the messages."""
+
+    source: str
+    variables: dict[str, Any]
+    form: _Form = _AS_DOCUMENTED
+
+    def __call__(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # whose signal ends the process
+        if self.form is not _AS_DOCUMENTED:
+            messages = list(map(self.form.of, messages))
+        template = _compiled(self.source)
+        context = {**template.globals, **self.variables}
+        context["messages"], context["add_generation_prompt"] = messages, add_generation_prompt
+        pieces, size = [], 0
+        for piece in template.root_render_func(template.new_context(context, shared=True)):
+            pieces.append(piece)
+            size += len(piece)
+            if size > MAX_CHARACTERS:
+                _raise_exception(f"it writes more than {MAX_CHARACTERS:,} characters")
+        return "".join(pieces)
 
 
-def _common_prefix_length(text: str, other: str) -> int:
-    return bisect_left(range(1, len(other) + 1), True, key=lambda length: not text.startswith(other[:length]))
+class _Request:
+    """One template, and what may be asked of it for a chat. The methods' names are the values of `wanted`."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self._sources = {False: request["source"], True: request["tool_source"] or request["source"]}
+        self._variables = {"tools": None, "documents": None, **request["variables"]}
+        self._special = _any_of(tuple(request["special"]))
+        self._probes: dict[str, tuple[TurnEnd, tuple[_Form, ...]]] = {}
+
+    def _renderer(self, chat: dict[str, Any]) -> _Renderer:
+        own = chat.get("variables")
+        if not own:
+            return _Renderer(self._sources[False], self._variables)
+        return _Renderer(self._sources["tools" in own], self._variables | own)
+
+    def _probe(self, source: str) -> tuple[TurnEnd, tuple[_Form, ...]]:
+        """Learn how a template ends a turn, and whether it reads a message's content as text or as parts."""
+        if source not in self._probes:
+            self._probes[source] = TurnEnd(), _TEXT_FORMS  # it may refuse the made-up chat, and take the real ones
+            for forms in (_TEXT_FORMS, _PARTS_FORMS):
+                with suppress(Exception):
+                    end = probe_turn_end(_Renderer(source, self._variables, forms[0]), self._special)
+                    self._probes[source] = end, forms
+                    break
+        return self._probes[source]
+
+    def closing(self, _chat: dict[str, Any]) -> str:
+        end, _ = self._probe(self._sources[False])
+        return end.closing
+
+    def prompt(self, chat: dict[str, Any]) -> str:
+        render = self._renderer(chat)
+        _, forms = self._probe(render.source)
+        render.form = forms[0]
+        return without_marks(render(chat["messages"], True))
+
+    def markers(self, chat: dict[str, Any]) -> list[str]:
+        """List the tags that the template writes around a chat's messages, and that are not added tokens."""
+        (text, *_), *_ = self.sequences(chat)
+        own = json.dumps(chat, ensure_ascii=False)
+        tags = dict.fromkeys(_TAG.findall(self._special.sub(" ", text)))
+        return [tag for tag in tags if tag not in own or tag in ("<think>", "</think>")]
+
+    def sequences(self, chat: dict[str, Any]) -> list[Sequence]:
+        """Mask a chat, in the first form of which the template shows every part."""
+        errors = []
+        render = self._renderer(chat)
+        end, forms = self._probe(render.source)
+        for form in forms:
+            render.form = form
+            try:
+                return self._sequences(chat, render, end)
+            except MemoryError:
+                raise
+            except Exception as error:  # a template can raise any
+                errors.append(error)
+        raise next((error for error in errors if isinstance(error, Refusal)), errors[0])
+
+    def _sequences(self, chat: dict[str, Any], render: _Renderer, end: TurnEnd) -> list[Sequence]:
+        messages = [_without_end_token(message, end, render.variables) for message in chat["messages"]]
+        found = ChatMasker(render, messages, self._special, end).sequences(chat["trained"], render.variables["tools"])
+        for literal in _python_literals(messages):
+            if any(literal in text[start:stop] for text, spans, _ in found for start, stop in spans):
+                raise Refusal(f"the chat template writes {literal:.60} as Python does; give it the filter `tojson`")
+        return found
+
+    def edition_2(self, chat: dict[str, Any]) -> list[Sequence]:
+        render = _Renderer(self._sources[False], self._variables | chat["variables"])
+        text = render(chat["messages"])
+        spans = marked_spans(text) or list(chats_edition_2.turns(render, chat["messages"], text, self._special))
+        return [Sequence(without_marks(text), spans, needs_eos=False)]
 
 
-def _turns(render: Callable[[list[Message]], str], messages: list[Message], text: str, special: str) -> Iterator[Span]:
-    """Yield the span of each assistant turn, found as the text that changes when that message is replaced.
-
-    Unlike rendering each prefix of the chat, this also works where a template rewrites the earlier turns.
-    """
-    ending = re.compile(rf"\s*(?:{special})")
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        replaced = [*messages[:index], {"role": "assistant", "content": _PLACEHOLDER}, *messages[index + 1 :]]
-        head, is_shown, tail = render(replaced).partition(_PLACEHOLDER)
-        if is_shown:
-            start = _common_prefix_length(text, head)
-            stop = len(text) - _common_prefix_length(text[start:][::-1], tail[::-1])
-            if end := ending.match(text, stop):
-                stop = end.end()
-            else:
-                closing = _closing(render, special)
-                if text.startswith(closing, stop):
-                    stop += len(closing)
-            yield start, stop
+def _without_end_token(message: Message, end: TurnEnd, variables: dict[str, Any]) -> Message:
+    """Take an end token off an answer that spells it out, as the template writes one."""
+    if message["role"] == "assistant":
+        content = message.get("content", "").rstrip()
+        for token in (end.end_token, variables.get("eos_token")):
+            if token and content.endswith(token):
+                return message | {"content": content.removesuffix(token)}
+    return message
 
 
-def _answer(request: dict[str, Any], chat: dict[str, Any]) -> Any:
-    # "(?!)" matches nothing.
-    special = "|".join(map(re.escape, sorted(request["special"], key=len, reverse=True))) or "(?!)"
-    variables = {"tools": chat.get("tools"), "documents": None, **request["variables"]}
-
-    def render(messages: list[Message], *, add_generation_prompt: bool = False) -> str:
-        return _render(
-            request["source"], variables | {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        )
-
-    if request["wanted"] == "closing":
-        return _closing(render, special)
-    if request["wanted"] == "prompt":
-        return _without_marks(render(chat["messages"], add_generation_prompt=True))
-    if re.search(f"[{_OPENS}-{_PLACEHOLDER}]", json.dumps(chat, ensure_ascii=False)):
-        _refuse("the chat has one of the noncharacters U+FDD0 to U+FDD2")
-    text = render(chat["messages"])
-    return _without_marks(text), list(_generation_spans(text)) or list(_turns(render, chat["messages"], text, special))
+def _python_literals(messages: list[Message]) -> Iterator[str]:
+    """Yield what a template would write if it took each call's arguments for a string of JSON."""
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            if call["function"]["arguments"]:
+                yield repr(call["function"]["arguments"])
 
 
 def _serve() -> None:
@@ -141,10 +236,12 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for request in map(json.loads, sys.stdin):
+        answer = getattr(_Request(request), request["wanted"])
         for chat in request["chats"]:
-            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # whose signal ends the process
             try:
-                reply = {"answer": _answer(request, chat)}
+                reply = {"answer": answer(chat)}
+            except Refusal as error:
+                reply = {"refusal": str(error)}
             except MemoryError:
                 reply = {"error": f"it takes more than {MAX_BYTES // 2**30} GiB"}
             except Exception as error:  # a template can raise any
@@ -152,8 +249,9 @@ def _serve() -> None:
                 where = f"its line {line}: " if line else ""
                 reply = {"error": f"{where}{str(error)[:300]}"}
             signal.setitimer(signal.ITIMER_PROF, 0)
-            print(json.dumps(reply), flush=True)
-            if "error" in reply:
+            sys.stdout.write(json.dumps(reply) + "\n")
+            sys.stdout.flush()
+            if "answer" not in reply:
                 break
 
 

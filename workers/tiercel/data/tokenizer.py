@@ -29,6 +29,13 @@ _KEPT_SETTINGS = re.compile(
 )
 
 
+Sibling = Callable[[str], Place | None]  # finds a file beside a tokenizer.json by its name
+
+
+def _no_sibling(_name: str) -> None:
+    return None
+
+
 class Located(NamedTuple):
     """A text's tokens, with the characters that each comes from."""
 
@@ -45,6 +52,9 @@ class Tokenizer:
     end_of_document: int | None = BYTE_END_OF_DOCUMENT
     fingerprint = "bytes"
     reads_special_tokens = False  # where a text spells them out
+
+    def __init__(self) -> None:
+        self._sibling: Sibling = _no_sibling
 
     def encode(self, texts: Sequence[str]) -> tuple[NDArray[Any], list[int]]:
         """Tokenize texts without adding special tokens. Give all the tokens end to end, and each text's count."""
@@ -118,6 +128,26 @@ class Tokenizer:
         """Give this tokenizer, set to read a spelt-out special token as ordinary text."""
         return self
 
+    def with_tokens(self, spellings: Sequence[str]) -> "Tokenizer":
+        """Give a tokenizer that also has these added tokens.
+
+        They are special, but for pairs such as `<think>` and `</think>`, which decoding must leave in for parsers.
+        """
+        from tokenizers import AddedToken
+
+        new = [spelling for spelling in spellings if spelling not in self.added_tokens().values()]
+        if not new:
+            return self
+        closings = {spelling for spelling in spellings if "/" in spelling and spelling.replace("/", "") in spellings}
+        pairs = closings | {closing.replace("/", "") for closing in closings}
+        built = self.build()
+        built.add_tokens([AddedToken(spelling, special=spelling not in pairs, normalized=False) for spelling in new])
+        return JsonTokenizer(built.to_str(), self._sibling)
+
+    def canonical(self) -> str:
+        """Give the tokenizer.json that the installed library would write."""
+        return self.build().to_str()
+
     def build(self) -> Any:
         """Build a new `tokenizers.Tokenizer` with the same ids.
 
@@ -143,14 +173,19 @@ class JsonTokenizer(Tokenizer):
 
     reads_special_tokens = True
 
-    def __init__(self, file: Place, sibling: Callable[[str], Place | None] = lambda _: None) -> None:
+    @classmethod
+    def read(cls, file: Place, sibling: Sibling = _no_sibling) -> Self:
+        """Read a tokenizer.json."""
         if file.suffix.lower() in (".model", ".spm", ".tiktoken"):
             raise InputError(
                 f"{file} is a SentencePiece or tiktoken model, and Tiercel reads a tokenizer.json; name the one of the "
                 "same model, which transformers writes with AutoTokenizer.from_pretrained(...).save_pretrained(...)"
             )
-        self.definition = read_text(file)
-        self._sibling = sibling  # finds a file beside the tokenizer.json by its name
+        return cls(read_text(file), sibling, str(file))
+
+    def __init__(self, definition: str, sibling: Sibling, file: str = "the tokenizer") -> None:
+        self.definition = definition
+        self._sibling = sibling
         try:
             self.vocabulary = max(self._inner.get_vocab().values()) + 1
             canonical = json.dumps(json.loads(self.definition), sort_keys=True)
@@ -282,11 +317,15 @@ def settings_beside(folder: Place) -> dict[str, Any]:
     return _settings_among(lambda name: folder / name)
 
 
-def _settings_among(file: Callable[[str], Place | None]) -> dict[str, Any]:
+def _settings_among(file: Sibling) -> dict[str, Any]:
     found = _settings_in(file("special_tokens_map.json")) | _settings_in(file("tokenizer_config.json"))
     template = file("chat_template.jinja")
     if template and template.exists():
         found["chat_template"] = read_text(template)
+        for_tools = file("additional_chat_templates/tool_use.jinja")
+        if for_tools and for_tools.exists():
+            named = {"default": found["chat_template"], "tool_use": read_text(for_tools)}
+            found["chat_template"] = [{"name": name, "template": text} for name, text in named.items()]
     return {key: _spelling(value) for key, value in found.items() if value and _KEPT_SETTINGS.fullmatch(key)}
 
 
@@ -341,6 +380,6 @@ def load_tokenizer(name: str) -> Tokenizer:
     if name == "bytes":
         return Tokenizer()
     if is_hub_name(name) and (file := _from_hub(name, "tokenizer.json")):
-        return JsonTokenizer(file, partial(_from_hub, name))
+        return JsonTokenizer.read(file, partial(_from_hub, name))
     path = tokenizer_file(name)
-    return JsonTokenizer(path, lambda sibling: path.parent / sibling)
+    return JsonTokenizer.read(path, lambda sibling: path.parent / sibling)

@@ -9,6 +9,7 @@ from tiercel.data.cache import Progress, Tokenizing, cache_folder
 from tiercel.data.corpus import DataSchedule
 from tiercel.data.fingerprints import has_same_tokens
 from tiercel.data.held_out import cached_index
+from tiercel.data.mixing import with_counted_epochs
 from tiercel.data.preparation import (
     CHANGED,
     find_tokenizer,
@@ -158,6 +159,7 @@ class Continuation(NamedTuple):
     stored: Manifest
     step: int
     tokenizer: Tokenizer | None
+    wanted: JobSpec  # without the history
 
 
 def continuation(spec: JobSpec, folder: RunFolder, origin: Origin | None, *, amend: bool) -> Continuation | None:
@@ -172,14 +174,14 @@ def continuation(spec: JobSpec, folder: RunFolder, origin: Origin | None, *, ame
     spec = spec.resolve(gpus_available=False, previous=stored.spec)
     if origin and earlier is not folder:
         step = earlier.checkpoint(origin.step).step
-        return Continuation(join(stored.spec, spec, step), stored, step, tokenizer)
+        return Continuation(join(stored.spec, spec, step), stored, step, tokenizer, spec)
     if origin and (not stored.origin or stored.origin.step != origin.step):
         raise InputError(f"--from: {folder} holds another run; use a new run folder")
     step = resumed_step(folder)
     if amend:
-        return Continuation(resumed(stored.spec, spec, step, amend=True), stored, step, tokenizer)
+        return Continuation(resumed(stored.spec, spec, step, amend=True), stored, step, tokenizer, spec)
     stored = _with_moved_sources(stored, spec, step)
-    return Continuation(resumed(stored.spec, spec, step), stored, step, tokenizer)
+    return Continuation(resumed(stored.spec, spec, step), stored, step, tokenizer, spec)
 
 
 def _with_moved_sources(stored: Manifest, wanted: JobSpec, step: int) -> Manifest:
@@ -199,14 +201,14 @@ def gather_inputs(
     """
     continued = continuation(spec, folder, origin, amend=amend)  # before hours of tokenizing
     if continued:
-        spec, stored, step, tokenizer = continued
+        spec, stored, step, tokenizer, wanted = continued
         settings = with_templates(spec, stored.settings)
         past = past_sources(spec, stored, step)
     else:
         require_models_tokenizer(spec)
         stored, step = None, 0
         tokenizer = find_tokenizer(spec)
-        spec = with_tokenizer(spec, tokenizer)
+        spec = wanted = with_tokenizer(spec, tokenizer)
         settings = initial_settings(spec, tokenizer)
         past = {}
     _check_tasks(spec, tokenizer, step)
@@ -214,6 +216,10 @@ def gather_inputs(
     data = prepare_data(spec, tokenizer, progress, tokenizing, settings=settings, past=past)
     if stored:
         data = _match_known_sources(spec, data, stored)
+    if spec.train.max_epochs:
+        wanted = with_counted_epochs(wanted, DataSchedule(spec, data).sizes, spec)
+        if wanted.train.counted_samples != spec.train.counted_samples:
+            spec = join(stored.spec, wanted, step) if stored else wanted
     DataSchedule(spec, data).check()
 
     known = stored.held_out if stored else ()

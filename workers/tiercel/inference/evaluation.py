@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from tiercel.data.cache import Progress, cached_tokens
 from tiercel.data.encoding import Encoding
 from tiercel.data.held_out import HeldOutSamples, val_loss_phase
-from tiercel.data.packing import HoldOut, packed
+from tiercel.data.packing import PackingRules, packed
 from tiercel.data.streams import PackedStream, Sample, Stream, TokenStream
 from tiercel.data.tasks import read_task
 from tiercel.data.token_files import TokenFile
@@ -80,7 +80,7 @@ def _open(described: ModelInfo, source: str, reading: Reading, progress: Progres
     prepared = cached_tokens(source, files, encoding, progress)
     if reading.kind == "text":
         return TokenStream(prepared.opened, described.model.vocabulary), 0
-    packing = packed(source, prepared, described.seq_length, HoldOut())
+    packing = packed(source, prepared, described.seq_length, PackingRules(truncates=reading.truncates))
     if not packing.samples:
         raise InputError(
             f"every record of {source} has more than {described.seq_length} + 1 tokens; raise --seq-length"

@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from tiercel.data.chat import Chat
+from tiercel.data.chat_records import Chat
 from tiercel.inference.model_info import ModelInfo
 from tiercel.model.blocks.base import State
 from tiercel.model.griffin import Griffin

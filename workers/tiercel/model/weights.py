@@ -16,7 +16,7 @@ from tiercel.errors import InputError, is_transient
 from tiercel.kinds.block import BlockKind
 from tiercel.model.griffin import Griffin
 from tiercel.model.parameters import placements
-from tiercel.resolving.modelling_config import tiercel_name
+from tiercel.resolving.modelling_config import modelling_file_name, tiercel_name
 from tiercel.resolving.pretrained import TensorNames, read_pretrained, weight_files
 from tiercel.resolving.qwen3_5_tensors import Qwen35Tensors, text_model_name
 from tiercel.resolving.tensor_parts import Fold, StoredAs, renamed
@@ -31,6 +31,9 @@ _BUFFER_TYPES = {"BOOL": "bool", "U8": "uint8", "C64": "complex64", **{f"I{n}": 
 _LONGEST_HEADER = 10**8  # bytes, as the format has it
 _BYTES_AT_ONCE = 2**26
 _PARALLEL_READS = 4
+_BY_TOKEN = ("embedding.weight", "head.weight")  # the tensors that have a row for each token
+_ROWS_AT_ONCE = 4096
+_NEW_ROW_VARIANCE = 1e-9  # as a share of the old rows', which is transformers' value
 
 # Applied in order to a Tiercel parameter's name.
 _RENAMES = {
@@ -77,7 +80,8 @@ def tensor_map(names: TensorNames, model: ModelSpec, moe: MoESpec | None, *, fus
         return TensorMap(form.stored_as, form.fillers())
     if names == "recurrent_gemma":
         return TensorMap(partial(_as_recurrent_gemma, model), {})
-    return TensorMap(lambda name, shape: StoredAs(renamed(name, shape)), {})
+    rename = modelling_file_name if names == "modelling-file" else str
+    return TensorMap(lambda name, shape: StoredAs(renamed(rename(name), shape)), {})
 
 
 class _Stored(NamedTuple):
@@ -156,6 +160,26 @@ def _read_shard(
     return shard if form.fold == Fold() else (shard.float() - form.fold.shift) / form.fold.scale
 
 
+def _new_rows(stored: Mapping[str, _Stored], placement: Placement, form: StoredAs) -> torch.Tensor:
+    """Draw this rank's rows for new tokens around the old rows' mean, as transformers' `resize_token_embeddings` does.
+
+    Every rank draws them all, so they are the same on any layout.
+    """
+    (part,) = form.parts
+    old, width = len(part.rows), placement.whole_shape[1]
+    sums = torch.zeros(2, width, dtype=torch.float64, device="cpu")
+    for first in range(0, old, _ROWS_AT_ONCE):
+        block = stored[part.stored_name].elements(first * width, (min(_ROWS_AT_ONCE, old - first), width))
+        values = ((block.double() - form.fold.shift) / form.fold.scale).numpy()  # numpy sums alike on any threads
+        sums += torch.stack([torch.from_numpy(each.sum(0)) for each in (values, values**2)])
+    mean, mean_square = sums / old
+    deviation = (_NEW_ROW_VARIANCE * (mean_square - mean**2).clamp(min=0)).sqrt()
+    generator = torch.Generator().manual_seed(_BY_TOKEN.index(placement.name))
+    noise = torch.randn(placement.whole_shape[0] - old, width, dtype=torch.float64, generator=generator, device="cpu")
+    first = placement.offset[0] - old
+    return (mean + deviation * noise)[max(0, first) : first + placement.rows].float()
+
+
 @torch.no_grad()
 def read_weights(folder: Place, griffin: Griffin) -> None:
     """Fill this rank's shard of a model from a folder of pretrained weights, on any parallel layout."""
@@ -166,8 +190,19 @@ def read_weights(folder: Place, griffin: Griffin) -> None:
     stored = _stored_tensors(folder, found.weights)
     fuses_experts = any(name.endswith(".experts.gate_up_proj") for name in stored)
     stored_as, fillers = tensor_map(found.weights, found.model, found.moe, fuses_experts=fuses_experts)
-    wanted = [(tensor, at, stored_as(at.name, at.whole_shape)) for tensor, at in placements(griffin, groups)]
-    shards = in_order(lambda each: _read_shard(folder, stored, *each), wanted, _PARALLEL_READS)
+    rows = found.model.vocabulary
+
+    def form_of(at: Placement) -> StoredAs:
+        return stored_as(at.name, (rows, *at.whole_shape[1:]) if at.name in _BY_TOKEN else at.whole_shape)
+
+    def read(tensor: torch.Tensor, at: Placement, form: StoredAs) -> torch.Tensor:
+        shard = _read_shard(folder, stored, tensor, at, form)
+        if at.name in _BY_TOKEN and len(shard) < at.rows:
+            return torch.cat([shard.float(), _new_rows(stored, at, form)])
+        return shard
+
+    wanted = [(tensor, at, form_of(at)) for tensor, at in placements(griffin, groups)]
+    shards = in_order(lambda each: read(*each), wanted, _PARALLEL_READS)
     for (tensor, _, _), shard in zip(wanted, shards, strict=True):
         parameter = torch.atleast_1d(tensor)
         parameter[len(shard) :] = 0

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
-from tiercel.data.mixing import Mix, SizedSource, mixes
-from tiercel.plan.sizes import SourceSize
+from tiercel.data.mixing import Mix, mixes
+from tiercel.plan.sizes import SourceSize, sized_sources
 from tiercel.spec.data import Skips
 from tiercel.spec.listed import SourceKey, key_of
 from tiercel.spec.phase_schedule import Phase, PhaseSchedule
@@ -44,12 +45,7 @@ class PhasePlan:
 
 def planned_mixes(phase_schedule: PhaseSchedule, sizes: Mapping[SourceKey, SourceSize]) -> list[Mix]:
     """Build each phase's data mix from the sources' known or estimated sizes."""
-
-    def sized_sources(phase: Phase) -> list[SizedSource]:
-        data, length = phase.spec.data, phase.spec.batch.seq_length
-        return [sizes[key_of(source, data)].at(length) for source in data.sources]
-
-    return mixes(phase_schedule.phases, sized_sources, phase_schedule.held_out_fraction)
+    return mixes(phase_schedule.phases, partial(sized_sources, sizes), phase_schedule.held_out_fraction)
 
 
 def _packing_efficiency(size: SourceSize, seq_length: int) -> tuple[float, float, int]:

@@ -21,7 +21,7 @@ from tiercel.plan.hardware import GPUS
 from tiercel.plan.layouts import Layout, LayoutSearch, Overrides, as_arguments, try_overrides
 from tiercel.plan.memory import USABLE_SHARE, Memory, worker_memory
 from tiercel.plan.phases import PhasePlan, lr_jump_warnings, plan_steps, planned_mixes, warmup_end
-from tiercel.plan.sizes import PlanData, SourceSize, look_up_data
+from tiercel.plan.sizes import PlanData, SourceSize, look_up_data, with_estimated_epochs
 from tiercel.ray_cluster.capacity import Capacity, Demand
 from tiercel.resolving.targets import Engine, engines
 from tiercel.spec.costs import count_parameters, flops_per_token, layer_weights
@@ -150,7 +150,9 @@ def make_plan(
     if not memory_per_worker and options.gpu:
         memory_per_worker = int(GPUS[options.gpu].memory_gib * 2**30)
     has_engine = (lambda: True) if memory_per_worker else engine_is_installed  # named GPUs are another machine's
-    tokenizer, by_key, notes = data or look_up_data(spec, step=step)
+    data = data or look_up_data(spec, step=step)
+    tokenizer, by_key, notes = data
+    spec = with_estimated_epochs(spec, data)
     has_gpus = bool(memory_per_worker or (capacity and capacity.has_gpus))
     may_get_gpus = spec.workers.accelerator == "auto" and not has_gpus and capacity and capacity.has_gpus is None
     spec = with_tokenizer(spec, tokenizer).resolve(gpus_available=has_gpus, has_engine=has_engine)
@@ -340,7 +342,7 @@ def _too_long(listed: list[Listed], sizes: list[SourceSize]) -> Iterator[str]:
     for each, size in zip(listed, sizes, strict=True):
         for length, packing in (size.packings or {}).items():
             if packing.too_long:
-                yield too_long_note(each.source.path, length, packing, is_estimate=size.is_estimate)
+                yield too_long_note(each, length, packing, is_estimate=size.is_estimate)
 
 
 def _warnings(spec: JobSpec, sources: list[SourcePlan], phases: list[PhasePlan], fit: Fit, step: int) -> Iterator[str]:

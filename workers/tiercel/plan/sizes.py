@@ -1,6 +1,6 @@
 """Counts each source's tokens from its token files, or estimates them from a sample of its text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tiercel.data.cache import count_cached
 from tiercel.data.encoding import Encoding, Framer
-from tiercel.data.mixing import SizedSource
-from tiercel.data.packing import HoldOut, RecordPacker, find_packing
+from tiercel.data.mixing import SizedSource, with_counted_epochs
+from tiercel.data.packing import PackingRules, RecordPacker, find_packing
 from tiercel.data.preparation import (
     find_tokenizer,
     packed_lengths,
@@ -20,14 +20,18 @@ from tiercel.data.preparation import (
     with_tokenizer,
 )
 from tiercel.data.readers import read_chunks
+from tiercel.data.record_notes import record_notes
+from tiercel.data.records import sequences_of
 from tiercel.data.settings import Settings, encoding_of, with_templates
 from tiercel.data.token_files import TokenFile
 from tiercel.data.tokenizer import Tokenizer
 from tiercel.errors import InputError, Problem, SpecError
 from tiercel.resolving.sources import Lister, Listing, Missing, is_tokenized, list_source
 from tiercel.runs.manifest import Manifest, Packing, by_source
+from tiercel.spec.history import join
 from tiercel.spec.job import JobSpec
-from tiercel.spec.listed import Listed, SourceKey, listed_sources
+from tiercel.spec.listed import Listed, SourceKey, key_of, listed_sources
+from tiercel.spec.phase_schedule import Phase
 from tiercel.storage import File
 
 # What an estimate tokenizes, for all sources together.
@@ -55,7 +59,7 @@ class PlanData(NamedTuple):
 
     tokenizer: Tokenizer | None
     sizes: dict[SourceKey, SourceSize]
-    notes: list[str]  # warnings about files that are left out
+    notes: list[str]  # warnings about files and keys that are left out, and markers that are no tokens
 
 
 def look_up_data(
@@ -85,7 +89,31 @@ def look_up_data(
     lister = cache(list_source)
     found = _source_sizes(spec, new, tokenizer, settings, lister)
     sizes |= {each.key: size for each, size in zip(new, found, strict=True)}
-    return PlanData(tokenizer, sizes, source_warnings(spec, step, lister))
+    notes = [*source_warnings(spec, step, lister), *record_notes(spec, tokenizer, settings, step, lister)]
+    return PlanData(tokenizer, sizes, notes)
+
+
+def with_estimated_epochs(spec: JobSpec, data: PlanData | None = None) -> JobSpec:
+    """Turn `train.max_epochs` into samples, by the sources' known or estimated sizes. The driver counts them anew."""
+    if not spec.train.max_epochs:
+        return spec
+    return with_counted_epochs(spec, partial(sized_sources, (data or look_up_data(spec)).sizes))
+
+
+def joined_with_epochs(
+    stored: Manifest, wanted: JobSpec, joined: JobSpec, step: int, tokenizer: Tokenizer | None
+) -> JobSpec:
+    """Join `wanted` to a run's past again, with its `train.max_epochs` estimated on the sources of `joined`."""
+    if not wanted.train.max_epochs:
+        return joined
+    sizes = look_up_data(joined, stored, tokenizer, step).sizes
+    return join(stored.spec, with_counted_epochs(wanted, partial(sized_sources, sizes), joined), step)
+
+
+def sized_sources(sizes: Mapping[SourceKey, SourceSize], phase: Phase) -> list[SizedSource]:
+    """Give the sizes of a phase's sources, as its data mix needs them."""
+    data, length = phase.spec.data, phase.spec.batch.seq_length
+    return [sizes[key_of(source, data)].at(length) for source in data.sources]
 
 
 def _source_sizes(
@@ -100,7 +128,9 @@ def _source_sizes(
     for source in sources:
         try:
             sizes.append(_source_size(spec, source, lister(*source.key), len(sources), tokenizer, settings))
-        except Missing:  # taken to be large enough
+        except Missing as error:  # taken to be large enough
+            if spec.train.max_epochs:
+                problems.append(Problem(source.path, f"{error}. train.max_epochs cannot be planned without it"))
             tokens = 2 * spec.phase_schedule.end.tokens + 1
             sizes.append(SourceSize(source.key, tokens, is_estimate=True, is_missing=True))
         except InputError as error:
@@ -120,12 +150,12 @@ def _source_size(
         return sized(sum(files[0].place.each(lambda file: TokenFile.open(file.place).size, files)))
     _, reading = source.key
     encoding = encoding_of(spec, reading, tokenizer, settings)
-    lengths, held_out = ([], HoldOut()) if source.source.kind == "text" else packed_lengths(spec, source)
+    lengths, rules = ([], PackingRules()) if source.source.kind == "text" else packed_lengths(spec, source)
     if cached := count_cached(files, encoding, may_read=among <= _SAMPLED_FILES):
         cached_tokens, fingerprint = cached
         packings = {}
         for length in lengths:
-            if packing := find_packing(fingerprint, length, held_out):
+            if packing := find_packing(fingerprint, length, rules):
                 packings[length] = packing
         if len(packings) == len(lengths):
             return sized(cached_tokens, packings)
@@ -136,7 +166,7 @@ def _source_size(
     tokens_per_byte = sum(each.tokens for each in estimates) / max(1, sum(file.size for file in sampled))
     tokens = round(tokens_per_byte * sum(file.size for file in files))
     records = [record for each in estimates for record in each.records]
-    packings = {length: _estimate_packing(records, tokens, length, held_out) for length in lengths}
+    packings = {length: _estimate_packing(records, tokens, length, rules) for length in lengths}
     return sized(tokens, packings, is_estimate=True)
 
 
@@ -169,16 +199,16 @@ def _estimate_tokens(file: File, encoding: Encoding, limit: int) -> _FileEstimat
     return _FileEstimate(tokens / max(1, tokenized) * characters, records)
 
 
-def _estimate_packing(records: list[NDArray[Any]], tokens: int, seq_length: int, held_out: HoldOut) -> Packing:
+def _estimate_packing(records: list[NDArray[Any]], tokens: int, seq_length: int, rules: PackingRules) -> Packing:
     """Estimate how a source of `tokens` tokens packs, from some of its records, repeated to fill long samples."""
     scale = tokens / max(1, sum(map(len, records)))
     copies = max(1, min(int(scale), 64 * seq_length * round(scale) // max(1, tokens)))
-    records = records * copies
+    sequences = list(map(sequences_of, records)) * copies
     scale /= copies
-    packer = RecordPacker(seq_length)
+    packer = RecordPacker(seq_length, truncates=rules.truncates)
     samples = []  # for training, and held out
-    for part in held_out.parts(len(records)):
-        numbered = ((number, records[number]) for numbers in part for number in numbers)
+    for part in rules.parts(len(sequences)):
+        numbered = ((number, sequences[number]) for numbers in part for number in numbers)
         samples.append(sum(1 for _ in packer.pack(numbered)))
-    counts = (*samples, len(records), packer.too_long, packer.tokens, packer.counted)
+    counts = (*samples, len(sequences), packer.too_long, packer.tokens, packer.counted)
     return Packing("", *(round(scale * count) for count in counts))

@@ -17,11 +17,12 @@ _SIDE_FILES = {
     "a marker": r"_success|_done|done|_(started|committed)_\d+|.*\.(done|success)|thumbs\.db|desktop\.ini",
     "metadata": r"_(common_)?metadata|dataset_(infos?|dict)\.json|.*_indexmap_.*\.npy|.*\.idx\.(npy|info)",
 }
+_BESIDE_ARROW = re.compile(r"state\.json|cache-[0-9a-f]{16}.*\.arrow")  # the second holds what a `map` has made
 _CARD = re.compile(r"(readme|license|licence|citation)(\.(md|txt|rst|cff))?")
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _POINTER_SIZES = range(120, 161)  # bytes
 _SHARD = re.compile(r"(?P<series>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)[^/]*")
-_FORMAT_NAMES = {"text": "text", "jsonl": "JSONL", "parquet": "Parquet", "tokens": ".bin/.idx files"}
+_FORMAT_NAMES = {"text": "text", "jsonl": "JSONL", "parquet": "Parquet", "arrow": "Arrow", "tokens": ".bin/.idx files"}
 
 
 def _is_pointer(file: File) -> bool:
@@ -46,7 +47,7 @@ def is_unfinished(file: Place) -> bool:
 
 def is_plain_text(files: Sequence[Place], reading: Reading) -> bool:
     """Tell whether these are all text files, by their names and by the source's `format` and `kind`."""
-    are_records = reading.format in ("jsonl", "parquet") or reading.kind != "text"
+    are_records = reading.format in ("jsonl", "parquet", "arrow") or reading.kind != "text"
     return not are_records and all(format_by_name(file) == "text" for file in files)
 
 
@@ -57,6 +58,8 @@ def side_files(found: Sequence[Place], reading: Reading) -> dict[Place, str]:
     for what, pattern in _SIDE_FILES.items():
         side.update({file: what for file, name in names.items() if re.fullmatch(pattern, name)})
     side.update({file: "metadata" for file in found if "__MACOSX" in file.parts})
+    saved = {file.parent for file, name in names.items() if name.endswith(".arrow")}  # by `datasets`
+    side.update({file: "metadata" for file in found if file.parent in saved and _BESIDE_ARROW.fullmatch(names[file])})
     cards = {file for file, name in names.items() if _CARD.fullmatch(name)}
     data = [file for file in found if file not in side and file not in cards]
     # Among other Markdown pages, a README is one more.

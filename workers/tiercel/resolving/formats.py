@@ -8,12 +8,13 @@ from tiercel.migrations import data_edition_1
 from tiercel.spec.data import Reading
 from tiercel.storage import Place
 
-Format = Literal["text", "jsonl", "parquet", "tokens"]
+Format = Literal["text", "jsonl", "parquet", "arrow", "tokens"]
 
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines", ".jl", ".ldjson"), "jsonl"),
     **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".bin", ".idx"), "tokens"),
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
 }
@@ -23,13 +24,12 @@ _SHARD_MARK = re.compile(r"([-_.](part[-_]?)?\d+([-_]of[-_]\d+)?|\.(snappy|brotl
 _UNREADABLE = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "is an archive; unpack it, and name its folder"),
     **dict.fromkeys((".lz4", ".br"), "has a compression that Tiercel lacks; unpack it"),
-    ".arrow": "is Arrow; write it as Parquet, for example with Dataset.to_parquet",
     **dict.fromkeys(
         (".ds", ".ds.index", ".ds.loss", ".ds.metadata"),
         "holds datatrove's own tokens; name the text that they were made from, or write .bin/.idx files with its "
         "MegatronDocumentTokenizer",
     ),
-    **dict.fromkeys((".xlsx", ".xls", ".ods", ".feather", ".orc", ".avro"), "is a table; write it as JSONL or Parquet"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".orc", ".avro"), "is a table; write it as JSONL or Parquet"),
     **dict.fromkeys(
         (".npy", ".npz", ".pt", ".pkl", ".mds", ".tfrecord", ".tfrecords", ".safetensors"),
         "is in a format that Tiercel cannot read; name the text that it was made from, as JSONL or Parquet",
@@ -85,7 +85,7 @@ def named_format(file: Place, reading: Reading) -> Format | None:
     if found == "tokens":
         fix = "unpack it" if compression else "join or rename it, so that the pair ends in .bin and .idx"
         raise InputError(f"{file} looks like half of a .bin/.idx pair; {fix}")
-    return found if reading.kind == "text" or found == "parquet" else "jsonl"
+    return found if reading.kind == "text" or found in ("parquet", "arrow") else "jsonl"
 
 
 def file_format(file: Place, reading: Reading) -> Format:

@@ -21,8 +21,8 @@ EXPORT_FILE = "tiercel.json"
 GENERATION_FILE = "generation_config.json"
 INDEX_FILE = "model.safetensors.index.json"
 
-# Whose names and shapes the tensors of safetensors files have.
-TensorNames = Literal["own", "qwen3_5", "recurrent_gemma"]
+# Whose names and shapes the tensors of safetensors files have. A reader of "own" also takes the modelling file's.
+TensorNames = Literal["own", "modelling-file", "qwen3_5", "recurrent_gemma"]
 
 # Settings of RecurrentGemma's that Griffin does not vary.
 FIXED_CONFIG = {
@@ -284,5 +284,7 @@ def _require_same_shape(found: Pretrained, merged: Mapping[str, Any]) -> None:
         stored = shape_of(found.model, found.moe)
     except InputError:  # reported with the spec's other problems
         return
+    if found.weights != "checkpoint":  # the embedding may gain rows
+        wanted["model.vocab_size"] = min(wanted["model.vocab_size"] or 0, stored["model.vocab_size"] or 0) or None
     if key := next((key for key in stored if stored[key] != wanted.get(key)), None):
         raise SpecError([problem(key, "does not fit the weights of model.init_from; remove the key")])

@@ -15,7 +15,7 @@ from tiercel.resolving.formats import file_format
 from tiercel.spec.data import Reading
 from tiercel.storage import File, OnDisk, Place, locate
 
-_WHAT_TO_NAME = "name a text, JSONL or Parquet file, a folder, a glob or a .bin/.idx prefix"
+_WHAT_TO_NAME = "name a text, JSONL, Parquet or Arrow file, a folder, a glob or a .bin/.idx prefix"
 
 
 class Roots(NamedTuple):

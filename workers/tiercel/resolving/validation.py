@@ -63,7 +63,7 @@ class _FileRules:
             else:
                 self._files[role].append((listed, files))
                 if source.text_key and (is_tokenized(files) or source.format == "text"):
-                    yield Problem((*path, "text_key"), "only JSONL and Parquet have keys; remove it")
+                    yield Problem((*path, "text_key"), "only JSONL, Parquet and Arrow have keys; remove it")
 
     def validation_is_apart(self, spec: JobSpec) -> Iterator[Problem]:
         """Report a validation file that is also a training file, unless the stored run had both sources.
@@ -186,6 +186,8 @@ def _edition_is_the_runs_own(stored: JobSpec | None, roots: Roots | None, spec: 
             f"edition {spec.data.edition} reads data as an earlier release did, and is only for resuming or branching "
             "a run that began with it; remove the key",
         )
+    if spec.data.records_edition not in (None, EDITION, stored and stored.data.edition_of_records):
+        yield problem("data.records_edition", "only a run that began with an earlier edition keeps it; remove the key")
 
 
 def _missing_engine(has_engine: bool | None, spec: JobSpec) -> Iterator[Problem]:

@@ -20,7 +20,7 @@ class Packing(NamedTuple):
     samples: int  # to train on
     held_out: int  # samples, which follow those
     records: int
-    too_long: int  # records that are left out
+    too_long: int  # records that are dropped or truncated
     tokens: int  # in all samples, without padding
     counted: int  # of those, the ones that the loss mask keeps
 

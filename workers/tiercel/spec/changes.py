@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 
 FREE = Row(
-    "name priority labels trackers workers parallel train model.preset data.allow_overlap",
+    "name priority labels trackers workers parallel train model.preset data.allow_overlap data.records_edition",
     "nothing",
     in_phases=False,
     remark="They change no batch, and an update only by rounding",
@@ -39,7 +39,8 @@ HARMLESS = Row(
     remark="The micro-batch needs an amendment where it decides the experts' capacity, `aux_loss` or `sinkhorn`",
 )
 RUN_WIDE = Row(
-    "train.max_steps train.max_samples train.max_tokens train.on_spike train.max_rollbacks data.skip_samples",
+    "train.max_steps train.max_samples train.max_tokens train.max_epochs train.on_spike train.max_rollbacks "
+    "data.skip_samples",
     "amendment",
     in_phases=False,
     remark="Only what is skipped after the change may differ",
@@ -67,7 +68,7 @@ INITIALIZATION = Row(
     remark="A run keeps its seed, its initialization and its optimizer",
 )
 TOKENIZATION = Row(
-    "data.eod_token_id data.add_bos data.bos_token_id data.special_tokens data.edition",
+    "data.eod_token_id data.add_bos data.bos_token_id data.special_tokens data.add_tokens data.edition",
     "new run",
     in_phases=False,
     remark="A run keeps its tokenization",

@@ -47,7 +47,7 @@ class Skips:
         }
 
 
-TextFormat = Literal["text", "jsonl", "parquet"]
+TextFormat = Literal["text", "jsonl", "parquet", "arrow"]
 SourceKind = Literal["text", "chat", "completion"]
 TokenId = Annotated[NonNegative, Field(lt=2**24)]
 EDITION = 3  # of the rules by which a new run reads its data; `tiercel.migrations` has the earlier ones
@@ -62,6 +62,8 @@ class Reading(NamedTuple):
     kind: SourceKind = "text"
     template: str | None = None  # of chats: `data.chat_template`
     include: tuple[str, ...] | None = None
+    ignore_keys: tuple[str, ...] | None = None
+    truncates: bool = False  # records that are longer than a sample
 
     @property
     def is_first_edition(self) -> bool:
@@ -76,6 +78,11 @@ def _listed(sources: Any) -> Any:
 
 
 Globs = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=64), BeforeValidator(_listed)]
+Names = Annotated[
+    tuple[Annotated[Text, Field(min_length=1)], ...],
+    Field(max_length=1024),
+    BeforeValidator(lambda raw: [raw] if isinstance(raw, str) else raw),
+]
 
 
 class Source(Section):
@@ -88,6 +95,7 @@ class Source(Section):
     text_key: Annotated[Text, Field(min_length=1)] | None = None
     kind: SourceKind = "text"
     include: Globs | None = None
+    ignore_keys: Names | None = None
 
     @classmethod
     def expand(cls, raw: Any) -> Any:
@@ -98,7 +106,9 @@ class Source(Section):
         if self.kind != "text" and self.text_key:
             yield problem("text_key", f"the keys of a {self.kind} record are fixed; remove it")
         if self.kind != "text" and self.format == "text":
-            yield problem("format", f"{self.kind} records are in jsonl or parquet; use one of those")
+            yield problem("format", f"{self.kind} records are in jsonl, parquet or arrow; use one of those")
+        if self.kind == "text" and self.ignore_keys:
+            yield problem("ignore_keys", "a text source reads only its text_key; remove it")
 
 
 def source_names(sources: Sequence[Source]) -> list[str]:
@@ -164,13 +174,17 @@ class DataSpec(TextRules):
     """The training and validation data, and how it is tokenized and ordered."""
 
     sources: Sources
-    """Each a path, or `{path, include, weight, name, format, text_key, kind}`.
+    """Each a path, or `{path, include, weight, name, format, text_key, kind, ignore_keys}`.
     Elsewhere: `--data-path`, NeMo `data_prefix`."""
     tokenizer: PathText | None = None
     """`bytes`, a hub name or a tokenizer.json. Null: `init_from`'s, else bytes for text.
     Elsewhere: `--tokenizer-model`."""
+    add_tokens: Names = ()
+    """[New tokens](tuning.md#new-tokens) for the tokenizer, such as a chat template's markers."""
     chat_template: PathText | None = None
     """A Jinja file, for [chats](tuning.md#chat-templates) and exports. Null: the tokenizer's."""
+    long_records: Literal["refuse", "drop", "truncate"] = "refuse"
+    """What happens to [a record that is longer than a sample](tuning.md#long-records): `refuse`, `drop`, `truncate`."""
     text_key: Annotated[Text, Field(min_length=1)] = "text"
     """The JSON key or Parquet column. Elsewhere: `--json-keys`."""
     shuffle: Flag = True
@@ -187,17 +201,31 @@ class DataSpec(TextRules):
     """Ranges `[from, to)` of the sample order to skip. Elsewhere: `--iterations-to-skip`, in samples."""
     edition: Literal[1, 2, 3] | None = None
     """Leave this out. Tiercel records in it [how the run reads its data](data.md#editions)."""
+    records_edition: Literal[2, 3] | None = None
+    """Leave this out too. It is the same for chats and completions, which a run may first meet in a later release."""
 
     def reading(self, source: Source) -> Reading:
         """Give the settings with which one of the sources is listed and read."""
         return Reading(
             format=source.format,
             text_key=(source.text_key or self.text_key) if source.kind == "text" else "text",
-            edition=self.edition or EDITION,
+            edition=(self.edition or EDITION) if source.kind == "text" else self.edition_of_records,
             kind=source.kind,
             template=self.chat_template if source.kind == "chat" else None,
             include=source.include,
+            ignore_keys=source.ignore_keys or None,
+            truncates=source.kind != "text" and self.long_records == "truncate",
         )
+
+    @property
+    def edition_of_records(self) -> int:
+        """Give the edition by which chats and completions are read."""
+        return self.records_edition or max(2, self.edition or EDITION)
+
+    @property
+    def refuses_long_records(self) -> bool:
+        """Tell whether a record that is too long fails the job. Before edition 3 it was dropped."""
+        return self.long_records == "refuse" and self.edition_of_records > 2
 
     @property
     def spreads_held_out(self) -> bool:
@@ -255,6 +283,11 @@ class DataSpec(TextRules):
         if self.special_tokens == "text" and any(s.kind == "chat" for s in (*self.sources, *(self.validation or ()))):
             fix = "set it to tokens, in a new run whose model.init_from may be an export of this one"
             yield problem("special_tokens", f"a chat template spells its special tokens out; {fix}")
+
+    @rule
+    def _edition_has_the_keys(self) -> Iterator[Problem]:
+        if self.edition_of_records == 2 and any(each.ignore_keys for each in (*self.sources, *(self.validation or ()))):
+            yield problem("sources", "this run reads records by edition 2, which has no ignore_keys; remove them")
 
     @rule
     def _validation_is_named_once(self) -> Iterator[Problem]:

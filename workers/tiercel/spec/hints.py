@@ -64,6 +64,7 @@ _OTHER_NAMES = {
     "optimizer.eps": "epsilon",
     "optimizer.clip_grad": "grad_clip max_grad_norm",
     "train.max_steps": "steps num_steps total_steps max_iters",
+    "train.max_epochs": "epochs num_epochs num_train_epochs",
     "train.val_every": "eval_every val_check_interval",
     "train.checkpoint_every": "save_every",
     "workers.count": "num_workers gpus num_gpus",

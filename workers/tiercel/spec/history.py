@@ -206,7 +206,7 @@ def join(stored: JobSpec, wanted: JobSpec, step: int) -> JobSpec:
     # Under a budget of samples or tokens, the length follows from the history.
     resumed = current._replace(start=start, schedule=current.spec.batch.batch_schedule().starting_at(start.samples))
     train = wanted.train
-    if (train.max_steps or resumed.last_within(samples=train.max_samples, tokens=train.max_tokens)) <= step:
+    if (train.max_steps or resumed.last_within(samples=train.sample_budget, tokens=train.max_tokens)) <= step:
         message = f"the job would end at step {min(step, new.end.step)}, and starts at {step}; raise it"
         raise SpecError([problem(f"train.{train.budgets[0]}", message)])
     has_boundary = old.at(step + 1).start.step == step

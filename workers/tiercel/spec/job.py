@@ -25,7 +25,8 @@ from tiercel.spec.stages import PipelineStages
 from tiercel.spec.trackers import TrackerSpec
 
 _Rule = Callable[["JobSpec"], Iterator[Problem]]
-BUDGET_KEYS = ("max_steps", "max_samples", "max_tokens")
+BUDGET_KEYS = ("max_steps", "max_samples", "max_tokens", "max_epochs")
+_UNCOUNTED = 2**40  # samples, which stand for `max_epochs` until the sources' sizes are known
 
 
 def _flag_or_auto(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -46,11 +47,15 @@ class TrainSpec(Section):
     """The job's length, and how it validates, saves and recovers."""
 
     max_steps: Count | None = None
-    """The job's length in steps. Exactly one of the three `max_` lengths is required. Elsewhere: `--train-iters`."""
+    """The job's length in steps. Exactly one of the four `max_` lengths is required. Elsewhere: `--train-iters`."""
     max_samples: Count | None = None
     """The length in samples: the job ends at the last whole batch that fits. Elsewhere: `--train-samples`."""
     max_tokens: Count | None = None
     """The length in tokens: the job ends at the last whole batch that fits."""
+    max_epochs: Annotated[Positive, Field(le=10**6)] | None = None
+    """The length in [passes over the sources together](data.md#epochs), such as 3 or 0.5."""
+    counted_samples: Count | None = None
+    """Leave this out. Tiercel records in it the samples that `max_epochs` comes to."""
     val_every: NonNegative = 100
     """Steps between validations, with one after the last step; 0: never. Elsewhere: `--eval-interval`."""
     val_samples: Count | None = 256
@@ -89,12 +94,17 @@ class TrainSpec(Section):
         """List the budget keys that are set. A valid spec has exactly one."""
         return [key for key in BUDGET_KEYS if getattr(self, key)]
 
+    @property
+    def sample_budget(self) -> int | None:
+        """Give the length in samples, if it is set so or in epochs."""
+        return (self.counted_samples or _UNCOUNTED) if self.max_epochs else self.max_samples
+
     @rule
     def _one_budget(self) -> Iterator[Problem]:
         if len(self.budgets) != 1:
             key = self.budgets[-1] if self.budgets else "max_steps"
             others = "; remove the others, or set them to null" if self.budgets else ""
-            yield problem(key, f"set exactly one of max_steps, max_samples and max_tokens{others}")
+            yield problem(key, f"set exactly one of max_steps, max_samples, max_tokens and max_epochs{others}")
 
 
 def _count_or_range(count: Any, handler: ValidatorFunctionWrapHandler) -> Any:

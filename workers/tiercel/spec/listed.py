@@ -49,7 +49,9 @@ def listed_sources(spec: JobSpec, role: Role) -> list[Listed]:
         for index, source in enumerate(getattr(data, role) or ()):
             default_key = {"text": "text_key", "chat": "chat_template"}.get(source.kind, "")
             read_by = source.text_key or getattr(data, default_key, None)
-            key = source.path, source.include, source.format, source.kind, read_by
+            truncates = source.kind != "text" and data.long_records == "truncate"
+            options = source.include, source.format, source.kind, source.ignore_keys or None
+            key = source.path, *options, read_by, truncates
             if place == 0 or key not in places:
                 path: KeyPath = ("phases", place, "data", role, index) if is_own else ("data", role, index)
                 found.append(Listed(source, role, data, path, places.setdefault(key, [])))

@@ -130,7 +130,7 @@ class PhaseSchedule:
             if entry.end_key:
                 last = entry.until_step or phase.last_within(tokens=entry.until_tokens)
             else:
-                last = train.max_steps or phase.last_within(samples=train.max_samples, tokens=train.max_tokens)
+                last = train.max_steps or phase.last_within(samples=train.sample_budget, tokens=train.max_tokens)
             phase = phase._replace(last_step=max(start.step, last))
             self.phases.append(phase)
             start = phase.end

@@ -29,7 +29,7 @@ _EXCLUSIVE_KEYS: list[Keys] = [
     dict.fromkeys(("wsd_decay_steps", "wsd_decay_tokens")),
     dict.fromkeys(("rampup_batch_size", "schedule")),
     dict.fromkeys(("validation", "validation_fraction")),
-    dict.fromkeys(("max_steps", "max_samples", "max_tokens")),
+    dict.fromkeys(("max_steps", "max_samples", "max_tokens", "max_epochs")),
     {"activations_checkpoint_recurrent": False, "recompute_granularity": None},
 ]
 
