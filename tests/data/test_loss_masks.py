@@ -7,13 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.data.editions import stored_spec
+from tests.data.editions import run_stored_job, stored_spec
 from tests.records import chat, jsonl, source
-from tests.support import corpus_of, document, spec_file, tiercel_here
+from tests.support import corpus_of, document, run_job, spec_file, tiercel_here
 from tiercel.data import rendering, turns
 from tiercel.data.chat_records import ChatReader
 from tiercel.errors import SpecError
 from tiercel.resolving.validation import validate_spec
+from tiercel.runs.folder import RunFolder
+from tiercel.runs.manifest import Origin
 
 CALLS = "{% for c in m.tool_calls or [] %}CALL {{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}"
 PROMPT = "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -272,6 +274,20 @@ def test_a_run_that_began_on_records_with_the_last_release_keeps_its_mask_and_dr
     assert shown(corpus_of(stored_spec(2, file, *keys))[1]) == [
         "[user]q$[assistant]⟦a$⟧[user]p$[assistant]<think>⟦r</think>b$⟧"
     ]
+
+
+@pytest.mark.slow
+def test_a_branch_of_the_last_releases_run_reads_its_first_records_as_a_new_run_does(tmp_path, text):
+    run_stored_job(2, tmp_path / "base", text, "train={max_steps: 2, val_every: 0}", "data.validation_fraction=0")
+    keys = keys_for(tmp_path, template(), [user("q"), assistant("a", weight=0), user("p"), assistant("b")])
+    origin = Origin(str(tmp_path / "base"), 2)
+    run_job(tmp_path / "tuned", *keys, "train.max_steps=4", origin=origin, stop_at=3)
+    *_, last = run_job(tmp_path / "tuned", *keys, "train.max_steps=4", origin=origin)
+    assert last["loss_tokens"] == len("b$") * last["global_batch_size"]
+    data = RunFolder(tmp_path / "tuned").read_manifest().spec.data
+    assert (data.edition, data.records_edition) == (2, 3)
+    with pytest.raises(SpecError, match="records_edition: only a run that began with an earlier edition"):
+        run_job(tmp_path / "new", *keys, "data.records_edition=2")
 
 
 def sequences(jinja, messages, monkeypatch):

@@ -56,7 +56,7 @@ FAMILIES = {
 }
 # These templates leave it to the next message to end a turn.
 NEXT_TOKENS = {"glm4moe": ("<|user|>", "<|observation|>"), "glm4_7": ("<|user|>", "<|observation|>")}
-# The rendering of a turn need not begin with the prompt: gpt-oss drops earlier reasoning, and the others open a new one.
+# A turn's rendering need not begin with the prompt: gpt-oss drops earlier reasoning, and the others open a new one.
 HEADERS = {
     "gptoss": "<|start|>assistant",
     "deepseek_r1_distill": "<｜Assistant｜>",  # noqa: RUF001

@@ -1,12 +1,18 @@
 """Phases, amendments, previews and pins through the API."""
 
+from contextlib import nullcontext
+
 import pytest
 from torch.testing import assert_close
 
 from tests.service.helpers import catch_up, submit
 from tests.service.running import RunningService
 from tests.support import ROOT, column, curve, events, reached, results, run_job, tiercel, wait_for, weights, worker
+from tiercel.driver.driver import train
+from tiercel.driver.inputs import begun_spec
+from tiercel.driver.launchers.local import LocalLauncher
 from tiercel.resolving.paths import read_document
+from tiercel.resolving.validation import validate_spec
 
 KEYS = ("train.max_steps=12", "train.keep_checkpoints=2")
 
@@ -44,6 +50,24 @@ def test_a_resume_is_previewed_and_becomes_a_phase(api, text, paused):
     assert "The learning rate jumps" in job["warnings"][0]
     past, now = job["spec"]["phases"]
     assert (past["until_step"], past["optimizer"], now) == (7, {"lr": 3e-3, "lr_decay_steps": 12}, {})
+
+
+@pytest.mark.slow
+def test_a_length_in_epochs_is_estimated_when_queued_and_counted_when_run(api, service, text, paused):
+    keys = ("train={max_epochs: 0.05, val_samples: 7}",)
+    job = submit(api, *keys).json()
+    steps = len(run_job(service.settings.run_dir(job["id"]), text, *keys))
+    assert job["total_steps"] == pytest.approx(steps, abs=1)
+
+    (text.parent / "once.txt").write_text("more " * 1000)
+    overrides = {"data.sources": ["once.txt"], "train.max_epochs": 1}
+    branch = api.post(f"/jobs/{paused}/branch", json={"overrides": overrides}).json()
+    run_dir = service.settings.run_dir(branch["id"])
+    spec = validate_spec(branch["spec"], begun=begun_spec(run_dir))
+    result = train(spec, run_dir, nullcontext(LocalLauncher(inline=True)))
+    assert branch["total_steps"] == pytest.approx(result.total_steps, abs=1)
+    trained = curve(run_dir)[-1]["consumed_samples"] - branch["consumed_samples"]
+    assert 148 - 16 < trained <= 148  # of 156 samples, 8 are held out
 
 
 @pytest.mark.slow

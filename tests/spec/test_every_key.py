@@ -61,6 +61,10 @@ ELSEWHERE = {
     "data/test_preparation.py": "data.tokenizer data.text_key",
     "data/test_encoding.py": "data.add_bos data.bos_token_id data.special_tokens",
     "data/test_sources.py": "data.edition",
+    "data/test_records.py": "data.long_records",
+    "data/test_loss_masks.py": "data.records_edition",
+    "inference/test_new_tokens.py": "data.add_tokens",
+    "training/test_epochs.py": "train.max_epochs train.counted_samples",
     "inference/test_round_trips.py": "data.chat_template",
     "inference/test_evaluation.py": "data.tasks",
     "precision/test_modes.py": """precision.params_dtype precision.autocast_enabled precision.grad_reduce_in_fp32

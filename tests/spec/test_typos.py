@@ -106,7 +106,7 @@ def test_real_text_may_have_any_character():
         ("optimizer.warmup", "warmup_steps or warmup_tokens"),
         ("train.eval_interval", "val_every"),
         ("parallel.tensor-model-parallel-size", "tensor"),
-        *((key, None) for key in ("train.min_tokens", "train.max_epochs", "optimizer.warmup_ratio", "notes")),
+        *((key, None) for key in ("train.min_tokens", "train.gradient_noise", "optimizer.warmup_ratio", "notes")),
         *((key, None) for key in ("model.dropout", "model.type", "namespace", "model.path", "_")),
     ],
 )

@@ -200,7 +200,7 @@ def test_paths_must_resolve_inside_the_data_roots(tmp_path, text):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("corpus.arrow", "write it as Parquet"),
+        ("corpus.orc", "write it as JSONL or Parquet"),
         ("corpus.tar.gz", "is an archive; unpack it"),
         ("corpus.bin", "corpus.idx is missing"),
         ("corpus.bin corpus.idx notes.txt", "mixes .bin/.idx files"),

@@ -29,8 +29,10 @@ def test_an_epoch_is_the_sources_samples_together_and_the_job_is_that_of_as_many
     assert records[-1]["consumed_samples"] == 14  # the last whole batch within 15
     plain = run_job(tmp_path / "plain", first, *keys, "train={max_samples: 15, val_every: 0}")
     assert results(records) == results(plain)
+    assert len(run_job(tmp_path / "stale", first, *keys, epochs(1.5), "train.counted_samples=100")) == 7
     plan = json.loads(tiercel_here("plan", spec_file(tmp_path, first, *keys, epochs(1.5)), "--json").stdout)
     assert plan["total_steps"] == 7
+    assert RunFolder(tmp_path / "run").read_manifest().spec.train.counted_samples == 15
 
 
 def test_a_resume_keeps_the_length_and_an_amendment_counts_from_the_start(tmp_path):

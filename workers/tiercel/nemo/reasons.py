@@ -51,7 +51,7 @@ _REASONS = {
     "optimizer.clip_grad clips by the norm": "trainer.gradient_clip_algorithm",
     "set workers.count to the number of GPUs on all nodes": "trainer.devices trainer.num_nodes",
     "workers.accelerator is gpu, cpu or auto": "trainer.accelerator",
-    "a job's length is train.max_steps, max_samples, max_tokens or max_epochs": "trainer.max_* trainer.limit_train_batches",
+    "a job's length is one of the `max_` keys of train": "trainer.max_* trainer.limit_train_batches",
     "batch.global_batch_size decides how many micro-batches a step has": "trainer.accumulate_grad_batches",
     "train.val_every and train.checkpoint_every count steps": (
         "trainer.val_check_interval trainer.check_val_every_n_epoch *.every_n_epochs *.train_time_interval"
