@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tests.data.test_loss_masks import assistant, user
 from tests.records import jsonl, source
 from tests.support import corpus_of, document, require
+from tiercel.data.chat import ChatTemplate
 from tiercel.errors import SpecError
 from tiercel.resolving.validation import validate_spec
 
@@ -179,3 +180,19 @@ def test_a_template_that_cannot_show_reasoning_or_tools_refuses_them(tmp_path, n
     if "t" not in FAMILIES[name]:
         with pytest.raises(SpecError, match=r"the chat template (leaves out|fails)"):
             ours(tmp_path, name, exchange(0, thinks=False, calls=1), TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("gemma4_v5", ("<turn|>", "<|tool_response>")),
+        ("glm4moe", ("<|user|>", "<|observation|>")),
+        ("gptoss", ("<|return|>", "<|call|>")),
+        ("phi3", ("<|end|>", "")),
+        ("qwen3", ("<|im_end|>", "<|im_end|>")),
+    ],
+)
+def test_the_tokens_at_which_generation_stops(name, ends):
+    jinja = template_of(name)
+    template = ChatTemplate(jinja, {"bos_token": "<bos>", "eos_token": "<eos>"}, ["<eos>", *re.findall(MARKER, jinja)])
+    assert (template.closing(), template.call_end_token()) == ends

@@ -97,7 +97,7 @@ def test_bfloat16_is_rounded_once_and_the_folders_code_is_never_run(text, tmp_pa
     ours = exported(out := tmp_path / "out", text, MODELS["bias"], "--dtype", "bfloat16")
     stored = load_file(out / "model.safetensors")
     assert {name for name, tensor in stored.items() if tensor.dtype != torch.bfloat16} == {
-        f"layers.{layer}.mlp.router.bias" for layer in range(3)
+        f"model.layers.{layer}.mlp.router.bias" for layer in range(3)
     }
     (out / "modeling_griffin.py").write_text("raise SystemExit")
     rounded = {name: tensor.bfloat16().float() for name, tensor in ours.named_parameters()}

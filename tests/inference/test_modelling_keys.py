@@ -21,6 +21,7 @@ from tiercel.resolving.modelling_config import (
     embedding_scale,
     from_modelling_file_config,
     modelling_file_config,
+    modelling_file_name,
     tiercel_name,
 )
 from tiercel.resolving.pretrained import read_pretrained
@@ -59,7 +60,8 @@ def written(folder, moe=None, **keys):
     torch.manual_seed(0)
     for tensor in tensors.values():
         tensor.data += torch.randn_like(tensor) / 10  # biases and norms start at values that hide mistakes
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    stored = {modelling_file_name(name): tensor for name, tensor in tensors.items()}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(modelling_file_config(model, moe)))
     return ours
 

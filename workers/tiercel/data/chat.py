@@ -16,7 +16,7 @@ from tiercel.data.tokenizer import Tokenizer
 from tiercel.errors import InputError
 from tiercel.spec.data import EDITION, TextRules
 
-Wanted = Literal["sequences", "edition_2", "markers", "prompt", "closing"]
+Wanted = Literal["sequences", "edition_2", "markers", "prompt", "closing", "call_end_token"]
 Masked = tuple[str, list[tuple[int, int]], bool]  # as `turns.Sequence`
 
 
@@ -80,6 +80,10 @@ class ChatTemplate(NamedTuple):
     def closing(self) -> str:
         """Give the text that ends the assistant's turn."""
         return self._request("closing", [{}])[0]
+
+    def call_end_token(self) -> str:
+        """Give the token that ends a turn with a tool call, or nothing."""
+        return self._request("call_end_token", [{}])[0]
 
     def _request(self, wanted: Wanted, chats: Sequence[Chat]) -> list[Any]:
         """Send one request to the rendering process, and read an answer for each chat."""

@@ -14,6 +14,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "assistant", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool"), "tool"),
     "system": "system",
+    "developer": "developer",
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # in the order in which transformers prefers them
 # Whether a message is trained on: OpenAI's key, axolotl's two, ms-swift's, and torchtune's, which says the opposite.
@@ -103,7 +104,7 @@ def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
     """Give a call in transformers' shape, whose arguments are an object."""
     is_wrapped = call.get("function") is not None
     function = _parsed(call["function"], f"a tool call {where}") if is_wrapped else call
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
         raise BadRecord(f"a tool call {where} has no name; give its 'function' a 'name' and 'arguments'")
     given = function.get("arguments", function.get("parameters"))
     arguments = {} if is_empty(given) else _parsed(given, f"'arguments' {where}")
@@ -190,7 +191,7 @@ class ChatReader:
             message = _from_sharegpt(message)
         if not isinstance(message.get("role"), str):
             raise BadRecord(f"the role {where} is missing; write it as {{'role': ..., 'content': ...}}")
-        message["role"] = _ROLES.get(message["role"].lower(), message["role"])
+        message["role"] = self._role(message["role"], where)
         is_trained = _is_trained(message, where)
         message = {
             key: value for key, value in message.items() if not is_empty(value) or (key, value) == ("content", "")
@@ -211,6 +212,17 @@ class ChatReader:
             message["name"] = str(message["name"])
         self._require_known_keys(message, where)
         return message, is_trained
+
+    def _role(self, role: str, where: str) -> str:
+        """Translate a role. An unknown one is refused, since a misspelt assistant would not be trained on."""
+        if known := _ROLES.get(role.strip().lower()):
+            return known
+        if role not in self._words_of_template:
+            raise BadRecord(
+                f"neither Tiercel nor the chat template knows the role {role!r:.40} {where}; rename it to system, "
+                "user, assistant or tool, or name a template that mentions it"
+            )
+        return role
 
     def _require_known_keys(self, message: Message, where: str) -> None:
         """Refuse a key that neither Tiercel nor the template reads."""

@@ -170,6 +170,10 @@ class _Request:
         end, _ = self._probe(self._sources[False])
         return end.closing
 
+    def call_end_token(self, _chat: dict[str, Any]) -> str:
+        end, _ = self._probe(self._sources[True])
+        return end.call_end_token
+
     def prompt(self, chat: dict[str, Any]) -> str:
         render = self._renderer(chat)
         _, forms = self._probe(render.source)

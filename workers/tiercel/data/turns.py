@@ -43,6 +43,7 @@ class TurnEnd(NamedTuple):
     trailer: str = ""  # after that, where the chat ends
     after_answer: str = ""  # if only the next message's first token ends a turn, that token
     after_call: str = ""  # the same, after a tool call
+    call_end_token: str = ""  # the token after which the model waits for a tool's result
 
 
 class Sequence(NamedTuple):
@@ -123,28 +124,32 @@ def probe_turn_end(render: Render, special: re.Pattern[str]) -> TurnEnd:
 
     def following(messages: list[Message], word: str) -> str:
         with suppress(Exception):  # the template may have no use for tools
-            return without_marks(render(messages, False)).rpartition(word)[2]
+            _, is_shown, rest = without_marks(render(messages, False)).rpartition(word)
+            return rest if is_shown else ""
         return ""
 
     in_history = following([question, answer, question], _ANSWER)
+    call = answer | {"tool_calls": [{"type": "function", "function": {"name": _TOOL, "arguments": {}}}]}
+    after_tool_name = following([question, call], _TOOL)
     if first := special.search(after):
         # Further tokens end the turn too if they stay in a longer chat, and are not the next turn's header.
         header = before.rpartition(_QUESTION)[2].lstrip()
         of_header = [found[0] for found in special.finditer(header) if found.start()]
         kept = special.finditer(after, first.end(), _common_prefix_length(after, in_history))
         *_, last = first, *takewhile(lambda found: found[0] not in of_header, kept)
-        return TurnEnd(after[: last.end()], last[0], after[last.end() :])
+        trailer = after[last.end() :]
+        call_end = re.search(rf"({special.pattern})\s*$", after_tool_name.removesuffix(trailer))
+        return TurnEnd(after[: last.end()], last[0], trailer, call_end_token=call_end[1] if call_end else "")
 
     def next_token(ended: str, continued: str) -> str:
         found = re.match(rf"\s*(?:{special.pattern})", continued.removeprefix(ended))
         return found[0] if found and continued.startswith(ended) else ""
 
-    call = answer | {"tool_calls": [{"type": "function", "function": {"name": _TOOL, "arguments": {}}}]}
     result = {"role": "tool", "content": _ANSWER}
     after_answer = next_token(after, in_history)
-    after_call = next_token(following([question, call], _TOOL), following([question, call, result], _TOOL))
+    after_call = next_token(after_tool_name, following([question, call, result], _TOOL))
     after_call = after_answer and (after_call or after_answer)
-    return TurnEnd(after + after_answer, after_answer.strip(), "", after_answer, after_call)
+    return TurnEnd(after + after_answer, after_answer.strip(), "", after_answer, after_call, after_call.strip())
 
 
 class ChatMasker:

@@ -63,7 +63,7 @@ def _add_special_tokens(writer: GGUFWriter, described: ModelInfo) -> None:
     writer.add_eos_token_id(eos)
     writer.add_add_bos_token(_adds_bos(described))
     writer.add_add_eos_token(False)
-    stops = dict.fromkeys([described.end_of_turn(), *described.eos_tokens])
+    stops = dict.fromkeys([described.end_of_turn(), described.end_of_call(), *described.eos_tokens])
     others = [token for token in stops if token is not None and token != eos]
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
         add(token)

@@ -57,9 +57,17 @@ class ModelInfo(NamedTuple):
                     return token
         return None
 
+    def end_of_call(self) -> int | None:
+        """Find the special token after which the model waits for a tool's result, if its chat template has one."""
+        with suppress(InputError):
+            tokens = {text: token for token, text in self.require_tokenizer().added_tokens().items()}
+            return tokens.get(self.chat_template().call_end_token())
+        return None
+
     def chat_stop_tokens(self) -> list[int]:
-        """List the tokens that stop a chat reply: the EOS tokens and the end-of-turn token."""
-        return [token for token in dict.fromkeys([*self.eos_tokens, self.end_of_turn()]) if token is not None]
+        """List the tokens that stop a chat reply: the EOS tokens, and those that end a turn and a tool call."""
+        stops = dict.fromkeys([*self.eos_tokens, self.end_of_turn(), self.end_of_call()])
+        return [token for token in stops if token is not None]
 
     @property
     def eos_tokens(self) -> list[int]:
