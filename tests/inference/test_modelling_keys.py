@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from tests.support import FIXTURES, TINY_MODEL, unpack
 from tiercel import load
@@ -116,7 +116,8 @@ def test_an_export_of_an_earlier_release_is_read(tmp_path):
     unpack(FIXTURES / "stored" / "format-2.tar.xz", tmp_path)
     expected = read_pretrained(locate(export := tmp_path / "exports" / "experts"))
     assert shape_of(*described_in(export)) == shape_of(expected.model, expected.moe)
-    assert_close(GriffinForCausalLM.from_pretrained(export)(TOKENS).logits, load(export)(TOKENS), **WITHIN)
+    by_its_own_file = AutoModelForCausalLM.from_pretrained(export, trust_remote_code=True)
+    assert_close(by_its_own_file(TOKENS).logits, load(export)(TOKENS), **WITHIN)
 
 
 @pytest.mark.parametrize(
