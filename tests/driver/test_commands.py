@@ -169,8 +169,8 @@ def test_bad_input_exits_with_2_and_leaves_nothing(tmp_path):
     assert run.stderr.splitlines() == [
         "error: the spec has 2 problems:",
         "  optimiser: unknown key; did you mean optimizer?",
-        f"  data.sources[0]: {tmp_path}/absent.txt does not exist; name a text, JSONL or Parquet file, a folder, a "
-        "glob or a .bin/.idx prefix",
+        f"  data.sources[0]: {tmp_path}/absent.txt does not exist; name a text, JSONL, Parquet or Arrow file, a "
+        "folder, a glob or a .bin/.idx prefix",
     ]
     assert not (tmp_path / "run").exists()
     assert "is not a run folder" in tiercel("metrics", tmp_path).stderr

@@ -73,6 +73,6 @@ def test_a_run_keeps_its_templates_and_may_be_given_one_later(tmp_path, text):
     with pytest.raises(SpecError, match=r"chat\.jinja has changed since the run began"):
         run_job(run, text, *keys)
     template.unlink()
-    assert run_job(run, text, *keys)[-1]["loss_tokens"] == 16 * 3 * len("AA|")
+    assert run_job(run, text, *keys)[-1]["loss_tokens"] == 16 * 2 * (len("AA|") + 1)  # EOS ends each turn
     with pytest.raises(InputError, match="no chat template"):
         tiercel_here("generate", run, "--chat", "--step", 4, "--prompt", "a")
