@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from tests.dashboard.browsing import button, drawn, pixel, press, section, until
 from tests.service.running import RunningService
-from tests.support import unpack, weights
+from tests.support import unpack, weights, worker
 
 pytestmark = [pytest.mark.ray, pytest.mark.integration]
 
@@ -92,7 +92,11 @@ def test_a_job_from_the_editor_to_its_branch_and_its_download(browser, service, 
     press(page, "Resume")
     press(page, "Resume now")
     expect(state).to_have_text("running")
-    expect(section(page, "Loss").locator(".legend")).to_contain_text("checkpoint▲restart")
+    until(page, lambda: len(drawn(page, "Loss")[0]["x"]) > paused_at)
+    legend = section(page, "Loss").locator(".legend")
+    expect(legend).to_contain_text(re.compile("checkpoint$"))  # a resume is no restart
+    worker(run_dir, 0).kill()
+    expect(legend).to_contain_text("checkpoint▲restart")
     press(page, "Cancel")
     press(page, "Cancel the job")
     expect(state).to_have_text("cancelled")
