@@ -149,6 +149,16 @@ def test_a_signal_saves_and_loses_no_step(tmp_path, text, start, number):
 
 
 @pytest.mark.slow
+def test_a_signal_that_another_thread_receives_stops_the_run_too(tmp_path, start):
+    driver = start("--no-ray")
+    _, other, *_ = psutil.Process(driver.pid).threads()
+    os.kill(other.id, signal.SIGTERM)  # Linux may choose any thread, and prefers the one whose id is given
+    errors = driver.communicate(timeout=60)[1]
+    assert driver.returncode == 75, errors
+    assert RunFolder(tmp_path / "run").checkpoint().step == len(curve(tmp_path / "run"))
+
+
+@pytest.mark.slow
 def test_workers_die_with_their_driver_and_leave_no_folder(tmp_path, text, start, monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # short enough for a socket's name
         monkeypatch.setenv("TMPDIR", scratch)

@@ -27,6 +27,9 @@ from tiercel.ray_cluster.capacity import Demand
 from tiercel.spec.job import JobSpec
 from tiercel.storage.scratch import removed_afterwards, scratch_folder
 
+# Python runs a signal's handler in the main thread, which does not wake up if another thread has received the signal.
+_POLL_S = 0.1
+
 
 class LocalLauncher(Launcher):
     """Runs each worker as a process on this machine.
@@ -125,7 +128,7 @@ def _work_inline(attempt: Attempt, rendezvous: Path) -> None:
 def _wait(running: list[BaseProcess], failures: "SimpleQueue[RunFailed]") -> None:
     """Wait for the workers, and raise the first failure. A kill goes first, as it makes the victim's peers fail too."""
     while running:
-        multiprocessing.connection.wait([process.sentinel for process in running])
+        multiprocessing.connection.wait([process.sentinel for process in running], _POLL_S)
         codes = {process: process.exitcode for process in running}
         for process, code in sorted(codes.items(), key=lambda ended: ended[1] or 0):
             if code and code < 0:
