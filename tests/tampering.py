@@ -1,7 +1,7 @@
 """Changes to a job's worker processes, such as a device that flips bits."""
 
-import random
 from functools import partial
+from itertools import count
 from unittest import mock
 
 import torch
@@ -20,10 +20,10 @@ def in_workers(tamper):
 
 
 def flip_bits(rank, *, worker, step=None, bit=20, element=3):
-    """Flip a bit of one gradient: once in that step, or else in every backward pass. No `element`: a random one."""
+    """Flip a bit of one gradient: once in that step, or else in every backward pass. No `element`: each in turn."""
     from tiercel.training.job import Job
 
-    on_train_start, has_flipped = Job.on_train_start, []
+    on_train_start, has_flipped, turns = Job.on_train_start, [], count()
 
     def start(job):
         def flip(grad):
@@ -31,7 +31,7 @@ def flip_bits(rank, *, worker, step=None, bit=20, element=3):
                 return grad
             has_flipped.append(True)
             flipped = grad.clone()
-            flipped.view(torch.int32)[random.randrange(len(grad)) if element is None else element] ^= 1 << bit
+            flipped.view(torch.int32)[next(turns) % len(grad) if element is None else element] ^= 1 << bit
             return flipped
 
         on_train_start(job)

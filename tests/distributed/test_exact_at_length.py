@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 LONG = (
     *BASE,
     "model={num_layers: 2, hidden_size: 112, num_attention_heads: 7, block_pattern: [recurrent, attention]}",
-    "batch={seq_length: 16, micro_batch_size: 1, global_batch_size: 12, rampup_batch_size: [2, 5, 1300]}",
+    "batch={seq_length: 16, micro_batch_size: 1, global_batch_size: 12, rampup_batch_size: [2, 5, 400]}",
     "train={max_steps: 200, val_every: 100, val_samples: 7, on_divergence: continue}",
 )
 DATA_PARALLEL = ("1", "2", "3", "5")
