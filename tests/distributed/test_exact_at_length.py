@@ -5,7 +5,7 @@ import pytest
 from tests.distributed.test_exact import BASE, MODELS, bits, keys_of
 from tests.support import column, run_job
 
-pytestmark = [pytest.mark.slow, pytest.mark.thorough]
+pytestmark = [pytest.mark.slow, pytest.mark.thorough, pytest.mark.timeout(1800)]
 
 LONG = (
     *BASE,

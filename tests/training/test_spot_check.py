@@ -65,6 +65,7 @@ def test_checks_of_sound_workers_change_nothing(tmp_path, text, model, layout, e
 
 @pytest.mark.slow
 @pytest.mark.thorough
+@pytest.mark.timeout(1800)
 def test_ten_thousand_checks_raise_no_alarm(tmp_path, text):
     keys = (
         "model={num_layers: 2, hidden_size: 16, num_attention_heads: 2, block_pattern: [recurrent, attention]}",
