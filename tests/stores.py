@@ -204,7 +204,9 @@ class BadLink:
         store, to_store = await asyncio.open_connection("127.0.0.1", self._target)
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while request := await self._message(client):
-                self.requests, luck = self.requests + 1, self._chance.random()
+                self.requests += 1
+                # Both are drawn now, so that the nth request's fate does not depend on how long the others take.
+                luck, drawn = self._chance.random(), self._chance.choice(self._errors)
                 await asyncio.sleep(self.delay_s)
                 await self._carry(request)
                 is_head = request.startswith(b"HEAD")
@@ -215,7 +217,7 @@ class BadLink:
                     answer = await self._message(store, not is_head)
                 if luck < self.failing:
                     # A reply to HEAD has no body, and so no code. S3's RequestTimeout is about a request's body.
-                    head, body = error = UNAVAILABLE if is_head else self._chance.choice(self._errors)
+                    head, body = error = UNAVAILABLE if is_head else drawn
                     self.refusals[error] += 1
                     if error == LOST_REPLY:
                         break
