@@ -112,6 +112,11 @@ def service(project):
             server.terminate()
 
 
+def hybrid_document(project):
+    hybrid = {"preset": "hybrid-100m", "num_layers": 4, "hidden_size": 32, "num_attention_heads": 2}
+    return document(project.folder / "web", "train.max_steps=2") | {"model": hybrid}
+
+
 def token_of(project):
     return (project.folder / ".tiercel" / "token").read_text().strip()
 
@@ -131,7 +136,12 @@ def paused(project, service):
 class TestPages:
     def test_api(self, project, service):
         project.spec("job.yaml", "name=posted")
-        project.follow("api")
+        job = service.submit(hybrid_document(project))["id"]
+        wait_for(lambda: service.job(job)["state"] == "succeeded", "the job's end")
+        project.follow("api", {"JOB": job}, TIERCEL_TOKEN=token_of(project))
+        with tarfile.open(project.folder / f"{job}-step-2.tar") as tar:
+            (model,) = (name for name in tar.getnames() if name.endswith(".gguf"))
+            assert tar.extractfile(model).read(4) == b"GGUF"
         assert "posted" in [job["name"] for job in service.jobs()]
 
     def test_data(self, project):
@@ -160,7 +170,12 @@ class TestPages:
         assert records[-1]["loss"] < records[0]["loss"] - 1
 
     def test_models(self, project, paused):
-        printed = project.follow("models", {"MODEL": "runs/tiny", "JOB": paused}, TIERCEL_TOKEN=token_of(project))
+        (project.folder / "hybrid.yaml").write_text(json.dumps(hybrid_document(project)))
+        project.run("tiercel train hybrid.yaml --run-dir runs/hybrid --no-ray")
+        serve = "llama-server --model hybrid.gguf"
+        until_ready = "curl --fail --silent --retry 60 --retry-all-errors --retry-delay 1 http://127.0.0.1:8080/health"
+        replacements = {"MODEL": "runs/tiny", "JOB": paused, serve: f'{serve} & trap "kill $!" EXIT; {until_ready}'}
+        printed = project.follow("models", replacements, TIERCEL_TOKEN=token_of(project))
         assert "def main(" in printed
         (archive,) = project.folder.glob(f"*{paused}*.tar")
         exported = {file.name for file in (project.folder / "exported").iterdir()}
@@ -168,8 +183,8 @@ class TestPages:
             assert {Path(name).name for name in tar.getnames()} >= exported
 
     def test_running(self, project, service, paused):
-        project.follow("running", {"JOB": paused})
-        assert service.job(paused)["spec"]["workers"]["count"] == [8, 32]
+        project.follow("running", {"JOB": paused, "--workers 16": "--workers 2", "8,32": "1,2"})  # that two cores hold
+        assert service.job(paused)["spec"]["workers"]["count"] == [1, 2]
 
     def test_moe(self, project):
         assert "1.25" in project.follow("moe", {"runs/moe": "runs/tiny", "500": "50"})
