@@ -14,6 +14,7 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+from tests.inference.hybrids import HYBRID
 from tests.nemo.test_import import CONFIG
 from tests.stores import ACCESS_KEY, SECRET_KEY
 from tests.support import ROOT, curve, document, wait_for
@@ -112,11 +113,6 @@ def service(project):
             server.terminate()
 
 
-def hybrid_document(project):
-    hybrid = {"preset": "hybrid-100m", "num_layers": 4, "hidden_size": 32, "num_attention_heads": 2}
-    return document(project.folder / "web", "train.max_steps=2") | {"model": hybrid}
-
-
 def token_of(project):
     return (project.folder / ".tiercel" / "token").read_text().strip()
 
@@ -136,7 +132,7 @@ def paused(project, service):
 class TestPages:
     def test_api(self, project, service):
         project.spec("job.yaml", "name=posted")
-        job = service.submit(hybrid_document(project))["id"]
+        job = service.submit(document(project.folder / "web", HYBRID, "train.max_steps=2"))["id"]
         wait_for(lambda: service.job(job)["state"] == "succeeded", "the job's end")
         project.follow("api", {"JOB": job}, TIERCEL_TOKEN=token_of(project))
         with tarfile.open(project.folder / f"{job}-step-2.tar") as tar:
@@ -170,7 +166,7 @@ class TestPages:
         assert records[-1]["loss"] < records[0]["loss"] - 1
 
     def test_models(self, project, paused):
-        (project.folder / "hybrid.yaml").write_text(json.dumps(hybrid_document(project)))
+        project.spec("hybrid.yaml", HYBRID, "train.max_steps=2")
         project.run("tiercel train hybrid.yaml --run-dir runs/hybrid --no-ray")
         serve = "llama-server --model hybrid.gguf"
         until_ready = "curl --fail --silent --retry 60 --retry-all-errors --retry-delay 1 http://127.0.0.1:8080/health"

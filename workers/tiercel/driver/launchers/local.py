@@ -27,7 +27,7 @@ from tiercel.ray_cluster.capacity import Demand
 from tiercel.spec.job import JobSpec
 from tiercel.storage.scratch import removed_afterwards, scratch_folder
 
-# Python runs a signal's handler in the main thread, which does not wake up if another thread has received the signal.
+# The main thread must wake up now and then: only it runs Python's signal handlers, and any thread may get the signal.
 _POLL_S = 0.1
 
 
