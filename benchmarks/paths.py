@@ -18,15 +18,15 @@ from tiercel.checkpoints.manager import HostBuffer
 from tiercel.distributed.groups import DEFAULT_TIMEOUT, Groups
 from tiercel.distributed.placement import whole_shard
 from tiercel.doctor.checkup import fp8_choices
-from tiercel.kernels import cross_entropy
+from tiercel.kernels import cross_entropy, fp8
 from tiercel.kernels.accumulation import MainGrad, accumulated_embedding
 from tiercel.kernels.attention import local_window
 from tiercel.kernels.fp8 import INPUT, Quantizer, quantize_reference
-from tiercel.kernels.glu import glu_reference
-from tiercel.kernels.matmul import grouped_linear
-from tiercel.kernels.rglru import rglru
+from tiercel.kernels.glu import biased_glu, glu_reference
+from tiercel.kernels.matmul import block_diagonal_linear, grouped_linear
+from tiercel.kernels.rglru import gated_rglru, rglru
 from tiercel.model.matmul import LinearMatmul
-from tiercel.model.moe.dispatch import Dispatch
+from tiercel.model.moe.dispatch import Dispatcher
 from tiercel.training.worker import join_process_group
 
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
@@ -170,6 +170,39 @@ def rglru_segments() -> Pair:
     return _forward_backward(scan), _forward_backward(scan, every_step)
 
 
+def fused_gates() -> Pair:
+    """Time the RG-LRU with its gates' projections in place, and with torch.compile's copies around them."""
+    opens, rate = torch.zeros(TIME, BATCH, dtype=torch.bool, device=DEVICE), -torch.rand(WIDTH, device=DEVICE)
+    x, y = _normal(TIME, BATCH, WIDTH), _normal(TIME, BATCH, WIDTH)
+    weights, biases = ([_normal(16, *[WIDTH // 16] * sides) for _ in range(2)] for sides in (2, 1))
+
+    def apart() -> Tensor:
+        return rglru(x, *map(partial(block_diagonal_linear, x), weights, biases), y, rate, opens)
+
+    fused = torch.compile(lambda: gated_rglru(x, weights, biases, y, rate, opens))
+    return _forward_backward(fused), _forward_backward(torch.compile(apart))
+
+
+def glu_with_biases() -> Pair:
+    """Time GeGLU with its biases' gradients summed in its kernel, and as torch.compile builds it."""
+    gate, up, gate_bias, up_bias = (_normal(*rows, 3 * WIDTH) for rows in ([TOKENS], [TOKENS], [], []))
+    compiled = torch.compile(lambda: glu_reference(gate + gate_bias, up + up_bias))
+    return _forward_backward(partial(biased_glu, gate, up, gate_bias, up_bias, "gelu")), _forward_backward(compiled)
+
+
+def grouped_fp8() -> Pair:
+    """Time the FP8 matmuls of many small experts in one kernel, and in one each."""
+    inputs = _normal(2 * TOKENS, WIDTH), _normal(EXPERTS, WIDTH // 2, WIDTH), Quantizer(torch.float8_e4m3fn)
+    multiply = partial(fp8.fp8_linear, *inputs, [2 * TOKENS // EXPERTS] * EXPERTS)
+    return _forward_backward(multiply), _forward_backward(multiply, mock.patch.object(fp8, "FEWEST_GROUPED", 2**30))
+
+
+def large_loss_chunks() -> Pair:
+    """Time the LM head and loss in chunks of 2^30 logits, and of 2^28."""
+    loss = partial(cross_entropy.summed_loss, *_head())
+    return _forward_backward(loss), _forward_backward(loss, mock.patch.object(cross_entropy, "_GPU_CHUNK_LOGITS", 2**28))
+
+
 def _routed() -> tuple[Tensor, Tensor, Tensor]:
     scores = torch.rand(TOKENS, EXPERTS, device=DEVICE.type, requires_grad=True)
     return _normal(TOKENS, WIDTH), scores, scores >= scores.topk(2).values[:, 1:]
@@ -183,8 +216,8 @@ def dispatch() -> Pair:
         rows, own, order, *_ = permute(x, taken, weights, 2 * TOKENS)
         return unpermute(rows * own[:, None].to(DTYPE), order, x.shape)
 
-    ours = Dispatch(lambda rows, _, own: rows * own[:, None].to(DTYPE), Groups(), 2, 1)
-    return _forward_backward(partial(ours.all_to_all, x, weights, taken, None)), _forward_backward(by_megatron)
+    ours = partial(Dispatcher(Groups(), 2).all_to_all, lambda rows, _, own: rows * own[:, None].to(DTYPE))
+    return _forward_backward(partial(ours, x, weights, taken, None)), _forward_backward(by_megatron)
 
 
 def _exchange_on_a_rank(rank: int, folder: str) -> None:
@@ -195,8 +228,12 @@ def _exchange_on_a_rank(rank: int, folder: str) -> None:
     def experts(x: Tensor, rows: list[int], own: Tensor) -> Tensor:
         return grouped_linear(grouped_linear(x, weight, rows) * own[:, None].to(DTYPE), weight, rows)
 
-    ways = (partial(Dispatch(experts, groups, 2, chunks).all_to_all, *_routed(), TOKENS // 8) for chunks in (2, 1))
-    Path(folder, str(rank)).write_text(" ".join(str(_forward_backward(way)) for way in ways))
+    def timed(*, overlaps: bool) -> float:
+        dispatcher = Dispatcher(groups, 2)
+        dispatcher.overlaps = overlaps
+        return _forward_backward(partial(dispatcher.all_to_all, experts, *_routed(), TOKENS // 8))
+
+    Path(folder, str(rank)).write_text(f"{timed(overlaps=True)} {timed(overlaps=False)}")
 
 
 def overlapped_experts() -> Pair:
@@ -227,6 +264,10 @@ def paths() -> dict[str, Callable[[], Pair]]:
         "A tensorwise amax in the kernel before it": (compiled_amax, ON_GPU and bool(fp8_choices())),
         "Hopper's tiles at heads of 256": (attention_tiles, ON_GPU),
         "The RG-LRU in segments": (rglru_segments, ON_GPU),
+        "The gates' projections in place": (fused_gates, ON_GPU),
+        "GeGLU sums its biases' gradients": (glu_with_biases, ON_GPU),
+        "A grouped FP8 matmul": (grouped_fp8, ON_GPU and bool(fp8_choices())),
+        "Large chunks in the loss": (large_loss_chunks, ON_GPU),
         "Dispatch to experts": (dispatch, True),
         "A save's copy to pinned memory": (pinned_save, True),
         "The experts' all-to-all overlapped with their matmuls": (overlapped_experts, torch.cuda.device_count() != 1),

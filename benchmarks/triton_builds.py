@@ -18,9 +18,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.interpreter import InterpreterBuilder
 from triton.runtime.jit import create_function_from_signature
 
-from tiercel.kernels.on_gpu import attention, convolution, cross_entropy, fp8, reproducible, rglru
+from tiercel.kernels.on_gpu import attention, convolution, cross_entropy, fp8, glu, reproducible, rglru
 
-MODULES = (rglru, convolution, cross_entropy, attention, fp8, reproducible)
+MODULES = (rglru, convolution, glu, cross_entropy, attention, fp8, reproducible)
 
 
 class Build(NamedTuple):
@@ -36,7 +36,7 @@ class Build(NamedTuple):
 
 def run_rglru(x: torch.Tensor) -> None:
     """Launch the RG-LRU's forward and backward kernels."""
-    inputs = (x, *(x.clone() for _ in range(3)), -x[0, 0].float(), x[..., 0] == 0)
+    inputs = (x, *(x.clone() for _ in range(3)), -x[0, :1].float().repeat(3, 1), x[..., 0] == 0)
     out, saved = rglru.forward(*inputs)
     rglru.backward(*inputs, saved, out)
 
@@ -45,6 +45,12 @@ def run_convolution(x: torch.Tensor) -> None:
     """Launch the convolution's forward and backward kernels."""
     taps, positions = x.new_ones(4, x.shape[2]).float(), x.new_full(x.shape[:2], 9).long()
     convolution.backward(x, taps, positions, convolution.forward(x, taps, taps[0], positions))
+
+
+def run_glu(x: torch.Tensor) -> None:
+    """Launch the biased GeGLU's forward and backward kernels."""
+    inputs = x, x.clone(), x[0].clone(), x[0].clone()
+    glu.biased_backward(*inputs, glu.biased_forward(*inputs, "gelu"), "gelu")
 
 
 def run_cross_entropy(logits: torch.Tensor) -> None:
@@ -162,12 +168,14 @@ def _traffic() -> Iterator[tuple[str, float, int]]:
     with mock.patch.object(rglru, "_PROGRAMS_WHEN_CUT", 2):
         yield "The same, cut in time", bytes_per_element(run_rglru, (512, 1, 32)), 28
     yield "Convolution", bytes_per_element(run_convolution, (1024, 1, 256)), 10
+    yield "GeGLU with biases", bytes_per_element(run_glu, (1024, 256)), 16
     yield "Cross-entropy, per logit", bytes_per_element(run_cross_entropy, (4, 32768)), 4
 
 
 CASES = {
     "RG-LRU": (run_rglru, (4096, 1, 2560)),
     "Convolution": (run_convolution, (4096, 1, 2560)),
+    "GeGLU with biases": (run_glu, (4096, 6144)),
     "Cross-entropy": (run_cross_entropy, (1024, 50_304)),
     **{f"Attention, heads of {size}": (run_attention, (4096, 1, 10, size)) for size in (64, 128, 256)},
     "FP8 cast": (run_fp8, (2, 4096, 2048)),

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-Kind = Literal["matmul", "triton", "other", "collective", "sync"]
+Kind = Literal["matmul", "triton", "compiled", "other", "collective", "sync"]
 
 _FP8, _ACCUMULATION = "FP8 casts and transposes", "Gradient accumulation"
 # By the start of a function's qualified name. The innermost caller that is listed decides.

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import triton
 from torch import Tensor
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -17,6 +18,7 @@ from benchmarks.step_counts.ledger import Entry, Ledger, calling_function
 from null_driver.calls import on_sync
 
 _MATMULS = {"addmm", "addmm_", "baddbmm", "baddbmm_", "mm", "bmm", "mv", "dot", "_scaled_mm", "_grouped_mm"}
+_MATMULS |= {"_scaled_grouped_mm_v2"}
 _LAUNCH_NOTHING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 _IGNORE_THEIR_FIRST = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _OVERWRITE_THEIR_FIRST = {"copy_", "fill_", "zero_"}
@@ -87,6 +89,11 @@ class _Watch(TorchDispatchMode):
         self.ledger = Ledger()
         self._has_synced = False  # in the current operator; one that syncs several times counts once
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let torch.compile work, and see what its code calls."""
+        return True
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = operator._opname
@@ -101,6 +108,8 @@ class _Watch(TorchDispatchMode):
         elif not (operator.is_view or name in _LAUNCH_NOTHING or torch.Tag.inplace_view in operator.tags):
             outputs = list(_written(operator, args, kwargs)) or tensors_in(result)
             if any(tensor.is_cuda and tensor.numel() for tensor in outputs):
+                if name == "baddbmm" and args[0] is not outputs[0]:  # ATen first copies the addend to the output
+                    self.ledger.entries.append(Entry("other", "copy_", part, _bytes(args[0], outputs)))
                 kind = "matmul" if name in _MATMULS else "other"
                 label = str(operator).removeprefix("aten.").removesuffix(".default")
                 self.ledger.entries.append(Entry(kind, label, part, _traffic(name, args, kwargs, outputs)))
@@ -119,6 +128,12 @@ class _Watch(TorchDispatchMode):
                 raise WrongOnGpu(f"Triton's {name} was given a tensor that is not contiguous as {key}")
         self.ledger.entries.append(Entry("triton", name, self.ledger.current_part(), _bytes(args)))
         self.ledger.builds.add((name, build.hash))
+
+    def note_inductor(self, kernel: CachingAutotuner, args: tuple) -> None:
+        """Record a generated kernel. One that works in place reads and writes that tensor."""
+        in_place = [arg for name, arg in zip(kernel.fn.arg_names, args, strict=False) if name.startswith("in_out_ptr")]
+        name = kernel.fn.__name__.rstrip("_0123456789")
+        self.ledger.entries.append(Entry("compiled", name, self.ledger.current_part(), _bytes(args, in_place)))
 
     def _enter(self, operator: Any, args: tuple, kwargs: dict) -> Any:
         """Watch the body of one of Tiercel's operators, and compare its result with what torch.compile is told."""
@@ -143,12 +158,21 @@ class _Watch(TorchDispatchMode):
 @contextmanager
 def watching() -> Iterator[Ledger]:
     """Enter all that this process asks of the null driver's GPU in a new ledger."""
-    watch, launch = _Watch(), triton.JITFunction.run
+    watch, launch, launch_generated = _Watch(), triton.JITFunction.run, CachingAutotuner.run
 
     def run(kernel: Any, *args: Any, **options: Any) -> Any:
         build = launch(kernel, *args, **options)
         watch.note_triton(kernel, build, args, options)
         return build
 
-    with mock.patch.object(triton.JITFunction, "run", run), on_sync(watch.note_sync), watch:
+    def run_generated(kernel: CachingAutotuner, *args: Any, **options: Any) -> Any:
+        watch.note_inductor(kernel, args)
+        return launch_generated(kernel, *args, **options)
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", run),
+        mock.patch.object(CachingAutotuner, "run", run_generated),
+        on_sync(watch.note_sync),
+        watch,
+    ):
         yield watch.ledger

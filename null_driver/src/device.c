@@ -146,12 +146,6 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) ANSW
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority)
     ANSWER(*stream = new_handle())
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) ANSWER(*priority = 0)
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status)
-    ANSWER(*status = cudaStreamCaptureStatusNone)
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
-                                     cudaGraph_t *graph, const cudaGraphNode_t **nodes,
-                                     const cudaGraphEdgeData **edges, size_t *count)
-    ANSWER(*status = cudaStreamCaptureStatusNone)
 cudaError_t cudaEventCreate(cudaEvent_t *event) ANSWER(*event = new_handle())
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) ANSWER(*event = new_handle())
 

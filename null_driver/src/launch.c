@@ -5,7 +5,8 @@
 
 #include "null_driver.h"
 
-static bool launch(const char *name, dim3 grid, dim3 block, size_t shared_bytes) {
+static bool launch(const char *name, dim3 grid, dim3 block, size_t shared_bytes, void *stream) {
+    note_launch_on(stream);
     log_call("launch\t%s\n", name);
     bool grid_fits = grid.x && grid.y && grid.z && grid.y <= MAX_GRID_YZ && grid.z <= MAX_GRID_YZ;
     size_t threads = (size_t)block.x * block.y * block.z;
@@ -14,20 +15,21 @@ static bool launch(const char *name, dim3 grid, dim3 block, size_t shared_bytes)
 
 // Triton, Inductor and NVRTC load their kernels through the driver API. A function's handle is its name.
 
-static CUresult driver_launch(CUfunction name, dim3 grid, dim3 block, size_t shared_bytes) {
-    return launch((const char *)name, grid, block, shared_bytes) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+static CUresult driver_launch(CUfunction name, dim3 grid, dim3 block, size_t shared_bytes, CUstream stream) {
+    return launch((const char *)name, grid, block, shared_bytes, stream) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments,
                         void **extra) {
-    return driver_launch(function, (dim3){grid_x, grid_y, grid_z}, (dim3){block_x, block_y, block_z}, shared_bytes);
+    dim3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
+    return driver_launch(function, grid, block, shared_bytes, stream);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
     dim3 grid = {config->gridDimX, config->gridDimY, config->gridDimZ};
     dim3 block = {config->blockDimX, config->blockDimY, config->blockDimZ};
-    return driver_launch(function, grid, block, config->sharedMemBytes);
+    return driver_launch(function, grid, block, config->sharedMemBytes, config->hStream);
 }
 
 CUresult cuModuleLoad(CUmodule *module, const char *file) ANSWER(*module = new_handle())
@@ -51,18 +53,18 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction fun
 
 // The kernels of ATen and Transformer Engine go through the runtime API.
 
-static cudaError_t runtime_launch(dim3 grid, dim3 block, size_t shared_bytes) {
-    return launch("runtime kernel", grid, block, shared_bytes) ? cudaSuccess
-                                                               : remember_error(cudaErrorInvalidConfiguration);
+static cudaError_t runtime_launch(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
+    bool fits = launch("runtime kernel", grid, block, shared_bytes, stream);
+    return fits ? cudaSuccess : remember_error(cudaErrorInvalidConfiguration);
 }
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
                              cudaStream_t stream) {
-    return runtime_launch(grid, block, shared_bytes);
+    return runtime_launch(grid, block, shared_bytes, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **arguments) {
-    return runtime_launch(config->gridDim, config->blockDim, config->dynamicSmemBytes);
+    return runtime_launch(config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream);
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
@@ -102,5 +104,5 @@ cudaError_t __cudaGetKernel(const void **kernel, const void *function) ANSWER(*k
 
 cudaError_t __cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
                                cudaStream_t stream) {
-    return runtime_launch(grid, block, shared_bytes);
+    return runtime_launch(grid, block, shared_bytes, stream);
 }

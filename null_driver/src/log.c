@@ -18,13 +18,15 @@ void null_driver_log_to(const char *path) {
 void null_driver_on_sync(void (*listener)(void)) { sync_listener = listener; }
 
 void log_call(const char *format, ...) {
-    if (!log_file) return;
+    FILE *file = captured_calls() ?: log_file;
+    if (!file) return;
     va_list arguments;
     va_start(arguments, format);
-    vfprintf(log_file, format, arguments);
+    vfprintf(file, format, arguments);
     va_end(arguments);
 }
 
 void note_sync(void) {
+    forbid_in_capture("a host-device sync");
     if (sync_listener) sync_listener();
 }

@@ -143,7 +143,9 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdevicep
 
 cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
+    note_launch_on(stream);
     log_call("launch\tmemcpy\n");
+    if (!is_device_memory(source) && !is_pinned(source)) forbid_in_capture("a copy from pageable memory");
     if (is_device_memory(target)) return cudaSuccess;
     if (!is_pinned(target)) note_sync();  // a copy to pageable memory is never asynchronous
     if (bytes <= MAX_ZEROED_BYTES) memset(target, 0, bytes);
@@ -156,6 +158,7 @@ cudaError_t cudaMemcpy(void *target, const void *source, size_t bytes, enum cuda
 }
 
 cudaError_t cudaMemsetAsync(void *target, int value, size_t bytes, cudaStream_t stream) {
+    note_launch_on(stream);
     log_call("launch\tmemset\n");
     return cudaSuccess;
 }

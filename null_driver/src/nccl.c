@@ -32,51 +32,53 @@ ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) ANSWER(*rank = c
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *status) ANSWER(*status = ncclSuccess)
 
 // `detail` is the reduction, the root or the peer, where the operation has one.
-static ncclResult_t collective(ncclComm_t comm, const char *name, size_t count, ncclDataType_t type, int detail) {
+static ncclResult_t collective(ncclComm_t comm, const char *name, size_t count, ncclDataType_t type, int detail,
+                               cudaStream_t stream) {
+    note_launch_on(stream);
     log_call("nccl\t%llx\t%d\t%d\t%s\t%zu\t%d\t%d\n", comm->id, comm->size, comm->rank, name, count, type, detail);
     return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
                            ncclComm_t comm, cudaStream_t stream) {
-    return collective(comm, "all_reduce", count, type, reduction);
+    return collective(comm, "all_reduce", count, type, reduction, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void *input, void *output, size_t count, ncclDataType_t type,
                                ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream) {
-    return collective(comm, "reduce_scatter", count, type, reduction);
+    return collective(comm, "reduce_scatter", count, type, reduction, stream);
 }
 
 ncclResult_t ncclAllGather(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream) {
-    return collective(comm, "all_gather", count, type, 0);
+    return collective(comm, "all_gather", count, type, 0, stream);
 }
 
 ncclResult_t ncclAlltoAll(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t comm,
                           cudaStream_t stream) {
-    return collective(comm, "all_to_all", count, type, 0);
+    return collective(comm, "all_to_all", count, type, 0, stream);
 }
 
 ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                        cudaStream_t stream) {
-    return collective(comm, "broadcast", count, type, root);
+    return collective(comm, "broadcast", count, type, root, stream);
 }
 
 ncclResult_t ncclBroadcast(const void *input, void *output, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream) {
-    return collective(comm, "broadcast", count, type, root);
+    return collective(comm, "broadcast", count, type, root, stream);
 }
 
 ncclResult_t ncclReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
                         int root, ncclComm_t comm, cudaStream_t stream) {
-    return collective(comm, "reduce", count, type, root);
+    return collective(comm, "reduce", count, type, root, stream);
 }
 
 ncclResult_t ncclSend(const void *input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
-    return collective(comm, "send", count, type, peer);
+    return collective(comm, "send", count, type, peer, stream);
 }
 
 ncclResult_t ncclRecv(void *output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
-    return collective(comm, "recv", count, type, peer);
+    return collective(comm, "recv", count, type, peer, stream);
 }

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdio.h>
 
 // The limits of an H100 SXM.
 enum {
@@ -33,3 +34,12 @@ void log_call(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 // Tell the listener, if there is one, that the host waits for the device.
 void note_sync(void);
+
+// The calls of the graph that this thread is capturing, or NULL.
+FILE *captured_calls(void);
+
+// Invalidate this thread's capture, if it has one, and name the reason.
+void forbid_in_capture(const char *what);
+
+// Check that a launch under capture is on one of the capture's streams.
+void note_launch_on(void *stream);

@@ -51,10 +51,10 @@ def test_a_steps_bytes_follow_from_the_models_sizes():
     embedding = spec.model.vocabulary * spec.model.hidden_size
     copied = sum(weight.numel() for weight in held if weight.traits.role != "projection") - embedding
     assert total(step, part="Gradient accumulation", name="add_.Tensor") == MICRO_BATCHES * (2 + 4 + 4) * copied
-    # An MLP has three projections, each with three products. The forward one also reads a bias, and the last
-    # reads and writes the gradient in fp32. Of the gate and the way up, the second reads the input's gradient so far.
+    # An MLP has three projections, each with three products. The down projection also reads a bias, and each wgrad
+    # reads and writes the gradient in fp32. Of the gate and up projections, the second reads the dgrad so far.
     tokens, width, inner = 2 * 4096, 2048, 6144
-    one_mlp = 9 * (tokens * width + tokens * inner) + 3 * 6 * width * inner + 2 * inner + width + tokens * width
+    one_mlp = 9 * (tokens * width + tokens * inner) + 3 * 6 * width * inner + width + tokens * width
     assert total(step, part="MLPs", kind="matmul") == 2 * one_mlp * spec.model.num_layers * MICRO_BATCHES
     assert not total(step, part="MLPs", name="add.Tensor")
     assert total(step, name="index_put_") == MICRO_BATCHES * tokens * (8 + 3 * 4 * width)
@@ -84,7 +84,7 @@ def test_both_passes_of_an_fp8_product_belong_to_its_layer():
     step = run(spec_of(*MOE_FP8, "model.num_layers=1")).step
     parts = [entry.part for entry in step if entry.name == "_scaled_mm.out"]
     assert set(parts) == {"Recurrent blocks", "Experts"}
-    assert parts.count("Experts") == MICRO_BATCHES * 2 * 2 * 3 * 3  # portions, experts here, projections, products
+    assert parts.count("Experts") == MICRO_BATCHES * 2 * 3 * 3  # experts here, projections, matmuls
 
 
 @pytest.mark.parametrize(("recipe", "passes"), [("delayed", 1), ("tensorwise", 2)])

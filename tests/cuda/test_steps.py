@@ -27,6 +27,7 @@ FP8 = "precision={fp8: hybrid, fp8_recipe: delayed, fp8_backend: torch}"
 FULL = "model.recompute_granularity=full"
 THREE_STAGES = ("parallel.pipeline=3", "workers.count=24")
 ONE_GPU = ("workers.count=1", "parallel.expert=1", "moe.num_experts=4")
+MANY = ("moe.num_experts=64", "moe.ffn_hidden_size=512")
 EFFICIENT_ATTENTION = "_scaled_dot_product_efficient_attention"
 
 
@@ -41,7 +42,7 @@ CASES = [
     case("one GPU", (*GRIFFIN, "workers.count=1"), "attention.key_kernel"),
     case("global attention", (*GRIFFIN, "model.block_pattern=[global_attention]"), "attention.key_kernel"),
     # With more workers, Muon asks the others what they hold.
-    case("Muon", (*MOE_FP8, "optimizer.name=muon", *ONE_GPU), "baddbmm", "_fused_adamw_"),
+    case("Muon", (*MOE_FP8, "optimizer.name=muon", *ONE_GPU), "_fused_adamw_"),
     case("biased routers", (*MOE, "moe.load_balancing=bias", "moe.shared_expert_size=1024"), "sign"),
     case("fp32", (*GEMMA, "precision=32"), f"{EFFICIENT_ATTENTION}_backward", "addmm.out"),
     case("fp16", (*GEMMA, "precision=16-mixed"), "attention.key_kernel", "addmm.dtype_out"),
@@ -65,7 +66,9 @@ CASES = [
     case("recomputed recurrence", (*GRIFFIN, "model.activations_checkpoint_recurrent=true"), "rglru.backward_kernel"),
     case("moe-fp8", MOE_FP8, "_scaled_mm.out", "alltoall_base"),
     case("padded experts", MOE, "bmm", "alltoall_base"),
-    case("dropless experts", DROPLESS, "_grouped_mm", "alltoall_base"),
+    case("dropless experts", DROPLESS, "mm", "alltoall_base"),
+    case("many dropless experts", (*DROPLESS, *MANY), "_grouped_mm", "alltoall_base"),
+    case("many FP8 experts", (*MOE_FP8, *MANY), "_scaled_grouped_mm_v2", "_scaled_mm.out"),
     case("all-gather dispatcher", (*DROPLESS, "moe.dispatcher=allgather"), "_grouped_mm", "reduce_scatter_base"),
     case("sliced experts", (*MOE, "parallel={tensor: 2, expert: 4}"), "cumsum", "alltoall_base", rank=3),
     case("dropless, fp16", (*DROPLESS, "precision=16-mixed", "parallel.distributed_optimizer=false"), "mm.out"),

@@ -22,7 +22,7 @@ def _private_cache(tmp_path, monkeypatch):
 def test_the_interpreter_gives_the_references_numbers():
     script = Path(__file__).with_name("triton_interpreted.py")
     errors = json.loads(subprocess.check_output([sys.executable, script], env={**os.environ, "TRITON_INTERPRET": "1"}))
-    assert len(errors) == 12
+    assert len(errors) == 14
     assert not {name: found for name, found in errors.items() if max(found) > (2e-5 if "32" in name else 4e-3)}
 
 
@@ -43,7 +43,7 @@ def test_the_kernels_fit_smaller_gpus(name, dtype, capability):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", list(CASES)[:4])
+@pytest.mark.parametrize("name", list(CASES)[:5])
 def test_the_kernels_build_with_sizes_of_one(name):
     """Triton compiles an argument that equals 1 as a constant."""
     run, shape = CASES[name]

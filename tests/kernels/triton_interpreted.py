@@ -69,6 +69,10 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
     casts = kernel_checks(torch.device("cpu"), dtype, Sizes(time=131, width=140), fp8=True)
     errors[f"FP8 casts in {dtype}"] = [casts[name]() for name in ("FP8 cast", "FP8 cast, delayed")]
     errors[f"exact reduction in {dtype}"] = [casts["exact reduction"]()]
+    scan._PROGRAMS_WHEN_CUT = 4
+    fused = kernel_checks(torch.device("cpu"), dtype, Sizes(time=70, batch=2, lru_width=15, mlp_width=130))
+    errors[f"RG-LRU in {dtype}"].append(fused["RG-LRU with its gates' projections"]())
+    errors[f"GLU in {dtype}"] = [fused[f"{name} with biases"]() for name in ("GeGLU", "SwiGLU")]
     for x in (normal(2, 131, 40), normal(1, 3, 5) * torch.inf):  # compiled, the amax comes from outside the kernel
         cast = partial(Quantizer(torch.float8_e5m2), role=GRADIENT)
         compiled = torch.compile(cast, backend="aot_eager", fullgraph=True, dynamic=False)
@@ -83,7 +87,8 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
     *inputs, grad = normal(5, 120, 1, 3).unbind()
     inputs, rate = [each.requires_grad_() for each in inputs], decay_rate(torch.tensor([-9.0, -5, -3]))
     expected = rglru_reference(*inputs, rate, opens)
-    shards = [(*own[:4], rate, own[4]) for own in zip(*(x.detach().chunk(3) for x in (*inputs, opens)), strict=True)]
+    vectors = torch.cat([rate[None], torch.zeros(2, 3)])
+    shards = [(*own[:4], vectors, own[4]) for own in zip(*(x.detach().chunk(3) for x in (*inputs, opens)), strict=True)]
     known = torch.cat([scan.summaries(*shard) for shard in shards])
     outputs = [scan.forward(*shard, known[: 2 * rank + 2]) for rank, shard in enumerate(shards)]
     known = torch.cat([scan.gradient_summaries(*shard, own) for shard, own in zip(shards, grad.chunk(3), strict=True)])
@@ -97,12 +102,12 @@ for normal in map(normal_in, (torch.float32, torch.float16)):  # the interpreter
 # torch.compile takes the operators' shapes on trust.
 x, positions = normal(33, 2, 1, 16), positions_for(33, 2, 9)
 reach, checked = FlashWindow(positions, 4), partial(torch.library.opcheck, test_utils="test_faketensor")
-inputs = [*[x[:, :, 0, :2]] * 4, -torch.ones(2), positions == 0]
+inputs = [*[x[:, :, 0, :2]] * 4, -torch.ones(3, 2), positions == 0]
 checked(torch.ops.tiercel.rglru, (inputs,))
 checked(torch.ops.tiercel.rglru_backward, ([*inputs, *torch.ops.tiercel.rglru(inputs)[::-1]],))
 inputs = (x, x, x, reach.first_keys)
 checked(torch.ops.tiercel.attention, inputs)
 checked(torch.ops.tiercel.attention_backward, ([*inputs, reach.query_ends, *torch.ops.tiercel.attention(*inputs), x],))
 checked(torch.ops.tiercel.quantize, (x[0], None, 0, torch.float8_e4m3fn, 0))
-checked(torch.ops.tiercel.rglru_summaries, ([*[x[:, :, 0, :2]] * 4, -torch.ones(2), positions == 0], False))
+checked(torch.ops.tiercel.rglru_summaries, ([*[x[:, :, 0, :2]] * 4, -torch.ones(3, 2), positions == 0], False))
 print(json.dumps(errors))

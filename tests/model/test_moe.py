@@ -6,7 +6,7 @@ from tests.model.plain_moe import plain_moe
 from tests.support import TINY_MODEL
 from tiercel.model.initialization import initialize
 from tiercel.model.loading import whole_griffin
-from tiercel.model.moe.dispatch import Dispatch
+from tiercel.model.moe.dispatch import Dispatcher
 from tiercel.model.moe.layer import MoE
 from tiercel.model.parameters import stored_tensors
 from tiercel.spec.costs import count_parameters
@@ -85,8 +85,8 @@ def test_padding_makes_every_experts_input_the_capacity(factor, capacity):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_sum_over_a_tokens_experts_rounds_a_tie_to_even(dtype):
     x, weights = torch.ones(1, 32, dtype=dtype), torch.tensor([[1, torch.finfo(dtype).eps / 2]], dtype=dtype)
-    dispatch = Dispatch(lambda rows, _, weights: rows * weights[:, None], layer().blueprint.groups, top_k=2, chunks=1)
-    output = dispatch.all_to_all(x.requires_grad_(), weights, weights > 0, None)
+    dispatcher = Dispatcher(layer().blueprint.groups, top_k=2)
+    output = dispatcher.all_to_all(lambda rows, _, own: rows * own[:, None], x.requires_grad_(), weights, weights > 0, None)
     assert_close((output, *torch.autograd.grad(output.sum(), x)), (x, x), atol=0, rtol=0)
 
 

@@ -52,7 +52,7 @@ def test_the_update_is_torchs(shape, dtype):
     assert (ours - theirs).norm() < 0.04 * theirs.norm()
 
 
-@pytest.mark.parametrize("shape", [(256, 300), (300, 256), (3, 8, 12)])
+@pytest.mark.parametrize("shape", [(256, 300), (300, 256), (256, 768), (800, 256), (3, 8, 12), (3, 8, 30)])
 @pytest.mark.parametrize("through_onednn", [False, True])
 def test_the_update_is_the_plain_one(monkeypatch, shape, through_onednn):
     monkeypatch.setattr(onednn, "_IS_FASTER", through_onednn)

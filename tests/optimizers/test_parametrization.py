@@ -36,6 +36,7 @@ TEN_STEPS = (
     "batch={seq_length: 32, micro_batch_size: 4, global_batch_size: 4}",
     "train={max_steps: 10, val_every: 0, on_divergence: continue, exact: false}",
 )
+ZERO_INIT = "model.zero_init_outputs=true"
 BASE = ("model.base_width=8", "model.base_depth=1")
 
 
@@ -118,10 +119,11 @@ def test_so_they_do_with_one_kv_head(tmp_path, prose, optimizer):
 
 @pytest.mark.parametrize(("name", "optimizer"), cases(("gated_delta", "muon")))
 def test_the_logits_move_alike_at_every_depth_only_with_the_base_keys(tmp_path, prose, name, optimizer):
-    plain = {depth: keys_of(MODELS[name], optimizer, 64, depth) for depth in (4, 8, 16)}
+    """Each layer starts as the identity, or random outputs would swell only a shallow model's residual stream."""
+    plain = {depth: (*keys_of(MODELS[name], optimizer, 64, depth), ZERO_INIT) for depth in (4, 8, 16)}
     scaled = slopes(tmp_path / "scaled", prose, {d: (*keys, "model.base_depth=2") for d, keys in plain.items()})
     assert abs(scaled["logits"]) < FLAT, scaled
-    assert scaled["last"] < FLAT, scaled  # it falls, as the branches' random initial outputs count for less
+    assert scaled["last"] < FLAT, scaled
     assert slopes(tmp_path / "plain", prose, plain)["last"] > 2 * FLAT
 
 

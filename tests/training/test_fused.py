@@ -25,12 +25,14 @@ MODELS = {
     "an odd vocabulary": "model.vocab_size=259 model.num_layers=1",
     "fp16": "precision.mode=16-mixed precision.fp16_loss_scale=64",
     "dropless": f"{_EXPERTS} moe.router_topk=3 model.recompute_granularity=full",
+    "many experts": "moe.num_experts=10 moe.ffn_hidden_size=8 moe.capacity_factor=1.2",
     "capacity": f"{_EXPERTS} moe.capacity_factor=0.9 model.num_layers=4",
 }
 CASES = [
     ("dense", 1, "", False),
     ("dense", 2, "pipeline=2 interleave=2", False),
     ("dropless", 2, "expert=2", False),
+    ("many experts", 2, "expert=2", False),
     ("fp16", 1, "", True),
     ("dense", 4, "tensor=2", True),
     ("an odd vocabulary", 2, "tensor=2", False),
@@ -67,10 +69,10 @@ def test_experts_compute_while_their_next_chunk_travels_in_both_passes(tmp_path,
     keys = (*_EXPERTS.split(), "model.num_layers=1", "workers.count=2", "parallel.expert=2", "moe.capacity_factor=1")
     run_job(tmp_path, text, *keys, "train={max_steps: 1, val_every: 0, profile_steps: [1]}")
     events = json.loads(gzip.decompress(min((tmp_path / "profiles").iterdir()).read_bytes()))["traceEvents"]
-    letters = {"_Launch": "L", "_Wait": "W", "_WaitBackward": "L", "_LaunchBackward": "W"}
+    letters = {"_Paired": " ", "_PairedBackward": " ", "c10d::alltoall_base_": "a"}  # a space alone is a wait
     letters |= {"tiercel::glu": "c", "tiercel::glu_backward": "c"}
     order = "".join(letters.get(event["name"], "") for event in sorted(events, key=lambda event: event.get("ts", 0)))
-    assert order == "LLWcLWcLWW" * 2
+    assert order.startswith(" aaaa c a c a " + " aa c aa c aa ")  # the routing weights travel beside the tokens
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,6 +1,8 @@
 """All-to-alls: of lists of tensors, and asynchronous ones that overlap with compute, in the backward pass too."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -39,69 +41,98 @@ def _by_rank(messages: Messages, group: Group) -> tuple[list[Tensor], list[int]]
     return tensors, sizes
 
 
-@dataclass
-class _Transfer:
-    """The state that an all-to-all's launch and wait share, in the forward and the backward pass."""
+# ----- Differentiable, and overlapped with compute
 
-    group: Group
-    sent: list[int]  # rows, to each rank
-    received: list[int]  # rows, from each rank
-    pending: list[Any] = field(default_factory=list)
-    returning: list[tuple[Tensor, ...]] = field(default_factory=list)  # the gradients, while they are in flight
-
-    def launch(self, tensors: tuple[Tensor, ...], sent: list[int], received: list[int]) -> tuple[Tensor, ...]:
-        """Start an all-to-all for each tensor, and give the buffers that they will fill."""
-        results = tuple(x.new_empty(sum(received), *x.shape[1:]) for x in tensors)
-        self.pending = [
-            dist.all_to_all_single(result, x.contiguous(), received, sent, self.group, async_op=True)
-            for result, x in zip(results, tensors, strict=True)
-        ]
-        return results
-
-    def wait(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Wait for the pending all-to-alls, and give `tensors` back. On a GPU the stream waits, and not the host."""
-        while self.pending:
-            self.pending.pop().wait()
-        return tensors
+Tensors = tuple[Tensor, ...]
 
 
-class _Launch(torch.autograd.Function):
+class _Paired(torch.autograd.Function):
+    """Calls one function in the forward pass, and another on the gradients in the backward pass."""
+
     @staticmethod
-    def forward(ctx: Any, transfer: _Transfer, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.transfer = transfer
-        return transfer.launch(tensors, transfer.sent, transfer.received)
+    def forward(ctx: Any, forward: Callable[..., Tensors], adjoint: Callable[..., Tensors], *inputs: Tensor) -> Tensors:
+        ctx.adjoint = adjoint
+        return forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.transfer.wait(ctx.transfer.returning.pop())
+        return None, None, *ctx.adjoint(*grads)
 
 
-class _Wait(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, transfer: _Transfer, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.transfer = transfer
-        return transfer.wait(tensors)
+class _Transfers:
+    """The all-to-alls in flight between whole tensors on this rank and their chunks' rows on the others.
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        """Launch the reverse all-to-all. Its results have the shapes of `_Launch`'s inputs, so they bypass autograd."""
-        transfer = ctx.transfer
-        transfer.returning.append(transfer.launch(grads, transfer.received, transfer.sent))
-        return None, *grads
-
-
-class Exchange:
-    """A differentiable all-to-all that is in flight from its construction until `result`.
-
-    The backward pass launches at `result` and waits at the construction, and so overlaps with the same work.
+    A launch gives an empty tensor as its handle, and a wait takes it. That is all that autograd sees between the two,
+    and so the backward pass launches where the forward pass has waited. On a GPU the stream waits, and not the host.
     """
 
-    def __init__(self, group: Group, sent: list[int], received: list[int], *tensors: Tensor) -> None:
-        self._transfer = _Transfer(group, sent, received) if group.size() > 1 else None
-        self._tensors = _Launch.apply(self._transfer, *tensors) if self._transfer else tensors
+    def __init__(self, group: Group, own: list[list[int]], theirs: list[list[int]]) -> None:
+        self._group, self._own, self._theirs = group, own, theirs
+        self._edges = list(accumulate(map(sum, own), initial=0))  # of the chunks, in a whole tensor
+        self._works: dict[int, list[Any]] = {}
+        self._arriving: dict[int, Tensors] = {}
+        self._whole: Tensors = ()
 
-    def result(self) -> tuple[Tensor, ...]:
-        """Wait for the received tensors, and give them. Call it once."""
-        tensors = self._tensors
-        self._tensors = ()
-        return _Wait.apply(self._transfer, *tensors) if self._transfer else tensors
+    def _launch(self, chunk: int, targets: Iterable[Tensor], sources: Iterable[Tensor], *sizes: list[int]) -> None:
+        self._works[chunk] = [
+            dist.all_to_all_single(target, source.contiguous(), *sizes, self._group, async_op=True)
+            for target, source in zip(targets, sources, strict=True)
+        ]
+
+    def _wait(self, chunk: int) -> None:
+        for work in self._works.pop(chunk):
+            work.wait()
+
+    def _rows(self, whole: Tensors, chunk: int) -> list[Tensor]:
+        return [x[self._edges[chunk] : self._edges[chunk + 1]] for x in whole]
+
+    def send_whole(self, order: Sequence[int], *whole: Tensor) -> Tensors:
+        """Launch every chunk of these tensors, in that order. Give a handle for each chunk."""
+        for chunk in order:
+            self._arriving[chunk] = tuple(x.new_empty(sum(self._theirs[chunk]), *x.shape[1:]) for x in whole)
+            self._launch(chunk, self._arriving[chunk], self._rows(whole, chunk), self._theirs[chunk], self._own[chunk])
+        return tuple(_handle(whole[0]) for _ in order)
+
+    def receive_chunk(self, chunk: int, _handle: Tensor) -> Tensors:
+        """Wait for the rows that the ranks have sent in one chunk."""
+        self._wait(chunk)
+        return self._arriving.pop(chunk)
+
+    def send_chunk(self, chunk: int, *rows: Tensor) -> Tensors:
+        """Launch one chunk's rows back to their ranks, where they land in place in the whole tensors."""
+        self._whole = self._whole or tuple(x.new_empty(self._edges[-1], *x.shape[1:]) for x in rows)
+        self._launch(chunk, self._rows(self._whole, chunk), rows, self._own[chunk], self._theirs[chunk])
+        return (_handle(rows[0]),)
+
+    def receive_whole(self, *handles: Tensor) -> Tensors:
+        """Wait for every chunk to come back."""
+        for chunk in range(len(handles)):
+            self._wait(chunk)
+        whole, self._whole = self._whole, ()
+        return whole
+
+
+def _handle(like: Tensor) -> Tensor:
+    return like.new_empty(0, dtype=torch.float32)
+
+
+def round_trip(
+    group: Group, sent: list[list[int]], received: list[list[int]], compute: Callable[..., Tensor], *tensors: Tensor
+) -> Tensor:
+    """Send rows to the ranks of a group in chunks, compute on each chunk there, and bring the results' rows back.
+
+    `sent` and `received` count rows, by chunk and rank. `compute` is given a chunk's index and its rows of each tensor.
+    While one chunk is computed the others travel, in the backward pass too.
+    """
+    if group.size() == 1 and len(sent) == 1:
+        return compute(0, *tensors)
+    out, back, chunks = _Transfers(group, sent, received), _Transfers(group, sent, received), range(len(sent))
+    arrivals = _Paired.apply(partial(out.send_whole, chunks), out.receive_whole, *tensors)
+    returns = []
+    for chunk in chunks:
+        rows = _Paired.apply(partial(out.receive_chunk, chunk), partial(out.send_chunk, chunk), arrivals[chunk])
+        output = compute(chunk, *rows)
+        returns += _Paired.apply(partial(back.send_chunk, chunk), partial(back.receive_chunk, chunk), output)
+    # Autograd takes the last chunk first.
+    (whole,) = _Paired.apply(back.receive_whole, partial(back.send_whole, chunks[::-1]), *returns)
+    return whole

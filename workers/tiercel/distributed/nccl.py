@@ -24,6 +24,8 @@ def fix_reduction_order() -> None:
     Left alone it chooses by the hardware that it finds, so a resume on other nodes could sum in another order.
     """
     os.environ.setdefault("NCCL_ALGO", "Ring")
+    # Registering a CUDA graph's buffers would let it choose otherwise than in eager execution.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 class NodeNetwork(NamedTuple):

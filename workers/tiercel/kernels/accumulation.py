@@ -69,6 +69,21 @@ def with_wgrad_accumulation(output: Tensor, x: Tensor, main_grad: MainGrad, rows
     return _AccumulateWeightGradient.apply(output, x.detach(), *main_grad, rows)
 
 
+class _MarkReady(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ready_flag: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_empty((), dtype=torch.float32)
+
+
+def mark_ready_after(x: Tensor, main_grad: MainGrad) -> Tensor:
+    """Mark `main_grad` as ready once `x` has its gradient, for a matmul of `x` that accumulates by itself."""
+    return _MarkReady.apply(x, main_grad.ready_flag)
+
+
 @torch.library.custom_op("tiercel::input_gradient", mutates_args=())
 def _input_gradient(grads: list[Tensor], weights: list[Tensor], rows: list[int] | None) -> Tensor:
     """Sum `grad @ weight` over the pairs. It is a custom op, or torch.compile would unfuse the additions."""

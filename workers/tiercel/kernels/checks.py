@@ -24,12 +24,12 @@ from tiercel.kernels.cross_entropy import (
     summed_loss,
     token_losses,
 )
-from tiercel.kernels.fp8 import GRADIENT, INPUT, WEIGHT, Quantizer, fp8_linear, quantize_reference
+from tiercel.kernels.fp8 import FEWEST_GROUPED, GRADIENT, INPUT, WEIGHT, Quantizer, fp8_linear, quantize_reference
 from tiercel.kernels.gated_delta import gated_delta, gated_delta_reference
-from tiercel.kernels.glu import glu, glu_reference
-from tiercel.kernels.matmul import grouped_linear, grouped_linear_reference, linear
+from tiercel.kernels.glu import biased_glu, glu, glu_reference
+from tiercel.kernels.matmul import block_diagonal_linear, grouped_linear, grouped_linear_reference, linear
 from tiercel.kernels.reproducible import BINS, add_in_order, add_in_order_reference, bin_squares, bin_squares_reference
-from tiercel.kernels.rglru import decay_rate, rglru, rglru_reference
+from tiercel.kernels.rglru import decay_rate, gated_rglru, rglru, rglru_reference
 from tiercel.kinds.gated_delta import GatedDeltaSizes
 
 # Of the largest reference value. bf16 keeps 8 bits, and a gradient is rounded more than once.
@@ -84,6 +84,7 @@ class Sizes:
     document: float = 60  # the mean length
     width: int = 72
     lru_width: int = 72
+    gate_blocks: int = 3
     mlp_width: int = 72
     heads: int = 4
     key_heads: int = 1
@@ -133,6 +134,21 @@ class _Cases:
         inputs = [*(self._sequences(width) for _ in range(4)), decay_rate(2 * self._normal(width) - 4)]
         return partial(rglru, opens=opens), partial(rglru_reference, opens=opens), inputs
 
+    def gated_rglru(self) -> Case:
+        opens, width, blocks = self._positions() == 0, self._sizes.lru_width, self._sizes.gate_blocks
+        side = width // blocks
+
+        def fused(x: Tensor, y: Tensor, rate: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+            return gated_rglru(x, weights.unbind(), biases.unbind(), y, rate, opens)
+
+        def reference(x: Tensor, y: Tensor, rate: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+            recurrence_gate, input_gate = map(partial(block_diagonal_linear, x), weights, biases)
+            return rglru_reference(x, recurrence_gate, input_gate, y, rate, opens)
+
+        gates = self._normal(2, blocks, side, side) / side**0.5, self._normal(2, blocks, side)
+        rate = decay_rate(2 * self._normal(width) - 4)
+        return fused, reference, [self._sequences(width), self._sequences(width), rate, *gates]
+
     def gated_delta(self) -> Case:
         """Give the heads memories from a few tokens to hundreds."""
         sizes, opens = self._sizes.delta, self._positions() == 0
@@ -148,6 +164,14 @@ class _Cases:
         inputs = [self._normal(rows, width), self._normal(rows, width), self._normal(rows)]
         return partial(glu, activation=activation), partial(glu_reference, activation=activation), inputs
 
+    def biased_glu(self, activation: str) -> Case:
+        def reference(gate: Tensor, up: Tensor, gate_bias: Tensor, up_bias: Tensor) -> Tensor:
+            return glu_reference(gate + gate_bias, up + up_bias, None, activation)
+
+        width = self._sizes.mlp_width
+        inputs = [self._sequences(width), self._sequences(width), self._normal(width), self._normal(width)]
+        return partial(biased_glu, activation=activation), reference, inputs
+
     def _grouped_inputs(self) -> list[Tensor]:
         rows, width = self._sizes.expert_rows, self._sizes.width
         return [self._normal(sum(rows), width), self._normal(len(rows), self._sizes.expert_width, width)]
@@ -162,6 +186,20 @@ class _Cases:
         matmul = partial(fp8_linear, quantize=Quantizer(torch.float8_e5m2), rows=list(self._sizes.expert_rows))
         inputs = self._grouped_inputs()
         return partial(matmul, is_emulated=False), partial(matmul, is_emulated=True), inputs
+
+    def fp8_grouped_matmul(self) -> Case:
+        """Have as many equal groups, with such sides and formats, that Hopper multiplies them in one kernel."""
+        matmul = partial(fp8_linear, quantize=Quantizer(torch.float8_e4m3fn), rows=[32] * FEWEST_GROUPED)
+        inputs = [self._normal(32 * FEWEST_GROUPED, 64), self._normal(FEWEST_GROUPED, 48, 64)]
+        return partial(matmul, is_emulated=False), partial(matmul, is_emulated=True), inputs
+
+    def fp8_accumulated_matmul(self) -> Case:
+        """Give all rows to one expert, as a chunk of the token dispatcher does."""
+        rows = [0, sum(self._sizes.expert_rows)]
+        matmul = partial(fp8_linear, quantize=Quantizer(torch.float8_e5m2), rows=rows)
+        x, weight = self._grouped_inputs()
+        fused = _with_main_grad(lambda x, weight, main_grad: matmul(x, weight, is_emulated=False, main_grad=main_grad))
+        return fused, partial(matmul, is_emulated=True), [x, weight[:2]]
 
     def fp8_cast(self, *, is_delayed: bool) -> Case:
         """Cast values that FP8 holds exactly, so that a tie which rounds the other way cannot fail the check."""
@@ -269,9 +307,12 @@ class _Cases:
 
 _CASES: dict[str, Callable[[_Cases], Case]] = {
     "RG-LRU": _Cases.rglru,
+    "RG-LRU with its gates' projections": _Cases.gated_rglru,
     "gated delta rule": _Cases.gated_delta,
     "GeGLU": partial(_Cases.glu, activation="gelu"),
     "SwiGLU": partial(_Cases.glu, activation="silu"),
+    "GeGLU with biases": partial(_Cases.biased_glu, activation="gelu"),
+    "SwiGLU with biases": partial(_Cases.biased_glu, activation="silu"),
     "grouped matmuls": _Cases.grouped_matmul,
     "accumulated matmuls": _Cases.accumulated_matmul,
     "shared input": partial(_Cases.shared_input, is_grouped=False),
@@ -283,6 +324,8 @@ _CASES: dict[str, Callable[[_Cases], Case]] = {
     "cross-entropy summed": _Cases.summed_loss,
     "cross-entropy accumulated": _Cases.accumulated_loss,
     "FP8 matmuls": _Cases.fp8_matmul,
+    "FP8 matmuls of many experts": _Cases.fp8_grouped_matmul,
+    "FP8 matmuls accumulated": _Cases.fp8_accumulated_matmul,
     "FP8 cast": partial(_Cases.fp8_cast, is_delayed=False),
     "FP8 cast, delayed": partial(_Cases.fp8_cast, is_delayed=True),
 }

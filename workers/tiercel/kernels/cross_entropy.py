@@ -16,7 +16,7 @@ from tiercel.kernels.matmul import add_matmul, at_least_fp32, linear, linear_int
 
 # Logits per chunk. A CPU wants them in its cache; a GPU wants few passes over the weight's gradient.
 _CPU_CHUNK_LOGITS = 2**21
-_GPU_CHUNK_LOGITS = 2**28
+_GPU_CHUNK_LOGITS = 2**30
 _MIN_CHUNK_TOKENS = 128
 _ALIGNED_VOCABULARY = 64  # a GPU's matmuls and loads are much slower on rows of logits that are not a multiple
 

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import ScalingType, pad, scaled_grouped_mm
 
+from tiercel.kernels.accumulation import MainGrad, with_wgrad_accumulation
 from tiercel.kernels.backends import backend, uses_triton
-from tiercel.kernels.matmul import operand
+from tiercel.kernels.matmul import only_group, operand
 
 INPUT, WEIGHT, GRADIENT = range(3)
 _ALIGNMENT = 16  # of the sides of `_scaled_mm`'s operands
+FEWEST_GROUPED = 8  # matrices in one grouped matmul; fewer are large enough for a matmul each
 
 
 class Quantized(NamedTuple):
@@ -138,13 +140,30 @@ def _groups(tensor: Tensor, rows: list[int], dim: int) -> Sequence[Tensor]:
     return tensor.unbind() if len(tensor) == len(rows) else tensor[0].split(rows, dim)
 
 
-@torch.library.custom_op("tiercel::fp8_products", mutates_args=())
+def _suits_one_kernel(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
+    """Tell whether Hopper's grouped FP8 matmul takes a [groups, m, k] and b [groups, n, k]. It has no E5M2."""
+    is_hopper = not a.is_cpu and torch.cuda.get_device_capability(a.device)[0] == 9
+    has_types = a.dtype == b.dtype == torch.float8_e4m3fn and dtype == torch.bfloat16
+    is_aligned = a.numel() > 0 and not any(side % _ALIGNMENT for side in (*a.shape[1:], b.shape[1]))
+    return is_hopper and has_types and is_aligned and len(a) == len(b) >= FEWEST_GROUPED
+
+
+def _grouped_in_one_kernel(a: Tensor, a_factor: Tensor, b: Tensor, b_factor: Tensor) -> Tensor:
+    """Compute each scaled `a[group] @ b[group].T`. The kernel wants a factor for each row."""
+    a_factors, b_factors = a_factor.expand(a.shape[:2]).contiguous(), b_factor.expand(b.shape[:2]).contiguous()
+    return scaled_grouped_mm(a, b.mT, a_factors, ScalingType.RowWise, b_factors, ScalingType.RowWise)
+
+
+@torch.library.custom_op("tiercel::fp8_matmuls", mutates_args=())
 def _matmuls(tensors: list[Tensor], rows: list[int], dtype: torch.dtype, is_emulated: bool, over_rows: bool) -> Tensor:
     """Multiply each group of rows by its matrix, giving [all rows, n].
 
     With `over_rows`, contract two transposed tensors over each group's rows instead, giving [groups, m, n].
     """
     a, a_factor, b, b_factor = tensors
+    if not is_emulated and len(a) == len(rows) and _suits_one_kernel(a, b, dtype):
+        grouped = _grouped_in_one_kernel(a, a_factor, b, b_factor)
+        return grouped if over_rows else grouped.flatten(0, 1)
     multiply = matmul_reference if is_emulated else scaled_matmul
     out = _empty_output(tensors, rows, dtype, is_emulated, over_rows)
     if over_rows:
@@ -165,32 +184,52 @@ def _empty_output(tensors: list[Tensor], rows: list[int], dtype: torch.dtype, _:
 _matmuls.register_fake(_empty_output)
 
 
+@torch.library.custom_op("tiercel::fp8_accumulate", mutates_args=())
+def _accumulate(total: Tensor, tensors: list[Tensor], rows: list[int], dtype: torch.dtype, is_emulated: bool) -> Tensor:
+    """Add the weight's gradient to `total`, and return a dummy scalar. `tiercel::accumulate` says why that is safe."""
+    matrices = total.data.view(len(rows), *total.shape[-2:])
+    if (group := only_group(rows)) is not None and len(tensors[0]) == 1:
+        matrices, rows = matrices[group : group + 1], [rows[group]]
+    matrices.add_(_matmuls(tensors, rows, dtype, is_emulated, True))  # `_scaled_mm` cannot add to its output
+    return total.new_empty(())
+
+
+_accumulate.register_fake(lambda total, *_: total.new_empty(()))
+
+
 class _Fp8Linear(torch.autograd.Function):
-    """The matmul of quantised operands. It takes `x` and `weight` too, so that they get their gradients."""
+    """The matmul of quantised operands. It takes `x` and `weight` too, so that they get their gradients.
+
+    With `total`, the weight's gradient is added there, and `weight` is the `ready_flag` of that `MainGrad`.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, rows: list[int], quantize: Quantizer, wgrad: bool, is_emulated: bool,
-        *quantized: Tensor,
+        ctx: Any, x: Tensor, weight: Tensor, total: Tensor | None, rows: list[int], quantize: Quantizer, wgrad: bool,
+        is_emulated: bool, *quantized: Tensor,
     ) -> Tensor:  # fmt: skip
         x8, w8 = Quantized(*quantized[:3]), Quantized(*quantized[3:])
-        ctx.save_for_backward(x8.transposed if wgrad else x, x8.factor, w8.transposed, w8.factor)
-        ctx.settings = rows, quantize, wgrad, is_emulated
+        ctx.save_for_backward(total, x8.transposed if wgrad else x, x8.factor, w8.transposed, w8.factor)
+        ctx.settings = rows, quantize, wgrad, is_emulated, weight.requires_grad
         return _matmuls([x8.values, x8.factor, w8.values, w8.factor], rows, x.dtype, is_emulated, False)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_factor, *weight = ctx.saved_tensors
-        rows, quantize, wgrad, is_emulated = ctx.settings
+        total, x, x_factor, *weight = ctx.saved_tensors
+        rows, quantize, wgrad, is_emulated, is_trained = ctx.settings
         g8 = quantize.rows(grad, GRADIENT, rows)
         d_x = _matmuls([g8.values, g8.factor, *weight], rows, grad.dtype, is_emulated, False)
-        if wgrad:
+        if not is_trained:
+            d_weight = None
+        elif total is not None:
+            d_weight = _accumulate(total, [g8.transposed, g8.factor, x, x_factor], rows, grad.dtype, is_emulated)
+        elif wgrad:
             d_weight = _matmuls([g8.transposed, g8.factor, x, x_factor], rows, grad.dtype, is_emulated, True)
         else:
             pairs = zip(grad.split(rows), x.split(rows), strict=True)
             d_weight = torch.stack([operand(g).T @ operand(a) for g, a in pairs])
-        return d_x, d_weight, *[None] * 10
+        return d_x, d_weight, *[None] * 11
 
 
 def quantized_weight(weight: Tensor, quantize: Quantizer) -> Quantized:
@@ -208,11 +247,12 @@ def fp8_linear(
     is_emulated: bool | None = None,
     x8: Quantized | None = None,
     w8: Quantized | None = None,
+    main_grad: MainGrad | None = None,
 ) -> Tensor:
     """Compute `linear` in FP8, or with `rows` `grouped_linear`.
 
     Without `wgrad`, the weight's gradient is not computed in FP8. `x8` and `w8` are the operands, where they have been
-    quantised already.
+    quantised already. With `main_grad`, the backward pass adds the weight's gradient there.
     """
     flat = x.flatten(0, -2)
     matrices = weight if rows else weight[None]
@@ -220,5 +260,12 @@ def fp8_linear(
     w8 = quantized_weight(weight, quantize) if w8 is None else w8
     if is_emulated is None:
         is_emulated = x.is_cpu
-    output = _Fp8Linear.apply(flat, matrices, rows or [len(flat)], quantize, wgrad, is_emulated, *x8, *w8)
+    settings = rows or [len(flat)], quantize, wgrad, is_emulated
+    if not main_grad:
+        output = _Fp8Linear.apply(flat, matrices, None, *settings, *x8, *w8)
+    elif wgrad:
+        output = _Fp8Linear.apply(flat, main_grad.ready_flag, main_grad.total, *settings, *x8, *w8)
+    else:
+        output = _Fp8Linear.apply(flat, matrices.detach(), None, *settings, *x8, *w8)
+        output = with_wgrad_accumulation(output, flat, main_grad, rows)
     return output.unflatten(0, x.shape[:-1])

@@ -44,12 +44,20 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     torch.addmm(total, left, right, out=total, **widening)
 
 
+def only_group(rows: list[int]) -> int | None:
+    """Give the index of the group that has all the rows, if there is one. It then needs no grouped matmul."""
+    total = sum(rows)
+    return next((group for group, count in enumerate(rows) if count == total), None)
+
+
 def matmul_into(total: Tensor, left: Tensor, right: Tensor, rows: list[int] | None, *, adds: bool) -> None:
     """Write `left @ right` to `total`, or add it, all in one dtype.
 
     With `rows`, it is a grouped matmul: `right` has a matrix for each group of so many rows.
     """
-    if rows and len(set(rows)) == 1:
+    if rows and (group := only_group(rows)) is not None:
+        matmul_into(total, left, right[group], None, adds=adds)
+    elif rows and len(set(rows)) == 1:
         groups = len(rows), rows[0]
         total.unflatten(0, groups).baddbmm_(left.unflatten(0, groups), right, beta=int(adds))
     elif rows:
@@ -129,6 +137,8 @@ def grouped_in_one_kernel(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
 
 def grouped_linear(x: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
     """Compute a grouped matmul (grouped GEMM) on the fastest path that the sizes and the device allow."""
+    if (group := only_group(rows)) is not None:
+        return linear(x, weight[group])
     if len(set(rows)) == 1:
         by_group = operand(x).view(len(rows), rows[0], x.shape[1])
         return torch.bmm(by_group, operand(weight).mT).flatten(0, 1).to(x.dtype)

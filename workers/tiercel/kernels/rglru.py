@@ -14,15 +14,16 @@ it from its end. These two are its summary, and summaries are [chunks, 2, batch,
 all-gather theirs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tiercel.kernels.backends import backend
+from tiercel.kernels.backends import backend, uses_triton
 from tiercel.kernels.glu import gelu
-from tiercel.kernels.matmul import at_least_fp32
+from tiercel.kernels.matmul import at_least_fp32, block_diagonal_linear
 
 # The derivative of sqrt(q) is capped at 1 / (2 * this) = 1000; it is unbounded as a_t nears 1.
 ROOT_FLOOR = 5e-4
@@ -80,8 +81,7 @@ def _forward_shapes(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 @_backward.register_fake
 def _backward_shapes(tensors: list[Tensor]) -> list[Tensor]:
-    x = tensors[0]
-    return [*(x.new_empty(x.shape) for _ in range(4)), x.new_empty(x.shape[2], dtype=torch.float32)]
+    return [each.new_empty(each.shape) for each in tensors[:5]]
 
 
 @torch.library.custom_op("tiercel::rglru_summaries", mutates_args=())
@@ -135,8 +135,87 @@ def rglru(
 
     `context` is the context-parallel group, whose ranks hold the sequence shards in order.
     """
-    others = context if context is not None and context.size() > 1 else None
-    return _FusedRGLRU.apply(others, x, recurrence_gate, input_gate, output_gate, rate, opens)
+    if uses_triton(x.device):  # whose kernels also take the gates' biases
+        rate = torch.nn.functional.pad(rate[None], (0, 0, 0, 2))
+    return _FusedRGLRU.apply(_unless_alone(context), x, recurrence_gate, input_gate, output_gate, rate.float(), opens)
+
+
+def _unless_alone(context: Any) -> Any:
+    return context if context is not None and context.size() > 1 else None
+
+
+# ----- With the gates' projections
+
+
+def _by_block(x: Tensor, weight: Tensor) -> Tensor:
+    """View a contiguous [..., blocks * side] as [blocks, tokens, side], which cuBLAS reads and writes in place."""
+    return x.view(-1, *weight.shape[:2]).transpose(0, 1)
+
+
+@torch.library.custom_op("tiercel::gate_logits", mutates_args=())
+def _gate_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by a block-diagonal matrix. It is a custom op, or torch.compile would transpose the result by a copy."""
+    logits = x.new_empty(x.shape)
+    torch.bmm(_by_block(x.contiguous(), weight), weight, out=_by_block(logits, weight))
+    return logits
+
+
+_gate_logits.register_fake(lambda x, _: x.new_empty(x.shape))
+
+
+@torch.library.custom_op("tiercel::gated_rglru_backward", mutates_args=())
+def _gated_backward(tensors: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    """Give the gradients of `x`, the output gate, the vectors and the two weights. The matmuls add up that of `x`."""
+    x = tensors[0].contiguous()
+    d_x, *d_logits, d_output_gate, d_vectors = _backward([x, *tensors[1:]])
+    d_weights = []
+    for weight, d_own in zip(weights, d_logits, strict=True):
+        _by_block(d_x, weight).baddbmm_(_by_block(d_own, weight), weight.mT)
+        d_weights.append(torch.bmm(_by_block(x, weight).mT, _by_block(d_own, weight)))
+    return [d_x, d_output_gate, d_vectors, *d_weights]
+
+
+@_gated_backward.register_fake
+def _gated_backward_shapes(tensors: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in (tensors[0], *tensors[3:5], *weights)]
+
+
+class _GatedRGLRU(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, context: Any, opens: Tensor, x: Tensor, output_gate: Tensor, vectors: Tensor, *weights: Tensor
+    ) -> Tensor:
+        inputs = [x, *(_gate_logits(x, weight) for weight in weights), output_gate, vectors, opens]
+        out, states = _forward([*inputs, *_known_summaries(inputs, context, of_gradient=False)])
+        ctx.save_for_backward(*inputs, states, *weights)
+        ctx.context = context
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, states, recurrence_weight, input_weight = ctx.saved_tensors
+        later = _known_summaries([*inputs, grad], ctx.context, of_gradient=True)
+        return None, None, *_gated_backward([*inputs, states, grad, *later], [recurrence_weight, input_weight])
+
+
+def gated_rglru(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], output_gate: Tensor, rate: Tensor, opens: Tensor,
+    context: Any = None,
+) -> Tensor:  # fmt: skip
+    """Project `x` to the recurrence gate and the input gate, and apply the RG-LRU.
+
+    `weights` and `biases` are those of the two gates, as for `block_diagonal_linear`. On a GPU the gates' logits and
+    their gradients are never copied, and the scan adds the biases.
+    """
+    if not uses_triton(x.device):
+        recurrence_gate, input_gate = (block_diagonal_linear(x, *each) for each in zip(weights, biases, strict=True))
+        return rglru(x, recurrence_gate, input_gate, output_gate, rate, opens, context)
+    vectors = torch.stack([each.flatten().float() for each in (rate, *biases)])
+    weights = [weight.to(x.dtype) for weight in weights]
+    return _GatedRGLRU.apply(_unless_alone(context), opens, x, output_gate, vectors, *weights)
+
+
+# ----- Generation
 
 
 def rglru_from(

@@ -13,7 +13,7 @@ from tiercel.kernels.cross_entropy import Head, capped_logits, token_losses
 from tiercel.model.blocks.base import Block, Positions, State
 from tiercel.model.layers import Blueprint, Embedding, RMSNorm
 from tiercel.model.mlp import MLP
-from tiercel.model.moe.layer import MoE
+from tiercel.model.moe.layer import MoE, Routed
 from tiercel.model.moe.router import Router, RouterReport
 from tiercel.resolving.modelling_config import embedding_scale
 
@@ -37,19 +37,25 @@ class Layer(nn.Module):
         self, x: Tensor, context: Any, state: State | None, is_token: Tensor | None = None
     ) -> tuple[Tensor, RouterReport | None]:
         """Give the layer's output, and its router's report if it has experts."""
-        return self.feed_forward(self.mix(x, context, state), is_token)
+        if isinstance(self.mlp, MoE):
+            return self.mlp.dispatch(self.mix_and_route(x, context, state, is_token))
+        return self.feed_forward(self.mix(x, context, state)), None
 
     def mix(self, x: Tensor, context: Any, state: State | None) -> Tensor:
         """Add the temporal mixing block's output to the residual stream."""
         return x + self.execution.run(self.mixer, self.mixer_norm(x), context, state, recompute=self.recompute_mixer)
 
-    def feed_forward(self, x: Tensor, is_token: Tensor | None = None) -> tuple[Tensor, RouterReport | None]:
-        """Add the output of the MLP or the experts to the residual stream. Give the router's report too, if any."""
-        normed = self.mlp_norm(x)
-        if not isinstance(self.mlp, MoE):
-            return x + self.mlp(normed), None
-        update, report = self.mlp(normed, is_token)
-        return x + update, report
+    def feed_forward(self, x: Tensor) -> Tensor:
+        """Add the MLP's output to the residual stream."""
+        return x + self.mlp(self.mlp_norm(x))
+
+    def mix_and_route(self, x: Tensor, context: Any, state: State | None, is_token: Tensor | None) -> Routed:
+        """Run an MoE layer as far as its token dispatcher."""
+        return self.route(self.mix(x, context, state), is_token)
+
+    def route(self, x: Tensor, is_token: Tensor | None) -> Routed:
+        """Norm the residual stream, and route it."""
+        return cast(MoE, self.mlp).route(self.mlp_norm(x), is_token, residual=x)
 
 
 class Griffin(nn.Module):
@@ -171,7 +177,9 @@ class Griffin(nn.Module):
         own = self.own_layers()
         layers = {index: own[index] for index in self._chunks[chunk]}
         if self.pre_process and not chunk:
-            x = self.embedding(input_ids) * self.embedding_scale
+            x = self.embedding(input_ids)
+            if self.embedding_scale != 1:
+                x = x * self.embedding_scale
         else:
             x = self._received.pop().to(self.config.params_dtype)
         positions = Positions(position_ids.T.contiguous(), x.dtype, seed)

@@ -54,7 +54,7 @@ class Blueprint:
 
     def output_variance(self, fan_in: int) -> float:
         """Give the initial variance of a projection back into the residual stream. It shrinks with depth."""
-        return 2 / (self.model.num_layers * fan_in)
+        return 0.0 if self.model.zero_init_outputs else 2 / (self.model.num_layers * fan_in)
 
     def sum_over_sequence_ranks(self, parameter: nn.Parameter) -> None:
         """Have Megatron sum a whole parameter's gradient over tensor ranks that each see part of the sequence."""
@@ -83,12 +83,14 @@ class Linear:
         return self.weight
 
 
-def fused_linear(x: Tensor, *layers: Linear, rows: list[int] | None = None, join: bool = False) -> list[Tensor]:
+def fused_linear(
+    x: Tensor, *layers: Linear, rows: list[int] | None = None, join: bool = False, skip_bias_add: bool = False
+) -> list[Tensor]:
     """Apply several linear layers to one input, which is inside the tensor-parallel region.
 
     FP8 then quantises the input once. `join` makes them a single matmul, as for a fused QKV projection.
     """
-    operands = [(layer.matmul, layer.operand(), layer.bias) for layer in layers]
+    operands = [(layer.matmul, layer.operand(), None if skip_bias_add else layer.bias) for layer in layers]
     return layers[0].matmul.forward_fused(x, operands, rows, join=join)
 
 

@@ -15,6 +15,7 @@ class LinearMatmul(nn.Module):
     """The matmul of a linear layer, which can add the weight's gradient straight to its `main_grad`."""
 
     main_grad: MainGrad | None = None  # set where gradient accumulation is fused
+    is_fp8 = False
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
         """Compute `x @ weight.T + bias`. With `rows`, the weight has a matrix for each group of so many rows."""
@@ -50,4 +51,4 @@ class LinearMatmul(nn.Module):
         """Let a subclass cache a cast of the weight, which does not change until `end_step`."""
 
     def end_step(self) -> None:
-        """Drop what `begin_step` has cached."""
+        """Stop using what `begin_step` has cached."""

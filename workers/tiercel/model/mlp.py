@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from tiercel.kernels.glu import ACTIVATIONS, glu, weighted
+from tiercel.kernels.backends import uses_triton
+from tiercel.kernels.glu import ACTIVATIONS, biased_glu, glu, weighted
 from tiercel.model.layers import Blueprint, ColumnLinear, RowLinear, fused_linear
 
 
@@ -36,5 +37,9 @@ class MLP(nn.Module):
         x = self.blueprint.enter_tensor_region(x)
         if not self.gate:
             return self.down(self.activation(None, self.up(x)))
+        # Under FP8, torch.compile's own kernel also finds the amax, which saves as much.
+        if self.up.bias is not None and uses_triton(x.device) and not self.up.matmul.is_fp8:
+            gate, up = fused_linear(x, self.gate, self.up, skip_bias_add=True)
+            return self.down(biased_glu(gate, up, self.gate.bias, self.up.bias, self.activation.name))
         gate, up = fused_linear(x, self.gate, self.up)
         return self.down(self.activation(gate, up))

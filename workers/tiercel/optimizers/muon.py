@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiercel.kernels.matmul import linear_into, linear_onto
+from tiercel.kernels.matmul import linear, linear_into, linear_onto
 from tiercel.kinds.muon import MuonOptions
 from tiercel.optimizers.adamw import AdamW
 from tiercel.optimizers.updater import OptimizerShard, Updater, UpdaterContext
@@ -15,18 +15,48 @@ from tiercel.spec.optimizer import OptimizerSpec
 ROLES = {"projection"}  # of the parameters that Muon updates; AdamW takes the rest
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # the coefficients of the quintic Newton-Schulz iteration
 _MIN_NORM = 1e-7
+_GRAM_STEPS = 3
 _ADAMW_RMS = 0.2  # the typical root mean square of AdamW's update
+
+
+def newton_schulz(x: Tensor, steps: int) -> Tensor:
+    """Take Newton-Schulz steps on a wide matrix. Each multiplies it by a polynomial of its Gram matrix."""
+    gram = x.new_empty(len(x), len(x))
+    for _ in range(steps):
+        linear_into(gram, x, x)
+        x = linear_onto(x, linear_onto(gram, gram, gram, beta=_B, alpha=_C), x.T, beta=_A)
+    return x
+
+
+def gram_newton_schulz(x: Tensor, steps: int) -> Tensor:
+    """Take the same steps on the small Gram matrix, and multiply the wide matrix only by their product.
+
+    That squares the condition number, so it needs fp32, and starts afresh every few steps.
+    """
+
+    def polynomial(gram: Tensor) -> Tensor:
+        factor = linear_onto(gram, gram, gram, beta=_B, alpha=_C)
+        factor.diagonal().add_(_A)
+        return factor
+
+    for done in range(0, steps, _GRAM_STEPS):
+        gram = linear(x, x)
+        product = factor = polynomial(gram)
+        for _ in range(min(_GRAM_STEPS, steps - done) - 1):
+            gram = linear(linear(factor, gram.T), factor)
+            factor = polynomial(gram)
+            product = linear(factor, product.T)
+        x = linear(product, x.T)
+    return x
 
 
 def orthogonalize(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
     """Bring the singular values of a matrix close to 1, by Newton-Schulz iteration."""
     is_tall = x.shape[0] > x.shape[1]
     norm = x.square().sum().sqrt()  # on a CPU, torch's norm loses digits on long tensors
-    x = ((x.T if is_tall else x) / norm.clamp(min=_MIN_NORM)).to(dtype).contiguous()
-    gram = x.new_empty(len(x), len(x))
-    for _ in range(steps):
-        linear_into(gram, x, x)
-        x = linear_onto(x, linear_onto(gram, gram, gram, beta=_B, alpha=_C), x.T, beta=_A)
+    x = ((x.T if is_tall else x) / norm.clamp(min=_MIN_NORM)).to(dtype)
+    is_far_from_square = 2 * x.shape[1] > 3 * x.shape[0]  # where the Gram matrix takes fewer multiplications
+    x = (gram_newton_schulz if is_far_from_square and dtype == torch.float32 else newton_schulz)(x, steps)
     return x.T if is_tall else x
 
 

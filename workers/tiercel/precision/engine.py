@@ -17,7 +17,7 @@ from transformer_engine.common import recipe as recipes
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 from tiercel.errors import SpecError, problem
-from tiercel.kernels.accumulation import MainGrad
+from tiercel.kernels.accumulation import MainGrad, mark_ready_after
 from tiercel.model.blocks.attention import Attend, AttentionContext
 from tiercel.model.blocks.base import State
 from tiercel.model.griffin import Griffin
@@ -68,6 +68,8 @@ def _recipe(spec: PrecisionSpec) -> Any:
 class _EngineMatmul(LinearMatmul):
     """A matmul through the Engine's `Linear` or `GroupedLinear`, which is given the weight for each call."""
 
+    is_fp8 = True
+
     def __init__(self, linear: Any, weight_names: list[str], alignment: int) -> None:
         super().__init__()
         self.linear, self.weight_names = linear, weight_names
@@ -75,7 +77,7 @@ class _EngineMatmul(LinearMatmul):
         self.unpad = te.Fp8Unpadding(len(weight_names), align_size=alignment)
         for name in weight_names:
             delattr(linear, name)
-        self._is_first: bool | None = None  # of a step's micro-batches; None outside a step
+        self._is_in_step = False
 
     @torch.compiler.disable
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, rows: list[int] | None = None) -> Tensor:
@@ -84,11 +86,11 @@ class _EngineMatmul(LinearMatmul):
                 weight = weight.dequantize()
             return super().forward(x, weight, bias, rows)
         # This bypasses nn.Module's __setattr__, which would register the weight a second time.
-        vars(self.linear).update(zip(self.weight_names, weight.unbind() if rows else [weight], strict=True))
-        is_first = self._is_first  # the Engine caches the FP8 weight that it casts for the first micro-batch
-        if is_first:
-            self._is_first = False
+        vars(self.linear).update(zip(self.weight_names, self._matrices(weight), strict=True))
+        # False has the Engine use its cached FP8 weights. True would also have it overwrite `main_grad`.
+        is_first = False if self._is_in_step else None
         if rows:
+            x = mark_ready_after(x, self.main_grad) if self.main_grad else x
             output = self.unpad(self.linear(*self.pad(x, rows), is_first_microbatch=is_first), rows)
         else:
             output = self.linear(x, is_first_microbatch=is_first)
@@ -99,15 +101,32 @@ class _EngineMatmul(LinearMatmul):
     ) -> list[Tensor]:
         return super().forward_fused(x, layers, rows, join=False)
 
+    def _matrices(self, weight: Tensor) -> Sequence[Tensor]:
+        """Give the weight as the Engine takes it: each expert's matrix apart, with its own `main_grad` if it has one."""
+        if weight.ndim == 2:
+            return [weight]
+        if not self.main_grad:
+            return weight.unbind()
+        matrices = [matrix.detach().requires_grad_() for matrix in weight.detach()]
+        for matrix, total in zip(matrices, self.main_grad.total, strict=True):
+            vars(matrix)["main_grad"] = total
+        return matrices
+
     def accumulate_into(self, main_grad: MainGrad) -> None:
-        """Fuse gradient accumulation, except for experts: the Engine needs `main_grad`, which a slice lacks."""
-        self.linear.fuse_wgrad_accumulation = self.weight_names == ["weight"]
+        """Fuse gradient accumulation. For a whole parameter, the Engine itself calls Megatron's hook."""
+        self.linear.fuse_wgrad_accumulation = True
+        if main_grad.total.ndim == 3:
+            self.main_grad = main_grad
 
     def begin_step(self, weight: Tensor) -> None:
-        self._is_first = True
+        """Refresh the Engine's cached FP8 weights, in place, where a CUDA graph reads them. Its first call makes them."""
+        for name, matrix in zip(self.weight_names, self._matrices(weight), strict=True):
+            if (cached := self.linear._fp8_workspaces.get(name)) is not None:
+                cached.quantize_(matrix)
+        self._is_in_step = True
 
     def end_step(self) -> None:
-        self._is_first = None
+        self._is_in_step = False
 
 
 class _EngineAttention(Attend):

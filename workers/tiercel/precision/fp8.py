@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tiercel.errors import SpecError, problem
-from tiercel.kernels.accumulation import MainGrad
 from tiercel.kernels.fp8 import INPUT, Quantized, Quantizer, fp8_linear, quantized_weight
 from tiercel.model.griffin import Griffin
 from tiercel.model.matmul import LinearMatmul, Operands
@@ -35,11 +34,14 @@ class Fp8Matmul(LinearMatmul):
     Evaluation is not quantized, so it neither changes an amax nor depends on how its batches are cut.
     """
 
+    is_fp8 = True
+
     def __init__(self, spec: PrecisionSpec) -> None:
         super().__init__()
         self.quantizer = Quantizer(gradient_type(spec), spec.fp8_margin)
         self._wgrad = spec.fp8_wgrad
         self._weight: Quantized | None = None
+        self._is_in_step = False  # so that `_weight` is current
 
     def forward(
         self,
@@ -51,7 +53,8 @@ class Fp8Matmul(LinearMatmul):
     ) -> Tensor:
         if not self.training:
             return super().forward(x, weight, bias, rows)
-        output = fp8_linear(x, weight, self.quantizer, rows, wgrad=self._wgrad, x8=x8, w8=self._weight)
+        w8 = self._weight if self._is_in_step else None
+        output = fp8_linear(x, weight, self.quantizer, rows, wgrad=self._wgrad, x8=x8, w8=w8, main_grad=self.main_grad)
         return output if bias is None else output + bias
 
     def forward_fused(
@@ -62,14 +65,18 @@ class Fp8Matmul(LinearMatmul):
         x8 = self.quantizer.rows(x, INPUT, rows, others) if self.training else None
         return [matmul(x, weight, bias, rows, x8) for matmul, weight, bias in layers]
 
-    def accumulate_into(self, main_grad: MainGrad) -> None:
-        """Do nothing: `torch._scaled_mm` cannot add to its output, so gradient accumulation is not fused."""
-
     def begin_step(self, weight: Tensor) -> None:
-        self._weight = quantized_weight(weight, self.quantizer)
+        """Cast the weight, into the same memory at every step, where a CUDA graph reads it."""
+        cast_weight = quantized_weight(weight, self.quantizer)
+        if self._weight and self._weight.values.device == weight.device:
+            for kept, new in zip(self._weight, cast_weight, strict=True):
+                kept.copy_(new)
+        else:
+            self._weight = cast_weight
+        self._is_in_step = True
 
     def end_step(self) -> None:
-        self._weight = None
+        self._is_in_step = False
 
 
 class TorchFp8:
@@ -98,7 +105,7 @@ class TorchFp8:
             self.names = sorted(set().union(*everyone))
         self.amax = torch.zeros(len(self.names), 3)  # decides the scales: [matmuls, input | weight | gradient]
         self.history = torch.zeros(len(self.names), spec.fp8_amax_history_len, 3)  # newest last
-        self._is_warm = False
+        self.is_warm = False  # under delayed scaling, every amax is known
         self.publish_amax()
 
     @property
@@ -131,15 +138,18 @@ class TorchFp8:
         """Give each quantizer its amax from the table, and reset what it has seen.
 
         Each gets tensors of its own: torch.compile would copy a view that is not aligned, and `seen` would stay 0.
+        They change in place, where a CUDA graph reads them.
         """
-        if self.names and not self._is_warm:  # so only the first steps take a host-device sync
-            self._is_warm = bool(self.amax.all())
+        if self.names and not self.is_warm:  # so only the first steps take a host-device sync
+            self.is_warm = bool(self.amax.all())
         for name, amax in zip(self.names, self.amax.to(self.device), strict=True):
             if name in self.matmuls:
                 quantizer = self.matmuls[name].quantizer
-                quantizer.amax = amax.clone()
-                quantizer.seen = torch.zeros_like(amax)
-                quantizer.is_warm = self._is_warm
+                if quantizer.amax is None or quantizer.amax.device != amax.device:
+                    quantizer.amax, quantizer.seen = torch.empty_like(amax), torch.empty_like(amax)
+                quantizer.amax.copy_(amax)
+                quantizer.seen.zero_()
+                quantizer.is_warm = self.is_warm
 
     def state_dict(self) -> dict[str, Any]:
         """Give the amax table and its history. Every rank must call this."""
@@ -154,5 +164,5 @@ class TorchFp8:
                 self.amax[row] = state["amax"][stored[name]]
                 self.history[row, -length:] = state["history"][stored[name], -length:]
         self.amax = self.amax.to(self.device)
-        self._is_warm = False
+        self.is_warm = False
         self.publish_amax()

@@ -62,7 +62,7 @@ SHAPE = Row(
     remark="A run keeps the model's shape",
 )
 INITIALIZATION = Row(
-    "seed model.init_from model.base_width model.base_depth optimizer.name",
+    "seed model.init_from model.zero_init_outputs model.base_width model.base_depth optimizer.name",
     "new run",
     in_phases=False,
     remark="A run keeps its seed, its initialization and its optimizer",

@@ -18,6 +18,7 @@ from pydantic_core import PydanticCustomError
 from tiercel.errors import Problem, SpecError, problem
 from tiercel.kinds.attention import LARGEST_FLASH_HEAD
 from tiercel.spec.batch import BatchSpec, Stage
+from tiercel.spec.cuda_graphs import check_cuda_graphs
 from tiercel.spec.data import BYTE_VOCABULARY, DataSpec
 from tiercel.spec.fp8 import check_fp8, check_fp8_batches, check_without_engine
 from tiercel.spec.layout import ParallelSpec, check_model, check_sequence, check_workers
@@ -90,6 +91,9 @@ class TrainSpec(Section):
     """`stop` fails a job that has [diverged](recovery.md#divergence); `continue` only warns."""
     compile: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
     """torch.compile for the layers. `auto` is true on GPUs, and false on CPUs."""
+    cuda_graphs: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
+    """Run the layers as [CUDA graphs](performance.md#cuda-graphs). `auto` is true with experts, where that is possible.
+    Elsewhere: `--cuda-graph-impl`."""
     exact: Annotated[Flag | Literal["auto"], WrapValidator(_flag_or_auto)] = "auto"
     """The [same bits](reproducibility.md) on any number of workers. `auto` is true on CPUs, and false on GPUs."""
     spot_check_every: NonNegative = 0
@@ -389,6 +393,10 @@ class JobSpec(Section):
     def _workers_can_give_the_same_bits(self) -> Iterator[Problem]:
         if self.train.exact is True or self.train.spot_check_every:
             yield from self._refusals(self._obstacles_to_same_bits())
+
+    @_rule_of_each_phase
+    def _the_layers_can_be_captured(self) -> Iterator[Problem]:
+        return check_cuda_graphs(self)
 
     @_rule_of_each_phase
     def _validation_has_data(self) -> Iterator[Problem]:

@@ -92,6 +92,8 @@ class ModelSpec(Section):
     """The LM head shares the embedding's weights. Elsewhere: `--untie-embeddings-and-output-weights`."""
     z_loss_coeff: Number = 0.0
     """The weight of a z-loss on the logits. It is no part of the reported loss."""
+    zero_init_outputs: Flag = False
+    """The projections into the residual stream start at 0, so each layer starts as the identity."""
     base_width: Size | None = None
     """The `hidden_size` at which the optimizer was tuned, so that [its settings serve any width](scaling.md)."""
     base_depth: Annotated[Count, Field(le=4096)] | None = None

@@ -145,7 +145,9 @@ class PrecisionSpec(Section):
             if previous and previous.fp8:
                 keys["fp8_backend"] = previous.fp8_backend
             else:
-                keys["fp8_backend"] = "transformer_engine" if on_gpus and has_engine() else "torch"
+                # Torch's back end is the faster: it is compiled with its layer, and casts a shared input once.
+                needs_engine = any(self.check_torch_backend("")) and on_gpus and has_engine()
+                keys["fp8_backend"] = "transformer_engine" if needs_engine else "torch"
         return keys
 
     def describe(self, *, on_gpus: bool) -> str:

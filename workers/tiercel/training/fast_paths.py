@@ -3,6 +3,7 @@
 They change results by rounding alone.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -41,6 +42,8 @@ def fuse_gradient_accumulation(trainer: GriffinTrainer) -> None:
     model, mark_ready = trainer.model, trainer.data_parallel.mark_grad_ready
     model.blueprint.execution.is_fused = True
     for layer in model.modules():
+        if isinstance(layer, MoE):
+            layer.dispatcher.overlaps = True
         if not isinstance(layer, Linear) or not layer.is_whole:
             continue
         has_few_matrices = layer.weight.ndim == 2 or len(layer.weight) <= _MOST_EXPERTS
@@ -62,7 +65,7 @@ _INDUCTOR: dict[str, Any] = {"options": {"deterministic": True}}
 _MOST_VARIANTS = 64  # of one function; the kinds of layer all share `Layer.forward`
 
 
-def _compile(module: nn.Module, method: str = "forward", *, dynamic: bool = False) -> None:
+def _compile(module: nn.Module, method: str = "forward", *, dynamic: bool | None = False) -> None:
     """Compile a method for training only, so validation builds nothing and gives the exported model's loss."""
     plain = getattr(module, method)
     compiled = torch.compile(plain, dynamic=dynamic, **_INDUCTOR)
@@ -82,24 +85,24 @@ def _import_all_of_numpy() -> None:
 def compile_layers(griffin: Griffin) -> None:
     """Compile each layer by itself, so that equal layers share one build and gradients still arrive layer by layer.
 
-    Routing and dispatch stay eager, since their shapes follow the data, and so do installed blocks. Transformer
-    Engine's matmuls break the graph, and what lies between them is compiled.
+    The token dispatcher's exchanges stay eager, and so do installed blocks and the matmuls of dropless experts, whose
+    shapes follow the data. Transformer Engine's matmuls break the graph, and what lies between them is compiled.
     """
     _import_all_of_numpy()
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # a router multiplies in fp32 on purpose
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+    if griffin.post_process:
+        _compile(griffin.final_norm)
     for layer in griffin.own_layers().values():
-        is_traceable = getattr(layer.mixer, "is_traceable", True)
-        if isinstance(layer.mlp, MoE):
-            if is_traceable:
-                _compile(layer, "mix")
-            else:
-                _compile(layer.mixer_norm)
-            _compile(layer.mlp_norm)
-            _compile(layer.mlp.experts.activation, dynamic=not layer.mlp.moe.pads)
-            if layer.mlp.shared_expert:
-                _compile(layer.mlp.shared_expert)
-        elif is_traceable:
-            _compile(layer)
+        has_experts = isinstance(layer.mlp, MoE)
+        if getattr(layer.mixer, "is_traceable", True):
+            _compile(layer, "mix_and_route" if has_experts else "forward")
         else:
             _compile(layer.mixer_norm)
-            _compile(layer, "feed_forward")
+            _compile(layer, "route" if has_experts else "feed_forward")
+        if isinstance(layer.mlp, MoE):
+            _compile(layer.mlp.dispatcher.permuter, dynamic=None)  # static, until the number of rows first changes
+            if layer.mlp.moe.pads:
+                _compile(layer.mlp.experts)
+            else:
+                _compile(layer.mlp.experts.activation, dynamic=True)

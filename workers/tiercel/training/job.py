@@ -22,10 +22,12 @@ from tiercel.errors import Diverged, RunFailed
 from tiercel.model.griffin import Griffin
 from tiercel.model.initialization import initialize_for_loading
 from tiercel.runs.events import EventKind, Record
+from tiercel.spec.cuda_graphs import uses_cuda_graphs
 from tiercel.spec.data import Skips
 from tiercel.spec.job import JobSpec
 from tiercel.training import fast_paths
 from tiercel.training.batches import StepBatch
+from tiercel.training.cuda_graphs import CudaGraphs
 from tiercel.training.divergence import DivergenceDetector
 from tiercel.training.lightning.module import GriffinModule
 from tiercel.training.metrics import Stopwatch, hash_own_samples, peak_memory_bytes, profiled, step_record
@@ -97,6 +99,7 @@ class Job(GriffinModule):
         fast_paths.fuse_gradient_accumulation(self.griffin_trainer)
         if self._spec.train.compile is True:
             fast_paths.compile_layers(model)
+        self._graphs = CudaGraphs(self.griffin_trainer) if uses_cuda_graphs(self._spec) else None
         self._spot_check = SpotCheck(self.griffin_trainer, self._corpus.train, self.global_step + 1)
         if self.trainer.is_global_zero:
             self._control.send("loaded")
@@ -110,6 +113,8 @@ class Job(GriffinModule):
         has_other_data = step == self._corpus.train.mix.first_step
         if has_other_data and (cut_short := self._health.spikes.start_afresh()):
             self._report_spike(cut_short, may_roll_back=False)
+        if self._graphs:
+            self._graphs.prepare(batch)
         with profiled(self._attempt, step):
             result = self.take_step(batch, self._phase_schedule.learning_rate(step))
 

@@ -7,6 +7,7 @@ import torch
 
 from tiercel.errors import RunFailed
 from tiercel.kernels.checks import TOLERANCES, Sizes, kernel_checks
+from tiercel.kernels.fp8 import FEWEST_GROUPED
 from tiercel.kinds.attention import Attention
 from tiercel.kinds.gated_delta import GatedDelta
 from tiercel.kinds.recurrent import Recurrent
@@ -39,6 +40,8 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
         document=min(200, shard_length / 2),
         width=64,
         lru_width=model.lru_width // parallel.tensor,
+        gate_blocks=max(1, model.gate_blocks // parallel.tensor),
+        mlp_width=_shortened(model.mlp_width // parallel.tensor, 256),
         heads=max(1, model.num_attention_heads // parallel.tensor),
         key_heads=max(1, model.num_query_groups // parallel.tensor),
         head_size=model.head_size,
@@ -49,6 +52,8 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
         head_tokens=128,
     )
     wanted = [(name, sizes) for name in _OF_EVERY_JOB]
+    if model.linear_bias and model.gated_linear_unit:
+        wanted.append(("GeGLU with biases" if model.activation == "gelu" else "SwiGLU with biases", sizes))
     if moe:
         wanted += [(name, sizes) for name in _OF_EXPERTS]
     if spec.train.exact is True or spec.train.spot_check_every:
@@ -56,7 +61,7 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
     for kind in model.kinds:
         if isinstance(kind, Recurrent):
             wanted += [
-                ("RG-LRU", sizes),
+                ("RG-LRU with its gates' projections", sizes),
                 ("convolution", replace(sizes, time=sizes.time + tokens_before(shard_length, 3, context_rank))),
             ]
         elif isinstance(kind, GatedDelta):
@@ -73,7 +78,9 @@ def checks_for(device: torch.device, spec: JobSpec, rank: int) -> Iterator[tuple
             wanted.append(("local attention", replace(sizes, window=window, earlier_keys=earlier_keys)))
     if precision.fp8 and precision.fp8_backend == "torch":
         cast = "FP8 cast, delayed" if precision.fp8_recipe == "delayed" else "FP8 cast"
-        wanted += [(cast, sizes), ("FP8 matmuls", sizes)]
+        wanted += [(cast, sizes), ("FP8 matmuls", sizes), ("FP8 matmuls accumulated", sizes)]
+        if moe and moe.pads and moe.num_experts // parallel.expert_sizes(moe)[0] >= FEWEST_GROUPED:
+            wanted.append(("FP8 matmuls of many experts", sizes))
     dtype = getattr(torch, precision.compute_dtype)
     for name, own in wanted:
         yield name, kernel_checks(device, dtype, own, fp8=True)[name]

@@ -28,6 +28,7 @@ from tiercel.precision.plugin import MegatronMixedPrecision
 from tiercel.spec.phase_schedule import Phase
 from tiercel.storage.retry import use_long_retries
 from tiercel.training.batches import as_loader
+from tiercel.training.cuda_graphs import release_cuda_graphs
 from tiercel.training.job import Job
 from tiercel.training.kernel_check import require_sound_kernels
 from tiercel.training.lightning.strategy import ShardedStrategy
@@ -59,6 +60,7 @@ def join_process_group(store: dist.Store, rank: int, workers: int, device: torch
 
 def leave_process_group() -> None:
     """Free all that an attempt held, so that the next one in this process gives what it would in a new one."""
+    release_cuda_graphs()
     if dist.is_initialized():
         dist.destroy_process_group()
     if "torch._dynamo" in sys.modules:  # earlier graphs count against its limit, beyond which it runs layers uncompiled

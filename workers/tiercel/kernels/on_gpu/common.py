@@ -58,6 +58,13 @@ def sigmoid(x):
 
 
 @triton.jit
+def gelu_and_slope(y):
+    """Compute GeLU in its tanh approximation, and its derivative."""
+    opened = sigmoid(y * (1.5957691216 + 0.0713548163 * y * y))  # 2 sqrt(2 / pi) (1 + 0.044715 y^2)
+    return y * opened, opened + y * opened * (1.0 - opened) * (1.5957691216 + 3 * 0.0713548163 * y * y)
+
+
+@triton.jit
 def block_of(axis: tl.constexpr, SIZE: tl.constexpr):
     """Give the indices that this program owns along an axis of its grid."""
     return tl.program_id(axis).to(tl.int64) * SIZE + tl.arange(0, SIZE)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tiercel.distributed.placement import Shape
 from tiercel.kernels.matmul import block_diagonal_linear
-from tiercel.kernels.rglru import decay_rate, rglru, rglru_from
+from tiercel.kernels.rglru import decay_rate, gated_rglru, rglru_from
 from tiercel.kinds.recurrent import CONVOLUTION_TAPS, Recurrent
 from tiercel.model.blocks.base import Block, Positions, State
 from tiercel.model.blocks.convolution import Convolution
@@ -66,8 +66,10 @@ class RecurrentBlock(Block):
     def forward(self, x: Tensor, context: _Context, state: State | None = None) -> Tensor:
         x, y = fused_linear(self.blueprint.enter_tensor_region(x), self.linear_x, self.linear_y)
         u = self.convolution(x, context.positions, state)
-        inputs = u, self.recurrence_gate(u), self.input_gate(u), y, decay_rate(self.recurrent_param), context.opens
+        gates, rate = (self.recurrence_gate, self.input_gate), decay_rate(self.recurrent_param)
         if state is None:
-            return self.output(rglru(*inputs, self.blueprint.groups.context))
-        mixed, state["h"] = rglru_from(state.get("h"), *inputs)
+            weights, biases = [gate.weight for gate in gates], [gate.bias for gate in gates]
+            mixed = gated_rglru(u, weights, biases, y, rate, context.opens, self.blueprint.groups.context)
+        else:
+            mixed, state["h"] = rglru_from(state.get("h"), u, gates[0](u), gates[1](u), y, rate, context.opens)
         return self.output(mixed)

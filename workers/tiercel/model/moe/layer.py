@@ -1,18 +1,18 @@
 """The mixture of experts."""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from tiercel.kernels.matmul import linear
 from tiercel.model.layers import Blueprint, Linear, fused_linear
 from tiercel.model.matmul import LinearMatmul
 from tiercel.model.mlp import MLP, Activation
-from tiercel.model.moe.dispatch import Dispatch
+from tiercel.model.moe.dispatch import Dispatcher
 from tiercel.model.moe.router import Router, RouterReport
 from tiercel.model.parameters import Normal, Traits, new_parameter
 from tiercel.spec.moe import MoESpec
 from tiercel.spec.parametrization import Scaling
-
-_OVERLAPPED_CHUNKS = 2  # each more would read and write the experts' gradients again
 
 
 class ExpertLinear(Linear, nn.Module):
@@ -68,6 +68,16 @@ class SharedExpertGate(nn.Module):
         return linear(x, self.weight).sigmoid()
 
 
+class Routed(NamedTuple):
+    """A micro-batch that is ready for the token dispatcher. No shape up to here depends on the routing."""
+
+    base: Tensor | None  # what the experts' output is added to: the residual stream, and the shared expert's output
+    x: Tensor  # [time, batch, hidden]
+    weights: Tensor  # [tokens, experts]
+    taken: Tensor  # [tokens, experts]
+    report: RouterReport
+
+
 class MoE(nn.Module):
     """A mixture-of-experts layer: the router, the routed experts and an optional shared expert."""
 
@@ -75,26 +85,34 @@ class MoE(nn.Module):
         super().__init__()
         self.blueprint, self.moe = blueprint, moe
         self.router = Router(blueprint, moe)
+        self.dispatcher = Dispatcher(blueprint.groups, moe.router_topk)
         self.experts = Experts(blueprint, moe)
         self.shared_expert = MLP(blueprint, moe.shared_expert_size, bias=False) if moe.shared_expert_size else None
         self.shared_expert_gate = SharedExpertGate(blueprint) if moe.shared_expert_gate else None
 
     def forward(self, x: Tensor, is_token: Tensor | None = None) -> tuple[Tensor, RouterReport]:
         """Give the output for x [time, batch, hidden], and the router's report. `is_token` is false at padding."""
-        weights, taken, report = self.router(x, is_token)
-        groups = self.blueprint.groups
-        routed = x.flatten(0, 1), weights, taken
-        overlaps = self.blueprint.execution.is_fused and groups.expert.size() > 1
-        dispatch = Dispatch(self.experts, groups, self.moe.router_topk, _OVERLAPPED_CHUNKS if overlaps else 1)
-        capacity = self.router.capacity(len(taken)) if self.moe.pads else None
-        if self.moe.dispatcher == "allgather":
-            output = dispatch.all_gather(*routed)
-        elif capacity and groups.tp_cp.size() > 1:
-            output = dispatch.shared_slots(*routed, capacity)
-        else:
-            output = dispatch.all_to_all(*routed, capacity)
-        output = output.view_as(x)
+        return self.dispatch(self.route(x, is_token))
+
+    def route(self, x: Tensor, is_token: Tensor | None = None, residual: Tensor | None = None) -> Routed:
+        """Choose each token's experts, and add the shared expert's output to `residual`."""
+        base = residual
         if self.shared_expert:
             shared = self.shared_expert(x)
-            output = output + (shared * self.shared_expert_gate(x) if self.shared_expert_gate else shared)
-        return output, report
+            if self.shared_expert_gate:
+                shared = shared * self.shared_expert_gate(x)
+            base = shared if residual is None else residual + shared
+        return Routed(base, x, *self.router(x, is_token))
+
+    def dispatch(self, routed: Routed) -> tuple[Tensor, RouterReport]:
+        """Run each token through its experts, and add their output to the base."""
+        inputs = self.experts, routed.x.flatten(0, 1), routed.weights, routed.taken
+        capacity = self.router.capacity(len(routed.taken)) if self.moe.pads else None
+        if self.moe.dispatcher == "allgather":
+            output = self.dispatcher.all_gather(*inputs)
+        elif capacity and self.blueprint.groups.tp_cp.size() > 1:
+            output = self.dispatcher.shared_slots(*inputs, capacity)
+        else:
+            output = self.dispatcher.all_to_all(*inputs, capacity)
+        output = output.view_as(routed.x)
+        return output if routed.base is None else routed.base + output, routed.report

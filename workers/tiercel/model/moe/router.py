@@ -74,10 +74,14 @@ class Router(nn.Module):
         if self.bias is not None:
             self.bias += _BIAS_STEP * (demand.sum() - len(demand) * demand).sign().float()
 
+    @torch.compiler.assume_constant_result  # its exact fractions cannot be traced
+    def _capacity_for(self, tokens: int, factor: float) -> int:
+        return self.moe.capacity(tokens, factor)
+
     def capacity(self, own_tokens: int) -> int | None:
         """Give an expert's capacity for the whole micro-batch, or None if routing is dropless, as in evaluation."""
         factor = self.moe.drop_factor if self.execution.drops_tokens else None
-        return self.moe.capacity(own_tokens * self.group.size(), factor) if factor and self.training else None
+        return self._capacity_for(own_tokens * self.group.size(), factor) if factor and self.training else None
 
     def forward(self, x: Tensor, is_token: Tensor | None = None) -> Routing:
         """Route x [time, batch, width].
