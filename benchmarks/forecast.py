@@ -12,28 +12,16 @@ import numpy as np
 from benchmarks.machine import heading, row
 from benchmarks.novels import Bench, command_line, final
 from benchmarks.recipe import small
-from tiercel.data.tokenizer_training import TextSource, save_tokenizer, train_tokenizer
-from tiercel.resolving.sources import source_files
 from tiercel.resolving.validation import validate_spec
 from tiercel.scaling.forecast import LossForecast, forecast_loss, read_run, standing
 from tiercel.scaling.ladder import make_ladder
-from tiercel.spec.data import Reading
-from tiercel.storage import locate
 
 WIDTH, DEPTH, TOKENS, SHARE, VOCABULARY = 128, 6, 14e6, 0.066, 1024
 
 
-def tokenizer(bench: Bench) -> str:
-    folder = bench.folder / "tokenizer"
-    if not folder.exists():
-        source = TextSource("text", source_files(str(bench.text), Reading()), Reading())
-        save_tokenizer(train_tokenizer([source], VOCABULARY)[0], locate(folder))
-    return str(folder)
-
-
 def large_job(bench: Bench, part: str) -> dict:
     document = small(bench, "griffin-100m", WIDTH, DEPTH, TOKENS) | {"workers": {"accelerator": "cpu"}}
-    document["data"]["tokenizer"] = tokenizer(bench) if part == "bpe" else None
+    document["data"]["tokenizer"] = bench.tokenizer(VOCABULARY) if part == "bpe" else None
     document["batch"]["micro_batch_size"] = 11  # of 55
     document["train"]["val_every"] = 200
     return document

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-from benchmarks.machine import heading, in_fresh_process, row
-from benchmarks.releases import workers_of
+from benchmarks.machine import heading, in_fresh_process, row, spread
+from benchmarks.releases import code_of
 from benchmarks.step_counts.job import EXAMPLES
 from benchmarks.timed_job import write_text
 
@@ -54,14 +54,10 @@ def micro_batch_ms(file: str, *overrides: str) -> float:
     return 1e3 * (median(seconds[many]) - median(seconds[few])) / (MANY - FEW)
 
 
-def _spread(values: list[float], digits: int) -> str:
-    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
-    parser.add_argument("--beside", metavar="COMMIT", help="also time that commit's workers, in alternating rounds")
+    parser.add_argument("--beside", metavar="COMMIT", help="also time that commit's code, in alternating rounds")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     heading("Job", "Milliseconds", *([options.beside, "Ratio"] if options.beside else []))
@@ -70,10 +66,10 @@ def main() -> None:
         for _ in range(options.rounds):
             ours.append(in_fresh_process(micro_batch_ms, *JOBS[name]))
             if options.beside:
-                with workers_of(options.beside):
+                with code_of(options.beside):
                     theirs.append(in_fresh_process(micro_batch_ms, *JOBS[name]))
         ratios = [own / other for own, other in zip(ours, theirs, strict=False)]
-        row(name, _spread(ours, 1), *([_spread(theirs, 1), _spread(ratios, 2)] if theirs else []))
+        row(name, spread(ours, 1), *([spread(theirs, 1), spread(ratios, 2)] if theirs else []))
 
 
 if __name__ == "__main__":

@@ -57,6 +57,11 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return fresh.submit(function, *arguments).result()
 
 
+def spread(values: list[float], digits: int) -> str:
+    """Give the median, with the lowest and the highest."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
 def heading(*names: str) -> None:
     print()
     row(*names)

@@ -6,16 +6,20 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+from tiercel.data.tokenizer_training import TextSource, save_tokenizer, train_tokenizer
 from tiercel.driver.driver import train
 from tiercel.driver.inputs import begun_spec
 from tiercel.driver.launchers.local import LocalLauncher
+from tiercel.resolving.sources import source_files
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
 from tiercel.runs.manifest import Origin
+from tiercel.spec.data import Reading
+from tiercel.storage import locate
 
 
 class Bench(NamedTuple):
-    """Where the runs stay, and the text that they train and validate on, as bytes."""
+    """Where the runs stay, and the text that they train and validate on."""
 
     folder: Path
     text: Path
@@ -24,6 +28,14 @@ class Bench(NamedTuple):
     @property
     def data(self) -> dict:
         return {"sources": [str(self.text)], "validation": [str(self.held_out)]}
+
+    def tokenizer(self, vocabulary: int) -> str:
+        """Train a BPE of that size on the text, unless an earlier call has. Give its folder."""
+        folder = self.folder / f"bpe-{vocabulary}"
+        if not folder.exists():
+            source = TextSource("text", source_files(str(self.text), Reading()), Reading())
+            save_tokenizer(train_tokenizer([source], vocabulary)[0], locate(folder))
+        return str(folder)
 
     def run(self, name: str, document: dict, origin: Origin | None = None) -> RunFolder:
         """Train a job to its end, unless an earlier call has."""

@@ -1,4 +1,4 @@
-"""transformers' RecurrentGemma or Qwen3.5 in a bare loop with AdamW."""
+"""transformers' models at Tiercel's sizes, and their speed in a bare loop with AdamW."""
 
 import time
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def _recurrent_gemma(shape: ModelSpec) -> torch.nn.Module:
     return RecurrentGemmaForCausalLM(config)
 
 
-def _qwen3_5(shape: ModelSpec) -> torch.nn.Module:
+def qwen3_5(shape: ModelSpec) -> torch.nn.Module:
     from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
     sizes = shape.kind_at(0).sizes
@@ -46,11 +46,25 @@ def _qwen3_5(shape: ModelSpec) -> torch.nn.Module:
     return Qwen3_5ForCausalLM(config)
 
 
+def llama(shape: ModelSpec) -> torch.nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        num_hidden_layers=shape.num_layers,
+        hidden_size=shape.hidden_size,
+        intermediate_size=shape.mlp_width,
+        num_attention_heads=shape.num_attention_heads,
+        num_key_value_heads=shape.num_query_groups,
+        vocab_size=shape.vocabulary,
+    )
+    return LlamaForCausalLM(config)
+
+
 def transformers_rates(shape: ModelSpec, batch: int, length: int, *, bf16: bool = False) -> Iterator[float]:
     """Yield each step's tokens per second. `bf16` is autocast over fp32 weights, as in transformers' own Trainer."""
     torch.set_num_threads(THREADS)
     with DEVICE:
-        model = _qwen3_5(shape) if "gated_delta" in shape.block_pattern else _recurrent_gemma(shape)
+        model = qwen3_5(shape) if "gated_delta" in shape.block_pattern else _recurrent_gemma(shape)
     assert sum(map(torch.numel, model.parameters())) == count_parameters(shape)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     while True:

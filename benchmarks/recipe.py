@@ -1,7 +1,7 @@
 """Whether the presets' recipe is good as it stands: `python -m benchmarks.recipe FOLDER TRAIN VALIDATION [PART...]`.
 
-Each part trains with the recipe, and with its learning rate halved and doubled. It passes if neither gains 0.01 of
-loss. `longer` has 8 times the tokens on which the recipe was tuned, and so tests the corrections.
+Each part trains on a BPE's tokens with the recipe, and with its learning rate halved and doubled. It passes if neither
+gains 0.01 of loss. `longer` has 8 times the tokens on which the recipe was tuned, and so tests the corrections.
 """
 
 from benchmarks.machine import heading, row
@@ -9,7 +9,7 @@ from benchmarks.novels import Bench, command_line, final
 from tiercel.spec.job import JobSpec
 from tiercel.spec.recipe import TUNED_ON, best_batch
 
-SEQ_LENGTH, HEAD, PASS_MARK = 128, 32, 0.01
+SEQ_LENGTH, HEAD, VOCABULARY, PASS_MARK = 128, 32, 4096, 0.01
 # The preset, its width, and the tokens.
 PARTS = {
     "griffin": ("griffin-100m", 128, TUNED_ON.tokens),
@@ -36,11 +36,12 @@ def small(bench: Bench, preset: str, width: int, depth: int, tokens: float) -> d
 def compare(bench: Bench, part: str) -> None:
     preset, width, tokens = PARTS[part]
     document = small(bench, preset, width, 4, tokens)
+    document["data"]["tokenizer"] = bench.tokenizer(VOCABULARY)
     recipe = JobSpec.parse(document).model_dump(mode="json")
 
     def loss(**changed: float) -> float:
         optimizer = recipe["optimizer"] | changed
-        name = f"recipe-{part}-{optimizer['lr']:g}-{optimizer['weight_decay']:g}"
+        name = f"recipe-{part}-{optimizer['lr']:g}"
         return final(bench.run(name, recipe | {"optimizer": optimizer, "workers": {"accelerator": "cpu"}}))
 
     lr = recipe["optimizer"]["lr"]

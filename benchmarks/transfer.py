@@ -15,7 +15,6 @@ from benchmarks.novels import Bench, command_line, final
 # The optimizer, the model's other keys, and the widths and depths, with the base first.
 PARTS = {
     "adamw": ("adamw", {}, [(64, 3), (64, 12), (512, 3), (512, 12)]),
-    "zero-init": ("adamw", {"zero_init_outputs": True}, [(64, 3), (512, 12)]),
     "muon": ("muon", {}, [(64, 3), (256, 6)]),
     "hybrid-with-experts": ("muon", {"preset": "hybrid-100m"}, [(64, 4), (192, 8)]),
 }
@@ -59,10 +58,8 @@ def transfer(bench: Bench, part: str) -> None:
     row("{} by {}".format(*base), "", listed(at_base), "", "")
     for size in larger:
         scaled = descend(partial(loss, bench, part, size, has_base=True), lr)
-        by_rules = {"base keys": scaled}
-        if part != "zero-init":  # whose control is that of `adamw`
-            by_rules["plain"] = {each: loss(bench, part, size, each, has_base=False) for each in (lr / 4, lr)}
-        for rules, tried in by_rules.items():
+        plain = {each: loss(bench, part, size, each, has_base=False) for each in (lr / 4, lr)}
+        for rules, tried in (("base keys", scaled), ("plain", plain)):
             cost = tried[lr] - min(tried.values())
             row("{} by {}".format(*size), rules, listed(tried), f"{cost:.3f}", "yes" if cost < PASS_MARK else "no")
 

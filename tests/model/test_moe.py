@@ -86,7 +86,9 @@ def test_padding_makes_every_experts_input_the_capacity(factor, capacity):
 def test_the_sum_over_a_tokens_experts_rounds_a_tie_to_even(dtype):
     x, weights = torch.ones(1, 32, dtype=dtype), torch.tensor([[1, torch.finfo(dtype).eps / 2]], dtype=dtype)
     dispatcher = Dispatcher(layer().blueprint.groups, top_k=2)
-    output = dispatcher.all_to_all(lambda rows, _, own: rows * own[:, None], x.requires_grad_(), weights, weights > 0, None)
+    output = dispatcher.all_to_all(
+        lambda rows, _, own: rows * own[:, None], x.requires_grad_(), weights, weights > 0, None
+    )
     assert_close((output, *torch.autograd.grad(output.sum(), x)), (x, x), atol=0, rtol=0)
 
 

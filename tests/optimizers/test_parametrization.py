@@ -222,6 +222,18 @@ def test_an_export_needs_no_multiplier_and_hands_the_base_depth_on(tmp_path, tex
     assert curve(tmp_path / "based")[-1]["loss"] != curve(tmp_path / "plain")[-1]["loss"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_embeddings_multiplier_scales_its_step_and_no_other(tmp_path, text, optimizer):
+    keys = (f"optimizer.name={optimizer}", "model.tie_embeddings=false", "train.max_steps=1", *BASE)
+    for factor in (1, 2, 4):
+        run_job(tmp_path / str(factor), text, *keys, f"optimizer.embedding_lr_mult={factor}")
+    once, twice, four_times = (weights(tmp_path / str(factor)) for factor in (1, 2, 4))
+    (name,) = (name for name in once if not torch.equal(once[name], twice[name]))
+    assert "embedding" in name
+    assert_close(four_times[name] - twice[name], 2 * (twice[name] - once[name]), atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize("key", ["optimizer.name=lion", "model.block_pattern=[mine]"])
 def test_what_is_installed_has_no_rule(key):
     with pytest.raises(SpecError, match=r"model\.base_width: has no rule for the installed"):

@@ -21,11 +21,13 @@ CHANGES = {
     **dict.fromkeys(("optimizer.decay=linear", "optimizer.lr_decay_steps=2", "optimizer.weight_decay=0"), ""),
     **dict.fromkeys(("optimizer.betas=[0.8,0.95]", "optimizer.eps=1e-3", "optimizer.clip_grad=null"), ""),
     **dict.fromkeys(("optimizer.name=muon", "optimizer.warmup_tokens=300", "optimizer.lr_decay_tokens=200"), ""),
-    "optimizer.lr_batch_scaling=sqrt": "",
+    **dict.fromkeys(("optimizer.lr_batch_scaling=sqrt", "optimizer.embedding_lr_mult=2"), ""),
     "optimizer.wsd_decay_tokens=384": "optimizer.decay=wsd optimizer.wsd_decay_tokens=128",
     "moe.shared_expert_size=8": EXPERTS,
     "moe.shared_expert_gate=true": f"{EXPERTS} moe.shared_expert_size=8",
-    **dict.fromkeys(("model.z_loss_coeff=0.1", "model.zero_init_outputs=true", "model.base_width=16", "model.base_depth=1"), ""),
+    **dict.fromkeys(
+        ("model.z_loss_coeff=0.1", "model.zero_init_outputs=true", "model.base_width=16", "model.base_depth=1"), ""
+    ),
     "optimizer.wsd_decay_steps=3": "optimizer.decay=wsd optimizer.wsd_decay_steps=1",
     **dict.fromkeys(("model.num_layers=4", "model.hidden_size=16", "model.num_attention_heads=2"), ""),
     **dict.fromkeys(("model.vocab_size=300", "train.max_steps=4", "train.val_every=1", "precision.mode=bf16"), ""),

@@ -33,6 +33,18 @@ def test_a_preset_without_a_learning_rate_gets_the_recipe():
     assert JobSpec.parse(spec.model_dump(mode="json")) == spec
 
 
+def test_the_recipe_follows_the_head_the_length_and_the_optimizer():
+    def chosen(*keys):
+        spec = parsed(*keys)
+        return spec.optimizer.embedding_lr_mult, spec.optimizer.options, spec.model.zero_init_outputs
+
+    assert chosen(*LARGE, "train={max_tokens: 30e9}") == (2, {}, True)
+    assert chosen(*PRESET, "optimizer.options={steps: 4}") == (16, {"momentum": 0.85, "steps": 4}, True)
+    assert chosen(*PRESET, "train.max_steps=450", "batch.rampup_batch_size=null")[1] == {"momentum": 0.9}
+    assert chosen(*PRESET, "optimizer.name=adamw") == (16, {}, False)
+    assert not chosen(*PRESET, "model.zero_init_outputs=false")[2]
+
+
 def test_the_recipe_fills_only_what_is_left_out():
     optimizer = parsed(*PRESET, "optimizer={name: adamw, warmup_steps: 3, weight_decay: 0}").optimizer
     assert (optimizer.name, optimizer.warmup_steps, optimizer.warmup_tokens) == ("adamw", 3, None)

@@ -40,7 +40,7 @@ def test_graphs_change_no_bit(tmp_path, text, monkeypatch, keys):
     graph = replayed_graphs.Graph
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
         run_job(tmp_path / "graphs", text, SHORT, *keys, stop_at=3)
-        assert replay.call_count >= 2 * 3 * sum(record["global_batch_size"] // 2 for record in expected[:3])
+        assert replay.call_count >= 2 * 3 * sum(record["global_batch_size"] // 2 for record in expected[1:3])
     assert_same_bits(tmp_path, run_job(tmp_path / "graphs", text, SHORT, *keys), expected)
 
 
@@ -79,7 +79,7 @@ def test_nor_do_a_gpus_own(tmp_path, text, keys):
 
 
 @pytest.mark.slow
-def test_a_stale_input_fails_the_job_before_its_first_step(tmp_path, text, monkeypatch):
+def test_a_stale_input_fails_the_job_at_once(tmp_path, text, monkeypatch):
     fill = cuda_graphs._fill
     replayed_graphs.install(patch=monkeypatch.setattr)
     monkeypatch.setattr(cuda_graphs, "_fill", lambda buffers, tensors: fill(buffers[:1], tensors[:1]))
@@ -99,7 +99,9 @@ def test_a_stale_input_fails_the_job_before_its_first_step(tmp_path, text, monke
 )
 def test_auto_is_for_experts_and_true_is_refused_where_it_cannot_hold(keys, reason):
     def spec(*overrides):
-        return JobSpec.parse(document("text", "workers.accelerator=gpu", "precision.mode=bf16", "model.kv_channels=16", *overrides))
+        return JobSpec.parse(
+            document("text", "workers.accelerator=gpu", "precision.mode=bf16", "model.kv_channels=16", *overrides)
+        )
 
     assert [uses_cuda_graphs(spec(*own)) for own in ((), (EXPERTS,), (EXPERTS, *keys.split()))] == [False, True, False]
     with pytest.raises(SpecError, match=f"train.cuda_graphs: .*{reason}.*auto or false"):

@@ -7,7 +7,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from tiercel.storage import File, Place, locate
 _TASK_CHARACTERS = 8 * CHUNK_CHARACTERS
 _CHUNK_OVERHEAD = 64  # characters, so that a task of empty files is bounded too
 _BYTES_PER_PROCESS = 2**22  # less text takes less time than starting a process
+_MOST_THREADS = 4  # with more, the Python between the library's calls would hold them up
 _MEMORY_PER_PROCESS = 2**30  # one takes 433 MiB, and Ray's head or a server has the rest
 
 
@@ -50,8 +51,14 @@ def encoder(encoding: Encoding, processes: int, threads: int = 1) -> Iterator[En
     if processes == 1:
         yield partial(map, encoding.encode)
         return
+    is_library_bound = encoding.reading.kind == "text" and encoding.tokenizer.definition
+    if is_library_bound and usable_cpus() <= processes <= _MOST_THREADS:
+        # The library releases the GIL and takes every core. Threads keep it busy, and need no time to start.
+        with ThreadPoolExecutor(processes) as thread_pool:
+            yield partial(_in_parallel, thread_pool, partial(_encode_with, encoding), processes)
+        return
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _init_worker, (encoding,)) as pool:
-        yield partial(_in_parallel, pool, max(2, 2 * processes // threads))
+        yield partial(_in_parallel, pool, _encode, max(2, 2 * processes // threads))
 
 
 def tokenize(
@@ -109,11 +116,13 @@ def _tasks(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     yield task
 
 
-def _in_parallel(pool: ProcessPoolExecutor, ahead: int, chunks: Iterable[Chunk]) -> Iterator[Encoded]:
+def _in_parallel(
+    pool: Executor, encode: Callable[[list[Chunk]], list[Encoded]], ahead: int, chunks: Iterable[Chunk]
+) -> Iterator[Encoded]:
     """Tokenize chunks in the pool and yield them in order, submitting `ahead` batches in advance."""
     pending: deque[Future[list[Encoded]]] = deque()
     for task in _tasks(chunks):
-        pending.append(pool.submit(_encode, task))
+        pending.append(pool.submit(encode, task))
         if len(pending) > ahead:
             yield from pending.popleft().result()
     for future in pending:
@@ -132,7 +141,11 @@ def _init_worker(encoding: Encoding) -> None:
 
 
 def _encode(task: list[Chunk]) -> list[Encoded]:
-    return [_encoding.encode(chunk) for chunk in task]
+    return _encode_with(_encoding, task)
+
+
+def _encode_with(encoding: Encoding, task: list[Chunk]) -> list[Encoded]:
+    return [encoding.encode(chunk) for chunk in task]
 
 
 def die_with_parent() -> None:

@@ -66,7 +66,7 @@ class _Transfers:
     and so the backward pass launches where the forward pass has waited. On a GPU the stream waits, and not the host.
     """
 
-    def __init__(self, group: Group, own: list[list[int]], theirs: list[list[int]]) -> None:
+    def __init__(self, group: Any, own: list[list[int]], theirs: list[list[int]]) -> None:
         self._group, self._own, self._theirs = group, own, theirs
         self._edges = list(accumulate(map(sum, own), initial=0))  # of the chunks, in a whole tensor
         self._works: dict[int, list[Any]] = {}
@@ -75,7 +75,7 @@ class _Transfers:
 
     def _launch(self, chunk: int, targets: Iterable[Tensor], sources: Iterable[Tensor], *sizes: list[int]) -> None:
         self._works[chunk] = [
-            dist.all_to_all_single(target, source.contiguous(), *sizes, self._group, async_op=True)
+            self._group.alltoall_base(target, source.contiguous(), *sizes)
             for target, source in zip(targets, sources, strict=True)
         ]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tiercel.kernels.matmul import add_matmul, matmul_into, operand
+from tiercel.kernels.matmul import add_matmul, matmul_into, only_group, operand
 
 
 class MainGrad(NamedTuple):
@@ -20,7 +20,6 @@ class MainGrad(NamedTuple):
     ready_flag: Tensor  # a scalar leaf; it gets a gradient in the weight's place, which fires the gradient-ready hook
 
 
-@torch.library.custom_op("tiercel::accumulate", mutates_args=())
 def _accumulate(total: Tensor, grad: Tensor, x: Tensor, rows: list[int]) -> Tensor:
     """Add `grad.T @ x` to `total`, one matrix for each group of `rows`, and return a dummy scalar.
 
@@ -28,13 +27,19 @@ def _accumulate(total: Tensor, grad: Tensor, x: Tensor, rows: list[int]) -> Tens
     the result keeps the call from being eliminated.
     """
     matrices = total.data.view(len(rows), *total.shape[-2:])
-    for matrix, own_grad, own_x in zip(matrices, operand(grad).split(rows), operand(x).split(rows), strict=True):
+    if (group := only_group(rows)) is not None:
+        parts = [(matrices[group], operand(grad), operand(x))]
+    else:
+        parts = list(zip(matrices, operand(grad).split(rows), operand(x).split(rows), strict=True))
+    for matrix, own_grad, own_x in parts:
         if len(own_x):
             add_matmul(matrix, own_grad.T, own_x)
     return total.new_empty(())
 
 
-_accumulate.register_fake(lambda total, *_: total.new_empty(()))
+# Eager code calls the function itself, which saves the host most of its time there.
+_accumulate_op = torch.library.custom_op("tiercel::accumulate", _accumulate, mutates_args=())
+_accumulate_op.register_fake(lambda total, *_: total.new_empty(()))
 
 
 def _matmul_dtype(x: Tensor) -> torch.dtype:
@@ -57,7 +62,8 @@ class _AccumulateWeightGradient(torch.autograd.Function):
         x, total = ctx.saved_tensors
         flat_x = x.flatten(0, -2).to(ctx.dtype)
         flat_grad = grad.flatten(0, -2).to(ctx.dtype)
-        d_ready_flag = _accumulate(total, flat_grad, flat_x, ctx.rows or [flat_x.shape[0]])
+        accumulate = _accumulate_op if torch.compiler.is_compiling() else _accumulate
+        d_ready_flag = accumulate(total, flat_grad, flat_x, ctx.rows or [flat_x.shape[0]])
         return grad, None, None, d_ready_flag, None
 
 
@@ -84,7 +90,6 @@ def mark_ready_after(x: Tensor, main_grad: MainGrad) -> Tensor:
     return _MarkReady.apply(x, main_grad.ready_flag)
 
 
-@torch.library.custom_op("tiercel::input_gradient", mutates_args=())
 def _input_gradient(grads: list[Tensor], weights: list[Tensor], rows: list[int] | None) -> Tensor:
     """Sum `grad @ weight` over the pairs. It is a custom op, or torch.compile would unfuse the additions."""
     operands = [(operand(grad), operand(weight)) for grad, weight in zip(grads, weights, strict=True)]
@@ -94,7 +99,8 @@ def _input_gradient(grads: list[Tensor], weights: list[Tensor], rows: list[int] 
     return total.to(grads[0].dtype)
 
 
-_input_gradient.register_fake(lambda grads, weights, _: grads[0].new_empty(grads[0].shape[0], weights[0].shape[-1]))
+_input_gradient_op = torch.library.custom_op("tiercel::input_gradient", _input_gradient, mutates_args=())
+_input_gradient_op.register_fake(lambda grads, weights, _: grads[0].new_empty(grads[0].shape[0], weights[0].shape[-1]))
 
 
 class _SumInputGradients(torch.autograd.Function):
@@ -108,7 +114,8 @@ class _SumInputGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         flat = [grad.flatten(0, -2).to(ctx.dtype) for grad in grads]
-        d_x = _input_gradient(flat, [weight.to(ctx.dtype) for weight in ctx.saved_tensors], ctx.rows)
+        input_gradient = _input_gradient_op if torch.compiler.is_compiling() else _input_gradient
+        d_x = input_gradient(flat, [weight.to(ctx.dtype) for weight in ctx.saved_tensors], ctx.rows)
         return d_x.unflatten(0, grads[0].shape[:-1]).to(grads[0].dtype), None, *[None] * len(grads), *grads
 
 

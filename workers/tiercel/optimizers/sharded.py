@@ -85,6 +85,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 at, traits = placements[parameter], traits_of(parameter)
                 is_copy = at.is_copy or (not is_distributed and at.replica > 0)
                 factors = multipliers(model, traits.scaling)
+                if traits.scaling == "embedding":
+                    factors = factors.faster(spec.embedding_lr_mult)
                 self._optimizer_shards.append(OptimizerShard(at, traits, factors, start, master, is_copy))
         context = UpdaterContext(groups, self._device, seed, config.bf16 or config.fp16)
         self._updaters: list[Updater] = resolve_name(spec.kind.updaters)(spec, self._optimizer_shards, context)

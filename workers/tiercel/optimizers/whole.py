@@ -170,7 +170,7 @@ def _matrices(shard: OptimizerShard, *, by_matrix: bool) -> Iterator[Matrix]:
     parts = whole_shape[0] if by_matrix and shard.traits.is_expert else 1
     shape = (whole_shape[0] // parts, *whole_shape[1:])
     cost = math.prod(shape) * (min(shape[-2:]) if by_matrix else 1)
-    lr_mult = shard.multipliers.muon_lr  # 1 under an installed optimizer, which takes no base size
+    lr_mult = shard.multipliers.muon_lr  # an installed optimizer takes no base size, and so has only the embedding's
     for part in range(parts):
         offset = (part, *(0 for _ in shape[1:]))
         yield Matrix(shard.placement.name, whole_shape, offset, shape, shard.traits.decays, cost, lr_mult)

@@ -102,7 +102,7 @@ class _EngineMatmul(LinearMatmul):
         return super().forward_fused(x, layers, rows, join=False)
 
     def _matrices(self, weight: Tensor) -> Sequence[Tensor]:
-        """Give the weight as the Engine takes it: each expert's matrix apart, with its own `main_grad` if it has one."""
+        """Give the weight as the Engine takes it: each expert's matrix apart, with its part of `main_grad`."""
         if weight.ndim == 2:
             return [weight]
         if not self.main_grad:
@@ -119,7 +119,7 @@ class _EngineMatmul(LinearMatmul):
             self.main_grad = main_grad
 
     def begin_step(self, weight: Tensor) -> None:
-        """Refresh the Engine's cached FP8 weights, in place, where a CUDA graph reads them. Its first call makes them."""
+        """Refresh the Engine's cached FP8 weights, which its first call makes, in place for a CUDA graph."""
         for name, matrix in zip(self.weight_names, self._matrices(weight), strict=True):
             if (cached := self.linear._fp8_workspaces.get(name)) is not None:
                 cached.quantize_(matrix)

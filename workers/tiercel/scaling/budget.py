@@ -19,7 +19,18 @@ from tiercel.spec.documents import merge_overrides
 from tiercel.spec.job import BUDGET_KEYS, JobSpec, TrainSpec
 from tiercel.spec.model import ModelSpec
 from tiercel.spec.optimizer import OptimizerSpec
-from tiercel.spec.recipe import BASE, Horizon, best_batch, correction, given, recipe, rounded, with_defaults
+from tiercel.spec.recipe import (
+    BASE,
+    TUNED_WITH_LR,
+    Horizon,
+    best_batch,
+    correction,
+    given,
+    model_recipe,
+    recipe,
+    rounded,
+    with_defaults,
+)
 
 Document = dict[str, Any]
 TOKENS_PER_PARAMETER = 20.0  # Hoffmann et al., arXiv 2203.15556
@@ -147,8 +158,10 @@ class _Designer:
         if _has_length(self._document):
             own = _with_lengths_times(own, self._spec, horizon.tokens / tuned.tokens)
         keys = with_defaults(own, recipe(draft, own.get("name", "adamw" if "lr" in own else "muon")))
-        base = BASE
+        written = given(self._document, "model", ModelSpec)
+        base = {key: value for key, value in model_recipe(keys["name"]).items() if written.get(key) is None}
         if "lr" in own:
+            keys = {key: value for key, value in keys.items() if key in own or key not in TUNED_WITH_LR}
             factors = correction(tuned, horizon)
             keys |= {key: rounded(factors.lr * keys[key]) for key in ("lr", "min_lr") if keys[key]}
             keys["weight_decay"] = rounded(factors.weight_decay * self._spec.optimizer.weight_decay)

@@ -47,6 +47,8 @@ class OptimizerSpec(Section):
     """The optimizer's own keywords. `muon` has `momentum` (0.95) and `steps` (5)."""
     lr: Positive = 3e-4
     """The peak learning rate."""
+    embedding_lr_mult: Positive = 1.0
+    """Multiplies the embedding's learning rate, and so a tied head's. Elsewhere: `--decoupled-lr`."""
     min_lr: Number | None = None
     """The learning rate at the end of the decay. Null: `lr` / 10."""
     warmup_steps: NonNegative = 0

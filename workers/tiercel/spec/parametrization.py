@@ -33,6 +33,10 @@ class Multipliers(NamedTuple):
     eps: float = 1.0  # follows the size of the gradient's elements
     muon_lr: float = 1.0  # our Muon's step grows with the root of a matrix's longer side, and muP's does not
 
+    def faster(self, factor: float) -> "Multipliers":
+        """Multiply the learning rate, under any optimizer."""
+        return self._replace(lr=factor * self.lr, muon_lr=factor * self.muon_lr)
+
 
 def multipliers(model: ModelSpec, scaling: Scaling) -> Multipliers:
     """Give the factors for one kind of parameter."""

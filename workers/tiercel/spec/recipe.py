@@ -76,10 +76,13 @@ def rounded(value: float) -> float:
 
 BASE = {"base_width": 128, "base_depth": 4}
 TUNED_ON = Horizon(batch=2**10, tokens=2**19)
-_LR = {"muon": 0.008, "adamw": 0.006}
-_WEIGHT_DECAY = 0.25
+_LR = {"muon": 0.016, "adamw": 0.006}
+_WEIGHT_DECAY = 0.125
+_EMBEDDING_LR_MULT = {"tied": 2.0, "untied": 16.0}  # a row that is only looked up is seldom updated, and starts large
+_MOMENTUM_RANGE, _MOMENTUM_SHARE = (0.85, 0.95), 1 / 45  # Muon's averages over at most that share of a short run
 _WARMUP_SHARE, _SHORT_WARMUP_SHARE, _WARMUP_STEPS = 0.02, 0.1, 50  # a short run gets the steps, within the larger share
 _RECIPE_KEYS = ("name", "lr", "min_lr", "decay", "weight_decay", "lr_batch_scaling", *WARMUP_KEYS)
+TUNED_WITH_LR = ("embedding_lr_mult", "options")  # so they do not go with a learning rate that was tuned without them
 
 
 def recipe(spec: "JobSpec", name: str = "muon") -> dict[str, Any]:
@@ -93,10 +96,20 @@ def recipe(spec: "JobSpec", name: str = "muon") -> dict[str, Any]:
         "min_lr": 0.0,
         "decay": "linear",
         "weight_decay": rounded(_WEIGHT_DECAY * min(1.0, factors.weight_decay)),
+        "embedding_lr_mult": _EMBEDDING_LR_MULT["tied" if spec.model.tie_embeddings else "untied"],
     }
+    lowest, usual = _MOMENTUM_RANGE
+    momentum = round(1 - 1 / (_MOMENTUM_SHARE * horizon.steps), 2)
+    if name == "muon" and momentum < usual:
+        keys["options"] = {"momentum": max(lowest, momentum)}
     if len(spec.batch.batch_schedule().stages) == 1:
         return keys | {"warmup_steps": int(warmup)}
     return keys | {"warmup_tokens": int(rounded(warmup * horizon.batch)), "lr_batch_scaling": "sqrt"}
+
+
+def model_recipe(name: str = "muon") -> dict[str, Any]:
+    """Give the `model` keys that go with the recipe for that optimizer. AdamW is slow to leave outputs of zero."""
+    return {**BASE, "zero_init_outputs": name == "muon"}
 
 
 def given(document: Any, name: str, section: type[Section]) -> dict[str, Any]:
@@ -110,7 +123,10 @@ def given(document: Any, name: str, section: type[Section]) -> dict[str, Any]:
 def with_defaults(own: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
     """Add keys to an `optimizer` section where it has left them out. Its own warm-up stands in either unit."""
     has_warmup = any(own.get(key) is not None for key in WARMUP_KEYS)
-    return {key: value for key, value in keys.items() if not (has_warmup and key in WARMUP_KEYS)} | dict(own)
+    filled = {key: value for key, value in keys.items() if not (has_warmup and key in WARMUP_KEYS)} | dict(own)
+    if keys.get("options") and isinstance(own.get("options"), Mapping):
+        filled["options"] = {**keys["options"], **own["options"]}
+    return filled
 
 
 def _leaves_it_to_a_preset(document: Any) -> bool:
@@ -120,9 +136,13 @@ def _leaves_it_to_a_preset(document: Any) -> bool:
     return isinstance(document.get("optimizer") or {}, Mapping)
 
 
-def _filled(document: Mapping[str, Any], base: Mapping[str, int], keys: Mapping[str, Any]) -> dict[str, Any]:
+def _filled(document: Mapping[str, Any], model_keys: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
     optimizer = with_defaults(given(document, "optimizer", OptimizerSpec), keys)
-    return {**document, "model": {**document["model"], **base}, "optimizer": optimizer}
+    return {
+        **document,
+        "model": {**document["model"], **model_keys, **given(document, "model", ModelSpec)},
+        "optimizer": optimizer,
+    }
 
 
 def parse_with_recipe(document: Any, parse: Callable[[Any], SpecT]) -> SpecT:
@@ -138,7 +158,7 @@ def parse_with_recipe(document: Any, parse: Callable[[Any], SpecT]) -> SpecT:
     if draft.train.max_epochs:
         message = "a preset's recipe needs the run's length beforehand; use max_tokens, or set optimizer.lr"
         raise as_validation_error("JobSpec", [problem("train.max_epochs", message)])
-    return parse(_filled(document, BASE, recipe(draft, name)))
+    return parse(_filled(document, model_recipe(name), recipe(draft, name)))
 
 
 def with_recipe_as_begun(document: Any, begun: "JobSpec") -> Any:
@@ -147,4 +167,5 @@ def with_recipe_as_begun(document: Any, begun: "JobSpec") -> Any:
         return document
     if not begun.model.base_keys:
         return _filled(document, {}, {"lr": OptimizerSpec().lr})
-    return _filled(document, begun.model.base_keys, begun.optimizer.model_dump(include=set(_RECIPE_KEYS)))
+    model_keys = begun.model.model_dump(include=set(model_recipe()))
+    return _filled(document, model_keys, begun.optimizer.model_dump(include={*_RECIPE_KEYS, *TUNED_WITH_LR}))

@@ -205,7 +205,9 @@ class _Replay(torch.autograd.Function):
     def forward(ctx: Any, layer: _GraphedLayer, inputs: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.layer = layer
         outputs = layer.forward(inputs, tensors)
-        ctx.mark_non_differentiable(*(x for x, is_used in zip(outputs, layer.differentiable, strict=True) if not is_used))
+        ctx.mark_non_differentiable(
+            *(x for x, is_used in zip(outputs, layer.differentiable, strict=True) if not is_used)
+        )
         return tuple(outputs)
 
     @staticmethod

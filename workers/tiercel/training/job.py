@@ -113,7 +113,7 @@ class Job(GriffinModule):
         has_other_data = step == self._corpus.train.mix.first_step
         if has_other_data and (cut_short := self._health.spikes.start_afresh()):
             self._report_spike(cut_short, may_roll_back=False)
-        if self._graphs:
+        if self._graphs and step > 1:  # before any update, most gradients may be 0, and would check nothing
             self._graphs.prepare(batch)
         with profiled(self._attempt, step):
             result = self.take_step(batch, self._phase_schedule.learning_rate(step))
