@@ -12,16 +12,21 @@ from pathlib import Path
 from benchmarks.step_counts.job import EXAMPLES, count_steps, job_spec
 from benchmarks.step_counts.ledger import PARTS, REST, Entry
 from tiercel.errors import SpecError
+from tiercel.training.fast_paths import compile_layers
 
-_DENSE, _EXPERTS = EXAMPLES / "recurrentgemma-2b.yaml", EXAMPLES / "moe-fp8.yaml"
+_EXPERTS = EXAMPLES / "moe-fp8.yaml"
 JOBS = {
-    "griffin-1.3b": (_DENSE, ["model.preset=griffin-1.3b"]),
-    "recurrentgemma-2b": (_DENSE, []),
+    "griffin-1.3b": (EXAMPLES / "griffin-1.3b.yaml", ["model.vocab_size=49152"]),  # its tokenizer's
     "MoE, FP8": (_EXPERTS, ["precision.fp8_backend=torch"]),
     "MoE, bf16": (_EXPERTS, ["precision=bf16-mixed"]),
     "MoE, bf16, dropless": (_EXPERTS, ["precision=bf16-mixed", "moe.capacity_factor=null"]),
 }
-_LAUNCHES = {"matmul": "Matmuls", "triton": "Triton kernels", "other": "Other operators"}
+_LAUNCHES = {
+    "matmul": "Matmuls",
+    "triton": "Tiercel's Triton kernels",
+    "compiled": "Inductor's kernels",
+    "other": "Other operators",
+}
 _HEAVIEST = 25
 
 
@@ -75,7 +80,7 @@ def heaviest_operators(step: list[Entry]) -> str:
 
 
 def real_models() -> str:
-    return comparison({name: count_steps(job_spec(*job)).step for name, job in JOBS.items()})
+    return comparison({name: count_steps(job_spec(*job), prepare=compile_layers).step for name, job in JOBS.items()})
 
 
 def main() -> None:
@@ -97,7 +102,8 @@ def main() -> None:
             parser.error(f"--rank must be from 0 to {spec.workers.fewest - 1}, and --micro-batches at least 1")
         if not spec.model.vocab_size:
             parser.error("set model.vocab_size; no tokenizer is read here")
-        run = count_steps(spec, rank=options.rank, micro_batches=options.micro_batches)
+        prepare = compile_layers if spec.train.compile else lambda _: None
+        run = count_steps(spec, rank=options.rank, micro_batches=options.micro_batches, prepare=prepare)
     except SpecError as error:
         parser.error(str(error))
     print(comparison({"A step": run.step, "Validating a micro-batch": run.validation}))

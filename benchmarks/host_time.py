@@ -17,12 +17,13 @@ from benchmarks.releases import code_of
 from benchmarks.step_counts.job import EXAMPLES
 from benchmarks.timed_job import write_text
 
-_MOE = ("moe-fp8.yaml", "model.vocab_size=49152")
+_MOE = ("moe-fp8.yaml",)
 JOBS = {
     "dense": ("griffin-1.3b.yaml", "model.vocab_size=49152"),
     "padded": (*_MOE, "precision=bf16-mixed"),
     "padded-fp8-torch": (*_MOE, "precision.fp8_backend=torch"),
     "padded-fp8-engine": (*_MOE, "precision.fp8_backend=transformer_engine"),
+    "padded-no-graphs": (*_MOE, "precision=bf16-mixed", "train.cuda_graphs=false"),
     "dropless": (*_MOE, "precision=bf16-mixed", "moe.capacity_factor=null"),
 }
 WORKERS, FEW, MANY = 8, 1, 5  # and the micro-batches in a step of the first stage, and of the second
@@ -42,7 +43,7 @@ def micro_batch_ms(file: str, *overrides: str) -> float:
         few, many = (count * WORKERS * batch["micro_batch_size"] for count in (FEW, MANY))
         batch |= {"global_batch_size": many, "rampup_batch_size": [few, many - few, few * steps]}
         document["data"] = {"sources": [str(write_text(folder))]}
-        document["train"] = {"max_steps": steps + TIMED_STEPS, "val_every": 0, "max_restarts": 0}
+        document["train"] |= {"max_tokens": None, "max_steps": steps + TIMED_STEPS, "val_every": 0, "max_restarts": 0}
         document["optimizer"] = {"lr": 1e-4}
         # Drawing the weights and saving them would take minutes, and the null driver keeps none.
         with mock.patch("tiercel.training.job.Job._initialize"), mock.patch("tiercel.training.job.Job._save"):
@@ -65,7 +66,7 @@ def main() -> None:
         ours, theirs = [], []
         for _ in range(options.rounds):
             ours.append(in_fresh_process(micro_batch_ms, *JOBS[name]))
-            if options.beside:
+            if options.beside and name != "padded-no-graphs":
                 with code_of(options.beside):
                     theirs.append(in_fresh_process(micro_batch_ms, *JOBS[name]))
         ratios = [own / other for own, other in zip(ours, theirs, strict=False)]

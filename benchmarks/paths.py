@@ -200,9 +200,7 @@ def grouped_fp8() -> Pair:
 def large_loss_chunks() -> Pair:
     """Time the LM head and loss in chunks of 2^30 logits, and of 2^28."""
     loss = partial(cross_entropy.summed_loss, *_head())
-    return _forward_backward(loss), _forward_backward(
-        loss, mock.patch.object(cross_entropy, "_GPU_CHUNK_LOGITS", 2**28)
-    )
+    return _forward_backward(loss), _forward_backward(loss, mock.patch.object(cross_entropy, "GPU_CHUNK_LOGITS", 2**28))
 
 
 def _routed() -> tuple[Tensor, Tensor, Tensor]:

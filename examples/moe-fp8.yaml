@@ -1,6 +1,6 @@
 # A Griffin with 16 experts in FP8, with token drop and a batch-size ramp, on one to four nodes of 8 H100s.
 name: moe-fp8
-model: {preset: griffin-1.3b}
+model: {preset: griffin-1.3b, vocab_size: 49152}  # SmolLM2's tokenizer; the head stays in bf16, and is 7% of the FLOPs
 moe:
   num_experts: 16
   ffn_hidden_size: 3072  # two of them cost as much as the dense MLP

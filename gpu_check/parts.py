@@ -25,6 +25,7 @@ PARTS = (
     Part("engine", "gpu_check.correctness:engine", call=2),
     Part("moe", "gpu_check.speed:moe", is_timed=True, call=2),
     Part("moe_bf16", "gpu_check.speed:moe_bf16", is_timed=True, call=2),
+    Part("moe_no_graphs", "gpu_check.speed:moe_no_graphs", is_timed=True, call=3),
     Part("hybrid", "gpu_check.speed:hybrid", is_timed=True, call=3),
     Part("fp32", "gpu_check.correctness:fp32", call=3),
     Part("fp16", "gpu_check.correctness:fp16", call=3),

@@ -15,7 +15,7 @@ Document = dict[str, Any]
 DENSE_EXAMPLE, MOE_EXAMPLE = "griffin-1.3b.yaml", "moe-fp8.yaml"
 _DENSE_VOCABULARY = 49_152  # of that example's tokenizer, which a borrowed machine cannot fetch
 _MICRO_BATCHES = 4  # in each worker's step; more would only make the profile larger
-_HEAD_TOKENS = 2 * 1024 + 128  # two of the loss's chunks and a part of one; their logits take 4.5 GB in fp64
+_HEAD_TOKENS = 2 * 1024 + 128  # their logits take up to 4.5 GB in fp64
 _MOST_MEMORY = 80 * 2**30  # a larger card runs the same job, so that figures compare
 _SMALL = {
     "model": {"hidden_size": 64, "recurrent_width": 80, "num_attention_heads": 2, "window_size": 16},
@@ -71,12 +71,12 @@ def hybrid_job(*, on_gpu: bool) -> Document:
 def moe_job(gpus: int, memory: int, *, fp8: bool = True) -> tuple[Document, str]:
     """Give the MoE example for these GPUs, and say how it differs from the one that is written.
 
-    With fewer GPUs it has fewer experts, so that each GPU multiplies the same matrices as one of the example's does.
+    With fewer GPUs it has fewer experts, so that each GPU multiplies as many rows as one of the example's does.
     It has as many layers as fit in FP8, also in bf16, so that the two can be compared.
     """
     written = JobSpec.parse(read_document(ROOT / "examples" / MOE_EXAMPLE))
     workers = max(count for count in range(1, max(1, gpus) + 1) if written.parallel.expert % count == 0)
-    # An expert's rows arrive in two halves, except on one GPU. There twice the experts have half the rows each.
+    # With only as many experts as a token chooses, there would be no routing. So one GPU has twice its share.
     experts = written.moe.num_experts // written.parallel.expert * max(2, workers)
     document = _example(MOE_EXAMPLE, workers, on_gpu=bool(gpus))
     document = _changed(document, {"parallel.expert": workers, "moe.num_experts": experts})
@@ -119,6 +119,7 @@ def _sizes_of(spec: JobSpec) -> Sizes:
         document=time / 2,
         width=model.hidden_size,
         lru_width=model.lru_width,
+        gate_blocks=model.gate_blocks,
         mlp_width=model.mlp_width,
         heads=model.num_attention_heads,
         head_size=model.head_size,

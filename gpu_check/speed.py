@@ -43,9 +43,11 @@ def hybrid(out: Path) -> Iterator[Entry]:
     return _timed(hybrid_job(on_gpu=ON_GPU), out / "hybrid-trace.json.gz")
 
 
-def _timed_moe(trace: Path, *, fp8: bool) -> Iterator[Entry]:
+def _timed_moe(trace: Path, *, fp8: bool, cuda_graphs: bool = True) -> Iterator[Entry]:
     memory = torch.cuda.get_device_properties(DEVICE).total_memory if ON_GPU else 0
     document, differences = moe_job(torch.cuda.device_count(), memory, fp8=fp8)
+    if not cuda_graphs:
+        document["train"] = document["train"] | {"cuda_graphs": False}
     return _timed(document, trace, unlike_the_example=differences)
 
 
@@ -55,6 +57,10 @@ def moe(out: Path) -> Iterable[Entry]:
 
 def moe_bf16(out: Path) -> Iterator[Entry]:
     return _timed_moe(out / "moe-bf16-trace.json.gz", fp8=False)
+
+
+def moe_no_graphs(out: Path) -> Iterator[Entry]:
+    return _timed_moe(out / "moe-no-graphs-trace.json.gz", fp8=False, cuda_graphs=False)
 
 
 def paths(_: Path) -> Iterator[Entry]:

@@ -17,6 +17,7 @@ from tiercel.distributed.groups import DEFAULT_TIMEOUT
 from tiercel.model.griffin import Griffin
 from tiercel.resolving.paths import read_document
 from tiercel.training.batches import StepBatch
+from tiercel.training.cuda_graphs import CudaGraphs
 from tiercel.training.fast_paths import fuse_gradient_accumulation
 from tiercel.training.lightning.module import GriffinModule
 from tiercel.training.metrics import step_record
@@ -41,9 +42,12 @@ def job_spec(file: Path, overrides: Iterable[str] = ()) -> JobSpec:
 class _Counted(GriffinModule):
     """Records a step as a job does, and closes its page of the ledger."""
 
-    def __init__(self, spec: JobSpec, ledger: Ledger, prepare: Callable[[Griffin], None], held_out: list) -> None:
+    def __init__(
+        self, spec: JobSpec, ledger: Ledger, prepare: Callable[[Griffin], None], held_out: list, cuda_graphs: bool
+    ) -> None:
         super().__init__(spec.model, spec.moe, spec.optimizer, spec.seed)
         self._spec, self._ledger, self._prepare, self._held_out = spec, ledger, prepare, held_out
+        self._cuda_graphs = cuda_graphs
         self.pages: list[list[Entry]] = []
 
     def _initialize(self, griffin: Griffin) -> None:
@@ -55,6 +59,10 @@ class _Counted(GriffinModule):
         self._ledger.take()
 
     def training_step(self, batch: StepBatch) -> None:
+        if self._cuda_graphs and self.global_step == 1:
+            self._graphs = CudaGraphs(self.griffin_trainer)
+            self._graphs.prepare(batch)
+            self._ledger.take()
         step_record(
             self.global_step + 1,
             1,
@@ -69,9 +77,17 @@ class _Counted(GriffinModule):
 
 
 def count_steps(
-    spec: JobSpec, *, rank: int = 0, micro_batches: int = 1, prepare: Callable[[Griffin], None] = lambda _: None
+    spec: JobSpec,
+    *,
+    rank: int = 0,
+    micro_batches: int = 1,
+    prepare: Callable[[Griffin], None] = lambda _: None,
+    cuda_graphs: bool = False,
 ) -> Run:
-    """Each step has `micro_batches` for each rank, whatever the spec's batch size. `prepare` gets the built model."""
+    """Each step has `micro_batches` for each rank, whatever the spec's batch size. `prepare` gets the built model.
+
+    With `cuda_graphs`, the second step shows only what the host launches besides them.
+    """
     workers, parallel, size = spec.workers.fewest, spec.parallel, spec.batch.micro_batch_size
     one_round = size * workers // parallel.replica_size
     tokens = torch.arange(spec.batch.seq_length)
@@ -82,7 +98,7 @@ def count_steps(
     with lone_rank(rank, workers), watching() as ledger, warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", "The .grad attribute")  # Megatron's, which here comes from `watch`
-        counted = _Counted(spec, ledger, prepare, [sample] * one_round)
+        counted = _Counted(spec, ledger, prepare, [sample] * one_round, cuda_graphs)
         trainer = build_lightning_trainer(spec.phase_schedule.phases[0], "cuda", [0], DEFAULT_TIMEOUT)
         trainer.fit(counted, DataLoader([sample] * 2 * spec.batch.global_batch_size))
     return Run(*counted.pages, len(ledger.groups), ledger.builds)

@@ -15,7 +15,7 @@ _FP8, _ACCUMULATION = "FP8 casts and transposes", "Gradient accumulation"
 PARTS = {
     "Embedding.": "Embedding",
     "RMSNorm.": "Norms",
-    "Layer.": "Residuals",
+    "Layer.": "Layers",  # all that is compiled with a layer, and else its residual additions
     "RecurrentBlock.": "Recurrent blocks",
     "AttentionBlock.": "Attention blocks",
     "AttentionContext.": "Positions and rotation",

@@ -18,6 +18,7 @@ from tiercel.plan.memory import worker_memory
 from tiercel.resolving.paths import read_document
 from tiercel.resolving.validation import validate_spec
 from tiercel.runs.folder import RunFolder
+from tiercel.spec.cuda_graphs import uses_cuda_graphs
 from tiercel.training.job import Job
 
 DENSE = ("griffin-1.3b.yaml", "model.vocab_size=49152")  # its tokenizer's, which is on the hub
@@ -31,6 +32,7 @@ FULL_SIZE = {
     "dense, FP8 through torch": (*DENSE, FP8, TORCH),
     "dense, FP8 through the Engine": (*DENSE, FP8, ENGINE),
     "MoE, bf16": (*MOE, "precision=bf16-mixed"),
+    "MoE, dropless": (*MOE, "precision=bf16-mixed", "moe.capacity_factor=null"),
     "MoE, FP8 through torch": (*MOE, TORCH),
     "MoE, FP8 through the Engine": (*MOE, ENGINE),
     "hybrid": (*DENSE, "model.preset=hybrid-1.3b"),
@@ -92,6 +94,7 @@ def step_validate_save_and_resume(example, job, tmp_path, monkeypatch):
     assert ("chunk_fwd_kernel_o" in log.launches) == ("gated_delta" in spec.model.block_pattern)
     assert ("cuDNN graph" in log.launches) == spec.precision.fp8_attention
     assert ("cast_kernel" in log.launches) == bool(spec.precision.fp8 and not spec.uses_engine)
+    assert ("graph" in log.launches) == uses_cuda_graphs(spec)
     return spec
 
 

@@ -166,7 +166,7 @@ def _resolve(
     """Resolve the spec's `auto` keys. The launcher is asked for GPUs only if no service or earlier start has said."""
     if spec.workers.accelerator == "auto" and not previous and has_gpus is None:
         has_gpus = resources.start_launcher().has_gpus()
-    has_engine = cache(partial(engine_is_usable, spec, warnings.add))
+    has_engine = cache(partial(engine_is_usable, spec))
     return spec.resolve(gpus_available=bool(has_gpus), previous=previous, has_engine=has_engine)
 
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from collections.abc import Callable
 
 from tiercel.adapters.megatron_import import try_importing_engine
 from tiercel.errors import SpecError
@@ -11,10 +10,10 @@ from tiercel.spec.job import JobSpec
 from tiercel.spec.precision import engine_is_installed
 
 
-def engine_is_usable(spec: JobSpec, warn: Callable[[str], None]) -> bool:
+def engine_is_usable(spec: JobSpec) -> bool:
     """Tell whether Transformer Engine imports, by trying in another process.
 
-    If it is installed and does not, refuse a spec that needs it, and otherwise warn.
+    Only a spec that needs it asks, so if it is installed and does not import, refuse the spec with its error.
     """
     if not engine_is_installed():
         return False
@@ -22,13 +21,9 @@ def engine_is_usable(spec: JobSpec, warn: Callable[[str], None]) -> bool:
     if probe.returncode == 0:
         return True
     why = probe.stdout.strip().rpartition("\n")[2] or f"importing it ends Python with status {probe.returncode}"
-    problems = [
+    raise SpecError(
         found for phase in spec.phase_schedule.phases for found in check_without_engine(phase.spec.precision, why)
-    ]
-    if problems:
-        raise SpecError(problems)
-    warn(f"FP8 goes through torch, and not Transformer Engine: {why}")
-    return False
+    )
 
 
 if __name__ == "__main__":

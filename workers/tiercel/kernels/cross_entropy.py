@@ -13,10 +13,9 @@ from torch import Tensor
 from tiercel.kernels.accumulation import MainGrad
 from tiercel.kernels.backends import backend, uses_triton
 from tiercel.kernels.matmul import add_matmul, at_least_fp32, linear, linear_into, operand
+from tiercel.spec.costs import GPU_CHUNK_LOGITS
 
-# Logits per chunk. A CPU wants them in its cache; a GPU wants few passes over the weight's gradient.
-_CPU_CHUNK_LOGITS = 2**21
-_GPU_CHUNK_LOGITS = 2**30
+_CPU_CHUNK_LOGITS = 2**21  # so that they stay in its cache
 _MIN_CHUNK_TOKENS = 128
 _ALIGNED_VOCABULARY = 64  # a GPU's matmuls and loads are much slower on rows of logits that are not a multiple
 
@@ -74,7 +73,7 @@ def _chunked(
         weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
 
     ranks = head.group.size() if head.group else 1
-    chunk_logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
+    chunk_logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
     chunk_tokens = max(1, chunk_logits * ranks // head.vocabulary // _MIN_CHUNK_TOKENS) * _MIN_CHUNK_TOKENS
     for start in range(0, len(hidden), chunk_tokens):
         chunk = slice(start, start + chunk_tokens)

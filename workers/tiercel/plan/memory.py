@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from tiercel.kinds.block import FP32, Footprint
 from tiercel.kinds.optimizer import StateSize
-from tiercel.spec.costs import count_types, exact_bucket_size, layer_weights
+from tiercel.spec.costs import GPU_CHUNK_LOGITS, count_types, exact_bucket_size, layer_weights
+from tiercel.spec.cuda_graphs import uses_cuda_graphs
 from tiercel.spec.job import JobSpec
 from tiercel.spec.stages import PipelineStages
 
@@ -131,12 +132,15 @@ class _Stage:
             else:
                 kept.append(count * (mixer + rest))
         kept += [kind.shared_activations(self._worker) for kind in kinds.values()]
+        if uses_cuda_graphs(self._spec):  # each layer's graphs hold its output and its input's gradient
+            kept.append(2 * model.num_layers * residual)
         return self._in_flight * sum(kept) + max(recomputed, self._head() if self._is_last else 0)
 
     def _head(self) -> float:
         # The loss keeps its gradients instead of its logits, unless it adds the embedding's to `main_grad` at once.
         hidden = self._norm() + self._tokens * self._model.hidden_size * self._worker.operand_bytes
-        return hidden + self._embedding * (self._bytes if self._worker.accumulates else FP32)
+        logits = 0 if self._on_cpus else min(self._tokens * self._model.vocabulary / self._tensor, GPU_CHUNK_LOGITS)
+        return hidden + logits * self._bytes + self._embedding * (self._bytes if self._worker.accumulates else FP32)
 
     def _norm(self) -> float:
         return self._tokens * self._model.hidden_size * self._sequence_share * FP32 * self._worker.norm_copies

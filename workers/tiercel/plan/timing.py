@@ -3,6 +3,7 @@
 from tiercel.kinds.block import FP32
 from tiercel.plan.hardware import BANDWIDTH_EFFICIENCY, FP8_SPEEDUP, MATMUL_EFFICIENCY, Hardware
 from tiercel.spec.costs import count_parameters, layer_weights, multiplications
+from tiercel.spec.cuda_graphs import uses_cuda_graphs
 from tiercel.spec.job import JobSpec
 
 # Elements that the forward and backward passes read or write outside the matmuls, for each token.
@@ -15,7 +16,8 @@ _ATTENTION_EXTRA = 1.5  # times attention's counted FLOPs, for masked keys and s
 _UPDATE_BYTES = 32  # moved for each weight by the optimizer
 _GRADIENT_BYTES = 12  # moved for each weight by gradient accumulation, in each micro-batch
 _EXACT_BYTES = 16  # and by `train.exact`, which sends, receives, adds and zeroes the gradient
-_EXPERT_LAYER_HOST = 2  # an MoE layer's extra host time, in dense layers
+# The host's time for a layer, in dense layers, as `benchmarks.host_time` measures it.
+_EXPERT_LAYER_HOST, _CAPTURED_LAYER_HOST, _CAPTURED_DROPLESS_HOST = 3, 0.2, 2.5
 _CONTEXT_EXTRA = 1.1  # for context parallelism's second pass over the recurrence, and its exchanges between shards
 
 
@@ -87,8 +89,13 @@ class StepTime:
 
     def _host_s(self) -> float:
         """Give the host's time to launch one micro-batch through all stages."""
-        layers = self._spec.model.num_layers + 1 + _EXPERT_LAYER_HOST * self._expert_layers
-        return layers * self._recompute_factor * self._hardware.layer_s
+        spec = self._spec
+        dense, experts = 1.0, float(_EXPERT_LAYER_HOST)
+        if uses_cuda_graphs(spec):
+            dense = _CAPTURED_LAYER_HOST
+            experts = _CAPTURED_LAYER_HOST if spec.moe and spec.moe.pads else _CAPTURED_DROPLESS_HOST
+        layers = dense * (spec.model.num_layers - self._expert_layers) + experts * self._expert_layers
+        return (layers + 1) * self._recompute_factor * self._hardware.layer_s  # the embedding and the head are one more
 
     def _ring_s(self, size: float, ranks: int, span: int) -> float:
         """Give the time to reduce-scatter or all-gather `size` bytes among ranks that span `span` workers."""

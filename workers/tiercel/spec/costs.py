@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 LayerType = tuple[str, bool]  # its block, and whether it has experts
 
+GPU_CHUNK_LOGITS = 2**30  # that the loss holds at once; each chunk is a pass over the head's fp32 gradient
+
 
 class LayerWeights(NamedTuple):
     """The parameter counts of some layers, by how they are distributed."""

@@ -76,7 +76,7 @@ class PrecisionSpec(Section):
     fp8: Literal["e4m3", "hybrid"] | None = None
     """The FP8 format: `e4m3`, or `hybrid` with e5m2 gradients."""
     fp8_backend: Literal["auto", "transformer_engine", "torch"] = "auto"
-    """`auto` is `transformer_engine` where that loads and there are GPUs, else `torch`."""
+    """`auto` is `torch`, which has less to launch, unless a key needs `transformer_engine`."""
     fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
     """The scaling recipe: `delayed`, `tensorwise`, `blockwise` or `mxfp8`."""
     fp8_margin: Annotated[NonNegative, Field(le=16)] = 0
@@ -145,7 +145,7 @@ class PrecisionSpec(Section):
             if previous and previous.fp8:
                 keys["fp8_backend"] = previous.fp8_backend
             else:
-                # Torch's back end is the faster: it is compiled with its layer, and casts a shared input once.
+                # Torch's back end has less to launch: it is compiled with its layer, and casts a shared input once.
                 needs_engine = any(self.check_torch_backend("")) and on_gpus and has_engine()
                 keys["fp8_backend"] = "transformer_engine" if needs_engine else "torch"
         return keys
