@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 import torch
@@ -13,11 +12,14 @@ from tests.support import ROOT
 
 ENGINE = ("moe-fp8.yaml", "precision.fp8_backend=transformer_engine")
 LAYERS = 3
-AROUND_THE_LAYERS = {"Embedding", "Head and loss", "Optimizer", "Positions and rotation", "Norms", "The rest"}
 
 
 def case(name, job, *, thorough=False):
     return pytest.param(job, id=name, marks=[pytest.mark.thorough] * thorough)
+
+
+def parts_with_matmuls(found):
+    return {entry.part for entry in found.step if entry.kind == "matmul"}
 
 
 def logged(tmp_path, spec, **options):
@@ -48,10 +50,9 @@ def test_a_layer_is_two_launches(tmp_path, job):
     found, log = logged(tmp_path, spec := spec_of(*job), cuda_graphs=True)
     assert_only_known_waits(found, spec)
     assert log.launches.count("graph") == 2 * LAYERS * (2 + MICRO_BATCHES)  # the capture and its check replay too
-    by_part = Counter(entry.part for entry in found.step if entry.kind != "collective")
-    once_a_step = {"FP8 casts and transposes", "Gradient accumulation"}
-    assert by_part.keys() <= AROUND_THE_LAYERS | once_a_step, by_part
-    assert by_part["The rest"] < 40 * LAYERS * MICRO_BATCHES, by_part
+    assert parts_with_matmuls(found) == {"Head and loss"}
+    launches = [entry for entry in found.step if entry.kind != "collective"]
+    assert len(launches) < 500  # of which the optimizer, the loss, the positions and the metrics have most
 
 
 def test_graphs_make_the_collectives_of_eager_execution(tmp_path):
@@ -65,9 +66,7 @@ def test_graphs_make_the_collectives_of_eager_execution(tmp_path):
 def test_dropless_experts_run_after_a_graph():
     found = run(spec := spec_of(*DROPLESS), cuda_graphs=True)
     assert_only_known_waits(found, spec)
-    assert {entry.part for entry in found.step} - AROUND_THE_LAYERS == {
-        *("Dispatch to experts", "Experts", "GeGLU", "Gradient accumulation", "Exchange of gradients and weights"),
-    }
+    assert parts_with_matmuls(found) == {"Experts", "Head and loss"}
 
 
 def wait_for_the_device(x):

@@ -88,7 +88,7 @@ def train(
 
             # Resolve the spec, and check that its workers can run here.
             previous = folder.read_manifest().spec if folder.exists() else None
-            resolved = _resolve(inputs.spec, previous, resume_state.has_gpus, resources, warnings)
+            resolved = _resolve(inputs.spec, previous, resume_state.has_gpus, resources)
             for warning in advise(resolved, inputs):
                 warnings.add(warning)
             started_launcher = resources.start_launcher()
@@ -160,9 +160,7 @@ def _tokenize(
     return resources.start_launcher().tokenize(spec, tasks, advance)
 
 
-def _resolve(
-    spec: JobSpec, previous: JobSpec | None, has_gpus: bool | None, resources: _LazyResources, warnings: _Warnings
-) -> JobSpec:
+def _resolve(spec: JobSpec, previous: JobSpec | None, has_gpus: bool | None, resources: _LazyResources) -> JobSpec:
     """Resolve the spec's `auto` keys. The launcher is asked for GPUs only if no service or earlier start has said."""
     if spec.workers.accelerator == "auto" and not previous and has_gpus is None:
         has_gpus = resources.start_launcher().has_gpus()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import ScalingType, pad, scaled_grouped_mm
+from torch.nn.functional import ScalingType, pad, scaled_grouped_mm  # type: ignore[attr-defined]
 
 from tiercel.kernels.accumulation import MainGrad, with_wgrad_accumulation
 from tiercel.kernels.backends import backend, uses_triton

@@ -251,7 +251,7 @@ class CudaGraphs:
 
     def _sampled_gradients(self, batch: StepBatch) -> list[Tensor]:
         self._trainer.local_gradients(batch)
-        trained = (each for each in self._trainer.model.parameters() if each.requires_grad)
+        trained: list[Any] = [each for each in self._trainer.model.parameters() if each.requires_grad]
         return [each.main_grad.flatten()[::_COMPARED_EVERY].to(torch.float32, copy=True) for each in trained]
 
     def _check(self, found: list[Tensor], expected: list[Tensor]) -> None:

@@ -4,6 +4,8 @@
 torch.compile fuses the same arithmetic, but reads both gradients once more for those sums.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from tiercel.kernels.on_gpu.common import block_of, gelu_and_slope, launch, load_wide, sigmoid
 
-_TILE = {"TILE_ROWS": 16, "TILE_WIDTH": 128, "num_warps": 4}
+_TILE: dict[str, Any] = {"TILE_ROWS": 16, "TILE_WIDTH": 128, "num_warps": 4}
 _TILES_PER_SUM = 8  # so the partial sums add under 1% to the bytes that the backward pass moves
 
 

@@ -65,7 +65,7 @@ def _in_chunks(counts: Counts) -> Counts:
     experts = counts.shape[-1]
     if 1 < experts <= _MOST_EXPERTS_APART:
         return np.stack([counts * is_own for is_own in np.eye(experts, dtype=np.int64)])
-    return np.diff([counts * end // _CHUNKS_OF_ROWS for end in range(_CHUNKS_OF_ROWS + 1)], axis=0)
+    return np.diff([counts * end // _CHUNKS_OF_ROWS for end in range(_CHUNKS_OF_ROWS + 1)], axis=0).astype(np.int64)
 
 
 class _Reorder(torch.autograd.Function):
