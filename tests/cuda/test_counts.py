@@ -102,6 +102,13 @@ def test_fp8_quantises_each_weight_once_a_step_and_each_input_once(recipe, passe
     assert total(others) == 4 * casts  # a scalar is zeroed for each
 
 
+def test_the_engines_experts_multiply_only_in_the_engine():
+    step = run(spec_of("moe-fp8.yaml", "precision.fp8_backend=transformer_engine", "model.num_layers=1")).step
+    assert not [
+        entry for entry in step if entry.part == "Experts" and (entry.kind == "matmul" or entry.name == "stack")
+    ]
+
+
 @pytest.mark.parametrize(("job", "expected"), [(GRIFFIN, 2), (MOE_FP8, 5)])
 def test_a_rank_of_64_needs_few_communicators(job, expected):
     assert run(spec_of(*job, "model.num_layers=1", "workers.count=64")).communicators == expected

@@ -1,6 +1,7 @@
 """The GPU examples at full size, compiled, as rank 0 under the real driver: steps, validation, a save and a resume."""
 
 import gc
+import json
 import shutil
 from contextlib import nullcontext
 
@@ -125,6 +126,15 @@ def test_a_few_layers_do_too_and_leave_no_memory_behind(example, keys, tmp_path,
     before = torch.cuda.memory_allocated()
     step_validate_save_and_resume(example, (*SMALL, *keys), tmp_path, monkeypatch)
     assert torch.cuda.memory_allocated() - before < 2**28  # workspaces stay; the weights and gradients take 2**30
+
+
+@pytest.mark.thorough
+def test_padded_records_are_captured_with_no_new_build(example, tmp_path):
+    records = (json.dumps({"prompt": f"{n} and", "completion": " one more" * (n % 40)}) for n in range(20_000))
+    (source := tmp_path / "records.jsonl").write_text("\n".join(records))
+    keys = ("model.num_layers=1", "precision=bf16", "parallel={tensor: 2, expert: 4}", "batch.seq_length=512")
+    spec = example(*MOE, *keys, f"data.sources=[{{path: {source}, kind: completion}}]", stop_at=2)
+    assert (spec.train.compile, uses_cuda_graphs(spec), len(curve(tmp_path / "run"))) == (True, True, 2)
 
 
 def test_a_fault_that_only_cuda_has_fails_the_job(example, monkeypatch):

@@ -49,7 +49,7 @@ def logged(tmp_path, spec, **options):
 def test_a_layer_is_two_launches(tmp_path, job):
     found, log = logged(tmp_path, spec := spec_of(*job), cuda_graphs=True)
     assert_only_known_waits(found, spec)
-    assert log.launches.count("graph") == 2 * LAYERS * (2 + MICRO_BATCHES)  # the capture and its check replay too
+    assert log.launches.count("graph") == 2 * LAYERS * (3 + MICRO_BATCHES)  # the capture and its check replay too
     assert parts_with_matmuls(found) == {"Head and loss"}
     launches = [entry for entry in found.step if entry.kind != "collective"]
     assert len(launches) < 500  # of which the optimizer, the loss, the positions and the metrics have most

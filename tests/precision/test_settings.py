@@ -92,7 +92,15 @@ def test_fp8_settles_the_mode_and_the_back_end_once(text):
     with_engine = partial(spec.resolve, has_engine=lambda: True)
     later = [with_engine(gpus_available=gpus, previous=before) for gpus, before in ((True, first), (False, None))]
     assert {(s.precision.mode, s.precision.fp8_backend) for s in (first, *later)} == {("bf16-mixed", "torch")}
-    assert with_engine(gpus_available=True).precision.fp8_backend == "transformer_engine"
+    assert with_engine(gpus_available=True).precision.fp8_backend == "torch"
+
+    def changed(precision):
+        keys = (f"precision={precision}", "workers.accelerator=auto", "model.num_attention_heads=2")
+        return partial(JobSpec(**document(text, *keys)).resolve, gpus_available=True, has_engine=lambda: True)
+
+    blockwise = changed("{fp8: hybrid, fp8_recipe: blockwise}")(previous=first)
+    later = changed("{fp8: hybrid}")(previous=blockwise)
+    assert {each.precision.fp8_backend for each in (blockwise, later)} == {"transformer_engine"}
 
 
 def test_the_old_name_warns_and_must_agree():

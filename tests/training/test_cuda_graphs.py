@@ -88,6 +88,19 @@ def test_a_stale_input_fails_the_job_at_once(tmp_path, text, monkeypatch):
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.slow
+def test_so_does_a_gradient_that_is_overwritten(tmp_path, text, monkeypatch):
+    def forward_that_forgets(layer, *inputs):
+        layer._trained[0].main_grad.zero_()
+        return forward(layer, *inputs)
+
+    forward = cuda_graphs._GraphedLayer.forward
+    replayed_graphs.install(patch=monkeypatch.setattr)
+    monkeypatch.setattr(cuda_graphs._GraphedLayer, "forward", forward_that_forgets)
+    with pytest.raises(RunFailed, match="other gradients than eager execution"):
+        run_job(tmp_path, text, *PADDED)
+
+
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [

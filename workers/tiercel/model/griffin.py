@@ -189,7 +189,7 @@ class Griffin(nn.Module):
         is_token = None
         if padding is not None and self.blueprint.moe:  # [time, batch], of this rank's sequence shard
             shards = padding.bool().logical_not().T.split(len(x))
-            is_token = shards[self.blueprint.groups.tensor.rank() % len(shards)]
+            is_token = shards[self.blueprint.groups.tensor.rank() % len(shards)].contiguous()
         with execution.context(self.training):
             for index, layer in layers.items():
                 state = None if cache is None else cache[index]

@@ -99,7 +99,7 @@ class _EngineMatmul(LinearMatmul):
     def forward_fused(
         self, x: Tensor, layers: Sequence[Operands], rows: list[int] | None, *, join: bool
     ) -> list[Tensor]:
-        return super().forward_fused(x, layers, rows, join=False)
+        return [matmul(x, weight, bias, rows) for matmul, weight, bias in layers]
 
     def _matrices(self, weight: Tensor) -> Sequence[Tensor]:
         """Give the weight as the Engine takes it: each expert's matrix apart, with its part of `main_grad`."""

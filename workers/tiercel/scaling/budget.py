@@ -157,11 +157,13 @@ class _Designer:
         horizon, tuned = Horizon.of(draft), Horizon.of(self._spec)
         if _has_length(self._document):
             own = _with_lengths_times(own, self._spec, horizon.tokens / tuned.tokens)
-        keys = with_defaults(own, recipe(draft, own.get("name", "adamw" if "lr" in own else "muon")))
+        defaults = recipe(draft, own.get("name", "adamw" if "lr" in own else "muon"))
+        if "lr" in own:
+            defaults = {key: value for key, value in defaults.items() if key not in TUNED_WITH_LR}
+        keys = with_defaults(own, defaults)
         written = given(self._document, "model", ModelSpec)
         base = {key: value for key, value in model_recipe(keys["name"]).items() if written.get(key) is None}
         if "lr" in own:
-            keys = {key: value for key, value in keys.items() if key in own or key not in TUNED_WITH_LR}
             factors = correction(tuned, horizon)
             keys |= {key: rounded(factors.lr * keys[key]) for key in ("lr", "min_lr") if keys[key]}
             keys["weight_decay"] = rounded(factors.weight_decay * self._spec.optimizer.weight_decay)

@@ -142,12 +142,11 @@ class PrecisionSpec(Section):
             else:
                 keys["mode"] = "bf16-mixed" if on_gpus or self.fp8 else "32"
         if self.fp8 and self.fp8_backend == "auto":
-            if previous and previous.fp8:
+            needs_engine = any(self.check_torch_backend(""))
+            if previous and previous.fp8 and (previous.fp8_backend != "torch" or not needs_engine):
                 keys["fp8_backend"] = previous.fp8_backend
-            else:
-                # Torch's back end has less to launch: it is compiled with its layer, and casts a shared input once.
-                needs_engine = any(self.check_torch_backend("")) and on_gpus and has_engine()
-                keys["fp8_backend"] = "transformer_engine" if needs_engine else "torch"
+            else:  # torch's has less to launch: it is compiled with its layer, and casts a shared input once
+                keys["fp8_backend"] = "transformer_engine" if needs_engine and on_gpus and has_engine() else "torch"
         return keys
 
     def describe(self, *, on_gpus: bool) -> str:

@@ -29,7 +29,7 @@ from tiercel.training.trainer import GriffinTrainer
 
 T = TypeVar("T")
 
-_COMPARED_EVERY = 101  # elements of the gradients, in the check of a capture
+_COMPARED = 2**16  # elements of each gradient, about, in the check of a capture
 _alive: "WeakSet[CudaGraphs]" = WeakSet()
 
 
@@ -73,7 +73,8 @@ class _Pool:
         """Capture `work`, and run it once."""
         graph = torch.cuda.CUDAGraph()
         # Other threads go on using CUDA: NCCL's watchdog, the data loader and a save.
-        with torch.cuda.graph(graph, self._handle, self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, self._handle, self._stream, capture_error_mode="thread_local")
+        with torch.compiler.set_stance("fail_on_recompile"), capturing:  # which says why, where CUDA would not
             result = work()
         graph.replay()
         return graph, result
@@ -225,21 +226,22 @@ class CudaGraphs:
         _alive.add(self)
 
     def prepare(self, batch: StepBatch) -> None:
-        """Capture before a step, unless the graphs already suit it. That takes three passes of one micro-batch."""
+        """Capture before a step, unless the graphs already suit it. That takes the time of five micro-batches."""
         trainer, first = self._trainer, batch.micro_batches[0]
         fp8 = trainer.precision.fp8
         wanted = batch.shape, sorted(first), fp8 and fp8.is_warm
         if wanted == self._captured_for:
             return
         self.release()
-        sample = replace(batch, micro_batches=[first], real=1)
+        sample = replace(batch, micro_batches=[first, first], real=2)  # two, so that the gradients must accumulate
         expected = self._sampled_gradients(sample)  # which also builds the kernels and sets the communicators up
 
         pool, buffers, mark_ready = _Pool(), _Buffers(), trainer.data_parallel.mark_grad_ready
         layers = trainer.model.own_layers().values()
         self._layers = [_GraphedLayer(layer, pool, buffers, mark_ready) for layer in layers]
         # Other tokens and positions than the check's, so that an input which is never refreshed fails it.
-        trainer.local_gradients(replace(sample, micro_batches=[{key: x.roll(1, 1) for key, x in first.items()}]))
+        rolled = {key: tensor.roll(1, 1) for key, tensor in first.items()}
+        trainer.local_gradients(replace(batch, micro_batches=[rolled], real=1))
         self._check(self._sampled_gradients(sample), expected)
         self._captured_for = wanted
 
@@ -252,7 +254,8 @@ class CudaGraphs:
     def _sampled_gradients(self, batch: StepBatch) -> list[Tensor]:
         self._trainer.local_gradients(batch)
         trained: list[Any] = [each for each in self._trainer.model.parameters() if each.requires_grad]
-        return [each.main_grad.flatten()[::_COMPARED_EVERY].to(torch.float32, copy=True) for each in trained]
+        grads = [each.main_grad.flatten() for each in trained]
+        return [grad[:: len(grad) // _COMPARED | 1].to(torch.float32, copy=True) for grad in grads]
 
     def _check(self, found: list[Tensor], expected: list[Tensor]) -> None:
         """Fail the job unless the gradients agree. Under fp16, those that overflow in eager execution do not count."""
