@@ -143,7 +143,7 @@ def test_auto_is_true_on_cpus_alone():
 
 
 def test_the_engines_delayed_scaling_is_refused_with_fixes_that_work():
-    keys = ("train.exact=true", "precision.fp8=hybrid")
+    keys = ("train.exact=true", "precision.fp8=hybrid", "precision.fp8_backend=transformer_engine")
     with pytest.raises(SpecError, match=r"train\.exact: Transformer Engine's delayed scaling"):
         resolved(*keys, gpus=True)
     for fix in ("precision.fp8_recipe=tensorwise", "precision.fp8_backend=torch"):

@@ -56,7 +56,7 @@ def test_the_moe_job_fits_and_says_what_it_leaves_out(tmp_path, gpus, workers):
 
 def test_kernels_are_checked_at_both_head_sizes_and_with_both_kinds_of_experts():
     griffin, gemma = kernel_sizes(on_gpu=True).values()
-    assert (griffin.head_size, gemma.head_size, griffin.vocabulary, griffin.time) == (128, 256, 256_000, 4096)
+    assert (griffin.head_size, gemma.head_size, gemma.vocabulary, griffin.time) == (128, 256, 256_000, 4096)
     assert (set(griffin.expert_rows), 0 in gemma.expert_rows) == ({1280}, True)
 
 

@@ -24,7 +24,7 @@ def first_inputs(step, name):
 
 
 def expert_weights(step):
-    return {tuple(shapes[1]) for name, shapes in step if name == "_MatmulPerGroup"}
+    return {tuple(shapes[2]) for name, shapes in step if name == "_AccumulateWeightGradient"}
 
 
 @pytest.mark.parametrize(

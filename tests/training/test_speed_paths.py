@@ -39,11 +39,11 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "builds"),
     [
-        (("precision=bf16", "model.recompute_granularity=full"), 2),
-        pytest.param(("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true"), 2, marks=THOROUGH),
-        pytest.param((*EXPERTS, "moe.capacity_factor=1"), 5, marks=THOROUGH),
-        (EXPERTS, 5),
-        pytest.param(("model.block_pattern=[global_attention, attention]",), 2, marks=THOROUGH),
+        (("precision=bf16", "model.recompute_granularity=full"), 3),  # the final norm is one more
+        pytest.param(("precision.fp8=hybrid", "model.activations_checkpoint_recurrent=true"), 3, marks=THOROUGH),
+        pytest.param((*EXPERTS, "moe.capacity_factor=1"), 6, marks=THOROUGH),
+        (EXPERTS, 6),
+        pytest.param(("model.block_pattern=[global_attention, attention]",), 3, marks=THOROUGH),
         pytest.param(("moe={num_experts: 4, shared_expert_size: 8, load_balancing: bias}",), 5, marks=THOROUGH),
     ],
 )
@@ -71,7 +71,7 @@ def test_no_import_on_another_thread_can_add_to_numpy_while_dynamo_walks_it():
         import numpy
         from types import SimpleNamespace
         from tiercel.training.fast_paths import compile_layers
-        compile_layers(SimpleNamespace(own_layers=dict))
+        compile_layers(SimpleNamespace(own_layers=dict, post_process=False))
         before = set(vars(numpy))
         import numba
         numba.njit(lambda: 0)()
