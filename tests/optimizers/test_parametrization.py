@@ -120,7 +120,7 @@ def test_so_they_do_with_one_kv_head(tmp_path, prose, optimizer):
 @pytest.mark.parametrize(("name", "optimizer"), cases(("gated_delta", "muon")))
 def test_the_logits_move_alike_at_every_depth_only_with_the_base_keys(tmp_path, prose, name, optimizer):
     """Each layer starts as the identity, or random outputs would swell only a shallow model's residual stream."""
-    plain = {depth: (*keys_of(MODELS[name], optimizer, 64, depth), ZERO_INIT) for depth in (4, 8, 16)}
+    plain = {depth: (*keys_of(MODELS[name], optimizer, 64, depth), ZERO_INIT) for depth in (8, 16, 32)}
     scaled = slopes(tmp_path / "scaled", prose, {d: (*keys, "model.base_depth=2") for d, keys in plain.items()})
     assert abs(scaled["logits"]) < FLAT, scaled
     assert scaled["last"] < FLAT, scaled
