@@ -13,8 +13,7 @@ from statistics import median
 from unittest import mock
 
 from benchmarks.machine import heading, in_fresh_process, row, spread
-from benchmarks.releases import code_of
-from benchmarks.step_counts.job import EXAMPLES
+from benchmarks.releases import ROOT, code_of
 from benchmarks.timed_job import write_text
 
 _MOE = ("moe-fp8.yaml",)
@@ -38,7 +37,7 @@ def micro_batch_ms(file: str, *overrides: str) -> float:
     from tiercel.runs.folder import RunFolder
 
     with tempfile.TemporaryDirectory() as folder:
-        document = read_document(EXAMPLES / file, overrides)
+        document = read_document(ROOT / "examples" / file, overrides)
         batch, steps = document["batch"], WARMUP_STEPS + TIMED_STEPS
         few, many = (count * WORKERS * batch["micro_batch_size"] for count in (FEW, MANY))
         batch |= {"global_batch_size": many, "rampup_batch_size": [few, many - few, few * steps]}

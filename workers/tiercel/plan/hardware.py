@@ -22,7 +22,7 @@ class Hardware(NamedTuple):
     link: float  # bytes per second to another worker of its node, one way
     network: float  # bytes per second to another node
     has_fp8: bool = True
-    layer_s: float = 2e-3  # host time to launch a dense layer's forward and backward passes
+    layer_s: float = 3.4e-3  # host time to launch a dense layer's two passes, by `benchmarks.host_time`
     step_s: float = 5e-3  # host time once in each step
 
 

@@ -17,7 +17,7 @@ _UPDATE_BYTES = 32  # moved for each weight by the optimizer
 _GRADIENT_BYTES = 12  # moved for each weight by gradient accumulation, in each micro-batch
 _EXACT_BYTES = 16  # and by `train.exact`, which sends, receives, adds and zeroes the gradient
 # The host's time for a layer, in dense layers, as `benchmarks.host_time` measures it.
-_EXPERT_LAYER_HOST, _CAPTURED_LAYER_HOST, _CAPTURED_DROPLESS_HOST = 3, 0.2, 2.5
+_EXPERT_LAYER_HOST, _CAPTURED_LAYER_HOST, _CAPTURED_DROPLESS_HOST = 2.1, 0.05, 1.4
 _CONTEXT_EXTRA = 1.1  # for context parallelism's second pass over the recurrence, and its exchanges between shards
 
 
