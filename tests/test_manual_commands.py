@@ -206,13 +206,12 @@ class TestPages:
         family = (ROOT / "examples" / "budget" / "family.yaml").read_text()
         for large, small in (("length: 2048", "length: 64"), ("0.002", "0.05"), ("cpus: 4", "cpus: 1"), ("2048", "64")):
             family = family.replace(large, small)
-        # Rungs of a few hundred steps barely move an untied embedding, and are then refused, as they fit no law.
-        (tmp_path / "family.yaml").write_text(family.replace("hybrid-100m", "hybrid-100m, tie_embeddings: true"))
+        (tmp_path / "family.yaml").write_text(family)
         edits = "s/: gpu/: cpu/; s/micro_batch_size.*/micro_batch_size: 16/; /rampup/d"  # a CPU is slow on small ones
         on_a_cpu = f"sed -i '{edits}' job.yaml; tiercel data prepare"
         replacements = {
             "49152": "272",
-            "--gpus 8 --hours 72": "--hours 0.0025 --tokens-per-parameter 1.5",
+            "--gpus 8 --hours 72": "--hours 0.017 --tokens-per-parameter 1.5",
             "tiercel data prepare": on_a_cpu,
             "--share 0.05": "--share 0.5 --rungs 5",
             "tiercel serve &": "trap 'kill $(jobs -p); wait' EXIT; tiercel serve &",

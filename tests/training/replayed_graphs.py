@@ -17,9 +17,17 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         assert operator is not torch.ops.aten._local_scalar_dense.default, "a host-device sync under capture"
         result = operator(*args, **(kwargs or {}))
+        if self.calls and self.is_part_of_the_last(operator, args):
+            return result
         if not (operator.is_view or torch.Tag.inplace_view in operator.tags or "empty" in operator._opname):
             self.calls.append((operator, *tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs or {}, result))))
         return result
+
+    def is_part_of_the_last(self, operator, args):
+        """gloo ends a reduce-scatter, when it is waited for, with a copy from a buffer of its own."""
+        last, last_args, *_ = self.calls[-1]
+        is_copy = operator is torch.ops.aten.copy_.default and "reduce_scatter" in last._opname
+        return is_copy and args[0].data_ptr() == last_args[0].data_ptr()
 
     @torch.no_grad()
     def replay(self):
