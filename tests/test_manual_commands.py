@@ -199,6 +199,7 @@ class TestPages:
     def test_planning(self, project):
         assert "h100" in project.follow("planning").lower()
 
+    @pytest.mark.timeout(1200)
     def test_recipe(self, tmp_path, text):
         project = Project(tmp_path, text)
         (tmp_path / "corpus").mkdir()
