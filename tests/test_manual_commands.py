@@ -214,6 +214,7 @@ class TestPages:
             "49152": "272",
             "--gpus 8 --hours 72": "--hours 0.017 --tokens-per-parameter 1.5",
             "tiercel data prepare": on_a_cpu,
+            '"max_tokens": 20': '"max_tokens": 80',  # these tokens are little more than bytes
             "--share 0.05": "--share 0.5 --rungs 5",
             "tiercel serve &": "trap 'kill $(jobs -p); wait' EXIT; tiercel serve &",
         }

@@ -164,7 +164,8 @@ def test_the_command_goes_into_a_job_with_neither_ray_nor_the_server():
     command = [sys.executable, "-c", script, "examples/moe-fp8.yaml", "model.num_layers=1", "--micro-batches", "3"]
     command += ["--rank", "1", "precision.fp8_backend=torch", "model.vocab_size=49152"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    complaints = [line for line in done.stderr.splitlines() if "upgrading Triton" not in line]  # fla's, on import
+    assert (done.returncode, complaints) == (0, [])
     assert "| `ShardedOptimizer._gradient_norm` | 1 |  |" in done.stdout
     assert (
         "| `alltoall_base` | 36 / " in done.stdout
