@@ -8,7 +8,7 @@ bits per byte on the same held-out windows. The rivals' learning rates are tuned
 - transformers' Llama and Qwen3.5, with torch's Muon, have 1.5 times the recipe's time. They also get its schedule,
   its momentum, its untied head and its faster embedding.
 
-The recipe wins against a rival if its median is no higher.
+A first step, which may build kernels, is not timed. The recipe wins against a rival if its median is no higher.
 """
 
 import json
@@ -173,7 +173,7 @@ def race(bench: Bench, size: Size) -> None:
     entries = {}
     for entrant, (share, lr) in ENTRANTS.items():
         probe = train(bench, entrant, size, PROBE_STEPS, lr).step_seconds
-        steps = int((share * size.seconds - probe[0]) / median(probe))  # the first step also loads the kernels
+        steps = int(share * size.seconds / median(probe))
         run = partial(train, bench, entrant, size, steps)
         if lr:
             tried = descend(lambda each, run=run: run(each).bits_per_byte, lr)
@@ -184,7 +184,7 @@ def race(bench: Bench, size: Size) -> None:
     heading(f"{size.width} by {size.depth}", "Steps", "Learning rate", "Seconds", "Bits per byte", "The recipe wins")
     scores = {entrant: [each[entrant].bits_per_byte for each in rounds] for entrant in entries}
     for entrant, (steps, lr, _) in entries.items():
-        seconds = spread([sum(each[entrant].step_seconds) for each in rounds], 0)
+        seconds = spread([sum(each[entrant].step_seconds[1:]) for each in rounds], 0)
         verdict = "yes" if median(scores["recipe"]) <= median(scores[entrant]) else "no"
         row(entrant, steps, lr or "its own", seconds, spread(scores[entrant], 3), verdict if lr else "")
 
