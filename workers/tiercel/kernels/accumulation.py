@@ -37,7 +37,7 @@ def _accumulate(total: Tensor, grad: Tensor, x: Tensor, rows: list[int]) -> Tens
     return total.new_empty(())
 
 
-# Eager code calls the function itself, which saves the host most of its time there.
+# Only compiled code needs the custom op. Eager code calls the function, and so spares the host the op's dispatch.
 _accumulate_op = torch.library.custom_op("tiercel::accumulate", _accumulate, mutates_args=())
 _accumulate_op.register_fake(lambda total, *_: total.new_empty(()))
 

@@ -207,7 +207,8 @@ def gated_rglru(
     `weights` and `biases` are those of the two gates, as for `block_diagonal_linear`. On a GPU the gates' logits and
     their gradients are never copied, and the scan adds the biases.
     """
-    if not uses_triton(x.device) or torch.is_autocast_enabled(x.device.type):  # which skips matmuls with `out`
+    # Autocast leaves a matmul with `out` alone, so the fused path would multiply in fp32 under it.
+    if not uses_triton(x.device) or torch.is_autocast_enabled(x.device.type):
         recurrence_gate, input_gate = (block_diagonal_linear(x, *each) for each in zip(weights, biases, strict=True))
         return rglru(x, recurrence_gate, input_gate, output_gate, rate, opens, context)
     vectors = torch.stack([each.flatten().float() for each in (rate, *biases)])

@@ -15,7 +15,7 @@ from tiercel.spec.optimizer import OptimizerSpec
 ROLES = {"projection"}  # of the parameters that Muon updates; AdamW takes the rest
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # the coefficients of the quintic Newton-Schulz iteration
 _MIN_NORM = 1e-7
-_GRAM_STEPS = 3
+_GRAM_STEPS = 3  # on one Gram matrix; with all five, the rounding error is about fifty times larger
 _ADAMW_RMS = 0.2  # the typical root mean square of AdamW's update
 
 
