@@ -2,7 +2,7 @@
 
 import { watched } from "./banner.js";
 
-const READ_TIMEOUT_S = 15;
+export const READ_TIMEOUT_S = 15;
 const WRITE_TIMEOUT_S = 60; // a plan looks its sources up, and a branch copies a checkpoint
 export const STORE_EVERY_MS = 5000; // between requests that reach the store, which may charge for each
 let page = new AbortController();

@@ -1,6 +1,6 @@
 // Signs in, shows the page that the address names, and keeps it fresh.
 
-import { call, leavePage, pageSignal, session } from "./api.js";
+import { call, leavePage, pageSignal, READ_TIMEOUT_S, session } from "./api.js";
 import { forgetFailures, forgetNews, report } from "./banner.js";
 import { purgeCharts } from "./charts.js";
 import { comparePage } from "./compare.js";
@@ -12,7 +12,7 @@ import { sweepPage, sweepsPage } from "./sweeps.js";
 import { teamPage } from "./team.js";
 
 const REFRESH_MS = 1000;
-const SETTLING_MS = 15_000; // a part that has not answered by then has timed out
+const SETTLING_MS = 1000 * READ_TIMEOUT_S; // a part that has not answered by then has timed out
 const main = document.querySelector("main");
 let shown;
 
