@@ -27,10 +27,18 @@ def test_a_ray_that_cannot_start_says_why(tmp_path, text):
 
 @pytest.mark.thorough
 def test_a_job_that_ray_never_starts_is_retried_and_fails_with_rays_reason(tmp_path, text):
-    with RunningService(tmp_path / "home", text, env={"RAY_JOB_START_TIMEOUT_SECONDS": "0.001"}) as service:
+    # A short timeout alone is a race: Ray first checks it after a second, and the supervisor can start sooner.
+    # So Ray's own fault injection delays the creation of every actor by a minute (the bounds are microseconds).
+    env = {
+        "RAY_testing_asio_delay_us": "ActorInfoGcsService.grpc_server.CreateActor=60000000:60000000",
+        "RAY_JOB_START_TIMEOUT_SECONDS": "5",
+    }
+    with RunningService(tmp_path / "home", text, env=env) as service:
         job = service.client.submit(document(text, "train.max_restarts=1"))
         told = reasons(service, job)
-        assert (service.client.job(job["id"])["attempt"], "mount" in "".join(told)) == (2, False)
+        ended = service.client.job(job["id"])
+    assert (ended["state"], ended["attempt"]) == ("failed", 2), told
+    assert "mount" not in "".join(told)
     assert told[-1].startswith("Ray could not start the job's driver (JOB_SUPERVISOR_ACTOR_START_TIMEOUT: "), told
     assert any(reason.endswith("; trying again") for reason in told)
 
