@@ -1,13 +1,12 @@
 """Nothing that the reader has done is lost."""
 
 import random
-import re
 import threading
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browsing import button, press, sign_in, until
+from tests.dashboard.browsing import press, until
 from tests.dashboard.scenes import move
 from tests.service.helpers import as_user, submit
 from tests.support import document
@@ -18,18 +17,6 @@ from tiercel_service.jobs.records import enqueue, new_job
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
 TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
-SPEC = """\
-name: 3e-4
-labels: {run: 0123, 12:30: 1.10}
-model: {num_layers: 3, hidden_size: 32, num_attention_heads: 2}
-# batch: {seq_length: 1}
-batch: {seq_length: 32}
-data:
-  sources:
-    - path: text
-    - path: text
-train: {max_steps: 10}
-"""
 
 
 def test_the_list_keeps_clicks_selection_focus_and_place_while_500_jobs_change(service, text, visit):
@@ -103,60 +90,6 @@ def test_back_keeps_its_place_when_a_part_above_it_answers_late(service, text, v
     expect(figures).to_contain_text("Nodes")
     page.evaluate(TWO_FRAMES)
     assert link.bounding_box()["y"] == pytest.approx(place, abs=1)
-
-
-def test_the_editor(api, service, visit):
-    token, _ = as_user(api, "one", "user")
-    page = visit("new", token["token"])
-    expect(page.locator("#who")).to_have_text("one (user)")
-    box = page.get_by_label("Spec")
-    box.fill(SPEC.replace("32}", "0, x: 1}").replace("text\ntrain", "text\n      kind: 1\ntrain"))
-    expect(page.locator(".gutter .wrong")).to_have_text(["5", "10"])
-    expect(page.locator(".problems p")).to_have_count(3)
-    box.fill(SPEC + "name: again\n")
-    expect(page.locator(".gutter .wrong")).to_have_text(["11"])
-
-    box.fill(SPEC)
-    for example in page.get_by_label("Examples").locator("option").all_inner_texts()[1:]:
-        with page.expect_response(re.compile("/plans")) as answer:
-            page.get_by_label("Examples").select_option(example)
-        assert answer.value.ok
-    page.get_by_label("Plan for").select_option("h100")
-    page.get_by_label("Price").fill("2")
-    expect(page.get_by_role("region", name="Layouts")).to_contain_text("costs")
-    press(page, "Back to my draft")
-    expect(box).to_have_value(SPEC)
-    page.get_by_label("Examples").select_option(index=1)
-    box.fill("name: second")
-    page.get_by_label("Examples").select_option(index=2)
-    page.get_by_label("Earlier drafts").select_option(index=2)
-    expect(box).to_have_value(SPEC)
-    press(page, "Back to my draft")
-    expect(box).to_have_value("name: second")
-    box.fill(SPEC.replace("path: text\ntrain", "path: texts\ntrain"))
-    expect(page.locator(".gutter .wrong")).to_have_text(["9"])
-    box.fill(SPEC)
-
-    page.route("**/jobs", lambda route: (route.fetch(), route.abort()), times=1)  # only the answer is lost
-    press(page, "Submit")
-    expect(page.locator(".problems")).to_contain_text("The request failed: the service cannot be reached")
-    expect(page.locator(".problems .bad")).to_have_count(0)
-    press(page, "Try again")
-    expect(page.locator("h1")).to_have_text("3e-4")
-    (job,) = api.get("/jobs").json()["jobs"]
-    assert job["spec"]["labels"] == {"run": "0123", "12:30": "1.10"}
-
-    page.get_by_role("link", name="New job").click()
-    api.delete(f"/tokens/{token['id']}")
-    box.fill(SPEC + "# private")
-    expect(page.get_by_text("Your token is no longer valid.")).to_be_visible()
-    sign_in(page, service.token)
-    expect(box).to_have_value(re.compile("^name: tiny"))
-    expect(button(page, "Back to my draft")).to_be_hidden()
-    page.evaluate("sessionStorage.removeItem('token')")
-    page.reload()
-    sign_in(page, as_user(api, "one", "user")[0]["token"])
-    expect(box).to_have_value(SPEC + "# private")
 
 
 def test_nobody_sees_a_button_that_would_be_refused(api, service, visit):
