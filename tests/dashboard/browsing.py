@@ -83,6 +83,13 @@ def until(page, condition, seconds=60):
     raise AssertionError("the page never got there")
 
 
+def hold(page, pattern):
+    """Hold back the next request that matches. Return a function that waits for it, and returns its route."""
+    held = []
+    page.route(pattern, lambda route: held.append(route), times=1)
+    return lambda: until(page, lambda: held)[0]
+
+
 def tab_to(page, target):
     """Move the focus to `target` with the Tab key alone."""
     expect(target).to_be_visible()

@@ -6,7 +6,7 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browsing import button, press, sign_in, until
+from tests.dashboard.browsing import button, hold, press, sign_in, until
 from tests.dashboard.scenes import move, swept, trained
 from tests.service.helpers import submit
 
@@ -16,6 +16,13 @@ API = re.compile(r"^http://[^/]+/(?!static/)\w")
 WATCHED = ("moe={num_experts: 4}", "train.diagnostics_every=2", "train.sample_prompts=[a]", "train.sample_tokens=2")
 SAID = {"hangs": "has not answered in time", "fails": "not up to date", "is late": "Waiting for the service"}
 FAULTS = ["fails", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("hangs", "is late"))]
+# A message can come and go between two looks at the banner, so the page records each with the heading above it.
+RECORD_BANNER = """() => {
+    window.said = [];
+    const banner = document.querySelector("#trouble");
+    const record = () => banner.hidden || said.push([document.querySelector("h1")?.innerText, banner.innerText]);
+    new MutationObserver(record).observe(banner, { attributes: true, childList: true, subtree: true });
+}"""
 
 
 class Network:
@@ -56,34 +63,34 @@ def test_every_page_says_what_is_wrong_and_recovers(api, service, text, visit, f
     page = visit("new")
     expect(page.locator("#who")).to_have_text("admin (admin)")
     network, banner = Network(page, fault), page.locator("#trouble")
+    page.evaluate(RECORD_BANNER)
     for address, words in pages.items():
-        page.evaluate("address => location.hash = `#/${address}`", address)
+        page.evaluate("address => { said = []; location.hash = `#/${address}`; }", address)
         network.spoiled.clear()
-        said = set()
 
-        def has_recovered(words=words, said=said):
+        def has_recovered(words=words):
             network.deliver()
-            said.add(banner.inner_text())
+            has_said = any(SAID[fault] in message for _, message in page.evaluate("said"))
             shown = page.locator("main").inner_text()
-            return any(SAID[fault] in each for each in said) and banner.is_hidden() and all(w in shown for w in words)
+            return has_said and banner.is_hidden() and all(each in shown for each in words)
 
         until(page, has_recovered, seconds=120)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_signing_in_says_what_is_wrong_and_keeps_the_token(service, visit, fault):
-    page, said = visit("team", token=None), set()
+    page = visit("team", token=None)
+    page.evaluate(RECORD_BANNER)
     network = Network(page, fault)
     sign_in(page, service.token)
 
     def is_signed_in():
         network.deliver()
-        if "Signing in" in page.locator("main").inner_text():
-            said.add(page.locator("#trouble").inner_text())
         return "None are set" in page.locator("main").inner_text()
 
     until(page, is_signed_in, seconds=120)
-    assert any(SAID[fault] in each for each in said), said
+    said = page.evaluate("said")
+    assert any(heading == "Signing in…" and SAID[fault] in message for heading, message in said), said
 
 
 def test_a_log_that_hangs_freezes_nothing_and_an_old_answer_undoes_no_pause(api, service, visit):
@@ -105,12 +112,12 @@ def test_a_log_that_hangs_freezes_nothing_and_an_old_answer_undoes_no_pause(api,
 
 
 def test_the_editor_and_a_form_keep_their_text_and_report_a_late_outcome(api, service, text, visit):
-    job, held = trained(api, service, text, stop_at=4), []
+    job = trained(api, service, text, stop_at=4)
     page = visit("new")
     spec = "model: {num_layers: 1, hidden_size: 32, num_attention_heads: 1}\nbatch: {seq_length: 32}\n"
     spec += "data: {sources: [text]}\ntrain: {max_steps: 1}"
     # The editor may still ask for the plan of the example that it opened with, which is not the one to hold.
-    page.route("**/plans?*", lambda route: held.append(route) if route.request.post_data == spec else route.fallback())
+    page.route("**/plans?*", lambda route: None if route.request.post_data == spec else route.fallback())
     page.get_by_label("Spec").fill(spec)
     expect(page.locator("#trouble")).to_contain_text("Waiting for the service")
     page.get_by_label("Spec").fill(spec + "\n")
@@ -119,23 +126,23 @@ def test_the_editor_and_a_form_keep_their_text_and_report_a_late_outcome(api, se
     expect(page.locator(".problems")).to_contain_text("cannot be reached")
     api.post(f"/jobs/{api.get('/jobs').json()['jobs'][0]['id']}/cancel")
 
-    page.route("**/jobs", lambda route: held.append(route), times=1)
+    submission = hold(page, "**/jobs")
     press(page, "Submit")
     page.evaluate("job => location.hash = `#/jobs/${job}`", job)
     press(page, "Branch")
     page.get_by_label("Overrides").fill("optimizer.lr=1e-5")
-    held[-1].continue_()
+    submission().continue_()
     expect(page.locator("#trouble")).to_contain_text("Your job has been queued")
     assert [each["state"] for each in api.get("/jobs").json()["jobs"]] == ["queued", "cancelled", "paused"]
 
     page.reload()
-    page.route("**/branch", lambda route: held.append(route), times=1)
+    branch = hold(page, "**/branch")
     press(page, "Branch")
     expect(page.get_by_label("Overrides")).to_have_value("optimizer.lr=1e-5")
     press(page, "Start the branch")
     expect(button(page, "Start the branch")).to_be_disabled()
     page.keyboard.press("Escape")
-    held[-1].fulfill(status=507, json={"detail": "the disk is full"})
+    branch().fulfill(status=507, json={"detail": "the disk is full"})
     expect(page.locator("#trouble")).to_contain_text("“Start the branch” did not work: the disk is full")
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browsing import PHONE, button, chart, drawn, pixel, press, section, tab_to, until
+from tests.dashboard.browsing import PHONE, button, chart, drawn, hold, pixel, press, section, tab_to, until
 from tests.dashboard.scenes import long_run, swept, tuned
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
@@ -95,8 +95,10 @@ def test_phases_sources_tasks_loss_masks_pins_and_previews(api, service, text, v
     expect(page.get_by_role("heading", name="After step 8")).to_be_visible()  # nothing would follow the last
     overrides = "--set 'name=12:30, try #2' --set 'train.max_steps=020'\noptimizer:\n  lr: 5e-2\n  warmup_steps: 4"
     overrides += "\noptimizer.warmup_from_step=8"
+    preview = hold(page, "**/preview")
     page.get_by_label("Overrides").fill(overrides)
     assert button(page, "Start the branch").is_disabled()
+    preview().continue_()
     expect(page.get_by_role("region", name="Changed keys")).to_contain_text("train.max_steps1020")
     expect(page.get_by_role("region", name="Phases")).to_contain_text(" to 0.05 to ")
     press(page, "Start the branch")

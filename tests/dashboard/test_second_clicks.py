@@ -1,9 +1,11 @@
 """Every button that changes something does it once, however soon or late a second click follows."""
 
+import time
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browsing import button, chart, press
+from tests.dashboard.browsing import button, chart, press, until
 from tests.dashboard.scenes import move, trained
 from tests.service.helpers import as_user
 from tests.support import document
@@ -11,6 +13,17 @@ from tests.support import document
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
 GAPS_MS = [pytest.param(gap, marks=() if gap == 400 else pytest.mark.thorough) for gap in (0, 50, 150, 400, 600, 800)]
+
+
+def click_twice(page, box, gap_ms):
+    """Click twice in a box. Like a real mouse's, each event carries its own time, however late it is delivered."""
+    chromium, start = page.context.new_cdp_session(page), time.time()
+    click = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2, "button": "left", "clickCount": 1}
+    for moment in (start, start + gap_ms / 1000):
+        page.wait_for_timeout(1000 * max(0, moment - time.time()))
+        for kind in ("mousePressed", "mouseReleased"):
+            chromium.send("Input.dispatchMouseEvent", {"type": kind, "timestamp": moment, **click})
+    chromium.detach()
 
 
 @pytest.mark.parametrize("gap", GAPS_MS)
@@ -31,11 +44,10 @@ def test_each_button_acts_once(api, service, text, visit, gap):
         target = button(page, name).first
         expect(target).to_be_enabled()
         target.hover()
-        box = target.bounding_box()
-        for wait in (gap, 1100):
-            page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-            page.wait_for_timeout(wait)
+        click_twice(page, target.bounding_box(), gap)
+        page.wait_for_timeout(1100)  # longer than the page waits for a second click
         expect(page.locator("dialog")).to_have_count(dialogs)
+        until(page, lambda: len(sent) >= len(expected))
         assert sent == list(expected), name
         sent.clear()
 

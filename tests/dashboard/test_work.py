@@ -6,7 +6,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browsing import press, until
+from tests.dashboard.browsing import hold, press, until
 from tests.dashboard.scenes import move
 from tests.service.helpers import as_user, submit
 from tests.support import document
@@ -71,7 +71,7 @@ def test_back_keeps_its_place_when_a_part_above_it_answers_late(service, text, v
     with service.database.writing() as session:
         for n in range(50):
             enqueue(session, new_job("user", None, None), spec.model_copy(update={"name": f"run {n}"}))
-    page, held = visit(), []
+    page = visit()
     link, figures = page.get_by_role("link", name="run 20", exact=True), page.locator(".figures")
     expect(figures).to_contain_text("Nodes")
     link.evaluate("link => link.scrollIntoView({block: 'center'})")
@@ -79,14 +79,14 @@ def test_back_keeps_its_place_when_a_part_above_it_answers_late(service, text, v
     link.click()
     expect(page.locator("h1")).to_have_text("run 20")
 
-    page.route("**/cluster", lambda route: held.append(route), times=1)
+    cluster = hold(page, "**/cluster")
     page.go_back()
-    until(page, lambda: held and page.evaluate("scrollY"))
+    until(page, lambda: page.evaluate("scrollY"))
     if reader_scrolls:
         page.evaluate("scrollBy(0, 200)")
         page.evaluate(TWO_FRAMES)
         place = link.bounding_box()["y"]
-    held[0].continue_()
+    cluster().continue_()
     expect(figures).to_contain_text("Nodes")
     page.evaluate(TWO_FRAMES)
     assert link.bounding_box()["y"] == pytest.approx(place, abs=1)
