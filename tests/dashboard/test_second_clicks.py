@@ -12,7 +12,8 @@ from tests.support import document
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
-GAPS_MS = [pytest.param(gap, marks=() if gap == 400 else pytest.mark.thorough) for gap in (0, 50, 150, 400, 600, 800)]
+# By the longest gap, another button that works can lie under the pointer.
+GAPS_MS = [pytest.param(gap, marks=() if gap == 800 else pytest.mark.thorough) for gap in (0, 50, 150, 400, 600, 800)]
 
 
 def click_twice(page, box, gap_ms):
