@@ -26,7 +26,7 @@ class Browser:
     def open(self, url, token, address="", **device):
         """Open the dashboard at an address, and sign in if there is a token."""
         page = self._chromium.new_page(**device)
-        page.on("pageerror", self.faults.append)
+        page.on("pageerror", lambda error: self.faults.append(error.stack))
         page.on("request", lambda asked: self._check(asked.url, url, token))
         page.goto(f"{url}/#/{address}")
         if token:

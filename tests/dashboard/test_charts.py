@@ -72,6 +72,34 @@ def test_a_long_run_shows_its_trend_and_every_spike_and_leads_to_their_text(api,
     reads_the_spike(phone)
 
 
+def test_a_click_on_a_chart_that_is_not_drawn_yet_or_has_gone_does_nothing(api, service, text, browser, visit):
+    page = visit(f"jobs/{long_run(api, service, text, 100, {})}")
+    plotly = hold(page, "**/plotly.min.js")
+    page.reload(wait_until="commit")
+    section(page, "Loss").locator(".plot").click()
+    plotly().continue_()
+
+    page.mouse.move(*pixel(page, "Loss", 50, 2))
+    page.mouse.down()
+    page.evaluate("location.hash = '#/team'")
+    expect(page.locator("h1")).to_have_text("Team")
+    page.mouse.up()
+    page.evaluate("new Promise(requestAnimationFrame)")
+    assert browser.faults == []
+
+
+def test_a_tooltip_goes_when_the_pointer_leaves_its_chart(api, service, text, visit):
+    page = visit(f"jobs/{long_run(api, service, text, 100, {})}")
+    until(page, lambda: any(line["name"] == "checkpoint" for line in drawn(page, "Loss")))
+    tooltips = chart(page, "Gradient norm").locator(".hovertext")
+    for step in (20, 50, 80):  # a redraw can clear one by chance
+        x, y = pixel(page, "Gradient norm", step, 1)
+        page.mouse.move(x, y)
+        expect(tooltips).to_contain_text([f"step {step}"])
+        page.mouse.move(0, y)
+        assert tooltips.count() == 0
+
+
 def test_phases_sources_tasks_loss_masks_pins_and_previews(api, service, text, visit, tmp_path):
     job = tuned(api, service, text, tmp_path)
     page = visit(f"jobs/{job}")

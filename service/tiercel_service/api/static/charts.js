@@ -1,5 +1,6 @@
 // Plotly charts, in the dashboard's style.
 
+import { pageSignal } from "./api.js";
 import { watched } from "./banner.js";
 import { h } from "./dom.js";
 
@@ -53,8 +54,9 @@ function rangeIfConstant(traces, { type }) {
 // A card with a title, one Plotly plot and a legend.
 export class Chart {
   #tappedAt = -Infinity;
-  #zoom;
+  #pick;
   #snap;
+  #zoom;
 
   // On a tap, `pick` is called with a function that measures, in pixels, how far a point lies to the right of and above
   // the tap. Its `heightShare` is the tap's own height in the plot. `snap` is called likewise on a hover, and returns the
@@ -70,15 +72,15 @@ export class Chart {
       this.plot,
       this.legend,
     );
-    this.#zoom = zoom;
+    this.#pick = pick;
     this.#snap = snap;
-    // Plotly's own clicks need a hover before them, which a finger lacks and each redraw of a live chart forgets.
-    if (pick) this.plot.addEventListener("pointerdown", (down) => this.#awaitTap(down, pick), true);
+    this.#zoom = zoom;
   }
 
-  #awaitTap(down, pick) {
+  // Plotly's own clicks need a hover before them, which a finger lacks and each redraw of a live chart forgets.
+  #awaitTap(down) {
     const ended = new AbortController();
-    const options = { capture: true, signal: ended.signal };
+    const options = { capture: true, signal: AbortSignal.any([ended.signal, pageSignal()]) };
     addEventListener("pointercancel", () => ended.abort(), options);
     addEventListener(
       "pointerup",
@@ -88,7 +90,7 @@ export class Chart {
         const isDouble = up.timeStamp - this.#tappedAt < DOUBLE_TAP_MS;
         this.#tappedAt = isDouble ? -Infinity : up.timeStamp;
         if (isDouble) this.#zoom(null);
-        else pick(this.#offsetsFrom(down));
+        else this.#pick(this.#offsetsFrom(down));
       },
       options,
     );
@@ -106,6 +108,7 @@ export class Chart {
   // Show the tooltip that `snap` chooses, and cancel Plotly's own. A pixel can span several buckets, so the nearest
   // bucket is often a spike's neighbour.
   #hover(event) {
+    if (event.type === "mouseout") return true; // Plotly also asks before it removes a tooltip
     const xval = this.#snap(this.#offsetsFrom(event));
     if (!Number.isFinite(xval)) return true;
     Plotly.Fx.hover(this.plot, { xval });
@@ -138,6 +141,7 @@ export class Chart {
     this.plot.on("plotly_relayout", (change) => {
       if ("xaxis.range[0]" in change) this.#zoom([...this.plot.layout.xaxis.range]);
     });
+    if (this.#pick) this.plot.addEventListener("pointerdown", (down) => this.#awaitTap(down), true);
     if (this.#snap) this.plot.on("plotly_beforehover", (event) => this.#hover(event));
     await new Promise((resolve) => setTimeout(resolve)); // so that it shows while the next is drawn
   }
