@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from tests.support import require
 
 PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
+TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 _PIXEL = """(plot, [x, y]) => {
     const box = plot.querySelector(".nsewdrag").getBoundingClientRect();
     const share = ({ range: [from, to] }, value) => (value - from) / (to - from);
@@ -84,7 +85,7 @@ def until(page, condition, seconds=60):
 
 
 def hold(page, pattern):
-    """Hold back the next request that matches. Return a function that waits for it, and returns its route."""
+    """Hold back the next matching request. Calling the result waits for that request and returns its route."""
     held = []
     page.route(pattern, lambda route: held.append(route), times=1)
     return lambda: until(page, lambda: held)[0]

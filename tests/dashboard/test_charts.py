@@ -3,15 +3,15 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browsing import PHONE, button, chart, drawn, hold, pixel, press, section, tab_to, until
+from tests.dashboard.browsing import PHONE, TWO_FRAMES, button, chart, drawn, hold, pixel, press, section, tab_to, until
 from tests.dashboard.scenes import long_run, swept, tuned
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
 
-def loss_with_checkpoints(page):
+def loss_with_checkpoints(page, mark="milestone"):
     """The curves do not wait for a store that is slow to list its checkpoints."""
-    until(page, lambda: any(line["name"] == "milestone" for line in drawn(page, "Loss")))
+    until(page, lambda: any(line["name"] == mark for line in drawn(page, "Loss")))
     return drawn(page, "Loss")
 
 
@@ -84,13 +84,13 @@ def test_a_click_on_a_chart_that_is_not_drawn_yet_or_has_gone_does_nothing(api, 
     page.evaluate("location.hash = '#/team'")
     expect(page.locator("h1")).to_have_text("Team")
     page.mouse.up()
-    page.evaluate("new Promise(requestAnimationFrame)")
+    page.evaluate(TWO_FRAMES)
     assert browser.faults == []
 
 
 def test_a_tooltip_goes_when_the_pointer_leaves_its_chart(api, service, text, visit):
     page = visit(f"jobs/{long_run(api, service, text, 100, {})}")
-    until(page, lambda: any(line["name"] == "checkpoint" for line in drawn(page, "Loss")))
+    loss_with_checkpoints(page, mark="checkpoint")
     tooltips = chart(page, "Gradient norm").locator(".hovertext")
     for step in (20, 50, 80):  # a redraw can clear one by chance
         x, y = pixel(page, "Gradient norm", step, 1)

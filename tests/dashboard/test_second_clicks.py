@@ -12,7 +12,7 @@ from tests.support import document
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
-# By the longest gap, another button that works can lie under the pointer.
+# CI uses the longest gap, because by then a different enabled button can be under the pointer.
 GAPS_MS = [pytest.param(gap, marks=() if gap == 800 else pytest.mark.thorough) for gap in (0, 50, 150, 400, 600, 800)]
 
 

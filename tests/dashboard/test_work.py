@@ -6,7 +6,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browsing import hold, press, until
+from tests.dashboard.browsing import TWO_FRAMES, hold, press, until
 from tests.dashboard.scenes import move
 from tests.service.helpers import as_user, submit
 from tests.support import document
@@ -15,8 +15,6 @@ from tiercel_service.db.queries import get_job
 from tiercel_service.jobs.records import enqueue, new_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
-
-TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
 def test_the_list_keeps_clicks_selection_focus_and_place_while_500_jobs_change(service, text, visit):
