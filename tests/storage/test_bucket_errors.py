@@ -127,7 +127,8 @@ def test_the_providers_proxy_and_timeout_are_honoured(s3, use_env, monkeypatch):
     s3.replies = [(200, "through the proxy")]
     with socket.create_server(("127.0.0.1", 0)) as silent:
         use_env(s3_env(f"http://127.0.0.1:{silent.getsockname()[1]}") | {"AWS_TIMEOUT": "5ms"})
-        with pytest.raises(OSError, match="after 10 retries"):  # the default timeout leaves no time for one
+        # The default timeout leaves no time for a retry. How many fit after a short one depends on the random backoff.
+        with pytest.raises(OSError, match=r"after [1-9]\d* retries"):
             locate("s3://direct/key").read_bytes()
         use_env({"AWS_PROXY_URL": f"http://127.0.0.1:{s3.server_port}", "AWS_TIMEOUT": "1m"})
         assert (s3.bucket / "key").read_bytes() == b"through the proxy"
