@@ -60,8 +60,9 @@ def test_a_worker_that_lives_but_hangs_is_named(tmp_path):
         assert "furthest behind: worker 1 (pid" in str(wait_for(lambda: watchdog.failure, "the stall"))
 
 
-def test_a_driver_that_was_frozen_does_not_blame_its_workers(monkeypatch):
-    stall_detector, now = StallDetector(1, 10), time.monotonic()
+@pytest.mark.parametrize("timeout_s", [1, 10, 600])
+def test_a_driver_that_was_frozen_does_not_blame_its_workers(monkeypatch, timeout_s):
+    stall_detector, now = StallDetector(1, timeout_s), time.monotonic()
     stall_detector.join(Member(0, "host", 1, None))
     stall_detector.heartbeat(0, 1, True)
     monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: now + 3600))
@@ -87,12 +88,13 @@ def test_a_worker_that_freezes_halfway_through_a_message_holds_up_no_other(tmp_p
     reason = "long" * 100_000
     message = json.dumps(["event", {"event": "waiting", "data": {"reason": reason}}]).encode() + b"\n"
     with (
-        watched(tmp_path, 2) as (attempt, _, _),
+        watched(tmp_path, 2) as (attempt, watchdog, _),
         socket.create_connection(attempt.driver[:2]) as frozen,
         ControlClient(attempt, 0) as other,
     ):
         connection = channel._JsonConnection(frozen, attempt.driver.secret, answer_challenge, deliver_challenge)
         connection.send("hello", **Member(1, "host", 1, None)._asdict())
+        wait_for(lambda: len(watchdog.stall_detector.members) == 2, "both greetings")
         frozen.sendall(message[:-9])
         other.record("waiting", reason="short")
         wait_for(lambda: events(tmp_path, "waiting"), "the other's event", seconds=20)

@@ -54,9 +54,9 @@ class StallDetector:
             self.is_stepping = True
 
     def tick(self) -> None:
-        """Advance the clock by the time since the last call, but by no more than a second."""
+        """Advance the clock by the time since the last call, but by no more than a second or a heartbeat's interval."""
         before, self._ticked_at = self._ticked_at, time.monotonic()
-        self._now += min(self._ticked_at - before, _LONGEST_TICK_S)
+        self._now += min(self._ticked_at - before, _LONGEST_TICK_S, self.heartbeat_interval(self._timeout_s))
 
     def name(self, rank: int) -> str:
         """Name a worker for a message, with its process and host if it has joined."""
