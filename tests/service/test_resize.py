@@ -277,7 +277,7 @@ def test_a_job_on_ray_is_resized_without_losing_a_step_and_reports_its_goodput(t
         in_steps = sum(
             each["workers"] * 128 * each["global_batch_size"] / each["tokens_per_second"] for each in records
         )
-        assert job["goodput"] == pytest.approx(in_steps / 3600 / job["worker_hours"], rel=0.05)
+        assert job["goodput"] == pytest.approx(in_steps / 3600 / job["worker_hours"], rel=1e-6)
         assert 0 < job["goodput"] < 1
         shown = service.command("status", name).stdout
         assert (f"{job['goodput']:.1%}" in shown, f"from step {switch + 1}: workers.count=2" in shown) == (True, True)

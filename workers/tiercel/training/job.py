@@ -139,6 +139,7 @@ class Job(GriffinModule):
         gathered = self._gather_from_ranks(batch)
         record["data_hash"] = gathered.data_hash
         record |= self._throughput.of_step(batch, self._timer.training_seconds())
+        record["time"] = time.time()  # goodput needs the step to end where its throughput was measured
         record["peak_memory_bytes"] = gathered.peak_memory_bytes
         record |= self._compare_workers(step, gathered.seconds)
         if train.val_every and (step in self._boundaries or step % train.val_every == 0):
