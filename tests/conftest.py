@@ -5,6 +5,7 @@ import re
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -19,9 +20,12 @@ if not find_spec("tiercel"):
     make_importable()
 if find_spec("hypothesis"):
     from hypothesis import settings
+    from hypothesis.internal.conjecture import providers
 
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
     settings.load_profile("seeded")
+    # Hypothesis also draws literals from the modules imported so far, which makes its examples depend on earlier tests.
+    mock.patch.object(providers, "_get_local_constants", providers.Constants).start()
 
 for name in [name for name in os.environ if name.startswith(("TIERCEL_", "RAY_", "AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[name]
@@ -104,6 +108,17 @@ def _silence_noise():
     silence_noise()
 
 
+@pytest.fixture(autouse=True)
+def _forget_earlier_tests(monkeypatch):
+    """Reset torch's generator, and the long retries that a job in this process has turned on."""
+    import torch
+
+    from tiercel.storage import retry
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(retry, "_retry_for_s", retry._BRIEF_S)
+
+
 @pytest.fixture(scope="session")
 def tokenizer(tmp_path_factory, text):
     """A byte-level BPE, saved with the truncation and padding that people leave in such files."""
@@ -124,6 +139,13 @@ def undisturbed(tmp_path_factory, text):
 
     run_job(run_dir := tmp_path_factory.mktemp("undisturbed"), text, *DRILL)
     return run_dir
+
+
+@pytest.fixture
+def gate(tmp_path_factory):
+    from tests.gate import Gate
+
+    return Gate(tmp_path_factory.mktemp("gate"))
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from tests.deploy.manifests import find, rendered
+from tests.gate import Gate
 from tests.postgres import FAR_ADDRESS, Postgres, link_cut
 from tests.ray_cluster import HEAD, Cluster
 from tests.service.running import RunningService
@@ -42,8 +43,14 @@ pytestmark = [pytest.mark.ray, pytest.mark.integration]
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    started = Cluster()
+def gate(tmp_path_factory):
+    """The nodes outlast a test, and so must their gate."""
+    return Gate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def cluster(gate):
+    started = Cluster(gate.env())
     try:
         started.add_node()
         started.add_node()
@@ -229,14 +236,16 @@ def test_the_pre_stop_hook_drains_its_node_and_loses_no_step(cluster, tmp_path, 
 
 
 @pytest.mark.thorough
-def test_a_node_that_outstays_its_drain_repeats_no_step(cluster, tmp_path, text, undisturbed):
+def test_a_node_that_outstays_its_drain_repeats_no_step(cluster, gate, tmp_path, text, undisturbed):
     """Its worker is frozen, so it cannot save. Left to itself, Ray Train would then run the old attempt again."""
     run_dir, env = tmp_path / "run", {**cluster.env, "RAY_ADDRESS": cluster.address}
     spec = spec_file(tmp_path, text, *DRILL, "workers.cpus=1", "train.max_restarts=0")
+    gate.close_after(7)
     with psutil.Popen([*TIERCEL, "train", spec, "--run-dir", run_dir], env=env) as driver:
         try:
             reached(run_dir, 7)
             (frozen := worker(run_dir, 1)).suspend()
+            gate.open()
             doomed = cluster.node_of(frozen)
             assert cluster.drain(doomed, "--seconds", "3").returncode == 1
             time.sleep(10)
@@ -244,6 +253,7 @@ def test_a_node_that_outstays_its_drain_repeats_no_step(cluster, tmp_path, text,
             cluster.add_node()
             assert driver.wait(240) == 0
         finally:
+            gate.open()
             driver.poll() is None and driver.kill()
     log = list(RunFolder(run_dir).events.read())
     written = [(e.data["attempt"], e.data["step"]) for e in log if e.kind == "metrics"]

@@ -19,9 +19,9 @@ from tests.support import (
     wait_for,
     worker,
 )
+from tests.tampering import in_workers
 from tiercel.driver.recorder import Recorder
 from tiercel.errors import Damaged, RunFailed
-from tiercel.runs import writer
 from tiercel.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
@@ -31,34 +31,37 @@ in_each_store = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def start(store, text):
-    with ThreadPoolExecutor(1) as driver:
+def start(store, text, gate):
+    with in_workers(gate.install), ThreadPoolExecutor(1) as driver:
         yield lambda *overrides: driver.submit(run_job, store, text, *DRILL, *overrides)
+        gate.open()
 
 
-# A bucket gets its events once a second, by when the drill would be over.
-@pytest.fixture(autouse=True)
-def _prompt_events(monkeypatch):
-    monkeypatch.setattr(writer, "_REMOTE_FLUSH_INTERVAL_S", 0.02)
+def saved(store, step):
+    wait_for(lambda: step in column(events(store, "checkpoint"), "step"), f"the checkpoint of step {step}")
 
 
 @in_each_store
 @pytest.mark.parametrize(
-    ("blow", "reason"), [("kill", "worker 1 was killed by SIGKILL"), ("suspend", "frozen: worker 1 (pid {pid} on ")]
+    ("blow", "timeout_s", "reason"),
+    [("kill", 600, "worker 1 was killed by SIGKILL"), ("suspend", 10, "frozen: worker 1 (pid {pid} on ")],
 )
-def test_a_dead_or_frozen_worker_is_named_and_replaced(store, start, undisturbed, blow, reason):
-    run = start("train.stall_timeout_s=3")
+def test_a_dead_or_frozen_worker_is_named_and_replaced(store, start, gate, undisturbed, blow, timeout_s, reason):
+    gate.close_after(12)
+    run = start(f"train.stall_timeout_s={timeout_s}")
     reached(store, 12)
+    saved(store, 10)
     getattr(victim := worker(store, 1), blow)()
+    gate.open()
     run.result()
     assert_undisturbed(store, undisturbed)
     assert reason.format(pid=victim.pid) in events(store, "end")[0]["reason"]
     assert (column(events(store, "end"), "outcome"), victim.is_running()) == (["lost", "succeeded"], False)
-    assert events(store, "start")[1]["step"] in (5, 10, 15)  # a save may still have been under way
+    assert column(events(store, "start"), "step") == [0, 10]
 
 
 @in_each_store
-def test_a_kill_during_a_save_leaves_the_older_checkpoint(store, start, undisturbed, monkeypatch):
+def test_a_kill_during_a_save_leaves_the_older_checkpoint(store, start, gate, undisturbed, monkeypatch):
     """The first part of step 10 to be reported ends both workers, and the other goes unheard."""
     hear = Recorder.handle_message
 
@@ -66,9 +69,11 @@ def test_a_kill_during_a_save_leaves_the_older_checkpoint(store, start, undistur
         if (kind, body.get("step")) != ("saved", 10) or len(events(store, "start")) > 1:
             return hear(recorder, kind, body)
         with suppress(psutil.NoSuchProcess):
-            return worker(store, 0).kill()
+            worker(store, 0).kill()
+        return gate.open()
 
     monkeypatch.setattr(Recorder, "handle_message", kill_at_the_first_part)
+    gate.close_after(11)
     start().result()
     assert column(events(store, "start"), "step") == [0, 5]
     assert_undisturbed(store, undisturbed)
@@ -76,11 +81,15 @@ def test_a_kill_during_a_save_leaves_the_older_checkpoint(store, start, undistur
 
 
 @in_each_store
-def test_only_failures_with_no_new_checkpoint_use_up_the_restarts(store, start):
-    run = start("train.max_restarts=1", "train.max_steps=1000", "train.checkpoint_every=12")
-    for attempt, step in enumerate((2, 13, 13), 1):
-        reached(store, step, attempt)
-        wait_for(lambda step=step: step < 12 or events(store, "checkpoint"), "the checkpoint")
+def test_only_failures_with_no_new_checkpoint_use_up_the_restarts(store, start, gate):
+    gate.close_after(2)
+    run = start("train.max_restarts=1", "train.checkpoint_every=12")
+    reached(store, 2)
+    worker(store, 0).kill()
+    gate.close_after(13)
+    for attempt in (2, 3):
+        reached(store, 13, attempt)
+        saved(store, 12)
         worker(store, 0).kill()
     with pytest.raises(RunFailed, match=r"killed by SIGKILL; that is failure 2 with no new checkpoint"):
         run.result()

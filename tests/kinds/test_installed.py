@@ -218,7 +218,7 @@ def test_the_manuals_page_is_the_example():
 
 @pytest.mark.ray
 @pytest.mark.thorough
-def test_the_example_is_posted_killed_branched_and_resumed_on_another_layout(tmp_path, text, site):
+def test_the_example_is_posted_killed_branched_and_resumed_on_another_layout(tmp_path, text, site, gate):
     example = read_document(ROOT / "examples" / "plugin" / "job.yaml")
     keys = (f"{section}={example[section]}" for section in ("model", "optimizer"))
     spec = document(text, *keys, "train={max_steps: 40, checkpoint_every: 5, val_samples: 2}", "workers.cpus=0.5")
@@ -227,8 +227,9 @@ def test_the_example_is_posted_killed_branched_and_resumed_on_another_layout(tmp
     assert not tiercel("train", tmp_path / "calm.json", "--no-ray", "--run-dir", tmp_path / "calm", env=env).returncode
     calm = curve(tmp_path / "calm")
 
-    with RunningService(tmp_path / "home", text, env=env) as service:
+    with RunningService(tmp_path / "home", text, env=gate.env(site)) as service:
         client = service.client
+        gate.slow_down()
         with pytest.raises(ValueError, match="block crashes of odd-kinds"):
             client.submit(document(text, "model.block_pattern=[crashes]"))
         broken, job = client.submit(document(text, "model.block_pattern=[too_short]")), client.submit(spec)
@@ -238,6 +239,7 @@ def test_the_example_is_posted_killed_branched_and_resumed_on_another_layout(tmp
         service.wait_until(job, lambda job: job["attempt"] == 2 and job["state"] == "running" and job["step"] >= 12)
         client.pause(job["id"])
         service.wait_until(job, lambda job: job["state"] == "paused")
+        gate.open()
         branch = client.branch(job["id"], overrides={"workers.count": 2, "parallel.pipeline": 2})
         client.resume(job["id"], {"workers.count": 2, "parallel.tensor": 2})
         for each in (job, branch):

@@ -23,6 +23,7 @@ from tests.support import (
     tiercel,
     unpack,
     unpack_release,
+    wait_for,
     weights,
 )
 from tiercel.errors import Damaged
@@ -106,19 +107,21 @@ def test_it_opens_in_a_bucket_too_and_its_checkpoints_are_still_checked(old, buc
 
 
 @pytest.mark.thorough
-def test_a_job_that_the_first_release_was_killed_in_resumes_and_branches_into_the_same_steps(tmp_path, text):
+def test_a_job_that_the_first_release_was_killed_in_resumes_and_branches_into_the_same_steps(tmp_path, text, gate):
     env, keys = {"PYTHONPATH": unpack_release("0.1.0", tmp_path)}, (*DRILL, "moe.num_experts=2")
     train = ("train", spec_file(tmp_path, text, *keys), "--no-ray", "--run-dir")
     tiercel(*train, calm := tmp_path / "calm", env=env, check=True)
     command = [*TIERCEL, *train, run_dir := tmp_path / "run"]
-    with subprocess.Popen(command, env={**os.environ, **env}, start_new_session=True) as driver:
+    gate.close_after(8)
+    with subprocess.Popen(command, env=os.environ | gate.env(env["PYTHONPATH"]), start_new_session=True) as driver:
         reached(run_dir, 8)
+        wait_for(lambda: events(run_dir, "checkpoint"), "the checkpoint of step 5")
         os.killpg(driver.pid, signal.SIGKILL)
     assert (run_dir / "events.jsonl").exists()
 
     run_job(run_dir, text, *keys)
     assert_goes_on_alike(run_dir, calm)
-    assert (column(events(run_dir, "start"), "step")[1] >= 5, len(RunFolder(run_dir).all_checkpoints())) == (True, 3)
+    assert (column(events(run_dir, "start"), "step"), len(RunFolder(run_dir).all_checkpoints())) == ([0, 5], 3)
     assert "upgrade Tiercel" in tiercel("metrics", run_dir, env=env).stderr
     run_job(tmp_path / "branch", text, *keys, origin=Origin(str(calm), 15))
     assert_goes_on_alike(tmp_path / "branch", calm)

@@ -24,7 +24,7 @@ print(sum(event.kind == "metrics" for event in client.events(job)), client.job(j
 @pytest.mark.thorough
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_service_of_an_earlier_release_is_upgraded_with_jobs_in_every_state(tmp_path, text, release):
+def test_a_service_of_an_earlier_release_is_upgraded_with_jobs_in_every_state(tmp_path, text, gate, release):
     old, runs = {"PYTHONPATH": unpack_release(release, tmp_path)}, tmp_path / "home" / "runs"
     spec = document(text, *DRILL, f"workers.cpus={len(os.sched_getaffinity(0)) // 2}")  # one job at a time
     has_sweeps = release != "0.1.0"
@@ -37,9 +37,10 @@ def test_a_service_of_an_earlier_release_is_upgraded_with_jobs_in_every_state(tm
         sweeps = [(each["id"], each["grid"], each["points"]) for each in service.client.sweeps()] if has_sweeps else []
         return jobs, tokens, saved, sweeps, [list(service.client.metrics(job["id"])) for job in (finished, paused)]
 
-    with RunningService(runs.parent, text, env=old) as first:
+    with RunningService(runs.parent, text, env=gate.env(old["PYTHONPATH"])) as first:
         token = first.client.create_token("one")["token"]
         finished = first.wait_until(first.client.submit(spec), lambda job: job["state"] == "succeeded")
+        gate.slow_down()
         reached(runs / (paused := first.client.submit(spec))["id"], 3)
         first.client.pause(paused["id"])
         first.wait_until(paused, lambda job: job["state"] == "paused")

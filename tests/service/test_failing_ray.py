@@ -60,11 +60,13 @@ def test_a_job_whose_supervisor_dies_at_once_succeeds_on_the_next_try(tmp_path, 
 
 
 @pytest.mark.thorough
-def test_a_frozen_driver_is_replaced_and_its_job_ends_bit_for_bit(tmp_path, text, undisturbed):
-    with RunningService(tmp_path / "home", text) as service:
+def test_a_frozen_driver_is_replaced_and_its_job_ends_bit_for_bit(tmp_path, text, gate, undisturbed):
+    gate.close_after(7)
+    with RunningService(tmp_path / "home", text, env=gate.env()) as service:
         job = service.client.submit(document(text, *DRILL))
         reached(run_dir := tmp_path / "home" / "runs" / job["id"], 7)
         psutil.Process(events(run_dir, "driver")[-1]["pid"]).suspend()
+        gate.open()
         told = reasons(service, job)
         assert service.client.job(job["id"])["state"] == "succeeded"
     assert any("the driver was frozen for 60 s" in reason for reason in told), told

@@ -90,12 +90,12 @@ def test_a_pinned_checkpoint_outlasts_pruning(api, service, text, paused):
 @pytest.mark.ray
 @pytest.mark.thorough
 @pytest.mark.timeout(1200)
-def test_the_example_outlives_a_kill_in_each_phase_and_on_each_boundary(tmp_path):
+def test_the_example_outlives_a_kill_in_each_phase_and_on_each_boundary(tmp_path, gate):
     file, small = ROOT / "examples" / "phases.yaml", "workers.cpus=0.5"
     for name, count in (("calm", 2), ("three", 3)):
         options = ("--run-dir", tmp_path / name, "--no-ray", "--set", small, "--set", f"workers.count={count}")
         assert tiercel("train", file, *options).returncode == 0
-    with RunningService(tmp_path / "home", ROOT) as service:
+    with RunningService(tmp_path / "home", ROOT, env=gate.env()) as service:
         job = service.client.submit(read_document(file, [small, "train.max_restarts=9"]))
         run_dir = service.home / "runs" / job["id"]
 
@@ -103,6 +103,7 @@ def test_the_example_outlives_a_kill_in_each_phase_and_on_each_boundary(tmp_path
             return column(events(run_dir, "end"), "outcome").count("lost")
 
         for kills, step in enumerate((25, 40, 48, 60, 62), 1):
+            gate.close_after(step)
             attempt = len(events(run_dir, "end")) + 1
             if step in (40, 60):  # as the next phase's workers load the checkpoint of the boundary
                 starts = wait_for(lambda at=step: [e for e in events(run_dir, "start") if e["step"] == at], "a phase")
@@ -111,6 +112,7 @@ def test_the_example_outlives_a_kill_in_each_phase_and_on_each_boundary(tmp_path
                 reached(run_dir, step, attempt)
             worker(run_dir, kills % 2).kill()
             wait_for(lambda count=kills: lost() == count, "the loss")
+        gate.open()
         service.wait_until(job, lambda job: job["state"] == "succeeded")
         records = list(service.client.metrics(job["id"]))
         assert results(records) == results(curve(tmp_path / "calm"))

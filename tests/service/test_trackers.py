@@ -116,7 +116,8 @@ def test_online_wandb_gets_each_step_once_across_a_pause_and_a_resume(tmp_path, 
         driver = psutil.Popen([*TIERCEL, "train", spec, "--no-ray", "--run-dir", run])
         wait_for(lambda: server.history, "the first steps")
         for process in (driver, *driver.children(recursive=True)):  # as Ray's job supervisor stops a job
-            process.terminate()
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
         assert driver.wait(120) == 75
         paused_at = len(curve(run))
         assert len(server.history) == paused_at
@@ -172,7 +173,9 @@ def mlflow_server(folder, port):
 
 
 @pytest.mark.thorough
-def test_a_job_that_is_killed_and_rolled_back_while_the_server_is_down_ends_as_one_true_run(tmp_path, spiky, use_env):
+def test_a_job_that_is_killed_and_rolled_back_while_the_server_is_down_ends_as_one_true_run(
+    tmp_path, spiky, gate, use_env
+):
     require(SERVER.exists(), "MLflow's server is not installed; `make test-thorough` fetches it")
     with socket.create_server(("127.0.0.1", 0)) as free:
         use_env({"MLFLOW_TRACKING_URI": (uri := f"http://127.0.0.1:{(port := free.getsockname()[1])}")})
@@ -182,7 +185,8 @@ def test_a_job_that_is_killed_and_rolled_back_while_the_server_is_down_ends_as_o
         tiercel(*train, "--stop-at", 12, check=True)
         assert in_mlflow(uri)["run"][1] == true_points(run)
     down_since = time.monotonic()
-    with subprocess.Popen([*TIERCEL, *map(str, train)], stderr=subprocess.DEVNULL) as driver:
+    gate.close_after(20)
+    with subprocess.Popen([*TIERCEL, *train], stderr=subprocess.DEVNULL, env=os.environ | gate.env()) as driver:
         reached(run, 20, 2)
         driver.kill()
     finished = tiercel(*train, check=True)

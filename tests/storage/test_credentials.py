@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from xml.etree import ElementTree
@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 
 from tests.stores import Minio, s3_env
 from tests.support import DRILL, assert_undisturbed, column, copy_run, curve, events, reached, run_job, wait_for
+from tests.tampering import in_workers
 from tiercel.errors import InputError
 from tiercel.runs.folder import RunFolder
 from tiercel.storage import locate
@@ -71,6 +72,11 @@ class Identity:
             return self._new_keys()
         return {"jwks_uri": f"http://{request.headers['Host']}/jwks"}
 
+    def is_trusted(self):
+        """MinIO listens before its STS is ready."""
+        with suppress(httpx.HTTPStatusError):
+            return self._new_keys()
+
     def _new_keys(self):
         """Give them as a profile's `credential_process` prints them."""
         claims = {"sub": "job", "aud": "tiercel", "policy": "readwrite", "exp": int(time.time()) + KEYS_LAST_S}
@@ -97,6 +103,7 @@ def identity(aws_config, use_env):
     with serving(identity.answer) as url:
         openid = {"MINIO_IDENTITY_OPENID_CONFIG_URL": url, "MINIO_IDENTITY_OPENID_CLIENT_ID": "tiercel"}
         with Minio(**openid) as identity.minio:
+            wait_for(identity.is_trusted, "MinIO's STS", 60)
             aws_config.write_text(
                 f"[profile team]\nregion = us-east-1\nendpoint_url = {identity.minio.url}\n"
                 f"credential_process = curl --silent --fail --noproxy * {url}/keys\n"
@@ -110,16 +117,18 @@ def lapsed(keys):
 
 
 @pytest.mark.thorough
-def test_a_job_ends_bit_for_bit_while_its_keys_expire_twice(identity, text, tmp_path, use_env):
+def test_a_job_ends_bit_for_bit_while_its_keys_expire_twice(identity, text, gate, tmp_path, use_env):
     run_job(tmp_path / "undisturbed", text, *DRILL, longer := "train.max_steps=300")
     copy_run(text, (bucket := locate(identity.minio.new_bucket())) / "text")
     use_env({"TIERCEL_STORE": str(bucket)})
-    with ThreadPoolExecutor(1) as driver:
+    gate.slow_down()
+    with in_workers(gate.install), ThreadPoolExecutor(1) as driver:
         run = driver.submit(run_job, bucket / "run", bucket / "text", *DRILL, longer, "train.max_restarts=0")
         reached(bucket / "run", 1)
         for _ in range(2):
             wait_for(lambda keys=identity.issued[-1]: lapsed(keys), "the keys to expire")
             assert len(curve(bucket / "run")) < 300
+        gate.open()
         run.result()
     assert_undisturbed(bucket / "run", tmp_path / "undisturbed")
     assert column(events(bucket / "run", "end"), "outcome") == ["succeeded"]
