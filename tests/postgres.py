@@ -14,11 +14,17 @@ import psycopg
 from tests.support import require
 
 FAR_ADDRESS = "127.0.0.2"  # the same server, by a link that can be cut
+_given_ports = set()
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Give a port that is free, and that no earlier call gave: its server may not have started yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        if port not in _given_ports:
+            _given_ports.add(port)
+            return port
 
 
 @contextmanager

@@ -163,7 +163,8 @@ def test_prepare_writes_the_same_megatron_files_on_any_number_of_processes(tmp_p
     (tmp_path / "a.jsonl").write_text('{"text": "abcde"}\n{"text": "fgh"}\n{"text": "ijkl"}\n' * 50_000)
     for count in (1, 4):
         run = tiercel("data", "prepare", "a.jsonl", "--output", f"out/{count}", "--processes", count, cwd=tmp_path)
-        assert (run.stdout, run.stderr) == (f"out/{count}\n", "a.jsonl: 750,000 tokens\n")
+        said = [line for line in run.stderr.splitlines() if not line.startswith("tokenizing a.jsonl: ")]  # if slow
+        assert (run.stdout, said) == (f"out/{count}\n", ["a.jsonl: 750,000 tokens"])
     for suffix in ("bin", "idx"):
         assert (tmp_path / f"out/1.{suffix}").read_bytes() == (tmp_path / f"out/4.{suffix}").read_bytes()
     written = IndexedDataset(str(tmp_path / "out/4"))

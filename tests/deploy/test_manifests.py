@@ -69,10 +69,16 @@ def dry_run(kubectl):
     assert kubectl("apply", "--server-side", "--filename", shared_file("kuberay")).returncode == 0
     wait_for(lambda: kubectl("get", "rayclusters,rayjobs").returncode == 0, "KubeRay's schemas")
 
+    def admits_root():
+        pod = ("run", "root", "--image=root", "--namespace=tiercel", "--dry-run=server")
+        return kubectl(*pod).returncode == 0
+
     def run(objects):
         """Under the policy of the objects' own namespace, or else of the base's."""
         namespace = find([*objects, *rendered("base")], "Namespace")
         assert kubectl("apply", "--filename=-", objects=[namespace]).returncode == 0
+        policy = namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"]
+        wait_for(lambda: admits_root() == (policy == "privileged"), "admission's cache to have the policy", 60)
         return kubectl("apply", "--dry-run=server", "--validate=strict", "--filename=-", objects=objects)
 
     return run

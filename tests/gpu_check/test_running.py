@@ -7,14 +7,19 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from gpu_check import schedule
 from gpu_check.parts import PARTS, Part
 from gpu_check.report import Report
 from gpu_check.schedule import in_rounds, run_rounds
 from tests.support import ROOT, assert_all_end, wait_for
+
+HANGS_AND_SOUND = [Part(name, f"tests.gpu_check.odd_parts:{name}") for name in ("hangs", "sound")]
 
 
 class Check:
@@ -43,6 +48,10 @@ def check(tmp_path):
     for each in started:
         each.process.terminate()
         each.process.wait()
+
+
+def parts_in(report):
+    return json.loads(report.path.read_text())["parts"]
 
 
 def statuses(parts):
@@ -83,10 +92,14 @@ def test_parts_that_hang_or_freeze_leave_time_for_the_rest(check, tmp_path):
     assert_all_end(processes, 5)
 
 
-def test_the_time_limit(check):
-    run = check("hangs", "sound", "--minutes", "0.06")
-    assert statuses(run.finish(1)) == {"hangs": "out of time", "sound": "not reached"}
-    assert run.report()["parts"]["hangs"]["seconds"] < 0.06 * 60
+def test_the_time_limit(tmp_path, monkeypatch):
+    slept = []
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append))
+    monkeypatch.chdir(ROOT)
+    report = Report(tmp_path, ["hangs", "sound"], [])
+    run_rounds(in_rounds(HANGS_AND_SOUND, at_once=1), 3.6, report, tmp_path, threading.Event())
+    assert statuses(parts := parts_in(report)) == {"hangs": "out of time", "sound": "not reached"}
+    assert 2 <= parts["hangs"]["seconds"] < 3.6
 
 
 def test_failures_of_every_kind_fail_it(check):
@@ -124,10 +137,14 @@ def has_ended(process):
 
 def test_a_part_that_hangs_does_not_hold_up_one_beside_it(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    parts = [Part(name, f"tests.gpu_check.odd_parts:{name}") for name in ("hangs", "sound")]
-    report = Report(tmp_path, ["hangs", "sound"], [])
-    run_rounds(in_rounds(parts, at_once=2), time.monotonic() + 2.5, report, tmp_path, threading.Event())
-    assert statuses(json.loads(report.path.read_text())["parts"]) == {"hangs": "out of time", "sound": "passed"}
+    report, stopping = Report(tmp_path, ["hangs", "sound"], []), threading.Event()
+    rounds = in_rounds(HANGS_AND_SOUND, at_once=2)
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(run_rounds, rounds, time.monotonic() + 60, report, tmp_path, stopping)
+        wait_for(lambda: statuses(parts_in(report)) == {"hangs": "running", "sound": "passed"}, "the sound part", 60)
+        stopping.set()
+        run.result()
+    assert statuses(parts_in(report)) == {"hangs": "interrupted", "sound": "passed"}
 
 
 @pytest.mark.parametrize("at_once", [0, 3, 15])

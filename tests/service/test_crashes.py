@@ -92,8 +92,9 @@ def test_every_accepted_change_stands_and_no_run_folder_is_without_a_job(tmp_pat
     users, cut_short = [User(10 * seed + number, parent, text) for number in range(3)], 0
     for _ in range(ROUNDS):
         with start() as service, ThreadPoolExecutor(len(users)) as pool:
-            threading.Timer(chance.uniform(0.5, 3), service.stop, [signal.SIGKILL]).start()
+            (crash := threading.Timer(chance.uniform(0.5, 3), service.stop, [signal.SIGKILL])).start()
             list(pool.map(lambda user, http=service.http: user.work_until_the_crash(http), users))
+            crash.join()
         cut_short += sum(bool(user.unanswered) for user in users)
 
     with start() as service:

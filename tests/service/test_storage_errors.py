@@ -92,8 +92,9 @@ def test_a_passing_fault_of_one_jobs_folder_fails_nobody_and_holds_up_no_other(t
     driver.end("succeeded", Phase.SUCCEEDED)
     monkeypatch.setattr(OnDisk, "has_appeared", troubled)
     try:
+        team.until(lambda: met, "the fault")
         team.finish(*team.start())
-        assert (team.job(sick)["finished_at"], bool(met)) == (None, True)
+        assert team.job(sick)["finished_at"] is None
     finally:
         over.set()
     team.until(lambda: team.job(sick)["state"] == "succeeded", "the first job")

@@ -17,7 +17,8 @@ def test_no_job_changes_state_wrongly(tmp_path, text, use_env):
             assert client.cancel(cancelled["id"])["state"] == "cancelled"
             wait_for(lambda: None not in replies("events") + replies("export"), "a reply to each", 60)
             assert replies("events") == {(200, False): 512, (503, True): STREAMS - 512}
-            assert replies("export") == {(503, True): EXPORTS}
+            exports = replies("export")  # a user who happens to get two slots is refused the rest with 429
+            assert 0 < exports[503, True] == EXPORTS - exports[429, True]
             assert [client.job(job["id"])["state"] for job in (scene.training, waiting)] == ["running", "queued"]
         for job in (scene.training, waiting):
             states = [event.data["state"] for event in client.events(job["id"]) if event.kind == "state"]

@@ -23,14 +23,14 @@ def receiver():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            status = server.statuses.pop(0) if server.statuses else 200
-            server.taken += [body] * (status == 200)
-            if status == "slowly":
+            if self.path.endswith("/slowly"):
                 with suppress(OSError):
                     for byte in b"HTTP/1.1 200 OK\r\nServer: " + b"a" * 40 + b"\r\n\r\n":
                         self.wfile.write(bytes([byte]))
                         time.sleep(0.05)
                 return
+            status = server.statuses.pop(0) if server.statuses else 200
+            server.taken += [body] * (status == 200)
             self.send_response(status)
             self.end_headers()
 
@@ -84,10 +84,10 @@ def test_a_refused_notice_holds_up_no_other_and_is_tried_again(api, service, rec
 
 @pytest.mark.parametrize("service", ["sqlite"], indirect=True)
 def test_an_answer_that_comes_a_byte_at_a_time_is_given_up(api, service, receiver, monkeypatch):
-    jobs, receiver.statuses = cancelled_jobs(api, 1), ["slowly"]
+    jobs = cancelled_jobs(api, 1)
     with monkeypatch.context() as patch:
         patch.setattr(webhook, "DEADLINE_S", 1)
-        Webhook(receiver.url, service.database).deliver()
+        Webhook(f"{receiver.url}/slowly", service.database).deliver()
     Webhook(receiver.url, service.database).deliver()
     assert jobs_told_of(receiver) == jobs
 

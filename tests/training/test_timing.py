@@ -1,5 +1,6 @@
 """Where a step's time goes, and the detector of stragglers."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,5 +84,5 @@ def test_a_steps_parts_add_up_to_the_time_between_two_steps(tmp_path, text):
     with_part = {part: [r["step"] for r in records if r["step_seconds"][part]] for part in ("saving", "validation")}
     assert with_part == {"saving": [5, 9], "validation": [7]}
     assert all(record["step_seconds"]["communication"] > 0 < record["step_seconds"]["compute"] for record in records)
-    counted = sum(sum(record["step_seconds"].values()) for record in records[1:])
-    assert 0.5 < counted / (records[-1]["time"] - records[0]["time"]) < 1.5
+    shares = [sum(now["step_seconds"].values()) / (now["time"] - before["time"]) for before, now in pairwise(records)]
+    assert 0.5 < np.median(shares) < 1.5
